@@ -1,0 +1,95 @@
+"""A language and a verifying compiler for GPU collective algorithms."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from msl.diagnostics import Diagnostic, MslError
+    from msl.ir import (
+        AllGather,
+        AllReduce,
+        AllToAll,
+        Broadcast,
+        Custom,
+        Gather,
+        Reduce,
+        ReduceScatter,
+        Scatter,
+        SendRecv,
+    )
+    from msl.lang import Buffer, Program, Ref, algorithm, chunk
+    from msl.loader import load_program
+    from msl.pipeline import Compiled, compile_program
+    from msl.topology import (
+        Topology,
+        amd4,
+        amd8,
+        binarize_topology,
+        dgx1,
+        dgx_a100,
+        distributed_fully_connected,
+        distributed_hub_and_spoke,
+        fully_connected,
+        hub_and_spoke,
+        line,
+        nvlink_only,
+        reverse_topology,
+        ring,
+        star,
+    )
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AllGather",
+    "AllReduce",
+    "AllToAll",
+    "Broadcast",
+    "Buffer",
+    "Compiled",
+    "Custom",
+    "Diagnostic",
+    "Gather",
+    "MslError",
+    "Program",
+    "Reduce",
+    "ReduceScatter",
+    "Ref",
+    "Scatter",
+    "SendRecv",
+    "Topology",
+    "algorithm",
+    "amd4",
+    "amd8",
+    "binarize_topology",
+    "chunk",
+    "compile_program",
+    "dgx1",
+    "dgx_a100",
+    "distributed_fully_connected",
+    "distributed_hub_and_spoke",
+    "fully_connected",
+    "hub_and_spoke",
+    "line",
+    "load_program",
+    "nvlink_only",
+    "reverse_topology",
+    "ring",
+    "star",
+]
+
+_HOMES = "diagnostics", "topology", "ir", "lang", "pipeline", "loader"
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        # Names load on first use, so that the command line decides when NumPy is imported.
+        if name in __all__:
+            for home in _HOMES:
+                module = import_module(f"msl.{home}")
+                if hasattr(module, name):
+                    return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'msl' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,122 @@
+"""Located, coded errors and warnings."""
+
+import linecache
+import os
+import sys
+from collections.abc import Iterable
+from functools import cache
+from types import FrameType
+from typing import Literal, NamedTuple
+
+_PACKAGE = os.path.dirname(os.path.abspath(__file__)) + os.sep
+_LIBRARY = _PACKAGE + "algorithms" + os.sep
+_COMMAND_LINE = _PACKAGE + "cli" + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_LONGEST_QUOTE = 160
+
+
+class Site(NamedTuple):
+    """A line of a script or of an XML file. Line 0 stands for the whole file."""
+
+    file: str
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+class Diagnostic(NamedTuple):
+    """One error, warning or note. `code` is stable; the wording is not."""
+
+    code: str
+    message: str
+    site: Site | None = None
+    details: tuple[str, ...] = ()
+    notes: tuple[tuple[Site | None, str], ...] = ()
+    severity: Literal["error", "warning", "note"] = "error"
+
+    def __str__(self) -> str:
+        lines = [f"{self.site or 'mslc'}: {self.severity}[{self.code}]: {self.message}"]
+        if self.site and (source := _source_line(self.site)):
+            lines.append(f"{self.site.line:5} | {source}")
+        lines += (f"      {detail}" for detail in self.details)
+        lines += (f"{site}: note: {text}" if site else f"note: {text}" for site, text in self.notes)
+        return "\n".join(lines)
+
+
+class MslError(Exception):
+    """Something is wrong with a program or a file; `diagnostics` says what and where."""
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = diagnostics
+
+    @property
+    def code(self) -> str:
+        """The code of the first diagnostic."""
+        return self.diagnostics[0].code
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.diagnostics))
+
+
+class ArgumentError(MslError, ValueError):
+    """A call was given a value that it cannot use."""
+
+
+class ContextError(MslError, RuntimeError):
+    """A call was made outside its program's `with` block, or inside another's."""
+
+
+def bad_call(code: str, message: str, *details: str) -> ArgumentError:
+    """An error placed at the script line that is running now."""
+    return ArgumentError(Diagnostic(code, message, script_site(), details))
+
+
+def warning(code: str, message: str, site: Site | None = None, *details: str) -> Diagnostic:
+    return Diagnostic(code, message, site, details, severity="warning")
+
+
+@cache
+def is_script(file: str) -> bool:
+    """Whether code from `file` is an algorithm's, rather than msl's or Python's own."""
+    if file.startswith(_PACKAGE):
+        return file.startswith(_LIBRARY)
+    installed = file.startswith(_STANDARD_LIBRARY) or f"{os.sep}site-packages{os.sep}" in file
+    return not (installed or file.startswith("<frozen"))
+
+
+def script_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame, from `frame` outwards, that belongs to a script."""
+    while frame is not None and not frame.f_code.co_filename.startswith(_COMMAND_LINE):
+        if is_script(frame.f_code.co_filename):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def script_site() -> Site | None:
+    frame = script_frame(sys._getframe(1))
+    return frame and Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def spans(numbers: Iterable[int], most: int = 8) -> str:
+    """Numbers as short text, such as `0-3, 7`."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    shown = [str(low) if low == high else f"{low}-{high}" for low, high in runs[:most]]
+    return ", ".join(shown + ["..."] * (len(runs) > most))
+
+
+def _source_line(site: Site) -> str:
+    text = linecache.getline(site.file, site.line).rstrip()
+    text = "".join(letter if letter.isprintable() else " " for letter in text[: _LONGEST_QUOTE + 1])
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."

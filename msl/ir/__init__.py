@@ -1,0 +1,36 @@
+"""The Trace, the Schedule, collectives, targets and the runtime's execution model."""
+
+from msl.ir.collectives import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Broadcast,
+    Collective,
+    Gather,
+    Reduce,
+    ReduceScatter,
+    Scatter,
+    SendRecv,
+)
+from msl.ir.custom import Custom
+from msl.ir.schedule import Schedule
+from msl.ir.targets import TARGETS, Target
+from msl.ir.trace import Trace
+
+__all__ = [
+    "TARGETS",
+    "AllGather",
+    "AllReduce",
+    "AllToAll",
+    "Broadcast",
+    "Collective",
+    "Custom",
+    "Gather",
+    "Reduce",
+    "ReduceScatter",
+    "Scatter",
+    "Schedule",
+    "SendRecv",
+    "Target",
+    "Trace",
+]

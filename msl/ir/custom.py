@@ -1,0 +1,177 @@
+"""Collectives given as tables of chunks rather than by a rule."""
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Self
+
+from msl.diagnostics import bad_call, plural
+from msl.ir import values
+from msl.ir.collectives import INPUT, OUTPUT, Collective, check_buffer_size
+from msl.ir.values import Contents, Term, Value
+from msl.quantities import rank_count, whole_number
+
+
+class Tabulated(Collective):
+    """A collective that lists every rank's input and output.
+
+    It is `custom`, with both buffers starting at one address when in place, unless it borrows
+    the name and the buffers of `like`.
+    """
+
+    def __init__(
+        self,
+        starts: list[Contents],
+        ends: list[Contents],
+        inplace: bool,
+        like: Collective | None = None,
+    ) -> None:
+        self._starts, self._ends, self._like = starts, ends, like
+        self.name = like.name if like else "custom"
+        self.root = like.root if like else None
+        super().__init__(len(starts), like.chunk_factor if like else 1, inplace)
+
+    def size(self, rank: int, buffer: int) -> int:
+        return len((self._starts if buffer == INPUT else self._ends)[rank])
+
+    def provides(self, rank: int, buffer: int) -> bool:
+        return self._like is None or self._like.provides(rank, buffer)
+
+    def starts_with(self, rank: int) -> Contents:
+        return list(self._starts[rank])
+
+    def ends_with(self, rank: int) -> Contents:
+        return list(self._ends[rank])
+
+    def destination(self, rank: int, index: int) -> tuple[int, int]:
+        places = self._destinations.get((rank, index), [(-1, -1)])
+        ranks, indices = ({place[part] for place in places} for part in range(2))
+        return ranks.pop() if len(ranks) == 1 else -1, indices.pop() if len(indices) == 1 else -1
+
+    @cached_property
+    def _destinations(self) -> dict[Term, list[Term]]:
+        found: dict[Term, list[Term]] = {}
+        for rank, output in enumerate(self._ends):
+            for index, value in enumerate(output):
+                for term in values.terms(value) if value else ():
+                    found.setdefault(term, []).append((rank, index))
+        return found
+
+    @property
+    def largest_buffer(self) -> int:
+        return max(1, *map(len, self._starts + self._ends))
+
+    @property
+    def chunks_per_loop(self) -> int:
+        return self._like.chunks_per_loop if self._like else self.largest_buffer
+
+    @property
+    def block_chunks(self) -> int:
+        tables = self._starts + self._ends
+        common = math.gcd(self.largest_buffer, *map(len, tables))
+        lengths = (length for length in range(common, 0, -1) if common % length == 0)
+        return next(n for n in lengths if all(_moves_whole_blocks(table, n) for table in tables))
+
+    @property
+    def storage(self) -> int:
+        return self._like.storage if self._like else INPUT
+
+    def window(self, rank: int, buffer: int) -> tuple[int, int]:
+        return self._like.window(rank, buffer) if self._like else super().window(rank, buffer)
+
+    def replicated(self, instances: int) -> Self:
+        if instances == 1:
+            return self
+        result = super().replicated(instances)
+        vars(result).pop("_destinations", None)
+        result._starts, result._ends = (
+            [
+                [values.renumbered(value, instances, n) for value in row for n in range(instances)]
+                for row in table
+            ]
+            for table in (self._starts, self._ends)
+        )
+        result._like = self._like and self._like.replicated(instances)
+        return result
+
+    def placed(self, inplace: bool) -> Self:
+        result = copy.copy(self)
+        result.inplace = inplace
+        result._like = self._like and self._like.placed(inplace)
+        return result
+
+    def __repr__(self) -> str:
+        return f"<{self.name} collective: {plural(self.ranks, 'rank')}, inplace={self.inplace}>"
+
+
+class Custom(Tabulated):
+    """A collective declared as data.
+
+    `inputs[r]` is the number of chunks that rank r starts with. `outputs[r][i]` is what its
+    output chunk i must end with: an input chunk `(rank, index)`, a list of them to be summed, or
+    None for anything.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[int],
+        outputs: Sequence[Sequence[Term | Iterable[Term] | None]],
+        inplace: bool = False,
+    ) -> None:
+        self.ranks = rank_count(len(inputs))
+        if len(outputs) != self.ranks:
+            problem = f"`inputs` lists {plural(self.ranks, 'rank')} and `outputs` {len(outputs)}"
+            raise bad_call("bad-argument", problem)
+        sizes = [whole_number(size, "a number of input chunks", least=0) for size in inputs]
+        check_buffer_size(self.ranks, max(*sizes, *map(len, outputs)))
+        starts = [values.inputs(rank, 0, size) for rank, size in enumerate(sizes)]
+        ends = [
+            [self._value(entry, sizes, f"outputs[{r}][{i}]") for i, entry in enumerate(output)]
+            for r, output in enumerate(outputs)
+        ]
+        super().__init__(starts, ends, inplace)
+
+    def _value(self, entry: object, sizes: list[int], place: str) -> Value | None:
+        if entry is None:
+            return None
+        items = list(entry) if isinstance(entry, Iterable) else []
+        pairs = items if items and isinstance(items[0], Sequence) else [items]
+        chunks = []
+        for pair in pairs:
+            if not isinstance(pair, Sequence) or len(pair) != 2:
+                form = "(rank, index), a list of such pairs, or None"
+                raise bad_call("bad-argument", f"{place} must be {form}, not {entry!r}")
+            rank = self._rank(pair[0], f"a source of {place}")
+            index = whole_number(pair[1], f"an index in {place}")
+            if not 0 <= index < sizes[rank]:
+                problem = f"{place} names input[{index}] of rank {rank}"
+                raise bad_call("bad-index", f"{problem}, which has {plural(sizes[rank], 'chunk')}")
+            chunks.append((rank, index))
+        return values.sum_of(chunks)
+
+
+def as_custom(collective: Collective) -> Collective:
+    """`collective` as the runtime's `custom` call sees it: in place, i[j] is o[j]."""
+    if collective.name == "custom":
+        return collective
+
+    def table(buffer: int) -> list[Contents]:
+        contents = collective.starts_with if buffer == INPUT else collective.ends_with
+        return [
+            [*[None] * collective.window(rank, buffer)[1], *contents(rank)]
+            for rank in range(collective.ranks)
+        ]
+
+    return Tabulated(table(INPUT), table(OUTPUT), collective.inplace)
+
+
+def _moves_whole_blocks(row: Contents, length: int) -> bool:
+    """Whether each aligned run of `length` chunks is made of aligned runs of input, or is empty."""
+    for start in range(0, len(row) if length > 1 else 0, length):
+        first = row[start]
+        if first and any(index % length for _, index in values.terms(first)):
+            return False
+        if any(row[start + n] != values.renumbered(first, 1, n) for n in range(1, length)):
+            return False
+    return True

@@ -1,0 +1,145 @@
+"""The Schedule: who does what when. It holds what an MSCCL XML file holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from msl.diagnostics import Site
+from msl.ir.collectives import Collective
+from msl.ir.columns import Flags, Ints, Table, offsets
+from msl.ir.trace import Sites, range_name
+
+NOBODY = -1
+
+STEP_TYPES = "nop", "s", "r", "rcs", "rrs", "rrc", "rrcs", "cpy", "re"
+NOP, SEND, RECV, RECV_SEND, RECV_ADD_SEND, RECV_ADD, RECV_ADD_KEEP_SEND, COPY, ADD = range(9)
+
+
+def _types(*names: str) -> Flags:
+    return np.array([name in names for name in STEP_TYPES])
+
+
+SENDS = _types("s", "rcs", "rrs", "rrcs")
+RECEIVES = _types("r", "rcs", "rrs", "rrc", "rrcs")
+READS_SRC = _types("s", "rrs", "rrc", "rrcs", "cpy", "re")
+WRITES_DST = _types("r", "rcs", "rrc", "rrcs", "cpy", "re")
+NEEDS_FUSED_KERNEL = _types("rcs", "rrs", "rrc", "rrcs")
+
+
+@dataclass(eq=False, repr=False)
+class Gpus(Table):
+    """The declared chunks of each rank's buffers."""
+
+    input_chunks: Ints
+    output_chunks: Ints
+    scratch_chunks: Ints
+
+
+@dataclass(eq=False, repr=False)
+class Blocks(Table):
+    """Threadblocks, sorted by rank and then by id. Each owns the next `length` steps."""
+
+    rank: Ints
+    id: Ints
+    send_peer: Ints
+    recv_peer: Ints
+    channel: Ints
+    length: Ints
+
+
+@dataclass(eq=False, repr=False)
+class Steps(Table):
+    """Steps in execution order. `wait_id` and `wait_step` are the XML's `depid` and `deps`."""
+
+    type: Ints
+    src_buffer: Ints
+    src_offset: Ints
+    dst_buffer: Ints
+    dst_offset: Ints
+    count: Ints
+    wait_id: Ints
+    wait_step: Ints
+    publishes: Flags
+    statement: Ints
+    """What the step came from, as an index into the schedule's `sites`."""
+    forwarding_statement: Ints
+    """For a fused step, what its send came from; otherwise -1."""
+
+
+@dataclass(eq=False, repr=False)
+class Schedule:
+    """The attributes of `algo` as written, and its ranks, threadblocks and steps.
+
+    `collective` is the full specification, where it is known, in the file's own chunks.
+    """
+
+    name: str
+    protocol: str
+    channels: int
+    chunks_per_loop: int
+    coll: str
+    inplace: bool
+    outofplace: bool
+    min_bytes: int
+    max_bytes: int | None
+    gpus: Gpus
+    blocks: Blocks
+    steps: Steps
+    sites: Sites
+    collective: Collective | None = None
+    site: Site | None = None
+
+    @property
+    def ranks(self) -> int:
+        return len(self.gpus)
+
+    def first_steps(self) -> Ints:
+        """Each threadblock's first step, and last the number of steps."""
+        return offsets(self.blocks.length)
+
+    def block_of_steps(self) -> Ints:
+        return np.repeat(np.arange(len(self.blocks)), self.blocks.length)
+
+    def first_blocks(self) -> Ints:
+        """Each rank's first threadblock, and last the number of threadblocks."""
+        return np.searchsorted(self.blocks.rank, np.arange(self.ranks + 1))
+
+    def block_name(self, block: int) -> str:
+        return f"rank {self.blocks.rank[block]}, threadblock {self.blocks.id[block]}"
+
+    def step_name(self, step: int) -> str:
+        firsts = self.first_steps()
+        block = int(np.searchsorted(firsts, step, side="right")) - 1
+        return f"{self.block_name(block)}, step {step - firsts[block]}"
+
+    def site_of(self, step: int) -> Site | None:
+        return self.sites[self.steps.statement[step]] or self.site
+
+    def lines(self) -> Iterator[str]:
+        """The schedule as text, a step to a line."""
+        yield f"schedule {self.name!r}: {self.coll}, {self.protocol}, {self.chunks_per_loop} chunks"
+        firsts = self.first_steps().tolist()
+        for block in range(len(self.blocks)):
+            send, recv = self.blocks.send_peer[block], self.blocks.recv_peer[block]
+            peers = "".join(
+                f", {way} {peer}" for way, peer in (("from", recv), ("to", send)) if peer != NOBODY
+            )
+            yield f"{self.block_name(block)}: channel {self.blocks.channel[block]}{peers}"
+            for position, step in enumerate(range(firsts[block], firsts[block + 1])):
+                yield f"{position:5} {self._step_text(step)}"
+
+    def _step_text(self, step: int) -> str:
+        steps = self.steps
+        kind, count = steps.type[step], steps.count[step]
+        words = [f"{STEP_TYPES[kind]:4}"]
+        if READS_SRC[kind]:
+            words.append(range_name(steps.src_buffer[step], steps.src_offset[step], count))
+        if WRITES_DST[kind]:
+            words.append("-> " + range_name(steps.dst_buffer[step], steps.dst_offset[step], count))
+        if steps.wait_id[step] != NOBODY:
+            words.append(f"after {steps.wait_id[step]}.{steps.wait_step[step]}")
+        sites = [self.sites[s[step]] for s in (steps.statement, steps.forwarding_statement)]
+        if kind != NOP and sites[0]:
+            words.append(" # " + ", ".join(str(site) for site in dict.fromkeys(sites) if site))
+        return " ".join(words)

@@ -1,0 +1,149 @@
+"""Each runtime's limits and spellings, as one table. No other module tests a target's name."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msl.diagnostics import bad_call
+
+PROTOCOLS = "Simple", "LL", "LL128"
+DEFAULT_MAX_BYTES = 128 << 20
+
+PIECES_IN_FLIGHT = {"Simple": 2, "LL": 8, "LL128": 8}
+MAX_COUNT = 71
+"""Chunks in one step."""
+MAX_ELEMENTS = 4095
+"""The `algo`, every `gpu`, and one rank's `tb` and `step` elements together."""
+MAX_PEERS_PER_CHANNEL = 32
+MAX_ITERATIONS = 65536
+MAX_NAME_BYTES = 63
+SAFE_REDUCE_RUN = 15
+"""Fused `re` steps that every runtime and protocol sums correctly."""
+RESIDENT_THREADBLOCKS = 108
+"""One for each multiprocessor of an A100."""
+
+_SAME_EVERYWHERE = {n: n for n in ("allreduce", "allgather", "alltoall", "broadcast", "reduce")}
+
+
+class Target(NamedTuple):
+    name: str
+    repository: str
+    spellings: Mapping[str, str]
+    """The `coll` attribute for each collective that the runtime has a name for."""
+    other_spellings: frozenset[str]
+    """Further values of `coll` that load."""
+    uncalled: frozenset[str]
+    """Values of `coll` that load, but that no ordinary call selects."""
+    required_attributes: tuple[str, ...]
+    max_steps: int
+    max_threadblocks: int
+    awaitable_threadblocks: int
+    channels: int
+    """Channels available on every GPU."""
+    most_channels: int
+    """Channels available on some GPU."""
+    piece_bytes: Mapping[str, int]
+    longest_reduce_run: Mapping[str, int]
+    environment: str
+    """How to load the file `{file}` of folder `{folder}`."""
+    runs_fused_steps: bool = True
+    """Whether `rcs`, `rrs`, `rrc` and `rrcs` have kernels."""
+    max_bytes_inclusive: bool = True
+    """If so, 0 also means no limit."""
+    both_placements: bool = True
+    """Whether `outofplace` is read, so that a file can serve both kinds of call."""
+    inplace_alltoall: bool = True
+    checks_declarations: bool = False
+    """Whether the loader checks buffer sizes, the byte range and `nthreads`."""
+    algo_comes_first: bool = True
+    scratch_follows_max_bytes: bool = False
+    needs_nccl_algo: bool = False
+    gates_protocols: bool = False
+    """Whether the protocol must be enabled, which LL128 often is not."""
+    reserved_alltoall_name: str | None = None
+    unfenced_protocol: str | None = None
+    """The protocol whose sends may still be reading their source when they publish."""
+    fences_follow_operands: bool = False
+    """Whether flags are ordered more strongly when a step's operands name the output."""
+
+    def largest_size(self, max_bytes: int | None) -> int | None:
+        """The largest call that the attribute `maxBytes` admits; None if it has no limit."""
+        attribute = DEFAULT_MAX_BYTES if max_bytes is None else max_bytes
+        return (attribute or None) if self.max_bytes_inclusive else attribute - 1
+
+    def max_bytes_attribute(self, largest_size: int) -> int:
+        return largest_size if self.max_bytes_inclusive else largest_size + 1
+
+    def collective_named(self, coll: str) -> str | None:
+        """The collective that `coll` stands for on this runtime."""
+        return next((name for name, spelled in self.spellings.items() if spelled == coll), None)
+
+
+_MSCCL_ATTRIBUTES = "name", "proto", "nchannels", "nchunksperloop", "ngpus", "coll", "inplace"
+
+MSCCL = Target(
+    name="msccl",
+    repository="microsoft/msccl",
+    spellings=_SAME_EVERYWHERE | {"reduce_scatter": "reduce_scatter", "custom": "custom"},
+    other_spellings=frozenset(),
+    uncalled=frozenset(),
+    required_attributes=_MSCCL_ATTRIBUTES,
+    max_steps=256,
+    max_threadblocks=216,
+    awaitable_threadblocks=128,
+    channels=32,
+    most_channels=32,
+    piece_bytes={"Simple": 2097152, "LL": 32768, "LL128": 576000},
+    longest_reduce_run={"Simple": 15, "LL": 17, "LL128": 17},
+    environment="MSCCL_XML_FILES={file}",
+    max_bytes_inclusive=False,
+    both_placements=False,
+    inplace_alltoall=False,
+    checks_declarations=True,
+    algo_comes_first=False,
+    scratch_follows_max_bytes=True,
+    needs_nccl_algo=True,
+    gates_protocols=True,
+    reserved_alltoall_name="2D",
+)
+
+AZURE = Target(
+    name="azure",
+    repository="Azure/msccl-executor-nccl",
+    spellings=_SAME_EVERYWHERE
+    | {"reduce_scatter": "reducescatter", "gather": "gather", "scatter": "scatter"}
+    | {"sendrecv": "send"},
+    other_spellings=frozenset({"recv", "alltoallv"}),
+    uncalled=frozenset({"gather", "scatter", "alltoallv"}),
+    required_attributes=(*_MSCCL_ATTRIBUTES[1:], "outofplace", "minBytes", "maxBytes"),
+    max_steps=64,
+    max_threadblocks=1024,
+    awaitable_threadblocks=128,
+    channels=32,
+    most_channels=32,
+    piece_bytes=MSCCL.piece_bytes,
+    longest_reduce_run=MSCCL.longest_reduce_run,
+    environment="MSCCL_ALGO_DIR={folder}",
+)
+
+RCCL = AZURE._replace(
+    name="rccl",
+    repository="ROCm/rccl",
+    uncalled=frozenset({"alltoallv"}),
+    max_threadblocks=64,
+    awaitable_threadblocks=64,
+    most_channels=128,
+    piece_bytes={"Simple": 2097152, "LL": 16384, "LL128": 50176},
+    longest_reduce_run=dict.fromkeys(PROTOCOLS, 64),
+    environment="MSCCL_ALGO_DIR={folder} RCCL_MSCCL_FORCE_ENABLE=1",
+    runs_fused_steps=False,
+    unfenced_protocol="LL",
+    fences_follow_operands=True,
+)
+
+TARGETS = {target.name: target for target in (MSCCL, AZURE, RCCL)}
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        raise bad_call("bad-argument", f"unknown target {name!r}; use {', '.join(TARGETS)}")
+    return TARGETS[name]

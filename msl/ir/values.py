@@ -1,0 +1,117 @@
+"""What a chunk holds, exactly: a multiset of input chunks, each named by (rank, index).
+
+Nearly every value is one index summed over distinct ranks. That is packed into an int, a bit for
+each rank above the index, so that adding and comparing are single operations. Any other multiset
+is a frozenset of (input chunk, multiplicity). Each multiset has exactly one form.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+
+from msl.diagnostics import spans
+
+Term = tuple[int, int]
+Value = int | frozenset[tuple[Term, int]]
+Contents = list[Value | None]
+"""A buffer's chunks; None is unwritten, or in an expectation, anything."""
+
+INDEX_BITS = 24
+_INDEX = (1 << INDEX_BITS) - 1
+
+
+def inputs(rank: int, start: int, count: int) -> Contents:
+    """`count` consecutive input chunks of `rank`."""
+    first = 1 << (INDEX_BITS + rank) | start
+    return list(range(first, first + count))
+
+
+def sums(ranks: int, start: int, count: int) -> Contents:
+    """`count` consecutive input chunks, each summed over all ranks."""
+    first = ((1 << ranks) - 1) << INDEX_BITS | start
+    return list(range(first, first + count))
+
+
+def add(left: Value | None, right: Value | None) -> Value | None:
+    """The sum of two values; unwritten if either is."""
+    if type(left) is int and type(right) is int:
+        if left & right == left & _INDEX == right & _INDEX:
+            return left | right
+    elif left is None or right is None:
+        return None
+    return frozenset((terms(left) + terms(right)).items())
+
+
+def sum_of(chunks: Iterable[Term]) -> Value | None:
+    return _pack(Counter(chunks))
+
+
+def terms(value: Value) -> Counter[Term]:
+    if isinstance(value, frozenset):
+        return Counter(dict(value))
+    index, ranks = value & _INDEX, value >> INDEX_BITS
+    found: Counter[Term] = Counter()
+    while ranks:
+        lowest = ranks & -ranks
+        found[lowest.bit_length() - 1, index] = 1
+        ranks ^= lowest
+    return found
+
+
+def origin(value: Value | None) -> Term | None:
+    """The input chunk that `value` is, unless it is a sum or unwritten."""
+    if isinstance(value, int) and (value >> INDEX_BITS).bit_count() == 1:
+        return value.bit_length() - INDEX_BITS - 1, value & _INDEX
+    return None
+
+
+def renumbered(value: Value | None, scale: int, shift: int) -> Value | None:
+    """`value` with each input index i replaced by i * scale + shift."""
+    if value is None:
+        return None
+    if isinstance(value, int):
+        return value + (value & _INDEX) * (scale - 1) + shift
+    return frozenset(((rank, index * scale + shift), times) for (rank, index), times in value)
+
+
+def describe(value: Value | None) -> str:
+    return "nothing (never written)" if value is None else _describe(terms(value))
+
+
+def fault(expected: Value, found: Value | None) -> tuple[str, str]:
+    """How `found` is wrong: a kind to group by, and words to follow the chunk's name."""
+    if found is None:
+        return "unwritten", "is never written"
+    wanted, got = terms(expected), terms(found)
+    missing, extra = wanted - got, got - wanted
+    if not extra:
+        return "missing", f"is missing {_name_inputs(missing)}"
+    if not missing and extra.keys() <= wanted.keys():
+        return "doubled", f"counts {_name_inputs(extra)} more than once"
+    if not missing:
+        return "foreign", f"also holds {_name_inputs(extra)}"
+    return "other", "holds the wrong data"
+
+
+def _pack(counts: Mapping[Term, int]) -> Value | None:
+    indices = {index for _, index in counts}
+    if len(indices) == 1 and set(counts.values()) == {1}:
+        return sum(1 << (INDEX_BITS + rank) for rank, _ in counts) | indices.pop()
+    return frozenset(counts.items()) or None
+
+
+def _name_inputs(counts: Iterable[Term]) -> str:
+    return _describe(dict.fromkeys(counts, 1)).removeprefix("sum of ").replace(" over ", " of ")
+
+
+def _describe(counts: Mapping[Term, int], most: int = 4) -> str:
+    ranks_of = defaultdict(list)
+    for (rank, index), times in counts.items():
+        ranks_of[index, times].append(rank)
+    parts = []
+    for (index, times), ranks in sorted(ranks_of.items())[:most]:
+        text = f"input[{index}] of rank {ranks[0]}"
+        if len(ranks) > 1:
+            text = f"sum of input[{index}] over ranks {spans(ranks)}"
+        factor = times if times.bit_length() < 64 else "very many"
+        parts.append(text if times == 1 else f"{factor} x {text}")
+    return " + ".join(parts + ["..."] * (len(ranks_of) > most))

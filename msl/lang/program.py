@@ -1,0 +1,333 @@
+"""The program that a script is building: it executes each call symbolically and records it."""
+
+import struct
+import sys
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any, NoReturn, Self
+
+from msl.diagnostics import (
+    ContextError,
+    Diagnostic,
+    MslError,
+    bad_call,
+    plural,
+    script_site,
+    spans,
+)
+from msl.ir import values
+from msl.ir.collectives import OUTPUT, SCRATCH, Collective, check_buffer_size
+from msl.ir.targets import PROTOCOLS
+from msl.ir.trace import UNSET, Moves, Sites, Trace
+from msl.lang import checker
+from msl.lang.memory import CALLER_BUFFERS, Buffer, Memory, Store, unwritten
+from msl.lang.recording import Recording, pack_row
+from msl.lang.ref import Ref
+from msl.lang.staging import stage_borrowed_chunks
+from msl.quantities import MAX_RANKS, whole_number
+from msl.topology import Topology
+
+MAX_STATEMENTS = 1 << 23
+"""Twice the steps of the largest file that loads, so a runaway loop stops before memory ends."""
+
+current_program: ContextVar["Program | None"] = ContextVar("current_program", default=None)
+_finished: ContextVar["list[Program] | None"] = ContextVar("finished_programs", default=None)
+_INPUT = Buffer.input
+
+
+class Program:
+    """An algorithm for `collective` on `topology`, written inside its `with` block.
+
+    `instances` cuts every chunk into that many slices, each with its own threadblocks and
+    channels. `protocol` is Simple, LL or LL128. `fuse=False` keeps receives apart from the sends
+    that forward them. `chain_reduces=False` lets each local reduce start as soon as its own data
+    is there, instead of waiting to sum a whole run in one pass.
+    """
+
+    _pinned = True
+    _unset_is_label = False
+
+    def __init__(
+        self,
+        name: str,
+        topology: Topology,
+        collective: Collective,
+        instances: int = 1,
+        protocol: str = "Simple",
+        *,
+        fuse: bool = True,
+        chain_reduces: bool = True,
+    ) -> None:
+        for value, kind in (name, str), (topology, Topology), (collective, Collective):
+            if not isinstance(value, kind):
+                order = "Program takes a name, a topology and a collective"
+                raise bad_call("bad-argument", f"{order}; {value!r} is not a {kind.__name__}")
+        if collective.ranks != topology.ranks:
+            raise bad_call(
+                "rank-mismatch",
+                f"the collective has {plural(collective.ranks, 'rank')}, "
+                f"but the topology {topology.name} has {topology.ranks}",
+            )
+        if protocol not in PROTOCOLS:
+            known = ", ".join(PROTOCOLS)
+            raise bad_call("bad-argument", f"protocol must be one of {known}, not {protocol!r}")
+        self.name = name
+        self.topology = topology
+        self.collective = self._collective = collective
+        self.instances = whole_number(instances, "instances", least=1)
+        self.protocol = protocol
+        check_buffer_size(collective.ranks, collective.largest_buffer * self.instances)
+        self._fuse, self._chain_reduces = bool(fuse), bool(chain_reduces)
+        self._site = script_site()
+        self._memory = Memory(collective)
+        self._windows = self._memory.windows
+        self._recording = Recording()
+        self._statement_ranks: list[int] = []
+        self._checked_links: set[int] = set()
+        self._after: list[tuple[int, int]] = []
+        self._gathers_in_place = collective.inplace and collective.storage == OUTPUT
+        self._open = False
+
+    def __enter__(self) -> Self:
+        if (outer := current_program.get()) is not None:
+            message = f"program {self.name!r} is opened inside program {outer.name!r}"
+            raise ContextError(Diagnostic("nested-program", message, script_site()))
+        current_program.set(self)
+        self._open = True
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        current_program.set(None)
+        self._open = False
+        finished = _finished.get()
+        ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
+        if ended_well and finished is not None and self not in finished:
+            finished.append(self)
+
+    def _trace(self, check_result: bool = True) -> Trace:
+        """The checked Trace. Without `check_result`, what it leaves behind becomes its promise."""
+        moves, sites, label_names = self._recording.freeze(
+            self._memory.stores, self._unset_is_label
+        )
+        collective, doubts = self._promise(moves, sites, check_result)
+        moves, warnings = stage_borrowed_chunks(moves, sites, collective)
+        return Trace(
+            name=self.name,
+            collective=collective,
+            moves=moves,
+            sites=sites,
+            protocol=self.protocol,
+            instances=self.instances,
+            after=tuple(self._after),
+            pinned=self._pinned,
+            label_names=label_names,
+            fuse=self._fuse,
+            chain_reduces=self._chain_reduces,
+            node_count=self.topology.node_count,
+            site=self._site,
+            warnings=(*doubts, *warnings),
+        )
+
+    def _promise(
+        self, moves: Moves, sites: Sites, check_result: bool
+    ) -> tuple[Collective, list[Diagnostic]]:
+        """The collective that the compiled file must compute, and warnings about it."""
+        outputs = [self._memory.contents(rank, Buffer.output) for rank in self._windows]
+        errors = checker.wrong_results(self._collective, outputs, moves, sites, self._site)
+        if not errors:
+            return self._collective, []
+        if check_result:
+            raise MslError(*errors)
+        return checker.partial(self._collective, outputs), [checker.partial_warning(errors)]
+
+    def _route(self, rank: int, index: int) -> tuple[int, int, int, int]:
+        """The origin and the destination of an input chunk."""
+        return rank, index, *self._collective.destination(rank, index)
+
+    def _ref(self, rank: int, buffer: Hashable, index: int, size: int) -> Ref:
+        try:
+            store, offset, length = self._windows[rank][buffer]
+            # `|` also turns away floats.
+            if index | size - 1 >= 0 and index + size <= length:
+                return Ref(self, store, offset + index, size)
+        except (KeyError, TypeError):
+            pass
+        raise self._memory.bad_address(rank, buffer, index, size)
+
+    def _destination(
+        self, source: Ref, rank: int, buffer: Hashable, index: int | None
+    ) -> tuple[Store, int]:
+        origin = source._store
+        if buffer is None:
+            buffer = origin.name
+            if index is None or index == UNSET:
+                index = source.index
+        try:
+            windows = self._windows[rank]
+            store, offset, length = windows.get(buffer) or self._memory.open_scratch(rank, buffer)
+            if buffer is _INPUT and self._gathers_in_place:
+                offset = self._windows[origin.rank][buffer][1]  # the sender's block
+            if index is None or index == UNSET:
+                if buffer not in CALLER_BUFFERS:
+                    index = len(store.values)
+                elif index is None:
+                    index = source.index - (offset if store.kind == origin.kind else 0)
+            if index | 0 >= 0 and index + source.size <= length:
+                return store, offset + index
+        except (KeyError, TypeError):
+            pass
+        raise self._memory.bad_address(rank, buffer, index or 0, source.size)
+
+    def _move(
+        self,
+        reduces: bool,
+        source: Ref,
+        store: Store,
+        start: int,
+        sendtb: int | None,
+        recvtb: int | None,
+        ch: int | None,
+        after: Ref | Iterable[Ref] | None,
+    ) -> Ref:
+        """Checks, records and executes one copy or reduce. Scripts spend their time here."""
+        origin, first, size = source._store, source.index, source.size
+        statement = len(self._statement_ranks)
+        if not self._open or statement == MAX_STATEMENTS:
+            self._refuse_move()
+        moved = origin.values[first : first + size]
+        if len(moved) < size or not all(moved):
+            raise unwritten(origin, first, size)
+        link = origin.rank * MAX_RANKS + store.rank
+        if link not in self._checked_links:
+            self._check_link(origin.rank, store.rank)
+        held, end = store.values, start + size
+        if reduces:
+            addends = held[start:end]
+            if len(addends) < size or not all(addends):
+                raise unwritten(store, start, size)
+            moved = list(map(values.add, addends, moved))
+        elif origin is store and first == start:
+            return source
+        recording, frame = self._recording, sys._getframe(2)
+        if frame.f_code is recording.code:
+            call = recording.code_key + frame.f_lasti
+        else:
+            call = recording.call_place(frame)
+        if sendtb is None:
+            sendtb = UNSET
+        if recvtb is None:
+            recvtb = UNSET
+        if ch is None:
+            ch = UNSET
+        try:
+            row = pack_row(
+                reduces, origin.number, first, store.number, start, size,
+                sendtb, recvtb, ch, statement, call,
+            )  # fmt: skip
+        except struct.error:
+            self._refuse_hints(sendtb, recvtb, ch)
+        if ch < UNSET:
+            self._refuse_hints(sendtb, recvtb, ch)
+        if after is not None:
+            self._order(after, statement, {origin.rank, store.rank})
+        if origin is store and 0 < abs(first - start) < size:
+            # Threads of one step would race on a shifted overlap, so it goes through scratch.
+            spare = self._memory.new_store(store.rank, None, SCRATCH)
+            self._memory.grow(spare, size)
+            rest = size, sendtb, recvtb, ch, statement, call
+            row = pack_row(False, origin.number, first, spare.number, 0, *rest)
+            row += pack_row(reduces, spare.number, 0, store.number, start, *rest)
+        if end > len(held):
+            self._memory.grow(store, end)
+        held[start:end] = moved
+        recording.rows += row
+        self._statement_ranks.append(link)
+        return Ref(self, store, start, size, statement)
+
+    def _check_link(self, src: int, dst: int) -> None:
+        if src != dst and not self.topology.link(src, dst):
+            reachable = list(self.topology.destinations(src))
+            raise bad_call(
+                "no-link",
+                f"there is no link from rank {src} to rank {dst} in {self.topology.name}",
+                f"rank {src} can send to: {spans(reachable) or 'no rank'}",
+            )
+        self._checked_links.add(src * MAX_RANKS + dst)
+
+    def _order(self, after: Ref | Iterable[Ref], statement: int, ranks: set[int]) -> None:
+        for earlier in after if isinstance(after, Iterable) else [after]:
+            if type(earlier) is not Ref or earlier._program is not self:
+                raise self._not_a_ref(earlier, "after=")
+            if earlier._statement is None:
+                problem = (
+                    f"after= needs what a copy or reduce returned; {earlier} is only an address"
+                )
+                raise bad_call("bad-argument", problem)
+            theirs = set(divmod(self._statement_ranks[earlier._statement], MAX_RANKS))
+            if not theirs & ranks:
+                raise bad_call(
+                    "bad-argument",
+                    "after= orders two transfers on a rank that they share, but these share none",
+                    f"the earlier one involves rank {spans(theirs)}, and this one {spans(ranks)}",
+                )
+            self._after.append((earlier._statement, statement))
+
+    def _not_a_ref(self, value: Any, use: str) -> MslError:
+        if isinstance(value, Ref):
+            return bad_call("bad-argument", f"{use} was given {value}, of another program")
+        return bad_call("bad-argument", f"{use} takes a reference from chunk(), not {value!r}")
+
+    def _refuse_move(self) -> NoReturn:
+        if self._open:
+            raise bad_call("limit", f"the program has over {MAX_STATEMENTS:,} copies and reduces")
+        message = f"this reference belongs to program {self.name!r}, whose block has ended"
+        raise ContextError(Diagnostic("no-program", message, script_site()))
+
+    def _refuse_hints(self, sendtb: object, recvtb: object, ch: object) -> NoReturn:
+        whole_number(sendtb, "sendtb")
+        whole_number(recvtb, "recvtb")
+        if ch != UNSET:
+            whole_number(ch, "ch", least=0)
+        raise bad_call("limit", "sendtb, recvtb and ch must each fit in 64 bits")
+
+    def __repr__(self) -> str:
+        return f"<Program {self.name!r}: {self._collective!r}>"
+
+
+def chunk(rank: int, buffer: Hashable, index: int, size: int = 1) -> Ref:
+    """A reference to `size` chunks from `index` in a buffer of `rank`, in the open program.
+
+    `buffer` is `Buffer.input`, `Buffer.output` or the name of a scratch buffer that an earlier
+    copy made. A rank or range that does not exist is an error.
+    """
+    program = current_program.get()
+    if program is None:
+        raise outside_program("chunk()")
+    return program._ref(rank, buffer, index, size)
+
+
+def outside_program(call: str) -> ContextError:
+    message = f"{call} is called outside the `with` block of a program"
+    return ContextError(Diagnostic("no-program", message, script_site()))
+
+
+@contextmanager
+def collecting_programs() -> Iterator[list[Program]]:
+    """Yields a list that gains each program whose block ends well inside this context."""
+    programs: list[Program] = []
+    token = _finished.set(programs)
+    try:
+        yield programs
+    finally:
+        _finished.reset(token)
+
+
+def is_collecting() -> bool:
+    return _finished.get() is not None

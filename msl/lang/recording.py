@@ -1,0 +1,106 @@
+"""A script's calls, packed as they are made and turned into columns afterwards."""
+
+import struct
+from bisect import bisect_right
+from types import CodeType, FrameType
+
+import numpy as np
+
+from msl.diagnostics import Site, is_script, script_frame
+from msl.ir.collectives import SCRATCH
+from msl.ir.columns import Ints, filled, grouped, ints
+from msl.ir.trace import UNSET, Moves, Sites
+from msl.lang.memory import Store
+
+_FIELDS = 11
+pack_row = struct.Struct(f"{_FIELDS}q").pack
+"""reduces, src store, src index, dst store, dst index, size, sendtb, recvtb, ch, statement, call"""
+
+_CODE_SHIFT = 32
+_NO_CALLER = -1
+
+
+class Recording:
+    """The rows of a program. A call's place is kept as a code object and a bytecode offset,
+    because asking a frame for its line is slow; lines are looked up once for each place."""
+
+    def __init__(self) -> None:
+        self.rows = bytearray()
+        self.code: CodeType | None = None
+        self.code_key = 0
+        self._codes: list[CodeType] = []
+        self._keys: dict[int, int] = {}
+
+    def call_place(self, frame: FrameType | None) -> int:
+        """The place of the innermost script frame. Calls from `code` are at `code_key + f_lasti`."""
+        if frame is not None and not is_script(frame.f_code.co_filename):
+            frame = script_frame(frame)
+        if frame is None:
+            return _NO_CALLER
+        self.code = frame.f_code
+        if id(self.code) not in self._keys:
+            self._keys[id(self.code)] = len(self._codes) << _CODE_SHIFT
+            self._codes.append(self.code)
+        self.code_key = self._keys[id(self.code)]
+        return self.code_key + frame.f_lasti
+
+    def columns(self) -> Ints:
+        return np.frombuffer(self.rows, dtype=np.int64).reshape(-1, _FIELDS).T.copy()
+
+    def sites(self, statement: Ints, call: Ints) -> Sites:
+        place, first = grouped(call)
+        line_of_statement = filled(int(statement.max(initial=-1)) + 1, 0)
+        line_of_statement[statement] = place
+        tables = [list(code.co_lines()) for code in self._codes]
+        lines: list[Site | None] = []
+        for key in call[first].tolist():
+            number, offset = divmod(key, 1 << _CODE_SHIFT)
+            if key == _NO_CALLER:
+                lines.append(None)
+                continue
+            entry = bisect_right(tables[number], offset, key=lambda span: span[0]) - 1
+            lines.append(Site(self._codes[number].co_filename, tables[number][entry][2] or 0))
+        return Sites(lines, line_of_statement)
+
+    def freeze(
+        self, stores: list[Store], unset_is_label: bool
+    ) -> tuple[Moves, Sites, tuple[int, ...]]:
+        """The moves, with each rank's scratch buffers end to end; their lines; the labels' names."""
+        reduces, src, src_index, dst, dst_index, count, sendtb, recvtb, channel, statement, call = (
+            self.columns()
+        )
+        rank, kind = ints([s.rank for s in stores]), ints([s.kind for s in stores])
+        start = ints(_starts(stores))
+        recvtb = np.where(rank[src] == rank[dst], sendtb, recvtb)
+        given = np.concatenate([sendtb, recvtb])
+        label, first = grouped(given)
+        if not unset_is_label:
+            label[given == UNSET] = UNSET
+        dst_buffer, dst_offset = kind[dst], start[dst] + dst_index
+        moves = Moves(
+            reduces=reduces.astype(bool),
+            src_rank=rank[src],
+            src_buffer=kind[src],
+            src_offset=start[src] + src_index,
+            dst_rank=rank[dst],
+            dst_buffer=dst_buffer,
+            dst_offset=dst_offset,
+            base_buffer=dst_buffer,
+            base_offset=dst_offset,
+            count=count.copy(),
+            send_label=label[: len(sendtb)],
+            recv_label=label[len(sendtb) :],
+            channel=channel.copy(),
+            statement=statement.copy(),
+        )
+        return moves, self.sites(statement, call), tuple(given[first].tolist())
+
+
+def _starts(stores: list[Store]) -> list[int]:
+    used: dict[int, int] = {}
+    starts = []
+    for store in stores:
+        starts.append(used.get(store.rank, 0) if store.kind == SCRATCH else 0)
+        if store.kind == SCRATCH:
+            used[store.rank] = starts[-1] + len(store.values)
+    return starts

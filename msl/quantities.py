@@ -1,0 +1,53 @@
+"""Sizes and whole numbers as users give them, and the most that msl accepts."""
+
+import operator
+import re
+from typing import SupportsIndex
+
+from msl.diagnostics import bad_call
+
+MAX_RANKS = 1024
+"""The runtimes' readers crash on more `gpu` elements."""
+
+MAX_BUFFER_CHUNKS = 32768
+"""The runtimes hold an offset in 16 signed bits."""
+
+MAX_TOTAL_CHUNKS = 1 << 23
+"""Chunks of one buffer over all ranks; it bounds the checker's memory."""
+
+_SIZE = r"\s*(\d{1,30})(?:\.(\d{1,30}))?\s*(?:([kmgt])(i?)|)(b?)\s*"
+
+
+def whole_number(value: object, what: str, least: int | None = None) -> int:
+    """`value` as an int, or an error at the script's line that calls it `what`."""
+    if not isinstance(value, SupportsIndex):
+        raise bad_call("bad-argument", f"{what} must be a whole number, not {value!r}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise bad_call("bad-argument", f"{what} must be at least {least}, not {number}")
+    return number
+
+
+def rank_count(value: object) -> int:
+    ranks = whole_number(value, "the number of ranks", least=1)
+    if ranks > MAX_RANKS:
+        raise bad_call("limit", f"{ranks:,} ranks are more than the {MAX_RANKS:,} a file can hold")
+    return ranks
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `4096`, `64KiB`, `1M` or `2 GB`. Every unit is a power of 1024, as in nccl-tests."""
+    match = re.fullmatch(_SIZE, text.lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size; write bytes, or such as 64KiB, 1M or 2 GB")
+    whole, fraction, prefix = match[1], match[2] or "", match[3]
+    unit = 1 << 10 * ("kmgt".index(prefix) + 1) if prefix else 1
+    return int(whole + fraction) * unit // int(10 ** len(fraction))
+
+
+def format_size(size: int) -> str:
+    """The exact size, in the largest unit that divides it."""
+    for shift, unit in (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB"):
+        if size and size % (1 << shift) == 0:
+            return f"{size >> shift} {unit}"
+    return f"{size} B"

@@ -1,0 +1,1 @@
+"""Machine files: one table of links for each built-in machine."""
