@@ -1,0 +1,201 @@
+"""MSCCLang's collective classes. The built-in ones take their meaning from msl's."""
+
+import sys
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, ClassVar
+
+from msl.compat.chunks import Chunk, addends, origin
+from msl.diagnostics import bad_call
+from msl.ir import collectives as native
+from msl.ir import values
+from msl.ir.collectives import INPUT, OUTPUT
+from msl.lang.memory import CALLER_BUFFERS, Buffer
+
+if TYPE_CHECKING:
+    from msl.compat.program import MSCCLProgram
+
+RankBuffers = dict[Buffer, list[Chunk | None]]
+
+
+class Collective:
+    """The base of custom collectives, which define `init_buffers` and usually `check`."""
+
+    name = "custom"
+    root = 0
+
+    def __init__(
+        self,
+        num_ranks: int,
+        chunk_factor: int,
+        inplace: bool,
+        root: int = 0,
+        num_ranks_per_node: int = -1,
+        **kwargs: object,
+    ) -> None:
+        self.num_ranks = num_ranks
+        self.chunk_factor = chunk_factor
+        self.inplace = inplace
+        # A subclass may have set its root before it calls this.
+        self.root = root or self.root
+        self.num_ranks_per_node = num_ranks if num_ranks_per_node == -1 else num_ranks_per_node
+        self.name = "custom"
+
+    def init_buffers(self) -> list[RankBuffers]:
+        """For each rank, what its input and output hold at the start."""
+        problem = f"{type(self).__name__} must define init_buffers(), to say where its data starts"
+        raise bad_call("bad-collective", problem)
+
+    def get_buffer_index(self, rank: int, buffer: Hashable, index: int) -> tuple[Hashable, int]:
+        """The buffer and index that an address really means."""
+        return buffer, index
+
+    def check(self, prog: "MSCCLProgram") -> bool | None:
+        """Whether `prog.buffers` holds the right result; None for no verdict."""
+        return None
+
+
+class _BuiltIn(Collective):
+    """Only subclasses that change one of these methods pay for them; see `as_native`."""
+
+    _kind: ClassVar[type[native.Collective]]
+
+    def __init__(
+        self,
+        num_ranks: int,
+        chunk_factor: int,
+        inplace: bool,
+        root: int = 0,
+        num_ranks_per_node: int = -1,
+        **kwargs: object,
+    ) -> None:
+        super().__init__(num_ranks, chunk_factor, inplace, root, num_ranks_per_node)
+        self.name = self._native().name
+
+    def _native(self) -> native.Collective:
+        return self._kind(self.num_ranks, self.chunk_factor, self.inplace)
+
+    def init_buffers(self) -> list[RankBuffers]:
+        collective = self._native()
+        return [_starting_buffers(collective, rank) for rank in range(collective.ranks)]
+
+    def get_buffer_index(self, rank: int, buffer: Hashable, index: int) -> tuple[Hashable, int]:
+        if not self.inplace or buffer not in CALLER_BUFFERS:
+            return buffer, index
+        storage, offset = self._native().window(rank, CALLER_BUFFERS.index(buffer))
+        return CALLER_BUFFERS[storage], offset + index
+
+    def check(self, prog: "MSCCLProgram") -> bool | None:
+        collective, correct = self._native(), True
+        for rank in range(collective.ranks):
+            for index, expected in enumerate(collective.ends_with(rank)):
+                buffer, position = self.get_buffer_index(rank, Buffer.output, index)
+                held = prog.buffers[rank][buffer]
+                chunk = held[position] if position < len(held) else None
+                found = values.sum_of(map(origin, addends(chunk))) if chunk else None
+                if expected and found != expected:
+                    _, words = values.fault(expected, found)
+                    print(f"rank {rank} output[{index}] {words}", file=sys.stderr)
+                    correct = False
+        return correct
+
+
+class AllReduce(_BuiltIn):
+    """Every rank ends with the sum of all inputs, of `chunk_factor` chunks each."""
+
+    _kind = native.AllReduce
+
+    def __init__(
+        self,
+        num_ranks: int,
+        chunk_factor: int,
+        inplace: bool,
+        num_ranks_per_node: int = -1,
+        **kwargs: object,
+    ) -> None:
+        super().__init__(num_ranks, chunk_factor, inplace, 0, num_ranks_per_node)
+
+
+class AllGather(_BuiltIn):
+    """Block q of every output is the input of rank q."""
+
+    _kind = native.AllGather
+
+    def __init__(
+        self, num_ranks: int, chunk_factor: int, inplace: bool, create_all_chunks: bool = False
+    ) -> None:
+        super().__init__(num_ranks, chunk_factor, inplace)
+        self.create_all_chunks = create_all_chunks
+
+
+class ReduceScatter(_BuiltIn):
+    """Rank r ends with the sum of block r of all inputs."""
+
+    _kind = native.ReduceScatter
+
+
+class AllToAll(_BuiltIn):
+    """Block q of rank r's output is block r of rank q's input."""
+
+    _kind = native.AllToAll
+
+
+class Broadcast(_BuiltIn):
+    """Every rank ends with the root's input."""
+
+    _kind = native.Broadcast
+
+    def __init__(
+        self,
+        num_ranks: int,
+        chunk_factor: int,
+        inplace: bool,
+        root: int = 0,
+        create_all_chunks: bool = False,
+    ) -> None:
+        super().__init__(num_ranks, chunk_factor, inplace, root)
+        self.create_all_chunks = create_all_chunks
+
+    def _native(self) -> native.Collective:
+        return native.Broadcast(self.num_ranks, self.chunk_factor, self.inplace, self.root)
+
+
+class SendRecv(_BuiltIn):
+    """Two ranks exchange their inputs."""
+
+    _kind = native.SendRecv
+
+    def _native(self) -> native.Collective:
+        if self.num_ranks != 2:
+            raise bad_call("bad-argument", f"SendRecv is between 2 ranks, not {self.num_ranks}")
+        return super()._native()
+
+
+def as_native(collective: Collective) -> native.Collective | None:
+    """msl's own form of a built-in collective; None if the script has changed what it means."""
+    if not isinstance(collective, _BuiltIn) or collective.name != collective._kind.name:
+        return None
+    methods = "init_buffers", "get_buffer_index", "check"
+    if any(overrides(collective, method, _BuiltIn) for method in methods):
+        return None
+    return collective._native()
+
+
+def overrides(collective: Collective, method: str, base: type[Collective]) -> bool:
+    return getattr(getattr(collective, method), "__func__", None) is not getattr(base, method)
+
+
+def _starting_buffers(collective: native.Collective, rank: int) -> RankBuffers:
+    inputs = [
+        Chunk(rank, index, *collective.destination(rank, index)) if value else None
+        for index, value in enumerate(collective.starts_with(rank))
+    ]
+    outputs: list[Chunk | None] = [None] * collective.size(rank, OUTPUT)
+    if collective.inplace and len(inputs) == len(outputs):
+        outputs = inputs
+    elif collective.inplace and collective.storage == OUTPUT:
+        start = collective.window(rank, INPUT)[1]
+        outputs[start : start + len(inputs)] = inputs
+    elif collective.inplace:
+        start = collective.window(rank, OUTPUT)[1]
+        outputs = inputs[start : start + len(outputs)]
+    return {Buffer.input: inputs, Buffer.output: outputs}

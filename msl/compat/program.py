@@ -1,0 +1,226 @@
+"""`MSCCLProgram` and the functions that act on the open one."""
+
+import sys
+from collections.abc import Hashable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+
+from msl.compat import buffers, mistakes, unsupported
+from msl.compat.chunks import Chunk
+from msl.compat.collectives import Collective, as_native, overrides
+from msl.compat.enums import ThreadblockPolicy
+from msl.compat.output import Lowered, compiled_xml
+from msl.diagnostics import Diagnostic, MslError, Site, bad_call, script_site
+from msl.ir import collectives as native
+from msl.ir.trace import Moves, Sites
+from msl.lang import Buffer, Program, Ref
+from msl.lang.memory import Store
+from msl.lang.program import current_program, is_collecting, outside_program
+from msl.topology import Topology
+
+if TYPE_CHECKING:
+    from msl.compat.custom import CustomCollective
+
+ChunkRef = Ref
+
+
+class MSCCLProgram(Program):
+    """A Program with the arguments, attributes and methods that MSCCLang gives it.
+
+    `interleaved_replication` and `check_xml` change nothing: msl lays instances out so that the
+    result is right, and always verifies the file.
+    """
+
+    collective: Any
+    """The script's own object; `_collective` is msl's."""
+
+    def __init__(
+        self,
+        name: str,
+        topo: Topology,
+        collective: Collective | native.Collective,
+        instances: int,
+        protocol: str = "Simple",
+        threadblock_policy: ThreadblockPolicy = ThreadblockPolicy.auto,
+        interleaved_replication: bool = True,
+        instr_fusion: bool = True,
+        check_xml: bool = True,
+        dependence_nop: bool = False,
+    ) -> None:
+        if not isinstance(threadblock_policy, ThreadblockPolicy):
+            choices = "ThreadblockPolicy.auto or ThreadblockPolicy.manual"
+            problem = f"threadblock_policy must be {choices}, not {threadblock_policy!r}"
+            raise bad_call("bad-argument", problem)
+        traced, self._custom = _for_tracing(collective)
+        super().__init__(
+            name, topo, traced, instances, protocol, fuse=instr_fusion, chain_reduces=dependence_nop
+        )
+        self.topo = topo
+        self.collective = collective
+        self.num_ranks = topo.ranks
+        self.threadblock_policy = threadblock_policy
+        self.interleaved_replication = interleaved_replication
+        self.instr_fusion = instr_fusion
+        self.check_xml = check_xml
+        self.dependence_nop = dependence_nop
+        self.buffers = buffers.view(self._windows, self._chunk_at)
+        self._pinned = self._unset_is_label = threadblock_policy is ThreadblockPolicy.manual
+        self._empty_refs: dict[Site | None, Ref] = {}
+        self._check_failed = False
+        if self._custom:
+            self._custom.layout.arrange(self._memory)
+            if overrides(self.collective, "get_buffer_index", Collective):
+                # Replaced on this object only, so that other programs make no extra call.
+                vars(self).update(_ref=self._aliased_ref, _destination=self._aliased_destination)
+
+    def check(self) -> bool | None:
+        """Whether the buffers now hold the collective's result; None if it has no check."""
+        passed = self._custom.passes(self) if self._custom else self._holds_result()
+        self._check_failed = passed is False
+        if self._check_failed and not is_collecting():
+            print(self._result_error(), file=sys.stderr)
+        return passed
+
+    def generate_xml(self) -> str:
+        """The program's verified XML."""
+        return compiled_xml(self)
+
+    def lower(self) -> Lowered:
+        """The compiled program, for `ir_to_xml`."""
+        return Lowered(compiled_xml(self))
+
+    @property
+    def instr_dag(self) -> NoReturn:
+        raise unsupported.refusal("instr_dag", unsupported.INTERNALS)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        super().__exit__(kind, error, traceback)
+        if error is None:
+            return
+        explained: MslError | None = mistakes.explained(error, self._empty_refs)
+        gave_up = isinstance(error, AssertionError) or (
+            isinstance(error, SystemExit) and error.code
+        )
+        if gave_up and self._check_failed and is_collecting():
+            # After `assert Check()`, mslc never compiles the program, so nothing else says why.
+            explained = self._result_error()
+        if explained:
+            raise explained from None
+
+    def _holds_result(self) -> bool:
+        for rank in self._windows:
+            expected = self._collective.ends_with(rank)
+            found = self._memory.contents(rank, Buffer.output)
+            pairs = zip(expected, found, strict=True)
+            if found != expected and any(want and want != got for want, got in pairs):
+                return False
+        return True
+
+    def _result_error(self) -> MslError | None:
+        try:
+            self._trace(check_result=True)
+        except MslError as error:
+            return error
+        return None
+
+    def _promise(
+        self, moves: Moves, sites: Sites, check_result: bool
+    ) -> tuple[native.Collective, list[Diagnostic]]:
+        if not self._custom:
+            return super()._promise(moves, sites, check_result)
+        placed, collective, warnings = self._custom.promise(self, moves, check_result)
+        vars(moves).update(vars(placed))  # the caller goes on with the table that it passed
+        return collective, warnings
+
+    def _chunk_at(self, rank: int, index: int) -> Chunk:
+        if self._custom:
+            return self._custom.layout.chunk_at(rank, index)
+        return Chunk(*self._route(rank, index))
+
+    def _route(self, rank: int, index: int) -> tuple[int, int, int, int]:
+        if not self._custom:
+            return rank, index, *self._collective.destination(rank, index)
+        start = self._custom.layout.chunk_at(rank, index)
+        return start.origin_rank, start.origin_index, start.dst_rank, start.dst_index
+
+    def _aliased_ref(self, rank: int, buffer: Hashable, index: int, size: int) -> Ref:
+        if _is_position(rank) and rank < self.num_ranks and _is_position(index):
+            buffer, index = self.collective.get_buffer_index(rank, buffer, index)
+        return super()._ref(rank, buffer, index, size)
+
+    def _aliased_destination(
+        self, source: Ref, rank: int, buffer: Hashable, index: int | None
+    ) -> tuple[Store, int]:
+        if _is_position(rank) and rank < self.num_ranks and _is_position(index):
+            buffer = source.buffer if buffer is None else buffer
+            # A gather's copy to "the input" means the sender's block of the output.
+            owner = source.rank if buffer is Buffer.input else rank
+            buffer, index = self.collective.get_buffer_index(owner, buffer, index)
+        return super()._destination(source, rank, buffer, index)
+
+    def _not_a_ref(self, value: Any, use: str) -> MslError:
+        if value is None and self._empty_refs:
+            return mistakes.empty_chunk_used(self._empty_refs, script_site())
+        if use == "reduce" and isinstance(value, SupportsIndex):
+            return mistakes.old_dialect("reduce", script_site())
+        return super()._not_a_ref(value, use)
+
+
+def chunk(rank: int, buffer: Hashable, index: int, size: int = 1) -> Ref | None:
+    """A reference to `size` chunks from `index`, or None if the first of them is empty."""
+    program = current_program.get()
+    if program is None:
+        raise outside_program("chunk()")
+    ref = program._ref(rank, buffer, index, size)
+    held = ref._store.values
+    if (ref.index < len(held) and held[ref.index]) or not isinstance(program, MSCCLProgram):
+        return ref
+    site = script_site()
+    program._empty_refs.pop(site, None)
+    program._empty_refs[site] = ref
+    return None
+
+
+def XML() -> None:
+    """Prints the open program's XML. Under mslc, which does that once the block ends, nothing."""
+    program = _open_program("XML()")
+    if not is_collecting():
+        sys.stdout.write(program.generate_xml())
+
+
+def Check() -> bool | None:
+    """Whether the open program has computed its collective so far."""
+    return _open_program("Check()").check()
+
+
+def _open_program(call: str) -> MSCCLProgram:
+    program = current_program.get()
+    if program is None:
+        raise outside_program(call)
+    if not isinstance(program, MSCCLProgram):
+        problem = f"{call} belongs in an MSCCLProgram; mslc checks and prints a Program unasked"
+        raise bad_call("bad-argument", problem)
+    return program
+
+
+def _for_tracing(collective: object) -> tuple[native.Collective, "CustomCollective | None"]:
+    if isinstance(collective, native.Collective):
+        return collective, None
+    if not isinstance(collective, Collective):
+        problem = "the collective must be a Collective of msccl.language.collectives"
+        raise bad_call("bad-argument", f"{problem}, not {collective!r}")
+    if built_in := as_native(collective):
+        return built_in, None
+    from msl.compat.custom import CustomCollective
+
+    custom = CustomCollective(collective)
+    return custom.layout.for_tracing(), custom
+
+
+def _is_position(value: object) -> bool:
+    return hasattr(value, "__index__") and value.__index__() >= 0
