@@ -89,6 +89,9 @@ class Schedule:
     sites: Sites
     collective: Collective | None = None
     site: Site | None = None
+    gpu_lines: Ints | None = None
+    block_lines: Ints | None = None
+    """The lines of the `gpu` and `tb` elements, for a schedule that was read from a file."""
 
     @property
     def ranks(self) -> int:
@@ -115,6 +118,17 @@ class Schedule:
 
     def site_of(self, step: int) -> Site | None:
         return self.sites[self.steps.statement[step]] or self.site
+
+    def site_of_block(self, block: int) -> Site | None:
+        return self._site_at(self.block_lines, block)
+
+    def site_of_rank(self, rank: int) -> Site | None:
+        return self._site_at(self.gpu_lines, rank)
+
+    def _site_at(self, lines: Ints | None, row: int) -> Site | None:
+        return (
+            self.site if lines is None or not self.site else Site(self.site.file, int(lines[row]))
+        )
 
     def lines(self) -> Iterator[str]:
         """The schedule as text, a step to a line."""

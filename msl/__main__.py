@@ -1,0 +1,5 @@
+"""`python -m msl` is `mslc`."""
+
+from msl.cli import run
+
+run()

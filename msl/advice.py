@@ -1,0 +1,147 @@
+"""What a user must know about a compiled file: its hazards, and when the runtime selects it."""
+
+import os
+import shlex
+from collections.abc import Iterator
+
+from msl.diagnostics import Diagnostic, MslError, plural, warning
+from msl.ir.collectives import INPUT, OUTPUT
+from msl.ir.columns import totals
+from msl.ir.schedule import Schedule
+from msl.ir.targets import RESIDENT_THREADBLOCKS, Target
+from msl.ir.trace import Trace
+from msl.quantities import format_size
+
+_LARGE_SCRATCH = 4 << 30
+_COUNTED_FOR_ALL_RANKS = "allgather", "reduce_scatter", "alltoall"
+_COUNTED_IN_BYTES = "allgather", "broadcast"
+
+
+def network_hazard(trace: Trace) -> Iterator[Diagnostic]:
+    """Simple broadcast and reduce give the network proxy the wrong number of slots."""
+    name, nodes = trace.collective.name, trace.node_count
+    if trace.protocol != "Simple" or name not in ("broadcast", "reduce") or nodes == 1:
+        return
+    hazard, remedy = f"a {name} with protocol Simple hangs across nodes", "use LL or LL128"
+    if nodes:
+        message = f"{hazard}, and the topology has {nodes}"
+        raise MslError(Diagnostic("hangs-across-nodes", message, trace.site, (remedy,)))
+    message = f"{hazard}, and the topology does not say how many it has"
+    yield warning("hangs-across-nodes", message, trace.site, f"keep it to one node, or {remedy}")
+
+
+def hazards(trace: Trace, schedule: Schedule, target: Target) -> Iterator[Diagnostic]:
+    site, name = trace.site, trace.collective.name
+    if calls := _calls_it_is_good_for(trace, schedule):
+        yield warning(
+            "fixed-root" if name != "sendrecv" else "fixed-peers", calls[0], site, *calls[1:]
+        )
+    if schedule.coll == "custom" and name != "custom":
+        what = f"an in-place {name}" if name in target.spellings else name
+        message = f"{target.name} has no call for {what}, so this is written as a custom collective"
+        yield warning("written-as-custom", message, site, _custom_buffers(trace, schedule))
+    if schedule.coll in target.uncalled:
+        message = f"{target.name} has no {schedule.coll} call that would select this file"
+        yield warning("never-selected", message, site, "run it with mscclLoadAlgo and mscclRunAlgo")
+    blocks = totals(schedule.blocks.rank, schedule.ranks)
+    if blocks.max() > RESIDENT_THREADBLOCKS:
+        message = (
+            f"rank {blocks.argmax()} has {blocks.max()} threadblocks, which must all be resident; "
+            f"a GPU with fewer multiprocessors can hang (an A100 has {RESIDENT_THREADBLOCKS})"
+        )
+        yield warning("resident-threadblocks", message, site)
+    scratch = (schedule.max_bytes or 0) * int(schedule.gpus.scratch_chunks.max())
+    if target.scratch_follows_max_bytes and scratch > _LARGE_SCRATCH * schedule.chunks_per_loop:
+        size = f"{scratch / schedule.chunks_per_loop / (1 << 30):,.1f} GiB"
+        message = f"{target.name} will allocate {size} of scratch on a GPU as soon as it starts"
+        yield warning("large-scratch", message, site, "lower --max-bytes to allocate less")
+
+
+def selection_note(
+    schedule: Schedule, target: Target, accepted_by: tuple[str, ...], path: str | None
+) -> str:
+    """Without a match the runtime falls back to NCCL silently, so every condition is spelled out."""
+    placement = " or ".join(
+        words
+        for words, admitted in (
+            ("in place", schedule.inplace),
+            ("out of place", schedule.outofplace),
+        )
+        if admitted
+    )
+    name = target.collective_named(schedule.coll) or schedule.coll
+    count = f"count x {schedule.ranks}" if name in _COUNTED_FOR_ALL_RANKS else "count"
+    if target.checks_declarations and name in _COUNTED_IN_BYTES:
+        count = "the size in bytes"
+    divisible = f", {count} divisible by {schedule.chunks_per_loop}" * (
+        schedule.chunks_per_loop > 1
+    )
+    largest = format_size(target.largest_size(schedule.max_bytes) or 0)
+    call = "ncclCustomCollective" if name == "custom" else schedule.coll
+    otherwise = "is an error" if name == "custom" else "silently uses NCCL"
+    most_blocks = int(totals(schedule.blocks.rank, schedule.ranks).max())
+    return (
+        f"wrote {schedule.name!r} for {target.name}, verified: {schedule.protocol}, "
+        f"{plural(len(schedule.steps), 'step')}, {plural(schedule.channels, 'channel')}, "
+        f"up to {plural(most_blocks, 'threadblock')} a rank\n"
+        f"  selected for {call} on {plural(schedule.ranks, 'rank')}, {placement}, "
+        f"{format_size(schedule.min_bytes)} to {largest}{divisible}; any other call {otherwise}\n"
+        f"  run with {_environment(schedule, target, path)}\n"
+        f"  accepted by: {', '.join(accepted_by)}"
+    )
+
+
+def _environment(schedule: Schedule, target: Target, path: str | None) -> str:
+    file, folder = "FILE", "FOLDER"
+    if path:
+        file = shlex.quote(os.path.abspath(path))
+        folder = shlex.quote(os.path.dirname(os.path.abspath(path)))
+    settings = [target.environment.format(file=file, folder=folder)]
+    if target.needs_nccl_algo:
+        settings.append("NCCL_ALGO=MSCCL,RING,TREE")
+    if target.gates_protocols and schedule.protocol == "LL128" and schedule.coll != "alltoall":
+        settings.append("(and NCCL_PROTO=Simple,LL,LL128 where LL128 is off by default)")
+    if "{folder}" in target.environment:
+        settings.append("(the folder must hold nothing but schedules)")
+    return " ".join(settings)
+
+
+def _calls_it_is_good_for(trace: Trace, schedule: Schedule) -> list[str]:
+    collective = trace.collective
+    placement = "in place" if collective.inplace else "out of place"
+    agree = "ranks that disagree on placement hang: some run the file and some do not"
+    if schedule.inplace and schedule.outofplace:
+        placement, agree = "in or out of place", ""
+    if collective.root is not None:
+        message = (
+            f"the runtime ignores the root: this file is good only for {collective.name} calls "
+            f"with root {collective.root} that are {placement} on every rank"
+        )
+        return [message, "a call with another root also selects it, and gets wrong data", agree][
+            : 3 if agree else 2
+        ]
+    if collective.name != "sendrecv":
+        return []
+    senders = [rank for rank in range(collective.ranks) if collective.provides(rank, INPUT)]
+    pairs = [f"{rank} to {collective.destination(rank, 0)[0]}" for rank in senders[:4]]
+    message = (
+        "the runtime ignores peers: this file is good only for sending from rank "
+        f"{', '.join(pairs + ['...'] * (len(senders) > 4))}, {placement}"
+    )
+    if schedule.coll == "custom":
+        return [message]
+    other = "without" if schedule.coll == "recv" else "with"
+    return [
+        message,
+        f"every {schedule.coll} call in its size range selects it, whatever its peer",
+        f"the other rank's call needs its own file: compile again {other} --recv-side",
+    ]
+
+
+def _custom_buffers(trace: Trace, schedule: Schedule) -> str:
+    collective = trace.collective
+    rule = f"pass ncclCustomCollective buffers of {plural(schedule.chunks_per_loop, 'chunk')}"
+    if collective.size(0, INPUT) == collective.size(0, OUTPUT):
+        return rule
+    where = "rank r's own block is block r" if collective.inplace else "a lone block comes first"
+    return f"{rule}; {where}"

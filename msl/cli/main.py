@@ -1,0 +1,81 @@
+"""Picks the subcommand, and turns its outcome into an exit status."""
+
+import gc
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from msl import __version__
+from msl.diagnostics import Diagnostic, MslError
+
+COMMANDS = {
+    "compile": "compile a script or a library algorithm to verified MSCCL XML",
+    "list": "list the library's algorithms",
+}
+
+_USAGE = "usage: mslc [-h] [--version] COMMAND ..."
+
+
+def run() -> NoReturn:
+    """The installed command: `main`, with the process set up for a short life."""
+    # No BLAS call is made, and starting its threads costs as much as a small compile.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Passes make millions of objects and few cycles; scanning them would take a third of the time.
+    gc.disable()
+    status = main(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Runs `mslc` with `arguments`, and returns its exit status."""
+    arguments = list(arguments)
+    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    name = next((word for word in own if word not in ("--debug", "-q", "--quiet")), None)
+    if name not in COMMANDS:
+        return _without_command(name)
+    arguments.remove(name)
+    try:
+        status: int = import_module(f"msl.cli.{name}").main(arguments)
+        sys.stdout.flush()
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else int(bool(stop.code))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if "--debug" in own:
+            import traceback
+
+            traceback.print_exc()
+        print(_explained(error), file=sys.stderr)
+        return 1
+    return status
+
+
+def _explained(error: Exception) -> object:
+    if isinstance(error, MslError):
+        return error
+    if isinstance(error, OSError):
+        return Diagnostic("io", f"{error.filename or 'the output'}: {error.strerror or error}")
+    if isinstance(error, MemoryError):
+        return Diagnostic("limit", "out of memory")
+    advice = "this is a bug in msl; run again with --debug and report the traceback"
+    return Diagnostic("internal", f"{type(error).__name__}: {error}", None, (advice,))
+
+
+def _without_command(word: str | None) -> int:
+    commands = "\n".join(f"  {name:9} {summary}" for name, summary in COMMANDS.items())
+    if word == "--version":
+        print(f"mslc {__version__}")
+        return 0
+    if word in ("-h", "--help"):
+        print(f"{_USAGE}\n\n{commands}\n\n`mslc COMMAND --help` describes a command.")
+        return 0
+    problem = "a command is required" if word is None else f"unknown command {word!r}"
+    print(f"{_USAGE}\n\n{commands}\n\nmslc: error: {problem}", file=sys.stderr)
+    return 2

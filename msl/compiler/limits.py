@@ -1,0 +1,92 @@
+"""The target's limits, as errors that name the rank, the figure and what to change."""
+
+import numpy as np
+
+from msl.compiler.plan import Plan, Unfit
+from msl.diagnostics import Diagnostic, plural
+from msl.ir.columns import Ints, distinct, totals
+from msl.ir.targets import MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, Target
+from msl.ir.trace import Trace
+from msl.quantities import MAX_BUFFER_CHUNKS
+
+_FEWER_PEERS = "let each rank talk to fewer peers, as a hierarchical algorithm does"
+_FEWER_STEPS = "move the data in fewer, wider ranges"
+
+
+def check_hard_limits(trace: Trace, target: Target) -> None:
+    """Refuses at once what no placement of these transfers can fit."""
+    if trace.instances > target.channels:
+        problem = (
+            f"{trace.instances} instances need a channel each, "
+            f"but {target.name} has {target.channels} channels"
+        )
+        raise _unfit(trace, problem, f"use at most {target.channels} instances")
+    moves, ranks = trace.moves, trace.collective.ranks
+    pairs = distinct(moves.src_rank, moves.dst_rank)
+    pairs = pairs[moves.remote[pairs]]
+    peers = np.maximum(totals(moves.src_rank[pairs], ranks), totals(moves.dst_rank[pairs], ranks))
+    check_threadblocks(trace, target, peers, "threadblocks, one for each peer")
+
+
+def check_threadblocks(
+    trace: Trace, target: Target, blocks: Ints, what: str = "threadblocks"
+) -> None:
+    _check(trace, target, blocks, target.max_threadblocks, what, _FEWER_PEERS)
+
+
+def check_awaited(trace: Trace, target: Target, awaited: Ints) -> None:
+    what = "threadblocks that others wait for (`depid`)"
+    _check(trace, target, awaited, target.awaitable_threadblocks, what, _FEWER_PEERS)
+
+
+def check_elements(trace: Trace, target: Target, elements: Ints) -> None:
+    """`elements` counts the threadblocks and steps of each rank."""
+    limit = MAX_ELEMENTS - 1 - trace.collective.ranks
+    what = f"threadblocks and steps (of {MAX_ELEMENTS:,} XML elements, the ranks take the rest)"
+    try:
+        _check(trace, target, elements, limit, what, _FEWER_STEPS)
+    except Unfit as error:
+        raise Unfit(error.diagnostics[0], fewer_steps_help=True) from None
+
+
+def check_scratch(trace: Trace, target: Target) -> None:
+    chunks = trace.moves.scratch_sizes(trace.collective.ranks)
+    _check(trace, target, chunks, MAX_BUFFER_CHUNKS, "scratch chunks", "reuse scratch")
+
+
+def block_too_long(trace: Trace, target: Target, rank: int, length: int) -> Unfit:
+    problem = (
+        f"rank {rank} needs a threadblock of {length:,} steps, but {target.name} allows "
+        f"{target.max_steps}, and no channel or threadblock is left to spread them over"
+    )
+    return _unfit(trace, problem, _advice(trace, _FEWER_STEPS))
+
+
+def out_of_channels(trace: Trace, plan: Plan, move: int) -> Unfit:
+    src, dst = trace.moves.src_rank[move], trace.moves.dst_rank[move]
+    problem = (
+        f"no channel is left from rank {src} to rank {dst}: each of "
+        f"{plural(trace.instances, 'instance')} has {plural(plan.channels, 'channel')}, "
+        f"and a channel takes {MAX_PEERS_PER_CHANNEL} peers of a rank"
+    )
+    return _unfit(trace, problem, _advice(trace, _FEWER_PEERS))
+
+
+def _check(trace: Trace, target: Target, each: Ints, limit: int, what: str, remedy: str) -> None:
+    """`each` is one instance's need on each rank."""
+    rank = int(each.argmax())
+    need, instances = int(each[rank]), trace.instances
+    if need * instances > limit:
+        split = f" ({need:,} in each of {instances} instances)" if instances > 1 else ""
+        problem = f"rank {rank} needs {need * instances:,} {what}{split}, but {target.name} allows {limit:,}"
+        if need <= limit:
+            remedy = f"use at most {plural(limit // need, 'instance')}, or {remedy}"
+        raise _unfit(trace, problem, remedy)
+
+
+def _advice(trace: Trace, remedy: str) -> str:
+    return f"use fewer instances, or {remedy}" if trace.instances > 1 else remedy
+
+
+def _unfit(trace: Trace, problem: str, remedy: str) -> Unfit:
+    return Unfit(Diagnostic("limit", problem, trace.site, (remedy,)))

@@ -1,0 +1,97 @@
+"""Turns the ends of moves into steps, and orders each threadblock's steps by time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from msl.compiler.analysis import Analysis
+from msl.compiler.levels import chain_heads
+from msl.compiler.placement import Placement
+from msl.ir import schedule
+from msl.ir.columns import Ints, Table, filled, sort_order
+from msl.ir.schedule import NOBODY
+from msl.ir.trace import UNSET
+
+# By 4 * (sends on) + 2 * (reduces) + (its result is read only by that send).
+_RECEIVE_TYPES = np.array(
+    [schedule.RECV] * 2
+    + [schedule.RECV_ADD] * 2
+    + [schedule.RECV_SEND] * 2
+    + [schedule.RECV_ADD_KEEP_SEND, schedule.RECV_ADD_SEND]
+)
+
+
+@dataclass(eq=False, repr=False)
+class Ordered(Table):
+    """Steps without waits, by threadblock and then in execution order."""
+
+    block: Ints
+    end: Ints
+    forwarded: Ints
+    """The move that a fused step sends on, or UNSET."""
+    moment: Ints
+    """The step's place in one order of all steps that respects every dependency."""
+    type: Ints
+    src_buffer: Ints
+    src_offset: Ints
+    dst_buffer: Ints
+    dst_offset: Ints
+    count: Ints
+
+    def step_of_ends(self, moves: int) -> Ints:
+        step = filled(2 * moves, UNSET)
+        step[self.end] = np.arange(len(self))
+        fused = np.flatnonzero(self.forwarded != UNSET)
+        step[2 * self.forwarded[fused]] = fused
+        return step
+
+
+def order_steps(analysis: Analysis, placement: Placement, serial: bool) -> Ordered:
+    """Steps of one time go in order of their chains, which both ends of a lane agree on.
+
+    In a threadblock that only sends or only receives, that equals the `serial` order: whole moves
+    by level. A schedule in serial order throughout cannot deadlock, as the first unfinished move
+    is next in line at both of its ends.
+    """
+    moves, levels, fused = analysis.moves, analysis.levels, placement.fused
+    remote = moves.remote
+    end = np.flatnonzero(np.stack([remote & ~fused, np.ones_like(remote)], axis=1))
+    move, block = end >> 1, placement.block_of_end[end]
+    local, sends = ~remote[move], end & 1 == 0
+    receives = ~local & ~sends
+    chain = chain_heads(np.where(fused, levels.forwards, levels.continues))[move]
+    if serial:
+        by_time = sort_order(levels.level[move], ~local, chain)
+    else:
+        turn = np.where(local, 2 * (placement.blocks.recv_peer[block] != NOBODY), 1)
+        by_time = sort_order(levels.level[move] + receives, turn, chain)
+    moment = sort_order(block[by_time])
+    order = by_time[moment]
+    end, move, local, sends = end[order], move[order], local[order], sends[order]
+
+    onward = filled(len(moves), UNSET)
+    onward[levels.forwards[fused]] = np.flatnonzero(fused)
+    forwarded = np.where(sends, UNSET, onward[move])
+    reduces = moves.reduces[move]
+    kind = 4 * (forwarded != UNSET) + 2 * reduces + analysis.dependencies.read_once[move]
+    step_type = np.where(
+        local, np.where(reduces, schedule.ADD, schedule.COPY), _RECEIVE_TYPES[kind]
+    )
+    step_type[sends] = schedule.SEND
+    # An operand that a step ignores repeats the one that it uses.
+    reads_src = sends | local
+    src_buffer = np.where(reads_src, moves.src_buffer[move], moves.base_buffer[move])
+    src_offset = np.where(reads_src, moves.src_offset[move], moves.base_offset[move])
+    writes = schedule.WRITES_DST[step_type]
+    return Ordered(
+        block=block[order],
+        end=end,
+        forwarded=forwarded,
+        moment=moment,
+        type=step_type,
+        src_buffer=src_buffer,
+        src_offset=src_offset,
+        dst_buffer=np.where(writes, moves.dst_buffer[move], src_buffer),
+        dst_offset=np.where(writes, moves.dst_offset[move], src_offset),
+        count=moves.count[move],
+    )

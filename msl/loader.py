@@ -1,0 +1,174 @@
+"""Finds the Program in a script or in the library, running the script as Python would."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from msl import compat
+from msl.diagnostics import Diagnostic, MslError, Site, is_script, plural
+from msl.flags import UsageError, flags_as_arguments, takes_flags
+from msl.lang import Program
+from msl.lang.algorithm import Algorithm, is_algorithm
+from msl.lang.program import collecting_programs, current_program
+
+_LIBRARY = "msl.algorithms"
+
+
+def load_program(
+    source: str | os.PathLike[str], arguments: Sequence[str] = (), program: str | int | None = None
+) -> Program:
+    """Runs a script, or a library algorithm by name, with command-line `arguments`.
+
+    `program` picks one of several by name or by number, from 1. A mistake in the script, or an
+    exception from it, is raised as an MslError.
+    """
+    source, arguments = os.fspath(source), list(arguments)
+    if not os.path.exists(source) and source in library_names():
+        return _call(library_algorithm(source), source, arguments, program)
+    code = _read(source)
+    with _as_main(source, arguments) as module:
+        with _located(source), collecting_programs() as built:
+            exec(compile(code, source, "exec", dont_inherit=True), vars(module))
+        algorithms = [f for f in vars(module).values() if is_algorithm(f)]
+        own = [function for function in algorithms if function.__module__ == module.__name__]
+        algorithms = list(dict.fromkeys(own or ([] if built else algorithms)))
+        # A script that calls its own @algorithm still gives way to flags for it.
+        if built and not (arguments and any(takes_flags(f, arguments) for f in algorithms)):
+            if not any(program in (function.__name__,) for function in algorithms):
+                return _pick([(p.name, p) for p in built], program, source)
+        function = _pick([(f.__name__, f) for f in algorithms], program, source)
+        return _call(function, source, arguments, None)
+
+
+def library_names() -> list[str]:
+    spec = find_spec(_LIBRARY)
+    folders = (spec and spec.submodule_search_locations) or []
+    files = (name for folder in folders if os.path.isdir(folder) for name in os.listdir(folder))
+    return sorted(name[:-3] for name in files if name.endswith(".py") and name[0] != "_")
+
+
+def library_algorithm(name: str) -> Algorithm:
+    function: Algorithm = getattr(import_module(f"{_LIBRARY}.{name}"), name)
+    return function
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            code = file.read()
+    except OSError as error:
+        from difflib import get_close_matches
+
+        stem = os.path.basename(path).removesuffix(".py")
+        hints = [f"did you mean {name}?" for name in get_close_matches(stem, library_names(), 1)]
+        message = f"cannot read {path}: {error.strerror}"
+        if isinstance(error, FileNotFoundError):
+            message = f"{path} is neither a file nor a library algorithm (see `mslc list`)"
+        raise MslError(Diagnostic("no-input", message, None, tuple(hints))) from None
+    if code.startswith((b"\xff\xfe", b"\xfe\xff")):  # as Windows shells write redirected text
+        return code.decode("utf-16", errors="replace").encode()
+    return code
+
+
+def _call(
+    function: Algorithm, source: str, arguments: list[str], choice: str | int | None
+) -> Program:
+    positional, named = flags_as_arguments(function, f"mslc compile {source}", arguments)
+    with _located(source), collecting_programs() as built:
+        returned = function(*positional, **named)
+        built[:] = [returned] if isinstance(returned, Program) else built
+    return _pick([(program.name, program) for program in built], choice, source)
+
+
+def _pick(named: list[tuple[str, Any]], choice: str | int | None, source: str) -> Any:
+    if not named:
+        hint = "it needs a `with Program(...)` block that runs, or an @algorithm function"
+        raise MslError(
+            Diagnostic("no-program", "the script builds no program", Site(source), (hint,))
+        )
+    matches = [item for name, item in named if choice is None or choice == name]
+    matches = matches or [item for n, (_, item) in enumerate(named, 1) if str(choice) == str(n)]
+    if len(matches) == 1:
+        return matches[0]
+    notes = tuple((_site_of(item), f"{n}: {name}") for n, (name, item) in enumerate(named[:20], 1))
+    if not matches:
+        message = f"the script has no program {choice!r} among its {len(named)}"
+        raise MslError(Diagnostic("no-program", message, Site(source), notes=notes))
+    message = f"the script has {plural(len(matches), 'program')}" + f" named {choice!r}" * bool(
+        choice
+    )
+    hint = f"pick one with --program {'NUMBER' if choice else 'NAME_OR_NUMBER'}"
+    site = _site_of(matches[1]) or Site(source)
+    raise MslError(Diagnostic("several-programs", message, site, (hint,), notes))
+
+
+def _site_of(item: Program | Algorithm) -> Site | None:
+    if isinstance(item, Program):
+        return item._site
+    code = getattr(item, "__code__", None)
+    return code and Site(code.co_filename, code.co_firstlineno)
+
+
+@contextmanager
+def _as_main(path: str, arguments: list[str]) -> Iterator[ModuleType]:
+    """The state that `python path arguments` would start in, with `msccl` importable."""
+    compat.install()
+    module = ModuleType("__main__")
+    module.__file__ = path
+    saved = sys.argv, sys.path[:], sys.modules["__main__"]
+    sys.argv, sys.modules["__main__"] = [path, *arguments], module
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    try:
+        yield module
+    finally:
+        sys.argv, sys.path[:], sys.modules["__main__"] = saved
+
+
+@contextmanager
+def _located(source: str) -> Iterator[None]:
+    """Turns whatever ends a script badly into an error at its innermost line."""
+    token = current_program.set(None)
+    try:
+        yield
+    except MslError:
+        raise
+    except SystemExit as stop:
+        if _is_argparse(stop):
+            raise UsageError(stop.code) from None
+        if stop.code:
+            how = f"status {stop.code}" if isinstance(stop.code, int) else repr(stop.code)
+            raise _script_error(
+                stop, "script-exit", f"the script exited with {how}", source
+            ) from stop
+    except SyntaxError as error:
+        site = Site(error.filename or source, error.lineno or 0)
+        raise MslError(Diagnostic("syntax", error.msg, site)) from error
+    except Exception as error:
+        message = f"{type(error).__name__}: {error}".removesuffix(": ")
+        raise _script_error(error, "script-exception", message, source) from error
+    finally:
+        current_program.reset(token)
+
+
+def _frames(error: BaseException) -> list[Site]:
+    sites, traceback = [], error.__traceback__
+    while traceback:
+        sites.append(Site(traceback.tb_frame.f_code.co_filename, traceback.tb_lineno))
+        traceback = traceback.tb_next
+    return sites
+
+
+def _is_argparse(stop: SystemExit) -> bool:
+    return os.path.basename(_frames(stop)[-1].file) == "argparse.py"
+
+
+def _script_error(error: BaseException, code: str, message: str, source: str) -> MslError:
+    sites = [site for site in _frames(error) if is_script(site.file)] or [Site(source)]
+    callers = list(dict.fromkeys(reversed(sites[:-1])))[:3]
+    notes = tuple((site, "called from here") for site in callers)
+    return MslError(Diagnostic(code, message, sites[-1], notes=notes))

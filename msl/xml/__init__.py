@@ -1,0 +1,5 @@
+"""Schedules as MSCCL XML."""
+
+from msl.xml.writer import to_xml
+
+__all__ = ["to_xml"]
