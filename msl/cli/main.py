@@ -22,8 +22,8 @@ def run() -> NoReturn:
     """The installed command: `main`, with the process set up for a short life."""
     # No BLAS call is made, and starting its threads costs as much as a small compile.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Passes make millions of objects and few cycles; scanning them would take a third of the time.
-    gc.disable()
+    # Passes make millions of objects and few cycles; scanning them often is wasted time.
+    gc.set_threshold(2_000_000)
     status = main(sys.argv[1:])
     gc.freeze()
     sys.exit(status)

@@ -66,6 +66,9 @@ class Memory:
             if buffer == INPUT:
                 store.values[offset : offset + length] = collective.starts_with(rank)
             self.windows[rank][CALLER_BUFFERS[buffer]] = store, offset, length
+        # In place, a reference is renamed to the storage, so that name must reach all of it.
+        for store in stores.values():
+            self.windows[rank][store.name] = store, 0, len(store.values)
 
     def new_store(self, rank: int, name: Hashable, kind: int = SCRATCH) -> Store:
         self.stores.append(Store(len(self.stores), rank, name, kind, []))
