@@ -15,6 +15,9 @@ MAX_BUFFER_CHUNKS = 32768
 MAX_TOTAL_CHUNKS = 1 << 23
 """Chunks of one buffer over all ranks; it bounds the checker's memory."""
 
+MAX_MOVED_CHUNKS = 1 << 25
+"""Chunks that all copies and reduces move, over all instances; it bounds the passes' memory."""
+
 _SIZE = r"\s*(\d{1,30})(?:\.(\d{1,30}))?\s*(?:([kmgt])(i?)|)(b?)\s*"
 
 

@@ -5,6 +5,7 @@ own library, in pairs that are about ten times apart in steps.
 """
 
 import argparse
+import compileall
 import statistics
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import msl
 from tools.peer import MSLC, Measurement, Peer, add_peer_options, errors_of, measure
 
 EXAMPLES = [
@@ -33,14 +35,18 @@ LIBRARY = [
     ["allreduce_ring --ranks 40", "allreduce_ring --ranks 126", "allreduce_ring --ranks 400"],
     [f"alltoall_two_step --nodes {nodes}" for nodes in (6, 20, 64)],
 ]
-_SECONDS_PER_ROW = 20
+_SECONDS_PER_COMMAND = 30
+"""A slow command stops repeating after this long."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_peer_options(parser, required=False)
-    parser.add_argument("--runs", type=int, default=5, help="report the median of this many")
+    parser.add_argument("--runs", type=int, default=9, help="report the fastest of this many")
     options = parser.parse_args()
+    # Neither compiler should be timed compiling its own source.
+    for folder in (*msl.__path__, *([options.peer / "msccl"] if options.peer else [])):
+        compileall.compile_dir(folder, quiet=2)
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "out.xml"
         if options.peer:
@@ -56,8 +62,8 @@ def beside_peer(peer: Peer, output: Path, runs: int) -> None:
     print("|---|---:|---:|---:|---:|---:|---:|")
     ratios = []
     for example in [*EXAMPLES, SMALL_EXAMPLE]:
-        theirs = median(partial(peer.compile, example), output, runs)
-        ours = median(partial(peer.compile_with_mslc, example), output, runs)
+        both = peer.compile, peer.compile_with_mslc
+        theirs, ours = fastest([partial(compiler, example) for compiler in both], output, runs)
         ratios.append(theirs.cpu_seconds / ours.cpu_seconds)
         figures = f"{count_steps(output):,} | {cells(theirs)} | {cells(ours)} | {ratios[-1]:.1f}x"
         print(f"| {example} | {figures} |", flush=True)
@@ -71,21 +77,30 @@ def library(output: Path, runs: int) -> None:
     for series in LIBRARY:
         before: tuple[float, ...] = ()
         for arguments in series:
-            taken = median(partial(measure, [MSLC, "compile", *arguments.split()]), output, runs)
+            [taken] = fastest(
+                [partial(measure, [MSLC, "compile", *arguments.split()])], output, runs
+            )
             now = count_steps(output), taken.cpu_seconds, taken.peak_megabytes
             growth = ", ".join(f"{new / old:.1f}x" for new, old in zip(now, before, strict=False))
             print(f"| {arguments} | {now[0]:,} | {cells(taken)} | {growth} |", flush=True)
             before = now
 
 
-def median(run: Callable[[Path], Measurement], output: Path, runs: int) -> Measurement:
-    """The run of median CPU time. A slow row stops repeating early."""
-    taken: list[Measurement] = []
-    while len(taken) < runs and sum(one.wall_seconds for one in taken) < _SECONDS_PER_ROW:
-        taken.append(run(output))
-        if taken[-1].status:
-            sys.exit(errors_of(output).read_text())
-    return sorted(taken, key=lambda one: one.cpu_seconds)[len(taken) // 2]
+def fastest(
+    commands: list[Callable[[Path], Measurement]], output: Path, runs: int
+) -> list[Measurement]:
+    """Each command's fastest run. They take turns, so that a busy spell slows them alike."""
+    taken: list[list[Measurement]] = [[] for _ in commands]
+    for _ in range(runs):
+        for command, so_far in zip(commands, taken, strict=True):
+            if sum(run.wall_seconds for run in so_far) < _SECONDS_PER_COMMAND:
+                so_far.append(command(output))
+                if so_far[-1].status:
+                    sys.exit(errors_of(output).read_text())
+                if command is commands[-1]:
+                    output.replace(output.with_suffix(".last"))
+    output.with_suffix(".last").replace(output)
+    return [min(so_far, key=lambda run: run.cpu_seconds) for so_far in taken]
 
 
 def cells(taken: Measurement) -> str:

@@ -24,9 +24,10 @@ def run() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Passes make millions of objects and few cycles; scanning them often is wasted time.
     gc.set_threshold(2_000_000)
-    status = main(sys.argv[1:])
-    gc.freeze()
-    sys.exit(status)
+    if sys.argv[1:2] == ["compile"]:
+        import_module("msl.cli.compile")
+        gc.freeze()  # spares the scan of every module at exit
+    sys.exit(main(sys.argv[1:]))
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -130,12 +130,10 @@ class MSCCLProgram(Program):
 
     def _promise(
         self, moves: Moves, sites: Sites, check_result: bool
-    ) -> tuple[native.Collective, list[Diagnostic]]:
+    ) -> tuple[Moves, native.Collective, list[Diagnostic]]:
         if not self._custom:
             return super()._promise(moves, sites, check_result)
-        placed, collective, warnings = self._custom.promise(self, moves, check_result)
-        vars(moves).update(vars(placed))  # the caller goes on with the table that it passed
-        return collective, warnings
+        return self._custom.promise(self, moves, check_result)
 
     def _chunk_at(self, rank: int, index: int) -> Chunk:
         if self._custom:

@@ -81,9 +81,7 @@ class ChainPlacer:
             if not clashes and self._has_room(chain, pairs, lanes, channel):
                 self._commit(chain, pairs, channel)
                 return []
-            if tried == 0:
-                fewest = clashes
-            elif len(clashes) < len(fewest):
+            if tried == 0 or len(clashes) < len(fewest):
                 fewest = clashes
             # Past this point a channel is opened only for lack of room, not for a clash.
             if fewest and tried + 1 >= self._plan.fusion_channels:

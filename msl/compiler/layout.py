@@ -8,7 +8,7 @@ block. The compiler works on instance 0; the others differ from it by a constant
 import numpy as np
 
 from msl.ir.collectives import SCRATCH
-from msl.ir.columns import Flags, Ints, expand, filled, latest, offsets, totals
+from msl.ir.columns import Flags, Ints, expand, offsets, totals
 from msl.ir.targets import MAX_COUNT
 from msl.ir.trace import Moves
 

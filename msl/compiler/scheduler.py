@@ -17,7 +17,7 @@ from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir.columns import filled
 from msl.ir.execution import largest_size
 from msl.ir.schedule import Schedule
-from msl.ir.targets import DEFAULT_MAX_BYTES, PIECES_IN_FLIGHT, RESIDENT_THREADBLOCKS, Target
+from msl.ir.targets import DEFAULT_MAX_BYTES, PIECES_IN_FLIGHT, Target
 from msl.ir.trace import UNSET, Trace
 from msl.quantities import format_size
 

@@ -93,11 +93,7 @@ class Collective:
         return rank
 
     def _gathered(self, start: int) -> Contents:
-        """Every rank's block at `start`, in rank order."""
-        result: Contents = []
-        for rank in range(self.ranks):
-            result += values.inputs(rank, start, self.chunk_factor)
-        return result
+        return values.gathered(self.ranks, start, self.chunk_factor)
 
     def __repr__(self) -> str:
         root = "" if self.root is None else f", root={self.root}"

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
-Flags = NDArray[np.bool_]
+# Spelled out, because importing numpy.typing would add to every start-up.
+Ints = np.ndarray[Any, np.dtype[np.int64]]
+Flags = np.ndarray[Any, np.dtype[np.bool_]]
+Column = np.ndarray[Any, np.dtype[Any]]
 
 
 class Table:
@@ -19,7 +20,7 @@ class Table:
     def take(self, rows: Ints | Flags | slice) -> Self:
         return type(self)(**{name: column[rows] for name, column in vars(self).items()})
 
-    def replace(self, **columns: NDArray[Any]) -> Self:
+    def replace(self, **columns: Column) -> Self:
         return type(self)(**(vars(self) | columns))
 
     def followed_by(self, other: Self) -> Self:
@@ -73,7 +74,7 @@ def earliest(marked: Flags) -> Ints:
     return len(marked) - 1 - latest(marked[::-1])[::-1]
 
 
-def shifted(column: NDArray[Any], first: int) -> NDArray[Any]:
+def shifted(column: Column, first: int) -> Column:
     """For each row, the value of the row before it."""
     result = np.empty_like(column)
     result[:1] = first

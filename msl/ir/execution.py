@@ -153,6 +153,14 @@ class Run:
                     pieces = left = pieces_left[op]
                     if flow != _SENDS and in_flight[source] < pieces:
                         pieces = in_flight[source]
+                        if flow == _RECEIVES and state[source] == NEEDS_ROOM:
+                            # A plain send and receive that have met run to their end together.
+                            theirs = position[source]
+                            if flows[theirs] == _SENDS and pieces + pieces_left[theirs] == left:
+                                pieces = in_flight[source] = left
+                                position[source], ended[theirs] = theirs + 1, True
+                                order.append(theirs)
+                                runnable += sleepers.pop(theirs, ())
                         if not pieces:
                             need = NEEDS_DATA
                             break

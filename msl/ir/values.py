@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from msl.diagnostics import spans
+from msl.quantities import MAX_RANKS
 
 Term = tuple[int, int]
 Value = int | frozenset[tuple[Term, int]]
@@ -17,12 +18,20 @@ Contents = list[Value | None]
 
 INDEX_BITS = 24
 _INDEX = (1 << INDEX_BITS) - 1
+_RANK_BITS = [1 << (INDEX_BITS + rank) for rank in range(MAX_RANKS)]
 
 
 def inputs(rank: int, start: int, count: int) -> Contents:
     """`count` consecutive input chunks of `rank`."""
     first = 1 << (INDEX_BITS + rank) | start
     return list(range(first, first + count))
+
+
+def gathered(ranks: int, start: int, count: int) -> Contents:
+    """`count` consecutive input chunks of each rank in turn."""
+    if count == 1:
+        return [bit | start for bit in _RANK_BITS[:ranks]]
+    return [bit | index for bit in _RANK_BITS[:ranks] for index in range(start, start + count)]
 
 
 def sums(ranks: int, start: int, count: int) -> Contents:
@@ -39,6 +48,10 @@ def add(left: Value | None, right: Value | None) -> Value | None:
     elif left is None or right is None:
         return None
     return frozenset((terms(left) + terms(right)).items())
+
+
+def add_ranges(left: Contents, right: Contents) -> Contents:
+    return [add(left[0], right[0])] if len(left) == 1 else list(map(add, left, right))
 
 
 def sum_of(chunks: Iterable[Term]) -> Value | None:

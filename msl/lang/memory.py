@@ -7,7 +7,7 @@ from msl.diagnostics import ArgumentError, Diagnostic, bad_call, plural, script_
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
 from msl.ir.trace import index_name
 from msl.ir.values import Contents
-from msl.quantities import MAX_BUFFER_CHUNKS, MAX_TOTAL_CHUNKS, whole_number
+from msl.quantities import MAX_BUFFER_CHUNKS, MAX_MOVED_CHUNKS, whole_number
 
 
 class Buffer(Enum):
@@ -81,10 +81,8 @@ class Memory:
     def grow(self, store: Store, length: int) -> None:
         added = length - len(store.values)
         self._scratch_chunks += added
-        if self._scratch_chunks > 4 * MAX_TOTAL_CHUNKS:
-            raise bad_call(
-                "limit", f"scratch buffers exceed {4 * MAX_TOTAL_CHUNKS:,} chunks in all"
-            )
+        if self._scratch_chunks > MAX_MOVED_CHUNKS:
+            raise bad_call("limit", f"scratch buffers exceed {MAX_MOVED_CHUNKS:,} chunks in all")
         store.values += [None] * added
 
     def contents(self, rank: int, name: Hashable) -> Contents:

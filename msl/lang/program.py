@@ -1,10 +1,10 @@
 """The program that a script is building: it executes each call symbolically and records it."""
 
 import struct
-import sys
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from sys import _getframe
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
@@ -26,7 +26,7 @@ from msl.lang.memory import CALLER_BUFFERS, Buffer, Memory, Store, unwritten
 from msl.lang.recording import Recording, pack_row
 from msl.lang.ref import Ref
 from msl.lang.staging import stage_borrowed_chunks
-from msl.quantities import MAX_RANKS, whole_number
+from msl.quantities import MAX_MOVED_CHUNKS, MAX_RANKS, whole_number
 from msl.topology import Topology
 
 MAX_STATEMENTS = 1 << 23
@@ -88,14 +88,14 @@ class Program:
         self._checked_links: set[int] = set()
         self._after: list[tuple[int, int]] = []
         self._gathers_in_place = collective.inplace and collective.storage == OUTPUT
-        self._open = False
+        self._statement_limit = 0  # 0 while the block is not open
 
     def __enter__(self) -> Self:
         if (outer := current_program.get()) is not None:
             message = f"program {self.name!r} is opened inside program {outer.name!r}"
             raise ContextError(Diagnostic("nested-program", message, script_site()))
         current_program.set(self)
-        self._open = True
+        self._statement_limit = MAX_STATEMENTS
         return self
 
     def __exit__(
@@ -105,7 +105,7 @@ class Program:
         traceback: TracebackType | None,
     ) -> None:
         current_program.set(None)
-        self._open = False
+        self._statement_limit = 0
         finished = _finished.get()
         ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
         if ended_well and finished is not None and self not in finished:
@@ -116,7 +116,10 @@ class Program:
         moves, sites, label_names = self._recording.freeze(
             self._memory.stores, self._unset_is_label
         )
-        collective, doubts = self._promise(moves, sites, check_result)
+        if (moved := int(moves.count.sum()) * self.instances) > MAX_MOVED_CHUNKS:
+            message = f"the program moves {moved:,} chunks, over the limit of {MAX_MOVED_CHUNKS:,}"
+            raise MslError(Diagnostic("limit", message, self._site, ("use fewer, larger chunks",)))
+        moves, collective, doubts = self._promise(moves, sites, check_result)
         moves, warnings = stage_borrowed_chunks(moves, sites, collective)
         return Trace(
             name=self.name,
@@ -137,15 +140,15 @@ class Program:
 
     def _promise(
         self, moves: Moves, sites: Sites, check_result: bool
-    ) -> tuple[Collective, list[Diagnostic]]:
-        """The collective that the compiled file must compute, and warnings about it."""
+    ) -> tuple[Moves, Collective, list[Diagnostic]]:
+        """The moves to compile, the collective that they must compute, and warnings about it."""
         outputs = [self._memory.contents(rank, Buffer.output) for rank in self._windows]
         errors = checker.wrong_results(self._collective, outputs, moves, sites, self._site)
         if not errors:
-            return self._collective, []
+            return moves, self._collective, []
         if check_result:
             raise MslError(*errors)
-        return checker.partial(self._collective, outputs), [checker.partial_warning(errors)]
+        return moves, checker.partial(self._collective, outputs), [checker.partial_warning(errors)]
 
     def _route(self, rank: int, index: int) -> tuple[int, int, int, int]:
         """The origin and the destination of an input chunk."""
@@ -198,8 +201,9 @@ class Program:
     ) -> Ref:
         """Checks, records and executes one copy or reduce. Scripts spend their time here."""
         origin, first, size = source._store, source.index, source.size
-        statement = len(self._statement_ranks)
-        if not self._open or statement == MAX_STATEMENTS:
+        links = self._statement_ranks
+        statement = len(links)
+        if statement >= self._statement_limit:
             self._refuse_move()
         moved = origin.values[first : first + size]
         if len(moved) < size or not all(moved):
@@ -212,10 +216,10 @@ class Program:
             addends = held[start:end]
             if len(addends) < size or not all(addends):
                 raise unwritten(store, start, size)
-            moved = list(map(values.add, addends, moved))
+            moved = values.add_ranges(addends, moved)
         elif origin is store and first == start:
             return source
-        recording, frame = self._recording, sys._getframe(2)
+        recording, frame = self._recording, _getframe(2)
         if frame.f_code is recording.code:
             call = recording.code_key + frame.f_lasti
         else:
@@ -244,11 +248,11 @@ class Program:
             rest = size, sendtb, recvtb, ch, statement, call
             row = pack_row(False, origin.number, first, spare.number, 0, *rest)
             row += pack_row(reduces, spare.number, 0, store.number, start, *rest)
-        if end > len(held):
+        if end > len(held) + 1:  # one chunk more is simply appended below
             self._memory.grow(store, end)
         held[start:end] = moved
         recording.rows += row
-        self._statement_ranks.append(link)
+        links.append(link)
         return Ref(self, store, start, size, statement)
 
     def _check_link(self, src: int, dst: int) -> None:
@@ -285,7 +289,7 @@ class Program:
         return bad_call("bad-argument", f"{use} takes a reference from chunk(), not {value!r}")
 
     def _refuse_move(self) -> NoReturn:
-        if self._open:
+        if self._statement_limit:
             raise bad_call("limit", f"the program has over {MAX_STATEMENTS:,} copies and reduces")
         message = f"this reference belongs to program {self.name!r}, whose block has ended"
         raise ContextError(Diagnostic("no-program", message, script_site()))

@@ -73,9 +73,9 @@ class Recording:
         start = ints(_starts(stores))
         recvtb = np.where(rank[src] == rank[dst], sendtb, recvtb)
         given = np.concatenate([sendtb, recvtb])
-        label, first = grouped(given)
-        if not unset_is_label:
-            label[given == UNSET] = UNSET
+        labelled = np.flatnonzero((given != UNSET) | unset_is_label)
+        label = filled(len(given), UNSET)
+        label[labelled], first = grouped(given[labelled])
         dst_buffer, dst_offset = kind[dst], start[dst] + dst_index
         moves = Moves(
             reduces=reduces.astype(bool),
@@ -93,7 +93,7 @@ class Recording:
             channel=channel.copy(),
             statement=statement.copy(),
         )
-        return moves, self.sites(statement, call), tuple(given[first].tolist())
+        return moves, self.sites(statement, call), tuple(given[labelled[first]].tolist())
 
 
 def _starts(stores: list[Store]) -> list[int]:

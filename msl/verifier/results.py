@@ -63,7 +63,6 @@ def run_symbolically(execution: Execution, operands: Operands, memory: Contents)
         operands.count[step],
     )
     sent: dict[int, Contents] = {}
-    add = values.add
     for kind, own, sender, src, dst, count in zip(*(c.tolist() for c in columns), strict=True):
         if kind == types.SEND:
             sent[own] = memory[src : src + count]
@@ -75,7 +74,7 @@ def run_symbolically(execution: Execution, operands: Operands, memory: Contents)
             memory[dst : dst + count] = memory[src : src + count]
         else:
             other = memory[dst : dst + count] if kind == types.ADD else sent.pop(sender)
-            total = list(map(add, memory[src : src + count], other))
+            total = values.add_ranges(memory[src : src + count], other)
             if kind != types.RECV_ADD_SEND:
                 memory[dst : dst + count] = total
             if kind in (types.RECV_ADD_SEND, types.RECV_ADD_KEEP_SEND):

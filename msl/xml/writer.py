@@ -1,12 +1,10 @@
 """Writes a Schedule in the strict subset of XML that the runtimes' scanner reads."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from msl.ir.columns import Ints, expand, grouped
+from msl.ir.columns import Column, Ints, expand, grouped
 from msl.ir.schedule import STEP_TYPES, Schedule
 
 BUFFER_LETTERS = "ios"
@@ -45,7 +43,7 @@ def _block_openings(schedule: Schedule) -> list[str]:
     return openings
 
 
-def _step_fragments(schedule: Schedule) -> NDArray[Any]:
+def _step_fragments(schedule: Schedule) -> Column:
     """Four strings for each step. Few differ, so each distinct one is formatted only once."""
     steps = schedule.steps
     fragments = np.empty((len(steps), 4), dtype=object)
@@ -76,7 +74,7 @@ def _step_fragments(schedule: Schedule) -> NDArray[Any]:
     return fragments
 
 
-def _formatted(format_row: Callable[..., str], *columns: Ints) -> NDArray[Any]:
+def _formatted(format_row: Callable[..., str], *columns: Ints) -> Column:
     group, first = grouped(*columns)
     rows = zip(*(column[first].tolist() for column in columns), strict=True)
     return np.array([format_row(*row) for row in rows], dtype=object)[group]
