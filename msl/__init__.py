@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     )
     from msl.lang import Buffer, Program, Ref, algorithm, chunk
     from msl.loader import load_program
-    from msl.pipeline import Compiled, compile_program
+    from msl.pipeline import Compiled, Report, compile_program, repair_file, verify_file
     from msl.topology import (
         Topology,
         amd4,
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         ring,
         star,
     )
+    from msl.verifier import Finding
 
 __version__ = "0.1.0"
 
@@ -49,12 +50,14 @@ __all__ = [
     "Compiled",
     "Custom",
     "Diagnostic",
+    "Finding",
     "Gather",
     "MslError",
     "Program",
     "Reduce",
     "ReduceScatter",
     "Ref",
+    "Report",
     "Scatter",
     "SendRecv",
     "Topology",
@@ -73,9 +76,11 @@ __all__ = [
     "line",
     "load_program",
     "nvlink_only",
+    "repair_file",
     "reverse_topology",
     "ring",
     "star",
+    "verify_file",
 ]
 
 _HOMES = "diagnostics", "topology", "ir", "lang", "pipeline", "loader"

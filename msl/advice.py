@@ -60,7 +60,7 @@ def hazards(trace: Trace, schedule: Schedule, target: Target) -> Iterator[Diagno
 def selection_note(
     schedule: Schedule, target: Target, accepted_by: tuple[str, ...], path: str | None
 ) -> str:
-    """Without a match the runtime falls back to NCCL silently, so every condition is spelled out."""
+    """Every condition is spelled out, as without a match the runtime silently uses NCCL."""
     placement = " or ".join(
         words
         for words, admitted in (

@@ -34,10 +34,11 @@ class Diagnostic(NamedTuple):
     details: tuple[str, ...] = ()
     notes: tuple[tuple[Site | None, str], ...] = ()
     severity: Literal["error", "warning", "note"] = "error"
+    quotes_source: bool = True
 
     def __str__(self) -> str:
         lines = [f"{self.site or 'mslc'}: {self.severity}[{self.code}]: {self.message}"]
-        if self.site and (source := _source_line(self.site)):
+        if self.site and self.quotes_source and (source := _source_line(self.site)):
             lines.append(f"{self.site.line:5} | {source}")
         lines += (f"      {detail}" for detail in self.details)
         lines += (f"{site}: note: {text}" if site else f"note: {text}" for site, text in self.notes)
@@ -117,6 +118,8 @@ def spans(numbers: Iterable[int], most: int = 8) -> str:
 
 
 def _source_line(site: Site) -> str:
+    if os.path.exists(site.file) and not os.path.isfile(site.file):
+        return ""  # a pipe cannot be read twice
     text = linecache.getline(site.file, site.line).rstrip()
     text = "".join(letter if letter.isprintable() else " " for letter in text[: _LONGEST_QUOTE + 1])
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."

@@ -1,29 +1,42 @@
-"""The one driver: the stages that take a program to verified XML."""
+"""The one driver: the stages that compile a program, verify a file and repair a file."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from msl import advice
 from msl.compiler import schedule_trace
+from msl.compiler.aliasing import also_holds_in_place
 from msl.compiler.header import Request
 from msl.diagnostics import Diagnostic, MslError, bad_call
-from msl.ir import Schedule, Trace
+from msl.ir import TARGETS, Schedule, Target, Trace
 from msl.ir.targets import target_named
 from msl.lang import Program
 from msl.quantities import whole_number
-from msl.verifier import Finding, verify
+from msl.verifier import Finding, Verifier
 from msl.xml import to_xml
 
+_NOTES_IN_OTHERS_FILES = "iterations", "unfenced-send"
+"""msl's own files avoid these hazards, but vendors' working files have them."""
 
-@dataclass(eq=False, repr=False)
+
 class Compiled:
-    """A verified file for `target`, with the warnings that go with it."""
+    """A verified file for `target`. `accepted_by` are the targets on which it is sound."""
 
-    target: str
-    warnings: tuple[Diagnostic, ...]
-    accepted_by: tuple[str, ...]
-    """The targets on which this very file is sound."""
-    _schedule: Schedule
+    def __init__(
+        self,
+        schedule: Schedule,
+        target: str,
+        warnings: tuple[Diagnostic, ...],
+        accepted_by: tuple[str, ...],
+    ) -> None:
+        self._schedule = schedule
+        self.target = target
+        self.warnings = warnings
+        self.accepted_by = accepted_by
 
     @cached_property
     def xml(self) -> str:
@@ -35,8 +48,19 @@ class Compiled:
         return self._note(None)
 
     def _note(self, path: str | None) -> str:
-        target = target_named(self.target)
-        return advice.selection_note(self._schedule, target, self.accepted_by, path)
+        return advice.selection_note(self._schedule, TARGETS[self.target], self.accepted_by, path)
+
+
+class Report(NamedTuple):
+    """For each target asked about, the faults of a file and the notes on it."""
+
+    file: str
+    findings: Mapping[str, tuple[Finding, ...]]
+
+    @property
+    def sound_on(self) -> tuple[str, ...]:
+        faulty = [name for name, found in self.findings.items() if any(f.is_fault for f in found)]
+        return tuple(name for name in self.findings if name not in faulty)
 
 
 def compile_program(
@@ -46,34 +70,107 @@ def compile_program(
     min_bytes: int = 0,
     max_bytes: int | None = None,
     check_result: bool = True,
+    one_placement: bool = False,
     recv_side: bool = False,
 ) -> Compiled:
     """Checks, schedules and verifies `program`; raises MslError if any of that fails.
 
     Both size bounds are inclusive. `max_bytes` defaults to 128 MiB, or to less if a manual
     placement would hang before that. `check_result=False` lets a partial program through.
-    `recv_side` gives the `recv` file of a send/recv instead of its `send` file.
+    `one_placement` keeps an out-of-place program from also serving in-place calls. `recv_side`
+    gives the `recv` file of a send/recv instead of its `send` file.
     """
     if not isinstance(program, Program):
         raise bad_call("bad-argument", f"compile_program takes a Program, not {program!r}")
-    request = make_request(target, min_bytes, max_bytes, recv_side)
+    request = make_request(target, min_bytes, max_bytes, one_placement, recv_side)
     return compile_trace(program._trace(check_result), request)
 
 
-def make_request(target: str, min_bytes: int, max_bytes: int | None, recv_side: bool) -> Request:
+def repair_file(
+    path: str | os.PathLike[str],
+    *,
+    target: str = "msccl",
+    min_bytes: int | None = None,
+    max_bytes: int | None = None,
+    check_result: bool = True,
+    one_placement: bool = False,
+    recv_side: bool = False,
+) -> Compiled:
+    """Compiles an XML file again. The size bounds default to the file's own."""
+    request = make_request(target, min_bytes or 0, max_bytes, one_placement, recv_side)
+    return compile_trace(*lift_file(os.fspath(path), request, min_bytes, check_result))
+
+
+def verify_file(
+    path: str | os.PathLike[str], *, target: str | None = None, max_bytes: int | None = None
+) -> Report:
+    """Judges an XML file on one target or on all. `max_bytes` replaces the file's own bound.
+
+    Raises MslError if the file cannot be read as XML at all.
+    """
+    from msl.xml.reader import read_file, text_faults
+    from msl.xml.source import display_name
+
+    targets = list(TARGETS.values()) if target is None else [target_named(target)]
+    bound = None if max_bytes is None else whole_number(max_bytes, "max_bytes", least=1)
+    file = display_name(os.fspath(path))
+    try:
+        document = read_file(os.fspath(path))
+    except MslError as error:
+        if error.code != "load":
+            raise
+        return Report(file, {t.name: tuple(map(Finding, error.diagnostics)) for t in targets})
+    verifier = Verifier(document.schedule)
+
+    def findings(runtime: Target) -> tuple[Finding, ...]:
+        found = [*map(Finding, text_faults(document, runtime)), *verifier.faults(runtime, bound)]
+        found = [f.as_note() if f.code in _NOTES_IN_OTHERS_FILES else f for f in found]
+        return *found, *verifier.caveats(runtime)
+
+    return Report(file, {runtime.name: findings(runtime) for runtime in targets})
+
+
+def make_request(
+    target: str, min_bytes: int, max_bytes: int | None, one_placement: bool, recv_side: bool
+) -> Request:
     low = whole_number(min_bytes, "min_bytes", least=0)
     high = None if max_bytes is None else whole_number(max_bytes, "max_bytes", least=1)
-    return Request(target_named(target), low, high, recv_side)
+    return Request(target_named(target), low, high, one_placement, recv_side)
+
+
+def lift_file(
+    path: str, request: Request, min_bytes: int | None, check_result: bool
+) -> tuple[Trace, Request]:
+    from msl import repair
+    from msl.xml.reader import read_file
+
+    document = read_file(path)
+    trace = repair.lifted_trace(document, request.target, check_result)
+    request, warnings = repair.keep_size_range(document, trace, request, min_bytes)
+    return replace(trace, warnings=(*trace.warnings, *warnings)), request
 
 
 def compile_trace(trace: Trace, request: Request) -> Compiled:
     target = request.target
     warnings = [*trace.warnings, *advice.network_hazard(trace)]
-    schedule, placing = schedule_trace(trace, request)
-    if findings := verify(schedule, target):
+    schedule, placing = _schedule(trace, request)
+    verifier = Verifier(schedule)
+    if findings := list(verifier.faults(target)):
         raise _compiler_bug(trace, findings)
+    accepted_by = tuple(
+        name
+        for name, other in TARGETS.items()
+        if other is target or not any(verifier.faults(other))
+    )
     warnings += [*placing, *advice.hazards(trace, schedule, target)]
-    return Compiled(target.name, tuple(warnings), (target.name,), schedule)
+    return Compiled(schedule, target.name, tuple(warnings), accepted_by)
+
+
+def _schedule(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
+    if request.target.both_placements and not request.one_placement and also_holds_in_place(trace):
+        with suppress(MslError):  # the waits that in-place calls need may be too many to fit
+            return schedule_trace(replace(trace, either_placement=True), request)
+    return schedule_trace(trace, request)
 
 
 def _compiler_bug(trace: Trace, findings: list[Finding]) -> MslError:

@@ -1,65 +1,81 @@
-"""`mslc compile`: a script or a library name to verified XML."""
+"""`mslc compile`: a script, a library name or old XML to verified XML."""
 
 import argparse
 import os
 import sys
-from contextlib import nullcontext
 
 from msl.cli.options import command_parser, positive_size, size
 from msl.cli.output import prints_to_stderr, write_result
+from msl.diagnostics import Diagnostic
 from msl.ir.targets import TARGETS
 from msl.loader import load_program
-from msl.pipeline import compile_trace, make_request
+from msl.pipeline import compile_trace, lift_file, make_request
+from msl.xml.source import is_schedule
 
 _HELP = "-h", "--help"
 
 
 def main(arguments: list[str]) -> int:
     options, source, theirs = _parse(arguments)
-    request = make_request(options.target, options.min_bytes, options.max_bytes, options.recv_side)
-    output = options.output and (
-        options.output if options.output == "-" else os.path.abspath(options.output)
+    request = make_request(
+        options.target,
+        options.min_bytes or 0,
+        options.max_bytes,
+        options.one_placement,
+        options.recv_side,
     )
-    wants_help = any(word in _HELP for word in theirs)
-    with nullcontext() if wants_help else prints_to_stderr():
-        program = load_program(source, theirs, options.program)
-        if wants_help:
-            _parser().print_help()
-            return 0
-        trace = program._trace(not options.skip_result_check)
-    del program
-    if options.emit == "trace":
-        warnings, text = trace.warnings, "\n".join(trace.lines()) + "\n"
+    # Resolved now, as the script may change directory.
+    output = None if options.output in (None, "-") else os.path.abspath(options.output)
+    check_result = not options.skip_result_check
+    if is_schedule(source):
+        if theirs or options.program:
+            _parser().error(f"XML takes no arguments, but got {' '.join(theirs) or '--program'}")
+        trace, request = lift_file(source, request, options.min_bytes, check_result)
+    elif any(word in _HELP for word in theirs):
+        load_program(source, theirs, options.program)  # exits, if the script has any help to give
+        _parser().print_help()
+        return 0
     else:
-        compiled = compile_trace(trace, request)
-        warnings = compiled.warnings
-        text = (
-            compiled.xml if options.emit == "xml" else "\n".join(compiled._schedule.lines()) + "\n"
-        )
+        with prints_to_stderr():
+            trace = load_program(source, theirs, options.program)._trace(check_result)
+
+    if options.emit == "trace":
+        _deliver(trace.warnings, "\n".join(trace.lines()) + "\n", output)
+        return 0
+    compiled = compile_trace(trace, request)
+    if options.emit == "schedule":
+        _deliver(compiled.warnings, "\n".join(compiled._schedule.lines()) + "\n", output)
+        return 0
+    _deliver(compiled.warnings, compiled.xml, output)
+    if not options.quiet:
+        print(f"mslc: note: {compiled._note(output)}", file=sys.stderr)
+    return 0
+
+
+def _deliver(warnings: tuple[Diagnostic, ...], text: str, output: str | None) -> None:
     for warning in warnings:
         print(warning, file=sys.stderr)
     write_result(text, output)
-    if options.emit == "xml" and not options.quiet:
-        print(f"mslc: note: {compiled._note(None if output == '-' else output)}", file=sys.stderr)
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     usage = "mslc compile ALGO [ITS ARGS] [options] [-- ITS ARGS]"
     parser = command_parser("compile", add_help=False, usage=usage)
     parser.epilog = (
-        "ALGO is a Python script or a name from `mslc list`. Arguments that are not listed here, "
+        "ALGO is a Python script, a name from `mslc list`, or XML to repair, which keeps its own "
+        "size range by default. Arguments that are not listed here, "
         "and all after --, go to it; `mslc compile ALGO --help` shows them. "
         "Sizes are bytes, or such as 64KiB, 1M or '2 GB' (all powers of 1024)."
     )
     add = parser.add_argument
     add("-o", "--output", metavar="FILE", help="write here instead of to standard output")
     add("--target", choices=list(TARGETS), default="msccl", help="the runtime (default: msccl)")
-    add("--min-bytes", type=size, default=0, metavar="SIZE", help="smallest call (default: 0)")
+    add("--min-bytes", type=size, metavar="SIZE", help="smallest call (default: 0)")
     add("--max-bytes", type=positive_size, metavar="SIZE", help="largest call (default: 128MiB)")
     add("--program", metavar="NAME_OR_NUMBER", help="which of a script's programs, from 1")
     add("--emit", choices=["xml", "trace", "schedule"], default="xml", help="the stage to print")
     add("--skip-result-check", action="store_true", help="let a partial program through")
+    add("--one-placement", action="store_true", help="do not also serve in-place calls")
     add("--recv-side", action="store_true", help="for send/recv: write the receiver's file")
     return parser
 
@@ -89,8 +105,9 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, str, list[str]]:
         parser.exit()
     if not rest or (rest[0].startswith("-") and rest[0] != "-"):
         parser.error(f"unknown option {rest[0]}, before ALGO" if rest else "ALGO is required")
-    if options.max_bytes is not None and options.min_bytes > options.max_bytes:
+    if options.max_bytes is not None and (options.min_bytes or 0) > options.max_bytes:
         parser.error("--min-bytes is above --max-bytes")
-    if options.output and os.path.realpath(options.output) == os.path.realpath(rest[0]):
-        parser.error("the output would replace the input; name another file")
+    replaces = options.output and os.path.realpath(options.output) == os.path.realpath(rest[0])
+    if replaces and os.path.isfile(rest[0]) and not is_schedule(rest[0]):
+        parser.error("the output would replace the script; name another file")
     return options, rest[0], rest[1:]

@@ -11,7 +11,8 @@ from msl import __version__
 from msl.diagnostics import Diagnostic, MslError
 
 COMMANDS = {
-    "compile": "compile a script or a library algorithm to verified MSCCL XML",
+    "compile": "compile a script, a library algorithm or old XML to verified MSCCL XML",
+    "verify": "judge MSCCL XML from any source",
     "list": "list the library's algorithms",
 }
 

@@ -53,10 +53,16 @@ def assemble(
         statement=np.repeat(moves.statement[steps.end >> 1], cost),
         forwarding_statement=column(forwarding, UNSET),
     )
+    # An `rrs` stores nothing, so the scratch that the trace gave it may not be needed.
+    stores = WRITES_DST[steps.type] & (steps.dst_buffer == SCRATCH)
+    scratch = filled(header.ranks, 0)
+    np.maximum.at(
+        scratch, blocks.rank[steps.block[stores]], (steps.dst_offset + steps.count)[stores]
+    )
     return replace(
         header,
         channels=int(blocks.channel.max(initial=0)) + 1,
-        gpus=header.gpus.replace(scratch_chunks=moves.scratch_sizes(header.ranks)),
+        gpus=header.gpus.replace(scratch_chunks=scratch),
         blocks=blocks.replace(length=length),
         steps=table,
     )

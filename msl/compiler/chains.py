@@ -53,7 +53,7 @@ class ChainPlacer:
                 pending += [chain[a:b] for a, b in pairwise([0, *cuts, len(chain)]) if cuts][::-1]
 
     def _consistent_parts(self, chain: list[int]) -> list[list[int]]:
-        """Cuts a chain where it comes back to a lane and would leave it, or reach it, another way."""
+        """Cuts a chain where it returns to a lane and would reach or leave it another way."""
         pairs = [self._pair[move] for move in chain]
         if len(set(pairs)) == len(pairs):
             return [chain]
@@ -75,14 +75,14 @@ class ChainPlacer:
         pairs = [self._pair[move] for move in chain]
         hint = int(self._hint[chain[0]])
         channels = sorted(range(self._plan.channels), key=lambda channel: channel != hint)
+        fewest = list(range(1, len(chain)))
         for tried, channel in enumerate(channels):
             lanes = list(map(self._wiring.on_channel[channel].get, pairs))
             clashes = _clashes(lanes)
             if not clashes and self._has_room(chain, pairs, lanes, channel):
                 self._commit(chain, pairs, channel)
                 return []
-            if tried == 0 or len(clashes) < len(fewest):
-                fewest = clashes
+            fewest = min(fewest, clashes, key=len)
             # Past this point a channel is opened only for lack of room, not for a clash.
             if fewest and tried + 1 >= self._plan.fusion_channels:
                 break

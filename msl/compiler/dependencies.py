@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from msl.ir.collectives import OUTPUT
+from msl.compiler.aliasing import in_place_address
+from msl.ir.collectives import OUTPUT, Collective
 from msl.ir.columns import (
     Flags,
     Ints,
@@ -46,7 +47,7 @@ class Dependencies:
 
 def find_dependencies(trace: Trace) -> Dependencies:
     moves = trace.moves
-    operand, rank, buffer, offset = _accesses(moves)
+    operand, rank, buffer, offset = _accesses(trace)
     move, role = np.divmod(operand, 3)
     writes = role == _DST
     sending = (role == _SRC) & moves.remote[move]
@@ -68,8 +69,9 @@ def find_dependencies(trace: Trace) -> Dependencies:
 
     reads = after_write[~writes[after_write]]
     writer = _exact_writers(moves, operand[reads], move[previous[reads]])
-    low, high = _result_ranges(trace)
-    is_result = (buffer == trace.collective.window(0, OUTPUT)[0]) & ~overwritten
+    collective = trace.collective.placed(True) if trace.either_placement else trace.collective
+    low, high = _result_ranges(collective, trace.instances)
+    is_result = (buffer == collective.window(0, OUTPUT)[0]) & ~overwritten
     is_result &= (low[rank] <= offset) & (offset < high[rank])
     needed = writes & (is_result | (totals(previous[reads], len(move)) != 1))
     hazards = np.flatnonzero(overwritten & sending)
@@ -84,8 +86,9 @@ def find_dependencies(trace: Trace) -> Dependencies:
     )
 
 
-def _accesses(moves: Moves) -> tuple[Ints, Ints, Ints, Ints]:
+def _accesses(trace: Trace) -> tuple[Ints, Ints, Ints, Ints]:
     """A row for each chunk that an operand (3 * move + role) touches, by chunk and then by time."""
+    moves = trace.moves
 
     def by_operand(src: Ints, base: Ints, dst: Ints) -> Ints:
         return np.stack([src, base, dst], axis=1).ravel()
@@ -94,6 +97,8 @@ def _accesses(moves: Moves) -> tuple[Ints, Ints, Ints, Ints]:
     rank = by_operand(moves.src_rank, moves.dst_rank, moves.dst_rank)[operand]
     buffer = by_operand(moves.src_buffer, moves.base_buffer, moves.dst_buffer)[operand]
     offset = by_operand(moves.src_offset, moves.base_offset, moves.dst_offset)[operand] + position
+    if trace.either_placement:
+        buffer, offset = in_place_address(trace, rank, buffer, offset, trace.instances)
     order = sort_order(rank, buffer, offset)
     return operand[order], rank[order], buffer[order], offset[order]
 
@@ -107,11 +112,11 @@ def _exact_writers(moves: Moves, operand: Ints, writer: Ints) -> Ints:
     return np.where(whole & (moves.count[some] == count), some, UNSET)
 
 
-def _result_ranges(trace: Trace) -> tuple[Ints, Ints]:
-    collective, ranks = trace.collective, range(trace.collective.ranks)
+def _result_ranges(collective: Collective, instances: int) -> tuple[Ints, Ints]:
+    ranks = range(collective.ranks)
     low = ints([collective.window(rank, OUTPUT)[1] for rank in ranks])
     size = ints([collective.size(r, OUTPUT) * collective.provides(r, OUTPUT) for r in ranks])
-    return low * trace.instances, (low + size) * trace.instances
+    return low * instances, (low + size) * instances
 
 
 def _ordered_ends(trace: Trace) -> tuple[Ints, Ints]:

@@ -19,6 +19,7 @@ class Request(NamedTuple):
     target: Target
     min_bytes: int = 0
     max_bytes: int | None = None
+    one_placement: bool = False
     receiving: bool = False
     """For send/recv, whether the file is the one that the receiver's call selects."""
 
@@ -48,7 +49,7 @@ def make_header(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnost
         channels=1,
         chunks_per_loop=collective.chunks_per_loop,
         coll=coll,
-        inplace=collective.inplace,
+        inplace=collective.inplace or trace.either_placement,
         outofplace=not collective.inplace,
         min_bytes=request.min_bytes,
         max_bytes=None,

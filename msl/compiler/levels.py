@@ -58,6 +58,7 @@ def chain_heads(predecessor: Ints) -> Ints:
 def _forwarding_links(moves: Moves, dependencies: Dependencies) -> Ints:
     received = dependencies.src_writer
     able = moves.remote & (received != UNSET) & moves.remote[received]
+    able &= moves.dst_buffer[received] == moves.src_buffer  # not merely its alias in place
     able &= moves.recv_label[received] == moves.send_label
     able &= moves.channel[received] == moves.channel
     senders = np.flatnonzero(able)

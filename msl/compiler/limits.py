@@ -78,7 +78,8 @@ def _check(trace: Trace, target: Target, each: Ints, limit: int, what: str, reme
     need, instances = int(each[rank]), trace.instances
     if need * instances > limit:
         split = f" ({need:,} in each of {instances} instances)" if instances > 1 else ""
-        problem = f"rank {rank} needs {need * instances:,} {what}{split}, but {target.name} allows {limit:,}"
+        problem = f"rank {rank} needs {need * instances:,} {what}{split}, "
+        problem += f"but {target.name} allows {limit:,}"
         if need <= limit:
             remedy = f"use at most {plural(limit // need, 'instance')}, or {remedy}"
         raise _unfit(trace, problem, remedy)

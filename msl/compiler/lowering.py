@@ -31,6 +31,8 @@ def lower_remote_reduces(analysis: Analysis) -> Moves:
     remote = moves.take(rows)
     # Where the sum goes to a third place, the message can land right there.
     direct = _has_separate_base(remote)
+    if analysis.trace.either_placement:  # in place, the third place may be the base itself
+        direct &= (remote.base_buffer == SCRATCH) | (remote.dst_buffer == SCRATCH)
     user, first = grouped(remote.dst_rank, remote.src_rank, remote.recv_label, remote.channel)
     size = filled(len(first), 0)
     np.maximum.at(size, user, remote.count * ~direct)
@@ -43,10 +45,12 @@ def lower_remote_reduces(analysis: Analysis) -> Moves:
         src_rank=remote.dst_rank,
         src_buffer=np.where(direct, remote.base_buffer, SCRATCH),
         src_offset=np.where(direct, remote.base_offset, spare),
+        base_buffer=np.where(direct, remote.dst_buffer, remote.base_buffer),
+        base_offset=np.where(direct, remote.dst_offset, remote.base_offset),
         send_label=remote.recv_label,
         channel=filled(len(rows), UNSET),
     )
-    return _replaced(moves, rows, _as_copies(receives), _in_place(adds))
+    return lower_local_reduces(_replaced(moves, rows, _as_copies(receives), adds))
 
 
 def send_from_copies(moves: Moves, ranks: int, sends: Ints) -> Moves:
@@ -69,8 +73,8 @@ def send_from_copies(moves: Moves, ranks: int, sends: Ints) -> Moves:
 
 
 def _has_separate_base(moves: Moves) -> Flags:
-    apart = (moves.base_buffer != moves.dst_buffer) | (moves.base_offset != moves.dst_offset)
-    return np.logical_and(moves.reduces, apart)
+    apart: Flags = (moves.base_buffer != moves.dst_buffer) | (moves.base_offset != moves.dst_offset)
+    return moves.reduces & apart
 
 
 def _in_place(moves: Moves) -> Moves:

@@ -18,7 +18,7 @@ def place_singles(
     wiring: Wiring,
     lane_of: Ints,
 ) -> None:
-    """Gives a lane to each transfer without one. Those between two ranks share a lane if they fit."""
+    """Gives a lane to each transfer without one. Those of one pair share a lane if they fit."""
     moves = trace.moves
     rows = np.flatnonzero(moves.remote & (lane_of == UNSET))
     if not len(rows):
@@ -56,7 +56,7 @@ def place_singles(
         for row in range(firsts[number], firsts[number] + sizes[number]):
             sends, receives = int(send_costs[row]), int(recv_costs[row])
             if lane is None or taken >= share or not _has_room(lane, sends, receives, most):
-                full = lane if taken >= share else None
+                full: Lane | None = lane if taken >= share else None
                 lane, taken = _lane_for(pair, wanted, sends, receives, plan, wiring, full), 0
             lane = lane or min(_shareable(pair, wiring), key=_load, default=None)
             if lane is None:

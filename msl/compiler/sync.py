@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from msl.compiler.ordering import Ordered
-from msl.ir.columns import Flags, Ints, changes, distinct, filled, latest, shifted, sort_order
+from msl.ir.columns import Flags, Ints, changes, filled, latest, shifted, sort_order
 from msl.ir.schedule import ADD
 from msl.ir.targets import SAFE_REDUCE_RUN
 
@@ -31,8 +31,8 @@ def synchronize(steps: Ordered, rank: Ints, earlier: Ints, later: Ints, hoist: b
     if hoist and may_fuse.any():
         joins = may_fuse & ~shifted(_marked(awaited, len(steps)), False)
         waiter = latest(~joins | _overlong(joins))[waiter]
-    last_of_block = distinct(waiter, steps.block[awaited], -awaited)
-    waiter, awaited = waiter[last_of_block], awaited[last_of_block]
+    order = sort_order(waiter, -awaited)
+    waiter, awaited = waiter[order], awaited[order]
     last_of_block = changes(waiter, steps.block[awaited])
     waiter, awaited = _without_implied(steps, rank, waiter[last_of_block], awaited[last_of_block])
 

@@ -88,6 +88,8 @@ class Schedule:
     steps: Steps
     sites: Sites
     collective: Collective | None = None
+    threads: int = 0
+    """The `nthreads` attribute; 0 if there is none."""
     site: Site | None = None
     gpu_lines: Ints | None = None
     block_lines: Ints | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -59,6 +60,17 @@ class Sites:
         return self.lines[self.line_of_statement[statement]] if statement >= 0 else None
 
 
+class FileSites(Sites):
+    """The sites of a schedule that was read from XML, where each step is a statement."""
+
+    def __init__(self, file: str, line_of_statement: Ints) -> None:
+        super().__init__([], line_of_statement)
+        self._file = file
+
+    def __getitem__(self, statement: int | np.integer) -> Site | None:
+        return Site(self._file, int(self.line_of_statement[statement])) if statement >= 0 else None
+
+
 @dataclass(eq=False, repr=False)
 class Trace:
     """A checked program. Its meaning is that of executing `moves` one after another.
@@ -79,6 +91,8 @@ class Trace:
     label_names: tuple[int, ...] = ()
     fuse: bool = True
     chain_reduces: bool = True
+    either_placement: bool = False
+    """Whether this out-of-place trace is also right in place, and is to be scheduled for both."""
     node_count: int | None = None
     site: Site | None = None
     warnings: tuple[Diagnostic, ...] = ()
@@ -89,25 +103,19 @@ class Trace:
     def lines(self) -> Iterator[str]:
         """The trace as text, a move to a line."""
         yield f"trace {self.name!r}: {self.collective!r}, {self.protocol}, x{self.instances}"
-        columns = (column.tolist() for column in vars(self.moves).values())
-        for row in zip(*columns, strict=True):
-            reduces, src_rank, *src, dst_rank = row[:5]
-            dst, base, (count, send_label, recv_label, channel, statement) = (
-                row[5:7],
-                row[7:9],
-                row[9:],
-            )
-            text = f"{dst_rank}:{range_name(*dst, count)} "
-            if reduces and base != dst:
-                text += f"= {dst_rank}:{range_name(*base, count)} + "
-            else:
-                text += "+= " if reduces else "= "
-            text += f"{src_rank}:{range_name(*src, count)}"
-            for name, label in ("sendtb", send_label), ("recvtb", recv_label):
-                text += f" {name}={self.label_names[label]}" if label != UNSET else ""
-            text += f" ch={channel}" if channel != UNSET else ""
-            site = self.sites[statement]
-            yield f"{text}  # {site}" if site else text
+        for row in zip(*(column.tolist() for column in vars(self.moves).values()), strict=True):
+            yield self._line(Moves(*row))
+
+    def _line(self, move: Any) -> str:
+        src = f"{move.src_rank}:{range_name(move.src_buffer, move.src_offset, move.count)}"
+        dst = f"{move.dst_rank}:{range_name(move.dst_buffer, move.dst_offset, move.count)}"
+        base = f"{move.dst_rank}:{range_name(move.base_buffer, move.base_offset, move.count)}"
+        words = [dst, "=" if not move.reduces else "+=" if base == dst else f"= {base} +", src]
+        labels = ("sendtb", move.send_label), ("recvtb", move.recv_label)
+        words += [f"{name}={self.label_names[label]}" for name, label in labels if label != UNSET]
+        words += [f"ch={move.channel}"] if move.channel != UNSET else []
+        site = self.sites[move.statement]
+        return " ".join(words + ([f" # {site}"] if site else []))
 
 
 def range_name(buffer: int, offset: int, count: int = 1) -> str:

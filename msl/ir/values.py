@@ -70,6 +70,11 @@ def terms(value: Value) -> Counter[Term]:
     return found
 
 
+def term_count(value: Value) -> int:
+    """The number of distinct input chunks in `value`."""
+    return len(value) if isinstance(value, frozenset) else (value >> INDEX_BITS).bit_count()
+
+
 def origin(value: Value | None) -> Term | None:
     """The input chunk that `value` is, unless it is a sum or unwritten."""
     if isinstance(value, int) and (value >> INDEX_BITS).bit_count() == 1:

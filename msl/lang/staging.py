@@ -40,7 +40,8 @@ def stage_borrowed_chunks(
     dst_slot = slot(each.dst_rank, each.dst_buffer, each.dst_offset)
     np.minimum.at(moved_after, dst_slot[dst_moved], move[dst_moved])
     src_moved = moved_after[slot(each.src_rank, each.src_buffer, each.src_offset)] < move
-    base_moved = np.where(each.reduces, moved_after[dst_slot] < move, dst_moved)
+    base_slot = slot(each.dst_rank, each.base_buffer, each.base_offset)
+    base_moved = np.where(each.reduces, moved_after[base_slot] < move, dst_moved)
 
     def address(moved: Flags, rank: Ints, buffer: Ints, offset: Ints) -> tuple[Ints, Ints]:
         shift = np.where(moved, shadow_start[rank] + buffer * width, 0)
@@ -48,7 +49,7 @@ def stage_borrowed_chunks(
 
     src = address(src_moved, each.src_rank, each.src_buffer, each.src_offset)
     dst = address(dst_moved, each.dst_rank, each.dst_buffer, each.dst_offset)
-    base = address(base_moved, each.dst_rank, each.dst_buffer, each.dst_offset)
+    base = address(base_moved, each.dst_rank, each.base_buffer, each.base_offset)
     starts = np.flatnonzero(changes(move, src[0], dst[0], base[0]))
     staged = each.replace(
         src_buffer=src[0], src_offset=src[1],

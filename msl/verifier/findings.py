@@ -34,6 +34,10 @@ class Finding(NamedTuple):
         notes = *self.diagnostic.notes, (None, f"likewise for {plural(times - 1, f'more {what}')}")
         return self._replace(diagnostic=self.diagnostic._replace(notes=notes))
 
+    def with_detail(self, detail: str) -> "Finding":
+        details = *self.diagnostic.details, detail
+        return self._replace(diagnostic=self.diagnostic._replace(details=details))
+
     def as_note(self) -> "Finding":
         return self._replace(diagnostic=self.diagnostic._replace(severity="note"))
 
@@ -54,7 +58,12 @@ def step_fault(schedule: Schedule, code: str, step: int, words: str, *details: s
     return Finding(Diagnostic(code, message, schedule.site_of(step), details), (step,))
 
 
-def faulty_steps(
-    schedule: Schedule, code: str, broken: Flags, says: Callable[[int], str]
-) -> list[Finding]:
-    return first_of(broken, "step", lambda step: step_fault(schedule, code, step, says(step)))
+def faulty_steps(schedule: Schedule, broken: Flags, says: Callable[[int], str]) -> list[Finding]:
+    """A loading fault of the marked steps."""
+    return first_of(broken, "step", lambda step: step_fault(schedule, "load", step, says(step)))
+
+
+def faulty_blocks(schedule: Schedule, broken: Flags, says: Callable[[int], str]) -> list[Finding]:
+    """A loading fault of the marked threadblocks."""
+    name, site = schedule.block_name, schedule.site_of_block
+    return first_of(broken, "threadblock", lambda b: fault("load", f"{name(b)} {says(b)}", site(b)))

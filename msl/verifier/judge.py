@@ -1,68 +1,107 @@
 """The verifier's checks, in the order in which each makes the next one possible."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
-from msl.ir.collectives import Collective
-from msl.ir.execution import connect, largest_size
-from msl.ir.operations import fold
+from msl.ir.execution import Connections, Run, connect, largest_size
+from msl.ir.operations import Operations, fold
 from msl.ir.schedule import Schedule
 from msl.ir.targets import MAX_ITERATIONS, Target
 from msl.quantities import format_size
-from msl.verifier import results
+from msl.verifier import progress
+from msl.verifier.caveats import caveats
+from msl.verifier.data import DataChecks
 from msl.verifier.findings import Finding, fault
 from msl.verifier.loading import LoadingRules
-from msl.verifier.memory import Slots, list_accesses, locate
-from msl.verifier.precedence import Precedence
-from msl.verifier.progress import Execution, execute, match_messages, unreleased_waits
-from msl.verifier.races import Races
+from msl.verifier.progress import Execution
+from msl.verifier.specification import claimed_collective, placements, splits_into_blocks
+from msl.verifier.structure import faulty_connections, faulty_structure
+
+
+class Verifier:
+    """Judges one schedule. What does not depend on the target is worked out once."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.execution: Execution | None = None
+        """One way in which the schedule runs to its end, if need be with unbounded FIFOs."""
+        self.fatal = list(faulty_structure(schedule))
+        """Faults that leave the schedule without a meaning."""
+        self._never_hangs = False
+        self._data: dict[bool, DataChecks] = {}
+        self._is_foldable = not self.fatal
+        self.fatal = self.fatal or list(faulty_connections(schedule, self._connections))
+        if self.fatal:
+            return
+        sender, unmatched = progress.match_messages(schedule, self._operations, self._connections)
+        self.fatal = unmatched + progress.unreleased_waits(schedule, self._operations)
+        if not self.fatal:
+            run = Run(schedule, self._operations, self._connections)
+            self._never_hangs = run.finished
+            self.execution = progress.finish(schedule, self._operations, sender, run)
+
+    def faults(self, target: Target, max_bytes: int | None = None) -> Iterator[Finding]:
+        """Every fault on `target`, cheapest check first. `max_bytes` replaces the file's bound."""
+        schedule = self.schedule
+        bound = target.largest_size(schedule.max_bytes) if max_bytes is None else max_bytes
+        rules = LoadingRules(schedule, target)
+        yield from rules.header(bound)
+        yield from rules.ranks()
+        yield from rules.threadblocks()
+        yield from rules.steps()
+        if self._is_foldable:
+            yield from rules.operations(self._operations)
+        yield from self.fatal
+        if self.fatal:
+            return
+        most = largest_size(schedule, target)
+        if bound is None or bound > most:
+            message = (
+                f"calls above {format_size(most)} need over {MAX_ITERATIONS:,} loop iterations"
+            )
+            yield fault("iterations", f"{message}, which the runtime cannot count", schedule.site)
+        if not self._never_hangs:
+            sizes = schedule.min_bytes, most if bound is None else min(bound, most)
+            yield from progress.deadlock(
+                schedule, self._operations, self._connections, target, sizes
+            )
+        yield from self._data_faults(target)
+
+    def caveats(self, target: Target) -> Iterator[Finding]:
+        """Notes on what `faults` cannot know."""
+        data = self.data(placements(self.schedule, target)[0])
+        return caveats(self.schedule, data.collective if data else None, target)
+
+    def data(self, inplace: bool) -> DataChecks | None:
+        if not (self.execution and splits_into_blocks(self.schedule)):
+            return None
+        if inplace not in self._data:
+            collective = claimed_collective(self.execution, inplace)
+            self._data[inplace] = DataChecks(self.execution, collective)
+        return self._data[inplace]
+
+    def _data_faults(self, target: Target) -> Iterator[Finding]:
+        admitted, seen = placements(self.schedule, target), []
+        for inplace in admitted:
+            if not (data := self.data(inplace)):
+                return
+            unfenced = data.unfenced if self.schedule.protocol == target.unfenced_protocol else []
+            for finding in data.undefined + data.wrong + unfenced:
+                if finding not in seen:
+                    seen.append(finding)
+                    call = f"when called {'in' if inplace else 'out of'} place"
+                    is_plain = admitted == [self.schedule.inplace]
+                    yield finding if is_plain else finding.with_detail(call)
+
+    @cached_property
+    def _operations(self) -> Operations:
+        return fold(self.schedule)
+
+    @cached_property
+    def _connections(self) -> Connections:
+        return connect(self.schedule)
 
 
 def verify(schedule: Schedule, target: Target) -> list[Finding]:
     """Every fault of `schedule` on `target`, at the sizes and placements that it admits."""
-    execution, findings = find_execution(schedule, target)
-    if execution and schedule.collective:
-        findings += check_data(execution, schedule.collective, target)
-    return findings
-
-
-def find_execution(schedule: Schedule, target: Target) -> tuple[Execution | None, list[Finding]]:
-    """The faults in loading and finishing, and an execution unless they rule one out."""
-    rules = LoadingRules(schedule, target)
-    findings = [*rules.header(), *rules.ranks(), *rules.threadblocks(), *rules.steps()]
-    if fatal := list(rules.structure()):
-        return None, findings + fatal
-    operations, connections = fold(schedule), connect(schedule)
-    findings += rules.operations(operations)
-    if fatal := list(rules.connections(connections)):
-        return None, findings + fatal
-    sender, fatal = match_messages(schedule, operations, connections)
-    if fatal := fatal + unreleased_waits(schedule, operations):
-        return None, findings + fatal
-    most, bound = largest_size(schedule, target), target.largest_size(schedule.max_bytes)
-    if bound is None or bound > most:
-        message = f"calls above {format_size(most)} need over {MAX_ITERATIONS:,} loop iterations"
-        findings.append(fault("iterations", f"{message}, and may hang", schedule.site))
-    sizes = schedule.min_bytes, most if bound is None else min(bound, most)
-    execution, hangs = execute(schedule, operations, connections, sender, target, sizes)
-    return execution, findings + hangs
-
-
-def check_data(execution: Execution, collective: Collective, target: Target) -> Iterator[Finding]:
-    """The faults in what one placement of the call reads, writes and ends with."""
-    slots = Slots(execution.schedule, collective)
-    operands, outside = locate(execution, slots)
-    if outside:
-        yield from outside
-        return
-    accesses = list_accesses(execution, operands)
-    yield from results.forbidden_accesses(execution, slots, accesses)
-    races = Races(execution, accesses, Precedence(execution))
-    if found := races.find():
-        yield from found
-        return
-    if execution.schedule.protocol == target.unfenced_protocol:
-        yield from races.find_after_unfenced_sends(operands)
-    memory = slots.initial_contents()
-    yield from results.unwritten_reads(execution, accesses, memory)
-    results.run_symbolically(execution, operands, memory)
-    yield from results.wrong_results(execution, slots, accesses, memory)
+    return list(Verifier(schedule).faults(target))

@@ -7,109 +7,52 @@ import numpy as np
 from msl.diagnostics import plural
 from msl.ir.collectives import BUFFER_NAMES
 from msl.ir.columns import Flags, Ints, grouped, totals
-from msl.ir.execution import Connections
 from msl.ir.operations import Operations
 from msl.ir.schedule import (
     ADD,
     NEEDS_FUSED_KERNEL,
     NOBODY,
-    NOP,
     READS_SRC,
-    RECEIVES,
     RECV_ADD,
-    SENDS,
     STEP_TYPES,
     WRITES_DST,
     Schedule,
 )
-from msl.ir.targets import MAX_COUNT, MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, PROTOCOLS, Target
+from msl.ir.targets import MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, Target
 from msl.quantities import MAX_BUFFER_CHUNKS
-from msl.verifier.findings import Finding, fault, faulty_steps, first_of
+from msl.verifier.findings import Finding, fault, faulty_blocks, faulty_steps, first_of
+from msl.verifier.specification import splits_into_blocks
 
 
 class LoadingRules:
-    """`structure` and `connections` find faults that leave a file without a meaning; after those
-    of the other methods, the analysis can go on as the file's author meant it."""
+    """After any of these faults, the analysis can go on as the file's author meant it."""
 
     def __init__(self, schedule: Schedule, target: Target) -> None:
         self._schedule, self._target = schedule, target
-        self._block = schedule.block_of_steps()
-        self._rank = schedule.blocks.rank[self._block]
 
-    def structure(self) -> Iterator[Finding]:
-        schedule, blocks, steps = self._schedule, self._schedule.blocks, self._schedule.steps
-        if schedule.protocol not in PROTOCOLS:
-            yield self._algo(f'proto="{schedule.protocol}" is none of {", ".join(PROTOCOLS)}')
-        if schedule.chunks_per_loop < 1:
-            yield self._algo(f"nchunksperloop is {schedule.chunks_per_loop}, but must be above 0")
-        first_blocks = schedule.first_blocks()
-        position = np.arange(len(blocks)) - first_blocks[blocks.rank]
-        yield from self._blocks(
-            blocks.id != position, lambda b: f"should have id {position[b]}: ids must be 0, 1, 2..."
-        )
-        for way, peer, uses in (
-            ("send", blocks.send_peer, SENDS),
-            ("recv", blocks.recv_peer, RECEIVES),
-        ):
-            yield from self._peers(way, peer, uses)
-        yield from self._steps(
-            (steps.type != NOP) & ((steps.count < 0) | (steps.count > MAX_COUNT)),
-            lambda s: f"has cnt={steps.count[s]}, outside 0 to {MAX_COUNT}",
-        )
-        yield from self._steps(
-            steps.wait_id >= np.diff(first_blocks)[self._rank],
-            lambda s: f"waits for threadblock {steps.wait_id[s]}, which does not exist",
-        )
-
-    def _peers(self, way: str, peer: Ints, uses: Flags) -> Iterator[Finding]:
-        schedule, kind = self._schedule, self._schedule.steps.type
-        yield from self._blocks(
-            (peer < NOBODY) | (peer >= schedule.ranks) | (peer == schedule.blocks.rank),
-            lambda b: f"has {way}={peer[b]}, which is not another of the {schedule.ranks} ranks",
-        )
-        yield from self._steps(
-            uses[kind] & (peer[self._block] == NOBODY),
-            lambda s: f"is `{STEP_TYPES[kind[s]]}`, but its threadblock has no {way} peer",
-        )
-
-    def connections(self, connections: Connections) -> Iterator[Finding]:
-        blocks = self._schedule.blocks
-        yield from self._ends("sends to", blocks.send_peer, connections.downstream)
-        yield from self._ends("receives from", blocks.recv_peer, connections.upstream)
-
-    def _ends(self, does: str, peer: Ints, other_end: Ints) -> Iterator[Finding]:
-        blocks, declared = self._schedule.blocks, peer != NOBODY
-        group, first = grouped(blocks.rank, peer, blocks.channel)
-        yield from self._blocks(
-            declared & (first[group] != np.arange(len(blocks))),
-            lambda b: (
-                f"{does} rank {peer[b]} on channel {blocks.channel[b]}, as threadblock "
-                f"{blocks.id[first[group[b]]]} does: two threadblocks corrupt one connection"
-            ),
-        )
-        yield from self._blocks(
-            declared & (other_end == NOBODY),
-            lambda b: (
-                f"{does} rank {peer[b]} on channel {blocks.channel[b]}, "
-                "but no threadblock there declares the other end of that connection"
-            ),
-        )
-
-    def header(self) -> Iterator[Finding]:
+    def header(self, largest: int | None) -> Iterator[Finding]:
+        """`largest` is the largest size that the file admits."""
         schedule, target = self._schedule, self._target
         known = [*target.spellings.values(), *sorted(target.other_spellings)]
         if schedule.coll not in known:
             yield self._algo(f'coll="{schedule.coll}" is none of {", ".join(known)}')
         if schedule.coll == "alltoall" and schedule.name == target.reserved_alltoall_name:
             yield self._algo(f'an alltoall named "{schedule.name}" runs built-in code instead')
-        largest = target.largest_size(schedule.max_bytes)
+        if not splits_into_blocks(schedule):
+            yield self._algo(f"nchunksperloop does not split into {schedule.ranks} equal blocks")
         if largest is not None and largest < max(1, schedule.min_bytes):
-            sizes = f"minBytes={schedule.min_bytes} and maxBytes={schedule.max_bytes}"
-            yield self._algo(f"with {sizes} the file is never selected")
+            sizes = f"{schedule.min_bytes} to {largest} bytes"
+            if schedule.max_bytes == 0 > largest:
+                sizes = "below maxBytes=0"
+            yield self._algo(f"the file is never selected: it admits only sizes {sizes}")
         if target.both_placements and not (schedule.inplace or schedule.outofplace):
             yield self._algo("inplace and outofplace are both 0, so the file is never selected")
         if target.checks_declarations and schedule.min_bytes < 0:
             yield self._algo(f"minBytes={schedule.min_bytes} is negative")
+        threads = schedule.threads if target.checks_declarations else 0
+        if threads % 32 or (schedule.protocol == "Simple" and threads & threads - 1):
+            rule = "a multiple of 32, and with Simple a power of two"
+            yield self._algo(f"nthreads={threads} must be {rule}")
         if not target.checks_declarations and schedule.channels > target.most_channels:
             yield self._algo(f"nchannels={schedule.channels} is over {target.most_channels}")
 
@@ -121,7 +64,12 @@ class LoadingRules:
             blocks > target.max_threadblocks,
             lambda r: f"has {blocks[r]} threadblocks, over the limit of {target.max_threadblocks}",
         )
-        elements = 1 + schedule.ranks + blocks + totals(self._rank, schedule.ranks)
+        elements = (
+            1
+            + schedule.ranks
+            + blocks
+            + totals(schedule.blocks.rank, schedule.ranks, schedule.blocks.length)
+        )
         yield from self._ranks(
             elements > MAX_ELEMENTS,
             lambda r: f"reads {elements[r]:,} XML elements, over the limit of {MAX_ELEMENTS:,}",
@@ -135,7 +83,7 @@ class LoadingRules:
         schedule = self._schedule
         share = schedule.ranks if schedule.coll == holds_one_block else 1
         yield from self._ranks(
-            (chunks != 0) & (chunks * share != schedule.chunks_per_loop),
+            (chunks > 0) & (chunks * share != schedule.chunks_per_loop),
             lambda r: (
                 f"has {name}={chunks[r]}, which must be 0 or {schedule.chunks_per_loop / share:g}"
             ),
@@ -182,8 +130,9 @@ class LoadingRules:
         yield from self._offsets("dstoff", WRITES_DST, steps.dst_buffer, steps.dst_offset)
 
     def _offsets(self, name: str, uses: Flags, buffer: Ints, offset: Ints) -> Iterator[Finding]:
-        kind = self._schedule.steps.type
-        declared = np.stack(list(vars(self._schedule.gpus).values()))[buffer, self._rank]
+        kind, blocks = self._schedule.steps.type, self._schedule.blocks
+        rank = np.repeat(blocks.rank, blocks.length)
+        declared = np.stack(list(vars(self._schedule.gpus).values()))[buffer, rank]
         yield from self._steps(
             uses[kind] & (kind != RECV_ADD) & (offset >= declared),
             lambda s: (
@@ -209,6 +158,14 @@ class LoadingRules:
             marked(waiting[steps.wait_id[waiting] < 0]),
             lambda s: "follows a `nop` that waits, and so must have a wait of its own",
         )
+        if self._target.checks_declarations and schedule.threads > 0:
+            waits = totals(waiting, len(steps))
+            yield from self._steps(
+                waits > schedule.threads,
+                lambda s: (
+                    f"has {waits[s]} waits, but only nthreads={schedule.threads} to poll them"
+                ),
+            )
         if not (operations.type == ADD).any():
             return
         most = self._target.longest_reduce_run[schedule.protocol]
@@ -236,10 +193,7 @@ class LoadingRules:
         return first_of(broken, "rank", lambda r: fault("load", f"rank {r} {says(r)}", site(r)))
 
     def _blocks(self, broken: Flags, says: Callable[[int], str]) -> list[Finding]:
-        name, site = self._schedule.block_name, self._schedule.site_of_block
-        return first_of(
-            broken, "threadblock", lambda b: fault("load", f"{name(b)} {says(b)}", site(b))
-        )
+        return faulty_blocks(self._schedule, broken, says)
 
     def _steps(self, broken: Flags, says: Callable[[int], str]) -> list[Finding]:
-        return faulty_steps(self._schedule, "load", broken, says)
+        return faulty_steps(self._schedule, broken, says)

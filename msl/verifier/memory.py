@@ -6,7 +6,7 @@ import numpy as np
 
 from msl.diagnostics import plural
 from msl.ir.collectives import BUFFER_NAMES, INPUT, OUTPUT, SCRATCH, Collective
-from msl.ir.columns import Flags, Ints, Table, changes, expand, ints, latest, offsets, sort_order
+from msl.ir.columns import Flags, Ints, Table, changes, expand, latest, offsets, sort_order
 from msl.ir.schedule import ADD, READS_SRC, WRITES_DST, Schedule
 from msl.ir.trace import range_name
 from msl.ir.values import Contents
@@ -29,7 +29,7 @@ class Slots:
         for first in base.tolist():
             self.provided[first : first + 2 * width] = False
         for buffer in INPUT, OUTPUT:
-            storage, offset = ints([collective.window(rank, buffer) for rank in ranks]).T
+            storage, offset = np.array([collective.window(rank, buffer) for rank in ranks]).T
             self.start[buffer] = base + storage * width + offset
             self.size[buffer] = [collective.size(rank, buffer) for rank in ranks]
             for rank in ranks:
@@ -92,7 +92,6 @@ def locate(execution: Execution, slots: Slots) -> tuple[Operands, list[Finding]]
         findings.extend(
             faulty_steps(
                 schedule,
-                "load",
                 outside,
                 lambda s: (
                     f"{verb} {range_name(buffer[s], offset[s], count[s])}, out of bounds: "
@@ -127,4 +126,5 @@ def list_accesses(execution: Execution, operands: Operands) -> Accesses:
 
 
 def reads_old_value(schedule: Schedule, accesses: Accesses) -> Flags:
-    return np.logical_or(~accesses.writes, schedule.steps.type[accesses.step] == ADD)
+    adds: Flags = schedule.steps.type[accesses.step] == ADD
+    return adds | ~accesses.writes

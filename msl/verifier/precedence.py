@@ -4,11 +4,11 @@ Only program order, waits and messages count. A full FIFO orders nothing, as it 
 every size.
 """
 
-from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
-from msl.ir.columns import Flags, Ints, changes, grouped, ints, latest, sort_order
+from msl.ir.columns import Flags, Ints, changes, grouped, ints, latest, sort_order, totals
 from msl.ir.schedule import NOBODY, SENDS
 from msl.verifier.progress import Execution
 
@@ -22,34 +22,42 @@ class Precedence:
         self._block = execution.operations.block
 
     def within_rank(self, first: Ints, second: Ints) -> Flags:
-        """By program order and waits alone, which settles nearly every pair."""
-        holds = np.logical_and(self._block[first] == self._block[second], first < second)
-        rest = np.flatnonzero(self._block[first] != self._block[second])
-        if len(rest):
-            bit, state_of, states = self._knowledge
-            pairs = zip(state_of[second[rest]].tolist(), bit[first[rest]].tolist(), strict=True)
-            holds[rest] = [states[state] >> index & 1 for state, index in pairs]
-        return holds
+        """By program order and waits alone, which settles nearly every pair.
 
-    @cached_property
-    def _knowledge(self) -> tuple[Ints, Ints, list[int]]:
-        """Each operation's bit within its rank, and for each the set that has ended at its start."""
-        execution, operations = self._execution, self._execution.operations
-        rank = execution.schedule.blocks.rank[self._block]
+        What is known to have ended is a set, with a bit for each operation of the rank. Each wait
+        gives a new set, and an operation starts with the last one of its threadblock.
+        """
+        execution, operations, block = self._execution, self._execution.operations, self._block
+        holds: Flags = (block[first] == block[second]) & (first < second)
+        rest = np.flatnonzero(block[first] != block[second])
+        if not len(rest):
+            return holds
+        rank, block_start = execution.schedule.blocks.rank[block], latest(changes(block))
         bit = np.arange(len(rank)) - latest(changes(rank))
-        block_start = latest(changes(self._block))
-        # Wait w, in step order, gives state w + 1; an operation starts in its block's last state.
         owner, target = operations.wait_owner, operations.wait_target
-        state_of = np.searchsorted(owner, np.arange(len(rank)), side="right")
-        state_of[np.append(NOBODY, owner)[state_of] < block_start] = 0
+        set_of = np.searchsorted(owner, np.arange(len(rank)), side="right")  # wait w gives w + 1
+        set_of[np.append(NOBODY, owner)[set_of] < block_start] = 0
         wait = np.arange(len(owner))
-        before = np.where(changes(self._block[owner]), 0, wait)
-        order = sort_order(execution.time[owner])
-        columns = wait + 1, before, state_of[target], bit[block_start[target]], bit[target] + 1
-        states = [0] * (len(owner) + 1)
-        for new, own, theirs, low, high in zip(*(c[order].tolist() for c in columns), strict=True):
-            states[new] = states[own] | states[theirs] | (1 << high) - (1 << low)
-        return bit, state_of, states
+        before = np.where(changes(block[owner]), 0, wait)
+        order = sort_order(rank[owner], execution.time[owner])
+        columns = wait + 1, before, set_of[target], bit[block_start[target]], bit[target] + 1
+        waits = zip(*(column[order].tolist() for column in columns), strict=True)
+        rest = rest[sort_order(rank[second[rest]])]
+        pairs = zip(set_of[second[rest]].tolist(), bit[first[rest]].tolist(), strict=True)
+
+        answers = []
+        ranks = execution.schedule.ranks
+        for wait_count, pair_count in zip(
+            totals(rank[owner], ranks).tolist(),
+            totals(rank[second[rest]], ranks).tolist(),
+            strict=True,
+        ):
+            sets = {0: 0}
+            for new, own, theirs, low, high in islice(waits, wait_count):
+                sets[new] = sets[own] | sets[theirs] | (1 << high) - (1 << low)
+            answers += [sets[known] >> index & 1 for known, index in islice(pairs, pair_count)]
+        holds[rest] = answers
+        return holds
 
     def through_messages(self, first: Ints, second: Ints) -> Flags:
         """By any path. `first` may be on any rank."""
@@ -63,7 +71,7 @@ class Precedence:
         return holds
 
     def _follow(self, first: Ints, second: Ints, column: Ints) -> Flags:
-        """Vector clocks over the blocks of `first`: the last operation of each that is behind us."""
+        """Vector clocks over the blocks of `first`: the last finished operation of each."""
         execution, operations = self._execution, self._execution.operations
         column_of = dict(zip(self._block[first].tolist(), column.tolist(), strict=True))
         window = execution.order[execution.time[first].min() : execution.time[second].max() + 1]

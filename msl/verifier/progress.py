@@ -1,5 +1,6 @@
 """Whether every message meets its receive, and every threadblock finishes."""
 
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -75,30 +76,34 @@ def unreleased_waits(schedule: Schedule, operations: Operations) -> list[Finding
     return first_of(operations.wait_target == NOBODY, "wait", unreleased)
 
 
-def execute(
-    schedule: Schedule,
-    operations: Operations,
-    connections: Connections,
-    sender: Ints,
-    target: Target,
-    sizes: tuple[int, int],
-) -> tuple[Execution | None, list[Finding]]:
-    """Any deadlock at `sizes`; and an execution, if there is one at least with unbounded FIFOs."""
-    findings = []
-    run = Run(schedule, operations, connections)
+def finish(schedule: Schedule, operations: Operations, sender: Ints, run: Run) -> Execution | None:
+    """Takes `run` to its end, lifting the bound of FIFOs where it must; None if that is no help."""
+    deque(run.every_cycle(), maxlen=0)
     if not run.finished:
-        safe, run = first_hang(schedule, operations, connections, target, sizes)
-        if cycles := list(run.every_cycle()):
-            findings.append(_deadlock(schedule, operations, cycles[0], safe))
-    if not run.finished:
-        return None, findings
+        return None
     order = ints(run.order)
     time = np.empty_like(order)
     time[order] = np.arange(len(order))
-    return Execution(schedule, operations, sender, order, time), findings
+    return Execution(schedule, operations, sender, order, time)
 
 
-def _deadlock(schedule: Schedule, operations: Operations, cycle: list[Stall], safe: int) -> Finding:
+def deadlock(
+    schedule: Schedule,
+    operations: Operations,
+    connections: Connections,
+    target: Target,
+    sizes: tuple[int, int],
+) -> list[Finding]:
+    """The cycle at the smallest of `sizes` that hangs, if any does."""
+    safe, run = first_hang(schedule, operations, connections, target, sizes)
+    if run.finished:
+        return []
+    return [_describe_cycle(schedule, operations, min(run.cycles(), key=len), safe)]
+
+
+def _describe_cycle(
+    schedule: Schedule, operations: Operations, cycle: list[Stall], safe: int
+) -> Finding:
     steps = [int(operations.first_step[stall.operation]) for stall in cycle]
     notes = []
     for stall, step in zip(cycle[:_MOST_STALLS_SHOWN], steps, strict=False):
@@ -109,7 +114,8 @@ def _deadlock(schedule: Schedule, operations: Operations, cycle: list[Stall], sa
             reason = f"waits for room in the FIFO to {other}"
         else:
             reason = f"waits for {schedule.step_name(int(operations.last_step[stall.awaited]))}"
-        what = f"{STEP_TYPES[operations.type[stall.operation]]}, cnt={operations.count[stall.operation]}"
+        kind, count = operations.type[stall.operation], operations.count[stall.operation]
+        what = f"{STEP_TYPES[kind]}, cnt={count}"
         notes.append((schedule.site_of(step), f"{schedule.step_name(step)} ({what}) {reason}"))
     if len(cycle) > _MOST_STALLS_SHOWN:
         notes.append(

@@ -82,12 +82,12 @@ def run_symbolically(execution: Execution, operands: Operands, memory: Contents)
 
 
 def wrong_results(
-    execution: Execution, slots: Slots, accesses: Accesses, memory: Contents
+    execution: Execution, slots: Slots, accesses: Accesses, outputs: list[Contents]
 ) -> list[Finding]:
     schedule, collective = execution.schedule, slots.collective
     wrong = []
-    for rank in range(schedule.ranks):
-        expected, found = collective.ends_with(rank), memory[slots.span(rank, OUTPUT)]
+    for rank, found in enumerate(outputs):
+        expected = collective.ends_with(rank)
         if expected != found:
             pairs = enumerate(zip(expected, found, strict=True))
             wrong += [(rank, i, want, got) for i, (want, got) in pairs if want and want != got]

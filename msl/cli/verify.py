@@ -1,0 +1,82 @@
+"""`mslc verify`: a verdict on anyone's MSCCL XML."""
+
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from msl.cli.options import command_parser, positive_size
+from msl.diagnostics import Diagnostic, MslError
+from msl.ir.targets import TARGETS
+from msl.pipeline import Report, verify_file
+from msl.verifier import Finding
+
+
+def main(arguments: list[str]) -> int:
+    parser = command_parser("verify")
+    parser.epilog = "The exit status is 0 if every file is sound on at least one target."
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="XML, plain or as .gz or .xz; - is standard input")
+    add("--target", choices=list(TARGETS), help="the runtime (default: each in turn)")
+    add("--max-bytes", type=positive_size, metavar="SIZE", help="replaces the file's own bound")
+    add("--json", action="store_true", help="print JSON")
+    options = parser.parse_intermixed_args(arguments)
+    records = []
+    for path in options.files:
+        try:
+            report = verify_file(path, target=options.target, max_bytes=options.max_bytes)
+        except MslError as error:
+            print(error, file=sys.stderr)
+            records.append(_record(Report(path, {})) | {"error": _fields(error.diagnostics[0])})
+            continue
+        records.append(_record(report))
+        if not options.json:
+            text = "\n".join(_lines(report, options.quiet))
+            encoding = sys.stdout.encoding or "utf-8"
+            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    if options.json:
+        print(json.dumps(records, indent=2))
+    return 0 if all(record["sound"] for record in records) else 1
+
+
+def _lines(report: Report, quiet: bool) -> Iterator[str]:
+    """Each finding once, with the targets that it holds on; then the verdict."""
+    targets_of: dict[Finding, list[str]] = {}
+    for target, findings in report.findings.items():
+        for finding in findings:
+            if finding.is_fault or (target in report.sound_on and not quiet):
+                targets_of.setdefault(finding, []).append(target)
+    for finding, targets in sorted(targets_of.items(), key=lambda item: not item[0].is_fault):
+        where = f" (on {', '.join(targets)})" if len(report.findings) > 1 else ""
+        yield str(finding.diagnostic._replace(message=finding.diagnostic.message + where))
+    faulty = [target for target in report.findings if target not in report.sound_on]
+    verdicts = ("ok", report.sound_on), ("faulty", faulty)
+    yield f"{report.file}: " + "; ".join(f"{v} on {', '.join(on)}" for v, on in verdicts if on)
+
+
+def _record(report: Report) -> dict[str, Any]:
+    findings = [
+        {"target": target, **_fields(finding.diagnostic), "safe_bytes": finding.safe_bytes}
+        for target, found in report.findings.items()
+        for finding in found
+    ]
+    return {
+        "file": report.file,
+        "sound": bool(report.sound_on),
+        "targets": {target: target in report.sound_on for target in report.findings},
+        "findings": [fields for fields in findings if fields["severity"] == "error"],
+        "notes": [fields for fields in findings if fields["severity"] != "error"],
+    }
+
+
+def _fields(diagnostic: Diagnostic) -> dict[str, Any]:
+    return {
+        "code": diagnostic.code,
+        "severity": diagnostic.severity,
+        "line": diagnostic.site.line or None if diagnostic.site else None,
+        "message": diagnostic.message,
+        "details": list(diagnostic.details),
+        "related": [
+            {"line": site and site.line, "message": text} for site, text in diagnostic.notes
+        ],
+    }

@@ -1,0 +1,104 @@
+"""Reads tags as the runtimes' hand-written scanner does, and fails exactly where that fails."""
+
+import re
+from typing import Protocol
+
+_KEPT_ATTRIBUTES = 16
+_NAME = r"[^ >/\n\r=]{0,253}+"
+_VALUE = r"""=["'][^"]{0,255}+\""""
+_START = rf"<({_NAME})((?: {_NAME}(?:{_VALUE})?+)*+)"
+_COMMENT = r"<!--(?=[^ >/\n\r=]{0,250}+[ >/\n\r]).*?-->"
+_TAG = re.compile(
+    rf"([ \n\r]*+)(?:{_COMMENT}|</({_NAME})>|(?!</|<!--){_START}(/{_NAME})?+>)", re.DOTALL
+)
+_ATTRIBUTE = re.compile(r""" ([^ =]*+)(?:=(["'])([^"]*+)")?""")
+_PLAIN_ATTRIBUTE = re.compile(r' ([^ =]++)="([^"]*+)"')
+
+
+class Unreadable(Exception):
+    """The text cannot be read any further."""
+
+    def __init__(self, line: int, reason: str) -> None:
+        super().__init__(line, reason)
+        self.line, self.reason = line, reason
+
+
+class Handler(Protocol):
+    def start(self, name: str, attributes: dict[str, str], line: int) -> None: ...
+
+    def end(self) -> None: ...
+
+
+def scan(data: bytes, handler: Handler) -> None:
+    text = data.decode("latin-1")  # the scanner knows only bytes
+    newline = "\n" if "\n" in text else "\r"
+    opened: list[tuple[str, int]] = []
+    position, counted, line = 0, 0, 1
+    while match := _TAG.match(text, position):
+        position = match.end()
+        line += text.count(newline, counted, start := match.end(1))
+        counted = start
+        _, closed, name, attributes, closes_itself = match.groups()
+        if closed is not None:
+            if not opened or opened[-1][0] != closed:
+                raise Unreadable(*_unclosed(opened, line, f"</{closed}> closes no open element"))
+            opened.pop()
+            handler.end()
+        elif name is not None:
+            handler.start(name, _attributes(attributes), line)
+            if closes_itself:
+                handler.end()
+            else:
+                opened.append((name, line))
+    position = len(text) - len(text[position:].lstrip(" \n\r"))
+    line += text.count(newline, counted, position)
+    if position < len(text):
+        raise Unreadable(line, _reason(text, position))
+    if opened:
+        raise Unreadable(*_unclosed(opened, line, f"<{opened[-1][0]}> is never closed"))
+
+
+def _attributes(text: str) -> dict[str, str]:
+    """The first of a repeated name wins. Every word, and every doubled space, takes up a slot."""
+    if text.count(" ") <= _KEPT_ATTRIBUTES and "'" not in text:
+        return dict(reversed(_PLAIN_ATTRIBUTE.findall(text)))
+    kept = _ATTRIBUTE.findall(text)[:_KEPT_ATTRIBUTES]
+    return {name: value for name, quote, value in reversed(kept) if quote}
+
+
+def _unclosed(opened: list[tuple[str, int]], line: int, reason: str) -> tuple[int, str]:
+    """A declaration that gets past the scanner is taken for an element, and is never closed."""
+    for name, start in opened:
+        if name.startswith(("?", "!")):
+            return start, _reason(f"<{name}", 0)
+    return line, reason
+
+
+def _reason(text: str, position: int) -> str:
+    """Why no tag can be read at `position`."""
+    rest = text[position : position + 8192]
+    if rest.startswith(("\xff\xfe", "\xfe\xff", "\0")) or rest[1:2] == "\0":
+        return "text in UTF-16 or UTF-32"
+    for start, what in (
+        ("\xef\xbb\xbf", "a byte-order mark"),
+        ("\t", "a tab between tags"),
+        ("<?", "an XML declaration"),
+        ("<!--", "a comment that is not closed, or has `=` in its first word"),
+        ("<!", "a DOCTYPE or CDATA section"),
+        ("</", "a closing tag with anything but its name in it"),
+    ):
+        if rest.startswith(start):
+            return what
+    if not (tag := re.match(_START, rest)):
+        return "text between tags"
+    good, bad = rest[: tag.end()], rest[tag.end() :]
+    for found, what in (
+        ("='" in good or bad.startswith("='"), "a value in single quotes"),
+        (bad.startswith("\t") or "\t" in re.sub('"[^"]*"', "", good), "a tab inside a tag"),
+        (bad.startswith(("\n", "\r")), "a line break inside a tag"),
+        (bad.startswith('="') and '"' in bad[2:], "a value of over 255 bytes"),
+        (bad.startswith("= "), "spaces around `=`"),
+    ):
+        if found:
+            return what
+    return "a tag that is cut short or malformed"

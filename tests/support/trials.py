@@ -1,0 +1,118 @@
+"""Randomized trials of msl against the interpreter, for the tests and for tools/fuzz.py.
+
+Each takes a random generator and a folder, asserts what must hold, and returns words to tally.
+"""
+
+from msl import MslError, compile_program, repair_file, verify_file
+from tests.support.interpreter import explain
+from tests.support.mutations import MUTATIONS, damage_text
+from tests.support.programs import random_program
+
+KIND_OF_CODE = {"unmatched": "deadlock", "wrong-result": "result"}
+# After one of these, msl and the interpreter may differ in how much else they still look for.
+BLOCKING = {"load", "deadlock"}
+
+
+def verdict(path, target, **options):
+    """The kinds of fault that msl finds, in the interpreter's words."""
+    findings = verify_file(path, target=target, **options).findings[target]
+    return {KIND_OF_CODE.get(f.code, f.code) for f in findings if f.is_fault}
+
+
+def program_trial(rng, folder, max_ranks=16):
+    """A correct program compiles for each target, to a file that the interpreter finds sound."""
+    case, outcomes = random_program(rng, max_ranks), []
+    is_automatic = "sendtb" not in case.body and "recvtb" not in case.body
+    for target in case.targets:
+        try:
+            compiled = compile_program(case.program, target=target)
+        except MslError as error:
+            raise AssertionError(f"{target} refused:\n{error}\n{case.script()}") from error
+        found = explain(
+            compiled.xml,
+            target,
+            root=case.root,
+            expected=case.expected,
+            seed=rng.getrandbits(16),
+            runs=1,
+            every_size=is_automatic,
+            ll_send_rule=True,
+        )
+        assert not found, f"on {target}: {found}\n{case.script()}"
+        outcomes += [target, *(f"{target} {warning.code}" for warning in compiled.warnings)]
+    return outcomes
+
+
+def mutation_trial(rng, folder, max_ranks=6):
+    """On a changed file the verifier agrees with the interpreter, and a repair is sound."""
+    case = random_program(rng, max_ranks, shape=rng.choice(("plain", "plain", "crowded")))
+    target, path = rng.choice(case.targets), folder / "mutant.xml"
+    good, outcomes = compile_program(case.program, target=target).xml, []
+    for mutate in MUTATIONS:
+        xml = mutate(good, rng)
+        path.write_text(xml)
+        ours = verdict(path, target)
+        found = explain(xml, target, root=case.root, expected=_known(case, xml), runs=1)
+        found = [(kind, detail) for kind, detail in found if "iterations" not in detail]
+        theirs = {kind for kind, _ in found}
+        context = f"{mutate.__name__} on {target}: {ours} against {found}\n{xml}"
+        assert bool(ours) == bool(theirs), context
+        assert ours == theirs or ours & theirs & BLOCKING or _root_is_in_doubt(case, ours), context
+        outcomes.append(f"{mutate.__name__} {'faulty' if ours else 'sound'}")
+        if xml != good or mutate is MUTATIONS[0]:
+            outcomes.append(_repair(case, path, rng.choice(case.targets), is_sound=not ours))
+    return outcomes
+
+
+def text_trial(rng, folder):
+    """Damaged text gives a verdict or a one-line error, never a crash."""
+    case = random_program(rng, 3, shape="plain")
+    good, path, outcomes = compile_program(case.program).xml.encode(), folder / "text.xml", []
+    for _ in range(20):
+        data = good
+        for _ in range(rng.choice((1, 1, 2, 5))):
+            data = damage_text(data, rng)
+        path.write_bytes(data)
+        try:
+            is_sound = bool(verify_file(path).sound_on)
+        except MslError as error:
+            assert len(str(error).splitlines()) == 1, f"{error}\n{data}"
+            outcomes.append(error.code)
+            continue
+        try:
+            repair_file(path)
+        except MslError as error:
+            assert error.code != "compiler-bug", f"{error}\n{data}"
+        outcomes.append("sound" if is_sound else "faulty")
+    return outcomes
+
+
+def _known(case, xml):
+    """The XML does not say what a custom collective computes, so neither judge is told."""
+    return None if 'coll="custom"' in xml else case.expected
+
+
+def _root_is_in_doubt(case, ours):
+    """msl infers the root from the data, which in a faulty file may point elsewhere."""
+    return bool(ours) and case.collective in (
+        "Broadcast",
+        "Reduce",
+        "Gather",
+        "Scatter",
+        "SendRecv",
+    )
+
+
+def _repair(case, path, target, is_sound):
+    was_custom = 'coll="custom"' in path.read_text()
+    try:
+        xml = repair_file(path, target=target).xml
+    except MslError as error:
+        allowed = error.code == "unsupported" or (not is_sound and error.code != "compiler-bug")
+        assert allowed, f"repair for {target} failed: {error}\n{path.read_text()}"
+        return "repair refused"
+    # A changed custom file is repaired to whatever it now computes.
+    expected = None if was_custom else case.expected
+    found = explain(xml, target, root=case.root, expected=expected, runs=1, ll_send_rule=True)
+    assert not found, f"repair for {target}: {found}\n{path.read_text()}"
+    return "repaired"
