@@ -14,6 +14,8 @@ _COMMAND_LINE = _PACKAGE + "cli" + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _LONGEST_QUOTE = 160
 
+_registered_scripts: set[str] = set()
+
 
 class Site(NamedTuple):
     """A line of a script or of an XML file. Line 0 stands for the whole file."""
@@ -78,9 +80,19 @@ def warning(code: str, message: str, site: Site | None = None, *details: str) ->
     return Diagnostic(code, message, site, details, severity="warning")
 
 
+def register_script(file: str, text: str) -> None:
+    """Makes `file` a script wherever it lies, and `text` what diagnostics quote from it."""
+    lines = [line + "\n" for line in text.split("\n")]
+    linecache.cache[file] = len(text), None, lines, file  # without a time, it is never reread
+    _registered_scripts.add(file)
+    is_script.cache_clear()
+
+
 @cache
 def is_script(file: str) -> bool:
     """Whether code from `file` is an algorithm's, rather than msl's or Python's own."""
+    if file in _registered_scripts:
+        return True
     if file.startswith(_PACKAGE):
         return file.startswith(_LIBRARY)
     installed = file.startswith(_STANDARD_LIBRARY) or f"{os.sep}site-packages{os.sep}" in file
@@ -120,6 +132,7 @@ def spans(numbers: Iterable[int], most: int = 8) -> str:
 def _source_line(site: Site) -> str:
     if os.path.exists(site.file) and not os.path.isfile(site.file):
         return ""  # a pipe cannot be read twice
+    linecache.checkcache(site.file)
     text = linecache.getline(site.file, site.line).rstrip()
     text = "".join(letter if letter.isprintable() else " " for letter in text[: _LONGEST_QUOTE + 1])
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."

@@ -2,15 +2,16 @@
 
 import argparse
 import inspect
+import os
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
-from types import NoneType, UnionType
+from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal
 
 from msl.lang.algorithm import Algorithm
 
-_BY_NAME = {"int": int, "float": float, "str": str, "bool": bool}
+_SEQUENCES = {list: list, tuple: tuple, Sequence: list, Iterable: list}
 
 
 class UsageError(SystemExit):
@@ -26,7 +27,7 @@ def flags_as_arguments(
         given = vars(_parser(function, command).parse_args(flags))
     except SystemExit as stop:
         raise UsageError(stop.code) from None
-    positional = [given.pop(p.name) for p in parameters if p.kind is p.POSITIONAL_ONLY]
+    positional = [given.pop(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_ONLY]
     return positional, given
 
 
@@ -48,55 +49,83 @@ def _spellings(name: str) -> list[str]:
 
 
 def _parser(function: Algorithm, command: str) -> argparse.ArgumentParser:
+    description = inspect.getdoc(function) or ""
     parser = argparse.ArgumentParser(
-        prog=command.replace("%", "%%"),
-        description=inspect.getdoc(function),
+        prog=command,
+        # argparse expands % in a description only if that holds this.
+        description=description.replace("%", "%%") if "%(prog)" in description else description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
         conflict_handler="resolve",
     )
-    try:
-        hints = typing.get_type_hints(function)
-    except (NameError, TypeError):  # an annotation that exists only for type checkers
-        hints = {p.name: _BY_NAME.get(p.annotation) for p in _parameters(function)}
     for parameter in _parameters(function):
         required = parameter.default is parameter.empty
-        kind = hints.get(parameter.name) or (None if required else type(parameter.default))
+        kind = _annotation(function, parameter) or (None if required else type(parameter.default))
         parser.add_argument(
             *_spellings(parameter.name),
             dest=parameter.name,
             required=required,
-            default=None if required else parameter.default,
+            default=argparse.SUPPRESS,  # argparse would convert a default that is text
             help="required" if required else f"default: {parameter.default}".replace("%", "%%"),
             **_reading(kind),
         )
     return parser
 
 
+def _annotation(function: Algorithm, parameter: inspect.Parameter) -> Any:
+    """The parameter's type; None if it has none, or one that only a type checker can resolve."""
+    if parameter.annotation is parameter.empty:
+        return None
+    alone = SimpleNamespace(__annotations__={"kind": parameter.annotation})
+    try:
+        return typing.get_type_hints(alone, inspect.unwrap(function).__globals__)["kind"]
+    except Exception:  # an annotation can be any expression, or prose
+        return None
+
+
 def _reading(kind: Any) -> dict[str, Any]:
     """How argparse should read a value of type `kind`."""
-    origin, members = typing.get_origin(kind), typing.get_args(kind)
+    origin, members = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin in (typing.Union, UnionType):
         members = tuple(member for member in members if member is not NoneType)
         return _reading(members[0] if len(members) == 1 else None)
     if origin is Literal:
-        return {"type": type(members[0]), "choices": members}
+        return _one_of({str(member): member for member in members})
+    if not isinstance(origin, type):
+        return {"type": _literal_or_text}
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    if kind in (int, float, str):
+    if issubclass(origin, Enum):
+        return _one_of(dict(origin.__members__))
+    if kind in (int, float, str) or (issubclass(origin, os.PathLike) and kind is not os.PathLike):
         return {"type": kind}
-    if isinstance(kind, type) and issubclass(kind, Enum):
-        return {"type": _member_of(kind), "metavar": "{" + ",".join(kind.__members__) + "}"}
+    if origin in _SEQUENCES:
+        kinds = [member for member in members if member is not ...]
+        alike = kinds and all(member is kinds[0] for member in kinds)
+        return {"type": _sequence_of(_SEQUENCES[origin], kinds[0] if alike else None)}
     return {"type": _literal_or_text}
 
 
-def _member_of(kind: type[Enum]) -> Callable[[str], Enum]:
-    def member(text: str) -> Enum:
-        if text not in kind.__members__:
-            raise argparse.ArgumentTypeError(f"choose from {', '.join(kind.__members__)}")
-        return kind[text]
+def _one_of(choices: dict[str, Any]) -> dict[str, Any]:
+    def choice(text: str) -> Any:
+        if text not in choices:
+            raise argparse.ArgumentTypeError(f"choose from {', '.join(choices)}")
+        return choices[text]
 
-    return member
+    return {"type": choice, "metavar": "{" + ",".join(choices) + "}"}
+
+
+def _sequence_of(container: type, kind: Any) -> Callable[[str], Any]:
+    """Reads `0,2,1` or `[0, 2, 1]`; a single value is a sequence of one."""
+    read = _reading(kind).get("type", _literal_or_text)
+
+    def sequence(text: str) -> Any:
+        literal = _literal_or_text(text)
+        if not isinstance(literal, list | tuple):
+            return container(map(read, text.split(",") if text else ()))
+        return container(literal if read is _literal_or_text else map(read, map(str, literal)))
+
+    return sequence
 
 
 def _literal_or_text(text: str) -> object:
@@ -105,5 +134,5 @@ def _literal_or_text(text: str) -> object:
 
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text

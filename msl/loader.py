@@ -5,18 +5,46 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.util import decode_source, find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from msl import compat
-from msl.diagnostics import Diagnostic, MslError, Site, is_script, plural
+from msl.diagnostics import Diagnostic, MslError, Site, is_script, plural, register_script, warning
 from msl.flags import UsageError, flags_as_arguments, takes_flags
 from msl.lang import Program
 from msl.lang.algorithm import Algorithm, is_algorithm
 from msl.lang.program import collecting_programs, current_program
 
 _LIBRARY = "msl.algorithms"
+_Item = TypeVar("_Item", bound=Program | Algorithm)
+
+
+class _Arguments(list[str]):
+    """A script's `sys.argv`, which notes whether anything looked at it."""
+
+    was_read = False
+
+    def __getitem__(self, index: Any) -> Any:
+        self.was_read = True
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[str]:
+        self.was_read = True
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        self.was_read = True
+        return super().__len__()
+
+    def __contains__(self, word: object) -> bool:
+        self.was_read = True
+        return super().__contains__(word)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name != "was_read":  # a method, such as pop or index
+            self.was_read = True
+        return super().__getattribute__(name)
 
 
 def load_program(
@@ -28,19 +56,25 @@ def load_program(
     exception from it, is raised as an MslError.
     """
     source, arguments = os.fspath(source), list(arguments)
-    if not os.path.exists(source) and source in library_names():
+    if source in library_names() and not os.path.isfile(source):
         return _call(library_algorithm(source), source, arguments, program)
-    code = _read(source)
-    with _as_main(source, arguments) as module:
+    code, argv = _read(source), _Arguments([source, *arguments])
+    with _as_main(source, argv) as module:
         with _located(source), collecting_programs() as built:
             exec(compile(code, source, "exec", dont_inherit=True), vars(module))
         algorithms = [f for f in vars(module).values() if is_algorithm(f)]
         own = [function for function in algorithms if function.__module__ == module.__name__]
         algorithms = list(dict.fromkeys(own or ([] if built else algorithms)))
+        names_algorithm = any(program == function.__name__ for function in algorithms)
         # A script that calls its own @algorithm still gives way to flags for it.
-        if built and not (arguments and any(takes_flags(f, arguments) for f in algorithms)):
-            if not any(program in (function.__name__,) for function in algorithms):
-                return _pick([(p.name, p) for p in built], program, source)
+        has_flags = bool(arguments) and any(takes_flags(f, arguments) for f in algorithms)
+        if built and not (names_algorithm or has_flags):
+            chosen = _pick([(p.name, p) for p in built], program, source)
+            if arguments and not argv.was_read:
+                chosen._warnings.append(_unused(arguments, source))
+            return chosen
+        if len(algorithms) == 1 and not names_algorithm:
+            return _call(algorithms[0], source, arguments, program)
         function = _pick([(f.__name__, f) for f in algorithms], program, source)
         return _call(function, source, arguments, None)
 
@@ -57,7 +91,13 @@ def library_algorithm(name: str) -> Algorithm:
     return function
 
 
-def _read(path: str) -> bytes:
+def _unused(arguments: list[str], source: str) -> Diagnostic:
+    message = f"these arguments are not mslc's, and the script ignores them: {' '.join(arguments)}"
+    hint = "`mslc compile --help` lists mslc's flags, which must be spelled in full"
+    return warning("unused-arguments", message, Site(source), hint)
+
+
+def _read(path: str) -> bytes | str:
     try:
         with open(path, "rb") as file:
             code = file.read()
@@ -71,7 +111,13 @@ def _read(path: str) -> bytes:
             message = f"{path} is neither a file nor a library algorithm (see `mslc list`)"
         raise MslError(Diagnostic("no-input", message, None, tuple(hints))) from None
     if code.startswith((b"\xff\xfe", b"\xfe\xff")):  # as Windows shells write redirected text
-        return code.decode("utf-16", errors="replace").encode()
+        text = code.decode("utf-16", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+        register_script(path, text)
+        return text
+    try:
+        register_script(path, decode_source(code))
+    except (SyntaxError, UnicodeError, LookupError):  # compile() will say what is wrong, and where
+        register_script(path, code.decode(errors="replace"))
     return code
 
 
@@ -85,7 +131,7 @@ def _call(
     return _pick([(program.name, program) for program in built], choice, source)
 
 
-def _pick(named: list[tuple[str, Any]], choice: str | int | None, source: str) -> Any:
+def _pick(named: list[tuple[str, _Item]], choice: str | int | None, source: str) -> _Item:
     if not named:
         hint = "it needs a `with Program(...)` block that runs, or an @algorithm function"
         raise MslError(
@@ -115,13 +161,13 @@ def _site_of(item: Program | Algorithm) -> Site | None:
 
 
 @contextmanager
-def _as_main(path: str, arguments: list[str]) -> Iterator[ModuleType]:
-    """The state that `python path arguments` would start in, with `msccl` importable."""
+def _as_main(path: str, argv: list[str]) -> Iterator[ModuleType]:
+    """The state that `python path ...` would start in, with `msccl` importable."""
     compat.install()
     module = ModuleType("__main__")
     module.__file__ = path
     saved = sys.argv, sys.path[:], sys.modules["__main__"]
-    sys.argv, sys.modules["__main__"] = [path, *arguments], module
+    sys.argv, sys.modules["__main__"] = argv, module
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     try:
         yield module
@@ -135,7 +181,7 @@ def _located(source: str) -> Iterator[None]:
     token = current_program.set(None)
     try:
         yield
-    except MslError:
+    except (MslError, KeyboardInterrupt):
         raise
     except SystemExit as stop:
         if _is_argparse(stop):
@@ -145,14 +191,26 @@ def _located(source: str) -> Iterator[None]:
             raise _script_error(
                 stop, "script-exit", f"the script exited with {how}", source
             ) from stop
-    except SyntaxError as error:
-        site = Site(error.filename or source, error.lineno or 0)
-        raise MslError(Diagnostic("syntax", error.msg, site)) from error
-    except Exception as error:
-        message = f"{type(error).__name__}: {error}".removesuffix(": ")
-        raise _script_error(error, "script-exception", message, source) from error
+    except BaseException as error:
+        # A syntax error in text given to eval() has no line of its own to show.
+        if isinstance(error, SyntaxError) and (site := _syntax_site(error, source)):
+            raise MslError(Diagnostic("syntax", error.msg, site)) from error
+        raise _script_error(error, "script-exception", _described(error), source) from error
     finally:
         current_program.reset(token)
+
+
+def _syntax_site(error: SyntaxError, source: str) -> Site | None:
+    if error.filename and not error.filename.startswith("<"):
+        return Site(error.filename, error.lineno or 0)
+    return None if any(is_script(site.file) for site in _frames(error)) else Site(source)
+
+
+def _described(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:  # the script's own __str__ is broken
+        return type(error).__name__
 
 
 def _frames(error: BaseException) -> list[Site]:
