@@ -21,7 +21,7 @@ def allreduce_halving_doubling(
     starting with another dimension, so that up to k links of a rank are busy at once.
     """
     topology = fully_connected(ranks)
-    dimensions = ranks.bit_length() - 1
+    dimensions = topology.ranks.bit_length() - 1
     cube = 1 << dimensions
     collective = AllReduce(ranks, cube * whole_number(ways, "ways", least=1), inplace)
     with Program(

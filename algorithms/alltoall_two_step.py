@@ -1,6 +1,7 @@
 from itertools import product
 
 from msl import AllToAll, Buffer, Program, algorithm, chunk, fully_connected
+from msl.quantities import whole_number
 
 
 @algorithm
@@ -14,7 +15,7 @@ def alltoall_two_step(
     Cost for M nodes of G GPUs: 2 hops; each rank sends M-1 network messages of G chunks, where a
     direct alltoall sends (M-1)G of one chunk.
     """
-    ranks = nodes * gpus_per_node
+    ranks = whole_number(nodes, "nodes", 1) * whole_number(gpus_per_node, "gpus_per_node", 1)
     gpus, topology = range(gpus_per_node), fully_connected(ranks)
     with Program("alltoall_two_step", topology, AllToAll(ranks), instances, protocol) as program:
         for home, away in product(range(0, ranks, gpus_per_node), repeat=2):

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from typing import SupportsIndex
+from typing import Any
 
 from msl.diagnostics import bad_call
 
@@ -21,11 +21,12 @@ MAX_MOVED_CHUNKS = 1 << 25
 _SIZE = r"\s*(\d{1,30})(?:\.(\d{1,30}))?\s*(?:([kmgt])(i?)|)(b?)\s*"
 
 
-def whole_number(value: object, what: str, least: int | None = None) -> int:
+def whole_number(value: Any, what: str, least: int | None = None) -> int:
     """`value` as an int, or an error at the script's line that calls it `what`."""
-    if not isinstance(value, SupportsIndex):
-        raise bad_call("bad-argument", f"{what} must be a whole number, not {value!r}")
-    number = operator.index(value)
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise bad_call("bad-argument", f"{what} must be a whole number, not {value!r}") from None
     if least is not None and number < least:
         raise bad_call("bad-argument", f"{what} must be at least {least}, not {number}")
     return number
@@ -41,7 +42,7 @@ def rank_count(value: object) -> int:
 def parse_size(text: str) -> int:
     """Bytes in `4096`, `64KiB`, `1M` or `2 GB`. Every unit is a power of 1024, as in nccl-tests."""
     match = re.fullmatch(_SIZE, text.lower())
-    if not match:
+    if not match or (match[2] and not match[3]):  # a fraction needs a unit larger than a byte
         raise ValueError(f"{text!r} is not a size; write bytes, or such as 64KiB, 1M or 2 GB")
     whole, fraction, prefix = match[1], match[2] or "", match[3]
     unit = 1 << 10 * ("kmgt".index(prefix) + 1) if prefix else 1

@@ -264,7 +264,12 @@ class SendRecv(Collective):
         super().__init__(ranks, chunk_factor, inplace)
         if pairs is None:
             pairs = [(rank, (rank + 1) % self.ranks) for rank in range(self.ranks)]
-        self.pairs = [(self._rank(s, "a source"), self._rank(d, "a destination")) for s, d in pairs]
+        try:
+            given = [(source, destination) for source, destination in pairs]
+        except (TypeError, ValueError):
+            problem = f"`pairs` must be a list of (source, destination), not {pairs!r}"
+            raise bad_call("bad-argument", problem) from None
+        self.pairs = [(self._rank(s, "a source"), self._rank(d, "a destination")) for s, d in given]
         self._destination_of = dict(self.pairs)
         self._source_of = {destination: source for source, destination in self.pairs}
         if not len(self.pairs) == len(self._destination_of) == len(self._source_of):

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from functools import cached_property
 from typing import Self
 
@@ -119,6 +119,10 @@ class Custom(Tabulated):
         outputs: Sequence[Sequence[Term | Iterable[Term] | None]],
         inplace: bool = False,
     ) -> None:
+        _require_list(inputs, "inputs")
+        _require_list(outputs, "outputs")
+        for rank, output in enumerate(outputs):
+            _require_list(output, f"outputs[{rank}]")
         self.ranks = rank_count(len(inputs))
         if len(outputs) != self.ranks:
             problem = f"`inputs` lists {plural(self.ranks, 'rank')} and `outputs` {len(outputs)}"
@@ -136,10 +140,10 @@ class Custom(Tabulated):
         if entry is None:
             return None
         items = list(entry) if isinstance(entry, Iterable) else []
-        pairs = items if items and isinstance(items[0], Sequence) else [items]
+        pairs = items if items and isinstance(items[0], Iterable) else [items]
         chunks = []
         for pair in pairs:
-            if not isinstance(pair, Sequence) or len(pair) != 2:
+            if not _is_list(pair) or len(pair) != 2:
                 form = "(rank, index), a list of such pairs, or None"
                 raise bad_call("bad-argument", f"{place} must be {form}, not {entry!r}")
             rank = self._rank(pair[0], f"a source of {place}")
@@ -149,6 +153,17 @@ class Custom(Tabulated):
                 raise bad_call("bad-index", f"{problem}, which has {plural(sizes[rank], 'chunk')}")
             chunks.append((rank, index))
         return values.sum_of(chunks)
+
+
+def _is_list(value: object) -> bool:
+    """Whether `value` is indexed by position, as a list, a tuple or an array is."""
+    indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")
+    return indexed and not isinstance(value, Mapping | str)
+
+
+def _require_list(value: object, name: str) -> None:
+    if not _is_list(value):
+        raise bad_call("bad-argument", f"`{name}` must be a list, not {value!r}")
 
 
 def as_custom(collective: Collective) -> Collective:

@@ -118,7 +118,7 @@ def _pack(counts: Mapping[Term, int]) -> Value | None:
 
 
 def _name_inputs(counts: Iterable[Term]) -> str:
-    return _describe(dict.fromkeys(counts, 1)).removeprefix("sum of ").replace(" over ", " of ")
+    return _describe(dict.fromkeys(counts, 1)).replace("sum of ", "").replace(" over ", " of ")
 
 
 def _describe(counts: Mapping[Term, int], most: int = 4) -> str:

@@ -110,6 +110,8 @@ class Memory:
             return bad_call("limit", f"{place} is past the limit of {MAX_BUFFER_CHUNKS:,} chunks")
         names = [repr(other) for other in self.windows[rank] if other not in CALLER_BUFFERS]
         known = f"its scratch buffers are {', '.join(names[:8])}" if names else "it has no scratch"
+        if name in ("input", "output"):
+            known = f"a string names scratch; for the {name} buffer, write Buffer.{name}"
         return bad_call("unwritten", f"{place} is used before anything is copied there", known)
 
 

@@ -24,7 +24,7 @@ from msl.ir.trace import UNSET, Moves, Sites, Trace
 from msl.lang import checker
 from msl.lang.memory import CALLER_BUFFERS, Buffer, Memory, Store, unwritten
 from msl.lang.recording import Recording, pack_row
-from msl.lang.ref import Ref
+from msl.lang.ref import Ref, Statements
 from msl.lang.staging import stage_borrowed_chunks
 from msl.quantities import MAX_MOVED_CHUNKS, MAX_RANKS, whole_number
 from msl.topology import Topology
@@ -87,6 +87,7 @@ class Program:
         self._statement_ranks: list[int] = []
         self._checked_links: set[int] = set()
         self._after: list[tuple[int, int]] = []
+        self._warnings: list[Diagnostic] = []
         self._gathers_in_place = collective.inplace and collective.storage == OUTPUT
         self._statement_limit = 0  # 0 while the block is not open
 
@@ -135,7 +136,7 @@ class Program:
             chain_reduces=self._chain_reduces,
             node_count=self.topology.node_count,
             site=self._site,
-            warnings=(*doubts, *warnings),
+            warnings=(*self._warnings, *doubts, *warnings),
         )
 
     def _promise(
@@ -218,7 +219,7 @@ class Program:
                 raise unwritten(store, start, size)
             moved = values.add_ranges(addends, moved)
         elif origin is store and first == start:
-            return source
+            return self._unmoved(source, after)
         recording, frame = self._recording, _getframe(2)
         if frame.f_code is recording.code:
             call = recording.code_key + frame.f_lasti
@@ -240,7 +241,8 @@ class Program:
         if ch < UNSET:
             self._refuse_hints(sendtb, recvtb, ch)
         if after is not None:
-            self._order(after, statement, {origin.rank, store.rank})
+            earlier = self._awaited(after, {origin.rank, store.rank})
+            self._after += [(other, statement) for other in earlier]
         if origin is store and 0 < abs(first - start) < size:
             # Threads of one step would race on a shifted overlap, so it goes through scratch.
             spare = self._memory.new_store(store.rank, None, SCRATCH)
@@ -265,8 +267,18 @@ class Program:
             )
         self._checked_links.add(src * MAX_RANKS + dst)
 
-    def _order(self, after: Ref | Iterable[Ref], statement: int, ranks: set[int]) -> None:
-        for earlier in after if isinstance(after, Iterable) else [after]:
+    def _unmoved(self, source: Ref, after: Ref | Iterable[Ref] | None) -> Ref:
+        """The result of a copy onto itself, as in-place programs make: `after=` sees through it."""
+        earlier = _as_tuple(source._statement)
+        if after is not None:
+            earlier += tuple(self._awaited(after, {source.rank}))
+        return Ref(self, source._store, source.index, source.size, earlier)
+
+    def _awaited(self, after: Ref | Iterable[Ref], ranks: set[int]) -> list[int]:
+        """The statements that `after=` names, for a transfer between `ranks`."""
+        statements: list[int] = []
+        given = after if isinstance(after, Iterable) else [after]
+        for earlier in [after] if isinstance(after, str) else given:
             if type(earlier) is not Ref or earlier._program is not self:
                 raise self._not_a_ref(earlier, "after=")
             if earlier._statement is None:
@@ -274,14 +286,16 @@ class Program:
                     f"after= needs what a copy or reduce returned; {earlier} is only an address"
                 )
                 raise bad_call("bad-argument", problem)
-            theirs = set(divmod(self._statement_ranks[earlier._statement], MAX_RANKS))
+            statements += _as_tuple(earlier._statement)
+        for statement in statements:
+            theirs = set(divmod(self._statement_ranks[statement], MAX_RANKS))
             if not theirs & ranks:
                 raise bad_call(
                     "bad-argument",
                     "after= orders two transfers on a rank that they share, but these share none",
                     f"the earlier one involves rank {spans(theirs)}, and this one {spans(ranks)}",
                 )
-            self._after.append((earlier._statement, statement))
+        return statements
 
     def _not_a_ref(self, value: Any, use: str) -> MslError:
         if isinstance(value, Ref):
@@ -303,6 +317,10 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program {self.name!r}: {self._collective!r}>"
+
+
+def _as_tuple(statements: Statements) -> tuple[int, ...]:
+    return (statements,) if isinstance(statements, int) else statements or ()
 
 
 def chunk(rank: int, buffer: Hashable, index: int, size: int = 1) -> Ref:

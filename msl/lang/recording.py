@@ -32,7 +32,7 @@ class Recording:
         self._keys: dict[int, int] = {}
 
     def call_place(self, frame: FrameType | None) -> int:
-        """The place of the innermost script frame. Calls from `code` are at `code_key + f_lasti`."""
+        """The innermost script frame's place. Calls from `code` are at `code_key + f_lasti`."""
         if frame is not None and not is_script(frame.f_code.co_filename):
             frame = script_frame(frame)
         if frame is None:
@@ -65,7 +65,7 @@ class Recording:
     def freeze(
         self, stores: list[Store], unset_is_label: bool
     ) -> tuple[Moves, Sites, tuple[int, ...]]:
-        """The moves, with each rank's scratch buffers end to end; their lines; the labels' names."""
+        """The moves, each rank's scratch buffers end to end; their lines; the labels' names."""
         reduces, src, src_index, dst, dst_index, count, sendtb, recvtb, channel, statement, call = (
             self.columns()
         )

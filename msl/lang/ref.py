@@ -11,6 +11,10 @@ from msl.quantities import whole_number
 if TYPE_CHECKING:
     from msl.lang.program import Program
 
+Statements = int | tuple[int, ...] | None
+"""What `after=` waits for: the call that gave a reference, or, if that moved nothing, the calls
+that it came after. None for a bare address."""
+
 
 class Ref:
     """The address of `size` consecutive chunks. It reads what they hold when it is used."""
@@ -18,7 +22,7 @@ class Ref:
     __slots__ = "_program", "_statement", "_store", "index", "size"
 
     def __init__(
-        self, program: "Program", store: Store, index: int, size: int, statement: int | None = None
+        self, program: "Program", store: Store, index: int, size: int, statement: Statements = None
     ) -> None:
         self._program = program
         self._store = store
@@ -124,7 +128,7 @@ class Ref:
         print(values.describe(self._value(index)))
 
     def _value(self, index: int) -> values.Value | None:
-        held, position = self._store.values, self.index + index
+        held, position = self._store.values, self.index + whole_number(index, "a position")
         if position < 0:
             raise bad_call("bad-index", f"position {index} of {self} is before the buffer's start")
         return held[position] if position < len(held) else None

@@ -33,7 +33,8 @@ class Topology:
         *,
         node_count: int | None = None,
     ) -> None:
-        rank_count(len(links))
+        for dst in range(rank_count(len(links))):
+            _check_row(links, dst)
         self.name = name
         self.links = links
         self.switches = [Switch(*switch) for switch in switches]
@@ -64,3 +65,15 @@ class Topology:
 
     def __repr__(self) -> str:
         return f"<Topology {self.name}: {self.ranks} ranks>"
+
+
+def _check_row(links: Sequence[Row], dst: int) -> None:
+    try:
+        row = links[dst]
+        if min(row.values() if isinstance(row, Mapping) else row, default=0) >= 0:
+            return
+    except KeyError:  # a dict of rows may leave some out
+        return
+    except (TypeError, ValueError):
+        pass
+    raise bad_call("bad-argument", f"links[{dst}] must be a list or dict of bandwidths from 0 up")
