@@ -19,8 +19,8 @@ from msl.quantities import whole_number
 from msl.verifier import Finding, Verifier
 from msl.xml import to_xml
 
-_NOTES_IN_OTHERS_FILES = "iterations", "unfenced-send"
-"""msl's own files avoid these hazards, but vendors' working files have them."""
+_NOTES_IN_OTHERS_FILES = "iterations", "unfenced-send", "fused-count"
+"""msl's own files avoid these hazards, but a file that has them can still work."""
 
 
 class Compiled:
@@ -125,7 +125,7 @@ def verify_file(
     def findings(runtime: Target) -> tuple[Finding, ...]:
         found = [*map(Finding, text_faults(document, runtime)), *verifier.faults(runtime, bound)]
         found = [f.as_note() if f.code in _NOTES_IN_OTHERS_FILES else f for f in found]
-        return *found, *verifier.caveats(runtime)
+        return (*found, *(() if any(f.is_fault for f in found) else verifier.caveats(runtime)))
 
     return Report(file, {runtime.name: findings(runtime) for runtime in targets})
 
@@ -141,13 +141,10 @@ def make_request(
 def lift_file(
     path: str, request: Request, min_bytes: int | None, check_result: bool
 ) -> tuple[Trace, Request]:
-    from msl import repair
+    from msl.repair import lift_document
     from msl.xml.reader import read_file
 
-    document = read_file(path)
-    trace = repair.lifted_trace(document, request.target, check_result)
-    request, warnings = repair.keep_size_range(document, trace, request, min_bytes)
-    return replace(trace, warnings=(*trace.warnings, *warnings)), request
+    return lift_document(read_file(path), request, min_bytes, check_result)
 
 
 def compile_trace(trace: Trace, request: Request) -> Compiled:

@@ -16,17 +16,29 @@ from msl.lang.staging import stage_borrowed_chunks
 from msl.quantities import format_size
 from msl.verifier import Finding, Verifier
 from msl.verifier.data import DataChecks
-from msl.verifier.specification import placements
+from msl.verifier.specification import collective_name, placements
 from msl.xml.builder import Document
 
 
-def lifted_trace(document: Document, target: Target, check_result: bool) -> Trace:
-    """The file's meaning. Faults that compiling cures are let through; the others are refused."""
-    schedule, origin = document.schedule, _written_for(document)
-    verifier = Verifier(schedule)
+def lift_document(
+    document: Document, request: Request, min_bytes: int | None, check_result: bool
+) -> tuple[Trace, Request]:
+    """The file's meaning, and the request with the file's own bounds where the user gave none."""
+    verifier = Verifier(document.schedule)
+    origin = _written_for(document, verifier)
+    trace = _lifted(verifier, origin, request.target, check_result)
+    request, warnings = _with_size_range(document.schedule, origin, trace, request, min_bytes)
+    warnings += [r._replace(severity="warning") for r in document.remarks if r.severity == "note"]
+    return replace(trace, warnings=(*trace.warnings, *warnings)), request
+
+
+def _lifted(verifier: Verifier, origin: Target, target: Target, check_result: bool) -> Trace:
+    """Faults that compiling cures are let through; the others are refused."""
+    schedule = verifier.schedule
     admitted = placements(schedule, origin)
     if not target.both_placements and len(admitted) > 1:
-        admitted = placements(schedule, target)
+        has_call = collective_name(schedule.coll) in target.spellings
+        admitted = placements(schedule, target) if has_call else [False]
     checks = [data for inplace in admitted if (data := verifier.data(inplace))]
     if not (verifier.execution and checks):
         faults = verifier.fatal or list(verifier.faults(origin))
@@ -42,17 +54,19 @@ def lifted_trace(document: Document, target: Target, check_result: bool) -> Trac
     trace = lift(schedule, operations, order, sender, collective, len(admitted) > 1)
     moves, warnings = stage_borrowed_chunks(trace.moves, trace.sites, collective)
     warnings += [checker.partial_warning(wrong)] if wrong else []
-    warnings += [r._replace(severity="warning") for r in document.remarks if r.severity == "note"]
+    if schedule.inplace and schedule.outofplace and len(admitted) == 1:
+        call = "in-place" if collective.inplace else "out-of-place"
+        message = f"the file claims both placements, but only its {call} calls are carried over"
+        warnings.append(warning("one-placement", message, schedule.site))
     return replace(trace, moves=moves, either_placement=False, warnings=tuple(warnings))
 
 
-def keep_size_range(
-    document: Document, trace: Trace, request: Request, min_bytes: int | None
+def _with_size_range(
+    schedule: Schedule, origin: Target, trace: Trace, request: Request, min_bytes: int | None
 ) -> tuple[Request, list[Diagnostic]]:
-    """The request, with the file's own bounds where the user gave none."""
-    schedule, target, warnings = document.schedule, request.target, []
+    target, warnings = request.target, []
     low = max(schedule.min_bytes, 0) if min_bytes is None else min_bytes
-    high = request.max_bytes or _written_for(document).largest_size(schedule.max_bytes)
+    high = request.max_bytes or origin.largest_size(schedule.max_bytes)
     if high is not None and high < 1:  # a bound of 0 was meant as "none"
         high = None
     if high is None and target.scratch_follows_max_bytes and _may_need_scratch(schedule, trace):
@@ -73,13 +87,15 @@ def _may_need_scratch(schedule: Schedule, trace: Trace) -> bool:
     return bool(trace.moves.scratch_sizes(schedule.ranks).any())
 
 
-def _written_for(document: Document) -> Target:
+def _written_for(document: Document, verifier: Verifier) -> Target:
     """The runtime whose reading of the header is most likely the author's."""
 
-    def fit(target: Target) -> tuple[bool, bool, bool]:
+    def fit(target: Target) -> tuple[bool, ...]:
         known = document.schedule.coll in (*target.spellings.values(), *target.other_spellings)
         complete = document.algo_attributes.issuperset(target.required_attributes)
-        return known, complete, target.both_placements
+        checks = map(verifier.data, placements(document.schedule, target))
+        is_right = all(data and not data.undefined + data.wrong for data in checks)
+        return known, complete, is_right, target.both_placements
 
     return max(TARGETS.values(), key=fit)
 

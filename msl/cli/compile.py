@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from itertools import takewhile
 
 from msl.cli.options import command_parser, positive_size, size
 from msl.cli.output import prints_to_stderr, write_result
@@ -31,7 +32,7 @@ def main(arguments: list[str]) -> int:
         if theirs or options.program:
             _parser().error(f"XML takes no arguments, but got {' '.join(theirs) or '--program'}")
         trace, request = lift_file(source, request, options.min_bytes, check_result)
-    elif any(word in _HELP for word in theirs):
+    elif any(word in _HELP for word in takewhile(lambda word: word != "--", arguments)):
         load_program(source, theirs, options.program)  # exits, if the script has any help to give
         _parser().print_help()
         return 0

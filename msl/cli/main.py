@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
@@ -28,7 +29,14 @@ def run() -> NoReturn:
     if sys.argv[1:2] == ["compile"]:
         import_module("msl.cli.compile")
         gc.freeze()  # spares the scan of every module at exit
-    sys.exit(main(sys.argv[1:]))
+    if sys.stderr is None:  # closed by the shell; print() would fall back to standard output
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        sys.stderr = os.fdopen(2, "w")
+    status = main(sys.argv[1:])
+    with suppress(OSError):
+        sys.stdout.flush()
+    os.dup2(2, 1)  # for what a script prints at exit
+    sys.exit(status)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -15,12 +15,15 @@ def prints_to_stderr() -> Iterator[None]:
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)
+    # The script may close this stream, or keep it for logging.
+    stream = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(stream):
             yield
     finally:
-        if sys.__stdout__:
-            sys.__stdout__.flush()
+        for used in stream, sys.__stdout__:
+            if used and not used.closed:
+                used.flush()
         os.dup2(kept, 1)
         os.close(kept)
 

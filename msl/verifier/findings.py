@@ -58,9 +58,10 @@ def step_fault(schedule: Schedule, code: str, step: int, words: str, *details: s
     return Finding(Diagnostic(code, message, schedule.site_of(step), details), (step,))
 
 
-def faulty_steps(schedule: Schedule, broken: Flags, says: Callable[[int], str]) -> list[Finding]:
-    """A loading fault of the marked steps."""
-    return first_of(broken, "step", lambda step: step_fault(schedule, "load", step, says(step)))
+def faulty_steps(
+    schedule: Schedule, broken: Flags, says: Callable[[int], str], code: str = "load"
+) -> list[Finding]:
+    return first_of(broken, "step", lambda step: step_fault(schedule, code, step, says(step)))
 
 
 def faulty_blocks(schedule: Schedule, broken: Flags, says: Callable[[int], str]) -> list[Finding]:

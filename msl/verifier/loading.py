@@ -177,12 +177,14 @@ class LoadingRules:
             ),
         )
         fused_count = operations.count[operations.of_step]
-        yield from self._steps(
+        yield from faulty_steps(
+            schedule,
             (steps.type == ADD) & (steps.count != fused_count),
             lambda s: (
                 f"has cnt={steps.count[s]}, but the loader fuses it with later `re` steps "
                 f"and uses their cnt={fused_count[s]}"
             ),
+            "fused-count",
         )
 
     def _algo(self, message: str) -> Finding:

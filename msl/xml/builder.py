@@ -112,10 +112,11 @@ class Builder:
                 message = f"the runtimes read the number {text[:40]!r} as {self._numbers[text]}"
                 self._remark("number", "note", message, line)
 
-    def end(self) -> None:
+    def end(self) -> bool:
         self._depth -= 1
-        if self._known_depth > self._depth:
-            self._known_depth = self._depth
+        was_known = self._known_depth > self._depth
+        self._known_depth -= was_known
+        return was_known
 
     def _read_algo(self, attributes: dict[str, str], line: int) -> bool:
         if self._algo:

@@ -26,7 +26,8 @@ class Unreadable(Exception):
 class Handler(Protocol):
     def start(self, name: str, attributes: dict[str, str], line: int) -> None: ...
 
-    def end(self) -> None: ...
+    def end(self) -> bool:
+        """Closes the innermost element, and says whether the loader reads that element."""
 
 
 def scan(data: bytes, handler: Handler) -> None:
@@ -40,10 +41,10 @@ def scan(data: bytes, handler: Handler) -> None:
         counted = start
         _, closed, name, attributes, closes_itself = match.groups()
         if closed is not None:
-            if not opened or opened[-1][0] != closed:
-                raise Unreadable(*_unclosed(opened, line, f"</{closed}> closes no open element"))
+            # Inside an element that the loader skips, any name closes any element.
+            if not opened or (handler.end() and opened[-1][0] != closed):
+                raise Unreadable(*_unclosed(opened, line, "a closing tag that does not match"))
             opened.pop()
-            handler.end()
         elif name is not None:
             handler.start(name, _attributes(attributes), line)
             if closes_itself:
@@ -55,7 +56,7 @@ def scan(data: bytes, handler: Handler) -> None:
     if position < len(text):
         raise Unreadable(line, _reason(text, position))
     if opened:
-        raise Unreadable(*_unclosed(opened, line, f"<{opened[-1][0]}> is never closed"))
+        raise Unreadable(*_unclosed(opened, line, "an element that is never closed"))
 
 
 def _attributes(text: str) -> dict[str, str]:

@@ -81,6 +81,16 @@ def test_what_a_script_prints_at_exit_stays_out_of_the_xml(script):
     assert in_new_process("compile", script(text)).stdout.endswith(b"</algo>\n")
 
 
+def test_a_script_may_close_its_standard_output(script):
+    done = in_new_process("compile", script("import sys; sys.stdout.close()\n" + program_text()))
+    assert (done.returncode, done.stdout[-8:]) == (0, b"</algo>\n")
+
+
+def test_with_standard_error_closed_the_note_stays_out_of_the_xml():
+    command = ["sh", "-c", '"$0" -m msl compile allreduce_ring 2>&-', sys.executable]
+    assert subprocess.run(command, capture_output=True, check=True).stdout.endswith(b"</algo>\n")
+
+
 def test_equal_input_gives_equal_bytes_whatever_the_hash_seed(script):
     body = """
         for r in range(4):

@@ -57,7 +57,8 @@ def mutation_trial(rng, folder, max_ranks=6):
         theirs = {kind for kind, _ in found}
         context = f"{mutate.__name__} on {target}: {ours} against {found}\n{xml}"
         assert bool(ours) == bool(theirs), context
-        assert ours == theirs or ours & theirs & BLOCKING or _root_is_in_doubt(case, ours), context
+        is_blocked = ours & BLOCKING and theirs & BLOCKING
+        assert ours == theirs or is_blocked or _root_is_in_doubt(case, ours), context
         outcomes.append(f"{mutate.__name__} {'faulty' if ours else 'sound'}")
         if xml != good or mutate is MUTATIONS[0]:
             outcomes.append(_repair(case, path, rng.choice(case.targets), is_sound=not ours))

@@ -1,0 +1,32 @@
+"""A sample of the trials that tools/fuzz.py runs at length."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import trials
+
+RANDOMS = st.randoms(use_true_random=True)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("trials")
+
+
+@settings(max_examples=150)
+@given(RANDOMS)
+def test_irregular_programs_compile_to_sound_files_on_every_target(folder, rng):
+    assert trials.program_trial(rng, folder)
+
+
+@settings(max_examples=60)
+@given(RANDOMS)
+def test_the_verifier_agrees_with_the_interpreter_on_changed_files(folder, rng):
+    assert trials.mutation_trial(rng, folder)
+
+
+@settings(max_examples=30)
+@given(RANDOMS)
+def test_damaged_text_never_crashes_the_reader(folder, rng):
+    assert trials.text_trial(rng, folder)
