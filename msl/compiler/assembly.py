@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from msl.compiler.ordering import Ordered
+from msl.compiler.shares import Shares
 from msl.compiler.sync import Waits
 from msl.ir.collectives import OUTPUT, SCRATCH
 from msl.ir.columns import Flags, Ints, expand, filled, offsets, sort_order, totals
@@ -68,12 +69,12 @@ def assemble(
     )
 
 
-def replicate(one: Schedule, instances: int, block_chunks: int, target: Target) -> Schedule:
+def replicate(one: Schedule, shares: Shares, target: Target) -> Schedule:
     """Copies the threadblocks for each instance, on channels and chunks of its own."""
-    blocks = one.blocks
+    blocks, instances = one.blocks, shares.instances
     crowded = totals(blocks.rank, one.ranks) * instances > target.awaitable_threadblocks
     if instances > 1 or crowded.any():
-        one = _copied(one, instances, block_chunks, ~awaited_blocks(one) & crowded[blocks.rank])
+        one = _copied(one, shares, ~awaited_blocks(one) & crowded[blocks.rank])
     if target.fences_follow_operands:
         one = replace(one, steps=_with_strong_fences(one.steps))
     return _with_idle_ranks(one)
@@ -87,9 +88,9 @@ def awaited_blocks(schedule: Schedule) -> Flags:
     return totals(awaited, len(schedule.blocks)) > 0
 
 
-def _copied(one: Schedule, instances: int, block_chunks: int, goes_last: Flags) -> Schedule:
+def _copied(one: Schedule, shares: Shares, goes_last: Flags) -> Schedule:
     """`depid` is narrow, so blocks that nobody awaits may have to take the high ids."""
-    size = len(one.blocks)
+    size, instances = len(one.blocks), shares.instances
     instance, original = np.divmod(np.arange(size * instances), max(size, 1))
     order = sort_order(one.blocks.rank[original], goes_last[original])
     instance, original = instance[order], original[order]
@@ -107,7 +108,11 @@ def _copied(one: Schedule, instances: int, block_chunks: int, goes_last: Flags) 
     awaited = instance * size + one.first_blocks()[rank] + steps.wait_id
 
     def moved(buffer: Ints, offset: Ints) -> Ints:
-        stride = np.where(buffer == SCRATCH, one.gpus.scratch_chunks[rank], block_chunks)
+        if instances == 1:
+            return offset
+        stride = np.where(
+            buffer == SCRATCH, one.gpus.scratch_chunks[rank], shares.stride(rank, buffer, offset)
+        )
         return np.where(steps.type == NOP, offset, offset + instance * stride)
 
     steps = steps.replace(

@@ -40,6 +40,8 @@ class Dependencies:
     """Likewise for the range that a reduce adds to."""
     read_once: Flags
     """Whether each chunk that the move writes is read just once, and is no part of the result."""
+    writes_own_source: Flags
+    """Whether a local move's source is its destination, if only in an in-place call."""
     sends_overwritten: Ints
     overwriters: Ints
     """For each of `sends_overwritten`, a move that is the first to overwrite some of its source."""
@@ -75,12 +77,14 @@ def find_dependencies(trace: Trace) -> Dependencies:
     is_result &= (low[rank] <= offset) & (offset < high[rank])
     needed = writes & (is_result | (totals(previous[reads], len(move)) != 1))
     hazards = np.flatnonzero(overwritten & sending)
+    own = before_write[end[before_write] == end[following[before_write]]]
     return Dependencies(
         earlier=earlier[edges],
         later=later[edges],
         src_writer=writer[_SRC::3],
         base_writer=writer[_BASE::3],
         read_once=totals(move[needed], len(moves)) == 0,
+        writes_own_source=totals(move[own[role[own] == _SRC]], len(moves)) > 0,
         sends_overwritten=move[hazards],
         overwriters=move[following[hazards]],
     )

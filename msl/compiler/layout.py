@@ -1,32 +1,55 @@
-"""Gives each instance its share of every buffer, and cuts moves into ranges that a step can hold.
+"""Moves the trace to instance 0's share of every buffer, in ranges that a step can hold."""
 
-A collective moves aligned blocks of b chunks as wholes. With n instances, instance i owns chunks
-i*b to (i+1)*b of each widened block, so a range inside a block stays contiguous. Scratch is one
-block. The compiler works on instance 0; the others differ from it by a constant offset.
-"""
+from dataclasses import replace
 
 import numpy as np
 
+from msl.compiler.shares import Shares
 from msl.ir.collectives import SCRATCH
-from msl.ir.columns import Flags, Ints, expand, offsets, totals
+from msl.ir.columns import Flags, Ints, expand, filled, offsets, totals
 from msl.ir.targets import MAX_COUNT
-from msl.ir.trace import Moves
+from msl.ir.trace import UNSET, Moves, Trace
 
 
-def lay_out(moves: Moves, ranks: int, block: int, instances: int) -> Moves:
+def lay_out(moves: Moves, ranks: int, shares: Shares) -> Moves:
     moves = _without_scratch_holes(moves, ranks)
-    if instances == 1:
+    if shares.instances == 1:
         return cut_long_moves(moves)
     move, position = expand(moves.count)
     starts = position == 0
-    for buffer, offset in _operands(moves):
-        starts |= (buffer[move] != SCRATCH) & ((offset[move] + position) % block == 0)
+    for rank, buffer, offset in _operands(moves):
+        chunk = offset[move] + position
+        starts |= (buffer[move] != SCRATCH) & (
+            shares.block(rank[move], buffer[move], chunk)[0] == chunk
+        )
     moves = _cut(moves, move, position, starts)
     src, dst, base = (
-        np.where(buffer == SCRATCH, offset, offset + offset // block * block * (instances - 1))
-        for buffer, offset in _operands(moves)
+        offset
+        + (buffer != SCRATCH) * shares.block(rank, buffer, offset)[0] * (shares.instances - 1)
+        for rank, buffer, offset in _operands(moves)
     )
     return cut_long_moves(moves.replace(src_offset=src, dst_offset=dst, base_offset=base))
+
+
+def interleaved(trace: Trace) -> Trace:
+    """The trace as one instance, with each move cut into a contiguous part for each instance.
+
+    This splits no range at a block's edge, but parts of different instances wait for each other.
+    """
+    instances, channels = trace.instances, int(trace.moves.channel.max(initial=0)) + 1
+    move, part = expand(filled(len(trace.moves), instances))
+    moves, unset = trace.moves.take(move), filled(len(move), UNSET)
+    moves = moves.replace(
+        src_offset=moves.src_offset * instances + part * moves.count,
+        dst_offset=moves.dst_offset * instances + part * moves.count,
+        base_offset=moves.base_offset * instances + part * moves.count,
+        send_label=unset,
+        recv_label=unset,
+        channel=part * channels + np.maximum(moves.channel, 0),
+    )
+    return replace(
+        trace, moves=moves, collective=trace.collective.replicated(instances), instances=1
+    )
 
 
 def cut_long_moves(moves: Moves) -> Moves:
@@ -36,11 +59,11 @@ def cut_long_moves(moves: Moves) -> Moves:
     return _cut(moves, move, position, position % MAX_COUNT == 0)
 
 
-def _operands(moves: Moves) -> list[tuple[Ints, Ints]]:
+def _operands(moves: Moves) -> list[tuple[Ints, Ints, Ints]]:
     return [
-        (moves.src_buffer, moves.src_offset),
-        (moves.dst_buffer, moves.dst_offset),
-        (moves.base_buffer, moves.base_offset),
+        (moves.src_rank, moves.src_buffer, moves.src_offset),
+        (moves.dst_rank, moves.dst_buffer, moves.dst_offset),
+        (moves.dst_rank, moves.base_buffer, moves.base_offset),
     ]
 
 

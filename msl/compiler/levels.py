@@ -70,8 +70,7 @@ def _forwarding_links(moves: Moves, dependencies: Dependencies) -> Ints:
 
 def _reduce_links(moves: Moves, dependencies: Dependencies) -> Ints:
     previous = dependencies.base_writer
-    adds = moves.reduces & ~moves.remote
-    adds &= (moves.src_buffer != moves.dst_buffer) | (moves.src_offset != moves.dst_offset)
+    adds = moves.reduces & ~moves.remote & ~dependencies.writes_own_source
     able = adds & (previous != UNSET) & adds[previous] & dependencies.read_once[previous]
     able &= moves.src_buffer[previous] == moves.src_buffer
     able &= moves.send_label[previous] == moves.send_label

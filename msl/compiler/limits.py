@@ -28,6 +28,13 @@ def check_hard_limits(trace: Trace, target: Target) -> None:
     check_threadblocks(trace, target, peers, "threadblocks, one for each peer")
 
 
+def has_room_for_steps(trace: Trace) -> bool:
+    """Whether a step for each move of each instance, fused where possible, is within the limit."""
+    moves, ranks = trace.moves, trace.collective.ranks
+    steps = np.maximum(totals(moves.src_rank, ranks), totals(moves.dst_rank, ranks))
+    return int(steps.max()) * trace.instances < MAX_ELEMENTS - ranks
+
+
 def check_threadblocks(
     trace: Trace, target: Target, blocks: Ints, what: str = "threadblocks"
 ) -> None:

@@ -8,7 +8,7 @@ from msl.compiler.analysis import Analysis
 from msl.compiler.levels import chain_heads
 from msl.compiler.placement import Placement
 from msl.ir import schedule
-from msl.ir.columns import Ints, Table, filled, sort_order
+from msl.ir.columns import Flags, Ints, Table, filled, sort_order
 from msl.ir.schedule import NOBODY
 from msl.ir.trace import UNSET
 
@@ -37,6 +37,7 @@ class Ordered(Table):
     dst_buffer: Ints
     dst_offset: Ints
     count: Ints
+    writes_own_source: Flags
 
     def step_of_ends(self, moves: int) -> Ints:
         step = filled(2 * moves, UNSET)
@@ -94,4 +95,5 @@ def order_steps(analysis: Analysis, placement: Placement, serial: bool) -> Order
         dst_buffer=np.where(writes, moves.dst_buffer[move], src_buffer),
         dst_offset=np.where(writes, moves.dst_offset[move], src_offset),
         count=moves.count[move],
+        writes_own_source=analysis.dependencies.writes_own_source[move],
     )

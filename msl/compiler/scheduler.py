@@ -8,11 +8,12 @@ from msl.compiler.analysis import Analysis, analyse
 from msl.compiler.assembly import replicate
 from msl.compiler.fitting import Fitted, Fitter
 from msl.compiler.header import Request, make_header
-from msl.compiler.layout import lay_out
+from msl.compiler.layout import interleaved, lay_out
 from msl.compiler.lowering import lower_local_reduces, lower_remote_reduces
 from msl.compiler.manual import check_labels
 from msl.compiler.merging import merge_adjacent
 from msl.compiler.plan import Plan, Unfit
+from msl.compiler.shares import Shares
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir.columns import filled
 from msl.ir.execution import largest_size
@@ -32,12 +33,28 @@ def schedule_trace(trace: Trace, request: Request) -> tuple[Schedule, list[Diagn
     if _is_labelled(trace):
         check_labels(trace)
     limits.check_hard_limits(trace, target)
-    block = trace.collective.block_chunks if trace.instances > 1 else 1
-    moves = lay_out(lower_local_reduces(trace.moves), header.ranks, block, trace.instances)
+    trace = replace(trace, moves=lower_local_reduces(trace.moves))
+    try:
+        fitted = _replicated(trace, header, request, max_bytes)
+    except Unfit as failure:
+        if trace.instances == 1 or not limits.has_room_for_steps(trace):
+            raise
+        try:
+            fitted = _replicated(interleaved(trace), header, request, max_bytes)
+        except Unfit:
+            raise failure from None
+        message = "the instances do not fit as separate copies, so they were scheduled together"
+        fitted.warnings = [w for w in fitted.warnings if w.code == "serialized"]
+        fitted.warnings.append(warning("instances-joined", message, trace.site, _cause(failure)))
+    fitted.schedule.max_bytes = target.max_bytes_attribute(fitted.max_bytes)
+    return fitted.schedule, warnings + fitted.warnings
+
+
+def _replicated(trace: Trace, header: Schedule, request: Request, max_bytes: int) -> Fitted:
+    shares = Shares(trace.collective, trace.instances)
+    moves = lay_out(trace.moves, header.ranks, shares)
     fitted = _first_that_fits(replace(trace, moves=moves), header, request, max_bytes)
-    schedule = replicate(fitted.schedule, trace.instances, block, target)
-    schedule.max_bytes = target.max_bytes_attribute(fitted.max_bytes)
-    return schedule, warnings + fitted.warnings
+    return replace(fitted, schedule=replicate(fitted.schedule, shares, request.target))
 
 
 def _size_bound(header: Schedule, request: Request, warnings: list[Diagnostic]) -> int:
@@ -79,7 +96,7 @@ def _first_that_fits(trace: Trace, header: Schedule, request: Request, max_bytes
             message = "to fit, each rank runs its steps one at a time, which is slow"
             found.warnings.append(warning("serialized", message, trace.site, _cause(failures[-1])))
         return found
-    raise MslError(*failures[-1].diagnostics)
+    raise failures[-1]
 
 
 def _strategies(

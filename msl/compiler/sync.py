@@ -69,7 +69,7 @@ def _fusable_reduces(steps: Ordered) -> tuple[Flags, Flags]:
         return adds, adds
     place = steps.block, steps.dst_buffer, steps.dst_offset, steps.src_buffer
     alike = adds & shifted(adds, False) & ~changes(*place)
-    apart = (steps.src_buffer != steps.dst_buffer) | (steps.src_offset != steps.dst_offset)
+    apart = ~steps.writes_own_source
     return alike, alike & ~changes(steps.count) & apart & shifted(apart, False)
 
 

@@ -60,11 +60,6 @@ class Collective:
         return self.largest_buffer
 
     @property
-    def block_chunks(self) -> int:
-        """The length of the aligned runs of chunks that the collective moves as wholes."""
-        return self.chunk_factor
-
-    @property
     def storage(self) -> int:
         return OUTPUT if self._block_per_rank == OUTPUT else INPUT
 

@@ -1,7 +1,6 @@
 """Collectives given as tables of chunks rather than by a rule."""
 
 import copy
-import math
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from functools import cached_property
 from typing import Self
@@ -65,13 +64,6 @@ class Tabulated(Collective):
     @property
     def chunks_per_loop(self) -> int:
         return self._like.chunks_per_loop if self._like else self.largest_buffer
-
-    @property
-    def block_chunks(self) -> int:
-        tables = self._starts + self._ends
-        common = math.gcd(self.largest_buffer, *map(len, tables))
-        lengths = (length for length in range(common, 0, -1) if common % length == 0)
-        return next(n for n in lengths if all(_moves_whole_blocks(table, n) for table in tables))
 
     @property
     def storage(self) -> int:
@@ -179,14 +171,3 @@ def as_custom(collective: Collective) -> Collective:
         ]
 
     return Tabulated(table(INPUT), table(OUTPUT), collective.inplace)
-
-
-def _moves_whole_blocks(row: Contents, length: int) -> bool:
-    """Whether each aligned run of `length` chunks is made of aligned runs of input, or is empty."""
-    for start in range(0, len(row) if length > 1 else 0, length):
-        first = row[start]
-        if first and any(index % length for _, index in values.terms(first)):
-            return False
-        if any(row[start + n] != values.renumbered(first, 1, n) for n in range(1, length)):
-            return False
-    return True

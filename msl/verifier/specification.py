@@ -83,11 +83,14 @@ def _likeliest_root(execution: Execution, shape: Rooted) -> int:
     for rank in ranks:
         memory[slots.span(rank, INPUT)] = values.inputs(rank, 0, shape.size(rank, INPUT))
     run_symbolically(execution, operands, memory)
-    votes = Counter({0: 0})
-    for rank in ranks:
-        written = [value for value in memory[slots.span(rank, OUTPUT)] if value]
-        if isinstance(shape, Broadcast | Scatter):
-            votes.update(origin[0] for origin in map(values.origin, written) if origin)
-        else:
-            votes[rank] = sum(map(values.term_count, written))
-    return votes.most_common(1)[0][0]
+    outputs = [memory[slots.span(rank, OUTPUT)] for rank in ranks]
+    if isinstance(shape, Broadcast | Scatter):
+        origins = (values.origin(value) for output in outputs for value in output)
+        votes = Counter(origin[0] for origin in origins if origin)
+        return max(ranks, key=votes.__getitem__)
+    expected = shape.ends_with(shape.root)  # the same whichever rank is the root
+
+    def closeness(rank: int) -> tuple[bool, int]:
+        return outputs[rank] == expected, sum(map(values.term_count, filter(None, outputs[rank])))
+
+    return max(ranks, key=closeness)

@@ -1,5 +1,4 @@
 import re
-from itertools import permutations
 
 import pytest
 
@@ -103,15 +102,24 @@ def test_runs_are_cut_at_the_safe_length(chain_reduces):
 
 
 def test_reduces_of_unequal_counts_are_kept_from_fusing():
-    with program(AllReduce(3, 2, inplace=True)) as built:
-        for src, dst in permutations(range(3), 2):
-            chunk(src, IN, 0, 2).copy(dst, "received")
-        for rank in range(3):
-            chunk(rank, IN, 0, 2).reduce(chunk(rank, "received", 0, 2), sendtb=0)
-            chunk(rank, IN, 0).reduce(chunk(rank, "received", 2), sendtb=0)
-            chunk(rank, IN, 1).reduce(chunk(rank, "received", 3), sendtb=0)
-    xml = sound(built)[0].xml
-    assert re.findall(r'type="re".* cnt="2".* hasdep="(\d)"', xml) == ["1"] * 3
+    with program(AllReduce(2, 2, inplace=True)) as built:
+        for theirs in [chunk(rank, IN, 0, 2).copy(1 - rank, "received") for rank in range(2)]:
+            spare = chunk(theirs.rank, IN, 0, 2).copy(theirs.rank, "spare")
+            spare.reduce(theirs, sendtb=0).split(2)[0].reduce(theirs.split(2)[1], sendtb=0)
+            chunk(theirs.rank, IN, 0, 2).reduce(theirs)
+    flags = re.findall(r'type="re".* dstbuf="s".* cnt="2".* hasdep="(\d)"', sound(built)[0].xml)
+    assert flags == ["1", "1"]
+
+
+def test_a_reduce_that_reads_its_own_target_in_place_stays_out_of_a_run():
+    with program(AllReduce(1, 3)) as built:
+        saved = chunk(0, IN, 0).copy(0, "saved")
+        chunk(0, IN, 0).copy(0, OUT).reduce(chunk(0, IN, 1)).reduce(chunk(0, IN, 0))
+        saved.copy(0, OUT, 0)
+        chunk(0, IN, 1, 2).copy(0, OUT)
+    xml = sound(built, "azure")[0].xml
+    assert 'inplace="1" outofplace="1"' in xml
+    assert fused_runs(xml) == [1, 1]
 
 
 def test_adjacent_transfers_are_merged():

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from msl import AllGather, AllReduce, AllToAll, MslError, chunk, compile_program
+from msl import AllGather, AllReduce, AllToAll, Custom, MslError, chunk, compile_program
 from tests.support.building import IN, OUT, codes, direct_alltoall, program, ring_allreduce, sound
 
 
@@ -101,6 +101,16 @@ def test_instances_split_a_range_that_spans_blocks(instances):
                 chunk(rank, OUT, rank // width * width * 2, width * 2).copy(rank ^ width)
     _, figures = sound(built)
     assert figures.chunks_sent == (6 * instances,) * 4
+
+
+def test_a_custom_collective_is_cut_only_where_its_data_parts():
+    outputs = [[], [(0, index) for index in [*range(1, 8), 0]]]
+    with program(Custom([8, 0], outputs), instances=3) as built:
+        chunk(0, IN, 0, 8).copy(1, "all")
+        chunk(1, "all", 1, 7).copy(1, OUT, 0)
+        chunk(1, "all", 0).copy(1, OUT, 7)
+    expected = {(1, index): [(0, (index + 3) % 24)] for index in range(24)}
+    assert sound(built, expected=expected)[1].step_types == {"s": 6, "r": 6, "cpy": 6}
 
 
 def test_an_idle_rank_gets_one_empty_threadblock():

@@ -154,6 +154,17 @@ def test_awaited_threadblocks_take_the_low_ids():
     assert codes(compiled) == ["resident-threadblocks"]
 
 
+def test_instances_that_would_split_into_too_many_steps_are_scheduled_together():
+    with program(AllGather(24, inplace=True), instances=8) as built:
+        for rank in range(1, 24):
+            chunk(rank, IN, 0).copy(0)
+        for rank in range(1, 24):
+            chunk(0, OUT, 0, 24).copy(rank)
+    compiled, figures = sound(built)
+    assert "instances-joined" in codes(compiled)
+    assert figures.nchunksperloop == 24 * 8
+
+
 def test_more_than_32_peers_take_a_second_channel():
     with program(Gather(40, inplace=True)) as built:
         for rank in range(1, 40):

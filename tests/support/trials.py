@@ -3,6 +3,8 @@
 Each takes a random generator and a folder, asserts what must hold, and returns words to tally.
 """
 
+import re
+
 from msl import MslError, compile_program, repair_file, verify_file
 from tests.support.interpreter import explain
 from tests.support.mutations import MUTATIONS, damage_text
@@ -52,7 +54,8 @@ def mutation_trial(rng, folder, max_ranks=6):
         xml = mutate(good, rng)
         path.write_text(xml)
         ours = verdict(path, target)
-        found = explain(xml, target, root=case.root, expected=_known(case, xml), runs=1)
+        root = case.root if ours else _inferred_root(path, target)
+        found = explain(xml, target, root=root, expected=_known(case, xml), runs=1)
         found = [(kind, detail) for kind, detail in found if "iterations" not in detail]
         theirs = {kind for kind, _ in found}
         context = f"{mutate.__name__} on {target}: {ours} against {found}\n{xml}"
@@ -93,6 +96,13 @@ def _known(case, xml):
     return None if 'coll="custom"' in xml else case.expected
 
 
+def _inferred_root(path, target):
+    """The XML names no root, and a changed file may still be right for another one."""
+    notes = verify_file(path, target=target).findings[target]
+    roots = re.findall(r"for root (\d+)", " ".join(note.diagnostic.message for note in notes))
+    return int(roots[0]) if roots else 0
+
+
 def _root_is_in_doubt(case, ours):
     """msl infers the root from the data, which in a faulty file may point elsewhere."""
     return bool(ours) and case.collective in (
@@ -114,6 +124,8 @@ def _repair(case, path, target, is_sound):
         return "repair refused"
     # A changed custom file is repaired to whatever it now computes.
     expected = None if was_custom else case.expected
-    found = explain(xml, target, root=case.root, expected=expected, runs=1, ll_send_rule=True)
+    (repaired := path.with_name("repaired.xml")).write_text(xml)
+    root = _inferred_root(repaired, target)
+    found = explain(xml, target, root=root, expected=expected, runs=1, ll_send_rule=True)
     assert not found, f"repair for {target}: {found}\n{path.read_text()}"
     return "repaired"
