@@ -18,7 +18,7 @@ def allreduce_halving_doubling(
     largest power of two hand their data to a partner and get the result back: 2 more hops.
 
     `ways` trees run in parallel, each on its own share of the chunks and channel, and each
-    starting with another dimension, so that up to k links of a rank are busy at once.
+    visiting the dimensions in another order, so that up to k links of a rank are busy at once.
     """
     topology = fully_connected(ranks)
     dimensions = topology.ranks.bit_length() - 1
@@ -28,7 +28,8 @@ def allreduce_halving_doubling(
         "allreduce_halving_doubling", topology, collective, instances, protocol
     ) as program:
         for way in range(ways):
-            order = [1 << (way + step) % dimensions for step in range(dimensions)]
+            turn = -1 if dimensions and way // dimensions % 2 else 1  # k more orders, backwards
+            order = [1 << (way + turn * step) % dimensions for step in range(dimensions)]
             _one_tree(ranks, cube, order, first_chunk=way * cube, channel=way)
     return program
 

@@ -1,0 +1,56 @@
+"""Runs the examples in the docs, page by page and in order.
+
+A Python block is saved if a comment `<!-- file: NAME -->` precedes it, and otherwise run. In a
+console block each `$ mslc` line is run, and must print the lines after it; `...` is any text.
+"""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import msl
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?:<!-- file: (\S+) -->\n)?```(python|console)\n(.*?)```", re.DOTALL)
+WITH_EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text())]
+
+
+def matches(shown, printed):
+    pattern = ".*".join(map(re.escape, re.split(r"(?m)^\.\.\.\n|\.\.\.", shown)))
+    return re.fullmatch(pattern, printed, re.DOTALL) is not None
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+def test_examples_do_what_the_page_shows(page, mslc, script):
+    for file, language, text in BLOCK.findall(page.read_text()):
+        if file:
+            script(text, file)
+        elif language == "python":
+            exec(compile(text, page.name, "exec"), {})
+        else:
+            commands = re.findall(r"(?m)^\$ mslc (.*)\n((?:[^$].*\n)*)", text)
+            assert len(commands) == text.count("$ ")
+            for arguments, shown in commands:
+                status, out, errors = mslc(*shlex.split(arguments))
+                assert matches(shown, errors + out), f"mslc {arguments} printed:\n{errors}{out}"
+                assert status == 0 or "error[" in shown
+
+
+def test_the_comparison_can_fail():
+    assert matches("a\n...\nd\n", "a\nb\nc\nd\n")
+    assert not matches("a\n...\nd\n", "a\nb\nc\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / file).read_text())
+        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+
+
+def test_every_public_name_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [name for name in msl.__all__ if not re.search(rf"[`@]{name}\b", text)] == []
