@@ -7,20 +7,19 @@ from collections.abc import Iterator
 from msl.diagnostics import Diagnostic, MslError, plural, warning
 from msl.ir.collectives import INPUT, OUTPUT
 from msl.ir.columns import totals
+from msl.ir.execution import startup_scratch
 from msl.ir.schedule import Schedule
-from msl.ir.targets import RESIDENT_THREADBLOCKS, Target
+from msl.ir.targets import RESIDENT_THREADBLOCKS, TARGETS, Target, is_simple_chain
 from msl.ir.trace import Trace
 from msl.quantities import format_size
+from msl.verifier.specification import placements
 
-_LARGE_SCRATCH = 4 << 30
 _COUNTED_FOR_ALL_RANKS = "allgather", "reduce_scatter", "alltoall"
-_COUNTED_IN_BYTES = "allgather", "broadcast"
 
 
 def network_hazard(trace: Trace) -> Iterator[Diagnostic]:
-    """Simple broadcast and reduce give the network proxy the wrong number of slots."""
     name, nodes = trace.collective.name, trace.node_count
-    if trace.protocol != "Simple" or name not in ("broadcast", "reduce") or nodes == 1:
+    if not is_simple_chain(trace.protocol, name) or nodes == 1:
         return
     hazard, remedy = f"a {name} with protocol Simple hangs across nodes", "use LL or LL128"
     if nodes:
@@ -50,11 +49,8 @@ def hazards(trace: Trace, schedule: Schedule, target: Target) -> Iterator[Diagno
             f"a GPU with fewer multiprocessors can hang (an A100 has {RESIDENT_THREADBLOCKS})"
         )
         yield warning("resident-threadblocks", message, site)
-    scratch = (schedule.max_bytes or 0) * int(schedule.gpus.scratch_chunks.max())
-    if target.scratch_follows_max_bytes and scratch > _LARGE_SCRATCH * schedule.chunks_per_loop:
-        size = f"{scratch / schedule.chunks_per_loop / (1 << 30):,.1f} GiB"
-        message = f"{target.name} will allocate {size} of scratch on a GPU as soon as it starts"
-        yield warning("large-scratch", message, site, "lower --max-bytes to allocate less")
+    if allocation := startup_scratch(schedule, target):
+        yield warning("large-scratch", allocation, site, "lower --max-bytes to allocate less")
 
 
 def selection_note(
@@ -71,7 +67,7 @@ def selection_note(
     )
     name = target.collective_named(schedule.coll) or schedule.coll
     count = f"count x {schedule.ranks}" if name in _COUNTED_FOR_ALL_RANKS else "count"
-    if target.checks_declarations and name in _COUNTED_IN_BYTES:
+    if name in target.counted_in_bytes:
         count = "the size in bytes"
     divisible = f", {count} divisible by {schedule.chunks_per_loop}" * (
         schedule.chunks_per_loop > 1
@@ -87,8 +83,16 @@ def selection_note(
         f"  selected for {call} on {plural(schedule.ranks, 'rank')}, {placement}, "
         f"{format_size(schedule.min_bytes)} to {largest}{divisible}; any other call {otherwise}\n"
         f"  run with {_environment(schedule, target, path)}\n"
-        f"  accepted by: {', '.join(accepted_by)}"
+        f"  accepted by: {', '.join(_with_placement(schedule, name) for name in accepted_by)}"
     )
+
+
+def _with_placement(schedule: Schedule, name: str) -> str:
+    """A runtime's name, and which calls it uses the file for, if not all those that it claims."""
+    admitted = placements(schedule, TARGETS[name])
+    if admitted == [False] * schedule.outofplace + [True] * schedule.inplace:
+        return name
+    return f"{name} ({'in' if admitted[0] else 'out of'} place only)"
 
 
 def _environment(schedule: Schedule, target: Target, path: str | None) -> str:

@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import replace
+from contextvars import ContextVar
 from functools import cached_property
 from typing import NamedTuple
 
 from msl import advice
 from msl.compiler import schedule_trace
-from msl.compiler.aliasing import also_holds_in_place
+from msl.compiler.aliasing import also_holds_in_place, for_either_placement
 from msl.compiler.header import Request
-from msl.diagnostics import Diagnostic, MslError, bad_call
+from msl.compiler.plan import Unfit
+from msl.diagnostics import Diagnostic, MslError, bad_call, warning
 from msl.ir import TARGETS, Schedule, Target, Trace
-from msl.ir.targets import target_named
+from msl.ir.targets import MSCCL, target_named
 from msl.lang import Program
 from msl.quantities import whole_number
 from msl.verifier import Finding, Verifier
@@ -21,6 +21,10 @@ from msl.xml import to_xml
 
 _NOTES_IN_OTHERS_FILES = "iterations", "unfenced-send", "fused-count"
 """msl's own files avoid these hazards, but a file that has them can still work."""
+
+
+command_options = ContextVar("command_options", default=(Request(MSCCL), True))
+"""The request and `check_result` for scripts that ask for their own XML; mslc sets its flags."""
 
 
 class Compiled:
@@ -165,8 +169,15 @@ def compile_trace(trace: Trace, request: Request) -> Compiled:
 
 def _schedule(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
     if request.target.both_placements and not request.one_placement and also_holds_in_place(trace):
-        with suppress(MslError):  # the waits that in-place calls need may be too many to fit
-            return schedule_trace(replace(trace, either_placement=True), request)
+        try:
+            return schedule_trace(for_either_placement(trace), request)
+        except Unfit as failure:
+            schedule, warnings = schedule_trace(trace, request)
+            message = "the program is also right in place, but the file cannot serve such calls"
+            return schedule, [
+                *warnings,
+                warning("one-placement", message, trace.site, failure.cause),
+            ]
     return schedule_trace(trace, request)
 
 

@@ -1,19 +1,20 @@
 """Turns anyone's XML back into a checked Trace, so that it can be compiled again."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from msl.compiler.header import Request
 from msl.compiler.lifting import lift
+from msl.compiler.mending import as_meant
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir.collectives import Collective
 from msl.ir.custom import Tabulated
 from msl.ir.execution import largest_size
 from msl.ir.schedule import Schedule
-from msl.ir.targets import DEFAULT_MAX_BYTES, TARGETS, Target
+from msl.ir.targets import TARGETS, Target
 from msl.ir.trace import Trace
 from msl.lang import checker
 from msl.lang.staging import stage_borrowed_chunks
-from msl.quantities import format_size
 from msl.verifier import Finding, Verifier
 from msl.verifier.data import DataChecks
 from msl.verifier.specification import collective_name, placements
@@ -23,26 +24,31 @@ from msl.xml.builder import Document
 def lift_document(
     document: Document, request: Request, min_bytes: int | None, check_result: bool
 ) -> tuple[Trace, Request]:
-    """The file's meaning, and the request with the file's own bounds where the user gave none."""
-    verifier = Verifier(document.schedule)
-    origin = _written_for(document, verifier)
-    trace = _lifted(verifier, origin, request.target, check_result)
-    request, warnings = _with_size_range(document.schedule, origin, trace, request, min_bytes)
-    warnings += [r._replace(severity="warning") for r in document.remarks if r.severity == "note"]
-    return replace(trace, warnings=(*trace.warnings, *warnings)), request
-
-
-def _lifted(verifier: Verifier, origin: Target, target: Target, check_result: bool) -> Trace:
-    """Faults that compiling cures are let through; the others are refused."""
-    schedule = verifier.schedule
+    """The file's meaning, and the request completed with the file's own sizes and placements."""
+    verifier = Verifier(as_meant(document.schedule))
+    schedule, target, origin = verifier.schedule, request.target, _written_for(document, verifier)
     admitted = placements(schedule, origin)
-    if not target.both_placements and len(admitted) > 1:
+    if len(admitted) > 1 and (request.one_placement or not target.both_placements):
         has_call = collective_name(schedule.coll) in target.spellings
-        admitted = placements(schedule, target) if has_call else [False]
+        admitted = placements(schedule, target)[:1] if has_call else [False]
+    trace = _lifted(verifier, origin, admitted, check_result)
+    largest = request.max_bytes or _largest_size(schedule, origin)
+    request = request._replace(
+        min_bytes=max(schedule.min_bytes, 0) if min_bytes is None else min_bytes,
+        max_bytes=largest or largest_size(schedule, target),
+        is_unbounded=largest is None,
+        one_placement=len(admitted) == 1,
+        receiving=request.receiving or (schedule.coll == "recv" and "recv" in target.colls),
+    )
+    return replace(trace, warnings=(*trace.warnings, *_changes(document, admitted))), request
+
+
+def _lifted(verifier: Verifier, origin: Target, admitted: list[bool], check_result: bool) -> Trace:
+    """Faults that compiling cures are let through; the others are refused."""
     checks = [data for inplace in admitted if (data := verifier.data(inplace))]
     if not (verifier.execution and checks):
         faults = verifier.fatal or list(verifier.faults(origin))
-        raise _refusal([f for f in faults if f.code != "iterations"])
+        raise _refusal([finding for finding in faults if finding.code != "iterations"])
     if undefined := [finding for data in checks for finding in data.undefined]:
         raise _refusal(undefined)
     wrong = [f.diagnostic for data in checks for f in data.wrong if f.code == "wrong-result"]
@@ -50,54 +56,44 @@ def _lifted(verifier: Verifier, origin: Target, target: Target, check_result: bo
         raise MslError(*dict.fromkeys(wrong))
 
     collective = _promise(checks[0], bool(wrong))
-    _, operations, sender, order, _ = verifier.execution
+    schedule, operations, sender, order, _ = verifier.execution
     trace = lift(schedule, operations, order, sender, collective, len(admitted) > 1)
     moves, warnings = stage_borrowed_chunks(trace.moves, trace.sites, collective)
     warnings += [checker.partial_warning(wrong)] if wrong else []
-    if schedule.inplace and schedule.outofplace and len(admitted) == 1:
-        call = "in-place" if collective.inplace else "out-of-place"
-        message = f"the file claims both placements, but only its {call} calls are carried over"
-        warnings.append(warning("one-placement", message, schedule.site))
     return replace(trace, moves=moves, either_placement=False, warnings=tuple(warnings))
-
-
-def _with_size_range(
-    schedule: Schedule, origin: Target, trace: Trace, request: Request, min_bytes: int | None
-) -> tuple[Request, list[Diagnostic]]:
-    target, warnings = request.target, []
-    low = max(schedule.min_bytes, 0) if min_bytes is None else min_bytes
-    high = request.max_bytes or origin.largest_size(schedule.max_bytes)
-    if high is not None and high < 1:  # a bound of 0 was meant as "none"
-        high = None
-    if high is None and target.scratch_follows_max_bytes and _may_need_scratch(schedule, trace):
-        high = max(DEFAULT_MAX_BYTES, 2 * low)
-        message = (
-            f"the file has no size bound, but {target.name} allocates scratch by it; "
-            f"it is now {format_size(high)}, which --max-bytes changes"
-        )
-        warnings.append(warning("size-limited", message, schedule.site))
-    elif request.max_bytes is None:
-        high = min(high or 1 << 63, largest_size(schedule, target))
-        high = high // schedule.chunks_per_loop * schedule.chunks_per_loop or high
-    receiving = request.receiving or (schedule.coll == "recv" and "recv" in target.other_spellings)
-    return request._replace(min_bytes=low, max_bytes=high, receiving=receiving), warnings
-
-
-def _may_need_scratch(schedule: Schedule, trace: Trace) -> bool:
-    return bool(trace.moves.scratch_sizes(schedule.ranks).any())
 
 
 def _written_for(document: Document, verifier: Verifier) -> Target:
     """The runtime whose reading of the header is most likely the author's."""
 
     def fit(target: Target) -> tuple[bool, ...]:
-        known = document.schedule.coll in (*target.spellings.values(), *target.other_spellings)
         complete = document.algo_attributes.issuperset(target.required_attributes)
         checks = map(verifier.data, placements(document.schedule, target))
         is_right = all(data and not data.undefined + data.wrong for data in checks)
-        return known, complete, is_right, target.both_placements
+        return document.schedule.coll in target.colls, complete, is_right, target.both_placements
 
     return max(TARGETS.values(), key=fit)
+
+
+def _largest_size(schedule: Schedule, origin: Target) -> int | None:
+    """None if the file has no bound, which is also what its author meant by a bound of 0."""
+    bound, chunks = origin.largest_size(schedule.max_bytes), schedule.chunks_per_loop
+    if bound is None or bound < 1:
+        return None
+    # One more than a round size is an exclusive bound; kept, it would grow with each repair.
+    return bound - 1 if bound > 1 and bound % (chunks if chunks > 1 else 1024) == 1 else bound
+
+
+def _changes(document: Document, admitted: list[bool]) -> Iterator[Diagnostic]:
+    schedule = document.schedule
+    yield from (r._replace(severity="warning") for r in document.remarks if r.severity == "note")
+    if schedule.inplace and schedule.outofplace and len(admitted) == 1:
+        call = "in-place" if admitted[0] else "out-of-place"
+        message = f"the file claims both placements, but only its {call} calls are carried over"
+        yield warning("one-placement", message, schedule.site)
+    if schedule.threads:
+        message = f"nthreads={schedule.threads} is left out, so the runtime's default applies"
+        yield warning("attribute-dropped", message, schedule.site)
 
 
 def _promise(data: DataChecks, is_partial: bool) -> Collective:

@@ -87,3 +87,38 @@ def test_a_partial_file_passes_when_the_result_check_is_skipped(repair):
     compiled = repair(swap_and_add().replace('type="re"', 'type="cpy"'), check_result=False)
     assert [warning.code for warning in compiled.warnings] == ["partial-result"]
     assert faults(compiled.xml) == {"result"}
+
+
+WAITING = two_ranks(
+    block(step("s"), step("r", dst="s0", hasdep=1), talks=True),
+    block(step("re", "s0", wait=(0, 1))),
+)
+
+
+@pytest.mark.parametrize(
+    "xml",
+    [
+        swap_and_add(80).replace('s_chunks="40"', 's_chunks="80"'),
+        WAITING.replace('hasdep="1"', 'hasdep="0"'),
+        WAITING.replace('send="-1"', 'send="1"', 1),
+        WAITING.replace('s_chunks="40"', 's_chunks="-1"'),
+        WAITING.replace('tb id="1"', 'tb id="7"')
+        .replace('tb id="0"', 'tb id="3"')
+        .replace('depid="0"', 'depid="3"'),
+    ],
+    ids=["cnt", "hasdep", "idle peer", "scratch", "ids"],
+)
+def test_slips_whose_meaning_is_plain_are_cured(repair, xml):
+    assert faults(xml)
+    assert faults(repair(xml).xml) == set()
+
+
+def test_an_unbounded_file_without_scratch_stays_as_large_as_can_be(repair):
+    old = compile_program(ring_allreduce(4)).xml.replace("134217729", "0")
+    assert f'maxBytes="{(4 * 65536 << 21) + 1}"' in repair(old).xml
+
+
+def test_a_file_gains_no_placement_that_it_did_not_claim(repair):
+    steps = step("s"), step("r", dst="s0"), step("cpy", dst="o0"), step("re", "s0", "o0")
+    xml = repair(two_ranks(block(*steps, talks=True), inplace=0, outofplace=1), target="rccl").xml
+    assert 'inplace="0" outofplace="1"' in xml

@@ -67,8 +67,17 @@ def beside_peer(peer: Peer, output: Path, runs: int) -> None:
         ratios.append(theirs.cpu_seconds / ours.cpu_seconds)
         figures = f"{count_steps(output):,} | {cells(theirs)} | {cells(ours)} | {ratios[-1]:.1f}x"
         print(f"| {example} | {figures} |", flush=True)
+        if example == EXAMPLES[-1]:
+            [check] = fastest(
+                [partial(measure, [MSLC, "verify", str(output)])], output.with_name("verdict"), runs
+            )
+            share = check.cpu_seconds / theirs.cpu_seconds
     mean = statistics.geometric_mean(ratios[: len(EXAMPLES)])
     print(f"\nGeometric mean of the first {len(EXAMPLES)} rows: {mean:.1f}x")
+    print(
+        f"`mslc verify` on the largest file, for all targets: {check.cpu_seconds:.1f} s and "
+        f"{check.peak_megabytes:,.0f} MB, {share:.0%} of the time that msccl-tools takes to write it"
+    )
 
 
 def library(output: Path, runs: int) -> None:

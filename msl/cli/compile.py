@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from contextvars import copy_context
 from itertools import takewhile
 
 from msl.cli.options import command_parser, positive_size, size
@@ -10,7 +11,7 @@ from msl.cli.output import prints_to_stderr, write_result
 from msl.diagnostics import Diagnostic
 from msl.ir.targets import TARGETS
 from msl.loader import load_program
-from msl.pipeline import compile_trace, lift_file, make_request
+from msl.pipeline import command_options, compile_trace, lift_file, make_request
 from msl.xml.source import is_schedule
 
 _HELP = "-h", "--help"
@@ -38,7 +39,11 @@ def main(arguments: list[str]) -> int:
         return 0
     else:
         with prints_to_stderr():
-            trace = load_program(source, theirs, options.program)._trace(check_result)
+            script_context = copy_context()
+            script_context.run(command_options.set, (request, check_result))
+            program = script_context.run(load_program, source, theirs, options.program)
+            trace = program._trace(check_result)
+        del program  # its symbolic buffers are as large as the verifier's
 
     if options.emit == "trace":
         _deliver(trace.warnings, "\n".join(trace.lines()) + "\n", output)

@@ -20,9 +20,10 @@ class Lowered:
 
 
 def compiled_xml(program: Program) -> str:
-    from msl.pipeline import compile_program
+    from msl.pipeline import command_options, compile_trace
 
-    compiled = compile_program(program)
+    request, check_result = command_options.get()
+    compiled = compile_trace(program._trace(check_result), request)
     if not is_collecting():  # mslc reports them when it compiles the program itself
         for warning in compiled.warnings:
             print(warning, file=sys.stderr)

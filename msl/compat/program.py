@@ -13,6 +13,7 @@ from msl.compat.output import Lowered, compiled_xml
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call, script_site
 from msl.ir import collectives as native
 from msl.ir.trace import Moves, Sites
+from msl.ir.values import mismatches
 from msl.lang import Buffer, Program, Ref
 from msl.lang.memory import Store
 from msl.lang.program import current_program, is_collecting, outside_program
@@ -66,7 +67,7 @@ class MSCCLProgram(Program):
         self.buffers = buffers.view(self._windows, self._chunk_at)
         self._pinned = self._unset_is_label = threadblock_policy is ThreadblockPolicy.manual
         self._empty_refs: dict[Site | None, Ref] = {}
-        self._check_failed = False
+        self._failed_check_after: int | None = None  # this many statements
         if self._custom:
             self._custom.layout.arrange(self._memory)
             if overrides(self.collective, "get_buffer_index", Collective):
@@ -76,8 +77,8 @@ class MSCCLProgram(Program):
     def check(self) -> bool | None:
         """Whether the buffers now hold the collective's result; None if it has no check."""
         passed = self._custom.passes(self) if self._custom else self._holds_result()
-        self._check_failed = passed is False
-        if self._check_failed and not is_collecting():
+        self._failed_check_after = len(self._statement_ranks) if passed is False else None
+        if passed is False and not is_collecting():
             print(self._result_error(), file=sys.stderr)
         return passed
 
@@ -106,20 +107,17 @@ class MSCCLProgram(Program):
         gave_up = isinstance(error, AssertionError) or (
             isinstance(error, SystemExit) and error.code
         )
-        if gave_up and self._check_failed and is_collecting():
+        if gave_up and self._failed_check_after == len(self._statement_ranks) and is_collecting():
             # After `assert Check()`, mslc never compiles the program, so nothing else says why.
             explained = self._result_error()
         if explained:
             raise explained from None
 
     def _holds_result(self) -> bool:
-        for rank in self._windows:
-            expected = self._collective.ends_with(rank)
-            found = self._memory.contents(rank, Buffer.output)
-            pairs = zip(expected, found, strict=True)
-            if found != expected and any(want and want != got for want, got in pairs):
-                return False
-        return True
+        return not any(
+            mismatches(self._collective.ends_with(rank), self._memory.contents(rank, Buffer.output))
+            for rank in self._windows
+        )
 
     def _result_error(self) -> MslError | None:
         try:
@@ -142,7 +140,7 @@ class MSCCLProgram(Program):
 
     def _route(self, rank: int, index: int) -> tuple[int, int, int, int]:
         if not self._custom:
-            return rank, index, *self._collective.destination(rank, index)
+            return super()._route(rank, index)
         start = self._custom.layout.chunk_at(rank, index)
         return start.origin_rank, start.origin_index, start.dst_rank, start.dst_index
 

@@ -1,10 +1,12 @@
 """Whether an out-of-place program is also right when its input and output are one buffer."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from msl.ir import values
-from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
-from msl.ir.columns import Ints, offsets
+from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
+from msl.ir.columns import Ints, expand, grouped, offsets, sort_order
 from msl.ir.custom import Tabulated
 from msl.ir.trace import Trace
 from msl.ir.values import Contents
@@ -14,7 +16,13 @@ def in_place_address(
     trace: Trace, rank: Ints, buffer: Ints, offset: Ints, scale: int = 1
 ) -> tuple[Ints, Ints]:
     """Where addresses lie in an in-place call, with each chunk cut into `scale`."""
-    collective = trace.collective.placed(True)
+    return stored_at(trace.collective.placed(True), rank, buffer, offset, scale)
+
+
+def stored_at(
+    collective: Collective, rank: Ints, buffer: Ints, offset: Ints, scale: int = 1
+) -> tuple[Ints, Ints]:
+    """The buffers and offsets that addresses stand for in a call of `collective`."""
     windows = np.array(
         [
             [collective.window(r, INPUT), collective.window(r, OUTPUT), (SCRATCH, 0)]
@@ -22,6 +30,25 @@ def in_place_address(
         ]
     )
     return windows[rank, buffer, 0], windows[rank, buffer, 1] * scale + offset
+
+
+def for_either_placement(trace: Trace) -> Trace:
+    """`trace`, to be scheduled for both placements.
+
+    In place, copying a block to its own place in the output conflicts with every send of it. Such
+    copies go first, so that each send has one wait instead of the copy having many.
+    """
+    moves, width = trace.moves, trace.collective.largest_buffer
+    src = in_place_address(trace, moves.src_rank, moves.src_buffer, moves.src_offset)
+    dst = in_place_address(trace, moves.dst_rank, moves.dst_buffer, moves.dst_offset)
+    goes_first = ~moves.remote & ~moves.reduces & (moves.src_buffer == INPUT) & (not trace.after)
+    goes_first &= (src[0] == dst[0]) & (src[1] == dst[1])
+    rows = np.flatnonzero(moves.dst_buffer == OUTPUT)
+    owner, position = expand(moves.count[rows])
+    writer = rows[owner]
+    group, first = grouped(moves.dst_rank[writer] * width + moves.dst_offset[writer] + position)
+    goes_first[writer[first[group] != np.arange(len(writer))]] = False
+    return replace(trace, moves=moves.take(sort_order(~goes_first)), either_placement=True)
 
 
 def also_holds_in_place(trace: Trace) -> bool:
@@ -55,8 +82,6 @@ def also_holds_in_place(trace: Trace) -> bool:
         if reduces:
             moved = values.add_ranges(memory[addend : addend + count], moved)
         memory[written : written + count] = moved
-    return all(
-        want is None or want == got
-        for rank in ranks
-        for want, got in zip(collective.ends_with(rank), memory[span(rank, OUTPUT)], strict=True)
+    return not any(
+        values.mismatches(collective.ends_with(r), memory[span(r, OUTPUT)]) for r in ranks
     )

@@ -10,6 +10,8 @@ from msl.compiler.assembly import awaited_blocks
 from msl.compiler.attempt import Attempt, build
 from msl.compiler.fences import exposed_sends
 from msl.compiler.header import Request
+from msl.compiler.layout import cut_moves
+from msl.compiler.levels import chain_heads
 from msl.compiler.lowering import send_from_copies
 from msl.compiler.plan import Plan
 from msl.diagnostics import Diagnostic, warning
@@ -33,6 +35,10 @@ class Fitted:
     max_bytes: int
     warnings: list[Diagnostic] = field(default_factory=list)
 
+    @property
+    def most_blocks(self) -> int:
+        return int(self.schedule.blocks.id.max(initial=-1)) + 1
+
 
 class Fitter:
     def __init__(
@@ -41,6 +47,7 @@ class Fitter:
         self._header, self._plan, self._request = header, plan, request
         self._target, self._max_bytes = request.target, max_bytes
         self._length_repairs = self._deadlock_repairs = self._fence_repairs = 0
+        self._has_halved = False
         self.hang_warning: Diagnostic | None = None
         """Set once the script's own placement has been changed because it would hang."""
         self._adopt(analysis)
@@ -122,7 +129,7 @@ class Fitter:
         forwarded = attempt.steps.forwarded[(stuck & (label == UNSET))[attempt.steps.block]]
         forwarded = forwarded[forwarded != UNSET]
         if len(forwarded) and not exhausted:
-            self._loosen(forwarded)
+            self._loosen(forwarded, schedule.channels)
             return True
         scripts = np.flatnonzero(stuck & (label != UNSET))
         if len(scripts):
@@ -138,17 +145,31 @@ class Fitter:
                 return False
             hang = self._hang(schedule, operations, run.cycles()[0], safe, False)
             self.hang_warning = self.hang_warning or hang
-            plan.parted |= set(
+            plan.parted |= frozenset(
                 zip(blocks.rank[scripts].tolist(), label[scripts].tolist(), strict=True)
             )
+        elif plan.resident_blocks < plan.blocks:
+            plan.resident_blocks = plan.blocks  # joining for residency is not worth taking turns
+            return True
         if exhausted or not len(scripts):
             plan.serial, plan.fusion_channels = True, 0
         return True
 
-    def _loosen(self, forwarded: Ints) -> None:
-        """First spreads narrow chains over channels, which keeps them fused; then unfuses."""
-        plan = self._plan
-        narrow = self._analysis.moves.count[forwarded] < plan.pieces_in_flight
+    def _loosen(self, forwarded: Ints, channels_used: int) -> None:
+        """Spreads chains over channels, halved if too wide for a FIFO; or else unfuses them."""
+        plan, moves = self._plan, self._analysis.moves
+        widest = plan.pieces_in_flight - 1  # a ring of fused steps needs one free slot
+        narrow = moves.count[forwarded] <= widest
+        halvable = forwarded[~narrow & (moves.count[forwarded] <= 2 * widest)]
+        if len(halvable) and not self._has_halved and 2 * channels_used <= plan.fusion_channels:
+            self._has_halved = True
+            head = chain_heads(self._analysis.levels.forwards)
+            halved = totals(head[halvable], len(moves))[head] > 0
+            moves = cut_moves(moves, np.where(halved, -(-moves.count // 2), moves.count))
+            self._adopt(self._analysis.with_moves(moves))
+            self._plan = replace(plan, moves=len(moves))
+            self._plan.crowded = np.repeat(halved, halved + 1)
+            return
         spread = narrow & ~plan.crowded[forwarded] & (plan.fusion_channels > 1)
         plan.crowded[forwarded[spread]] = True
         plan.unfused[forwarded[~spread]] = True

@@ -22,6 +22,8 @@ class Request(NamedTuple):
     one_placement: bool = False
     receiving: bool = False
     """For send/recv, whether the file is the one that the receiver's call selects."""
+    is_unbounded: bool = False
+    """Whether `max_bytes` merely stands for "any size"."""
 
 
 def make_header(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:

@@ -55,8 +55,13 @@ def interleaved(trace: Trace) -> Trace:
 def cut_long_moves(moves: Moves) -> Moves:
     if moves.count.max(initial=0) <= MAX_COUNT:
         return moves
+    return cut_moves(moves, filled(len(moves), MAX_COUNT))
+
+
+def cut_moves(moves: Moves, longest: Ints) -> Moves:
+    """Cuts each move into parts of at most its `longest` chunks."""
     move, position = expand(moves.count)
-    return _cut(moves, move, position, position % MAX_COUNT == 0)
+    return _cut(moves, move, position, position % longest[move] == 0)
 
 
 def _operands(moves: Moves) -> list[tuple[Ints, Ints, Ints]]:

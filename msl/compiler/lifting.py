@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from msl.compiler.aliasing import stored_at
 from msl.compiler.dependencies import find_dependencies
 from msl.ir import schedule as types
 from msl.ir.collectives import SCRATCH, Collective
@@ -65,16 +66,9 @@ def _with_mailboxes(
     op, step = op[real], step[real]
     kind, count, block = steps.type[step], operations.count[op], operations.block[op]
     rank, label = blocks.rank[block], blocks.id[block]
-    windows = np.array(
-        [
-            [*(collective.window(r, b) for b in range(2)), (SCRATCH, 0)]
-            for r in range(schedule.ranks)
-        ]
-    )
 
     def address(buffer: Ints, offset: Ints) -> tuple[Ints, Ints]:
-        storage, start = windows[rank, buffer[step]].T
-        return storage, start + offset[step]
+        return stored_at(collective, rank, buffer[step], offset[step])
 
     # Each receive gets a mailbox; an `rrs`, which stores nothing, leaves its sum there too.
     by_rank = sort_order(rank)

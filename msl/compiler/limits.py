@@ -25,7 +25,14 @@ def check_hard_limits(trace: Trace, target: Target) -> None:
     pairs = distinct(moves.src_rank, moves.dst_rank)
     pairs = pairs[moves.remote[pairs]]
     peers = np.maximum(totals(moves.src_rank[pairs], ranks), totals(moves.dst_rank[pairs], ranks))
-    check_threadblocks(trace, target, peers, "threadblocks, one for each peer")
+    _check(
+        trace,
+        target,
+        peers,
+        target.max_threadblocks,
+        "threadblocks, one for each peer",
+        _FEWER_PEERS,
+    )
 
 
 def has_room_for_steps(trace: Trace) -> bool:
@@ -35,10 +42,9 @@ def has_room_for_steps(trace: Trace) -> bool:
     return int(steps.max()) * trace.instances < MAX_ELEMENTS - ranks
 
 
-def check_threadblocks(
-    trace: Trace, target: Target, blocks: Ints, what: str = "threadblocks"
-) -> None:
-    _check(trace, target, blocks, target.max_threadblocks, what, _FEWER_PEERS)
+def check_threadblocks(trace: Trace, target: Target, blocks: Ints) -> None:
+    what = f"threadblocks of at most {target.max_steps} steps"
+    _check(trace, target, blocks, target.max_threadblocks, what, _FEWER_STEPS)
 
 
 def check_awaited(trace: Trace, target: Target, awaited: Ints) -> None:
@@ -49,11 +55,12 @@ def check_awaited(trace: Trace, target: Target, awaited: Ints) -> None:
 def check_elements(trace: Trace, target: Target, elements: Ints) -> None:
     """`elements` counts the threadblocks and steps of each rank."""
     limit = MAX_ELEMENTS - 1 - trace.collective.ranks
-    what = f"threadblocks and steps (of {MAX_ELEMENTS:,} XML elements, the ranks take the rest)"
     try:
-        _check(trace, target, elements, limit, what, _FEWER_STEPS)
+        _check(trace, target, elements, limit, "threadblocks and steps", _FEWER_STEPS)
     except Unfit as error:
-        raise Unfit(error.diagnostics[0], fewer_steps_help=True) from None
+        why = f"a rank reads at most {MAX_ELEMENTS:,} XML elements, with one for each rank"
+        [problem] = error.diagnostics
+        raise Unfit(problem._replace(details=(why, *problem.details)), is_step_count=True) from None
 
 
 def check_scratch(trace: Trace, target: Target) -> None:

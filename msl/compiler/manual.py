@@ -35,6 +35,11 @@ class ManualPlacement:
     warnings: list[Diagnostic] = field(default_factory=list)
 
 
+def is_labelled(trace: Trace) -> bool:
+    moves = trace.moves
+    return trace.pinned and bool(((moves.send_label != UNSET) | (moves.recv_label != UNSET)).any())
+
+
 def labelled_transfers(trace: Trace) -> Ints:
     moves = trace.moves
     return np.flatnonzero(

@@ -8,8 +8,7 @@ from msl.compiler.analysis import Analysis
 from msl.compiler.levels import chain_heads
 from msl.compiler.placement import Placement
 from msl.ir import schedule
-from msl.ir.columns import Flags, Ints, Table, filled, sort_order
-from msl.ir.schedule import NOBODY
+from msl.ir.columns import Flags, Ints, Table, filled, sort_order, totals
 from msl.ir.trace import UNSET
 
 # By 4 * (sends on) + 2 * (reduces) + (its result is read only by that send).
@@ -50,9 +49,10 @@ class Ordered(Table):
 def order_steps(analysis: Analysis, placement: Placement, serial: bool) -> Ordered:
     """Steps of one time go in order of their chains, which both ends of a lane agree on.
 
-    In a threadblock that only sends or only receives, that equals the `serial` order: whole moves
-    by level. A schedule in serial order throughout cannot deadlock, as the first unfinished move
-    is next in line at both of its ends.
+    A threadblock without fused steps takes its receives, then its local steps, then its sends.
+    Unless it sends and receives at one level, that equals the `serial` order: whole moves by
+    level. A schedule in serial order throughout cannot deadlock, as the first unfinished move is
+    next in line at both of its ends.
     """
     moves, levels, fused = analysis.moves, analysis.levels, placement.fused
     remote = moves.remote
@@ -64,7 +64,8 @@ def order_steps(analysis: Analysis, placement: Placement, serial: bool) -> Order
     if serial:
         by_time = sort_order(levels.level[move], ~local, chain)
     else:
-        turn = np.where(local, 2 * (placement.blocks.recv_peer[block] != NOBODY), 1)
+        fuses = totals(placement.block_of_end[0::2][fused], len(placement.blocks)) > 0
+        turn = np.where(fuses[block], 1 + local, local + 2 * sends)
         by_time = sort_order(levels.level[move] + receives, turn, chain)
     moment = sort_order(block[by_time])
     order = by_time[moment]

@@ -6,11 +6,12 @@ import numpy as np
 
 from msl.compiler.analysis import Analysis
 from msl.compiler.chains import ChainPlacer
+from msl.compiler.joining import Joiner
 from msl.compiler.local_steps import LocalPlacer
 from msl.compiler.manual import ManualPlacement, place_labelled
 from msl.compiler.plan import Plan
 from msl.compiler.singles import place_singles
-from msl.compiler.wiring import Block, Wiring, join_surplus
+from msl.compiler.wiring import Block, Wiring
 from msl.diagnostics import Diagnostic, plural, warning
 from msl.ir.columns import Flags, Ints, filled, grouped, ints, offsets, sort_order, totals
 from msl.ir.schedule import NOBODY, Blocks
@@ -51,9 +52,9 @@ def place(analysis: Analysis, plan: Plan) -> Placement:
     for number in np.flatnonzero(to_release).tolist():
         wiring.lanes[number].receiver.load -= int(to_release[number])
 
-    blocks = _numbered_blocks(wiring, plan)
-    block_of_end = filled(2 * len(moves), UNSET)
     lanes = lane_of[transfers]
+    blocks = _numbered_blocks(wiring, plan, lanes, levels.level[transfers], moves.count[transfers])
+    block_of_end = filled(2 * len(moves), UNSET)
     block_of_end[2 * transfers] = ints([lane.sender.number for lane in wiring.lanes])[lanes]
     block_of_end[2 * transfers + 1] = ints([lane.receiver.number for lane in wiring.lanes])[lanes]
     if len(transfers) < len(moves):
@@ -75,7 +76,7 @@ def _usable_hints(trace: Trace, plan: Plan) -> tuple[Ints, list[Diagnostic]]:
         return channel, []
     highest, hinted = int(channel.argmax()), np.flatnonzero(channel != UNSET)
     message = (
-        f"ch={channel[highest]} does not fit: with {plural(trace.instances, 'instance')}, "
+        f"channel {channel[highest]} does not fit: with {plural(trace.instances, 'instance')}, "
         f"each has {plural(plan.channels, 'channel')}; the channels were renumbered"
     )
     channel[hinted] = grouped(channel[hinted])[0] % plan.channels
@@ -91,11 +92,14 @@ def _reserved_steps(analysis: Analysis, plan: Plan) -> Ints:
     return reserved
 
 
-def _numbered_blocks(wiring: Wiring, plan: Plan) -> list[Block]:
-    by_rank = wiring.blocks_by_rank()
-    if crowded := [blocks for blocks in by_rank if len(blocks) > plan.blocks]:
+def _numbered_blocks(
+    wiring: Wiring, plan: Plan, lane: Ints, level: Ints, count: Ints
+) -> list[Block]:
+    by_rank, budget = wiring.blocks_by_rank(), min(plan.blocks, plan.resident_blocks)
+    if crowded := [blocks for blocks in by_rank if len(blocks) > budget]:
+        joiner = Joiner(plan, lane, level, count)
         for blocks in crowded:
-            join_surplus(blocks, plan.blocks, plan.block_length)
+            joiner.join(blocks)
         by_rank = wiring.blocks_by_rank()
     blocks = [block for blocks in by_rank for block in blocks]
     for number, block in enumerate(blocks):

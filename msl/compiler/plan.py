@@ -11,9 +11,14 @@ from msl.ir.columns import Flags, Ints, filled
 class Unfit(MslError):
     """An attempt exceeds a limit of the target."""
 
-    def __init__(self, diagnostic: Diagnostic, fewer_steps_help: bool = False) -> None:
+    def __init__(self, diagnostic: Diagnostic, is_step_count: bool = False) -> None:
         super().__init__(diagnostic)
-        self.fewer_steps_help = fewer_steps_help
+        self.is_step_count = is_step_count
+
+    @property
+    def cause(self) -> str:
+        """The limit, as the reason for having done something else."""
+        return "otherwise " + self.diagnostics[0].message.partition(", and no ")[0]
 
 
 @dataclass(eq=False, repr=False)
@@ -23,6 +28,8 @@ class Plan:
     moves: int
     channels: int
     blocks: int
+    resident_blocks: int
+    """A second budget, which is met only if that costs little."""
     block_length: int
     pieces_in_flight: int
     fusion_channels: int
@@ -38,7 +45,7 @@ class Plan:
     crowded: Flags = field(init=False)
     """Fused transfers that must leave room in their FIFO for the others of their level."""
     unfused: Flags = field(init=False)
-    parted: set[tuple[int, int]] = field(default_factory=set)
+    parted: frozenset[tuple[int, int]] = frozenset()
     """The (rank, label) threadblocks whose receives are taken away from their sends."""
 
     def __post_init__(self) -> None:

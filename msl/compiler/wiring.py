@@ -93,31 +93,3 @@ def join(incoming: Lane, outgoing: Lane) -> None:
     if outgoing.sender is not block:
         block.load += outgoing.sender.load
         block.outgoing, outgoing.sender = outgoing, block
-
-
-def join_surplus(blocks: list[Block], budget: int, block_length: int) -> None:
-    """Joins receive-only with send-only blocks of one rank until `budget` is met, if it can be.
-
-    Joining the two directions of one peer is preferred, as they tend to be busy in turn.
-    """
-    surplus = len(blocks) - budget
-    halves: dict[int, tuple[list[Lane], list[Lane]]] = defaultdict(lambda: ([], []))
-    for block in blocks:
-        if block.incoming and not block.outgoing and not block.incoming.pinned:
-            halves[block.channel][0].append(block.incoming)
-        elif block.outgoing and not block.incoming and not block.outgoing.pinned:
-            halves[block.channel][1].append(block.outgoing)
-    same_peer, by_load = [], []
-    for incoming, outgoing in halves.values():
-        to_peer = {lane.receiver.rank: lane for lane in outgoing}
-        # The heaviest receiver with the lightest sender joins as many as can be joined.
-        lightest_last = sorted(outgoing, key=lambda lane: -lane.sender.load)
-        for lane in sorted(incoming, key=lambda lane: -lane.receiver.load):
-            room, back = block_length - lane.receiver.load, to_peer.get(lane.sender.rank)
-            if back and back.sender.load <= room:
-                same_peer.append((lane, back))
-            if lightest_last and lightest_last[-1].sender.load <= room:
-                by_load.append((lane, lightest_last.pop()))
-    chosen = same_peer if len(same_peer) >= min(surplus, len(by_load)) else by_load
-    for lanes in chosen[::-1][: max(0, surplus)]:
-        join(*lanes)

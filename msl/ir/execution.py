@@ -9,10 +9,11 @@ import numpy as np
 from msl.ir.columns import Ints, filled, grouped
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, Schedule
-from msl.ir.targets import MAX_COUNT, MAX_ITERATIONS, PIECES_IN_FLIGHT, Target
+from msl.ir.targets import MAX_COUNT, MAX_ITERATIONS, PIECES_IN_FLIGHT, Target, is_simple_chain
 
 RUNNABLE, NEEDS_DATA, NEEDS_ROOM, NEEDS_FLAG, FINISHED = range(5)
 _RECEIVES, _SENDS = 1, 2
+_LARGE_SCRATCH_GIB = 4
 
 
 class Connections(NamedTuple):
@@ -196,6 +197,16 @@ def largest_size(schedule: Schedule, target: Target) -> int:
     return MAX_ITERATIONS * target.piece_bytes[schedule.protocol] * schedule.chunks_per_loop
 
 
+def startup_scratch(schedule: Schedule, target: Target) -> str | None:
+    """Words of warning, if the target allocates a great deal of scratch before any call."""
+    if not target.scratch_follows_max_bytes:
+        return None
+    chunk_bytes = ((target.largest_size(schedule.max_bytes) or 0) + 1) // schedule.chunks_per_loop
+    size = chunk_bytes * int(schedule.gpus.scratch_chunks.max()) / (1 << 30)
+    words = f"{target.name} will allocate {size:,.1f} GiB of scratch on a GPU as soon as it starts"
+    return words if size > _LARGE_SCRATCH_GIB else None
+
+
 def first_hang(
     schedule: Schedule,
     operations: Operations,
@@ -206,7 +217,7 @@ def first_hang(
     """The largest size up to which no call from `sizes` hangs (0 if the smallest does), and the
     run that decided it. Smaller calls pack more chunks into a piece, and so fill fewer slots."""
     payload = target.piece_bytes[schedule.protocol]
-    if schedule.protocol == "Simple" and schedule.coll in ("broadcast", "reduce"):
+    if is_simple_chain(schedule.protocol, schedule.coll):
         payload //= 4
     per_loop = schedule.chunks_per_loop
     most, fewest = (

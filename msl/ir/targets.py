@@ -26,7 +26,6 @@ _SAME_EVERYWHERE = {n: n for n in ("allreduce", "allgather", "alltoall", "broadc
 
 class Target(NamedTuple):
     name: str
-    repository: str
     spellings: Mapping[str, str]
     """The `coll` attribute for each collective that the runtime has a name for."""
     other_spellings: frozenset[str]
@@ -54,6 +53,8 @@ class Target(NamedTuple):
     inplace_alltoall: bool = True
     checks_declarations: bool = False
     """Whether the loader checks buffer sizes, the byte range and `nthreads`."""
+    counted_in_bytes: tuple[str, ...] = ()
+    """Collectives for which `nchunksperloop` must divide the bytes rather than the elements."""
     algo_comes_first: bool = True
     scratch_follows_max_bytes: bool = False
     needs_nccl_algo: bool = False
@@ -64,6 +65,11 @@ class Target(NamedTuple):
     """The protocol whose sends may still be reading their source when they publish."""
     fences_follow_operands: bool = False
     """Whether flags are ordered more strongly when a step's operands name the output."""
+
+    @property
+    def colls(self) -> list[str]:
+        """Every value of `coll` that loads."""
+        return [*self.spellings.values(), *sorted(self.other_spellings)]
 
     def largest_size(self, max_bytes: int | None) -> int | None:
         """The largest call that the attribute `maxBytes` admits; None if it has no limit."""
@@ -80,9 +86,14 @@ class Target(NamedTuple):
 
 _MSCCL_ATTRIBUTES = "name", "proto", "nchannels", "nchunksperloop", "ngpus", "coll", "inplace"
 
+
+def is_simple_chain(protocol: str, collective: str) -> bool:
+    """Such calls use quarter pieces, and give the network proxy the wrong number of slots."""
+    return protocol == "Simple" and collective in ("broadcast", "reduce")
+
+
 MSCCL = Target(
     name="msccl",
-    repository="microsoft/msccl",
     spellings=_SAME_EVERYWHERE | {"reduce_scatter": "reduce_scatter", "custom": "custom"},
     other_spellings=frozenset(),
     uncalled=frozenset(),
@@ -99,6 +110,7 @@ MSCCL = Target(
     both_placements=False,
     inplace_alltoall=False,
     checks_declarations=True,
+    counted_in_bytes=("allgather", "broadcast"),
     algo_comes_first=False,
     scratch_follows_max_bytes=True,
     needs_nccl_algo=True,
@@ -108,7 +120,6 @@ MSCCL = Target(
 
 AZURE = Target(
     name="azure",
-    repository="Azure/msccl-executor-nccl",
     spellings=_SAME_EVERYWHERE
     | {"reduce_scatter": "reducescatter", "gather": "gather", "scatter": "scatter"}
     | {"sendrecv": "send"},
@@ -127,7 +138,6 @@ AZURE = Target(
 
 RCCL = AZURE._replace(
     name="rccl",
-    repository="ROCm/rccl",
     uncalled=frozenset({"alltoallv"}),
     max_threadblocks=64,
     awaitable_threadblocks=64,

@@ -95,6 +95,14 @@ def describe(value: Value | None) -> str:
     return "nothing (never written)" if value is None else _describe(terms(value))
 
 
+def mismatches(expected: Contents, found: Contents) -> list[tuple[int, Value, Value | None]]:
+    """Each index at which something is expected but something else is found, with both."""
+    if expected == found:
+        return []
+    pairs = enumerate(zip(expected, found, strict=True))
+    return [(index, want, got) for index, (want, got) in pairs if want and want != got]
+
+
 def fault(expected: Value, found: Value | None) -> tuple[str, str]:
     """How `found` is wrong: a kind to group by, and words to follow the chunk's name."""
     if found is None:

@@ -8,7 +8,7 @@ from msl.ir.collectives import OUTPUT, Collective
 from msl.ir.columns import expand, filled
 from msl.ir.custom import Tabulated
 from msl.ir.trace import Moves, Sites
-from msl.ir.values import Contents
+from msl.ir.values import Contents, Value
 
 _MOST_GROUPS = 4
 _MOST_CLASSIFIED = 2000
@@ -22,19 +22,19 @@ def wrong_results(
     program_site: Site | None,
 ) -> list[Diagnostic]:
     """One error for each kind of fault and line, placed where the chunk was last written."""
-    wrong = []
+    wrong: list[tuple[int, int, Value, Value | None]] = []
+    total = 0
     for rank, output in enumerate(outputs):
-        expected = collective.ends_with(rank)
-        if output != expected:
-            pairs = enumerate(zip(expected, output, strict=True))
-            wrong += [(rank, i, want, got) for i, (want, got) in pairs if want and want != got]
+        found = values.mismatches(collective.ends_with(rank), output)
+        wrong += [(rank, *mismatch) for mismatch in found[: _MOST_CLASSIFIED - len(wrong)]]
+        total += len(found)
     if not wrong:
         return []
 
     writers = _last_writers(collective, moves)
     groups: dict[tuple[Site | None, str], Diagnostic] = {}
     repeats: dict[tuple[Site | None, str], int] = {}
-    for rank, index, want, got in wrong[:_MOST_CLASSIFIED]:
+    for rank, index, want, got in wrong:
         writer = writers[rank][collective.window(rank, OUTPUT)[1] + index]
         site = sites[moves.statement[writer]] if writer >= 0 else None
         kind, words = values.fault(want, got)
@@ -48,7 +48,7 @@ def wrong_results(
                 (f"expected: {values.describe(want)}", f"found:    {values.describe(got)}", last),
             )
     errors = [_with_more(error, repeats[key], "in the same way") for key, error in groups.items()]
-    unlisted = len(wrong) - sum(repeats[key] + 1 for key in groups)
+    unlisted = total - sum(repeats[key] + 1 for key in groups)
     errors[-1] = _with_more(errors[-1], unlisted, "as well")
     return errors
 

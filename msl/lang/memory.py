@@ -23,6 +23,9 @@ class Buffer(Enum):
     def __str__(self) -> str:
         return self.value
 
+    def __lt__(self, other: "Buffer") -> bool:
+        return self.value < other.value
+
 
 CALLER_BUFFERS = Buffer.input, Buffer.output
 
@@ -50,6 +53,7 @@ class Memory:
     def __init__(self, collective: Collective) -> None:
         self.stores: list[Store] = []
         self.windows: dict[int, dict[Hashable, Window]] = {}
+        self._spares: dict[tuple[int, int], Store] = {}
         self._scratch_chunks = 0
         for rank in range(collective.ranks):
             self.windows[rank] = {}
@@ -77,6 +81,14 @@ class Memory:
     def open_scratch(self, rank: int, name: Hashable) -> Window:
         window = self.windows[rank][name] = self.new_store(rank, name), 0, MAX_BUFFER_CHUNKS
         return window
+
+    def spare(self, rank: int, label: int, length: int) -> Store:
+        """Unnamed scratch that one threadblock's steps use in turn."""
+        if (rank, label) not in self._spares:
+            self._spares[rank, label] = self.new_store(rank, None)
+        store = self._spares[rank, label]
+        self.grow(store, max(length, len(store.values)))
+        return store
 
     def grow(self, store: Store, length: int) -> None:
         added = length - len(store.values)

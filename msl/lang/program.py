@@ -18,7 +18,7 @@ from msl.diagnostics import (
     spans,
 )
 from msl.ir import values
-from msl.ir.collectives import OUTPUT, SCRATCH, Collective, check_buffer_size
+from msl.ir.collectives import OUTPUT, Collective, check_buffer_size
 from msl.ir.targets import PROTOCOLS
 from msl.ir.trace import UNSET, Moves, Sites, Trace
 from msl.lang import checker
@@ -245,8 +245,7 @@ class Program:
             self._after += [(other, statement) for other in earlier]
         if origin is store and 0 < abs(first - start) < size:
             # Threads of one step would race on a shifted overlap, so it goes through scratch.
-            spare = self._memory.new_store(store.rank, None, SCRATCH)
-            self._memory.grow(spare, size)
+            spare = self._memory.spare(store.rank, sendtb, size)
             rest = size, sendtb, recvtb, ch, statement, call
             row = pack_row(False, origin.number, first, spare.number, 0, *rest)
             row += pack_row(reduces, spare.number, 0, store.number, start, *rest)

@@ -6,9 +6,11 @@ import numpy as np
 
 from msl.diagnostics import Diagnostic
 from msl.ir.collectives import OUTPUT, SCRATCH, Collective
+from msl.ir.execution import startup_scratch
 from msl.ir.schedule import Schedule
-from msl.ir.targets import RESIDENT_THREADBLOCKS, Target
+from msl.ir.targets import RESIDENT_THREADBLOCKS, Target, is_simple_chain
 from msl.verifier.findings import Finding
+from msl.verifier.specification import placements
 
 
 def caveats(schedule: Schedule, collective: Collective | None, target: Target) -> Iterator[Finding]:
@@ -28,8 +30,16 @@ def _texts(
         yield "fixed-root", f"judged for root {collective.root}; the runtime runs it for any root"
     if collective and collective.name == "sendrecv":
         yield "fixed-peers", "judged for its own two ranks; the runtime runs it for any peer"
-    if schedule.protocol == "Simple" and schedule.coll in ("broadcast", "reduce"):
+    if is_simple_chain(schedule.protocol, schedule.coll):
         yield "hangs-across-nodes", f"a Simple {schedule.coll} is good for one node only"
+    admitted = placements(schedule, target)
+    only = f"{'in' if admitted[0] else 'out of'} place"
+    if len(admitted) == 1 and collective and collective.root is not None:
+        yield "one-placement", f"every rank must call {only}; ranks that disagree hang"
+    elif len(admitted) == 1 and schedule.inplace and (schedule.outofplace or not admitted[0]):
+        yield "one-placement", f"only calls {only} select the file"
+    if allocation := startup_scratch(schedule, target):
+        yield "large-scratch", allocation
     if schedule.coll in target.uncalled:
         yield "never-selected", f"no {schedule.coll} call selects a file; mscclRunAlgo can run it"
     if (blocks := int(np.diff(schedule.first_blocks()).max())) > RESIDENT_THREADBLOCKS:

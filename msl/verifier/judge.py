@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from functools import cached_property
 
+import numpy as np
+
 from msl.ir.execution import Connections, Run, connect, largest_size
 from msl.ir.operations import Operations, fold
 from msl.ir.schedule import Schedule
@@ -14,8 +16,10 @@ from msl.verifier.data import DataChecks
 from msl.verifier.findings import Finding, fault
 from msl.verifier.loading import LoadingRules
 from msl.verifier.progress import Execution
-from msl.verifier.specification import claimed_collective, placements, splits_into_blocks
+from msl.verifier.specification import claim_fault, claimed_collective, placements
 from msl.verifier.structure import faulty_connections, faulty_structure
+
+_MEANT_AS_NO_BOUND = (1 << 40) - 1
 
 
 class Verifier:
@@ -56,10 +60,7 @@ class Verifier:
             return
         most = largest_size(schedule, target)
         if bound is None or bound > most:
-            message = (
-                f"calls above {format_size(most)} need over {MAX_ITERATIONS:,} loop iterations"
-            )
-            yield fault("iterations", f"{message}, which the runtime cannot count", schedule.site)
+            yield self._too_many_iterations(most, bound)
         if not self._never_hangs:
             sizes = schedule.min_bytes, most if bound is None else min(bound, most)
             yield from progress.deadlock(
@@ -73,12 +74,25 @@ class Verifier:
         return caveats(self.schedule, data.collective if data else None, target)
 
     def data(self, inplace: bool) -> DataChecks | None:
-        if not (self.execution and splits_into_blocks(self.schedule)):
+        has_every_rank = np.diff(self.schedule.first_blocks()).all()
+        if not (self.execution and has_every_rank) or claim_fault(self.schedule):
             return None
         if inplace not in self._data:
             collective = claimed_collective(self.execution, inplace)
             self._data[inplace] = DataChecks(self.execution, collective)
         return self._data[inplace]
+
+    def _too_many_iterations(self, most: int, bound: int | None) -> Finding:
+        """A hang, if a step waits and the bound is a real one."""
+        message = (
+            f"calls above {format_size(most)} need over {MAX_ITERATIONS:,} loop iterations, "
+            "past which a wait is never released"
+        )
+        is_real = bound is not None and (
+            bound < _MEANT_AS_NO_BOUND or self.schedule.min_bytes > most
+        )
+        code = "deadlock" if is_real and len(self._operations.wait_owner) else "iterations"
+        return fault(code, message, self.schedule.site)._replace(safe_bytes=most)
 
     def _data_faults(self, target: Target) -> Iterator[Finding]:
         admitted, seen = placements(self.schedule, target), []
@@ -100,8 +114,3 @@ class Verifier:
     @cached_property
     def _connections(self) -> Connections:
         return connect(self.schedule)
-
-
-def verify(schedule: Schedule, target: Target) -> list[Finding]:
-    """Every fault of `schedule` on `target`, at the sizes and placements that it admits."""
-    return list(Verifier(schedule).faults(target))

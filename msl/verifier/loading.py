@@ -12,16 +12,17 @@ from msl.ir.schedule import (
     ADD,
     NEEDS_FUSED_KERNEL,
     NOBODY,
+    NOP,
     READS_SRC,
     RECV_ADD,
     STEP_TYPES,
     WRITES_DST,
     Schedule,
 )
-from msl.ir.targets import MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, Target
+from msl.ir.targets import MAX_COUNT, MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, Target
 from msl.quantities import MAX_BUFFER_CHUNKS
 from msl.verifier.findings import Finding, fault, faulty_blocks, faulty_steps, first_of
-from msl.verifier.specification import splits_into_blocks
+from msl.verifier.specification import claim_fault
 
 
 class LoadingRules:
@@ -33,13 +34,12 @@ class LoadingRules:
     def header(self, largest: int | None) -> Iterator[Finding]:
         """`largest` is the largest size that the file admits."""
         schedule, target = self._schedule, self._target
-        known = [*target.spellings.values(), *sorted(target.other_spellings)]
-        if schedule.coll not in known:
-            yield self._algo(f'coll="{schedule.coll}" is none of {", ".join(known)}')
+        if schedule.coll not in target.colls:
+            yield self._algo(f'coll="{schedule.coll}" is none of {", ".join(target.colls)}')
         if schedule.coll == "alltoall" and schedule.name == target.reserved_alltoall_name:
             yield self._algo(f'an alltoall named "{schedule.name}" runs built-in code instead')
-        if not splits_into_blocks(schedule):
-            yield self._algo(f"nchunksperloop does not split into {schedule.ranks} equal blocks")
+        if impossible := claim_fault(schedule):
+            yield self._algo(impossible)
         if largest is not None and largest < max(1, schedule.min_bytes):
             sizes = f"{schedule.min_bytes} to {largest} bytes"
             if schedule.max_bytes == 0 > largest:
@@ -126,6 +126,10 @@ class LoadingRules:
             steps.wait_id >= target.awaitable_threadblocks,
             lambda s: f"has depid={steps.wait_id[s]}, over {target.awaitable_threadblocks - 1}",
         )
+        yield from self._steps(
+            (steps.type != NOP) & (steps.count > MAX_COUNT),
+            lambda s: f"has cnt={steps.count[s]}, outside 0 to {MAX_COUNT}",
+        )
         yield from self._offsets("srcoff", READS_SRC, steps.src_buffer, steps.src_offset)
         yield from self._offsets("dstoff", WRITES_DST, steps.dst_buffer, steps.dst_offset)
 
@@ -134,7 +138,7 @@ class LoadingRules:
         rank = np.repeat(blocks.rank, blocks.length)
         declared = np.stack(list(vars(self._schedule.gpus).values()))[buffer, rank]
         yield from self._steps(
-            uses[kind] & (kind != RECV_ADD) & (offset >= declared),
+            uses[kind] & (kind != RECV_ADD) & ((offset >= declared) | (offset < -1)),
             lambda s: (
                 f"has {name}={offset[s]}, but its rank declares "
                 f"{plural(int(declared[s]), 'chunk')} of {BUFFER_NAMES[buffer[s]]}"

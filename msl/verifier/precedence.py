@@ -4,12 +4,13 @@ Only program order, waits and messages count. A full FIFO orders nothing, as it 
 every size.
 """
 
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
 
-from msl.ir.columns import Flags, Ints, changes, grouped, ints, latest, sort_order, totals
-from msl.ir.schedule import NOBODY, SENDS
+from msl.ir.columns import Column, Flags, Ints, changes, grouped, latest, sort_order, totals
+from msl.ir.schedule import NOBODY
 from msl.verifier.progress import Execution
 
 _CLOCK_ENTRIES = 1 << 26
@@ -64,42 +65,61 @@ class Precedence:
         holds = np.zeros(len(first), dtype=bool)
         if len(first):
             column, watched = grouped(self._block[first])
-            width = max(16, _CLOCK_ENTRIES // len(self._block))
+            width = max(16, _CLOCK_ENTRIES // self._most_clocks())
             for low in range(0, len(watched), width):
                 rows = np.flatnonzero((low <= column) & (column < low + width))
                 holds[rows] = self._follow(first[rows], second[rows], column[rows] - low)
         return holds
 
-    def _follow(self, first: Ints, second: Ints, column: Ints) -> Flags:
-        """Vector clocks over the blocks of `first`: the last finished operation of each."""
+    @cached_property
+    def _edges(self) -> tuple[Ints, Ints]:
+        """Each message and wait, as the operation heard and its hearer, in the hearer's time."""
         execution, operations = self._execution, self._execution.operations
+        receives = np.flatnonzero(execution.sender != NOBODY)
+        heard = np.concatenate([execution.sender[receives], operations.wait_target])
+        hearer = np.concatenate([receives, operations.wait_owner])
+        order = sort_order(execution.time[hearer])
+        return heard[order], hearer[order]
+
+    def _most_clocks(self) -> int:
+        """A bound on the clocks alive at once: one for each block, and one for each open edge."""
+        opens, closes = (totals(self._execution.time[end], len(self._block)) for end in self._edges)
+        return len(self._execution.schedule.blocks) + int(np.cumsum(opens - closes).max())
+
+    def _follow(self, first: Ints, second: Ints, column: Ints) -> list[bool]:
+        """Vector clocks over the blocks of `first`: the last finished operation of each."""
+        execution, (heard, hearer) = self._execution, self._edges
         column_of = dict(zip(self._block[first].tolist(), column.tolist(), strict=True))
-        window = execution.order[execution.time[first].min() : execution.time[second].max() + 1]
-        waits: dict[int, list[int]] = {}
-        for owner, target in zip(
-            operations.wait_owner.tolist(), operations.wait_target.tolist(), strict=True
-        ):
-            waits.setdefault(owner, []).append(target)
-        is_heard = SENDS[operations.type]
-        is_heard[operations.wait_target] = is_heard[second] = True
+        start, end = execution.time[first].min(), execution.time[second].max() + 1
+        window = execution.order[start:end]
+        inside = (execution.time[heard] >= start) & (execution.time[hearer] < end)
+        sources = iter(heard[inside].tolist())
+        source_counts = totals(hearer[inside], len(self._block))[window]
+        listeners = totals(heard[inside], len(self._block)).tolist()
+        questions: dict[int, list[int]] = {}
+        for row, op in enumerate(second.tolist()):
+            questions.setdefault(op, []).append(row)
 
         blank = np.full(len(column_of), NOBODY, dtype=np.int32)
-        of_block: dict[int, np.ndarray] = {}
-        of_operation: dict[int, np.ndarray] = {}
-        columns = window, self._block[window], execution.sender[window], is_heard[window]
-        for op, block, sender, heard in zip(*(c.tolist() for c in columns), strict=True):
+        of_block: dict[int, Column] = {}
+        of_operation: dict[int, Column] = {}
+        answers, columns = [False] * len(first), (window, self._block[window], source_counts)
+        for op, block, source_count in zip(*(c.tolist() for c in columns), strict=True):
             clock = of_block.get(block, blank)
-            for source in (sender, *waits.get(op, ())):
-                if (theirs := of_operation.get(source, blank)) is not blank:
+            for source in islice(sources, source_count):
+                listeners[source] -= 1
+                theirs = of_operation[source] if listeners[source] else of_operation.pop(source)
+                if theirs is not blank:
                     clock = theirs if clock is blank else np.maximum(clock, theirs)
             of_block[block] = clock
-            if heard and block in column_of:
-                clock = clock.copy()
-                clock[column_of[block]] = op
-            if heard:
+            for row in questions.get(op, ()):
+                answers[row] = clock[column[row]] >= first[row]
+            if listeners[op]:
+                if block in column_of:
+                    clock = clock.copy()
+                    clock[column_of[block]] = op
                 of_operation[op] = clock
-        pairs = zip(second.tolist(), column.tolist(), strict=True)
-        return ints([of_operation.get(op, blank)[index] for op, index in pairs]) >= first
+        return answers
 
     def in_one_chain(self, first: Ints, second: Ints) -> Flags:
         """Whether both are hops of one fused chain, and so overlap in time, piece by piece."""

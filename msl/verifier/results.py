@@ -85,15 +85,13 @@ def wrong_results(
     execution: Execution, slots: Slots, accesses: Accesses, outputs: list[Contents]
 ) -> list[Finding]:
     schedule, collective = execution.schedule, slots.collective
-    wrong = []
-    for rank, found in enumerate(outputs):
-        expected = collective.ends_with(rank)
-        if expected != found:
-            pairs = enumerate(zip(expected, found, strict=True))
-            wrong += [(rank, i, want, got) for i, (want, got) in pairs if want and want != got]
-    if not wrong:
+    wrong = [
+        len(values.mismatches(collective.ends_with(r), found)) for r, found in enumerate(outputs)
+    ]
+    if not any(wrong):
         return []
-    rank, index, want, got = wrong[0]
+    rank = next(rank for rank, count in enumerate(wrong) if count)
+    index, want, got = values.mismatches(collective.ends_with(rank), outputs[rank])[0]
     finding = fault(
         "wrong-result",
         f"rank {rank} output[{index}] {values.fault(want, got)[1]}",
@@ -107,7 +105,7 @@ def wrong_results(
         details = *finding.diagnostic.details, f"last written by {schedule.step_name(step)}"
         placed = finding.diagnostic._replace(site=schedule.site_of(step), details=details)
         finding = Finding(placed, (step,))
-    return [finding.repeated(len(wrong), "chunk")]
+    return [finding.repeated(sum(wrong), "chunk")]
 
 
 def _faulty(

@@ -19,7 +19,7 @@ from msl.ir.collectives import (
     SendRecv,
 )
 from msl.ir.custom import Tabulated
-from msl.ir.schedule import RECEIVES, SENDS, Schedule
+from msl.ir.schedule import READS_SRC, Schedule
 from msl.ir.targets import TARGETS, Target
 from msl.verifier.memory import Slots, locate
 from msl.verifier.progress import Execution
@@ -33,6 +33,8 @@ def placements(schedule: Schedule, target: Target) -> list[bool]:
     """For each kind of call that selects the file, whether it is in place."""
     if schedule.coll == "alltoall" and not target.inplace_alltoall:
         return [False]
+    if collective_name(schedule.coll) == "sendrecv":
+        return [False]
     if not target.both_placements or schedule.inplace == schedule.outofplace is False:
         return [schedule.inplace]
     return [False] * schedule.outofplace + [True] * schedule.inplace
@@ -44,9 +46,29 @@ def collective_name(coll: str) -> str:
     return "sendrecv" if coll == "recv" else next(filter(None, names), "custom")
 
 
-def splits_into_blocks(schedule: Schedule) -> bool:
-    has_blocks = collective_name(schedule.coll) in _BLOCK_PER_RANK
-    return not has_blocks or schedule.chunks_per_loop % schedule.ranks == 0
+def claim_fault(schedule: Schedule) -> str | None:
+    """Why the file cannot be the collective that it names, whatever its steps compute."""
+    name = collective_name(schedule.coll)
+    if name in _BLOCK_PER_RANK and schedule.chunks_per_loop % schedule.ranks:
+        return f"nchunksperloop does not split into {schedule.ranks} equal blocks"
+    if name == "sendrecv" and not schedule.outofplace:
+        return f'a {schedule.coll} is never in place, so it needs outofplace="1"'
+    if name == "sendrecv" and not _sending_pairs(schedule):
+        return f"a {schedule.coll} must join ranks in pairs, of which just one reads the input"
+    return None
+
+
+def _sending_pairs(schedule: Schedule) -> list[tuple[int, int]]:
+    """Each (source, destination), or nothing if the ranks do not fall into such pairs."""
+    blocks, steps = schedule.blocks, schedule.steps
+    reads_input = READS_SRC[steps.type] & (steps.src_buffer == INPUT)
+    sources = set(blocks.rank[schedule.block_of_steps()[reads_input]].tolist())
+    links = zip(blocks.rank.tolist(), blocks.send_peer.tolist(), strict=True)
+    pairs = sorted(
+        {(a, b) if a in sources else (b, a) for a, b in links if 0 <= b < schedule.ranks}
+    )
+    are_disjoint = len({rank for pair in pairs for rank in pair}) == 2 * len(pairs)
+    return pairs if are_disjoint and sources == {source for source, _ in pairs} else []
 
 
 def claimed_collective(execution: Execution, inplace: bool) -> Collective:
@@ -65,10 +87,7 @@ def claimed_collective(execution: Execution, inplace: bool) -> Collective:
             ranks, chunks, inplace, _likeliest_root(execution, kind(ranks, chunks, inplace))
         )
     if name == "sendrecv":
-        rank, kinds = schedule.blocks.rank[execution.operations.block], execution.operations.type
-        senders, receivers = (set(rank[does[kinds]].tolist()) for does in (SENDS, RECEIVES))
-        if len(senders) == len(receivers) == 1:
-            return SendRecv(ranks, chunks, inplace, [(senders.pop(), receivers.pop())])
+        return SendRecv(ranks, chunks, inplace, _sending_pairs(schedule))
     starts = [values.inputs(rank, 0, chunks) for rank in range(ranks)]
     return Tabulated(starts, [[None] * chunks] * ranks, inplace)
 

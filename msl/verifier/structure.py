@@ -28,7 +28,7 @@ def faulty_structure(schedule: Schedule) -> Iterator[Finding]:
     yield from _peers(schedule, block, "recv", blocks.recv_peer, RECEIVES)
     yield from faulty_steps(
         schedule,
-        (steps.type != NOP) & ((steps.count < 0) | (steps.count > MAX_COUNT)),
+        (steps.type != NOP) & (steps.count < 0),
         lambda s: f"has cnt={steps.count[s]}, outside 0 to {MAX_COUNT}",
     )
     yield from faulty_steps(

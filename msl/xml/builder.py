@@ -10,15 +10,14 @@ import numpy as np
 from msl.diagnostics import Diagnostic, Site
 from msl.ir.columns import Ints, expand, filled, offsets, sort_order, totals
 from msl.ir.schedule import NOBODY, NOP, STEP_TYPES, Blocks, Gpus, Schedule, Steps
-from msl.ir.targets import MAX_COUNT
 from msl.ir.trace import FileSites
 from msl.quantities import MAX_BUFFER_CHUNKS, MAX_MOVED_CHUNKS, MAX_RANKS, MAX_TOTAL_CHUNKS
 from msl.xml.source import refusal
 from msl.xml.writer import BUFFER_LETTERS
 
 MAX_DEPTH = 64
-MAX_ELEMENTS_READ = 1 << 23
 MAX_RANK_STEPS = 1 << 16
+MAX_SKIPPED_ELEMENTS = 1 << 20
 
 _NESTING = "algo", "gpu", "tb", "step"
 _ALGO_NEEDS = "proto", "nchannels", "nchunksperloop", "ngpus", "coll", "inplace"
@@ -84,7 +83,7 @@ class Builder:
         self._algo: dict[str, str] = {}
         self._algo_line = 0
         self._algo_is_first = False
-        self._depth = self._known_depth = self._elements = 0
+        self._depth = self._known_depth = self._elements = self._skipped = self._gpu_elements = 0
         self._rank = NOBODY
         self._gpus: dict[int, tuple[int, ...]] = {}
         self._blocks, self._steps = array("q"), array("q")
@@ -95,14 +94,14 @@ class Builder:
         level = self._depth
         self._depth += 1
         self._elements += 1
-        if level >= MAX_DEPTH or self._elements > MAX_ELEMENTS_READ:
+        if level >= MAX_DEPTH:
             self._limit("levels of nesting", self._depth, MAX_DEPTH, line)
-            self._limit("elements", self._elements, MAX_ELEMENTS_READ, line)
-        if level != self._known_depth:
-            return
-        if level == len(_NESTING):
-            self._remark("child", "error", "an element inside <step> crashes the loader", line)
-        elif name == _NESTING[level]:
+        if level != self._known_depth or level == len(_NESTING) or name != _NESTING[level]:
+            self._skipped += 1
+            self._limit("skipped elements", self._skipped, MAX_SKIPPED_ELEMENTS, line)
+            if level == self._known_depth == len(_NESTING):
+                self._remark("child", "error", "an element inside <step> crashes the loader", line)
+        else:
             try:
                 self._known_depth += _READERS[level](self, attributes, line)
             except KeyError as missing:
@@ -125,6 +124,8 @@ class Builder:
         itemgetter(*_ALGO_NEEDS)(attributes)
         self._algo, self._algo_line, self._algo_is_first = attributes, line, self._elements == 1
         ranks, chunks = self._number("ngpus"), self._number("nchunksperloop")
+        for flag in filter(attributes.get, ("nchannels", "inplace", "outofplace", "nthreads")):
+            self._number(flag)  # so that an odd spelling is remarked on at this line
         if ranks < 1:
             raise Meaningless(line, f"ngpus is {ranks}, but must be above 0")
         self._limit("ranks", ranks, MAX_RANKS, line)
@@ -136,6 +137,11 @@ class Builder:
 
     def _read_gpu(self, attributes: dict[str, str], line: int) -> bool:
         rank = self._rank = self._numbers[attributes["id"]]
+        self._gpu_elements += 1
+        if self._gpu_elements > MAX_RANKS:
+            self._remark(
+                "gpus", "error", f"over {MAX_RANKS:,} <gpu> elements crash the loader", line
+            )
         if rank in self._gpus:
             raise Meaningless(line, f"there is a second <gpu> with id {rank}")
         if not 0 <= rank < self._number("ngpus"):
@@ -179,7 +185,7 @@ class Builder:
         busiest = int(totals(blocks.rank, ranks, blocks.length + 1).max())
         self._limit("threadblocks and steps on one rank", busiest, MAX_RANK_STEPS)
         self._limit("scratch chunks", int(np.maximum(scratch, 0).sum()), MAX_MOVED_CHUNKS)
-        self._limit("chunks moved", int(count[real].clip(0, MAX_COUNT).sum()), 2 * MAX_MOVED_CHUNKS)
+        self._limit("chunks moved", int(count[real].clip(0).sum()), 2 * MAX_MOVED_CHUNKS)
         steps = Steps(
             kind, src_buffer, src, dst_buffer, dst, count, block, step, real & (flag != 0),
             statement=np.arange(len(kind)), forwarding_statement=filled(len(kind), NOBODY),

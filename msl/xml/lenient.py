@@ -48,24 +48,25 @@ def parse(data: bytes, handler: Handler) -> None:
         no_network=True,
         load_dtd=False,
     )
-    lines = re.finditer(rb"[^\r\n]{0,%d}(\r\n?|\n)?" % _LONGEST_FEED, _as_utf8(data))
+    pieces = re.finditer(rb"[^>]{1,%d}+>?|>" % _LONGEST_FEED, _as_plain_utf8(data))
     try:
-        for piece in lines:
+        for piece in pieces:
+            events.line += piece[0].count(b"\n")
             parser.feed(piece[0])
             if events.finished:
                 return
-            events.line += bool(piece[1])
         parser.close()
     except etree.XMLSyntaxError as error:
         if not events.finished:
-            at_end = not any(piece[0].strip() for piece in lines)
+            at_end = not any(piece[0].strip() for piece in pieces)
             cause = re.sub(r",? line \d+, column \d+$", "", " ".join(str(error.msg).split()))
             reason = "the file is cut short" if at_end and events.depth else "this is not XML"
             raise Unreadable(max(1, error.lineno or 0), f"{reason}: {cause[:120]}") from None
 
 
-def _as_utf8(data: bytes) -> bytes:
-    """The text without its declaration, which often names an encoding that it no longer has."""
+def _as_plain_utf8(data: bytes) -> bytes:
+    """The text without what trips an XML parser but says nothing: a declaration, which often names
+    an encoding that the text no longer has, and the `--` and `&` that the runtimes let pass."""
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
     if encoding is None and 0 in data[:2]:
         encoding = "utf-16-le" if data[0] else "utf-16-be"
@@ -73,4 +74,7 @@ def _as_utf8(data: bytes) -> bytes:
         text = data.decode(encoding or "utf-8-sig", errors="replace" if encoding else "strict")
     except UnicodeDecodeError:
         text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
-    return re.sub(r"\A(\s*)<\?xml\s[^>\n]*\?>", r"\1", text).encode()
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = re.sub(r"\A(\s*+)<\?xml\s[^>\n]*\?>", r"\1", text)
+    text = re.sub(r"(?s)<!--.*?(?:-->|\Z)", lambda comment: "\n" * comment[0].count("\n"), text)
+    return re.sub(r"&(?!#?\w{1,20};)", "&amp;", text).encode()

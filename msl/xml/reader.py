@@ -7,7 +7,9 @@ from msl.ir.targets import Target
 from msl.xml import lenient
 from msl.xml.builder import Builder, Document, Meaningless
 from msl.xml.scanner import Unreadable, scan
-from msl.xml.source import display_name, read_bytes, refusal
+from msl.xml.source import BEFORE_MARKUP, display_name, read_bytes, refusal
+
+MAX_TAGS = 1 << 23
 
 
 def read_file(path: str) -> Document:
@@ -20,8 +22,10 @@ def read_xml(data: bytes, file: str) -> Document:
 
     Raises MslError if it means nothing either way; the code is `load` for a faulty element.
     """
-    if not data.strip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n"):
+    if not data.strip(BEFORE_MARKUP):
         raise refusal("not-xml", "the file is empty", file)
+    if (tags := max(data.count(b"<"), data.count(b">"))) > MAX_TAGS:
+        raise refusal("limit", f"{tags:,} tags are over msl's limit of {MAX_TAGS:,}", file)
     builder = Builder(file)
     try:
         scan(data, builder)

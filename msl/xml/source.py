@@ -13,7 +13,7 @@ MAX_FILE_BYTES = 1 << 30
 """After decompression; twice the largest file that a runtime loads."""
 
 _GZIP, _XZ = b"\x1f\x8b", b"\xfd7zXZ\x00"
-_BEFORE_MARKUP = b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n"
+BEFORE_MARKUP = b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n"
 _PIECE = 1 << 22
 _KEPT_UNMEASURED = 1 << 27
 
@@ -35,7 +35,7 @@ def is_schedule(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         start = file.read(4096)
-    return start.startswith((_GZIP, _XZ)) or start.lstrip(_BEFORE_MARKUP).startswith(b"<")
+    return start.startswith((_GZIP, _XZ)) or start.lstrip(BEFORE_MARKUP).startswith(b"<")
 
 
 def read_bytes(path: str) -> bytes:
@@ -78,7 +78,7 @@ def _pieces(stream: IO[bytes], name: str) -> Iterator[bytes]:
     size = 0
     while piece := stream.read(_PIECE):
         if not size and not piece.startswith((_GZIP, _XZ)):
-            start = piece.lstrip(_BEFORE_MARKUP)
+            start = piece.lstrip(BEFORE_MARKUP)
             if (start and not start.startswith(b"<")) or piece.startswith(bytes(4)):
                 raise refusal("not-xml", "this is not XML: it does not begin with a tag", name, 1)
         size += len(piece)

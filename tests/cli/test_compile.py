@@ -315,3 +315,17 @@ def test_list_gives_each_algorithm_a_summary(mslc):
     for entry in json.loads(mslc("list", "--json").out)["algorithms"]:
         assert entry["summary"].endswith(".")
         assert any(entry["name"] in line and entry["summary"] in line for line in text.split("\n"))
+
+
+def test_a_script_that_asks_for_its_own_xml_gets_the_commands_target(mslc, script, workdir):
+    name = script("""
+        from msccl.language.collectives import *
+        from msccl.topologies import fully_connected
+        with MSCCLProgram("own", fully_connected(2), AllReduce(2, 1, True), 1) as program:
+            chunk(0, Buffer.input, 0).reduce(chunk(1, Buffer.input, 0))
+        with open("own.xml", "w") as file:
+            file.write(program.generate_xml())
+    """)
+    outcome = mslc("compile", name, "--target", "rccl", "--skip-result-check")
+    assert outcome.status == 0
+    assert (workdir / "own.xml").read_text() == outcome.out

@@ -4,7 +4,7 @@ import sys
 
 from tests.support.handmade import swap_and_add
 
-GOOD, HANGS = swap_and_add(), swap_and_add(3)
+GOOD, HANGS = swap_and_add(maxBytes=1 << 20), swap_and_add(3)
 
 
 def test_a_sound_file_exits_0_and_names_its_runtimes(mslc, script):

@@ -25,6 +25,11 @@ def test_a_ring_whose_ranges_fit_the_fifo_stays_fused():
     assert sound(ring_allreduce(4, width=7, protocol="LL"))[1].steps == 28
 
 
+def test_a_ring_a_little_too_wide_is_halved_and_stays_fused():
+    _, figures = sound(ring_allreduce(4, width=2))
+    assert (figures.steps, figures.channels, figures.waits) == (2 * 28, 2, 0)
+
+
 def test_a_crowded_ring_is_spread_over_channels_and_stays_fused():
     _, figures = sound(ring_allreduce(4, laps=3))
     assert (figures.steps, figures.channels) == (3 * 28, 3)

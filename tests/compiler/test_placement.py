@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from msl.algorithms.alltoall_two_step import alltoall_two_step
 
 from msl import AllGather, AllReduce, AllToAll, Custom, MslError, chunk, compile_program
 from tests.support.building import IN, OUT, codes, direct_alltoall, program, ring_allreduce, sound
@@ -106,11 +107,26 @@ def test_instances_split_a_range_that_spans_blocks(instances):
 def test_a_custom_collective_is_cut_only_where_its_data_parts():
     outputs = [[], [(0, index) for index in [*range(1, 8), 0]]]
     with program(Custom([8, 0], outputs), instances=3) as built:
-        chunk(0, IN, 0, 8).copy(1, "all")
+        chunk(0, IN, 0, 8).copy(1, "all", sendtb=0)
         chunk(1, "all", 1, 7).copy(1, OUT, 0)
         chunk(1, "all", 0).copy(1, OUT, 7)
     expected = {(1, index): [(0, (index + 3) % 24)] for index in range(24)}
     assert sound(built, expected=expected)[1].step_types == {"s": 6, "r": 6, "cpy": 6}
+
+
+def test_instances_keep_the_wide_messages_of_a_two_step_alltoall():
+    compiled, figures = sound(alltoall_two_step(nodes=3, gpus_per_node=4, instances=2))
+    assert compiled.xml.count('cnt="4"') == 2 * 2 * 2 * 12
+    assert (codes(compiled), figures.channels) == ([], 2)
+
+
+def test_shifted_overlaps_share_their_scratch():
+    with program(AllToAll(1, 5)) as built:
+        chunk(0, IN, 0, 5).copy(0, "shifting")
+        for _ in range(20):
+            chunk(0, "shifting", 0, 4).copy(0, "shifting", 1)
+        chunk(0, IN, 0, 5).copy(0, OUT)
+    assert 's_chunks="9"' in sound(built)[0].xml
 
 
 def test_an_idle_rank_gets_one_empty_threadblock():

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from msl.algorithms.allreduce_halving_doubling import allreduce_halving_doubling
 
 from msl import (
     AllGather,
@@ -138,17 +139,41 @@ def test_threadblocks_are_joined_when_there_are_too_many():
     assert figures.max_threadblocks_per_rank == 63
 
 
+def test_threadblocks_are_joined_to_be_resident_where_that_is_gentle():
+    compiled, figures = sound(direct_alltoall(8, instances=8))
+    assert (codes(compiled), figures.max_threadblocks_per_rank, figures.chain_hops) == ([], 104, 1)
+
+
+def test_residency_is_not_bought_by_taking_turns():
+    compiled, figures = sound(direct_alltoall(8, factor=3, instances=8))
+    assert (codes(compiled), figures.chain_hops) == (["resident-threadblocks"], 1)
+
+
+def test_joining_prefers_lanes_that_are_busy_at_different_times():
+    assert sound(allreduce_halving_doubling(16, instances=12), "rccl")[1].chain_hops == 8
+
+
+def test_serving_both_placements_adds_waits_but_no_steps():
+    with program(AllGather(6)) as built:
+        for rank in range(6):
+            for peer in range(rank + 1, rank + 7):
+                chunk(rank, IN, 0).copy(peer % 6, OUT, rank)
+    compiled, figures = sound(built, "azure")
+    assert header(compiled)["inplace"] == "1"
+    assert figures.steps == sound(built, "azure", one_placement=True)[1].steps
+
+
 def gather_through_scratch(ranks, instances):
     with program(AllGather(ranks), instances) as built:
         for rank in range(ranks):
-            chunk(rank, IN, 0).copy(0, "all", rank)
+            chunk(rank, IN, 0).copy(0, "all", rank, recvtb=rank)
         for rank in range(ranks):
-            chunk(0, "all", 0, ranks).copy(rank, OUT, 0)
+            chunk(0, "all", 0, ranks).copy(rank, OUT, 0, sendtb=ranks + rank)
     return built
 
 
 def test_awaited_threadblocks_take_the_low_ids():
-    compiled, figures = sound(gather_through_scratch(9, 13))
+    compiled, figures = sound(gather_through_scratch(8, 13))
     assert figures.max_threadblocks_per_rank > 128
     assert max(map(int, re.findall(r'depid="(\d+)"', compiled.xml))) <= 127
     assert codes(compiled) == ["resident-threadblocks"]

@@ -56,7 +56,6 @@ def mutation_trial(rng, folder, max_ranks=6):
         ours = verdict(path, target)
         root = case.root if ours else _inferred_root(path, target)
         found = explain(xml, target, root=root, expected=_known(case, xml), runs=1)
-        found = [(kind, detail) for kind, detail in found if "iterations" not in detail]
         theirs = {kind for kind, _ in found}
         context = f"{mutate.__name__} on {target}: {ours} against {found}\n{xml}"
         assert bool(ours) == bool(theirs), context

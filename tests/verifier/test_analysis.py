@@ -163,3 +163,28 @@ def test_hazards_that_working_files_have_are_notes(judge):
     assert {"iterations", "unfenced-send", "unknown-result"} <= set(
         codes(judge(xml, "rccl", notes=True))
     )
+
+
+def test_a_real_bound_past_the_loop_counter_is_a_hang_if_a_step_waits(judge):
+    blocks = block(step("cpy", dst="s0", hasdep=1)), block(step("cpy", "s0", "s1", wait=(0, 0)))
+    [finding] = judge(local(*blocks, proto="LL", maxBytes=4 << 30))
+    assert (finding.code, finding.safe_bytes) == ("deadlock", 2 << 30)
+    assert judge(local(*blocks, proto="LL", maxBytes=2**63 - 1)) == []
+    assert judge(local(blocks[0], proto="LL", maxBytes=4 << 30)) == []
+
+
+def test_a_send_file_needs_a_sender_and_a_receiver(judge):
+    def send_file(sender, receiver, outofplace=1):
+        blocks = block(*sender, talks=True), block(*receiver, talks=True)
+        return two_ranks(blocks[0], other=blocks[1:], coll="send", outofplace=outofplace)
+
+    sending, receiving = [step("s")], [step("r", dst="o0")]
+    assert judge(send_file(sending, receiving), "rccl") == []
+    assert codes(judge(send_file(sending, receiving, outofplace=0), "rccl")) == ["load"]
+    assert codes(judge(send_file(sending + receiving, sending + receiving), "rccl")) == ["load"]
+    assert codes(judge(send_file([], []), "rccl")) == ["load"]
+
+
+def test_a_huge_allocation_at_start_up_is_pointed_out(judge):
+    assert "large-scratch" in codes(judge(swap_and_add(maxBytes=1 << 36), notes=True))
+    assert "large-scratch" not in codes(judge(swap_and_add(maxBytes=1 << 20), notes=True))

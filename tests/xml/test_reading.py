@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msl import MslError, compile_program, repair_file, verify_file
-from msl.xml import builder, source, to_xml
+from msl.xml import reader, source, to_xml
 from msl.xml.builder import c_number
 from msl.xml.reader import read_xml
 from tests.support.handmade import swap_and_add
@@ -18,6 +18,7 @@ HANGS = swap_and_add(3)
 REJECTED = {
     "an XML declaration": lambda xml: '<?xml version="1.0" encoding="UTF-16"?>\n' + xml,
     "an XML declaration ": lambda xml: '\n<?xml version="1.0" ?>' + xml,
+    "a byte-order mark ": lambda xml: "\ufeff<!-- x --y -->" + xml.replace("<gpu", '<gpu a="b&c"'),
     "a DOCTYPE": lambda xml: "<!DOCTYPE algo>\n" + xml,
     "a byte-order mark": lambda xml: "\ufeff" + xml,
     "a tab between tags": lambda xml: xml.replace("<step", "\t<step"),
@@ -131,8 +132,8 @@ def test_a_large_compressed_file_is_read_whole(saved, monkeypatch):
 
 
 def test_too_many_elements_are_refused(saved, monkeypatch):
-    monkeypatch.setattr(builder, "MAX_ELEMENTS_READ", 10)
-    with pytest.raises(MslError, match="11 elements"):
+    monkeypatch.setattr(reader, "MAX_TAGS", 10)
+    with pytest.raises(MslError, match="16 tags"):
         verify_file(saved(GOOD))
 
 
