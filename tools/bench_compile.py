@@ -76,7 +76,7 @@ def beside_peer(peer: Peer, output: Path, runs: int) -> None:
     print(f"\nGeometric mean of the first {len(EXAMPLES)} rows: {mean:.1f}x")
     print(
         f"`mslc verify` on the largest file, for all targets: {check.cpu_seconds:.1f} s and "
-        f"{check.peak_megabytes:,.0f} MB, {share:.0%} of the time that msccl-tools takes to write it"
+        f"{check.peak_megabytes:,.0f} MB, {share:.0%} of msccl-tools' time to write it"
     )
 
 

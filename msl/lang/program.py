@@ -43,7 +43,8 @@ class Program:
     `instances` cuts every chunk into that many slices, each with its own threadblocks and
     channels. `protocol` is Simple, LL or LL128. `fuse=False` keeps receives apart from the sends
     that forward them. `chain_reduces=False` lets each local reduce start as soon as its own data
-    is there, instead of waiting to sum a whole run in one pass.
+    is there, instead of waiting to sum a whole run in one pass. `stage_input=True` says that writes
+    to an out-of-place input are meant, so that they move to scratch without a warning.
     """
 
     _pinned = True
@@ -59,6 +60,7 @@ class Program:
         *,
         fuse: bool = True,
         chain_reduces: bool = True,
+        stage_input: bool = False,
     ) -> None:
         for value, kind in (name, str), (topology, Topology), (collective, Collective):
             if not isinstance(value, kind):
@@ -80,6 +82,7 @@ class Program:
         self.protocol = protocol
         check_buffer_size(collective.ranks, collective.largest_buffer * self.instances)
         self._fuse, self._chain_reduces = bool(fuse), bool(chain_reduces)
+        self._stage_input = bool(stage_input)
         self._site = script_site()
         self._memory = Memory(collective)
         self._windows = self._memory.windows
@@ -122,6 +125,7 @@ class Program:
             raise MslError(Diagnostic("limit", message, self._site, ("use fewer, larger chunks",)))
         moves, collective, doubts = self._promise(moves, sites, check_result)
         moves, warnings = stage_borrowed_chunks(moves, sites, collective)
+        warnings = [] if self._stage_input else warnings
         return Trace(
             name=self.name,
             collective=collective,

@@ -1,0 +1,82 @@
+"""What the library's algorithms share: choosing the machine, and explaining what cannot work."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+
+from msl import MslError, Program, Topology, fully_connected
+from msl.diagnostics import bad_call, plural
+from msl.ir import Collective
+from msl.quantities import whole_number
+
+_looking_for_others = ContextVar("looking_for_others", default=False)
+
+
+def machine(topology: Topology | None, ranks: int | None, default_ranks: int = 8) -> Topology:
+    """`topology`, or else `ranks` fully connected ranks."""
+    if topology is None:
+        return fully_connected(default_ranks if ranks is None else ranks)
+    if not isinstance(topology, Topology):
+        raise bad_call("bad-argument", f"topology must be a Topology, not {topology!r}")
+    if ranks is not None and ranks != topology.ranks:
+        problem = f"ranks is {ranks}, but {topology.name} has {plural(topology.ranks, 'rank')}"
+        raise bad_call("rank-mismatch", problem, "give one of the two")
+    return topology
+
+
+def cluster(
+    topology: Topology | None, nodes: int | None, gpus_per_node: int | None
+) -> tuple[Topology, list[list[int]]]:
+    """For algorithms with two levels: the machine, and each node's ranks.
+
+    A topology of one node is copied `nodes` times; one that does not know its nodes is cut into
+    them. Without a topology there are 2 nodes of 8 GPUs, all linked.
+    """
+    for name, value in ("nodes", nodes), ("gpus_per_node", gpus_per_node):
+        if value is not None:
+            whole_number(value, name, least=1)
+    topology = machine(topology, None, (nodes or 2) * (gpus_per_node or 8))
+    if topology.node_count == 1 and nodes and gpus_per_node in (None, topology.ranks):
+        topology = topology.joined(nodes)
+    groups = [list(ranks) for ranks in topology.node_ranks or ()]
+    if not groups or (len(groups) == 1 and gpus_per_node):
+        size = gpus_per_node or max(1, topology.ranks // (nodes or 2))
+        groups = [list(range(topology.ranks)[r : r + size]) for r in range(0, topology.ranks, size)]
+    sizes = {len(group) for group in groups}
+    if len(sizes) > 1 or nodes not in (None, len(groups)) or gpus_per_node not in (None, *sizes):
+        problem = f"the {plural(topology.ranks, 'rank')} of {topology.name} do not form such nodes"
+        remedy = "nodes must be equal, and nodes x gpus_per_node must be the number of ranks"
+        raise bad_call("rank-mismatch", problem, remedy)
+    return topology, groups
+
+
+@contextmanager
+def library_program(
+    name: str, topology: Topology, collective: Collective, instances: int, protocol: str
+) -> Iterator[Program]:
+    """A Program that may work in its input. If a link is missing, it names what needs none such."""
+    try:
+        with Program(name, topology, collective, instances, protocol, stage_input=True) as program:
+            yield program
+    except MslError as error:
+        if error.code != "no-link" or _looking_for_others.get():
+            raise
+        [missing] = error.diagnostics
+        others = _others_that_work(name, collective.name, topology)
+        remedy = f"on this topology, use {' or '.join(others)}" if others else "add that link"
+        raise MslError(missing._replace(details=(*missing.details, remedy))) from None
+
+
+def _others_that_work(name: str, collective: str, topology: Topology) -> list[str]:
+    from msl.loader import library_algorithm, library_names
+
+    token, working = _looking_for_others.set(True), []
+    try:
+        for other in library_names():
+            if other != name and other.startswith(f"{collective}_"):
+                with suppress(MslError):
+                    built = library_algorithm(other)(topology=topology)
+                    working += [other] * bool(built and built.collective.name == collective)
+    finally:
+        _looking_for_others.reset(token)
+    return working
