@@ -1,0 +1,5 @@
+"""Collectives over any groups of ranks and any chunk ranges, to build algorithms from."""
+
+from msl.phases.symmetric import allgather, allreduce, reduce_scatter
+
+__all__ = ["allgather", "allreduce", "reduce_scatter"]

@@ -1,0 +1,144 @@
+"""The phases in which every member of a group gives and gets alike."""
+
+from collections.abc import Iterable
+from functools import reduce
+from itertools import pairwise
+
+from msl.diagnostics import ArgumentError, bad_call
+from msl.lang.program import chunk
+from msl.lang.ref import Ref
+from msl.phases.arguments import (
+    Data,
+    Divisible,
+    Groups,
+    check_equally_long,
+    checked_groups,
+    chosen_method,
+    member_parts,
+    member_ranges,
+)
+from msl.phases.patterns import METHODS
+
+_ADDENDS = "addends of reduce_scatter"
+
+
+def reduce_scatter(
+    data: Divisible,
+    groups: Groups,
+    *,
+    method: str = "ring",
+    into: Data | None = None,
+    ch: int | None = None,
+) -> dict[int, Ref]:
+    """Sums each group's ranges, and returns each rank's share: member i gets part i.
+
+    It works in `data`, whose other parts are left with partial sums. `into` names ranges to
+    copy the shares to. `method` is ring, halving, bruck or allpairs; `ch` is the channel.
+    """
+    chosen = chosen_method(method, METHODS)
+    result: dict[int, Ref] = {}
+    for group in checked_groups(groups):
+        parts = member_parts(data, group, "data")
+        shares = [own[member] for member, own in enumerate(parts)]
+        places = shares if into is None else member_ranges(into, group, "into")
+        check_equally_long([shares[0], places[0]], "shares and their places")
+        for sender, receiver, first, end in chosen.collect(len(group)):
+            for addend, total in _messages(parts[sender], parts[receiver], first, end):
+                if chosen.lands_apart:
+                    total.reduce(addend.copy(total.rank, _ADDENDS, ch=ch))
+                else:
+                    total.reduce(addend, ch=ch)
+        result.update(zip(group, map(_copy, shares, places), strict=True))
+    return result
+
+
+def allgather(
+    data: Data,
+    groups: Groups,
+    *,
+    method: str = "ring",
+    into: Divisible | None = None,
+    ch: int | None = None,
+) -> dict[int, Ref]:
+    """Gives each rank all shares of its group, in order, and returns the range that covers them.
+
+    They land in `into`, or else on either side of the rank's own share, which undoes the split of
+    `reduce_scatter`. `method` is ring, doubling, bruck or allpairs; `ch` is the channel.
+    """
+    chosen = chosen_method(method, METHODS)
+    result: dict[int, Ref] = {}
+    for group in checked_groups(groups):
+        shares = member_ranges(data, group, "data")
+        given = _ranges_around(shares) if into is None else into
+        parts = member_parts(given, group, "into")
+        check_equally_long([shares[0], parts[0][0]], "shares and their places")
+        for member, (rank, share) in enumerate(zip(group, shares, strict=True)):
+            whole = given[rank]
+            result[rank] = whole if isinstance(whole, Ref) else reduce(Ref.group, whole)
+            own = _copy(share, parts[member][member])
+            if _overlap(share, result[rank]):  # arrivals may overwrite the original
+                shares[member] = own
+        for sender, receiver, first, end in chosen.spread(len(group)):
+            if first == sender == end - 1:  # no need to wait for the local copy
+                _copy(shares[sender], parts[receiver][sender], ch)
+            else:
+                for source, place in _messages(parts[sender], parts[receiver], first, end):
+                    _copy(source, place, ch)
+    return result
+
+
+def allreduce(
+    data: Divisible,
+    groups: Groups,
+    *,
+    method: str = "ring",
+    into: Divisible | None = None,
+    ch: int | None = None,
+) -> dict[int, Ref]:
+    """Gives each rank the sum of its group's ranges, by a reduce-scatter and an allgather.
+
+    It works in `data`, and the sum ends there unless `into` names other ranges.
+    """
+    groups = checked_groups(groups)
+    shares = reduce_scatter(data, groups, method=method, ch=ch)
+    return allgather(shares, groups, method=method, into=data if into is None else into, ch=ch)
+
+
+def _copy(source: Ref, place: Ref, ch: int | None = None) -> Ref:
+    return source.copy(place.rank, place.buffer, place.index, ch=ch)
+
+
+def _overlap(one: Ref, other: Ref) -> bool:
+    return one.buffer == other.buffer and -one.size < one.index - other.index < other.size
+
+
+def _messages(
+    sources: list[Ref], places: list[Ref], first: int, end: int
+) -> Iterable[tuple[Ref, Ref]]:
+    """Those parts at both ends: as one message if they lie side by side, or else as one each."""
+    if end == first + 1:
+        return ((sources[first], places[first]),)
+    sources, places = sources[first:end], places[first:end]
+    if _side_by_side(sources) and _side_by_side(places):
+        return ((sources[0].group(sources[-1]), places[0].group(places[-1])),)
+    return zip(sources, places, strict=True)
+
+
+def _side_by_side(parts: list[Ref]) -> bool:
+    return all(a.buffer == b.buffer and a.index + a.size == b.index for a, b in pairwise(parts))
+
+
+def _ranges_around(shares: list[Ref]) -> dict[int, Ref]:
+    """For each member i, the range of which its share is part i."""
+    ranges = {}
+    for member, share in enumerate(shares):
+        start, size = share.index - member * share.size, len(shares) * share.size
+        try:
+            ranges[share.rank] = chunk(share.rank, share.buffer, start, size)
+        except ArgumentError:
+            raise bad_call(
+                "bad-index",
+                f"{share} is share {member} of {len(shares)}, but the others do not fit around it",
+                f"pass into= with a range of {size} chunks on each rank",
+            ) from None
+    return ranges
