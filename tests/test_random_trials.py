@@ -1,7 +1,9 @@
 """A sample of the trials that tools/fuzz.py runs at length."""
 
+import random
+
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support import trials
@@ -14,6 +16,9 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("trials")
 
 
+# In these, a run of reduces takes on a wait for a step that is later than the run's first.
+@example(random.Random(4923))
+@example(random.Random(6059))
 @settings(max_examples=150)
 @given(RANDOMS)
 def test_irregular_programs_compile_to_sound_files_on_every_target(folder, rng):

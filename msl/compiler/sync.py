@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from msl.compiler.ordering import Ordered
-from msl.ir.columns import Flags, Ints, changes, filled, latest, shifted, sort_order
+from msl.ir.columns import Flags, Ints, changes, earliest, filled, latest, shifted, sort_order
 from msl.ir.schedule import ADD
 from msl.ir.targets import SAFE_REDUCE_RUN
 
@@ -30,7 +30,10 @@ def synchronize(steps: Ordered, rank: Ints, earlier: Ints, later: Ints, hoist: b
     loader_may_fuse, may_fuse = _fusable_reduces(steps)
     if hoist and may_fuse.any():
         joins = may_fuse & ~shifted(_marked(awaited, len(steps)), False)
-        waiter = latest(~joins | _overlong(joins))[waiter]
+        starts = ~joins | _overlong(joins)
+        waiter = latest(starts)[waiter]
+        # A run now starts only when its last step could have.
+        steps = steps.replace(moment=steps.moment[earliest(np.append(starts[1:], True))])
     order = sort_order(waiter, -awaited)
     waiter, awaited = waiter[order], awaited[order]
     last_of_block = changes(waiter, steps.block[awaited])
