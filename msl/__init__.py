@@ -31,11 +31,14 @@ if TYPE_CHECKING:
         distributed_hub_and_spoke,
         fully_connected,
         hub_and_spoke,
+        hypercube,
         line,
+        mesh_2d,
         nvlink_only,
         reverse_topology,
         ring,
         star,
+        torus,
     )
     from msl.verifier import Finding
 
@@ -73,13 +76,16 @@ __all__ = [
     "distributed_hub_and_spoke",
     "fully_connected",
     "hub_and_spoke",
+    "hypercube",
     "line",
     "load_program",
+    "mesh_2d",
     "nvlink_only",
     "repair_file",
     "reverse_topology",
     "ring",
     "star",
+    "torus",
     "verify_file",
 ]
 

@@ -89,6 +89,8 @@ def binarize_topology(topology: native.Topology) -> Topology:
 
 
 def _adopted(topology: native.Topology) -> Topology:
-    return Topology(
+    adopted = Topology(
         topology.name, topology.links, topology.switches, node_count=topology.node_count
     )
+    adopted.multiprocessors, adopted._wiring = topology.multiprocessors, topology._wiring
+    return adopted

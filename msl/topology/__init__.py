@@ -6,14 +6,18 @@ from msl.topology.generators import (
     distributed_hub_and_spoke,
     fully_connected,
     hub_and_spoke,
+    hypercube,
     line,
+    mesh_2d,
     reverse_topology,
     ring,
     star,
+    torus,
 )
 from msl.topology.links import Switch, Topology
 from msl.topology.machines import amd4, amd8, dgx1, dgx_a100
 from msl.topology.nvidia_smi import nvlink_only
+from msl.topology.rings import disjoint_rings
 
 __all__ = [
     "Switch",
@@ -23,13 +27,17 @@ __all__ = [
     "binarize_topology",
     "dgx1",
     "dgx_a100",
+    "disjoint_rings",
     "distributed_fully_connected",
     "distributed_hub_and_spoke",
     "fully_connected",
     "hub_and_spoke",
+    "hypercube",
     "line",
+    "mesh_2d",
     "nvlink_only",
     "reverse_topology",
     "ring",
     "star",
+    "torus",
 ]

@@ -1,10 +1,12 @@
 """Topologies made from a few numbers, or from another topology."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from math import prod
 
 from msl.diagnostics import bad_call
-from msl.quantities import rank_count, whole_number
-from msl.topology.links import Switch, Topology
+from msl.quantities import MAX_RANKS, rank_count, whole_number
+from msl.topology.links import Switch, Topology, copies_of
+from msl.topology.wiring import UNIT_BANDWIDTH, CopiesWiring, HubWiring, ReversedWiring, Uplink
 
 
 def fully_connected(ranks: int) -> Topology:
@@ -39,28 +41,50 @@ def hub_and_spoke(ranks: int) -> Topology:
         for rank in range(ranks)
         for port in _ports([rank], [r for r in range(ranks) if r != rank], 1, f"rank {rank}")
     ]
-    return Topology(f"HubAndSpoke(n={ranks})", links, switches)
+    hub = Topology(f"HubAndSpoke(n={ranks})", links, switches)
+    hub._wiring = HubWiring(ranks)
+    return hub
+
+
+def torus(*sides: int) -> Topology:
+    """A grid that wraps round in each dimension; ranks count fastest along the last side."""
+    return _grid("Torus", sides, wraps=True)
+
+
+def mesh_2d(rows: int, columns: int) -> Topology:
+    """A grid that does not wrap round, numbered row by row."""
+    return _grid("Mesh", (rows, columns), wraps=False)
+
+
+def hypercube(dimensions: int) -> Topology:
+    """2 to the power of `dimensions` ranks, linked where their numbers differ in one bit."""
+    if whole_number(dimensions, "dimensions", least=0) >= MAX_RANKS.bit_length():
+        problem = f"a hypercube of {dimensions} dimensions has more than {MAX_RANKS:,} ranks"
+        raise bad_call("limit", problem, "its argument is the number of dimensions, not of ranks")
+    cube = _grid("Hypercube", [2] * dimensions or [1], wraps=False)
+    return Topology(f"Hypercube(d={dimensions})", cube.links)
 
 
 def distributed_fully_connected(
     local_topology: Topology, num_copies: int, remote_bw: float
 ) -> Topology:
     """Copies of a node, with a link of `remote_bw` between all ranks of different copies."""
-    return _joined("DistributedFullyConnected", local_topology, num_copies, remote_bw)
+    return _joined("DistributedFullyConnected", local_topology, num_copies, remote_bw, False)
 
 
 def distributed_hub_and_spoke(
     local_topology: Topology, num_copies: int, remote_bw: float
 ) -> Topology:
     """Copies of a node, each with one network port of `remote_bw` that its ranks share."""
-    joined = _joined("DistributedHubAndSpoke", local_topology, num_copies, remote_bw)
+    if remote_bw == 0:
+        raise bad_call("bad-argument", "remote_bw must be above 0")
+    joined = _joined("DistributedHubAndSpoke", local_topology, num_copies, remote_bw, True)
     size = local_topology.ranks
-    switches = list(joined.switches)
     for copy in range(num_copies):
         inside = list(range(copy * size, (copy + 1) * size))
         outside = [rank for rank in range(joined.ranks) if rank // size != copy]
-        switches += _ports(inside, outside, remote_bw, f"copy {copy}")
-    return Topology(joined.name, joined.links, switches, node_count=joined.node_count)
+        joined.switches += _ports(inside, outside, remote_bw, f"copy {copy}")
+    return joined
 
 
 def reverse_topology(topology: Topology) -> Topology:
@@ -68,7 +92,12 @@ def reverse_topology(topology: Topology) -> Topology:
     ranks = range(topology.ranks)
     links = [[topology.link(dst, src) for src in ranks] for dst in ranks]
     switches = [(dsts, srcs, bandwidth, name) for srcs, dsts, bandwidth, name in topology.switches]
-    return Topology(f"Reverse{topology.name}", links, switches, node_count=topology.node_count)
+    turned = Topology(f"Reverse{topology.name}", links, switches, node_count=topology.node_count)
+    turned.multiprocessors, turned._wiring = (
+        topology.multiprocessors,
+        ReversedWiring(topology._wiring),
+    )
+    return turned
 
 
 def binarize_topology(topology: Topology) -> Topology:
@@ -93,24 +122,30 @@ def _ports(inside: list[int], outside: list[int], bandwidth: float, name: str) -
     ]
 
 
-def _joined(kind: str, local: Topology, copies: int, remote_bw: float) -> Topology:
-    size = local.ranks
-    ranks = rank_count(size * whole_number(copies, "num_copies", least=1))
+def _grid(kind: str, sides: Sequence[int], wraps: bool) -> Topology:
+    if not sides:
+        raise bad_call("bad-argument", "a grid needs at least one side")
+    ranks = rank_count(prod(whole_number(side, "a side", least=1) for side in sides))
+    links = [[0] * ranks for _ in range(ranks)]
+    stride = ranks
+    for side in sides:
+        stride //= side
+        for rank in range(ranks):
+            place = rank // stride % side
+            if place + 1 < side or (wraps and side > 2):
+                after = rank + ((place + 1) % side - place) * stride
+                links[rank][after] = links[after][rank] = 1
+    return Topology(f"{kind}({'x'.join(map(str, sides))})", links)
+
+
+def _joined(
+    kind: str, local: Topology, copies: int, remote_bw: float, shared_port: bool
+) -> Topology:
+    rank_count(local.ranks * whole_number(copies, "num_copies", least=1))
     if remote_bw < 0:
         raise bad_call("bad-argument", f"remote_bw must not be negative, but is {remote_bw}")
-    rows = [[local.link(src, dst) for src in range(size)] for dst in range(size)]
-    firsts = range(0, ranks, size)
-    links = [
-        [remote_bw] * first + row + [remote_bw] * (ranks - first - size)
-        for first in firsts
-        for row in rows
-    ]
-    switches = [
-        ([first + r for r in srcs], [first + r for r in dsts], bandwidth, f"copy {copy} {name}")
-        for copy, first in enumerate(firsts)
-        for srcs, dsts, bandwidth, name in local.switches
-    ]
-    # A local topology that does not say how many hosts it spans is one host once it is copied.
-    node_count = local.node_count if copies == 1 else copies * (local.node_count or 1)
+    bandwidth = remote_bw * UNIT_BANDWIDTH
+    uplinks = [Uplink("NIC", bandwidth, bandwidth)] * local.ranks if shared_port else []
     name = f"{kind}(local={local.name},copies={copies},bw={remote_bw})"
-    return Topology(name, links, switches, node_count=node_count)
+    wiring = CopiesWiring(local._wiring, copies, uplinks, bandwidth)
+    return copies_of(local, name, wiring, remote_bw)

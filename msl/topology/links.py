@@ -1,10 +1,23 @@
 """A topology as a table of links between ranks."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-from msl.diagnostics import bad_call
+from msl.diagnostics import Diagnostic, bad_call
 from msl.quantities import rank_count, whole_number
+from msl.topology.wiring import (
+    UNIT_BANDWIDTH,
+    CopiesWiring,
+    TableWiring,
+    Uplink,
+    Vertex,
+    Wiring,
+    is_fast_path,
+)
+
+if TYPE_CHECKING:
+    import networkx
 
 Row = Sequence[float] | Mapping[int, float]
 
@@ -22,7 +35,8 @@ class Topology:
     """Ranks and the links between them.
 
     `links[dst][src]` is a relative bandwidth, 0 or absent where there is no link; a row is a list
-    or a dict. `node_count` is the number of hosts, or None if that is not known.
+    or a dict. `node_count` is the number of hosts, or None if that is not known; ranks are numbered
+    host by host. `warnings` says what had to be assumed about a machine read from a file.
     """
 
     def __init__(
@@ -39,6 +53,9 @@ class Topology:
         self.links = links
         self.switches = [Switch(*switch) for switch in switches]
         self.node_count = None if node_count is None else whole_number(node_count, "node_count", 1)
+        self.multiprocessors: int | None = None
+        self.warnings: tuple[Diagnostic, ...] = ()
+        self._wiring: Wiring = TableWiring(self)
         for switch in self.switches:
             if switch.bandwidth <= 0:
                 problem = f"switch {switch.name!r} has bandwidth {switch.bandwidth}"
@@ -47,6 +64,14 @@ class Topology:
     @property
     def ranks(self) -> int:
         return len(self.links)
+
+    @cached_property
+    def node_ranks(self) -> tuple[tuple[int, ...], ...] | None:
+        """Each node's ranks, or None if they are not known."""
+        if self.node_count is None or self.ranks % self.node_count:
+            return None
+        size = self.ranks // self.node_count
+        return tuple(tuple(range(first, first + size)) for first in range(0, self.ranks, size))
 
     def link(self, src: int, dst: int) -> float:
         """The relative bandwidth from `src` to `dst`; 0 if there is no link."""
@@ -63,8 +88,74 @@ class Topology:
         """The ranks that `src` can send to."""
         return (dst for dst in range(self.ranks) if self.link(src, dst))
 
+    def is_fast(self, src: int, dst: int) -> bool:
+        """Whether the pair has a link that is neither PCIe nor the network."""
+        linked = src != dst and self.link(src, dst)
+        return bool(linked) and is_fast_path(self._wiring.path(src, dst))
+
+    def route(self, src: int, dst: int) -> list[Vertex]:
+        """The vertices of `graph` that a transfer passes, from `src` to `dst`."""
+        if src == dst and 0 <= src < self.ranks:
+            return [src]
+        if not self.link(src, dst):
+            problem = f"there is no link from rank {src} to rank {dst} in {self.name}"
+            raise bad_call("no-link", problem)
+        return [src, *(wire.head for wire in self._wiring.path(src, dst))]
+
+    @cached_property
+    def graph(self) -> "networkx.DiGraph[Vertex]":
+        """The GPUs, which are their ranks, and the devices and wires that their routes cross.
+
+        A vertex has `kind` and `node`. An edge has `kind`, `bandwidth` in GB/s, `latency` in
+        microseconds and `width`, and is shared by all the routes that cross it.
+        """
+        import networkx
+
+        graph: networkx.DiGraph[Vertex] = networkx.DiGraph(name=self.name)
+        graph.add_nodes_from(range(self.ranks), kind="gpu", node=None)
+        for node, ranks in enumerate(self.node_ranks or ()):
+            graph.add_nodes_from(ranks, node=node)
+        for tail, head, kind, bandwidth, latency, width in self._wiring.wires():
+            if not isinstance(head, int):
+                graph.add_node(head, kind=head.kind, node=head.node)
+            graph.add_edge(tail, head, kind=kind, bandwidth=bandwidth, latency=latency, width=width)
+        return graph
+
+    def joined(self, nodes: int) -> "Topology":
+        """`nodes` copies of this topology on a network."""
+        rank_count(self.ranks * whole_number(nodes, "nodes", least=1))
+        return self if nodes == 1 else self._on_network(nodes)
+
+    def _on_network(self, nodes: int) -> "Topology":
+        uplinks = [Uplink(f"NIC {r}", UNIT_BANDWIDTH, UNIT_BANDWIDTH) for r in range(self.ranks)]
+        wiring = CopiesWiring(self._wiring, nodes, uplinks)
+        return copies_of(self, f"{nodes}x{self.name}", wiring, remote=1)
+
     def __repr__(self) -> str:
         return f"<Topology {self.name}: {self.ranks} ranks>"
+
+
+def copies_of(local: Topology, name: str, wiring: CopiesWiring, remote: float) -> Topology:
+    """Copies of `local`, with a link of `remote` between all ranks of different copies."""
+    size, ranks, copies = local.ranks, wiring.ranks, wiring.copies
+    rows = [[local.link(src, dst) for src in range(size)] for dst in range(size)]
+    firsts = range(0, ranks, size)
+    links = [
+        [remote] * first + row + [remote] * (ranks - first - size)
+        for first in firsts
+        for row in rows
+    ]
+    switches = [
+        ([first + r for r in srcs], [first + r for r in dsts], bandwidth, f"copy {copy} {label}")
+        for copy, first in enumerate(firsts)
+        for srcs, dsts, bandwidth, label in local.switches
+    ]
+    # A local topology that does not say how many hosts it spans is one host once it is copied.
+    node_count = local.node_count if copies == 1 else copies * (local.node_count or 1)
+    copied = Topology(name, links, switches, node_count=node_count)
+    copied.multiprocessors, copied.warnings = local.multiprocessors, local.warnings
+    copied._wiring = wiring if copies > 1 else local._wiring
+    return copied
 
 
 def _check_row(links: Sequence[Row], dst: int) -> None:

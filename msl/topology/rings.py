@@ -1,0 +1,153 @@
+"""Rings through every rank that can run side by side."""
+
+from collections import Counter
+from collections.abc import Hashable
+from itertools import pairwise, permutations
+
+from msl.diagnostics import bad_call
+from msl.quantities import whole_number
+from msl.topology.hamiltonian import CycleSearch
+from msl.topology.links import Topology
+from msl.topology.wiring import CopiesWiring, Wiring, is_fast_path
+
+_STEPS = 3_000_000
+_RETRIES = 150
+_LARGEST_SEARCHED_MESH = 16
+
+Ring = list[int]
+Needs = dict[tuple[int, int], dict[Hashable, int]]
+"""For each hop that a ring may make, the wires that it takes and how many rings each carries."""
+
+
+def disjoint_rings(topology: Topology, most: int | None = None) -> list[Ring]:
+    """Directed rings through all ranks that share no link beyond its width; at least one.
+
+    They keep to fast links if those hold a ring. Over several nodes, each visits a node's ranks
+    together and leaves by a NIC of its own. The search is bounded, and so may miss some.
+    """
+    most = topology.ranks**2 if most is None else whole_number(most, "most", least=1)
+    if topology.ranks == 1:
+        return [[0]]
+    wiring = topology._wiring
+    if isinstance(wiring, CopiesWiring):
+        rings = _across_nodes(wiring, most)
+    else:
+        rings = _on_fast_links(topology, most)
+    rings = rings or _on_any_links(topology)
+    if not rings:
+        problem = f"found no ring through all {topology.ranks} ranks of {topology.name}"
+        raise bad_call("no-link", problem)
+    return rings
+
+
+def _hops(ring: Ring) -> list[tuple[int, int]]:
+    return list(pairwise([*ring, ring[0]]))
+
+
+def _on_fast_links(topology: Topology, most: int) -> list[Ring]:
+    ranks, wiring = topology.ranks, topology._wiring
+    in_order = list(range(ranks))
+    if all(topology.is_fast(*hop) for hop in _hops(in_order)):
+        # One ring already fills every port of a switch.
+        if most == 1 or all(len(wiring.path(*hop)) > 1 for hop in _hops(in_order)):
+            return [in_order]
+        if ranks > _LARGEST_SEARCHED_MESH and _is_full_mesh(topology):
+            return _zigzags(ranks)[:most]
+    pairs = [(src, dst) for src in in_order for dst in topology.destinations(src) if src != dst]
+    return _packed(ranks, _fast_needs(wiring, pairs), most)
+
+
+def _is_full_mesh(topology: Topology) -> bool:
+    linked = all(topology.link(*pair) for pair in permutations(range(topology.ranks), 2))
+    known = topology.node_count is not None  # then some links may be PCIe, or the network
+    every = permutations(range(topology.ranks), 2) if known else ()
+    return linked and not topology.switches and all(topology.is_fast(*pair) for pair in every)
+
+
+def _zigzags(ranks: int) -> list[Ring]:
+    """Walecki's cycles of a full mesh, each both ways, renumbered so that the first is in order."""
+    rim = (ranks - 1) // 2 * 2
+    zigzag = [(step + 1) // 2 if step % 2 else -step // 2 for step in range(rim)]
+    cycles = [[rim, *((turn + place) % rim for place in zigzag)] for turn in range(rim // 2)]
+    if ranks % 2 == 0:  # the rank left over goes on each zigzag's diameter; no two of them meet
+        for cycle in cycles:
+            cycle.insert(rim // 2 + 1, rim + 1)
+    number = {vertex: rank for rank, vertex in enumerate(cycles[0])}
+    rings = [[number[vertex] for vertex in cycle] for cycle in cycles]
+    return [way for ring in rings for way in (ring, [ring[0], *ring[:0:-1]])]
+
+
+def _fast_needs(wiring: Wiring, pairs: list[tuple[int, int]]) -> Needs:
+    paths = ((pair, wiring.path(*pair)) for pair in pairs)
+    return {
+        pair: {wire[:2]: wire.width for wire in path} for pair, path in paths if is_fast_path(path)
+    }
+
+
+def _across_nodes(wiring: CopiesWiring, most: int) -> list[Ring]:
+    """Packs rings through one node and a vertex that stands for the network, and repeats them."""
+    size = network = wiring.local.ranks
+    if not wiring.path(0, size):
+        return []
+    pairs = list(permutations(range(size), 2))
+    needs = _fast_needs(wiring.local, pairs)
+    gates: Needs = {}
+    for rank in range(size):
+        nic = wiring.uplinks[rank].nic if wiring.uplinks else rank
+        gates[rank, network], gates[network, rank] = {("out", nic): 1}, {("in", nic): 1}
+    rings = _packed(size + 1, needs | gates, most)
+    if not rings:
+        slow: Needs = {pair: {} for pair in pairs if wiring.local.path(*pair)}
+        rings = _packed(size + 1, slow | gates, 1)
+    paths = [ring[ring.index(network) + 1 :] + ring[: ring.index(network)] for ring in rings]
+    firsts = range(0, wiring.ranks, size)
+    return [[first + rank for first in firsts for rank in path] for path in paths]
+
+
+def _on_any_links(topology: Topology) -> list[Ring]:
+    """One ring that, where it can, goes on to a rank of its node, by a fast or a short route."""
+    ring, left = [0], list(range(1, topology.ranks))
+    while onward := [rank for rank in left if topology.link(ring[-1], rank)]:
+        fast = next((rank for rank in onward if topology.is_fast(ring[-1], rank)), None)
+        ring.append(fast or min(onward, key=lambda rank: _distance(topology, ring[-1], rank)))
+        left.remove(ring[-1])
+    if not left and topology.link(ring[-1], 0):
+        return [ring]
+    every = range(topology.ranks)
+    needs: Needs = {(s, d): {} for s in every for d in topology.destinations(s) if s != d}
+    return _packed(topology.ranks, needs, 1)
+
+
+def _distance(topology: Topology, src: int, dst: int) -> tuple[bool, int]:
+    path = topology._wiring.path(src, dst)
+    return path[0].kind == "network", len(path)
+
+
+def _packed(count: int, needs: Needs, most: int) -> list[Ring]:
+    """Adds rings while any fits; when stuck, takes a few out and tries again."""
+    widths = {wire: width for wires in needs.values() for wire, width in wires.items()}
+    exits: list[dict[Hashable, int]] = [{} for _ in range(count)]
+    for (src, _), wires in needs.items():
+        exits[src].update(list(wires.items())[:1] or [(None, 1)])
+    most = min(most, *(sum(wires.values()) for wires in exits))
+    in_order = list(range(count))
+    rings = [in_order] if all(hop in needs for hop in _hops(in_order)) else []
+    best, search, retries = list(rings), CycleSearch(_STEPS), _RETRIES
+    while len(best) < most and retries and search.steps_left > 0:
+        load = Counter(wire for ring in rings for hop in _hops(ring) for wire in needs[hop])
+        full = {wire for wire, rings_on in load.items() if rings_on >= widths[wire]}
+        successors: list[list[int]] = [[] for _ in range(count)]
+        for (src, dst), wires in needs.items():
+            if full.isdisjoint(wires):
+                successors[src].append(dst)
+        search.steps_left -= len(needs) + len(rings) * count
+        ring = search.cycle(successors)
+        added = Counter(wire for hop in _hops(ring) for wire in needs[hop]) if ring else Counter()
+        if ring and not (rings and any(load[w] + more > widths[w] for w, more in added.items())):
+            rings.append(ring)
+            best = max(best, list(rings), key=len)
+        else:
+            retries -= 1
+            for _ in range(min(len(rings), 1 + search.pick(3))):
+                rings.pop(search.pick(len(rings)))
+    return sorted(best)
