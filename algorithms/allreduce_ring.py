@@ -1,25 +1,36 @@
-from msl import AllReduce, Buffer, Program, algorithm, chunk, fully_connected
+from msl.algorithms._common import library_program
+from msl.algorithms._ranges import on_each
+from msl.algorithms._rings import channel_of, machine_and_rings
+
+from msl import AllReduce, Buffer, Program, Topology, algorithm
+from msl.phases import allreduce
 
 
 @algorithm
 def allreduce_ring(
-    ranks: int = 8, instances: int = 1, protocol: str = "LL128", inplace: bool = True
+    ranks: int | None = None,
+    instances: int = 1,
+    protocol: str = "LL128",
+    rings: int | None = None,
+    inplace: bool = True,
+    topology: Topology | None = None,
 ) -> Program:
     """Ring allreduce: the least data on the fewest links, for large messages.
 
     Each chunk is summed once round the ring and then passed round again.
     Cost for N ranks: 2(N-1) hops; each rank sends 2(N-1)/N of the buffer.
+
+    `rings` rings that share no link each carry an equal share, on a channel of their own. The
+    default is one, or with a topology as many as it holds and 32 channels allow. Asking for more
+    than it holds is refused.
     """
-    collective = AllReduce(ranks, chunk_factor=ranks, inplace=inplace)
-    with Program(
-        "allreduce_ring", fully_connected(ranks), collective, instances, protocol
-    ) as program:
-        for rank in range(ranks):
-            chunk(rank, Buffer.input, 0, ranks).copy(rank, Buffer.output)
-        for index in range(ranks):
-            c = chunk(index, Buffer.output, index)
-            for hop in range(1, ranks):
-                c = chunk((index + hop) % ranks, Buffer.output, index).reduce(c)
-            for hop in range(ranks - 1):
-                c = c.copy((index + hop) % ranks)
+    topology, orders = machine_and_rings(topology, ranks, rings, instances)
+    ranks = topology.ranks
+    collective = AllReduce(ranks, ranks * len(orders), inplace)
+    with library_program("allreduce_ring", topology, collective, instances, protocol) as program:
+        for number, ring in enumerate(orders):
+            data = on_each(ring, Buffer.input, number * ranks, ranks)
+            result = on_each(ring, Buffer.output, number * ranks, ranks)
+            group = [ring[-1], *ring[:-1]]  # so that chunk i sets out from the ring's rank i
+            allreduce(data, [group], method="ring", into=result, ch=channel_of(number, orders))
     return program

@@ -67,6 +67,11 @@ def _all_pairs(members: int) -> Iterator[Transfer]:
         yield owner, peer, owner, owner + 1
 
 
+def _all_pairs_to_owners(members: int) -> Iterator[Transfer]:
+    """In forward order, so that an owner adds its peers' parts in theirs."""
+    return ((peer, owner, first, end) for owner, peer, first, end in _all_pairs(members))
+
+
 def _backwards(pattern: Pattern) -> Pattern:
     def collect(members: int) -> Iterator[Transfer]:
         for sender, receiver, first, end in reversed(list(pattern(members))):
@@ -81,5 +86,5 @@ METHODS = {
     "halving": _HYPERCUBE,
     "doubling": _HYPERCUBE,
     "bruck": Method(_bruck, _backwards(_bruck)),
-    "allpairs": Method(_all_pairs, _backwards(_all_pairs), lands_apart=True),
+    "allpairs": Method(_all_pairs, _all_pairs_to_owners, lands_apart=True),
 }

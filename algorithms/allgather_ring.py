@@ -1,0 +1,34 @@
+from msl.algorithms._common import library_program
+from msl.algorithms._ranges import blocks_of, on_each
+from msl.algorithms._rings import channel_of, machine_and_rings
+
+from msl import AllGather, Buffer, Program, Topology, algorithm
+from msl.phases import allgather
+
+
+@algorithm
+def allgather_ring(
+    ranks: int | None = None,
+    instances: int = 1,
+    protocol: str = "LL128",
+    rings: int | None = None,
+    inplace: bool = True,
+    topology: Topology | None = None,
+) -> Program:
+    """Ring allgather: the fewest links, for large messages.
+
+    Each rank's block is passed once round the ring.
+    Cost for N ranks: N-1 hops; each rank sends (N-1)/N of the output.
+
+    `rings` rings that share no link each carry an equal share, on a channel of their own. The
+    default is one, or with a topology as many as it holds and 32 channels allow. Asking for more
+    than it holds is refused.
+    """
+    topology, orders = machine_and_rings(topology, ranks, rings, instances)
+    collective = AllGather(topology.ranks, len(orders), inplace)
+    with library_program("allgather_ring", topology, collective, instances, protocol) as program:
+        for number, ring in enumerate(orders):
+            shares = on_each(ring, Buffer.input, number)
+            places = blocks_of([ring], Buffer.output, len(orders), number)
+            allgather(shares, [ring], method="ring", into=places, ch=channel_of(number, orders))
+    return program

@@ -1,0 +1,36 @@
+from msl.algorithms._common import library_program
+from msl.algorithms._ranges import blocks_of, on_each
+from msl.algorithms._rings import channel_of, machine_and_rings
+
+from msl import Buffer, Program, ReduceScatter, Topology, algorithm
+from msl.phases import reduce_scatter
+
+
+@algorithm
+def reduce_scatter_ring(
+    ranks: int | None = None,
+    instances: int = 1,
+    protocol: str = "LL128",
+    rings: int | None = None,
+    inplace: bool = True,
+    topology: Topology | None = None,
+) -> Program:
+    """Ring reduce-scatter: the fewest links, for large messages.
+
+    Each block is summed once round the ring, and ends at the rank that keeps it.
+    Cost for N ranks: N-1 hops; each rank sends (N-1)/N of the input.
+
+    `rings` rings that share no link each carry an equal share, on a channel of their own. The
+    default is one, or with a topology as many as it holds and 32 channels allow. Asking for more
+    than it holds is refused.
+    """
+    topology, orders = machine_and_rings(topology, ranks, rings, instances)
+    collective = ReduceScatter(topology.ranks, len(orders), inplace)
+    with library_program(
+        "reduce_scatter_ring", topology, collective, instances, protocol
+    ) as program:
+        for number, ring in enumerate(orders):
+            data = blocks_of([ring], Buffer.input, len(orders), number)
+            result = on_each(ring, Buffer.output, number)
+            reduce_scatter(data, [ring], method="ring", into=result, ch=channel_of(number, orders))
+    return program
