@@ -1,31 +1,37 @@
-from itertools import product
+from itertools import permutations
 
-from msl import AllToAll, Buffer, Program, algorithm, chunk, fully_connected
-from msl.quantities import whole_number
+from msl.algorithms._common import cluster, library_program
+from msl.algorithms._delivery import Delivery, blocks_within, deliver, packed
+
+from msl import AllToAll, Buffer, Program, Topology, algorithm, chunk
 
 
 @algorithm
 def alltoall_two_step(
-    nodes: int = 2, gpus_per_node: int = 8, instances: int = 1, protocol: str = "Simple"
+    nodes: int | None = None,
+    gpus_per_node: int | None = None,
+    instances: int = 1,
+    protocol: str = "Simple",
+    inplace: bool = False,
+    topology: Topology | None = None,
 ) -> Program:
     """Two-step alltoall: few, large messages between nodes.
 
     Inside a node, GPU g collects everything that is bound for GPU g of another node, and then
-    sends it there as one message. Chunks for the same node go directly.
-    Cost for M nodes of G GPUs: 2 hops; each rank sends M-1 network messages of G chunks, where a
-    direct alltoall sends (M-1)G of one chunk.
+    sends it there as one message. Blocks for the same node go directly. It needs links between
+    all GPUs of a node, and between the GPUs of one number in all nodes: M+G-2 peers a rank.
+    Cost for M nodes of G GPUs: 2 hops (1 if M or G is 1); each rank sends (M-1)/M of the buffer
+    over the network, in M-1 messages where a direct alltoall has (M-1)G, and (G-1)/G in its node.
+
+    With `inplace`, blocks arrive in scratch and take one more local copy.
     """
-    ranks = whole_number(nodes, "nodes", 1) * whole_number(gpus_per_node, "gpus_per_node", 1)
-    gpus, topology = range(gpus_per_node), fully_connected(ranks)
-    with Program("alltoall_two_step", topology, AllToAll(ranks), instances, protocol) as program:
-        for home, away in product(range(0, ranks, gpus_per_node), repeat=2):
-            for gpu in gpus:
-                relay, receiver = home + gpu, away + gpu
-                parts = [chunk(home + sender, Buffer.input, receiver) for sender in gpus]
-                if home == away:
-                    for part in parts:
-                        part.copy(receiver, Buffer.output, part.rank)
-                else:
-                    collected = [part.copy(relay, "outgoing") for part in parts]
-                    collected[0].group(collected[-1]).copy(receiver, Buffer.output, home)
+    topology, groups = cluster(topology, nodes, gpus_per_node)
+    collective = AllToAll(topology.ranks, inplace=inplace)
+    with library_program("alltoall_two_step", topology, collective, instances, protocol) as program:
+        last_hops: list[Delivery] = [block for node in groups for block in blocks_within(node)]
+        for home, away in permutations(groups, 2):
+            for relay, receiver in zip(home, away, strict=True):
+                blocks = [chunk(sender, Buffer.input, receiver) for sender in home]
+                last_hops.append((packed(blocks, relay, "outgoing"), receiver, home[0]))
+        deliver(last_hops, inplace)
     return program
