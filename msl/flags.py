@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import os
+import sys
 import typing
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
@@ -10,6 +11,7 @@ from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal
 
 from msl.lang.algorithm import Algorithm
+from msl.topology import Topology, load_topology
 
 _SEQUENCES = {list: list, tuple: tuple, Sequence: list, Iterable: list}
 
@@ -23,8 +25,10 @@ def flags_as_arguments(
 ) -> tuple[list[Any], dict[str, Any]]:
     """The positional and named arguments that `flags` give `function`."""
     parameters = _parameters(function)
+    parser = _parser(function, command)
     try:
-        given = vars(_parser(function, command).parse_args(flags))
+        given = vars(parser.parse_args(flags))
+        _load_topologies(function, given, parser)
     except SystemExit as stop:
         raise UsageError(stop.code) from None
     positional = [given.pop(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_ONLY]
@@ -33,7 +37,7 @@ def flags_as_arguments(
 
 def takes_flags(function: Algorithm, flags: list[str]) -> bool:
     """Whether `flags` begins with one of the function's own."""
-    known = ["-h", "--help"]
+    known = ["-h", "--help", *["--nodes"] * _gets_nodes_flag(function)]
     for parameter in _parameters(function):
         known += [*_spellings(parameter.name), "--no-" + parameter.name.replace("_", "-")]
     return flags[0].partition("=")[0] in known
@@ -42,6 +46,43 @@ def takes_flags(function: Algorithm, flags: list[str]) -> bool:
 def _parameters(function: Algorithm) -> list[inspect.Parameter]:
     every = inspect.signature(function).parameters.values()
     return [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def _topology_parameters(function: Algorithm) -> list[inspect.Parameter]:
+    return [p for p in _parameters(function) if _kind(function, p) in (Topology, Topology | None)]
+
+
+def _gets_nodes_flag(function: Algorithm) -> bool:
+    has_its_own = any(parameter.name == "nodes" for parameter in _parameters(function))
+    return not has_its_own and bool(_topology_parameters(function))
+
+
+def _load_topologies(
+    function: Algorithm, given: dict[str, Any], parser: argparse.ArgumentParser
+) -> None:
+    """Replaces each machine's name in `given` by its topology, and prints what that assumes."""
+    nodes = given.pop("nodes", None) if _gets_nodes_flag(function) else None
+    parameters = _topology_parameters(function)
+    chosen = [p for p in parameters if p.name in given or isinstance(p.default, Topology)]
+    if nodes is not None and not chosen:
+        parser.error(f"--nodes joins copies of a machine; give {_spellings(parameters[0].name)[0]}")
+    for parameter in chosen:
+        topology = (
+            load_topology(given[parameter.name]) if parameter.name in given else parameter.default
+        )
+        given[parameter.name] = topology = topology.joined(nodes or 1)
+        # A function with its own `nodes` joins the copies itself, and so relies on the network too.
+        own = given.get("nodes") if topology.node_count == 1 else None
+        used = topology.joined(own) if isinstance(own, int) and own > 1 else topology
+        for warning in used.warnings:
+            print(warning, file=sys.stderr)
+
+
+def node_count(text: str) -> int:
+    """The value of a `--nodes` flag."""
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
 
 
 def _spellings(name: str) -> list[str]:
@@ -60,16 +101,26 @@ def _parser(function: Algorithm, command: str) -> argparse.ArgumentParser:
     )
     for parameter in _parameters(function):
         required = parameter.default is parameter.empty
-        kind = _annotation(function, parameter) or (None if required else type(parameter.default))
         parser.add_argument(
             *_spellings(parameter.name),
             dest=parameter.name,
             required=required,
             default=argparse.SUPPRESS,  # argparse would convert a default that is text
             help="required" if required else f"default: {parameter.default}".replace("%", "%%"),
-            **_reading(kind),
+            **_reading(_kind(function, parameter)),
         )
+    if _gets_nodes_flag(function):
+        joins = "join N copies of the machine over a network"
+        parser.add_argument("--nodes", type=node_count, metavar="N", help=joins)
     return parser
+
+
+def _kind(function: Algorithm, parameter: inspect.Parameter) -> Any:
+    """The parameter's type, or else that of its default."""
+    if isinstance(parameter.default, Topology):
+        return Topology
+    required = parameter.default is parameter.empty
+    return _annotation(function, parameter) or (None if required else type(parameter.default))
 
 
 def _annotation(function: Algorithm, parameter: inspect.Parameter) -> Any:
@@ -93,6 +144,8 @@ def _reading(kind: Any) -> dict[str, Any]:
         return _one_of({str(member): member for member in members})
     if not isinstance(origin, type):
         return {"type": _literal_or_text}
+    if kind is Topology:
+        return {"metavar": "MACHINE"}
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
     if issubclass(origin, Enum):

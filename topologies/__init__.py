@@ -1,1 +1,1 @@
-"""Machine files: one table of links for each built-in machine."""
+"""Machine files: the figures of each built-in machine, with their sources."""

@@ -1,4 +1,4 @@
-"""Which ranks can send to which: the Topology class and its generators."""
+"""Which ranks can send to which, and over what: Topology, generators, machines and importers."""
 
 from msl.topology.generators import (
     binarize_topology,
@@ -15,11 +15,14 @@ from msl.topology.generators import (
     torus,
 )
 from msl.topology.links import Switch, Topology
-from msl.topology.machines import amd4, amd8, dgx1, dgx_a100
+from msl.topology.loading import load_topology
+from msl.topology.machines import amd4, amd8, dgx1, dgx_a100, machine_names
 from msl.topology.nvidia_smi import nvlink_only
 from msl.topology.rings import disjoint_rings
+from msl.topology.wiring import Device
 
 __all__ = [
+    "Device",
     "Switch",
     "Topology",
     "amd4",
@@ -34,6 +37,8 @@ __all__ = [
     "hub_and_spoke",
     "hypercube",
     "line",
+    "load_topology",
+    "machine_names",
     "mesh_2d",
     "nvlink_only",
     "reverse_topology",

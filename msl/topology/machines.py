@@ -1,31 +1,48 @@
 """The built-in machines, read from the files in `msl.topologies`."""
 
+import os
+
+import msl.topologies
 from msl.topology.links import Topology
+from msl.topology.machine import Machine
+from msl.topology.physical import MachineTopology
+
+_FOLDER = os.path.dirname(msl.topologies.__file__)
 
 
 def dgx1() -> Topology:
     """The NVLinks of a DGX-1 with V100s, numbered as `nvidia-smi` numbers its GPUs."""
-    return _machine("dgx1")
+    return without_pcie(built_in_machine("dgx1"))
 
 
 def dgx_a100() -> Topology:
     """The 8 GPUs of a DGX A100, each with 12 NVLinks into the switch fabric."""
-    return _machine("dgx_a100")
+    return MachineTopology(built_in_machine("dgx_a100"))
 
 
 def amd4() -> Topology:
     """Four AMD GPUs in a square."""
-    return _machine("amd4")
+    return without_pcie(built_in_machine("amd4"))
 
 
 def amd8() -> Topology:
     """Eight AMD GPUs, all linked, some pairs more strongly."""
-    return _machine("amd8")
+    return without_pcie(built_in_machine("amd8"))
 
 
-def _machine(name: str) -> Topology:
-    import tomllib
-    from importlib.resources import files
+def machine_names() -> list[str]:
+    """The names of the built-in machines."""
+    return sorted(file[:-5] for file in os.listdir(_FOLDER) if file.endswith(".toml"))
 
-    table = tomllib.loads((files("msl.topologies") / f"{name}.toml").read_text(encoding="utf-8"))
-    return Topology(table["name"], table["links"], node_count=1)
+
+def built_in_machine(name: str) -> Machine:
+    from msl.topology.machine_file import read_machine_file
+
+    path = os.path.join(_FOLDER, f"{name}.toml")
+    with open(path, encoding="utf-8") as file:
+        return read_machine_file(file.read(), path, name)
+
+
+def without_pcie(machine: Machine) -> Topology:
+    """The machine's NVLinks or xGMI links alone."""
+    return MachineTopology(machine.noting("pcie_bandwidth", "source", "left out", 0.0))

@@ -1,0 +1,110 @@
+"""Turns what a user calls a machine into a topology: a name, a generator call or a file."""
+
+import codecs
+import os
+import re
+import sys
+
+from msl.diagnostics import Site, bad_call
+from msl.topology.links import Topology
+from msl.topology.machine import Machine, bad_topology, printable
+from msl.topology.machines import built_in_machine, machine_names
+from msl.topology.physical import MachineTopology
+
+MAX_FILE_BYTES = 1 << 20
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def load_topology(machine: str | os.PathLike[str], nodes: int | None = None) -> Topology:
+    """A built-in machine, a generator call such as `ring(4)`, or a file, joined `nodes` times.
+
+    A file is a machine file, the text of `nvidia-smi topo -m`, or NCCL or RCCL topology XML;
+    `-` is standard input. The result's `warnings` say what it left to be assumed.
+    """
+    if not isinstance(machine, str | os.PathLike):
+        raise bad_call("bad-argument", f"machine must be a name or a path, not {machine!r}")
+    text = os.fspath(machine)
+    if isinstance(machine, str) and (name := _built_in_name(text)):
+        topology: Topology = MachineTopology(built_in_machine(name))
+    elif text == "-" or os.path.exists(text):
+        topology = MachineTopology(_read(text), text)
+    elif re.match(r"\s*\w+\s*\(", text):
+        from msl.topology.calls import called_generator
+
+        topology = called_generator(text)
+    else:
+        raise bad_topology(f"{text[:200]!r} is no machine and no file", None, *_advice(text))
+    return topology if nodes is None else topology.joined(nodes)
+
+
+def _built_in_name(text: str) -> str | None:
+    names = machine_names()
+    if text in names:
+        return text
+    loose = {name.replace("_", ""): name for name in names}
+    return None if os.path.isfile(text) else loose.get(re.sub("[-_ ]", "", text.lower()))
+
+
+def _advice(text: str) -> list[str]:
+    from difflib import get_close_matches
+
+    from msl.topology.calls import GENERATORS
+
+    calls = [f"{name}(...)" for name in GENERATORS]
+    close = get_close_matches(text[:200].lower(), machine_names() + calls, 1)
+    return [
+        *(f"did you mean {name}?" for name in close),
+        f"the machines are {', '.join(machine_names())}",
+        "a generator call looks like 'fully_connected(4)'",
+    ]
+
+
+def _read(file: str) -> Machine:
+    text = _text_of(file)
+    stem = "stdin" if file == "-" else os.path.splitext(os.path.basename(file))[0]
+    name = printable(stem)[:100]
+    if re.search(r"""(?m)^[ \t]*+["']?(version|gpus|name)["']?[ \t]*=""", text) and not re.match(
+        r"\s*<", text
+    ):
+        from msl.topology.machine_file import read_machine_file
+
+        return read_machine_file(text, file, name)
+    if re.match(r"\s*<", text) or "<system" in text:
+        from msl.topology.nccl_xml import read_nccl_xml
+
+        return read_nccl_xml(text, file, name)
+    if re.search(r"GPU\d", text):
+        from msl.topology.nvidia_smi import read_nvidia_smi
+
+        return read_nvidia_smi(text, file, name)
+    formats = "a machine file, the text of `nvidia-smi topo -m`, or NCCL or RCCL topology XML"
+    problem = "this file describes no machine" if text.strip() else "this file is empty"
+    raise bad_topology(problem, Site(file), f"give {formats}")
+
+
+def _text_of(file: str) -> str:
+    try:
+        if file == "-":
+            data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
+        else:
+            with open(file, "rb") as stream:
+                data = stream.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise bad_topology(f"this file cannot be read: {error.strerror}", Site(file)) from None
+    if len(data) > MAX_FILE_BYTES:
+        raise bad_topology(f"a topology file has at most {MAX_FILE_BYTES >> 20} MiB", Site(file))
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and 0 in data[:2]:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+    text = text.replace("\ufeff", "").replace("\xa0", " ").rstrip("\x1a\0")
+    return re.sub(r"\r\r\n|\r\n?", "\n", text)

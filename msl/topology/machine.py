@@ -1,0 +1,91 @@
+"""A real machine as figures: what a machine file holds, and what the importers find."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from msl.diagnostics import ArgumentError, Diagnostic, Site, script_site
+from msl.topology.wiring import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY
+
+MAX_NICS = 1024
+MAX_WIDTH = 1024
+NETWORK_KEYS = "nics", "nic_bandwidth", "network_latency"
+
+Status = Literal["source", "unconfirmed", "assumed", "unknown"]
+
+
+class Origin(NamedTuple):
+    """Where a figure comes from, or why it is missing."""
+
+    status: Status
+    text: str
+
+
+class Nic(NamedTuple):
+    """A network port, and the GPUs that send through it. `bandwidth` overrides the machine's."""
+
+    name: str
+    gpus: tuple[int, ...]
+    bandwidth: float | None = None
+    numa: int | None = None
+
+
+class Machine(NamedTuple):
+    """`nodes` equal nodes. The fields are a machine file's keys, in GB/s and microseconds."""
+
+    name: str
+    gpus: int
+    summary: str = ""
+    nodes: int = 1
+    multiprocessors: int | None = None
+    fabric: str | None = None
+    switch_links: tuple[int, ...] = ()
+    links: tuple[tuple[int, int, int], ...] = ()
+    link_bandwidth: float | None = None
+    link_latency: float | None = None
+    pcie_bandwidth: float | None = None
+    pcie_latency: float | None = None
+    pcie_switches: tuple[tuple[int, ...], ...] = ()
+    numa: tuple[int, ...] = ()
+    nics: tuple[Nic, ...] = ()
+    nic_bandwidth: float | None = None
+    network_latency: float | None = None
+    origins: Mapping[str, Origin] = {}
+
+    def noting(self, key: str, status: Status, text: str, value: Any = None) -> "Machine":
+        """This machine with an origin for `key`, and with `value` for it if one is given."""
+        changes: dict[str, Any] = {} if value is None else {key: value}
+        return self._replace(origins={**self.origins, key: Origin(status, text)}, **changes)
+
+    def completed(self) -> "Machine":
+        """This machine with each missing figure that routes need filled in, and marked assumed."""
+        machine = self
+        if not self.nics and self.nodes > 1:
+            shared = (Nic("NIC", tuple(range(self.gpus))),)
+            machine = machine.noting("nics", "assumed", "none listed; one for all GPUs", shared)
+        has_fabric = bool(self.links or self.switch_links)
+        has_pcie = self.pcie_bandwidth != 0
+        lacks_speed = any(nic.bandwidth is None for nic in machine.nics)
+        for key, needed, value, like in (
+            ("link_bandwidth", has_fabric, UNIT_BANDWIDTH, "an NVLink of a V100, A100 or H100"),
+            ("link_latency", has_fabric, UNIT_LATENCY, "an NVLink of a V100"),
+            ("pcie_bandwidth", has_pcie, 32.0, "PCIe 4.0 x16"),
+            ("pcie_latency", has_pcie, 1.0, "a typical PCIe hop"),
+            ("nic_bandwidth", lacks_speed, 25.0, "a 200 Gb/s port"),
+            ("network_latency", bool(machine.nics), NETWORK_LATENCY, "InfiniBand between V100s"),
+        ):
+            if needed and getattr(machine, key) is None:
+                machine = machine.noting(key, "assumed", f"not stated; as for {like}", value)
+        return machine
+
+
+def bad_topology(problem: str, site: Site | None, *details: str) -> ArgumentError:
+    """An error in a machine's description. Its line is not quoted, as it may be in any encoding."""
+    where = site or script_site()
+    return ArgumentError(
+        Diagnostic("bad-topology", problem, where, details, quotes_source=not site)
+    )
+
+
+def printable(text: str) -> str:
+    """`text` without what a terminal would act on."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

@@ -1,0 +1,103 @@
+"""The topology of a machine: its links and routes, worked out from its figures."""
+
+from itertools import pairwise
+
+from msl.diagnostics import Diagnostic, Site, warning
+from msl.topology.links import Topology, copies_of
+from msl.topology.machine import NETWORK_KEYS, Machine, printable
+from msl.topology.wiring import UNIT_BANDWIDTH, CopiesWiring, Device, Uplink, Vertex, Wire, Wiring
+
+
+class MachineTopology(Topology):
+    """`link` counts in NVLinks or xGMI links, so PCIe and the network are usually fractions."""
+
+    def __init__(self, machine: Machine, file: str | None = None) -> None:
+        self.machine = machine = machine.completed()
+        self.file = file
+        wiring, gpus = NodeWiring(machine), range(machine.gpus)
+        table = [[wiring.relative(src, dst) for src in gpus] for dst in gpus]
+        whole = Topology(machine.name, table, node_count=1)
+        whole._wiring = wiring
+        if machine.nodes > 1:
+            uplinks, latency = _uplinks(machine), machine.network_latency or 0
+            network = CopiesWiring(wiring, machine.nodes, uplinks, latency=latency)
+            remote = min(uplink.to_nic for uplink in uplinks) / wiring.unit
+            whole = copies_of(whole, f"{machine.nodes}x{machine.name}", network, remote)
+        super().__init__(whole.name, whole.links, node_count=machine.nodes)
+        self._wiring = whole._wiring
+        self.multiprocessors = machine.multiprocessors
+        self.warnings = _doubts(machine, file)
+
+    def _on_network(self, nodes: int) -> Topology:
+        return MachineTopology(self.machine._replace(nodes=self.machine.nodes * nodes), self.file)
+
+
+class NodeWiring(Wiring):
+    """Within a node, a pair takes its own link, or else the NVSwitch, or else the PCIe tree."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.ranks = machine.gpus
+        self.unit = machine.link_bandwidth or UNIT_BANDWIDTH
+        self._direct = {pair: width for a, b, width in machine.links for pair in ((a, b), (b, a))}
+        self._ports = machine.switch_links or (0,) * machine.gpus
+        self._switch_of = {
+            gpu: Device("switch", f"PCIe switch {number}", 0)
+            for number, gpus in enumerate(machine.pcie_switches)
+            for gpu in gpus
+        }
+
+    def relative(self, src: int, dst: int) -> float:
+        if src == dst:
+            return 0
+        width = self._direct.get((src, dst)) or min(self._ports[src], self._ports[dst])
+        return width or (self.machine.pcie_bandwidth or 0) / self.unit
+
+    def path(self, src: int, dst: int) -> list[Wire]:
+        machine = self.machine
+        kind, latency = machine.fabric or "link", machine.link_latency or 0
+        if width := self._direct.get((src, dst)):
+            return [Wire(src, dst, kind, width * self.unit, latency, width)]
+        if (out := self._ports[src]) and (into := self._ports[dst]):
+            switch = Device("switch", "NVSwitch" if kind == "nvlink" else "switch", 0)
+            return [
+                Wire(src, switch, kind, out * self.unit, latency / 2, out),
+                Wire(switch, dst, kind, into * self.unit, latency / 2, into),
+            ]
+        if not machine.pcie_bandwidth:
+            return []
+        up, down = self._way_up(src), self._way_up(dst)
+        if shared := [device for device in up if device in down]:
+            up, down = up[: up.index(shared[0]) + 1], down[: down.index(shared[0])]
+        return [
+            Wire(tail, head, "pcie", machine.pcie_bandwidth, machine.pcie_latency or 0)
+            for tail, head in pairwise(up + down[::-1])
+        ]
+
+    def _way_up(self, gpu: int) -> list[Vertex]:
+        cpu = Device("cpu", f"CPU {self.machine.numa[gpu] if self.machine.numa else 0}", 0)
+        return [gpu, self._switch_of[gpu], cpu] if gpu in self._switch_of else [gpu, cpu]
+
+
+def _uplinks(machine: Machine) -> list[Uplink]:
+    uplinks = {}
+    for nic in machine.nics:
+        speed = nic.bandwidth or machine.nic_bandwidth or 0
+        to_nic = min(speed, machine.pcie_bandwidth or speed)
+        uplinks.update(dict.fromkeys(nic.gpus, Uplink(nic.name, to_nic, speed)))
+    return [uplinks[gpu] for gpu in range(machine.gpus)]
+
+
+def _doubts(machine: Machine, file: str | None) -> tuple[Diagnostic, ...]:
+    details = []
+    for key in Machine._fields:
+        status, text = machine.origins.get(key, ("source", ""))
+        if status in ("assumed", "unknown") and (machine.nodes > 1 or key not in NETWORK_KEYS):
+            value = getattr(machine, key)
+            figure = f" to be {value:g}" if isinstance(value, int | float) else ""
+            details.append(f"{key} is {status}{figure}: {printable(text)}")
+    if not details:
+        return ()
+    remedy = "to correct these, write a machine file with `mslc topo MACHINE -o FILE` and edit it"
+    message = f"the description of {machine.name} leaves figures open"
+    return (warning("assumed", message, Site(file) if file else None, *details, remedy),)
