@@ -3,7 +3,7 @@ from msl.algorithms._ranges import on_each
 from msl.algorithms._rings import channel_of, machine_and_rings
 
 from msl import AllReduce, Buffer, Program, Topology, algorithm
-from msl.phases import allreduce
+from msl.phases import allgather, reduce_scatter
 
 
 @algorithm
@@ -32,5 +32,7 @@ def allreduce_ring(
             data = on_each(ring, Buffer.input, number * ranks, ranks)
             result = on_each(ring, Buffer.output, number * ranks, ranks)
             group = [ring[-1], *ring[:-1]]  # so that chunk i sets out from the ring's rank i
-            allreduce(data, [group], method="ring", into=result, ch=channel_of(number, orders))
+            channel = channel_of(number, orders)
+            shares = reduce_scatter(data, [group], method="ring", ch=channel)
+            allgather(shares, [group], method="ring", into=result, ch=channel)
     return program

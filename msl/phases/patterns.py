@@ -17,7 +17,7 @@ class Method(NamedTuple):
     spread: Pattern
     collect: Pattern
     lands_apart: bool = False
-    """Whether addends wait in scratch, so that all can arrive at once."""
+    """Whether single parts wait in scratch, so that all can arrive at once."""
 
 
 def _ring(members: int, head_start: int = 0) -> Iterator[Transfer]:

@@ -43,11 +43,16 @@ def reduce_scatter(
         places = shares if into is None else member_ranges(into, group, "into")
         check_equally_long([shares[0], places[0]], "shares and their places")
         for sender, receiver, first, end in chosen.collect(len(group)):
-            for addend, total in _messages(parts[sender], parts[receiver], first, end):
-                if chosen.lands_apart:
-                    total.reduce(addend.copy(total.rank, _ADDENDS, ch=ch))
-                else:
+            if end > first + 1:
+                for addend, total in _messages(
+                    parts[sender][first:end], parts[receiver][first:end]
+                ):
                     total.reduce(addend, ch=ch)
+            elif chosen.lands_apart:
+                addend = parts[sender][first].copy(group[receiver], _ADDENDS, ch=ch)
+                parts[receiver][first].reduce(addend)
+            else:
+                parts[receiver][first].reduce(parts[sender][first], ch=ch)
         result.update(zip(group, map(_copy, shares, places), strict=True))
     return result
 
@@ -79,11 +84,16 @@ def allgather(
             if _overlap(share, result[rank]):  # arrivals may overwrite the original
                 shares[member] = own
         for sender, receiver, first, end in chosen.spread(len(group)):
-            if first == sender == end - 1:  # no need to wait for the local copy
-                _copy(shares[sender], parts[receiver][sender], ch)
-            else:
-                for source, place in _messages(parts[sender], parts[receiver], first, end):
+            if end > first + 1:
+                for source, place in _messages(
+                    parts[sender][first:end], parts[receiver][first:end]
+                ):
                     _copy(source, place, ch)
+            else:
+                # An owner sends the original, so as not to wait for its local copy.
+                source = shares[first] if first == sender else parts[sender][first]
+                place = parts[receiver][first]
+                source.copy(group[receiver], place.buffer, place.index, ch=ch)
     return result
 
 
@@ -112,13 +122,8 @@ def _overlap(one: Ref, other: Ref) -> bool:
     return one.buffer == other.buffer and -one.size < one.index - other.index < other.size
 
 
-def _messages(
-    sources: list[Ref], places: list[Ref], first: int, end: int
-) -> Iterable[tuple[Ref, Ref]]:
-    """Those parts at both ends: as one message if they lie side by side, or else as one each."""
-    if end == first + 1:
-        return ((sources[first], places[first]),)
-    sources, places = sources[first:end], places[first:end]
+def _messages(sources: list[Ref], places: list[Ref]) -> Iterable[tuple[Ref, Ref]]:
+    """Parts that lie side by side at both ends make one message; others make one each."""
     if _side_by_side(sources) and _side_by_side(places):
         return ((sources[0].group(sources[-1]), places[0].group(places[-1])),)
     return zip(sources, places, strict=True)

@@ -1,21 +1,27 @@
 """Holds each library algorithm to the figures in its docstring."""
 
+from fractions import Fraction
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from msl.algorithms.allreduce_allpairs import allreduce_allpairs
 from msl.algorithms.allreduce_halving_doubling import allreduce_halving_doubling
+from msl.algorithms.allreduce_one_shot import allreduce_one_shot
 from msl.algorithms.allreduce_ring import allreduce_ring
+from msl.algorithms.allreduce_swing import allreduce_swing
 from msl.algorithms.alltoall_two_step import alltoall_two_step
 
-from msl import compile_program
-from msl.loader import library_names
+from msl import Topology, compile_program, dgx1, ring
+from msl.loader import library_algorithm, library_names
+from tests.algorithms.costs_symmetric import COSTS
 from tests.support.interpreter import explain
 from tests.support.language import refused
 from tests.support.metrics import measure
 
 ALLREDUCES = allreduce_ring, allreduce_allpairs, allreduce_halving_doubling
+RINGS = [name for name in COSTS if name.endswith("_ring")]
+TWO_LEVELS = [name for name in COSTS if name.endswith("_hierarchical")]
 both_placements = pytest.mark.parametrize("inplace", [True, False], ids=["inplace", "apart"])
 
 
@@ -46,8 +52,12 @@ def sends(xml, rank):
 @pytest.mark.parametrize("name", library_names())
 def test_every_algorithm_compiles_with_no_arguments(mslc, name):
     outcome = mslc("compile", name)
-    assert (outcome.header["name"], outcome.codes("warning")) == (name, [])
-    assert explain(outcome.out, runs=1) == []
+    assert outcome.header["name"] == name
+    if name.startswith(("all", "reduce_scatter")):
+        assert outcome.codes("warning") == []
+        assert explain(outcome.out, runs=1) == []
+    else:  # the runtimes cannot select by root or peer, and every such file says so
+        assert set(outcome.codes("warning")) <= {"fixed-root", "fixed-peers", "written-as-custom"}
 
 
 @pytest.mark.parametrize("algorithm", [*ALLREDUCES, alltoall_two_step])
@@ -107,6 +117,77 @@ def test_halving_doubling_on_other_counts_takes_at_most_two_more_hops(ranks, way
 def test_each_way_of_halving_doubling_has_its_own_channel_and_first_dimension():
     messages = sends(sound_xml(allreduce_halving_doubling(8, ways=3)), 0)
     assert {(peer, channel) for peer, channel, n in messages if n == 4} == {(1, 0), (2, 1), (4, 2)}
+
+
+@pytest.mark.parametrize("name", COSTS)
+@pytest.mark.parametrize(
+    ("ranks", "inplace", "target"),
+    [(1, False, "msccl"), (4, False, "rccl"), (6, True, "azure"), (7, False, "msccl")],
+)
+def test_hops_and_traffic_are_those_of_the_docstring(name, ranks, inplace, target):
+    nodes = 1 if ranks % 2 else 2
+    size = (nodes, ranks // nodes) if name in TWO_LEVELS else (ranks,)
+    compiled = compile_program(library_algorithm(name)(*size, inplace=inplace), target=target)
+    assert compiled.warnings == ()
+    assert explain(compiled.xml, target, runs=1) == []
+    metrics = measure(compiled.xml)
+    sent = Fraction(max(metrics.chunks_sent), metrics.nchunksperloop)
+    assert (metrics.chain_hops, sent) == COSTS[name](*size)
+
+
+@pytest.mark.parametrize("name", RINGS)
+def test_rings_on_a_dgx1_fill_every_nvlink(name):
+    machine = dgx1()
+    xml = sound_xml(library_algorithm(name)(topology=machine, inplace=False))
+    used = {(peer, channel) for peer, channel, _ in sends(xml, 0)}
+    assert len(used) == 6
+    assert all(machine.is_fast(0, peer) for peer, _ in used)
+
+
+def test_the_rings_found_leave_channels_for_the_instances():
+    program = allreduce_ring(instances=16, topology=dgx1())
+    assert measure(compile_program(program).xml).channels == 32
+
+
+def test_rings_can_be_asked_for_without_a_topology():
+    assert len({peer for peer, _, _ in sends(sound_xml(allreduce_ring(5, rings=3)), 0)}) == 3
+
+
+def test_more_rings_than_fit_are_refused():
+    with refused("bad-argument", "use rings=2"):
+        allreduce_ring(rings=3, topology=ring(5))
+
+
+def test_a_topology_without_a_ring_is_told_what_works():
+    with refused("no-link", "allreduce_halving_doubling"):
+        allreduce_ring(topology=Topology("fork", [[0, 1, 1], [1, 0, 0], [1, 0, 0]]))
+
+
+@pytest.mark.parametrize("name", TWO_LEVELS)
+def test_two_levels_keep_to_nvlink_and_to_one_rail(name):
+    program = library_algorithm(name)(nodes=2, topology=dgx1())
+    xml = compile_program(program).xml
+    for rank in range(8):
+        peers = {peer for peer, _, _ in sends(xml, rank)}
+        assert {peer for peer in peers if peer >= 8} == {rank + 8}
+        assert all(program.topology.is_fast(rank, peer) for peer in peers if peer < 8)
+
+
+@pytest.mark.parametrize("name", TWO_LEVELS)
+@pytest.mark.parametrize(("within", "across"), [("allpairs", "bruck"), ("halving", "doubling")])
+def test_each_level_takes_any_method(name, within, across):
+    sound_xml(library_algorithm(name)(3, 3, within=within, across=across, inplace=False))
+
+
+def test_swing_keeps_its_partners_near():
+    xml = compile_program(allreduce_swing(16)).xml
+    assert {(peer, n) for peer, _, n in sends(xml, 0)} == {(1, 8), (15, 4), (3, 2), (11, 1)}
+
+
+def test_one_shot_adds_in_the_same_order_on_every_rank():
+    gpus = ElementTree.fromstring(sound_xml(allreduce_one_shot(4)))
+    for gpu in gpus:
+        assert [step.get("srcoff") for step in gpu.iterfind("*/step[@type='re']")] == list("123")
 
 
 def test_halving_doubling_defaults_to_four_ranks():
