@@ -1,12 +1,12 @@
 """What the library's algorithms share: choosing the machine, and explaining what cannot work."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
+from types import TracebackType
 
 from msl import MslError, Program, Topology, fully_connected
 from msl.diagnostics import bad_call, plural
-from msl.ir import Collective
 from msl.quantities import whole_number
 
 _looking_for_others = ContextVar("looking_for_others", default=False)
@@ -50,21 +50,28 @@ def cluster(
     return topology, groups
 
 
-@contextmanager
-def library_program(
-    name: str, topology: Topology, collective: Collective, instances: int, protocol: str
-) -> Iterator[Program]:
-    """A Program that may work in its input. If a link is missing, it names what needs none such."""
-    try:
-        with Program(name, topology, collective, instances, protocol, stage_input=True) as program:
-            yield program
-    except MslError as error:
-        if error.code != "no-link" or _looking_for_others.get():
-            raise
+class _LibraryProgram(Program):
+    """If a link is missing, it names the algorithms that need none such."""
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        super().__exit__(kind, error, traceback)
+        if not isinstance(error, MslError) or error.code != "no-link" or _looking_for_others.get():
+            return
         [missing] = error.diagnostics
-        others = _others_that_work(name, collective.name, topology)
-        remedy = f"on this topology, use {' or '.join(others)}" if others else "add that link"
+        remedy = f"no other {self.collective.name} of the library fits either; add that link"
+        if others := _others_that_work(self.name, self.collective.name, self.topology):
+            remedy = f"on this topology, use {' or '.join(others)}"
         raise MslError(missing._replace(details=(*missing.details, remedy))) from None
+
+
+# A partial has no frame, so diagnostics point at the algorithm's own `with` line.
+library_program = partial(_LibraryProgram, stage_input=True)
+"""A Program that may work in its out-of-place input."""
 
 
 def _others_that_work(name: str, collective: str, topology: Topology) -> list[str]:

@@ -16,9 +16,9 @@ def alltoall_bruck(
 
     A block that is bound d ranks ahead jumps once for each bit of d. In each round, a rank packs
     all blocks that make the same jump into one message. It needs links 1, 2, 4, ... ranks ahead.
-    Cost for N ranks: k = ceil(log2 N) hops, or k-1 if N <= 3/4 of 2^k, as the last round then
-    needs nothing from the one before. Each rank sends B/N of the buffer, where B counts the set
-    bits of 1 to N-1: that is k/2 for N = 2^k.
+    Cost for N ranks: ceil(log2 N) rounds, and ceil(log2(2N/3)) hops, as a short last round needs
+    nothing from the one before. Each rank sends B/N of the buffer, where B counts the set bits of
+    1 to N-1: that is k/2 times the buffer for N = 2^k.
 
     `inplace` costs nothing more.
     """

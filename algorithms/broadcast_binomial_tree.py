@@ -2,7 +2,7 @@ from msl.algorithms._common import library_program, machine
 from msl.algorithms._orders import tree_order
 
 from msl import Broadcast, Buffer, Program, Topology, algorithm, chunk
-from msl.phases.rooted import broadcast
+from msl.phases import broadcast
 
 
 @algorithm

@@ -2,7 +2,7 @@ from msl.algorithms._common import library_program, machine
 from msl.algorithms._orders import tree_order
 
 from msl import Buffer, Program, Reduce, Topology, algorithm, chunk
-from msl.phases.rooted import reduce
+from msl.phases import reduce
 
 
 @algorithm
@@ -22,7 +22,7 @@ def reduce_binomial_tree(
     receives it ceil(log2 N) times.
 
     The runtime ignores the root, so the file is good only for calls with this `root`.
-    With `inplace`, the sum replaces the root's input; the other ranks keep theirs.
+    With `inplace`, the sum replaces the root's input; ranks that pass a sum on work in a copy.
     Refused: protocol Simple on a topology of several nodes, where it would hang.
     """
     topology = machine(topology, ranks)
@@ -32,5 +32,6 @@ def reduce_binomial_tree(
         "reduce_binomial_tree", topology, collective, instances, protocol
     ) as program:
         inputs = {rank: chunk(rank, Buffer.input, 0) for rank in order}
-        reduce(inputs, [order], method="binomial", into={root: chunk(root, Buffer.output, 0)})
+        output = {root: chunk(root, Buffer.output, 0)}
+        reduce(inputs, [order], method="binomial", into=output, keep=inplace)
     return program

@@ -2,7 +2,7 @@ from msl.algorithms._common import library_program, machine
 from msl.algorithms._orders import chain_from
 
 from msl import Buffer, Program, Reduce, Topology, algorithm, chunk
-from msl.phases.rooted import reduce
+from msl.phases import reduce
 from msl.quantities import whole_number
 
 
@@ -25,7 +25,7 @@ def reduce_chain(
     `chunks` is the number of messages that the buffer is cut into; a call's count must be a
     multiple of `chunks` x `instances`.
     The runtime ignores the root, so the file is good only for calls with this `root`.
-    With `inplace`, the sum replaces the root's input; the other ranks keep theirs.
+    With `inplace`, the sum replaces the root's input; ranks that pass a sum on work in a copy.
     Refused: protocol Simple on a topology of several nodes, where it would hang.
     """
     topology = machine(topology, ranks)
@@ -33,5 +33,6 @@ def reduce_chain(
     order = chain_from(topology, root, inwards=True)
     with library_program("reduce_chain", topology, collective, instances, protocol) as program:
         inputs = {rank: chunk(rank, Buffer.input, 0, chunks) for rank in order}
-        reduce(inputs, [order], method="chain", into={root: chunk(root, Buffer.output, 0, chunks)})
+        output = {root: chunk(root, Buffer.output, 0, chunks)}
+        reduce(inputs, [order], method="chain", into=output, keep=inplace)
     return program

@@ -69,12 +69,14 @@ def reduce(
     *,
     method: str = "chain",
     into: Data | None = None,
+    keep: bool = False,
     ch: int | None = None,
 ) -> dict[int, Ref]:
     """Sums each group's ranges on its first rank, and returns the sums: only roots have one.
 
-    A sum replaces the root's range unless `into` names another. The other ranks keep their data,
-    as partial sums go to scratch. `method` is chain, which sums each chunk by itself, or binomial.
+    A sum replaces the root's range unless `into` names another. The other ranges are left with
+    partial sums, unless `keep` has those made in scratch, which costs a local copy. `method` is
+    chain, which sums each chunk by itself, or binomial.
     """
     tree = chosen_method(method, _TREES)
     result: dict[int, Ref] = {}
@@ -85,7 +87,8 @@ def reduce(
         held = [tree.pieces(whole) for whole in sums]
         arrivals = zip(held[0], tree.pieces(place), strict=True)
         held[0] = [piece.copy(at.rank, at.buffer, at.index) for piece, at in arrivals]
-        for member in sorted({tree.parent(child) for child in range(1, len(group))} - {0}):
+        relays = {tree.parent(child) for child in range(1, len(group))} - {0}
+        for member in sorted(relays) if keep else ():
             held[member] = [piece.copy(piece.rank, _PARTIAL_SUMS) for piece in held[member]]
         # Smaller subtrees first: they are ready sooner, and a rank adds in program order.
         for member in sorted(range(1, len(group)), key=lambda m: (m - tree.parent(m), -m)):

@@ -106,9 +106,13 @@ def _judge_file(case, program, compiled):
     if metrics.chain_hops == hops:
         return "as the docstring says"
     problem = f"the longest chain has {metrics.chain_hops} hops, not {hops}"
-    own_hops, roomy = data_hops(program._trace()), _with_room(case)
-    assert own_hops == hops < metrics.chain_hops, f"{problem}; the data's own has {own_hops}"
+    trace, roomy = program._trace(), _with_room(case)
+    assert data_hops(trace) == hops, f"{problem}; the data's own has {data_hops(trace)}"
     assert roomy.chain_hops == hops, f"{problem}, and {roomy.chain_hops} without any limit"
+    if metrics.chain_hops < hops:
+        assert case.instances > 1, problem
+        assert metrics.chain_hops >= data_hops(trace, whole_messages=False), problem
+        return "data as the docstring says, but messages cut for instances shorten the chain"
     assert metrics.threadblocks < roomy.threadblocks * case.instances, f"{problem}, unshared"
     return "data as the docstring says, but shared threadblocks lengthen the chain"
 
@@ -140,15 +144,18 @@ def _with_room(case):
     return measure(compile_trace(case._replace(instances=1).program()._trace(), Request(roomy)).xml)
 
 
-def data_hops(trace):
-    """The most messages in a row that each carry something which the one before delivered."""
+def data_hops(trace, whole_messages=True):
+    """The most messages in a row that each carry something which the one before delivered.
+
+    Without `whole_messages`, a chunk does not wait for the others that are sent with it.
+    """
     depth, moves = defaultdict(int), trace.moves
     for row in zip(*(column.tolist() for column in vars(moves).values()), strict=True):
         move = type(moves)(*row)
         chunks = range(move.count)
         read = [depth[move.src_rank, move.src_buffer, move.src_offset + i] for i in chunks]
         if move.src_rank != move.dst_rank:
-            read = [max(read) + 1] * move.count
+            read = [max(read) + 1] * move.count if whole_messages else [hops + 1 for hops in read]
         for i in chunks:
             base = depth[move.dst_rank, move.base_buffer, move.base_offset + i] * move.reduces
             depth[move.dst_rank, move.dst_buffer, move.dst_offset + i] = max(read[i], base)

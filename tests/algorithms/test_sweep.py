@@ -1,0 +1,76 @@
+"""A seeded sample of tools/sweep_library.py, and what every library algorithm must do."""
+
+import inspect
+from fractions import Fraction
+
+import pytest
+
+from msl import Topology, compile_program, ring
+from msl.ir.targets import RCCL
+from msl.loader import library_algorithm, library_names
+from tests.support import sweep
+from tests.support.interpreter import explain
+from tests.support.language import refused
+
+every_algorithm = pytest.mark.parametrize("name", library_names())
+
+
+@every_algorithm
+def test_a_sample_has_the_docstring_s_costs(name):
+    for case in sweep.cases(name, sample=4):
+        print(case)
+        sweep.judge(case)
+
+
+@every_algorithm
+def test_it_compiles_with_no_arguments(mslc, name):
+    outcome = mslc("compile", name)
+    assert outcome.header["name"] == name
+    assert set(outcome.codes("warning")) <= {"fixed-root", "fixed-peers", "written-as-custom"}
+    assert explain(outcome.out, runs=1) == []
+
+
+@every_algorithm
+def test_it_takes_a_topology(mslc, name):
+    assert mslc("compile", name, "--topology", "fully_connected(6)").header["ngpus"] == "6"
+
+
+@every_algorithm
+def test_it_serves_a_single_rank(name):
+    [size] = sweep.sizes(name, [1])
+    for inplace in False, True:
+        compile_program(sweep.Case(name, size, inplace=inplace).program())
+
+
+@every_algorithm
+def test_a_missing_link_is_named_with_a_remedy(name):
+    with refused("no-link", "add that link") as caught:
+        library_algorithm(name)(topology=Topology("islands", [[0] * 4] * 4))
+    assert "islands" in caught.value.diagnostics[0].message
+
+
+def test_the_remedy_is_an_algorithm_that_fits():
+    with refused("no-link", "use broadcast_chain"):
+        library_algorithm("broadcast_binomial_tree")(topology=ring(6))
+
+
+@every_algorithm
+def test_the_docstring_has_the_cost_and_the_algorithm_s_own_parameters(name):
+    function = library_algorithm(name)
+    common = {"ranks", "nodes", "gpus_per_node", "instances", "protocol", "inplace", "topology"}
+    own = set(inspect.signature(function).parameters) - common
+    assert "Cost for" in function.__doc__
+    assert [parameter for parameter in own if f"`{parameter}`" not in function.__doc__] == []
+
+
+@pytest.mark.parametrize("costs", [(2, Fraction(3, 4)), (0, Fraction(3, 4)), (1, Fraction(1))])
+def test_the_sweep_notices_a_wrong_formula(monkeypatch, costs):
+    monkeypatch.setitem(sweep.COSTS, "alltoall_direct", lambda ranks: costs)
+    with pytest.raises(AssertionError):
+        sweep.judge(sweep.Case("alltoall_direct", (4,)))
+
+
+@pytest.mark.parametrize(("ranks", "limit"), [(17, None), (18, "threadblocks")])
+def test_only_a_limit_that_is_really_exceeded_excuses_a_refusal(ranks, limit):
+    trace = sweep.Case("alltoall_direct", (ranks,), instances=4).program()._trace()
+    assert sweep.exceeded_limit(trace, RCCL) == limit
