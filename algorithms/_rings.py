@@ -1,14 +1,17 @@
 """Chooses the rings that the ring algorithms run on."""
 
+from math import ceil
+
 from msl.algorithms._common import machine
 
 from msl import MslError, Topology
 from msl.diagnostics import bad_call, plural
-from msl.ir.targets import TARGETS
+from msl.ir.targets import MAX_ELEMENTS, TARGETS
 from msl.quantities import whole_number
 from msl.topology import disjoint_rings
 
 _CHANNELS = min(target.channels for target in TARGETS.values())
+_STEPS = min(target.max_steps for target in TARGETS.values())
 
 
 def machine_and_rings(
@@ -16,12 +19,12 @@ def machine_and_rings(
 ) -> tuple[Topology, list[list[int]]]:
     """The machine, and the order of the ranks in each of `rings` rings that share no link.
 
-    By default that is one ring if no topology is given, and else as many as the channels allow.
+    By default that is one ring if no topology is given, and else as many as fit every target.
     """
     if rings is not None:
         rings = whole_number(rings, "rings", least=1)
-    most = rings or max(1, _CHANNELS // whole_number(instances, "instances", least=1))
     chosen = machine(topology, ranks)
+    most = rings or _rings_that_fit(chosen.ranks, whole_number(instances, "instances", least=1))
     searches = chosen.ranks > 1 and (topology is not None or rings not in (None, 1))
     if not (found := _rings_if_any(chosen, most) if searches else []):
         # If this is no ring, the attempt to use it names a missing link and what works instead.
@@ -45,6 +48,13 @@ def in_ring_order(topology: Topology, node_ranks: list[list[int]]) -> list[list[
         if found := _rings_if_any(Topology("node", links), 1):
             return [[node[place] for place in found[0]] for node in node_ranks]
     return node_ranks
+
+
+def _rings_that_fit(ranks: int, instances: int) -> int:
+    """Judged by an unfused allreduce: two laps of messages, and up to three steps for each."""
+    messages = 2 * ranks
+    channels_each = ceil(messages / _STEPS)
+    return max(1, min(_CHANNELS // channels_each, MAX_ELEMENTS // (3 * messages)) // instances)
 
 
 def _rings_if_any(topology: Topology, most: int) -> list[list[int]]:

@@ -21,8 +21,8 @@ def allgather_ring(
     Cost for N ranks: N-1 hops; each rank sends (N-1)/N of the output.
 
     `rings` rings that share no link each carry an equal share, on a channel of their own. The
-    default is one, or with a topology as many as it holds and 32 channels allow. Asking for more
-    than it holds is refused.
+    default is one, or with a topology as many as it holds and every target has channels and steps
+    for. Asking for more than it holds is refused.
     """
     topology, orders = machine_and_rings(topology, ranks, rings, instances)
     collective = AllGather(topology.ranks, len(orders), inplace)

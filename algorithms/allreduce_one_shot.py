@@ -17,6 +17,7 @@ def allreduce_one_shot(
     Every rank gathers all inputs in scratch and sums them. All add in the same order, so that they
     round alike and end with the same bits.
     Cost for N ranks: 1 hop; each rank sends N-1 times the buffer, to N-1 peers at once.
+    Its scratch is N times the buffer, so on many ranks admit only small calls, with --max-bytes.
     """
     topology = machine(topology, ranks)
     ranks = topology.ranks

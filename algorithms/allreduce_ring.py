@@ -21,8 +21,8 @@ def allreduce_ring(
     Cost for N ranks: 2(N-1) hops; each rank sends 2(N-1)/N of the buffer.
 
     `rings` rings that share no link each carry an equal share, on a channel of their own. The
-    default is one, or with a topology as many as it holds and 32 channels allow. Asking for more
-    than it holds is refused.
+    default is one, or with a topology as many as it holds and every target has channels and steps
+    for. Asking for more than it holds is refused.
     """
     topology, orders = machine_and_rings(topology, ranks, rings, instances)
     ranks = topology.ranks
