@@ -14,7 +14,8 @@ from msl.diagnostics import Diagnostic, MslError
 COMMANDS = {
     "compile": "compile a script, a library algorithm or old XML to verified MSCCL XML",
     "verify": "judge MSCCL XML from any source",
-    "list": "list the library's algorithms",
+    "list": "list the library's algorithms and machines",
+    "topo": "show a machine's topology, or convert it to a machine file",
 }
 
 _USAGE = "usage: mslc [-h] [--version] COMMAND ..."

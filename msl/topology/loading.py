@@ -7,11 +7,9 @@ import sys
 
 from msl.diagnostics import Site, bad_call
 from msl.topology.links import Topology
-from msl.topology.machine import Machine, bad_topology, printable
+from msl.topology.machine import MAX_FILE_BYTES, Machine, bad_topology, printable
 from msl.topology.machines import built_in_machine, machine_names
 from msl.topology.physical import MachineTopology
-
-MAX_FILE_BYTES = 1 << 20
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

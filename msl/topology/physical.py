@@ -51,7 +51,8 @@ class NodeWiring(Wiring):
         if src == dst:
             return 0
         width = self._direct.get((src, dst)) or min(self._ports[src], self._ports[dst])
-        return width or (self.machine.pcie_bandwidth or 0) / self.unit
+        pcie = self.machine.pcie_bandwidth
+        return width or (pcie / self.unit if pcie else 0)
 
     def path(self, src: int, dst: int) -> list[Wire]:
         machine = self.machine

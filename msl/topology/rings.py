@@ -95,7 +95,9 @@ def _across_nodes(wiring: CopiesWiring, most: int) -> list[Ring]:
     for rank in range(size):
         nic = wiring.uplinks[rank].nic if wiring.uplinks else rank
         gates[rank, network], gates[network, rank] = {("out", nic): 1}, {("in", nic): 1}
-    rings = _packed(size + 1, needs | gates, most)
+    if size > 1:  # a ring leaves all but one of a node's ranks by a fast link
+        most = min(most, sum(_exit_widths(size, needs)) // (size - 1))
+    rings = _packed(size + 1, needs | gates, most) if most else []
     if not rings:
         slow: Needs = {pair: {} for pair in pairs if wiring.local.path(*pair)}
         rings = _packed(size + 1, slow | gates, 1)
@@ -123,13 +125,18 @@ def _distance(topology: Topology, src: int, dst: int) -> tuple[bool, int]:
     return path[0].kind == "network", len(path)
 
 
-def _packed(count: int, needs: Needs, most: int) -> list[Ring]:
-    """Adds rings while any fits; when stuck, takes a few out and tries again."""
-    widths = {wire: width for wires in needs.values() for wire, width in wires.items()}
+def _exit_widths(count: int, needs: Needs) -> list[int]:
+    """How many rings can leave each vertex."""
     exits: list[dict[Hashable, int]] = [{} for _ in range(count)]
     for (src, _), wires in needs.items():
         exits[src].update(list(wires.items())[:1] or [(None, 1)])
-    most = min(most, *(sum(wires.values()) for wires in exits))
+    return [sum(wires.values()) for wires in exits]
+
+
+def _packed(count: int, needs: Needs, most: int) -> list[Ring]:
+    """Adds rings while any fits; when stuck, takes a few out and tries again."""
+    widths = {wire: width for wires in needs.values() for wire, width in wires.items()}
+    most = min(most, *_exit_widths(count, needs))
     in_order = list(range(count))
     rings = [in_order] if all(hop in needs for hop in _hops(in_order)) else []
     best, search, retries = list(rings), CycleSearch(_STEPS), _RETRIES

@@ -1,0 +1,215 @@
+"""The machine that NCCL's or RCCL's topology XML describes: a dump, or a cloud's hint file."""
+
+import re
+from collections import Counter
+from itertools import pairwise
+from typing import NamedTuple
+
+from lxml import etree
+from lxml.etree import _Element as Element
+
+from msl.diagnostics import Site
+from msl.quantities import MAX_RANKS
+from msl.topology.machine import MAX_NICS, MAX_WIDTH, Machine, Nic, bad_topology, printable
+from msl.topology.nic_choice import assigned
+
+_SOURCE = "the topology XML"
+_GPU_CLASSES = "0x03", "0x1200"
+_NIC_CLASSES = "0x0200", "0x0207"
+_NVSWITCH_CLASS = "0x068000"
+_XGMI_BANDWIDTHS = {"gfx90a": 50.0, "gfx942": 64.0}
+_NVLINK_BANDWIDTHS = {"70": 25.0, "80": 25.0, "90": 25.0, "100": 50.0}
+
+
+class _Mistake(Exception):
+    """The problem, and the element that has it."""
+
+
+class _Place(NamedTuple):
+    """Where a device is: its NUMA node, and the `pci` elements from the CPU down to it."""
+
+    numa: int | None
+    chain: list[Element]
+
+    def distance(self, other: "_Place") -> int:
+        shared = sum(a is b for a, b in zip(self.chain, other.chain, strict=False))
+        return -shared if shared else int(self.numa != other.numa)
+
+
+def read_nccl_xml(text: str, file: str, name: str) -> Machine:
+    root = _parsed(text, file)
+    try:
+        return _machine(root, name)
+    except _Mistake as mistake:
+        problem, element = mistake.args
+        raise bad_topology(problem, Site(file, element.sourceline or 0)) from None
+
+
+def _parsed(text: str, file: str) -> Element:
+    if "<!ENTITY" in text:
+        raise bad_topology("topology XML may not define entities", Site(file))
+    # A prompt may stand above or below, and a declared encoding no longer applies.
+    start = re.search(r"<(?:!--|system\b)", text) if "<system" in text else re.search(r"<\w", text)
+    first, last = start.start() if start else 0, text.rfind("</system>")
+    body = text[first : last + len("</system>") if last >= 0 else None]
+    parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True)
+    try:
+        root = etree.fromstring(("\n" * text.count("\n", 0, first) + body).encode(), parser)
+    except etree.XMLSyntaxError as error:
+        problem = f"this is not well-formed XML: {printable(error.msg)[:200]}"
+        raise bad_topology(problem, Site(file, error.lineno or 0)) from None
+    for element in root.iter(etree.Element):
+        element.tag = etree.QName(element).localname
+    return root
+
+
+def _machine(root: Element, name: str) -> Machine:
+    if root.tag != "system":
+        raise _Mistake(f"topology XML has the root <system>, not <{root.tag[:40]}>", root)
+    if len({cpu.get("host_hash") for cpu in root.iter("cpu")} - {None}) > 1:
+        raise _Mistake("this dump covers several hosts; give that of one, and join copies", root)
+    dumped = list(root.iter("gpu"))
+    gpus = dumped or _of_class(root, _GPU_CLASSES)
+    if not 0 < len(gpus) <= MAX_RANKS:
+        raise _Mistake(f"the file has {len(gpus):,} GPUs; it needs 1 to {MAX_RANKS:,}", root)
+    machine = _numbered(Machine(name, len(gpus)), gpus)
+    places = [_place(gpu) for gpu in gpus]
+    if dumped:
+        machine = _with_links(machine, gpus)
+    else:
+        machine = machine.noting("fabric", "unknown", "a hint file lists no NVLink or xGMI links")
+    # For an NVIDIA GPU, `sm` is the compute capability instead.
+    counts = [_number(gpu, "sm", 1 << 16) if gpu.get("gcn") else None for gpu in gpus]
+    if all(counts):
+        machine = machine.noting("multiprocessors", "source", _SOURCE, min(filter(None, counts)))
+    else:
+        machine = machine.noting("multiprocessors", "unknown", "the file does not count them")
+    return _with_nics(_with_pcie(machine, places), root, places)
+
+
+def _of_class(root: Element, classes: tuple[str, ...]) -> list[Element]:
+    return [pci for pci in root.iter("pci") if _word(pci, "class").startswith(classes)]
+
+
+def _word(element: Element, key: str) -> str:
+    return (element.get(key) or "").strip().lower()
+
+
+def _number(element: Element, key: str, most: int) -> int | None:
+    """An attribute's value; None if it is absent or negative, which is how NCCL writes unknown."""
+    word = _word(element, key)
+    if not re.fullmatch(r"(-?[0-9]{1,12})?", word) or int(word or 0) > most:
+        problem = f"{key}={word[:40]!r} of <{element.tag}> is not a whole number up to {most:,}"
+        raise _Mistake(problem, element)
+    return int(word) if word and int(word) >= 0 else None
+
+
+def _place(element: Element) -> _Place:
+    above = [element, *element.iterancestors()]
+    numa = next((_number(cpu, "numaid", 1 << 16) for cpu in above if cpu.tag == "cpu"), None)
+    return _Place(numa, [pci for pci in reversed(above) if pci.tag == "pci"])
+
+
+def _bus(element: Element) -> str:
+    chain = _place(element).chain
+    return _word(chain[-1], "busid") if chain else ""
+
+
+def _numbered(machine: Machine, gpus: list[Element]) -> Machine:
+    """Sorts `gpus` into the order of their ranks."""
+    ranks = {gpu: _number(gpu, "rank", 1 << 30) for gpu in gpus}
+    if None in ranks.values():
+        gpus.sort(key=_bus)
+        return machine.noting("gpus", "assumed", "their ranks are unknown; numbered by bus id")
+    gpus.sort(key=lambda gpu: ranks[gpu] or 0)
+    for before, gpu in pairwise(gpus):
+        if ranks[before] == ranks[gpu]:
+            raise _Mistake(f"two GPUs have rank {ranks[gpu]}", gpu)
+    if ranks[gpus[-1]] != len(gpus) - 1:
+        return machine.noting("gpus", "assumed", "the file's ranks are renumbered from 0")
+    return machine.noting("gpus", "source", _SOURCE)
+
+
+def _with_links(machine: Machine, gpus: list[Element]) -> Machine:
+    rank_at = {_bus(gpu): rank for rank, gpu in enumerate(gpus)}
+    ports, counts, strays, fabric = [0] * len(gpus), Counter[tuple[int, int]](), 0, None
+    for rank, gpu in enumerate(gpus):
+        for link in gpu.iterchildren("nvlink", "xgmi"):
+            count, peer = _number(link, "count", MAX_WIDTH), rank_at.get(_word(link, "target"))
+            if count is None:
+                raise _Mistake(f"<{link.tag}> has no count", link)
+            fabric = link.tag
+            if _word(link, "tclass") == _NVSWITCH_CLASS:
+                ports[rank] += count
+            elif peer is None or peer == rank:
+                strays += count
+            elif count:
+                counts[rank, peer] += count
+            if max(ports[rank], counts[rank, peer or 0]) > MAX_WIDTH:
+                raise _Mistake(f"this GPU has more than {MAX_WIDTH:,} links to one place", link)
+    if strays:
+        text = f"{strays} links to devices that are not among the file's GPUs are left out"
+        machine = machine.noting("fabric", "assumed", text, fabric)
+    if not (any(ports) or counts):
+        return machine
+    if any(ports):
+        machine = machine.noting("switch_links", "source", _SOURCE, tuple(ports))
+    widths = {(min(p), max(p)): min(n, counts[p[::-1]] or n) for p, n in counts.items()}
+    links = tuple((*pair, width) for pair, width in sorted(widths.items()))
+    if any(count != counts[pair[::-1]] for pair, count in counts.items()):
+        machine = machine.noting("links", "assumed", "ends disagree; the lesser count given", links)
+    elif links:
+        machine = machine.noting("links", "source", _SOURCE, links)
+    model = _word(gpus[0], "gcn" if fabric == "xgmi" else "sm").partition(":")[0]
+    if speed := (_XGMI_BANDWIDTHS | _NVLINK_BANDWIDTHS).get(model):
+        reason = (
+            f"not stated; the vendor's figure for {model if fabric == 'xgmi' else 'sm_' + model}"
+        )
+        machine = machine.noting("link_bandwidth", "assumed", reason, speed)
+    return machine._replace(fabric=fabric)
+
+
+def _with_pcie(machine: Machine, places: list[_Place]) -> Machine:
+    numa = tuple(place.numa for place in places)
+    if None in numa:
+        machine = machine.noting("numa", "unknown", "the file gives no NUMA nodes")
+    else:
+        machine = machine.noting("numa", "source", _SOURCE, numa)
+    under: dict[Element, list[int]] = {}
+    for rank, place in enumerate(places):
+        if place.chain:
+            under.setdefault(place.chain[0], []).append(rank)
+    if switches := tuple(tuple(ranks) for ranks in under.values() if len(ranks) > 1):
+        machine = machine.noting("pcie_switches", "source", _SOURCE, switches)
+    if speeds := [speed for place in places for pci in place.chain if (speed := _pcie_speed(pci))]:
+        machine = machine.noting("pcie_bandwidth", "source", _SOURCE, min(speeds))
+    return machine
+
+
+def _pcie_speed(pci: Element) -> float:
+    """GB/s, or 0 if the file does not say. The generations below 8 GT/s send 10 bits a byte."""
+    match = re.match(r"([1-9]\d{0,2}(?:\.\d)?)\d*\s*gt/s", _word(pci, "link_speed"))
+    rate = float(match[1]) if match else 0
+    return rate * (_number(pci, "link_width", 1024) or 0) / (8 if rate >= 8 else 10)
+
+
+def _with_nics(machine: Machine, root: Element, gpus: list[_Place]) -> Machine:
+    ports = list(root.iter("net")) or _of_class(root, _NIC_CLASSES)
+    if not ports:
+        return machine.noting("nics", "unknown", "the file lists no NIC")
+    if len(ports) > MAX_NICS:
+        raise _Mistake(f"the file has more than {MAX_NICS:,} network ports", root)
+    places = [_place(port) for port in ports]
+    names = [printable(port.get("name") or _bus(port) or "NIC")[:100] for port in ports]
+    if len(set(names)) < len(names):
+        names = [f"{name} ({number})" for number, name in enumerate(names)]
+    megabits = [_number(port, "speed", 10**9) or 0 for port in ports]
+    nics = [
+        Nic(name, (), speed / 8000 if speed >= 8 else None, place.numa)
+        for name, speed, place in zip(names, megabits, places, strict=True)
+    ]
+    if any(nic.bandwidth is None for nic in nics):
+        reason = "the ports' speed is unknown; as for 200 Gb/s"
+        machine = machine.noting("nic_bandwidth", "assumed", reason, 25.0)
+    distances = [[gpu.distance(place) for place in places] for gpu in gpus]
+    return machine.noting("nics", "source", _SOURCE, assigned(nics, distances))

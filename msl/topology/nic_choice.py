@@ -1,0 +1,19 @@
+"""Picks the NIC that each GPU sends through, where a file only says how near they are."""
+
+from collections.abc import Sequence
+
+from msl.topology.machine import Nic
+
+
+def assigned(nics: Sequence[Nic], distances: Sequence[Sequence[int]]) -> tuple[Nic, ...]:
+    """Gives each GPU, of its nearest NICs by `distances[gpu][nic]`, that with most to spare."""
+    if not nics:
+        return ()
+    users: list[list[int]] = [[] for _ in nics]
+    for gpu in sorted(range(len(distances)), key=lambda gpu: min(distances[gpu])):
+        costs = [
+            (distance, (len(gpus) + 1) / (nic.bandwidth or 1))
+            for distance, gpus, nic in zip(distances[gpu], users, nics, strict=True)
+        ]
+        users[costs.index(min(costs))].append(gpu)
+    return tuple(nic._replace(gpus=tuple(sorted(g))) for nic, g in zip(nics, users, strict=True))

@@ -1,0 +1,123 @@
+"""A topology in words and as plain data."""
+
+from collections.abc import Iterator
+from itertools import permutations
+from typing import Any
+
+from msl.diagnostics import plural, spans
+from msl.topology.links import Topology
+from msl.topology.machine import Machine
+from msl.topology.physical import MachineTopology
+
+_FABRICS = {"nvlink": "NVLink", "xgmi": "xGMI link"}
+_LARGEST_TABLE = 16
+
+
+def summary_data(topology: Topology) -> dict[str, Any]:
+    """`links[dst][src]` is as in `Topology`; `machine` has a machine file's keys, if it has any."""
+    data: dict[str, Any] = {
+        "name": topology.name,
+        "ranks": topology.ranks,
+        "nodes": topology.node_count,
+        "node_ranks": topology.node_ranks,
+        "multiprocessors": topology.multiprocessors,
+        "links": topology.links,
+        "machine": None,
+    }
+    if isinstance(topology, MachineTopology):
+        machine = topology.machine
+        data["machine"] = machine._asdict() | {
+            "nics": [nic._asdict() for nic in machine.nics],
+            "origins": {key: origin._asdict() for key, origin in machine.origins.items()},
+        }
+    return data
+
+
+def summary_text(topology: Topology) -> str:
+    nodes = f" in {plural(topology.node_count, 'node')}" if topology.node_count else ""
+    lines = [f"{topology.name}: {plural(topology.ranks, 'GPU')}{nodes}"]
+    if isinstance(topology, MachineTopology):
+        facts = list(_machine_facts(topology.machine))
+    else:
+        facts = list(_generated_facts(topology))
+    lines += (f"  {title:16} {text}" for title, text in facts)
+    return "\n".join([*lines, *_table(topology)]) + "\n"
+
+
+def _generated_facts(topology: Topology) -> Iterator[tuple[str, str]]:
+    peers = [sum(1 for _ in topology.destinations(rank)) for rank in range(topology.ranks)]
+    yield "links", f"{sum(peers):,} one-way; a GPU has {spans(set(peers))}"
+    if topology.switches:
+        yield "shared ports", f"{len(topology.switches):,}"
+    yield "figures", "nominal, from relative bandwidths"
+
+
+def _machine_facts(machine: Machine) -> Iterator[tuple[str, str]]:
+    if machine.summary:
+        yield "machine", machine.summary
+    yield "multiprocessors", str(machine.multiprocessors or "unknown")
+    yield from _fabric_facts(machine)
+    if machine.pcie_bandwidth:
+        shared = "; ".join(map(spans, machine.pcie_switches))
+        switches = f", with switches over GPUs {shared}" if shared else ""
+        yield (
+            "PCIe",
+            f"{machine.pcie_bandwidth:g} GB/s, {machine.pcie_latency:g} us a hop{switches}",
+        )
+    for numa in sorted(set(machine.numa)):
+        yield f"NUMA node {numa}", _gpus([g for g, n in enumerate(machine.numa) if n == numa])
+    if machine.nics:
+        yield (
+            "network",
+            f"{plural(len(machine.nics), 'NIC')} a node, {machine.network_latency:g} us",
+        )
+    else:
+        yield "network", "unknown"
+    for nic in machine.nics:
+        place = "" if nic.numa is None else f", on NUMA node {nic.numa}"
+        users = f"for {_gpus(list(nic.gpus))}" if nic.gpus else "unused"
+        yield f"  {nic.name}", f"{nic.bandwidth or machine.nic_bandwidth:g} GB/s{place}, {users}"
+    for status in "unconfirmed", "assumed", "unknown":
+        marked = {key for key, origin in machine.origins.items() if origin.status == status}
+        if marked:
+            yield status, ", ".join(key for key in Machine._fields if key in marked)
+
+
+def _fabric_facts(machine: Machine) -> Iterator[tuple[str, str]]:
+    link = _FABRICS.get(machine.fabric or "", "link")
+    if any(machine.switch_links):
+        switch = "NVSwitch" if machine.fabric == "nvlink" else "a switch"
+        yield "fabric", f"{spans(set(machine.switch_links))} {link}s from each GPU into {switch}"
+    if machine.links:
+        widths = spans({width for _, _, width in machine.links})
+        yield "fabric", f"{plural(len(machine.links), 'pair')} with direct {link}s, {widths} a pair"
+    if any(machine.switch_links) or machine.links:
+        yield f"one {link}", f"{machine.link_bandwidth:g} GB/s, {machine.link_latency:g} us"
+    else:
+        is_unknown = "fabric" in machine.origins and machine.origins["fabric"].status == "unknown"
+        yield "fabric", "unknown" if is_unknown else "no NVLink or xGMI"
+
+
+def _gpus(gpus: list[int]) -> str:
+    return f"GPU{'s' * (len(gpus) > 1)} {spans(gpus)}"
+
+
+def _table(topology: Topology) -> list[str]:
+    """The first node's links, unless they are all alike or too many to read."""
+    ranks = topology.node_ranks[0] if topology.node_ranks else range(topology.ranks)
+    if len(ranks) > _LARGEST_TABLE:
+        return []
+    cells = {pair: _cell(topology, *pair) for pair in permutations(ranks, 2)}
+    if len(set(cells.values())) < 2:
+        return []
+    rows = [["", *map(str, ranks)]]
+    rows += ([str(src), *(cells.get((src, dst), "-") for dst in ranks)] for src in ranks)
+    legend = "Links from row to column (P: by PCIe, N: by the network, .: none)"
+    return ["", legend, *("".join(f" {cell:>3}" for cell in row) for row in rows)]
+
+
+def _cell(topology: Topology, src: int, dst: int) -> str:
+    if not topology.link(src, dst):
+        return "."
+    kind = topology._wiring.path(src, dst)[0].kind
+    return {"pcie": "P", "network": "N"}.get(kind, f"{topology.link(src, dst):g}")

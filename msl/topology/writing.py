@@ -1,0 +1,98 @@
+"""Writes a topology as a machine file."""
+
+import json
+from itertools import combinations
+from typing import Any
+
+from msl.topology.links import Topology
+from msl.topology.machine import MAX_FILE_BYTES, MAX_WIDTH, Machine, Nic, bad_topology
+from msl.topology.machine_file import VERSION
+from msl.topology.physical import MachineTopology
+from msl.topology.wiring import (
+    NETWORK_LATENCY,
+    UNIT_BANDWIDTH,
+    UNIT_LATENCY,
+    CopiesWiring,
+    HubWiring,
+    Wiring,
+)
+
+_LINE = 88
+
+
+def machine_file_text(topology: Topology) -> str:
+    """The machine file that `load_topology` reads back with the same links and figures."""
+    machine = topology.machine if isinstance(topology, MachineTopology) else _as_machine(topology)
+    lines = ["# Bandwidths are GB/s in each direction, and latencies are microseconds."]
+    lines.append(f"version = {VERSION}")
+    for key in Machine._fields[:-1]:
+        value, origin = getattr(machine, key), machine.origins.get(key)
+        if key == "switch_links" and len(set(value)) == 1:
+            value = value[0]
+        if origin and origin.status == "unknown":
+            lines.append(f"{key} = {{ unknown = {_toml(origin.text)} }}")
+        elif origin:
+            lines.append(
+                f"{key} = {{ value = {_toml(value)}, {origin.status} = {_toml(origin.text)} }}"
+            )
+        elif key not in Machine._field_defaults or value != Machine._field_defaults[key]:
+            lines.append(f"{key} = {_toml(value)}")
+    text = "\n".join(lines) + "\n"
+    if len(text.encode()) > MAX_FILE_BYTES:
+        raise bad_topology(f"{topology.name} has too many links for a machine file", None)
+    return text
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, Nic):
+        given = [(key, each) for key, each in value._asdict().items() if each is not None]
+        return "{ " + ", ".join(f"{key} = {_toml(each)}" for key, each in given) + " }"
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)  # printable text is quoted alike in TOML
+    if not isinstance(value, tuple):
+        return repr(value).removesuffix(".0")
+    items = [_toml(item) for item in value]
+    if len(short := ", ".join(items)) < _LINE // 2:
+        return f"[{short}]"
+    each_line = max(1, _LINE // (max(map(len, items)) + 2))
+    rows = (", ".join(items[n : n + each_line]) for n in range(0, len(items), each_line))
+    return "[\n" + "".join(f"    {row},\n" for row in rows) + "]"
+
+
+def _as_machine(topology: Topology) -> Machine:
+    """A generated topology, with the nominal figures that its graph has."""
+    wiring = topology._wiring
+    machine = Machine(topology.name[:200], topology.ranks, fabric="link", pcie_bandwidth=0.0)
+    machine = machine._replace(link_bandwidth=UNIT_BANDWIDTH, link_latency=UNIT_LATENCY)
+    if isinstance(wiring, CopiesWiring) and wiring.uplinks:
+        uplinks = wiring.uplinks
+        nics = tuple(
+            Nic(each.nic, tuple(g for g, u in enumerate(uplinks) if u == each), each.to_network)
+            for each in dict.fromkeys(uplinks)
+        )
+        machine = machine._replace(
+            name=machine.name.removeprefix(f"{wiring.copies}x"),
+            gpus=wiring.local.ranks,
+            nodes=wiring.copies,
+            nics=nics,
+            network_latency=NETWORK_LATENCY,
+        )
+        wiring = wiring.local
+    if isinstance(wiring, HubWiring):
+        return machine._replace(switch_links=(1,) * machine.gpus)
+    return machine._replace(links=_direct_links(wiring, topology.name))
+
+
+def _direct_links(wiring: Wiring, name: str) -> tuple[tuple[int, int, int], ...]:
+    links = []
+    for first, second in combinations(range(wiring.ranks), 2):
+        there, back = wiring.path(first, second), wiring.path(second, first)
+        if not there and not back:
+            continue
+        width = min(there[0].width, MAX_WIDTH) if there else 0
+        plain = [("link", width * UNIT_BANDWIDTH)]
+        if any([(wire.kind, wire.bandwidth) for wire in way] != plain for way in (there, back)):
+            problem = f"a machine file cannot describe the link {first}-{second} of {name}"
+            raise bad_topology(problem, None, "convert the node alone, and edit its nodes and nics")
+        links.append((first, second, width))
+    return tuple(links)
