@@ -1,7 +1,7 @@
-from msl.algorithms._common import library_program, machine
-from msl.algorithms._delivery import packed
-
 from msl import AllToAll, Buffer, Program, Topology, algorithm, chunk
+
+from ._common import library_program, machine
+from ._delivery import packed
 
 
 @algorithm

@@ -1,7 +1,7 @@
-from msl.algorithms._common import library_program, machine
-from msl.algorithms._delivery import blocks_within, deliver
-
 from msl import AllToAll, Program, Topology, algorithm
+
+from ._common import library_program, machine
+from ._delivery import blocks_within, deliver
 
 
 @algorithm

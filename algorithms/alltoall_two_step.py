@@ -1,9 +1,9 @@
 from itertools import permutations
 
-from msl.algorithms._common import cluster, library_program
-from msl.algorithms._delivery import Delivery, blocks_within, deliver, packed
-
 from msl import AllToAll, Buffer, Program, Topology, algorithm, chunk
+
+from ._common import cluster, library_program
+from ._delivery import Delivery, blocks_within, deliver, packed
 
 
 @algorithm

@@ -1,8 +1,8 @@
-from msl.algorithms._common import library_program, machine
-from msl.algorithms._orders import tree_order
-
 from msl import Broadcast, Buffer, Program, Topology, algorithm, chunk
 from msl.phases import broadcast
+
+from ._common import library_program, machine
+from ._orders import tree_order
 
 
 @algorithm

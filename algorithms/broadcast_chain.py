@@ -1,9 +1,9 @@
-from msl.algorithms._common import library_program, machine
-from msl.algorithms._orders import chain_from
-
 from msl import Broadcast, Buffer, Program, Topology, algorithm, chunk
 from msl.phases import broadcast
 from msl.quantities import whole_number
+
+from ._common import library_program, machine
+from ._orders import chain_from
 
 
 @algorithm

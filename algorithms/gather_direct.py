@@ -1,6 +1,6 @@
-from msl.algorithms._common import library_program, machine
-
 from msl import Buffer, Gather, Program, Topology, algorithm, chunk
+
+from ._common import library_program, machine
 
 
 @algorithm

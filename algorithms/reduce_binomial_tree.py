@@ -1,8 +1,8 @@
-from msl.algorithms._common import library_program, machine
-from msl.algorithms._orders import tree_order
-
 from msl import Buffer, Program, Reduce, Topology, algorithm, chunk
 from msl.phases import reduce
+
+from ._common import library_program, machine
+from ._orders import tree_order
 
 
 @algorithm

@@ -1,9 +1,9 @@
-from msl.algorithms._common import library_program, machine
-from msl.algorithms._orders import chain_from
-
 from msl import Buffer, Program, Reduce, Topology, algorithm, chunk
 from msl.phases import reduce
 from msl.quantities import whole_number
+
+from ._common import library_program, machine
+from ._orders import chain_from
 
 
 @algorithm

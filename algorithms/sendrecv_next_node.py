@@ -1,7 +1,7 @@
-from msl.algorithms._common import cluster, library_program
-from msl.algorithms._delivery import Delivery, deliver
-
 from msl import Buffer, Program, SendRecv, Topology, algorithm, chunk
+
+from ._common import cluster, library_program
+from ._delivery import Delivery, deliver
 
 
 @algorithm
