@@ -17,7 +17,8 @@ if TYPE_CHECKING:
         Scatter,
         SendRecv,
     )
-    from msl.lang import Buffer, Program, Ref, algorithm, chunk
+    from msl.lang import Buffer, Program, Ref, chunk
+    from msl.lang.algorithm import algorithm
     from msl.loader import load_program
     from msl.pipeline import Compiled, Report, compile_program, repair_file, verify_file
     from msl.topology import (
