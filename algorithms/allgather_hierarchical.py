@@ -1,10 +1,10 @@
-from msl.algorithms._common import cluster, library_program
-from msl.algorithms._ranges import blocks_of, on_each
-from msl.algorithms._rings import in_ring_order
-
 from msl import AllGather, Buffer, Program, Topology, algorithm, chunk
 from msl.parallel import NamedSharding
 from msl.phases import allgather
+
+from ._common import cluster, library_program
+from ._ranges import blocks_of, on_each
+from ._rings import in_ring_order
 
 
 @algorithm

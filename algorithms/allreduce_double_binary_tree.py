@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
-from msl.algorithms._common import library_program, machine
-from msl.algorithms._hypercube import dimensions
-
 from msl import AllReduce, Buffer, Program, Topology, algorithm, chunk
+
+from ._common import library_program, machine
+from ._hypercube import dimensions
 
 
 @algorithm

@@ -1,10 +1,10 @@
-from msl.algorithms._common import library_program, machine
-from msl.algorithms._hypercube import dimensions, surplus_folded
-from msl.algorithms._ranges import on_each
-
 from msl import AllReduce, Buffer, Program, Topology, algorithm
 from msl.phases import allgather, reduce_scatter
 from msl.quantities import whole_number
+
+from ._common import library_program, machine
+from ._hypercube import dimensions, surplus_folded
+from ._ranges import on_each
 
 
 @algorithm

@@ -1,7 +1,7 @@
-from msl.algorithms._common import library_program, machine
-from msl.algorithms._ranges import on_each
-
 from msl import AllReduce, Buffer, Program, Topology, algorithm
+
+from ._common import library_program, machine
+from ._ranges import on_each
 
 
 @algorithm

@@ -1,7 +1,7 @@
-from msl.algorithms._common import library_program, machine
-from msl.algorithms._hypercube import dimensions, surplus_folded
-
 from msl import AllReduce, Buffer, Program, Topology, algorithm, chunk
+
+from ._common import library_program, machine
+from ._hypercube import dimensions, surplus_folded
 
 
 @algorithm

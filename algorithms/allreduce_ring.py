@@ -1,9 +1,9 @@
-from msl.algorithms._common import library_program
-from msl.algorithms._ranges import on_each
-from msl.algorithms._rings import channel_of, machine_and_rings
-
 from msl import AllReduce, Buffer, Program, Topology, algorithm
 from msl.phases import allgather, reduce_scatter
+
+from ._common import library_program
+from ._ranges import on_each
+from ._rings import channel_of, machine_and_rings
 
 
 @algorithm

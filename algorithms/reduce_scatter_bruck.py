@@ -1,8 +1,8 @@
-from msl.algorithms._common import library_program, machine
-from msl.algorithms._ranges import on_each
-
 from msl import Buffer, Program, ReduceScatter, Topology, algorithm
 from msl.phases import reduce_scatter
+
+from ._common import library_program, machine
+from ._ranges import on_each
 
 
 @algorithm
