@@ -11,6 +11,7 @@ from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal
 
 from msl.lang.algorithm import Algorithm
+from msl.quantities import MAX_RANKS
 from msl.topology import Topology, load_topology
 
 _SEQUENCES = {list: list, tuple: tuple, Sequence: list, Iterable: list}
@@ -72,9 +73,8 @@ def _load_topologies(
         )
         given[parameter.name] = topology = topology.joined(nodes or 1)
         # A function with its own `nodes` joins the copies itself, and so relies on the network too.
-        own = given.get("nodes") if topology.node_count == 1 else None
-        used = topology.joined(own) if isinstance(own, int) and own > 1 else topology
-        for warning in used.warnings:
+        may_join = given.get("nodes", 1) != 1 and 2 * topology.ranks <= MAX_RANKS
+        for warning in (topology.joined(2) if may_join else topology).warnings:
             print(warning, file=sys.stderr)
 
 

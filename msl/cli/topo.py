@@ -16,7 +16,7 @@ def main(arguments: list[str]) -> int:
     parser = command_parser("topo")
     parser.epilog = (
         "MACHINE is a name from `mslc list`, a generator call such as 'torus(4, 4)', a machine "
-        "file, the text of `nvidia-smi topo -m`, NCCL or RCCL topology XML, or - for standard input."
+        "file, the text of `nvidia-smi topo -m`, NCCL or RCCL topology XML, or - to read one in."
     )
     add = parser.add_argument
     add("machine", metavar="MACHINE")

@@ -60,10 +60,9 @@ def read_machine_file(text: str, file: str, name: str) -> Machine:
 
 
 def _parsed(text: str, file: str) -> dict[str, Any]:
-    if deep := re.search(r"(?m)^(?:[^.=#\n]*+\.){16}", text):  # tomllib is quadratic in these
-        line = text.count("\n", 0, deep.start()) + 1
-        if not re.match(r"\s*[{\[].*,", deep[0]):
-            raise bad_topology("this key has too many dots", Site(file, line))
+    if deep := re.search(r"(?:\.(?:[^.\n\"'=,#]|\"[^\"\n]*+\"|'[^'\n]*+')++){32}", text):
+        line = text.count("\n", 0, deep.start()) + 1  # tomllib's time is quadratic in a key's dots
+        raise bad_topology("this key has too many dots", Site(file, line))
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
