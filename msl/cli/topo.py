@@ -1,5 +1,6 @@
 """`mslc topo`: shows a topology, or converts it to a machine file."""
 
+import io
 import json
 import os
 import sys
@@ -33,6 +34,8 @@ def main(arguments: list[str]) -> int:
     topology = load_topology(options.machine, options.nodes)
     for warning in topology.warnings:
         print(warning, file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names can be any text, and TOML is UTF-8
+        sys.stdout.reconfigure(encoding="utf-8" if options.output else None, errors="replace")
     if options.output:
         write_result(machine_file_text(topology), options.output)
     if options.json:

@@ -20,6 +20,7 @@ from msl.topology.machine import (
 
 VERSION = 1
 _FABRICS = "nvlink", "xgmi", "link"
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _LONGEST_TEXT = 200
 _LEAST_FIGURE, _LARGEST_FIGURE = 1e-3, 1e6
 
@@ -38,7 +39,9 @@ def read_machine_file(text: str, file: str, name: str) -> Machine:
         version = table.pop(key, None)
         if version is None:
             raise _Mistake(f"is missing; a machine file begins with `version = {VERSION}`")
-        if type(version) is not int or version != VERSION:
+        if type(version) is not int:
+            raise _Mistake(f"is {_shown(version)}; it must be a whole number, without quotes")
+        if version != VERSION:
             raise _Mistake(f"is {_shown(version)}, but this msl reads version {VERSION}")
         for key in table:
             _known(key, _READERS)
@@ -100,7 +103,7 @@ def _value_and_origin(entry: Any) -> tuple[Any, Origin | None]:
 
 
 def _text(value: Any) -> str:
-    if not isinstance(value, str) or len(value) > _LONGEST_TEXT or not value.isprintable():
+    if not isinstance(value, str) or len(value) > _LONGEST_TEXT or _CONTROL.search(value):
         wanted = f"a line of text in quotes, of at most {_LONGEST_TEXT} characters"
         raise _Mistake(f"has {_shown(value)} where it needs {wanted}")
     return value
@@ -146,9 +149,9 @@ def _for_each_gpu(value: Any, gpus: int, most: int) -> tuple[int, ...]:
 
 
 def _fabric(value: Any) -> str:
-    if value not in _FABRICS:
+    if not isinstance(value, str) or value.lower() not in _FABRICS:
         raise _Mistake(f"is {_shown(value)}; choose from {', '.join(_FABRICS)}")
-    return str(value)
+    return value.lower()
 
 
 def _links(value: Any, gpus: int) -> tuple[tuple[int, int, int], ...]:

@@ -1,13 +1,13 @@
 """The built-in machines, read from the files in `msl.topologies`."""
 
 import os
+from importlib import import_module
 
-import msl.topologies
 from msl.topology.links import Topology
 from msl.topology.machine import Machine
 from msl.topology.physical import MachineTopology
 
-_FOLDER = os.path.dirname(msl.topologies.__file__)
+_FOLDER = import_module("msl.topologies").__path__[0]
 
 
 def dgx1() -> Topology:

@@ -32,7 +32,7 @@ def disjoint_rings(topology: Topology, most: int | None = None) -> list[Ring]:
     if isinstance(wiring, CopiesWiring):
         rings = _across_nodes(wiring, most)
     else:
-        rings = _on_fast_links(topology, most)
+        rings = _on_fast_links(topology, most) if len(topology.node_ranks or ()) < 2 else []
     rings = rings or _on_any_links(topology)
     if not rings:
         problem = f"found no ring through all {topology.ranks} ranks of {topology.name}"

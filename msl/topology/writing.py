@@ -48,7 +48,7 @@ def _toml(value: Any) -> str:
         given = [(key, each) for key, each in value._asdict().items() if each is not None]
         return "{ " + ", ".join(f"{key} = {_toml(each)}" for key, each in given) + " }"
     if isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False)  # printable text is quoted alike in TOML
+        return json.dumps(value, ensure_ascii=False)  # without control characters, TOML agrees
     if not isinstance(value, tuple):
         return repr(value).removesuffix(".0")
     items = [_toml(item) for item in value]

@@ -35,7 +35,7 @@ def check(topology, rings):
         ("ring(5)", 2),
         ("ring(2)", 1),
         ("torus(4, 4)", 4),
-        ("mesh_2d(6, 7)", 1),
+        ("mesh_2d(6, 7)", 2),
     ],
 )
 def test_rings_keep_to_fast_links(machine, count):
