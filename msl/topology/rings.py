@@ -13,6 +13,7 @@ from msl.topology.wiring import CopiesWiring, Wiring, is_fast_path
 _STEPS = 3_000_000
 _RETRIES = 150
 _LARGEST_SEARCHED_MESH = 16
+_LARGE_GRAPH = 20
 
 Ring = list[int]
 Needs = dict[tuple[int, int], dict[Hashable, int]]
@@ -148,7 +149,10 @@ def _packed(count: int, needs: Needs, most: int) -> list[Ring]:
             if full.isdisjoint(wires):
                 successors[src].append(dst)
         search.steps_left -= len(needs) + len(rings) * count
-        ring = search.cycle(successors)
+        # In a large graph, pairing each ring with its reverse keeps the rest easy to search.
+        back = [0, *rings[-1][:0:-1]] if rings and count > _LARGE_GRAPH else None
+        fits = back and all(dst in successors[src] for src, dst in _hops(back))
+        ring = back if fits else search.cycle(successors)
         added = Counter(wire for hop in _hops(ring) for wire in needs[hop]) if ring else Counter()
         if ring and not (rings and any(load[w] + more > widths[w] for w, more in added.items())):
             rings.append(ring)

@@ -35,6 +35,7 @@ def check(topology, rings):
         ("ring(5)", 2),
         ("ring(2)", 1),
         ("torus(4, 4)", 4),
+        ("torus(3, 4, 5)", 6),
         ("mesh_2d(6, 7)", 2),
     ],
 )
