@@ -1,9 +1,8 @@
 from collections.abc import Iterator
 
 from msl import AllReduce, Buffer, Program, Topology, algorithm, chunk
-
-from ._common import library_program, machine
-from ._hypercube import dimensions
+from msl.library.hypercube import dimensions
+from msl.library.programs import library_program, machine
 
 
 @algorithm

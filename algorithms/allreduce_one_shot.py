@@ -1,7 +1,6 @@
 from msl import AllReduce, Buffer, Program, Topology, algorithm
-
-from ._common import library_program, machine
-from ._ranges import on_each
+from msl.library.programs import library_program, machine
+from msl.library.ranges import on_each
 
 
 @algorithm

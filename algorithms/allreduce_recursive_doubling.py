@@ -1,7 +1,6 @@
 from msl import AllReduce, Buffer, Program, Topology, algorithm, chunk
-
-from ._common import library_program, machine
-from ._hypercube import dimensions, surplus_folded
+from msl.library.hypercube import dimensions, surplus_folded
+from msl.library.programs import library_program, machine
 
 
 @algorithm

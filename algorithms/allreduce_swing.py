@@ -1,9 +1,8 @@
 from msl import AllReduce, Buffer, Program, Topology, algorithm
+from msl.library.hypercube import dimensions, surplus_folded
+from msl.library.programs import library_program, machine
+from msl.library.ranges import on_each
 from msl.phases import allgather, reduce_scatter
-
-from ._common import library_program, machine
-from ._hypercube import dimensions, surplus_folded
-from ._ranges import on_each
 
 
 @algorithm

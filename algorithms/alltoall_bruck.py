@@ -1,7 +1,6 @@
 from msl import AllToAll, Buffer, Program, Topology, algorithm, chunk
-
-from ._common import library_program, machine
-from ._delivery import packed
+from msl.library.delivery import packed
+from msl.library.programs import library_program, machine
 
 
 @algorithm

@@ -1,7 +1,6 @@
 from msl import AllToAll, Program, Topology, algorithm
-
-from ._common import library_program, machine
-from ._delivery import blocks_within, deliver
+from msl.library.delivery import blocks_within, deliver
+from msl.library.programs import library_program, machine
 
 
 @algorithm

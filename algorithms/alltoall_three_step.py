@@ -1,9 +1,8 @@
 from itertools import permutations, product
 
 from msl import AllToAll, Buffer, Program, Topology, algorithm, chunk
-
-from ._common import cluster, library_program
-from ._delivery import Delivery, blocks_within, deliver, packed
+from msl.library.delivery import Delivery, blocks_within, deliver, packed
+from msl.library.programs import cluster, library_program
 
 
 @algorithm

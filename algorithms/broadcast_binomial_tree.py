@@ -1,8 +1,7 @@
 from msl import Broadcast, Buffer, Program, Topology, algorithm, chunk
+from msl.library.orders import tree_order
+from msl.library.programs import library_program, machine
 from msl.phases import broadcast
-
-from ._common import library_program, machine
-from ._orders import tree_order
 
 
 @algorithm

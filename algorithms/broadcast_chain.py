@@ -1,9 +1,8 @@
 from msl import Broadcast, Buffer, Program, Topology, algorithm, chunk
+from msl.library.orders import chain_from
+from msl.library.programs import library_program, machine
 from msl.phases import broadcast
 from msl.quantities import whole_number
-
-from ._common import library_program, machine
-from ._orders import chain_from
 
 
 @algorithm

@@ -1,8 +1,7 @@
 from msl import Buffer, Program, Reduce, Topology, algorithm, chunk
+from msl.library.orders import tree_order
+from msl.library.programs import library_program, machine
 from msl.phases import reduce
-
-from ._common import library_program, machine
-from ._orders import tree_order
 
 
 @algorithm

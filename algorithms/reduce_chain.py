@@ -1,9 +1,8 @@
 from msl import Buffer, Program, Reduce, Topology, algorithm, chunk
+from msl.library.orders import chain_from
+from msl.library.programs import library_program, machine
 from msl.phases import reduce
 from msl.quantities import whole_number
-
-from ._common import library_program, machine
-from ._orders import chain_from
 
 
 @algorithm

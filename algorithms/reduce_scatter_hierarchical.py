@@ -1,10 +1,9 @@
 from msl import Buffer, Program, ReduceScatter, Topology, algorithm, chunk
+from msl.library.programs import cluster, library_program
+from msl.library.ranges import blocks_of, on_each
+from msl.library.rings import in_ring_order
 from msl.parallel import NamedSharding
 from msl.phases import reduce_scatter
-
-from ._common import cluster, library_program
-from ._ranges import blocks_of, on_each
-from ._rings import in_ring_order
 
 
 @algorithm

@@ -1,9 +1,8 @@
 from msl import Buffer, Program, ReduceScatter, Topology, algorithm
+from msl.library.programs import library_program
+from msl.library.ranges import blocks_of, on_each
+from msl.library.rings import channel_of, machine_and_rings
 from msl.phases import reduce_scatter
-
-from ._common import library_program
-from ._ranges import blocks_of, on_each
-from ._rings import channel_of, machine_and_rings
 
 
 @algorithm

@@ -1,6 +1,5 @@
 from msl import Buffer, Program, Scatter, Topology, algorithm, chunk
-
-from ._common import library_program, machine
+from msl.library.programs import library_program, machine
 
 
 @algorithm

@@ -1,7 +1,6 @@
 from msl import Buffer, Program, SendRecv, Topology, algorithm, chunk
-
-from ._common import cluster, library_program
-from ._delivery import Delivery, deliver
+from msl.library.delivery import Delivery, deliver
+from msl.library.programs import cluster, library_program
 
 
 @algorithm

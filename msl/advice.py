@@ -43,10 +43,11 @@ def hazards(trace: Trace, schedule: Schedule, target: Target) -> Iterator[Diagno
         message = f"{target.name} has no {schedule.coll} call that would select this file"
         yield warning("never-selected", message, site, "run it with mscclLoadAlgo and mscclRunAlgo")
     blocks = totals(schedule.blocks.rank, schedule.ranks)
-    if blocks.max() > RESIDENT_THREADBLOCKS:
+    gpu = "this machine's" if trace.multiprocessors else "an A100"
+    if blocks.max() > (resident := trace.multiprocessors or RESIDENT_THREADBLOCKS):
         message = (
             f"rank {blocks.argmax()} has {blocks.max()} threadblocks, which must all be resident; "
-            f"a GPU with fewer multiprocessors can hang (an A100 has {RESIDENT_THREADBLOCKS})"
+            f"a GPU with fewer multiprocessors can hang ({gpu} has {resident})"
         )
         yield warning("resident-threadblocks", message, site)
     if allocation := startup_scratch(schedule, target):

@@ -68,7 +68,7 @@ def _strategies(
             moves=len(analysis.moves),
             channels=channels,
             blocks=target.max_threadblocks // trace.instances,
-            resident_blocks=RESIDENT_THREADBLOCKS // trace.instances,
+            resident_blocks=(trace.multiprocessors or RESIDENT_THREADBLOCKS) // trace.instances,
             block_length=target.max_steps,
             pieces_in_flight=PIECES_IN_FLIGHT[trace.protocol],
             fusion_channels=fusion_channels if fuses else 0,

@@ -94,6 +94,7 @@ class Trace:
     either_placement: bool = False
     """Whether this out-of-place trace is also right in place, and is to be scheduled for both."""
     node_count: int | None = None
+    multiprocessors: int | None = None
     site: Site | None = None
     warnings: tuple[Diagnostic, ...] = ()
 

@@ -139,6 +139,7 @@ class Program:
             fuse=self._fuse,
             chain_reduces=self._chain_reduces,
             node_count=self.topology.node_count,
+            multiprocessors=self.topology.multiprocessors,
             site=self._site,
             warnings=(*self._warnings, *doubts, *warnings),
         )

@@ -1,18 +1,19 @@
 """Holds each library algorithm to the figures in its docstring."""
 
+import inspect
 from fractions import Fraction
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+
+from msl import Topology, compile_program, dgx1, ring
 from msl.algorithms.allreduce_allpairs import allreduce_allpairs
 from msl.algorithms.allreduce_halving_doubling import allreduce_halving_doubling
 from msl.algorithms.allreduce_one_shot import allreduce_one_shot
 from msl.algorithms.allreduce_ring import allreduce_ring
 from msl.algorithms.allreduce_swing import allreduce_swing
 from msl.algorithms.alltoall_two_step import alltoall_two_step
-
-from msl import Topology, compile_program, dgx1, ring
 from msl.loader import library_algorithm, library_names
 from tests.algorithms.costs_symmetric import COSTS
 from tests.support.interpreter import explain
@@ -218,3 +219,10 @@ def test_two_step_alltoall_sends_one_large_message_to_each_other_node(nodes, gpu
 def test_a_bad_parameter_is_named(algorithm, arguments, words):
     with refused("bad-argument", words):
         algorithm(**arguments)
+
+
+@pytest.mark.parametrize("name", library_names())
+def test_a_copy_of_an_algorithms_file_compiles_like_the_original(name, mslc, script):
+    copy = script(inspect.getsource(inspect.getmodule(library_algorithm(name))), "copy.py")
+    outcome = mslc("compile", copy)
+    assert (outcome.status, outcome.out) == (0, mslc("compile", name).out)

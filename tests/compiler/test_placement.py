@@ -1,9 +1,9 @@
 import re
 
 import pytest
-from msl.algorithms.alltoall_two_step import alltoall_two_step
 
 from msl import AllGather, AllReduce, AllToAll, Custom, MslError, chunk, compile_program
+from msl.algorithms.alltoall_two_step import alltoall_two_step
 from tests.support.building import IN, OUT, codes, direct_alltoall, program, ring_allreduce, sound
 
 

@@ -1,7 +1,6 @@
 import re
 
 import pytest
-from msl.algorithms.allreduce_halving_doubling import allreduce_halving_doubling
 
 from msl import (
     AllGather,
@@ -15,7 +14,10 @@ from msl import (
     SendRecv,
     chunk,
     compile_program,
+    load_topology,
 )
+from msl.algorithms.allreduce_halving_doubling import allreduce_halving_doubling
+from msl.algorithms.alltoall_direct import alltoall_direct
 from msl.compiler import attempt
 from msl.compiler.sync import synchronize
 from tests.support.building import (
@@ -142,6 +144,14 @@ def test_threadblocks_are_joined_when_there_are_too_many():
 def test_threadblocks_are_joined_to_be_resident_where_that_is_gentle():
     compiled, figures = sound(direct_alltoall(8, instances=8))
     assert (codes(compiled), figures.max_threadblocks_per_rank, figures.chain_hops) == ([], 104, 1)
+
+
+def test_residency_follows_the_machine():
+    def most_blocks(machine):
+        built = alltoall_direct(instances=9, topology=load_topology(machine))
+        return sound(built)[1].max_threadblocks_per_rank
+
+    assert [most_blocks(name) for name in ("dgx1", "dgx_a100", "dgx_h100")] == [72, 108, 126]
 
 
 def test_residency_is_not_bought_by_taking_turns():

@@ -5,10 +5,9 @@ from math import ceil
 from msl import MslError, Topology
 from msl.diagnostics import bad_call, plural
 from msl.ir.targets import MAX_ELEMENTS, TARGETS
+from msl.library.programs import machine
 from msl.quantities import whole_number
 from msl.topology import disjoint_rings
-
-from ._common import machine
 
 _CHANNELS = min(target.channels for target in TARGETS.values())
 _STEPS = min(target.max_steps for target in TARGETS.values())

@@ -1,4 +1,4 @@
-"""What the library's algorithms share: choosing the machine, and explaining what cannot work."""
+"""Chooses an algorithm's machine, and explains what cannot work on it."""
 
 from contextlib import suppress
 from contextvars import ContextVar

@@ -1,0 +1,1 @@
+"""What the library's algorithms share. None of it is public."""
