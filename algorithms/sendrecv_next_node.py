@@ -18,7 +18,7 @@ def sendrecv_next_node(
     its buffer out to all GPUs of the node; each sends its share to the GPU of the same number in
     the next node, which passes it to that node's first GPU.
     Cost for several nodes of G GPUs: H = min(G, 3) hops; the busiest rank sends 1 + (H-1)/G of
-    the buffer, and each NIC carries 1/G. In a single node: 1 hop, and the buffer once.
+    the buffer, and each GPU's NIC gets 1/G. In a single node: 1 hop, and the buffer once.
 
     With `inplace`, data arrives in scratch and takes one more local copy.
     Refused: targets azure and rccl, whose send and recv files serve one pair of ranks. On msccl

@@ -73,6 +73,8 @@ def selection_note(
     divisible = f", {count} divisible by {schedule.chunks_per_loop}" * (
         schedule.chunks_per_loop > 1
     )
+    if schedule.chunks_per_loop.bit_count() > 1 and schedule.ranks.bit_count() == 1:
+        divisible += " (which no power of two is)"
     largest = format_size(target.largest_size(schedule.max_bytes) or 0)
     call = "ncclCustomCollective" if name == "custom" else schedule.coll
     otherwise = "is an error" if name == "custom" else "silently uses NCCL"

@@ -106,13 +106,23 @@ def _parser(function: Algorithm, command: str) -> argparse.ArgumentParser:
             dest=parameter.name,
             required=required,
             default=argparse.SUPPRESS,  # argparse would convert a default that is text
-            help="required" if required else f"default: {parameter.default}".replace("%", "%%"),
+            help=_help(function, parameter).replace("%", "%%"),
             **_reading(_kind(function, parameter)),
         )
     if _gets_nodes_flag(function):
         joins = "join N copies of the machine over a network"
         parser.add_argument("--nodes", type=node_count, metavar="N", help=joins)
     return parser
+
+
+def _help(function: Algorithm, parameter: inspect.Parameter) -> str:
+    default = parameter.default
+    words = "optional" if default is None else f"default: {default}"
+    words = "required" if default is parameter.empty else words
+    kind = _kind(function, parameter)
+    if Topology in (kind, *typing.get_args(kind)):
+        return f"a machine from `mslc list`, a call such as 'ring(8)', or a file; {words}"
+    return words
 
 
 def _kind(function: Algorithm, parameter: inspect.Parameter) -> Any:

@@ -3,11 +3,13 @@
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from itertools import permutations
 from types import TracebackType
 
 from msl import MslError, Program, Topology, fully_connected
-from msl.diagnostics import bad_call, plural
-from msl.quantities import whole_number
+from msl.diagnostics import bad_call, plural, spans, warning
+from msl.ir import Collective
+from msl.quantities import MAX_RANKS, whole_number
 
 _looking_for_others = ContextVar("looking_for_others", default=False)
 
@@ -29,24 +31,27 @@ def cluster(
 ) -> tuple[Topology, list[list[int]]]:
     """For algorithms with two levels: the machine, and each node's ranks.
 
-    A topology of one node is copied `nodes` times; one that does not know its nodes is cut into
-    them. Without a topology there are 2 nodes of 8 GPUs, all linked.
+    `nodes` joins that many copies of a topology, unless `nodes` x `gpus_per_node` is already its
+    size. One that does not know its nodes is cut into them, by default in two. Without a topology
+    there are 2 nodes of 8 GPUs, all linked.
     """
     for name, value in ("nodes", nodes), ("gpus_per_node", gpus_per_node):
         if value is not None:
             whole_number(value, name, least=1)
+    if topology is None:
+        gpus_per_node = gpus_per_node or 8
     topology = machine(topology, None, (nodes or 2) * (gpus_per_node or 8))
-    if topology.node_count == 1 and nodes and gpus_per_node in (None, topology.ranks):
+    if nodes and nodes * (gpus_per_node or 0) != topology.ranks:
         topology = topology.joined(nodes)
-    groups = [list(ranks) for ranks in topology.node_ranks or ()]
-    if not groups or (len(groups) == 1 and gpus_per_node):
-        size = gpus_per_node or max(1, topology.ranks // (nodes or 2))
-        groups = [list(range(topology.ranks)[r : r + size]) for r in range(0, topology.ranks, size)]
-    sizes = {len(group) for group in groups}
-    if len(sizes) > 1 or nodes not in (None, len(groups)) or gpus_per_node not in (None, *sizes):
-        problem = f"the {plural(topology.ranks, 'rank')} of {topology.name} do not form such nodes"
-        remedy = "nodes must be equal, and nodes x gpus_per_node must be the number of ranks"
-        raise bad_call("rank-mismatch", problem, remedy)
+    ranks, groups = topology.ranks, [list(node) for node in topology.node_ranks or ()]
+    size = gpus_per_node or (len(groups[0]) if groups else max(1, ranks // 2))
+    if len(groups) <= 1:
+        groups = [list(range(ranks)[first : first + size]) for first in range(0, ranks, size)]
+    if {len(group) for group in groups} != {size}:
+        sizes = [n for n in range(1, ranks + 1) if ranks % n == 0]
+        sizes = sizes if topology.node_count in (None, 1) else [len(groups[0])]
+        problem = f"the {plural(ranks, 'rank')} of {topology.name} do not form nodes of {size}"
+        raise bad_call("rank-mismatch", problem, f"gpus_per_node can be {spans(sizes)}")
     return topology, groups
 
 
@@ -60,13 +65,33 @@ class _LibraryProgram(Program):
         traceback: TracebackType | None,
     ) -> None:
         super().__exit__(kind, error, traceback)
+        if error is None and not _looking_for_others.get():
+            self._warn_of_pcie()
         if not isinstance(error, MslError) or error.code != "no-link" or _looking_for_others.get():
             return
         [missing] = error.diagnostics
         remedy = f"no other {self.collective.name} of the library fits either; add that link"
-        if others := _others_that_work(self.name, self.collective.name, self.topology):
+        if others := _others_that_work(self.name, self.collective, self.topology):
             remedy = f"on this topology, use {' or '.join(others)}"
         raise MslError(missing._replace(details=(*missing.details, remedy))) from None
+
+    def _warn_of_pcie(self) -> None:
+        """A real machine routes every pair, so a poor fit shows as PCIe, not as an error."""
+        topology = self.topology
+        first = (topology.node_ranks or [()])[0]
+        used = [
+            pair
+            for pair in permutations(first, 2)
+            if pair[0] * MAX_RANKS + pair[1] in self._checked_links
+        ]
+        slow = [pair for pair in used if not topology.is_fast(*pair)]
+        if slow and any(topology.is_fast(*pair) for pair in permutations(first, 2)):
+            message = (
+                f"{len(slow)} of the {len(used)} connections inside a node go over PCIe, such as "
+                f"from rank {slow[0][0]} to rank {slow[0][1]}"
+            )
+            remedy = "the ring and chain algorithms keep to the fast links where those form a ring"
+            self._warnings.append(warning("uses-pcie", message, self._site, remedy))
 
 
 # A partial has no frame, so diagnostics point at the algorithm's own `with` line.
@@ -74,16 +99,23 @@ library_program = partial(_LibraryProgram, stage_input=True)
 """A Program that may work in its out-of-place input."""
 
 
-def _others_that_work(name: str, collective: str, topology: Topology) -> list[str]:
+def _collective_of(algorithm: str) -> str:
+    return (
+        "reduce_scatter" if algorithm.startswith("reduce_scatter_") else algorithm.partition("_")[0]
+    )
+
+
+def _others_that_work(name: str, collective: Collective, topology: Topology) -> list[str]:
     from msl.loader import library_algorithm, library_names
 
+    root = {} if collective.root is None else {"root": collective.root}
     token, working = _looking_for_others.set(True), []
     try:
         for other in library_names():
-            if other != name and other.startswith(f"{collective}_"):
+            if other != name and _collective_of(other) == collective.name:
                 with suppress(MslError):
-                    built = library_algorithm(other)(topology=topology)
-                    working += [other] * bool(built and built.collective.name == collective)
+                    library_algorithm(other)(topology=topology, **root)
+                    working.append(other)
     finally:
         _looking_for_others.reset(token)
     return working

@@ -226,3 +226,37 @@ def test_a_copy_of_an_algorithms_file_compiles_like_the_original(name, mslc, scr
     copy = script(inspect.getsource(inspect.getmodule(library_algorithm(name))), "copy.py")
     outcome = mslc("compile", copy)
     assert (outcome.status, outcome.out) == (0, mslc("compile", name).out)
+
+
+@pytest.mark.parametrize("name", ["allreduce_ring", "allreduce_hierarchical"])
+def test_nodes_joins_copies_of_the_topology_for_every_algorithm(name, mslc):
+    assert mslc("compile", name, "--topology", "ring(4)", "--nodes", 3).header["ngpus"] == "12"
+
+
+def test_ranks_that_form_no_nodes_are_refused_with_the_sizes_that_would(mslc):
+    outcome = mslc("compile", "allreduce_hierarchical", "--topology", "ring(9)")
+    assert outcome.codes("error") == ["rank-mismatch"]
+    assert "gpus_per_node can be 1, 3, 9" in outcome.err
+
+
+def test_sending_over_pcie_beside_faster_links_is_warned_of(mslc):
+    def warnings(name, machine):
+        return mslc("compile", name, "--topology", machine).codes("warning")
+
+    assert warnings("allreduce_allpairs", "dgx1") == ["uses-pcie"]
+    assert warnings("allreduce_ring", "dgx1") == warnings("allreduce_allpairs", "dgx_a100") == []
+
+
+def test_a_suggested_algorithm_works_for_the_same_root(mslc):
+    def error(root):
+        return mslc(
+            "compile", "broadcast_binomial_tree", "--topology", "line(5)", "--root", root
+        ).err
+
+    assert "use broadcast_chain" in error(0)
+    assert "broadcast_chain" not in error(2)
+
+
+def test_the_note_says_when_no_power_of_two_selects_the_file(mslc):
+    assert "no power of two" in mslc("compile", "allreduce_ring", "--topology", "dgx1").err
+    assert "no power of two" not in mslc("compile", "allreduce_ring").err
