@@ -1,7 +1,7 @@
 """The mesh model: an array of ranks with a name for each axis."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -32,13 +32,21 @@ class NamedSharding:
         self._axis_of = {name: axis for axis, name in enumerate(self._names)}
 
     @classmethod
-    def from_sizes(cls, sizes: Mapping[str, int], order: str, rank_offset: int = 0) -> Self:
+    def from_sizes(
+        cls, sizes: Mapping[str, int], order: str | Sequence[str], rank_offset: int = 0
+    ) -> Self:
         """Consecutive ranks from `rank_offset`. `order`, such as "tp-dp-pp", is fastest first.
 
+        It may also be a sequence of names.
         An axis of size 1 may be missing from `order`, and then becomes an outermost one.
         """
         sizes = {name: checked_size(size, f"the size of {name!r}") for name, size in sizes.items()}
-        named = order.split("-") if order else []
+        if isinstance(order, str):
+            named = order.split("-") if order else []
+        elif isinstance(order, Sequence) and all(isinstance(name, str) for name in order):
+            named = list(order)
+        else:
+            raise ValueError(f"order must be like 'tp-dp' or ['tp', 'dp'], not {order!r}")
         for name in named:
             if name not in sizes:
                 raise ValueError(f"order {order!r} names {name!r}, which has no size")
@@ -73,8 +81,11 @@ class NamedSharding:
         return self._layout.copy()
 
     def groups(self, *axes: str) -> list[list[int]]:
-        """The groups in which just `axes` vary. Groups and members come in layout order."""
-        varying = sorted({self.get_axis_index(name) for name in axes})
+        """The groups in which just `axes` vary. Groups and members come in layout order.
+
+        As in Megatron, "dp-cp" means both axes, unless an axis has that name.
+        """
+        varying = sorted({self.get_axis_index(name) for axis in axes for name in self._split(axis)})
         fixed = [axis for axis in range(self.ndim) if axis not in varying]
         if not self.size:
             return []
@@ -119,6 +130,9 @@ class NamedSharding:
     def is_axis_zero(coords: Mapping[str, int], axes: Iterable[str]) -> bool:
         """Whether `coords` is first along all of `axes`. An axis that it lacks counts as 0."""
         return all(coords.get(axis, 0) == 0 for axis in axes)
+
+    def _split(self, axis: str) -> list[str]:
+        return axis.split("-") if isinstance(axis, str) and axis not in self._axis_of else [axis]
 
     def _selector(self, index: Mapping[str, int]) -> tuple[int | slice, ...]:
         selector: list[int | slice] = [slice(None)] * self.ndim

@@ -35,6 +35,9 @@ class ParallelConfig:
                 f"devices must have one entry for each tp rank: tp_size is {self.tp_size}, "
                 f"but it has {len(self.devices)}"
             )
+        for device in self.devices:
+            if isinstance(device, bool) or not isinstance(device, Integral):
+                raise ValueError(f"devices must be integers, not {device!r}")
 
     @classmethod
     def single(cls, device: int) -> Self:

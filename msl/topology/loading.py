@@ -67,13 +67,13 @@ def _read(file: str) -> Machine:
     text = _text_of(file)
     stem = "stdin" if file == "-" else os.path.splitext(os.path.basename(file))[0]
     name = printable(stem)[:100]
-    if re.search(r"""(?m)^[ \t]*+["']?(version|gpus|name)["']?[ \t]*=""", text) and not re.match(
-        r"\s*<", text
-    ):
+    is_table = _is_table(text)
+    has_keys = re.search(r"""(?m)^[ \t]*+["']?(version|gpus|name)["']?[ \t]*=""", text)
+    if has_keys and not is_table and not re.match(r"\s*<", text):
         from msl.topology.machine_file import read_machine_file
 
         return read_machine_file(text, file, name)
-    if re.match(r"\s*<", text) or "<system" in text:
+    if not is_table and (re.match(r"\s*<", text) or "<system" in text):
         from msl.topology.nccl_xml import read_nccl_xml
 
         return read_nccl_xml(text, file, name)
@@ -84,6 +84,15 @@ def _read(file: str) -> Machine:
     formats = "a machine file, the text of `nvidia-smi topo -m`, or NCCL or RCCL topology XML"
     problem = "this file describes no machine" if text.strip() else "this file is empty"
     raise bad_topology(problem, Site(file), f"give {formats}")
+
+
+def _is_table(text: str) -> bool:
+    """Rows decide, as a prompt can look like XML or TOML; but those two may quote a table."""
+    from msl.topology.smi_table import has_gpu_rows
+
+    if re.search(r"<system[\s/>]", text):
+        return False
+    return has_gpu_rows(re.sub(r"""(?m)#.*|=[ \t]*+["'{].*""", "", text))
 
 
 def _text_of(file: str) -> str:

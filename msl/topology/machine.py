@@ -57,12 +57,26 @@ class Machine(NamedTuple):
         changes: dict[str, Any] = {} if value is None else {key: value}
         return self._replace(origins={**self.origins, key: Origin(status, text)}, **changes)
 
+    @property
+    def lists_links(self) -> bool:
+        return bool(self.links) or any(self.switch_links)
+
+    @property
+    def links_are_unknown(self) -> bool:
+        origins = (self.origins.get(key) for key in ("fabric", "switch_links", "links"))
+        return any(origin and origin.status == "unknown" for origin in origins)
+
     def completed(self) -> "Machine":
         """This machine with each missing figure that routes need filled in, and marked assumed."""
         machine = self
         if not self.nics and self.nodes > 1:
             shared = (Nic("NIC", tuple(range(self.gpus))),)
             machine = machine.noting("nics", "assumed", "none listed; one for all GPUs", shared)
+        if self.fabric and self.gpus > 1 and not (self.lists_links or self.links_are_unknown):
+            reason = (
+                f"the fabric is {self.fabric}, but none of its links is given for routes to use"
+            )
+            machine = machine.noting("links", "unknown", reason)
         has_fabric = bool(self.links or self.switch_links)
         has_pcie = self.pcie_bandwidth != 0
         lacks_speed = any(nic.bandwidth is None for nic in machine.nics)

@@ -8,13 +8,15 @@ from typing import NamedTuple
 from lxml import etree
 from lxml.etree import _Element as Element
 
-from msl.diagnostics import Site
+from msl.diagnostics import Site, plural
 from msl.quantities import MAX_RANKS
 from msl.topology.machine import MAX_NICS, MAX_WIDTH, Machine, Nic, bad_topology, printable
-from msl.topology.nic_choice import assigned
+from msl.topology.nic_choice import with_nics
 
 _SOURCE = "the topology XML"
 _GPU_CLASSES = "0x03", "0x1200"
+_COMPUTE_CLASSES = "0x0302", "0x1200"
+_VGA_CLASS = "0x0300"
 _NIC_CLASSES = "0x0200", "0x0207"
 _NVSWITCH_CLASS = "0x068000"
 _XGMI_BANDWIDTHS = {"gfx90a": 50.0, "gfx942": 64.0}
@@ -56,6 +58,11 @@ def _parsed(text: str, file: str) -> Element:
     try:
         root = etree.fromstring(("\n" * text.count("\n", 0, first) + body).encode(), parser)
     except etree.XMLSyntaxError as error:
+        end = text.find("</system>")
+        if end >= 0 and (second := text.find("<system", end)) >= 0:
+            line = text.count("\n", 0, second) + 1
+            problem = "a second topology dump starts here; keep that of one node"
+            raise bad_topology(problem, Site(file, line)) from None
         problem = f"this is not well-formed XML: {printable(error.msg)[:200]}"
         raise bad_topology(problem, Site(file, error.lineno or 0)) from None
     for element in root.iter(etree.Element):
@@ -69,7 +76,10 @@ def _machine(root: Element, name: str) -> Machine:
     if len({cpu.get("host_hash") for cpu in root.iter("cpu")} - {None}) > 1:
         raise _Mistake("this dump covers several hosts; give that of one, and join copies", root)
     dumped = list(root.iter("gpu"))
-    gpus = dumped or _of_class(root, _GPU_CLASSES)
+    listed = dumped or _of_class(root, _GPU_CLASSES)
+    gpus = listed
+    if not dumped and _of_class(root, _COMPUTE_CLASSES):  # then VGA is the server's console
+        gpus = [pci for pci in listed if not _word(pci, "class").startswith(_VGA_CLASS)]
     if not 0 < len(gpus) <= MAX_RANKS:
         raise _Mistake(f"the file has {len(gpus):,} GPUs; it needs 1 to {MAX_RANKS:,}", root)
     machine = _numbered(Machine(name, len(gpus)), gpus)
@@ -77,6 +87,7 @@ def _machine(root: Element, name: str) -> Machine:
     if dumped:
         machine = _with_links(machine, gpus)
     else:
+        machine = _noting_classes(machine, listed, gpus)
         machine = machine.noting("fabric", "unknown", "a hint file lists no NVLink or xGMI links")
     # For an NVIDIA GPU, `sm` is the compute capability instead.
     counts = [_number(gpu, "sm", 1 << 16) if gpu.get("gcn") else None for gpu in gpus]
@@ -85,6 +96,16 @@ def _machine(root: Element, name: str) -> Machine:
     else:
         machine = machine.noting("multiprocessors", "unknown", "the file does not count them")
     return _with_nics(_with_pcie(machine, places), root, places)
+
+
+def _noting_classes(machine: Machine, listed: list[Element], gpus: list[Element]) -> Machine:
+    doubts = []
+    if left_out := len(listed) - len(gpus):
+        doubts.append(f"{plural(left_out, 'VGA controller')} left out")
+    if len({_word(gpu, "class")[:6] for gpu in gpus}) > 1:
+        doubts.append("their PCI classes differ, so some may not be GPUs")
+    status, text = machine.origins["gpus"]
+    return machine.noting("gpus", "assumed" if doubts else status, "; ".join([text, *doubts]))
 
 
 def _of_class(root: Element, classes: tuple[str, ...]) -> list[Element]:
@@ -181,8 +202,16 @@ def _with_pcie(machine: Machine, places: list[_Place]) -> Machine:
             under.setdefault(place.chain[0], []).append(rank)
     if switches := tuple(tuple(ranks) for ranks in under.values() if len(ranks) > 1):
         machine = machine.noting("pcie_switches", "source", _SOURCE, switches)
-    if speeds := [speed for place in places for pci in place.chain if (speed := _pcie_speed(pci))]:
-        machine = machine.noting("pcie_bandwidth", "source", _SOURCE, min(speeds))
+    slowest = [min(filter(None, map(_pcie_speed, place.chain)), default=0) for place in places]
+    speeds = sorted(set(slowest) - {0})
+    if len(speeds) > 1:
+        reason = f"the GPUs' links differ, from {speeds[0]:g} to {speeds[-1]:g} GB/s; the slowest"
+        machine = machine.noting("pcie_bandwidth", "assumed", reason, speeds[0])
+    elif speeds and 0 in slowest:
+        reason = "stated for only some of the GPUs"
+        machine = machine.noting("pcie_bandwidth", "assumed", reason, speeds[0])
+    elif speeds:
+        machine = machine.noting("pcie_bandwidth", "source", _SOURCE, speeds[0])
     return machine
 
 
@@ -212,4 +241,4 @@ def _with_nics(machine: Machine, root: Element, gpus: list[_Place]) -> Machine:
         reason = "the ports' speed is unknown; as for 200 Gb/s"
         machine = machine.noting("nic_bandwidth", "assumed", reason, 25.0)
     distances = [[gpu.distance(place) for place in places] for gpu in gpus]
-    return machine.noting("nics", "source", _SOURCE, assigned(nics, distances))
+    return with_nics(machine, nics, distances, _SOURCE)

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from msl.diagnostics import Diagnostic, Site, warning
+from msl.diagnostics import Diagnostic, Site, plural, warning
 from msl.topology.links import Topology, copies_of
 from msl.topology.machine import NETWORK_KEYS, Machine, printable
 from msl.topology.wiring import UNIT_BANDWIDTH, CopiesWiring, Device, Uplink, Vertex, Wire, Wiring
@@ -26,7 +26,7 @@ class MachineTopology(Topology):
         super().__init__(whole.name, whole.links, node_count=machine.nodes)
         self._wiring = whole._wiring
         self.multiprocessors = machine.multiprocessors
-        self.warnings = _doubts(machine, file)
+        self.warnings = _doubts(machine, file) + _bypassed_switch(machine, file)
 
     def _on_network(self, nodes: int) -> Topology:
         return MachineTopology(self.machine._replace(nodes=self.machine.nodes * nodes), self.file)
@@ -87,6 +87,20 @@ def _uplinks(machine: Machine) -> list[Uplink]:
         to_nic = min(speed, machine.pcie_bandwidth or speed)
         uplinks.update(dict.fromkeys(nic.gpus, Uplink(nic.name, to_nic, speed)))
     return [uplinks[gpu] for gpu in range(machine.gpus)]
+
+
+def _bypassed_switch(machine: Machine, file: str | None) -> tuple[Diagnostic, ...]:
+    ports = machine.switch_links or (0,) * machine.gpus
+    narrow = [(a, b, width) for a, b, width in machine.links if width < min(ports[a], ports[b])]
+    if not narrow:
+        return ()
+    a, b, width = narrow[0]
+    message = f"in {machine.name}, a direct link is assumed to be used in place of a wider switch"
+    details = (
+        f"GPUs {a} and {b} get a width of {width}, not the switch's {min(ports[a], ports[b])}",
+        f"this affects {plural(len(narrow), 'pair')}; take a pair out of links to use the switch",
+    )
+    return (warning("assumed", message, Site(file) if file else None, *details),)
 
 
 def _doubts(machine: Machine, file: str | None) -> tuple[Diagnostic, ...]:

@@ -1,5 +1,6 @@
 """Rings through every rank that can run side by side."""
 
+import sys
 from collections import Counter
 from collections.abc import Hashable
 from itertools import pairwise, permutations
@@ -26,7 +27,8 @@ def disjoint_rings(topology: Topology, most: int | None = None) -> list[Ring]:
     They keep to fast links if those hold a ring. Over several nodes, each visits a node's ranks
     together and leaves by a NIC of its own. The search is bounded, and so may miss some.
     """
-    most = topology.ranks**2 if most is None else whole_number(most, "most", least=1)
+    # Without a limit from the caller, `_packed` stops at what the links' widths can carry.
+    most = sys.maxsize if most is None else whole_number(most, "most", least=1)
     if topology.ranks == 1:
         return [[0]]
     wiring = topology._wiring

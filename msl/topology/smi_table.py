@@ -9,11 +9,18 @@ from msl.topology.machine import MAX_NICS, bad_topology, printable
 
 _DECORATION = re.compile(
     r"(?:\x1b|\^\[|\\e|\\033|\\x1b|\u241b|\ufffd)?\[[\d;]{0,12}m|[\ufeff\u200b`*]"
+    r"|</?(?:pre|code)\b[^<>\n]{0,200}>"
 )
 _CELL = re.compile(r"\s*(X|NV\d{1,9}|PIX|PXB|PHB|NODE|SYS|SOC)")
 _DEVICE = re.compile(r"GPU\d+|NIC\d+|mlx\d_(?:bond_)?\d+|\S+")
 _GPU_ROW = re.compile(r"GPU(\d{1,9})(?!\d)(?!\s*(?:GPU|NIC|mlx|CPU|:))(.*)")
+_ROW_ANYWHERE = re.compile(r"\bGPU\d{1,9}\s+(?:X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)\b")
+_TASK_LABEL = re.compile(r"^\d{1,9}:\s*")
 _MOST_NVLINKS = 72
+
+NUMA_AFFINITY = r"NUMA\s?Aff"
+AFFINITIES = r"CPU\s?Aff|\bCPU$", NUMA_AFFINITY, r"GPU\s?NUMA"
+"""Patterns for the titles of the columns after the devices, in their order."""
 
 
 class Row(NamedTuple):
@@ -25,13 +32,20 @@ class Row(NamedTuple):
 
 
 class Table(NamedTuple):
+    """`titles` are those of `AFFINITIES` that the header has; None without a header."""
+
     rows: list[Row]
     nics: list[str]
-    has_numa: bool
+    titles: list[str] | None
 
 
 class _Unreadable(Exception):
     """The cause, and its line."""
+
+
+def has_gpu_rows(text: str) -> bool:
+    """Whether `text` holds rows of the table, even ones that `read_table` refuses."""
+    return any(_ROW_ANYWHERE.search(line) for line in _plain_lines(text))
 
 
 def read_table(text: str, file: str | None) -> Table:
@@ -46,14 +60,30 @@ def _refusal(file: str | None, cause: str, line: int = 0) -> ArgumentError:
     return bad_topology(problem, Site(file, line) if file else None)
 
 
-def _table(text: str) -> Table:
-    # Bars and marks at the start are what Markdown tables, quotes and comments add.
+def _plain_lines(text: str) -> list[str]:
+    # Markdown tables, quotes and comments add bars and marks, and `srun -l` a task's number.
     plain = _DECORATION.sub("", text).replace("|", " ")
-    lines = [line.lstrip(" \t\xa0>#").rstrip() for line in plain.splitlines()]
+    return [_TASK_LABEL.sub("", line.lstrip(" \t\xa0>#").rstrip()) for line in plain.splitlines()]
+
+
+def _check_line_starts(lines: list[str]) -> None:
+    for number, line in enumerate(lines, 1):
+        starts = [match.start() for match in _ROW_ANYWHERE.finditer(line)]
+        if len(starts) > 1 or (starts and "Affinity" in line[: starts[0]]):
+            raise _Unreadable("its rows are on one line; paste it with its line breaks", number)
+        if starts and starts[0]:
+            prefix = printable(line[: starts[0]].strip())[:40]
+            raise _Unreadable(f"a row starts with {prefix!r}; remove that prefix", number)
+
+
+def _table(text: str) -> Table:
+    lines = _plain_lines(text)
     numbered = [(n, m) for n, line in enumerate(lines, 1) if (m := _GPU_ROW.match(line))]
     found = [(n, match) for n, match in numbered if _CELL.match(match[2])]
     if look_alike := [n for n, match in found if re.search(r"\b(OK|[CGT]?NS)\b", match[2])]:
         raise _Unreadable("cells such as OK and NS come from `topo -p2p`", look_alike[0])
+    if len(found) < 2:
+        _check_line_starts(lines)
     if not found:
         raise _Unreadable("no line has the form `GPU0  X  NV12 ...`")
     if len(found) > MAX_RANKS:
@@ -72,7 +102,8 @@ def _table(text: str) -> Table:
     _check_lengths(rows, len(rows) + len(nics), header is not None)
     _unglue(rows)
     _check_cells(rows)
-    return Table(rows, nics, header is None or "NUMA" in header)
+    titles = None if header is None else [each for each in AFFINITIES if re.search(each, header)]
+    return Table(rows, nics, titles)
 
 
 def _row(text: str, line: int) -> Row:
@@ -87,7 +118,7 @@ def _row(text: str, line: int) -> Row:
 
 
 def _nics_of(header: str, rows: list[Row]) -> list[str]:
-    devices = _DEVICE.findall(re.split(r"CPU\s?Aff|NUMA\s?Aff|GPU\s?NUMA|\bCPU$", header)[0])
+    devices = _DEVICE.findall(re.split("|".join(AFFINITIES), header)[0])
     gpus = [device for device in devices if re.fullmatch(r"GPU\d+", device)]
     if len(gpus) != len(rows):
         cause = f"the header has {len(gpus)} GPUs and the rows {len(rows)}; it was cut or wrapped"

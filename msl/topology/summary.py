@@ -91,11 +91,10 @@ def _fabric_facts(machine: Machine) -> Iterator[tuple[str, str]]:
     if machine.links:
         widths = spans({width for _, _, width in machine.links})
         yield "fabric", f"{plural(len(machine.links), 'pair')} with direct {link}s, {widths} a pair"
-    if any(machine.switch_links) or machine.links:
+    if machine.lists_links:
         yield f"one {link}", f"{machine.link_bandwidth:g} GB/s, {machine.link_latency:g} us"
     else:
-        is_unknown = "fabric" in machine.origins and machine.origins["fabric"].status == "unknown"
-        yield "fabric", "unknown" if is_unknown else "no NVLink or xGMI"
+        yield "fabric", "unknown" if machine.links_are_unknown else "no NVLink or xGMI"
 
 
 def _gpus(gpus: list[int]) -> str:

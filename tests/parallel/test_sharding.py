@@ -143,3 +143,16 @@ def test_groups_partition_the_ranks_by_their_other_coordinates(mesh, names, coun
     for group in groups:
         fixed = {n: at for n, at in mesh.get_worker_coords(group[0]).items() if n not in axes}
         assert sorted(group) == mesh.get_ranks_by_coord(**fixed)
+
+
+def test_an_order_may_be_a_sequence_of_names():
+    sizes = {"tp": 2, "dp": 3}
+    assert NamedSharding.from_sizes(sizes, ["tp", "dp"]) == NamedSharding.from_sizes(sizes, "tp-dp")
+    with pytest.raises(ValueError, match="order must be"):
+        NamedSharding.from_sizes(sizes, 3)
+
+
+def test_a_hyphen_joins_axes_unless_it_is_in_a_name():
+    mesh = NamedSharding.from_sizes({"tp": 2, "cp": 2, "dp": 2}, "tp-cp-dp")
+    assert mesh.groups("dp-cp") == mesh.groups("dp", "cp")
+    assert NamedSharding([[0, 1], [2, 3]], ["a", "a-b"]).groups("a-b") == [[0, 1], [2, 3]]

@@ -36,6 +36,8 @@ def test_factories():
         ((1, 1, 1.5, [0]), "dp_size"),
         ((2, 2, 1, [0, 1, 2, 3]), "devices"),
         ((1, 1, 1, None), "devices"),
+        ((2, 1, 1, "01"), "devices must be integers"),
+        ((2, 1, 1, ["a", -1]), "devices must be integers"),
     ],
 )
 def test_a_bad_config(arguments, words):

@@ -59,7 +59,7 @@ ANSWERS = {
         "pcie_switches": PAIRS,
         "pcie_bandwidth": 32,
         "speeds": [None] * 8,
-        "open": {"gpus", "multiprocessors", "fabric", "nic_bandwidth"},
+        "open": {"gpus", "multiprocessors", "fabric", "nics", "nic_bandwidth"},
     },
 }
 
@@ -70,6 +70,8 @@ SAVED = {
     "utf-16": lambda text: text.encode("utf-16"),
     "indented": lambda text: re.sub("(?m)^", "    ", text).encode(),
     "prompts": lambda text: f"me@box:~$ cat topo\n{text}\nme@box:~$ ".encode(),
+    "angled prompt": lambda text: f"<me@box> $ cat topo\n{text}".encode(),
+    "pre": lambda text: f"<pre>{text.rstrip()}</pre>".encode(),
     "cut legend": lambda text: text.partition("ion traversing")[0].encode(),
 }
 
@@ -109,6 +111,11 @@ def test_real_descriptions_give_their_known_answers(shared, tmp_path, name, form
         ("GPU0 GPU1\nGPU0 X\nNV1\nGPU1 NV1 X", "wrapped"),
         ("GPU0 GPU1\nGPU0 X NV12 0-3\nGPU1 NV1 X 0-3", "the way back"),
         ("GPU0 GPU1\nGPU0 X NV120\nGPU1 NV120 X", "glued"),
+        (printed([[0, 1], [1, 0]], newline=" "), "on one line"),
+        ("GPU0 X NV1 GPU1 NV1 X", "on one line"),
+        ("box: GPU0 X NV1\nbox: GPU1 NV1 X", "starts with 'box:'"),
+        ("0: GPU0 X NV1\n1: GPU0 X NV1", "second table"),
+        (DUMP + "\n" + DUMP, "second topology dump"),
         ("<algo/>", "not <algo>"),
         ("<system/>", "0 GPUs"),
         (DUMP[:-5], "well-formed"),
@@ -126,6 +133,8 @@ def test_an_unclear_description_is_refused_with_its_cause(script, text, words):
     ("text", "words"),
     [
         (printed([[0, 2, 2], [2, 0, 2], [2, 2, 0]]), "a switch would print the same"),
+        (printed([[0, 12], [12, 0]]), "a switch would print the same"),
+        (printed([[0, 18], [18, 0]]), "a switch would print the same"),
         (DUMP.replace('rank="0"', 'rank="9"'), "renumbered"),
         (DUMP.replace('count="4"', 'count="2"', 1), "ends disagree"),
         (DUMP.replace('target="a"', 'target="c"'), "left out"),
