@@ -94,7 +94,8 @@ def _table(text: str) -> Table:
         if int(match[1]) != expected:
             raise _Unreadable(f"the row of GPU{expected} is missing or garbled", line)
     rows = [_row(match[2], line) for line, match in found]
-    above = [line for line in lines[: rows[0].line - 1] if re.search(r"\bGPU0", line)]
+    # A prompt can name a host called GPU0.
+    above = [line for line in lines[: rows[0].line - 1] if re.search(r"(?<![\w@])GPU0", line)]
     header = above[-1][above[-1].index("GPU0") :] if above else None
     nics = _nics_of_rows(lines[rows[-1].line :]) if header is None else _nics_of(header, rows)
     if len(nics) > MAX_NICS or len(set(nics)) < len(nics):

@@ -79,3 +79,8 @@ def test_the_output_of_real_machines_is_read(shared, name, ranks, expected):
     text = (shared / "corpus" / "topo" / f"smi-{name}.txt").read_text(encoding="utf-8")
     every = range(ranks)
     assert nvlink_only(text).links == [[expected(a, b) * (a != b) for a in every] for b in every]
+
+
+def test_a_host_called_gpu0_is_not_taken_for_the_header():
+    text = "root@GPU0:~# nvidia-smi topo -m\nGPU0 X NV2\nGPU1 NV2 X\n"
+    assert nvlink_only(text).link(0, 1) == 2
