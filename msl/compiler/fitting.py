@@ -134,9 +134,10 @@ class Fitter:
         scripts = np.flatnonzero(stuck & (label != UNSET))
         if len(scripts):
             sizes = schedule.min_bytes, self._max_bytes
-            safe, run = first_hang(schedule, operations, connections, self._target, sizes)
-            if run.finished:
+            found = first_hang(schedule, operations, connections, self._target, sizes, set())
+            if not found:
                 return False
+            safe, run = found
             if self._request.max_bytes is None and safe and not self.hang_warning:
                 fitted.max_bytes = safe
                 fitted.warnings.append(

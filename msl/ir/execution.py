@@ -213,9 +213,13 @@ def first_hang(
     connections: Connections,
     target: Target,
     sizes: tuple[int, int],
-) -> tuple[int, Run]:
-    """The largest size up to which no call from `sizes` hangs (0 if the smallest does), and the
-    run that decided it. Smaller calls pack more chunks into a piece, and so fill fewer slots."""
+    finishing: set[tuple[int, ...]],
+) -> tuple[int, Run] | None:
+    """If a call from `sizes` hangs: the largest size below that (0 if none is), and the stuck run.
+
+    Smaller calls pack more chunks into a piece, and so fill fewer slots. `finishing` remembers the
+    packings that do not hang, which are the same on every target.
+    """
     payload = target.piece_bytes[schedule.protocol]
     if is_simple_chain(schedule.protocol, schedule.coll):
         payload //= 4
@@ -225,11 +229,11 @@ def first_hang(
         for chunk_bytes in (-(-sizes[0] // per_loop), sizes[1] // per_loop)
     )
     counts = sorted(set(operations.count.tolist()))
-    runs: dict[tuple[int, ...], Run] = {}
     for per_piece in range(max(most, fewest), fewest - 1, -1):
         pieces = tuple(-(-count // per_piece) for count in counts)
-        if pieces not in runs:
-            runs = {pieces: Run(schedule, operations, connections, per_piece)}
-        if not runs[pieces].finished:
-            return payload // (per_piece + 1) * per_loop if per_piece < most else 0, runs[pieces]
-    return sizes[1], runs[pieces]
+        if pieces not in finishing:
+            run = Run(schedule, operations, connections, per_piece)
+            if not run.finished:
+                return payload // (per_piece + 1) * per_loop if per_piece < most else 0, run
+            finishing.add(pieces)
+    return None

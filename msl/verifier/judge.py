@@ -32,6 +32,7 @@ class Verifier:
         self.fatal = list(faulty_structure(schedule))
         """Faults that leave the schedule without a meaning."""
         self._never_hangs = False
+        self._finishing: set[tuple[int, ...]] = set()
         self._data: dict[bool, DataChecks] = {}
         self._is_foldable = not self.fatal
         self.fatal = self.fatal or list(faulty_connections(schedule, self._connections))
@@ -64,7 +65,7 @@ class Verifier:
         if not self._never_hangs:
             sizes = schedule.min_bytes, most if bound is None else min(bound, most)
             yield from progress.deadlock(
-                schedule, self._operations, self._connections, target, sizes
+                schedule, self._operations, self._connections, target, sizes, self._finishing
             )
         yield from self._data_faults(target)
 

@@ -93,11 +93,12 @@ def deadlock(
     connections: Connections,
     target: Target,
     sizes: tuple[int, int],
+    finishing: set[tuple[int, ...]],
 ) -> list[Finding]:
     """The cycle at the smallest of `sizes` that hangs, if any does."""
-    safe, run = first_hang(schedule, operations, connections, target, sizes)
-    if run.finished:
+    if not (hang := first_hang(schedule, operations, connections, target, sizes, finishing)):
         return []
+    safe, run = hang
     return [_describe_cycle(schedule, operations, min(run.cycles(), key=len), safe)]
 
 
