@@ -9,12 +9,10 @@ from msl.ir.collectives import INPUT, OUTPUT
 from msl.ir.columns import totals
 from msl.ir.execution import startup_scratch
 from msl.ir.schedule import Schedule
+from msl.ir.selection import COUNTED_FOR_ALL_RANKS, placements
 from msl.ir.targets import RESIDENT_THREADBLOCKS, TARGETS, Target, is_simple_chain
 from msl.ir.trace import Trace
 from msl.quantities import format_size
-from msl.verifier.specification import placements
-
-_COUNTED_FOR_ALL_RANKS = "allgather", "reduce_scatter", "alltoall"
 
 
 def network_hazard(trace: Trace) -> Iterator[Diagnostic]:
@@ -67,7 +65,7 @@ def selection_note(
         if admitted
     )
     name = target.collective_named(schedule.coll) or schedule.coll
-    count = f"count x {schedule.ranks}" if name in _COUNTED_FOR_ALL_RANKS else "count"
+    count = f"count x {schedule.ranks}" if name in COUNTED_FOR_ALL_RANKS else "count"
     if name in target.counted_in_bytes:
         count = "the size in bytes"
     divisible = f", {count} divisible by {schedule.chunks_per_loop}" * (

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from contextvars import ContextVar
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msl import advice
 from msl.compiler import schedule_trace
@@ -18,6 +18,9 @@ from msl.lang import Program
 from msl.quantities import whole_number
 from msl.verifier import Finding, Verifier
 from msl.xml import to_xml
+
+if TYPE_CHECKING:
+    from msl.xml.builder import Document
 
 _NOTES_IN_OTHERS_FILES = "iterations", "unfenced-send", "fused-count"
 """msl's own files avoid these hazards, but a file that has them can still work."""
@@ -112,7 +115,7 @@ def verify_file(
 
     Raises MslError if the file cannot be read as XML at all.
     """
-    from msl.xml.reader import read_file, text_faults
+    from msl.xml.reader import read_file
     from msl.xml.source import display_name
 
     targets = list(TARGETS.values()) if target is None else [target_named(target)]
@@ -125,13 +128,17 @@ def verify_file(
             raise
         return Report(file, {t.name: tuple(map(Finding, error.diagnostics)) for t in targets})
     verifier = Verifier(document.schedule)
+    return Report(file, {t.name: judge_document(document, verifier, t, bound) for t in targets})
 
-    def findings(runtime: Target) -> tuple[Finding, ...]:
-        found = [*map(Finding, text_faults(document, runtime)), *verifier.faults(runtime, bound)]
-        found = [f.as_note() if f.code in _NOTES_IN_OTHERS_FILES else f for f in found]
-        return (*found, *(() if any(f.is_fault for f in found) else verifier.caveats(runtime)))
 
-    return Report(file, {runtime.name: findings(runtime) for runtime in targets})
+def judge_document(
+    document: "Document", verifier: Verifier, target: Target, max_bytes: int | None
+) -> tuple[Finding, ...]:
+    from msl.xml.reader import text_faults
+
+    found = [*map(Finding, text_faults(document, target)), *verifier.faults(target, max_bytes)]
+    found = [f.as_note() if f.code in _NOTES_IN_OTHERS_FILES else f for f in found]
+    return (*found, *(() if any(f.is_fault for f in found) else verifier.caveats(target)))
 
 
 def make_request(

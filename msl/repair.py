@@ -11,13 +11,13 @@ from msl.ir.collectives import Collective
 from msl.ir.custom import Tabulated
 from msl.ir.execution import largest_size
 from msl.ir.schedule import Schedule
+from msl.ir.selection import collective_name, placements
 from msl.ir.targets import TARGETS, Target
 from msl.ir.trace import Trace
 from msl.lang import checker
 from msl.lang.staging import stage_borrowed_chunks
 from msl.verifier import Finding, Verifier
 from msl.verifier.data import DataChecks
-from msl.verifier.specification import collective_name, placements
 from msl.xml.builder import Document
 
 

@@ -16,6 +16,13 @@ COMMANDS = {
     "verify": "judge MSCCL XML from any source",
     "list": "list the library's algorithms and machines",
     "topo": "show a machine's topology, or convert it to a machine file",
+    "emulate": "run a schedule on real numbers in one process, bit for bit as the runtime would",
+    "run": "run a schedule with one process for each rank, on torch.distributed",
+    "simulate": "predict a schedule's time on a machine, beside the bound and the stock library",
+    "view": "draw schedules on one HTML page",
+    "synth": "find an algorithm for a machine, and compile it",
+    "tune": "write a bundle with the best file for each size range on a machine",
+    "plan": "check a training job's layout, predict its traffic and tune for it",
 }
 
 _USAGE = "usage: mslc [-h] [--version] COMMAND ..."

@@ -3,7 +3,12 @@
 import argparse
 
 from msl.cli.main import COMMANDS
+from msl.cli.output import warn
+from msl.flags import node_count
+from msl.ir.collectives import COLLECTIVES, collective_called
+from msl.ir.targets import TARGETS
 from msl.quantities import parse_size
+from msl.topology import Topology, load_topology
 
 
 def command_parser(
@@ -20,6 +25,40 @@ def command_parser(
     parser.add_argument("-q", "--quiet", action="store_true", help="leave out notes")
     parser.add_argument("--debug", action="store_true", help="show tracebacks")
     return parser
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_target(parser: argparse.ArgumentParser, *, writes: bool) -> None:
+    """Commands that write XML default to msccl, and those that read it let the file decide."""
+    default = "msccl" if writes else None
+    words = f"the runtime (default: {default or 'the first that accepts the file'})"
+    parser.add_argument("--target", choices=list(TARGETS), default=default, help=words)
+
+
+def add_machine(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
+    words = "a name from `mslc list`, a call such as 'ring(8)', or a file"
+    parser.add_argument("--topology", metavar="MACHINE", required=required, help=words)
+    parser.add_argument("--nodes", type=node_count, metavar="N", help="join N copies of it")
+
+
+def machine(options: argparse.Namespace) -> Topology:
+    """The topology of `add_machine`'s options. What it leaves open is printed."""
+    topology = load_topology(options.topology, options.nodes)
+    warn(topology.warnings)
+    return topology
+
+
+def collective(text: str) -> str:
+    if not (kind := collective_called(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(COLLECTIVES)}")
+    return kind.name
+
+
+def sizes(text: str) -> list[int]:
+    return [positive_size(word) for word in text.split(",")]
 
 
 def size(text: str) -> int:

@@ -1,12 +1,12 @@
-"""Keeps standard output for the result alone, and writes files whole or not at all."""
+"""Keeps standard output for the result alone."""
 
 import os
-import stat
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
 
-_SLICE = 1 << 22
+from msl.diagnostics import Diagnostic
+from msl.files import in_slices, write_whole
 
 
 @contextmanager
@@ -30,26 +30,20 @@ def prints_to_stderr() -> Iterator[None]:
 
 def write_result(text: str, path: str | None) -> None:
     """Writes to `path`, or to standard output if that is None or `-`."""
-    pieces = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
     if path is None or path == "-":
-        sys.stdout.writelines(pieces)
+        sys.stdout.writelines(in_slices(text))
         sys.stdout.flush()
-        return
-    existing = os.stat(path) if os.path.exists(path) else None
-    if existing and not stat.S_ISREG(existing.st_mode):  # a device or a pipe cannot be replaced
-        with open(path, "w", encoding="utf-8", newline="") as file:
-            file.writelines(pieces)
-        return
-    final = os.path.realpath(path)
-    temporary = os.path.join(os.path.dirname(final), f".mslc-{os.getpid()}.tmp")
-    try:
-        with open(temporary, "w", encoding="utf-8", newline="") as file:
-            file.writelines(pieces)
-        if existing:
-            os.chmod(temporary, stat.S_IMODE(existing.st_mode))
-        os.replace(temporary, final)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-    finally:
-        with suppress(OSError):
-            os.remove(temporary)
+    else:
+        write_whole(path, text)
+
+
+def show(text: str) -> None:
+    """Prints a report, which may hold names that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def warn(diagnostics: Iterable[Diagnostic], quiet: bool = False) -> None:
+    for diagnostic in diagnostics:
+        if not (quiet and diagnostic.severity == "note"):
+            print(diagnostic, file=sys.stderr)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from msl.cli.options import command_parser, positive_size
+from msl.cli.output import show
 from msl.diagnostics import Diagnostic, MslError
 from msl.ir.targets import TARGETS
 from msl.pipeline import Report, verify_file
@@ -31,9 +32,7 @@ def main(arguments: list[str]) -> int:
             continue
         records.append(_record(report))
         if not options.json:
-            text = "\n".join(_lines(report, options.quiet))
-            encoding = sys.stdout.encoding or "utf-8"
-            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+            show("\n".join(_lines(report, options.quiet)))
     if options.json:
         print(json.dumps(records, indent=2))
     return 0 if all(record["sound"] for record in records) else 1

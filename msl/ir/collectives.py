@@ -285,3 +285,15 @@ class SendRecv(Collective):
 
     def destination(self, rank: int, index: int) -> tuple[int, int]:
         return self._destination_of[rank], index
+
+
+COLLECTIVES: dict[str, type[Collective]] = {
+    kind.name: kind
+    for kind in (AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast, Reduce, Gather, Scatter)
+}
+
+
+def collective_called(name: str) -> type[Collective] | None:
+    """The collective that a user means by `name`, whatever its case, `-` and `_`."""
+    plain = name.lower().replace("-", "").replace("_", "")
+    return next((kind for n, kind in COLLECTIVES.items() if n.replace("_", "") == plain), None)

@@ -9,7 +9,8 @@ import numpy as np
 from msl.ir.columns import Ints, filled, grouped
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, Schedule
-from msl.ir.targets import MAX_COUNT, MAX_ITERATIONS, PIECES_IN_FLIGHT, Target, is_simple_chain
+from msl.ir.selection import packed_bytes
+from msl.ir.targets import MAX_COUNT, MAX_ITERATIONS, PIECES_IN_FLIGHT, Target
 
 RUNNABLE, NEEDS_DATA, NEEDS_ROOM, NEEDS_FLAG, FINISHED = range(5)
 _RECEIVES, _SENDS = 1, 2
@@ -220,9 +221,7 @@ def first_hang(
     Smaller calls pack more chunks into a piece, and so fill fewer slots. `finishing` remembers the
     packings that do not hang, which are the same on every target.
     """
-    payload = target.piece_bytes[schedule.protocol]
-    if is_simple_chain(schedule.protocol, schedule.coll):
-        payload //= 4
+    payload = packed_bytes(schedule, target)
     per_loop = schedule.chunks_per_loop
     most, fewest = (
         min(MAX_COUNT, max(1, payload // max(1, chunk_bytes)))

@@ -8,9 +8,9 @@ from msl.diagnostics import Diagnostic
 from msl.ir.collectives import OUTPUT, SCRATCH, Collective
 from msl.ir.execution import startup_scratch
 from msl.ir.schedule import Schedule
+from msl.ir.selection import placements
 from msl.ir.targets import RESIDENT_THREADBLOCKS, Target, is_simple_chain
 from msl.verifier.findings import Finding
-from msl.verifier.specification import placements
 
 
 def caveats(schedule: Schedule, collective: Collective | None, target: Target) -> Iterator[Finding]:

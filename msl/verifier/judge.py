@@ -8,6 +8,7 @@ import numpy as np
 from msl.ir.execution import Connections, Run, connect, largest_size
 from msl.ir.operations import Operations, fold
 from msl.ir.schedule import Schedule
+from msl.ir.selection import placements
 from msl.ir.targets import MAX_ITERATIONS, Target
 from msl.quantities import format_size
 from msl.verifier import progress
@@ -16,7 +17,7 @@ from msl.verifier.data import DataChecks
 from msl.verifier.findings import Finding, fault
 from msl.verifier.loading import LoadingRules
 from msl.verifier.progress import Execution
-from msl.verifier.specification import claim_fault, claimed_collective, placements
+from msl.verifier.specification import claim_fault, claimed_collective
 from msl.verifier.structure import faulty_connections, faulty_structure
 
 _MEANT_AS_NO_BOUND = (1 << 40) - 1

@@ -20,30 +20,13 @@ from msl.ir.collectives import (
 )
 from msl.ir.custom import Tabulated
 from msl.ir.schedule import READS_SRC, Schedule
-from msl.ir.targets import TARGETS, Target
+from msl.ir.selection import collective_name
 from msl.verifier.memory import Slots, locate
 from msl.verifier.progress import Execution
 from msl.verifier.results import run_symbolically
 
 _BLOCK_PER_RANK = {kind.name: kind for kind in (AllGather, ReduceScatter, AllToAll)}
 _ROOTED = {kind.name: kind for kind in (Broadcast, Reduce, Gather, Scatter)}
-
-
-def placements(schedule: Schedule, target: Target) -> list[bool]:
-    """For each kind of call that selects the file, whether it is in place."""
-    if schedule.coll == "alltoall" and not target.inplace_alltoall:
-        return [False]
-    if collective_name(schedule.coll) == "sendrecv":
-        return [False]
-    if not target.both_placements or schedule.inplace == schedule.outofplace is False:
-        return [schedule.inplace]
-    return [False] * schedule.outofplace + [True] * schedule.inplace
-
-
-def collective_name(coll: str) -> str:
-    """The collective that `coll` stands for on any runtime; `custom` if its result is not known."""
-    names = (target.collective_named(coll) for target in TARGETS.values())
-    return "sendrecv" if coll == "recv" else next(filter(None, names), "custom")
 
 
 def claim_fault(schedule: Schedule) -> str | None:

@@ -1,0 +1,1 @@
+"""Runs a Schedule with one process for each rank, on torch.distributed."""

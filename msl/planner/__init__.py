@@ -1,0 +1,1 @@
+"""From a training job's layout to its groups, traffic and schedules."""

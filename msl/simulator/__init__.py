@@ -1,0 +1,1 @@
+"""Predicted times of schedules, and lower bounds."""

@@ -1,0 +1,70 @@
+"""What the simulator reports."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from msl.ir.columns import Ints
+from msl.topology.wiring import Vertex
+
+Floats = np.ndarray[Any, np.dtype[np.float64]]
+
+
+class LinkLoad(NamedTuple):
+    """An edge of the topology's graph. `busy` is the share of the call for which it is full."""
+
+    tail: Vertex
+    head: Vertex
+    bytes: float
+    busy: float
+    flows: int
+    """The connections that cross it."""
+
+
+class Timeline(NamedTuple):
+    """One call. The columns have a row for each operation in each iteration that is shown.
+
+    A long call is shown by its first `shown_iterations`, so the rows can end before `time_us`.
+    """
+
+    bytes: int
+    time_us: float
+    limit: str
+    iterations: int
+    shown_iterations: int
+    operation: Ints
+    """A row of the schedule's folded `Operations`."""
+    iteration: Ints
+    start: Floats
+    """When the operation began to move data; before that its threadblock was waiting."""
+    end: Floats
+    critical: Ints
+    """The rows on the critical path, in order of time."""
+    links: tuple[LinkLoad, ...]
+
+
+class Baseline(NamedTuple):
+    """What the stock library is predicted to take, and the name of that prediction's source."""
+
+    time_us: float
+    name: str
+
+
+class Prediction(NamedTuple):
+    """A file at one size. Times are in microseconds and bandwidths in GB/s, as in nccl-tests."""
+
+    file: str
+    bytes: int
+    time_us: float | None
+    """None if the call hangs."""
+    algbw: float | None
+    busbw: float | None
+    bound_us: float | None
+    baseline_us: float | None
+    baseline: str | None
+    limit: str
+    """What holds the call back, in words."""
+    not_selected: str | None
+    """Why the runtime would leave this size to the stock library."""
+    calibration: str
+    """`calibrated`, `roughly fitted` or `uncalibrated`."""

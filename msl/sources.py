@@ -1,0 +1,90 @@
+"""Turns whatever a user calls a schedule into one: XML, a script, a library name or an object."""
+
+import os
+from collections.abc import Sequence
+from contextvars import copy_context
+from typing import NamedTuple
+
+from msl.compiler.header import Request
+from msl.diagnostics import MslError, bad_call
+from msl.ir.schedule import Schedule
+from msl.ir.targets import TARGETS, Target, target_named
+from msl.lang import Program
+from msl.loader import load_program
+from msl.pipeline import Compiled, command_options, compile_trace, judge_document
+from msl.verifier import Finding, Verifier
+from msl.verifier.progress import Execution
+from msl.xml.source import display_name, is_schedule
+
+Source = str | os.PathLike[str] | Program | Compiled
+
+
+class Loaded(NamedTuple):
+    """A schedule under the name that the user knows it by, and the verdict on it for `target`."""
+
+    name: str
+    schedule: Schedule
+    target: Target
+    verifier: Verifier
+    findings: tuple[Finding, ...]
+
+    @property
+    def faults(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.is_fault)
+
+    def execution(self) -> Execution:
+        """One way in which the schedule runs to its end; raises MslError if there is none."""
+        if self.verifier.execution is None:
+            raise MslError(*(finding.diagnostic for finding in self.faults))
+        return self.verifier.execution
+
+
+def load_schedule(
+    source: Source, target: str | None = None, arguments: Sequence[str] = ()
+) -> Loaded:
+    """Reads XML, or compiles a program. A script or library name is given `arguments`.
+
+    Without `target`, XML is taken for the first runtime on which it has the fewest faults.
+    """
+    if isinstance(source, Compiled):
+        return _judged(source._schedule.name, source, target)
+    if isinstance(source, Program):
+        request = Request(target_named(target or "msccl"))
+        return _judged(source.name, compile_trace(source._trace(True), request), None)
+    if not isinstance(source, str | os.PathLike):
+        expected = "a path, a library name, a Program or a compiled file"
+        raise bad_call("bad-argument", f"a schedule must be {expected}, not {source!r}")
+    path = os.fspath(source)
+    if is_schedule(path):
+        if arguments:
+            raise bad_call("bad-argument", f"XML takes no arguments, but got {' '.join(arguments)}")
+        return _read(path, target)
+    request = Request(target_named(target or "msccl"))
+    context = copy_context()
+    context.run(command_options.set, (request, True))
+    program = context.run(load_program, path, arguments)
+    return _judged(path, compile_trace(program._trace(True), request), None)
+
+
+def _judged(name: str, compiled: Compiled, target: str | None) -> Loaded:
+    runtime, verifier = target_named(target or compiled.target), Verifier(compiled._schedule)
+    faults = () if runtime.name in compiled.accepted_by else tuple(verifier.faults(runtime))
+    return Loaded(name, compiled._schedule, runtime, verifier, faults)
+
+
+def _read(path: str, target: str | None) -> Loaded:
+    from msl.xml.reader import read_file
+
+    targets = list(TARGETS.values()) if target is None else [target_named(target)]
+    document = read_file(path)
+    verifier, verdicts = Verifier(document.schedule), []
+    for runtime in targets:
+        findings = judge_document(document, verifier, runtime, None)
+        verdicts.append(Loaded(display_name(path), document.schedule, runtime, verifier, findings))
+        if not verdicts[-1].faults:
+            break
+    return min(verdicts, key=_faultiness)
+
+
+def _faultiness(loaded: Loaded) -> tuple[int, int]:
+    return sum(fault.code == "load" for fault in loaded.faults), len(loaded.faults)

@@ -1,0 +1,1 @@
+"""Finds algorithms for a topology."""

@@ -1,0 +1,1 @@
+"""Draws schedules on one self-contained HTML page."""
