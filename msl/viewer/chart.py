@@ -1,0 +1,251 @@
+"""Time against size as SVG, and small pages of such charts with tables."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import cycle, groupby
+from typing import Literal, NamedTuple
+
+from msl.quantities import format_size
+from msl.viewer.markup import asset, document, element, escaped
+
+FONT = "Inter, 'Helvetica Neue', Helvetica, Arial, 'Liberation Sans', sans-serif"
+_INK, _MUTED, _GRID, _SHADES = "#1b2430", "#5b6675", "#e4e8ee", ("#edf3fa", "#faf4e8")
+_COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
+"""Okabe and Ito's, which stay apart with any colour blindness."""
+_MARKERS = (
+    "m-3.5 0a3.5 3.5 0 1 0 7 0a3.5 3.5 0 1 0-7 0z",
+    "m-3.2-3.2h6.4v6.4h-6.4z",
+    "m0-4.4l4.2 7.4h-8.4z",
+    "m0-4.4l4.4 4.4l-4.4 4.4l-4.4-4.4z",
+    "m0 4.4l4.2-7.4h-8.4z",
+)
+_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 880, 78, 850, 20, 400
+_LETTER, _LEGEND_ROW = 7, 22
+
+Scale = Callable[[float], float]
+
+
+class Series(NamedTuple):
+    """A line through (bytes, microseconds); a time of None breaks it."""
+
+    name: str
+    points: Sequence[tuple[int, float | None]]
+    role: Literal["schedule", "baseline", "bound"] = "schedule"
+    hollow: Collection[int] = ()
+    """Sizes to mark as ones at which the runtime would not select the file."""
+
+
+class SizeRange(NamedTuple):
+    """Sizes to shade, in bytes. What lies outside the series' sizes is cut off."""
+
+    low: int
+    high: int
+    label: str
+
+
+class Section(NamedTuple):
+    """A heading, a chart, a table and paragraphs. All are plain text, and any may be left out."""
+
+    heading: str = ""
+    series: Sequence[Series] = ()
+    ranges: Sequence[SizeRange] = ()
+    columns: Sequence[str] = ()
+    rows: Sequence[Sequence[object]] = ()
+    notes: Sequence[str] = ()
+
+
+def chart_page(title: str, sections: Sequence[Section], *, notes: Sequence[str] = ()) -> str:
+    """A standalone page with no script. `notes` go under the title: say the calibration there."""
+    parts = [element("h1", escaped(title)), *map(_paragraph, notes)]
+    for section in sections:
+        parts += [element("h2", escaped(section.heading))] if section.heading else []
+        parts += [time_chart(section.series, ranges=section.ranges)] if section.series else []
+        parts += [table(section.columns, section.rows)] if section.columns else []
+        parts += map(_paragraph, section.notes)
+    return document(title, element("main", "\n".join(parts), class_="report"), asset("base.css"))
+
+
+def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Columns whose cells mostly begin with a digit are set flush right."""
+    styles = [
+        "number" if 2 * sum(str(row[n])[:1].isdigit() for row in rows) > len(rows) else None
+        for n in range(len(columns))
+    ]
+
+    def line(tag: str, cells: Sequence[object]) -> str:
+        pairs = zip(cells, styles, strict=True)
+        return element("tr", "".join(element(tag, escaped(c), class_=s) for c, s in pairs))
+
+    body = "\n".join(line("td", row) for row in rows)
+    return element("table", element("thead", line("th", columns)) + element("tbody", body))
+
+
+def time_chart(series: Sequence[Series], *, ranges: Sequence[SizeRange] = ()) -> str:
+    """An `svg` element with logarithmic axes. It can be inlined, or saved as a file."""
+    points = [(size, time) for line in series for size, time in line.points if _fits(size, time)]
+    sizes = [size for line in series for size, _ in line.points if size > 0] or [1]
+    times = [time for _, time in points if time] or [1.0]
+    low, high = min(sizes) / 1.3, max(sizes) * 1.3
+    fastest, slowest = min(times) / 1.5, max(times) * 1.5
+    x, y = _log_scale(low, high, _LEFT, _RIGHT), _log_scale(fastest, slowest, _BOTTOM, _TOP)
+    styles = list(_styles(series))
+    legend, height = _legend(series, styles)
+    parts = [
+        element("rect", width=_WIDTH, height=height, fill="#fff"),
+        *_shades(ranges, low, high, x),
+        *_size_axis(low, high, x),
+        *_time_axis(fastest, slowest, y),
+        *reversed([_line(line, style, x, y) for line, style in zip(series, styles, strict=True)]),
+        legend,
+    ]
+    return element(
+        "svg",
+        "\n".join(parts),
+        xmlns="http://www.w3.org/2000/svg",
+        viewBox=f"0 0 {_WIDTH} {height}",
+        width=_WIDTH,
+        height=height,
+        class_="chart",
+        role="img",
+        aria_label="Predicted time against size",
+        font_family=FONT,
+        font_size=13,
+        fill=_INK,
+    )
+
+
+def format_time(time_us: float) -> str:
+    """Three significant digits, in the unit that suits."""
+    unit, name = next(
+        (pair for pair in ((1e6, "s"), (1e3, "ms")) if time_us >= pair[0] * 0.9995), (1, "\xb5s")
+    )
+    return f"{float(f'{time_us / unit:.3g}'):g} {name}"
+
+
+class _Style(NamedTuple):
+    colour: str
+    dashes: str | None
+    marker: str | None
+
+
+def _styles(series: Sequence[Series]) -> Iterator[_Style]:
+    own = zip(cycle(_COLOURS), cycle(_MARKERS))
+    for line in series:
+        if line.role == "schedule":
+            colour, marker = next(own)
+            yield _Style(colour, None, marker)
+        else:
+            yield (
+                _Style(_INK, "7 4", None)
+                if line.role == "baseline"
+                else _Style(_MUTED, "1 4", None)
+            )
+
+
+def _fits(size: int, time: float | None) -> bool:
+    return size > 0 and time is not None and 0 < time < math.inf
+
+
+def _log_scale(low: float, high: float, start: float, end: float) -> Scale:
+    return lambda value: start + (end - start) * math.log(value / low) / math.log(high / low)
+
+
+def _paragraph(text: str) -> str:
+    return element("p", escaped(text), class_="note")
+
+
+def _label(text: str, x: float, y: float, anchor: str = "middle", **attributes: object) -> str:
+    return element("text", escaped(text), x=x, y=y, text_anchor=anchor, **attributes)
+
+
+def _shortened(text: str, width: float) -> str:
+    most = int(width // _LETTER)
+    return text if len(text) <= most else text[: max(0, most - 1)] + "\u2026"
+
+
+def _shades(ranges: Sequence[SizeRange], low: float, high: float, x: Scale) -> Iterator[str]:
+    for (first, last, label), shade in zip(ranges, cycle(_SHADES), strict=False):
+        if last < low or first > high:
+            continue
+        left, right = x(max(first, low)), x(min(last, high))
+        width, hint = max(right - left, 1.0), element("title", escaped(label))
+        yield element("rect", hint, x=left, y=_TOP, width=width, height=_BOTTOM - _TOP, fill=shade)
+        if len(label) * _LETTER <= width:
+            yield _label(label, left + width / 2, _TOP + 17, fill=_MUTED, font_size=12)
+        elif width >= 13:
+            turn = f"translate({left + width / 2 + 4:.1f} {_TOP + 7}) rotate(-90)"
+            text = _shortened(label, _BOTTOM - _TOP)
+            yield _label(text, 0, 0, "end", transform=turn, fill=_MUTED, font_size=12)
+
+
+def _size_axis(low: float, high: float, x: Scale) -> Iterator[str]:
+    powers = range(max(0, math.ceil(math.log2(low))), math.floor(math.log2(high)) + 1)
+    stride = next((n for n in (1, 2, 5) if len(powers) <= 13 * n), 10)
+    ticks = [1 << power for power in powers if power % stride == 0]
+    for size in ticks or [round(math.sqrt(low * high))]:
+        yield element("path", d=f"M{x(size):.1f} {_TOP}V{_BOTTOM + 5}", stroke=_GRID)
+        yield _label(format_size(size), x(size), _BOTTOM + 20, fill=_MUTED, font_size=12)
+    yield element("path", d=f"M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}", stroke=_MUTED, fill="none")
+    yield _label("Size", (_LEFT + _RIGHT) / 2, _BOTTOM + 42)
+
+
+def _time_axis(low: float, high: float, y: Scale) -> Iterator[str]:
+    decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
+    for time in (10.0**n * m for n in decades for m in ((1, 2, 5) if len(decades) < 5 else (1,))):
+        if low <= time <= high:
+            yield element("path", d=f"M{_LEFT + 1} {y(time):.1f}H{_RIGHT}", stroke=_GRID)
+            yield _label(
+                format_time(time), _LEFT - 8, y(time) + 4, "end", fill=_MUTED, font_size=12
+            )
+    turn = f"translate(16 {(_TOP + _BOTTOM) // 2}) rotate(-90)"
+    yield _label("Predicted time", 0, 0, transform=turn)
+
+
+def _stroke(path: str, style: _Style) -> str:
+    return element(
+        "path",
+        d=path,
+        fill="none",
+        stroke=style.colour,
+        stroke_width=2.2 if style.marker else 1.7,
+        stroke_dasharray=style.dashes,
+        stroke_linecap="round",
+        stroke_linejoin="round",
+    )
+
+
+def _marker(x: float, y: float, style: _Style, fill: str, hint: str = "") -> str:
+    path = f"M{x:.1f} {y:.1f}{style.marker or _MARKERS[0]}"
+    stroke = None if fill == "transparent" else style.colour
+    return element("path", hint, d=path, fill=fill, stroke=stroke, stroke_width=1.3)
+
+
+def _line(line: Series, style: _Style, x: Scale, y: Scale) -> str:
+    path, markers = "", []
+    for fits, group in groupby(sorted(line.points, key=lambda p: p[0]), lambda p: _fits(*p)):
+        run = [(size, time) for size, time in group if fits and time]
+        for number, (size, time) in enumerate(run):
+            path += f"{'L' if number else 'M'}{x(size):.1f} {y(time):.1f}"
+            words = f"{line.name}: {format_time(time)} at {format_size(size)}"
+            fill = style.colour if style.marker or len(run) == 1 else "transparent"
+            fill = "#fff" if size in line.hollow else fill
+            markers.append(_marker(x(size), y(time), style, fill, element("title", escaped(words))))
+    return element("g", _stroke(path, style) + "".join(markers), class_=line.role)
+
+
+def _legend(series: Sequence[Series], styles: Sequence[_Style]) -> tuple[str, int]:
+    """The legend under the axes, and the chart's height with it."""
+    entries = [(line.name, style, style.colour) for line, style in zip(series, styles, strict=True)]
+    if any(line.hollow for line in series):
+        entries.append(("not selected at this size", _Style(_MUTED, None, _MARKERS[0]), "#fff"))
+    parts, left, top = [], _LEFT, _BOTTOM + 70
+    for name, style, fill in entries:
+        text = _shortened(name, _RIGHT - _LEFT - 40)
+        width = 52 + len(text) * _LETTER
+        if left > _LEFT and left + width > _WIDTH:
+            left, top = _LEFT, top + _LEGEND_ROW
+        parts.append(_stroke(f"M{left} {top}h26", style))
+        parts += [_marker(left + 13, top, style, fill)] if style.marker else []
+        parts.append(_label(text, left + 34, top + 4.5, "start"))
+        left += width
+    return element("g", "".join(parts), class_="legend"), top + 18
