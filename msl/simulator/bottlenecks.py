@@ -1,0 +1,157 @@
+"""For each kind of collective, the links that hold its bandwidth down."""
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import islice
+
+import numpy as np
+
+from msl.diagnostics import spans
+from msl.simulator.capacity import Arcs, CapacityGraph
+from msl.simulator.certificate import Certificate
+from msl.simulator.cuts import Cut, Enclosures, slowest_cut
+from msl.simulator.distances import arrivals, hop_lengths
+
+_MOST_THRESHOLDS = 6
+_MOST_RANKS_FOR_EVERY_CUT = 16
+_MOST_LINKS_TO_PART = 12
+
+
+def spreading(graph: CapacityGraph, way: Arcs, sources: Sequence[int]) -> Certificate:
+    """Each source's share of the size must reach every rank, along the arcs of `way`."""
+    cut = slowest_cut(way, sources, typical_sinks(graph, sources))
+    outside = len(set(sources).difference(cut.ranks))
+    return _of_cut(graph, way, cut, Fraction(outside, len(sources)))
+
+
+def collecting(graph: CapacityGraph, way: Arcs, root: int) -> Certificate:
+    """Each rank's block must reach the root, along the arcs of `way`."""
+    cut = slowest_cut(way, range(graph.ranks), [root])
+    return _of_cut(graph, way, cut, Fraction(graph.ranks - len(cut.ranks), graph.ranks))
+
+
+def allreduce(graph: CapacityGraph) -> Iterator[Certificate]:
+    """Every element must cross each cut, and go between g groups at least 2(g-1) times."""
+    for way in _ways(graph):
+        enclosures = Enclosures(way)
+        for groups in _partitions(graph):
+            arcs = [arc for group in groups for arc in enclosures.around(group).arcs]
+            crossings = 2 * (len(groups) - 1)
+            parts = "ranks" if len(groups) == graph.ranks else f"groups ({_listed(groups)})"
+            reason = f"each byte must pass between the {len(groups)} {parts} {crossings} times"
+            links = tuple(graph.wires[arc] for arc in arcs)
+            members = tuple(map(tuple, groups))
+            yield Certificate("partition", reason, members, links, Fraction(crossings))
+        yield spreading(graph, way, [0])
+
+
+def alltoall(graph: CapacityGraph) -> Iterator[Certificate]:
+    """Each pair's block must cross every cut that parts the pair, and go at least its distance."""
+    sides = list(dict.fromkeys(map(tuple, _promising_sides(graph))))
+    for way in _ways(graph):
+        enclosures = Enclosures(way)
+        cuts = (enclosures.around(side) for side in sides if 0 < len(side) < graph.ranks)
+        cut = min(cuts, key=lambda cut: Fraction(cut.capacity, _parted_pairs(graph, cut)))
+        yield _of_cut(graph, way, cut, Fraction(_parted_pairs(graph, cut), graph.ranks))
+    for widest in _thresholds(graph):
+        lengths = [int(capacity <= widest) for capacity in graph.capacities]
+        found = arrivals(graph, lengths, range(graph.block))
+        if crossings := sum(distance * bits.bit_count() for distance, _, bits in found):
+            traffic = Fraction(crossings, graph.block)
+            reason = f"even by the shortest ways, {_amount(traffic)} must travel"
+            links = tuple(wire for wire, used in zip(graph.wires, lengths, strict=True) if used)
+            yield Certificate("distance", reason, (), links, traffic)
+
+
+def typical_sinks(graph: CapacityGraph, sources: Sequence[int]) -> list[int]:
+    """Ranks that stand for all, if the sources are one rank or every rank."""
+    if len(sources) > 1:
+        return list(range(graph.block))
+    first = sources[0] - sources[0] % graph.block
+    ranks = ((first + place) % graph.ranks for place in range(min(2 * graph.block, graph.ranks)))
+    return [rank for rank in ranks if rank != sources[0]]
+
+
+def _of_cut(graph: CapacityGraph, way: Arcs, cut: Cut, traffic: Fraction) -> Certificate:
+    ranks, enters = cut.ranks, way is graph
+    if 2 * len(ranks) > graph.ranks:
+        ranks, enters = tuple(sorted(set(range(graph.ranks)).difference(ranks))), not enters
+    side = f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}"
+    reason = f"{_amount(traffic)} must {'enter' if enters else 'leave'} {side}"
+    return Certificate("cut", reason, (ranks,), tuple(graph.wires[a] for a in cut.arcs), traffic)
+
+
+def _amount(traffic: Fraction) -> str:
+    if traffic == 1:
+        return "the whole size"
+    return f"{traffic} {'of' if traffic < 1 else 'times'} the size"
+
+
+def _listed(groups: Sequence[Sequence[int]]) -> str:
+    return "; ".join([*map(spans, groups[:8]), *["..."] * (len(groups) > 8)])
+
+
+def _parted_pairs(graph: Arcs, cut: Cut) -> int:
+    return len(cut.ranks) * (graph.ranks - len(cut.ranks))
+
+
+def _ways(graph: Arcs) -> list[Arcs]:
+    return [graph] if graph.is_two_way else [graph, graph.turned]
+
+
+def _thresholds(graph: Arcs) -> list[int]:
+    """The capacities that occur, or an even choice of them, largest first."""
+    every = sorted(set(graph.capacities), reverse=True)
+    return every[:: -(-len(every) // _MOST_THRESHOLDS)]
+
+
+def _partitions(graph: CapacityGraph) -> list[list[list[int]]]:
+    """Single ranks, the groups that the wider links join, and the nodes."""
+    found = [
+        graph.groups(arc for arc, capacity in enumerate(graph.capacities) if capacity > widest)
+        for widest in _thresholds(graph)
+    ]
+    found.append(graph.groups(a for a, wire in enumerate(graph.wires) if wire.kind != "network"))
+    return [groups for i, groups in enumerate(found) if len(groups) > 1 and groups not in found[:i]]
+
+
+def _promising_sides(graph: CapacityGraph) -> Iterator[Sequence[int]]:
+    """The sparsest cut is hard to find in general; these hold it in machines, grids and cubes."""
+    for groups in _partitions(graph):
+        yield from (group for group in groups if group[0] < graph.block)
+    yield range(graph.ranks // 2)
+    direct = [
+        arc for arc, head in enumerate(graph.heads) if max(head, graph.tails[arc]) < graph.ranks
+    ]
+    if not direct:
+        return
+    if graph.ranks <= _MOST_RANKS_FOR_EVERY_CUT:
+        side = _sparsest_side(graph, direct)
+        yield side
+        yield [rank for rank in range(graph.ranks) if rank not in side]
+        return
+    ends = (graph.tails[arc] for arc in direct[:: max(1, len(direct) // 2)])
+    lengths = hop_lengths(graph)
+    for start in ends:
+        for arc in islice(graph.leaving[start], _MOST_LINKS_TO_PART // 3):
+            yield _nearer(graph, lengths, start, graph.heads[arc])
+
+
+def _sparsest_side(graph: Arcs, arcs: Sequence[int]) -> list[int]:
+    """The set of ranks into which `arcs` have least capacity for each pair that it parts."""
+    inside = np.arange(1, (1 << graph.ranks) - 1)[:, None] >> np.arange(graph.ranks) & 1
+    table, widest = np.zeros((graph.ranks, graph.ranks), np.int64), max(graph.capacities)
+    for arc in arcs:
+        table[graph.tails[arc], graph.heads[arc]] = (graph.capacities[arc] << 40) // widest
+    sizes = inside.sum(axis=1)
+    entering = ((1 - inside) @ table * inside).sum(axis=1)
+    best = np.argmin(entering // (sizes * (graph.ranks - sizes)))
+    return [int(rank) for rank in np.flatnonzero(inside[best])]
+
+
+def _nearer(graph: Arcs, lengths: Sequence[int], one: int, other: int) -> list[int]:
+    """The ranks that `one` reaches before `other` does."""
+    first: dict[int, int] = {}
+    for _, rank, bits in arrivals(graph, lengths, [one, other]):
+        first.setdefault(rank, bits)
+    return sorted(rank for rank, bits in first.items() if bits == 1 << one)
