@@ -18,6 +18,8 @@ MAX_ITERATIONS = 65536
 MAX_NAME_BYTES = 63
 SAFE_REDUCE_RUN = 15
 """Fused `re` steps that every runtime and protocol sums correctly."""
+MOST_FOLDED_OPERANDS = 16
+"""A kernel that adds a run's destination last leaves it out after this many sources."""
 RESIDENT_THREADBLOCKS = 108
 """One for each multiprocessor of an A100."""
 
@@ -42,6 +44,8 @@ class Target(NamedTuple):
     """Channels available on some GPU."""
     piece_bytes: Mapping[str, int]
     longest_reduce_run: Mapping[str, int]
+    threads: Mapping[str, int]
+    """A block's threads by default. A piece with fewer elements than that is small."""
     environment: str
     """How to load the file `{file}` of folder `{folder}`."""
     runs_fused_steps: bool = True
@@ -65,6 +69,10 @@ class Target(NamedTuple):
     """The protocol whose sends may still be reading their source when they publish."""
     fences_follow_operands: bool = False
     """Whether flags are ordered more strongly when a step's operands name the output."""
+    destination_last_protocol: str | None = "Simple"
+    """The protocol in which a run of `re` adds its sources first, in pieces that are not small."""
+    clamps_half: bool = False
+    """Whether float16 sums stop at the largest finite number, in a default build on an A100."""
 
     @property
     def colls(self) -> list[str]:
@@ -78,6 +86,12 @@ class Target(NamedTuple):
 
     def max_bytes_attribute(self, largest_size: int) -> int:
         return largest_size if self.max_bytes_inclusive else largest_size + 1
+
+    def block_threads(self, protocol: str, nthreads: int) -> int:
+        """A block's threads, given the attribute `nthreads` or 0."""
+        if not self.checks_declarations or nthreads <= 0:
+            return self.threads[protocol]
+        return min(self.threads[protocol], nthreads + (32 if protocol == "Simple" else 0))
 
     def collective_named(self, coll: str) -> str | None:
         """The collective that `coll` stands for on this runtime."""
@@ -105,6 +119,7 @@ MSCCL = Target(
     most_channels=32,
     piece_bytes={"Simple": 2097152, "LL": 32768, "LL128": 576000},
     longest_reduce_run={"Simple": 15, "LL": 17, "LL128": 17},
+    threads={"Simple": 544, "LL": 512, "LL128": 640},
     environment="MSCCL_XML_FILES={file}",
     max_bytes_inclusive=False,
     both_placements=False,
@@ -116,6 +131,7 @@ MSCCL = Target(
     needs_nccl_algo=True,
     gates_protocols=True,
     reserved_alltoall_name="2D",
+    clamps_half=True,
 )
 
 AZURE = Target(
@@ -133,6 +149,7 @@ AZURE = Target(
     most_channels=32,
     piece_bytes=MSCCL.piece_bytes,
     longest_reduce_run=MSCCL.longest_reduce_run,
+    threads={"Simple": 544, "LL": 640, "LL128": 640},
     environment="MSCCL_ALGO_DIR={folder}",
 )
 
@@ -144,10 +161,12 @@ RCCL = AZURE._replace(
     most_channels=128,
     piece_bytes={"Simple": 2097152, "LL": 16384, "LL128": 50176},
     longest_reduce_run=dict.fromkeys(PROTOCOLS, 64),
+    threads=dict.fromkeys(PROTOCOLS, 256),
     environment="MSCCL_ALGO_DIR={folder} RCCL_MSCCL_FORCE_ENABLE=1",
     runs_fused_steps=False,
     unfenced_protocol="LL",
     fences_follow_operands=True,
+    destination_last_protocol=None,
 )
 
 TARGETS = {target.name: target for target in (MSCCL, AZURE, RCCL)}

@@ -1,0 +1,93 @@
+"""What a collective takes and must give, as plain data, and users' arrays checked against it."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msl.diagnostics import bad_call, plural
+from msl.emulator.arithmetic import Array, element_type
+from msl.emulator.arrays import ArrayLike, as_array
+from msl.ir.collectives import INPUT, OUTPUT, Collective
+from msl.ir.values import Contents
+
+
+class Contract(NamedTuple):
+    name: str
+    root: int | None
+    chunks_per_loop: int
+    input_chunks: list[int]
+    """For each rank; 0 where its caller passes no input."""
+    outputs: list[Contents]
+    """What each rank must end with; empty where its caller passes no output."""
+
+    @property
+    def ranks(self) -> int:
+        return len(self.outputs)
+
+
+def contract_of(collective: Collective, computed: list[Contents] | None = None) -> Contract:
+    """A collective that asks for nothing, as in `custom` XML, is held to what is `computed`."""
+    ranks = range(collective.ranks)
+    inputs = [collective.size(rank, INPUT) * collective.provides(rank, INPUT) for rank in ranks]
+    outputs = [collective.ends_with(r) if collective.provides(r, OUTPUT) else [] for r in ranks]
+    if computed and collective.name == "custom" and not any(map(any, outputs)):
+        outputs = computed
+    return Contract(collective.name, collective.root, collective.chunks_per_loop, inputs, outputs)
+
+
+def per_rank(values: Iterable[ArrayLike], what: str) -> list[Array | None]:
+    """An array for each rank, in this machine's byte order; None where a rank has none."""
+    try:
+        given = list(values)
+    except TypeError:
+        raise bad_call("bad-argument", f"give a list with the {what} of each rank") from None
+    arrays = [
+        None if value is None else as_array(value, f"the {what} of rank {rank}")
+        for rank, value in enumerate(given)
+    ]
+    return [a if a is None else a.astype(element_type(a.dtype), copy=False) for a in arrays]
+
+
+class Inputs(NamedTuple):
+    arrays: list[Array]
+    """Flat, and empty where a rank has none."""
+    chunk_bytes: int
+    shape: tuple[int, ...]
+    """That of the first rank that has one."""
+
+
+def checked_inputs(contract: Contract, values: Iterable[ArrayLike], in_bytes: bool) -> Inputs:
+    """With `in_bytes` a chunk need not hold whole elements."""
+    arrays = per_rank(values, "input")
+    if len(arrays) != contract.ranks:
+        problem = f"{plural(len(arrays), 'input')} for {plural(contract.ranks, 'rank')}"
+        raise bad_call("bad-argument", f"got {problem}; give one for each rank")
+    used: dict[int, Array] = {}
+    for rank, (array, chunks) in enumerate(zip(arrays, contract.input_chunks, strict=True)):
+        if chunks and array is None:
+            raise bad_call("bad-argument", f"rank {rank} needs an input for this {contract.name}")
+        if chunks and array is not None:
+            used[rank] = array
+    if not used:
+        raise bad_call("bad-argument", "no rank of this collective has an input")
+    first, model = next(iter(used.items()))
+    chunk_bytes = bytes_per_chunk(model, first, contract.input_chunks[first], in_bytes)
+    for rank, array in used.items():
+        elements = chunk_bytes * contract.input_chunks[rank] // model.itemsize
+        if (array.dtype, array.size) != (model.dtype, elements):
+            found = f"the input of rank {rank} is {array.size:,} of {array.dtype.name}"
+            needed = f"that of rank {first} calls for {elements:,} of {model.dtype.name}"
+            raise bad_call("bad-argument", f"{found}, but {needed}")
+    nothing = model.ravel()[:0]
+    flat = [used[rank].ravel() if rank in used else nothing for rank in range(contract.ranks)]
+    return Inputs(flat, chunk_bytes, model.shape)
+
+
+def bytes_per_chunk(array: ArrayLike, rank: int, chunks: int, in_bytes: bool) -> int:
+    """For a rank's input of `chunks` chunks, which may be an array or a tensor on any device."""
+    size, width = int(array.nbytes), int(array.itemsize)
+    if size % (chunks if in_bytes else chunks * width):
+        problem = (
+            f"the {size // width:,} elements of rank {rank} do not divide into {chunks} chunks"
+        )
+        raise bad_call("bad-size", problem, "the runtime gives such a call to NCCL instead")
+    return size // chunks
