@@ -1,1 +1,1 @@
-"""NCCL 2.19.3's own channels, chunking and tuning model."""
+"""NCCL 2.19.3's own decisions: its channels, trees, chunks and tuning model."""

@@ -1,0 +1,39 @@
+"""The time that NCCL's own tuning model gives a call: the baseline for predictions."""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from msl.nccl.communicator import Communicator
+from msl.nccl.limits import VERSION
+from msl.nccl.search import searched_machine
+from msl.nccl.tuning import MODELLED
+from msl.topology import Topology
+
+_communicators: WeakKeyDictionary[Topology, Communicator | None] = WeakKeyDictionary()
+
+
+class Estimate(NamedTuple):
+    """`algorithm` is Ring or Tree. `label` names the baseline for the user."""
+
+    time_us: float
+    algorithm: str
+    protocol: str
+    label: str
+
+
+def estimate(collective: str, topology: Topology, size: int) -> Estimate | None:
+    """For `size` bytes, as nccl-tests prints it.
+
+    None where the model does not apply: for alltoall, gather, scatter and custom collectives, on
+    AMD machines and generated topologies, and on a single rank.
+    """
+    if collective not in MODELLED or topology.ranks < 2:
+        return None
+    if topology not in _communicators:
+        machine = searched_machine(topology)
+        _communicators[topology] = machine and Communicator(machine)
+    if (communicator := _communicators[topology]) is None:
+        return None
+    best = communicator.fastest(collective, size)
+    label = f"NCCL {VERSION} tuning model" + ", NVLS off" * (communicator.machine.cc >= 90)
+    return Estimate(best.time_us(size), best.algorithm, best.protocol, label)

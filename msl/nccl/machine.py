@@ -1,0 +1,190 @@
+"""All that NCCL knows of a communicator's hardware once its search is done."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from msl.diagnostics import bad_call
+from msl.nccl.graphs import BadField, Graph, NodeGraphs, agreed, check_keys, checked_graph
+from msl.nccl.limits import VERSION, check_size, check_version
+from msl.nccl.trees import Channel
+from msl.quantities import whole_number
+
+if TYPE_CHECKING:
+    from msl.topology import Topology
+
+CPUS = "intel", "amd", "arm", "power"
+DEFAULT_CC = 80
+DEFAULT_NODE_SIZE = 8
+
+Path = str | os.PathLike[str]
+Nodes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Machine:
+    """The ranks of one communicator as NCCL sees them. Make one with a class method.
+
+    `source` says where the figures came from, and what had to be assumed.
+    """
+
+    node_ranks: Nodes
+    """GPU `d` of node `v` is rank `node_ranks[v][d]`."""
+    cc: int
+    cpu: str
+    graphs: tuple[NodeGraphs, ...]
+    """One for each node, or one for all."""
+    source: str = field(compare=False)
+    logged_channels: tuple[Channel, ...] = ()
+    logged_settings: tuple[tuple[str, str], ...] = ()
+    switch_algorithms: tuple[str, ...] = ()
+    """NVLS and CollNet, where NCCL found them usable."""
+    cuda: str | None = None
+
+    def __post_init__(self) -> None:
+        if whole_number(self.cc, "cc", 1) < 30:
+            raise bad_call("bad-argument", f"cc is {self.cc}; write 80 for compute capability 8.0")
+        if self.cpu not in CPUS:
+            raise bad_call("bad-argument", f"cpu is {self.cpu!r:.60}; use {', '.join(CPUS)}")
+
+    @staticmethod
+    def from_dict(description: Mapping[str, Any]) -> "Machine":
+        """Equal nodes, from `nodes`, `ranks_per_node`, `cc`, `cpu`, `ring_graph` and `tree_graph`.
+
+        Each graph has a dump's attributes, and `orderings`: the GPUs of each channel, in order.
+        """
+        required = ["nodes", "ranks_per_node", "cc", "ring_graph", "tree_graph"]
+        place = "the machine"
+        try:
+            check_keys(description, required, ["cpu", "version", "cuda", "graph_file"])
+            check_version(description.get("version", VERSION))
+            size = whole_number(description["ranks_per_node"], "ranks_per_node", 1)
+            nodes = equal_nodes(whole_number(description["nodes"], "nodes", 1), size)
+            ring = checked_graph(description[place := "ring_graph"], size, is_ring=True)
+            tree = checked_graph(description[place := "tree_graph"], size, is_ring=False)
+        except BadField as mistake:
+            raise bad_call("bad-argument", f"in {place}, {mistake}") from None
+        cc, cpu = description["cc"], description.get("cpu", CPUS[0])
+        cuda = str(description["cuda"]) if "cuda" in description else None
+        return Machine(nodes, cc, cpu, (NodeGraphs(ring, tree),), "a dict", cuda=cuda)
+
+    @staticmethod
+    def from_graph_dump(
+        files: Path | Sequence[Path],
+        *,
+        nodes: int | None = None,
+        cc: int = DEFAULT_CC,
+        cpu: str = CPUS[0],
+        devices: Sequence[int] | None = None,
+        version: str | None = None,
+    ) -> "Machine":
+        """From `NCCL_GRAPH_DUMP_FILE`: one file for `nodes` equal nodes, or a file for each node.
+
+        `devices` are those of a node's ranks, in rank order; by default they rise with the rank.
+        """
+        from msl.nccl.dumps import read_dump
+
+        if version is not None:
+            check_version(version)
+        paths = _paths(files)
+        count = len(paths) if nodes is None else whole_number(nodes, "nodes", 1)
+        dumps = [read_dump(path, devices, version is not None) for path in paths]
+        sizes = {len(dump.graphs.ring.orderings[0]) for dump in dumps}
+        if len(paths) not in (1, count) or len(sizes) > 1:
+            wanted = f"one dump, or one for each of the {count} nodes with equally many GPUs"
+            raise bad_call("bad-argument", f"give {wanted}")
+        return Machine(
+            equal_nodes(count, sizes.pop()),
+            cc,
+            cpu,
+            tuple(dump.graphs for dump in dumps),
+            f"graph dump {', '.join(paths)}, taken for cc {cc} and {cpu} CPUs",
+            switch_algorithms=("NVLS",) * all(dump.has_nvls for dump in dumps),
+        )
+
+    @staticmethod
+    def from_log(
+        files: Path | Sequence[Path],
+        *,
+        cc: int = DEFAULT_CC,
+        cpu: str = CPUS[0],
+        communicator: int | None = None,
+    ) -> "Machine":
+        """From what all ranks printed under `NCCL_DEBUG=INFO`, in one file or several.
+
+        `communicator` picks one of several, counting from 1 in the order of their first lines.
+        """
+        from msl.nccl.logs import read_logs
+
+        return read_logs(_paths(files), cc, cpu, communicator)
+
+    @staticmethod
+    def from_topology(topology: "Topology | Path", *, nodes: int | None = None) -> "Machine":
+        """What NCCL's search would plausibly find on an NVIDIA machine. Its rings may differ."""
+        from msl.nccl.search import searched_machine
+        from msl.topology import Topology, load_topology
+
+        if not isinstance(topology, Topology):
+            topology = load_topology(topology)
+        machine = searched_machine(topology.joined(1 if nodes is None else nodes))
+        if machine is None:
+            problem = f"{topology.name} is not a machine of NVIDIA GPUs that a ring can pass"
+            raise bad_call("not-emulated", problem)
+        return machine
+
+    @staticmethod
+    def default(ranks: int, *, nodes: int = 1) -> "Machine":
+        """`ranks` A100s shared equally among DGX-like nodes: on NVSwitch, each with its own NIC."""
+        from msl.nccl.search import default_machine
+
+        if whole_number(ranks, "ranks", 1) % whole_number(nodes, "nodes", 1):
+            raise bad_call("bad-argument", f"{ranks} ranks do not divide into {nodes} equal nodes")
+        check_size(ranks, ranks // nodes)
+        return default_machine(nodes, ranks // nodes)
+
+    @cached_property
+    def ranks(self) -> int:
+        return sum(map(len, self.node_ranks))
+
+    @property
+    def nodes(self) -> int:
+        return len(self.node_ranks)
+
+    @cached_property
+    def ring_graph(self) -> Graph:
+        return agreed([graphs.ring for graphs in self.graphs])
+
+    @cached_property
+    def tree_graph(self) -> Graph:
+        return agreed([graphs.tree for graphs in self.graphs])
+
+    @property
+    def search_channels(self) -> int:
+        return min(len(self.ring_graph.orderings), len(self.tree_graph.orderings))
+
+    @property
+    def tree_depth(self) -> int:
+        return self.ranks // self.nodes - 2 + self.nodes.bit_length()
+
+    def _holding(self, node_ranks: Sequence[Sequence[int]]) -> "Machine":
+        """The same equal nodes, with the ranks spread over them in another way."""
+        return replace(self, node_ranks=tuple(sorted(map(tuple, node_ranks), key=min)))
+
+    def __repr__(self) -> str:
+        return f"<Machine of {self.nodes}x{self.ranks / self.nodes:g} GPUs, from {self.source}>"
+
+
+def equal_nodes(nodes: int, size: int) -> Nodes:
+    check_size(nodes * size, size)
+    firsts = range(0, nodes * size, size)
+    return tuple(tuple(range(first, first + size)) for first in firsts)
+
+
+def _paths(files: Path | Sequence[Path]) -> list[str]:
+    listed = list(files) if isinstance(files, list | tuple) else [files]
+    paths = [os.fspath(file) for file in listed if isinstance(file, str | os.PathLike)]
+    if not paths or len(paths) < len(listed):
+        raise bad_call("bad-argument", f"expected a path or a list of paths, not {files!r:.60}")
+    return paths

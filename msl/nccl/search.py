@@ -1,0 +1,193 @@
+"""The graphs that NCCL's search would plausibly find on a machine, from the machine's figures.
+
+Like NCCL, it tries a ladder of speeds for a channel, and keeps the one that carries most in all.
+It takes its rings from `disjoint_rings`, so NCCL's own may pass the GPUs in another order.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+from msl.diagnostics import MslError
+from msl.nccl.graphs import (
+    BALANCED_TREE,
+    PATH_TYPES,
+    PLAIN_TREE,
+    RING,
+    Graph,
+    NodeGraphs,
+    Ordering,
+)
+from msl.nccl.machine import DEFAULT_CC, Machine, equal_nodes
+from msl.topology import Device, Topology, disjoint_rings
+from msl.topology.machine import Machine as Hardware
+from msl.topology.machine import Nic
+from msl.topology.machines import built_in_machine
+from msl.topology.physical import MachineTopology
+from msl.topology.wiring import Wire
+
+_MOST_CHANNELS = 16
+_SPEEDS: dict[tuple[bool, bool], tuple[float, ...]] = {
+    (False, False): (40, 30, 20, 18, 15, 12, 10, 9, 7, 6, 5, 4, 3),
+    (False, True): (48, 30, 28, 24, 20, 18, 15, 12, 10, 9, 7, 6, 5, 4, 3, 2.4, 1.2, 0.24, 0.12),
+    (True, False): (60, 40, 30, 24, 20, 15, 12, 6, 3),
+    (True, True): (48, 45, 42, 40, 30, 24, 20, 17.5, 15, 12, 6, 3, 2.4, 1.2, 0.24, 0.12),
+}
+"""GB/s for a channel, by whether the GPUs are H100s or later and whether there is a network."""
+_LAST_RESORT = 0.1
+_PCIE_SHARE = 0.75
+_BETWEEN_CPUS = 10.0
+_CC_BY_MULTIPROCESSORS = {80: 70, 108: 80, 114: 90, 132: 90, 148: 90, 152: 90}
+"""NCCL 2.19.3 knows nothing later than the H100, so later GPUs are given its figures."""
+_AMD_COMPUTE_UNITS = 104, 110, 120, 228, 304
+
+Load = Counter[Wire]
+
+
+def searched_machine(topology: Topology) -> Machine | None:
+    """None unless `topology` is a machine of NVIDIA GPUs with a ring through them all."""
+    if not isinstance(topology, MachineTopology):
+        return None
+    return _searched(_figures(topology.machine))
+
+
+@lru_cache(maxsize=64)
+def default_machine(nodes: int, gpus: int) -> Machine:
+    dgx = built_in_machine("dgx_a100")
+    hardware = dgx._replace(
+        gpus=gpus,
+        nodes=nodes,
+        switch_links=dgx.switch_links[:1] * gpus,
+        pcie_switches=(),
+        nics=tuple(Nic(f"NIC {gpu}", (gpu,)) for gpu in range(gpus)),
+    )
+    machine = _searched(_figures(hardware))
+    assert machine is not None
+    return replace(machine, source="the default: A100s on NVSwitch, each with a 25 GB/s NIC")
+
+
+def _figures(hardware: Hardware) -> tuple[Any, ...]:
+    """Every field but `origins`, which cannot be hashed."""
+    return hardware[: Hardware._fields.index("origins")]
+
+
+@lru_cache(maxsize=256)
+def _searched(figures: tuple[Any, ...]) -> Machine | None:
+    hardware = Hardware(*figures)
+    is_amd = hardware.fabric is None and hardware.multiprocessors in _AMD_COMPUTE_UNITS
+    if is_amd or hardware.fabric not in ("nvlink", None):
+        return None
+    sample = MachineTopology(hardware._replace(nodes=min(2, hardware.nodes)))
+    try:
+        rings = disjoint_rings(sample, _MOST_CHANNELS)
+    except MslError:
+        return None
+    cc = _compute_capability(hardware)
+    cpu = "amd" if cc == 80 and hardware.fabric else "intel"  # as in the DGX of each generation
+    graphs = _Search(sample, cc).graphs(rings)
+    source = f"the figures of {hardware.name}, with rings of msl's choosing"
+    return Machine(equal_nodes(hardware.nodes, hardware.gpus), cc, cpu, (graphs,), source)
+
+
+def _compute_capability(hardware: Hardware) -> int:
+    """Told from the multiprocessors, or else the PCIe and NVLink generation."""
+    if hardware.multiprocessors in _CC_BY_MULTIPROCESSORS:
+        return _CC_BY_MULTIPROCESSORS[hardware.multiprocessors]
+    direct = sum(width for *pair, width in hardware.links if 0 in pair)
+    links, pcie = max((direct, *hardware.switch_links)), hardware.pcie_bandwidth or 32
+    if links > 12 or (links < 12 and pcie > 32):
+        return 90
+    return 70 if links <= 6 and (pcie <= 16 or links == 6) else DEFAULT_CC
+
+
+class _Search:
+    """Fits channels on one node, or on two that stand for any number."""
+
+    def __init__(self, sample: MachineTopology, cc: int) -> None:
+        self.hardware, self.path, self.cc = sample.machine, sample._wiring.path, cc
+        self.is_networked = self.hardware.nodes > 1
+        self.speeds = _SPEEDS[cc >= 90, self.is_networked]
+
+    def graphs(self, rings: Sequence[list[int]]) -> NodeGraphs:
+        gpus = self.hardware.gpus
+        loads = {self._first_node(ring): self._load([*ring, ring[0]]) for ring in rings}
+        fitted = [(speed, self._fitted(loads, speed)) for speed in self.speeds]
+        # A slower speed is worth trying only while it is about half of the fastest that fits.
+        fastest = next((speed for speed, orderings in fitted if orderings), 0)
+        worthwhile = [each for each in fitted if each[0] > 0.49 * fastest]
+        speed, orderings = max(worthwhile, key=lambda each: round(each[0] * len(each[1]), 6))
+        if not orderings:
+            speed, orderings = _LAST_RESORT, list(loads)[:1]
+        is_enough = self.cc > 80 and speed < 50 and len(orderings) > 4
+        if speed >= 25 and not is_enough and 2 * len(orderings) <= _MOST_CHANNELS:
+            speed, orderings = speed / 2, orderings * 2  # one threadblock cannot go that fast
+        hops = [self.path(*hop) for ring in rings for hop in pairwise([*ring, ring[0]]) if gpus > 1]
+        inside = max(map(_path_type, hops), key=PATH_TYPES.index, default="LOC")
+        is_alike = int(len(set(orderings)) == 1)
+        ring = Graph(RING, speed, speed, 0, inside, self._nic_type(), is_alike, tuple(orderings))
+        pattern = BALANCED_TREE if gpus > 1 else PLAIN_TREE
+        return NodeGraphs(ring, ring._replace(pattern=pattern, speedintra=self._tree_speed(ring)))
+
+    def _first_node(self, ring: list[int]) -> Ordering:
+        return tuple(rank for rank in ring if rank < self.hardware.gpus)
+
+    def _load(self, ranks: Iterable[int]) -> Load:
+        hops = (hop for hop in pairwise(ranks) if hop[0] != hop[1])
+        return Counter(wire for hop in hops for wire in self.path(*hop))
+
+    def _fitted(self, loads: Mapping[Ordering, Load], speed: float) -> list[Ordering]:
+        """Gives the rings a channel each in turn, while their wires have room."""
+        used: Load = Counter()
+        channels: list[Ordering] = []
+        open_rings = list(loads)
+        while open_rings and len(channels) < _MOST_CHANNELS:
+            ring = open_rings.pop(0)
+            if self._has_room(more := used + loads[ring], speed):
+                used = more
+                channels.append(ring)
+                open_rings.append(ring)
+        return channels
+
+    def _has_room(self, load: Load, speed: float) -> bool:
+        return all(times * speed <= self._planned(wire) + 1e-6 for wire, times in load.items())
+
+    def _planned(self, wire: Wire) -> float:
+        """The GB/s that NCCL counts on, which is less than the vendor's figure."""
+        if wire.kind == "nvlink":
+            is_hopper = self.cc >= 90 and wire.bandwidth <= 25 * wire.width
+            return wire.bandwidth * (20.6 / 25 if is_hopper else 0.8)
+        if _cpus([wire]) == 2:
+            return min(_BETWEEN_CPUS, wire.bandwidth * _PCIE_SHARE)
+        pcie = self.hardware.pcie_bandwidth
+        touches_gpu = isinstance(wire.tail, int) or isinstance(wire.head, int)
+        if pcie and (wire.kind == "pcie" or touches_gpu):
+            return min(wire.bandwidth, pcie * _PCIE_SHARE)
+        return wire.bandwidth
+
+    def _tree_speed(self, ring: Graph) -> float:
+        """Across nodes, a tree's chains may run up to twice as fast as its network hops."""
+        chains = self._load(())
+        for ordering in ring.orderings:
+            chains += self._load(ordering)
+        faster = (s for s in self.speeds if ring.speedinter < s <= 2 * ring.speedinter)
+        fitting = (speed for speed in faster if self.is_networked and self._has_room(chains, speed))
+        return max(fitting, default=ring.speedintra)
+
+    def _nic_type(self) -> str:
+        """A NIC is taken to share a PCIe switch with its GPUs if it serves no more than two."""
+        if not self.is_networked:
+            return "PIX"
+        return "PXB" if all(len(nic.gpus) <= 2 for nic in self.hardware.nics) else "PHB"
+
+
+def _cpus(path: Sequence[Wire]) -> int:
+    ends = {end for wire in path for end in (wire.tail, wire.head)}
+    return sum(isinstance(end, Device) and end.kind == "cpu" for end in ends)
+
+
+def _path_type(path: Sequence[Wire]) -> str:
+    kinds = {"network": "LOC", "nvlink": "NVL"}
+    return kinds.get(path[0].kind) or ("PIX", "PHB", "SYS")[_cpus(path)]
