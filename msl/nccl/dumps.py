@@ -35,7 +35,7 @@ def read_dump(path: str, devices: Sequence[int] | None, version_is_given: bool) 
         if "x" in gpu.get("dev", "").lower() and not version_is_given:
             advice = f'to run {VERSION} on these graphs, pass version="{VERSION}"'
             clue = "only those write devices in hexadecimal"
-            check_version("2.21 or later", Site(path, gpu.sourceline or 0), clue, advice)
+            check_version("2.21 or later", _site(path, gpu), clue, advice)
     ring, tree = (_orderings(graphs[number], path) for number in (_RING, _TREE))
     listed = sorted(ring[0] if ring else ())
     if devices is not None and sorted(devices) != listed:
@@ -50,7 +50,11 @@ def read_dump(path: str, devices: Sequence[int] | None, version_is_given: bool) 
 
 
 def _mistake(problem: str, path: str, element: Element) -> ArgumentError:
-    return refusal("bad-graph-dump", problem, Site(path, element.sourceline or 0))
+    return refusal("bad-graph-dump", problem, _site(path, element))
+
+
+def _site(path: str, element: Any) -> Site:
+    return Site(path, element.sourceline or 0)
 
 
 def _parsed(path: str) -> Element:

@@ -31,7 +31,7 @@ def estimate(collective: str, topology: Topology, size: int) -> Estimate | None:
         return None
     if topology not in _communicators:
         machine = searched_machine(topology)
-        _communicators[topology] = machine and Communicator(machine)
+        _communicators[topology] = Communicator(machine) if machine else None
     if (communicator := _communicators[topology]) is None:
         return None
     best = communicator.fastest(collective, size)

@@ -40,6 +40,10 @@ def no_worse(path_type: str, than: str) -> bool:
     return PATH_TYPES.index(path_type) <= PATH_TYPES.index(than)
 
 
+def usual_tree(gpus: int) -> int:
+    return BALANCED_TREE if gpus > 1 else PLAIN_TREE
+
+
 def agreed(graphs: Sequence[Graph]) -> Graph:
     """The figures that nodes settle on: the least counts and speeds, and the worst paths."""
     return graphs[0]._replace(

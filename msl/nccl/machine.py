@@ -7,7 +7,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from msl.diagnostics import bad_call
-from msl.nccl.graphs import BadField, Graph, NodeGraphs, agreed, check_keys, checked_graph
+from msl.nccl.graphs import (
+    RING,
+    BadField,
+    Graph,
+    NodeGraphs,
+    agreed,
+    check_keys,
+    checked_graph,
+    usual_tree,
+)
 from msl.nccl.limits import VERSION, check_size, check_version
 from msl.nccl.trees import Channel
 from msl.quantities import whole_number
@@ -17,7 +26,6 @@ if TYPE_CHECKING:
 
 CPUS = "intel", "amd", "arm", "power"
 DEFAULT_CC = 80
-DEFAULT_NODE_SIZE = 8
 
 Path = str | os.PathLike[str]
 Nodes = tuple[tuple[int, ...], ...]
@@ -136,13 +144,21 @@ class Machine:
 
     @staticmethod
     def default(ranks: int, *, nodes: int = 1) -> "Machine":
-        """`ranks` A100s shared equally among DGX-like nodes: on NVSwitch, each with its own NIC."""
-        from msl.nccl.search import default_machine
+        """`ranks` A100s on NVSwitch, shared equally among `nodes` nodes with AMD CPUs.
 
-        if whole_number(ranks, "ranks", 1) % whole_number(nodes, "nodes", 1):
+        One node has 12 channels of 20 GB/s, all in rank order. Several have a channel of 24 GB/s
+        for each GPU of a node, up to 8, which starts at that GPU and goes round in order.
+        """
+        size, left = divmod(whole_number(ranks, "ranks", 1), whole_number(nodes, "nodes", 1))
+        if left:
             raise bad_call("bad-argument", f"{ranks} ranks do not divide into {nodes} equal nodes")
-        check_size(ranks, ranks // nodes)
-        return default_machine(nodes, ranks // nodes)
+        node_ranks = equal_nodes(nodes, size)
+        firsts, speed = ([0] * 12, 20) if nodes == 1 else (list(range(min(size, 8))), 24)
+        orderings = tuple((*range(first, size), *range(first)) for first in firsts)
+        paths = "NVL" if size > 1 else "LOC", "PIX" if nodes == 1 else "PXB"
+        ring = Graph(RING, speed, speed, 0, *paths, int(not any(firsts)), orderings)
+        graphs = NodeGraphs(ring, ring._replace(pattern=usual_tree(size)))
+        return Machine(node_ranks, DEFAULT_CC, "amd", (graphs,), "the default, A100s on NVSwitch")
 
     @cached_property
     def ranks(self) -> int:

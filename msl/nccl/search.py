@@ -6,26 +6,15 @@ It takes its rings from `disjoint_rings`, so NCCL's own may pass the GPUs in ano
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
 from msl.diagnostics import MslError
-from msl.nccl.graphs import (
-    BALANCED_TREE,
-    PATH_TYPES,
-    PLAIN_TREE,
-    RING,
-    Graph,
-    NodeGraphs,
-    Ordering,
-)
+from msl.nccl.graphs import PATH_TYPES, RING, Graph, NodeGraphs, Ordering, usual_tree
 from msl.nccl.machine import DEFAULT_CC, Machine, equal_nodes
 from msl.topology import Device, Topology, disjoint_rings
 from msl.topology.machine import Machine as Hardware
-from msl.topology.machine import Nic
-from msl.topology.machines import built_in_machine
 from msl.topology.physical import MachineTopology
 from msl.topology.wiring import Wire
 
@@ -51,27 +40,7 @@ def searched_machine(topology: Topology) -> Machine | None:
     """None unless `topology` is a machine of NVIDIA GPUs with a ring through them all."""
     if not isinstance(topology, MachineTopology):
         return None
-    return _searched(_figures(topology.machine))
-
-
-@lru_cache(maxsize=64)
-def default_machine(nodes: int, gpus: int) -> Machine:
-    dgx = built_in_machine("dgx_a100")
-    hardware = dgx._replace(
-        gpus=gpus,
-        nodes=nodes,
-        switch_links=dgx.switch_links[:1] * gpus,
-        pcie_switches=(),
-        nics=tuple(Nic(f"NIC {gpu}", (gpu,)) for gpu in range(gpus)),
-    )
-    machine = _searched(_figures(hardware))
-    assert machine is not None
-    return replace(machine, source="the default: A100s on NVSwitch, each with a 25 GB/s NIC")
-
-
-def _figures(hardware: Hardware) -> tuple[Any, ...]:
-    """Every field but `origins`, which cannot be hashed."""
-    return hardware[: Hardware._fields.index("origins")]
+    return _searched(topology.machine[: Hardware._fields.index("origins")])  # which has no hash
 
 
 @lru_cache(maxsize=256)
@@ -128,8 +97,8 @@ class _Search:
         inside = max(map(_path_type, hops), key=PATH_TYPES.index, default="LOC")
         is_alike = int(len(set(orderings)) == 1)
         ring = Graph(RING, speed, speed, 0, inside, self._nic_type(), is_alike, tuple(orderings))
-        pattern = BALANCED_TREE if gpus > 1 else PLAIN_TREE
-        return NodeGraphs(ring, ring._replace(pattern=pattern, speedintra=self._tree_speed(ring)))
+        tree = ring._replace(pattern=usual_tree(gpus), speedintra=self._tree_speed(ring))
+        return NodeGraphs(ring, tree)
 
     def _first_node(self, ring: list[int]) -> Ordering:
         return tuple(rank for rank in ring if rank < self.hardware.gpus)
@@ -169,7 +138,7 @@ class _Search:
 
     def _tree_speed(self, ring: Graph) -> float:
         """Across nodes, a tree's chains may run up to twice as fast as its network hops."""
-        chains = self._load(())
+        chains: Load = Counter()
         for ordering in ring.orderings:
             chains += self._load(ordering)
         faster = (s for s in self.speeds if ring.speedinter < s <= 2 * ring.speedinter)
