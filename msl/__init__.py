@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from msl.activation import activate
     from msl.diagnostics import Diagnostic, MslError
     from msl.ir import (
         AllGather,
@@ -66,6 +67,7 @@ __all__ = [
     "Scatter",
     "SendRecv",
     "Topology",
+    "activate",
     "algorithm",
     "amd4",
     "amd8",
@@ -92,7 +94,7 @@ __all__ = [
     "verify_file",
 ]
 
-_HOMES = "diagnostics", "topology", "ir", "lang", "pipeline", "loader"
+_HOMES = "diagnostics", "activation", "topology", "ir", "lang", "pipeline", "loader"
 
 if not TYPE_CHECKING:
 

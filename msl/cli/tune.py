@@ -1,0 +1,120 @@
+"""`mslc tune`: a machine to a bundle with the best file for each size range."""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from typing import Any
+
+from msl.cli import options as shared
+from msl.cli.output import prints_to_stderr, show, warn
+from msl.diagnostics import plural, warning
+from msl.ir.targets import PROTOCOLS
+from msl.tables import table_text
+from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE
+from msl.tuner.driver import tune
+from msl.tuner.page import SIZE_COLUMNS, basis, size_rows
+from msl.tuner.request import ELEMENT_BYTES
+from msl.tuner.storage import CONFIRM, ENVIRONMENT, PAGE
+
+_PASSED_ON = (
+    *("target", "min_bytes", "max_bytes", "sizes", "placement", "element_bytes", "root"),
+    *("scripts", "protocols", "max_files", "quick", "time_limit", "workers"),
+)
+
+
+def main(arguments: list[str]) -> int:
+    parser = _parser()
+    options = parser.parse_intermixed_args(arguments)
+    if options.output in ("", "-"):
+        parser.error("a bundle is a folder, so -o needs a folder's name")
+    if options.max_bytes is not None and (options.min_bytes or 0) > options.max_bytes:
+        parser.error("--min-bytes is above --max-bytes")
+    topology = shared.machine(options)
+    # A name goes into the recipes; a file may be a pipe, which cannot be read again.
+    is_file = getattr(topology, "file", None)
+    with prints_to_stderr():
+        manifest = tune(
+            options.collectives,
+            topology if is_file else options.topology,
+            options.output,
+            nodes=None if is_file else options.nodes,
+            show_progress=not options.quiet,
+            **{name: getattr(options, name) for name in _PASSED_ON},
+        )
+    warn(warning("fixed-root", hazard) for hazard in manifest["hazards"])
+    show(json.dumps(manifest, indent=2) if options.json else _report(manifest))
+    for note in [] if options.quiet else [*manifest["notes"], _usage(manifest, options.output)]:
+        print(f"mslc: note: {note}", file=sys.stderr)
+    return 0
+
+
+def _report(manifest: dict[str, Any]) -> str:
+    return "\n\n".join(
+        f"{calls['title']}, for {manifest['target']}\n"
+        f"{table_text([SIZE_COLUMNS, *size_rows(calls, manifest['files'])], '><>>>')}\n"
+        f"Predicted: {basis(calls)}."
+        for calls in manifest["predictions"]
+    )
+
+
+def _usage(manifest: dict[str, Any], folder: str) -> str:
+    environment, confirm, page = (
+        shlex.quote(os.path.join(folder, name)) for name in (ENVIRONMENT, CONFIRM, PAGE)
+    )
+    files = manifest["files"]
+    return (
+        f"wrote {plural(len(files), 'verified file')} for {manifest['target']}; {page} charts it\n"
+        f"  use it with `source {environment}`, or msl.activate({folder!r}) before NCCL starts\n"
+        f"  every group of {files[0]['ranks']} ranks will select these files, wherever it lies\n"
+        f"  the times are predicted; {confirm} measures them with nccl-tests or rccl-tests"
+    )
+
+
+def _protocols(text: str) -> list[str]:
+    known = {protocol.lower(): protocol for protocol in PROTOCOLS}
+    try:
+        return [known[word.strip().lower()] for word in text.split(",")]
+    except KeyError as error:
+        raise argparse.ArgumentTypeError(f"{error} is none of {', '.join(PROTOCOLS)}") from None
+
+
+def _seconds(text: str) -> float:
+    try:
+        if float(text) > 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def _parser() -> argparse.ArgumentParser:
+    from msl.flags import node_count as count
+
+    parser = shared.command_parser("tune")
+    parser.epilog = "Sizes are bytes, or such as 64KiB, 1M or '2 GB' (all powers of 1024)."
+    add = parser.add_argument
+    add("collectives", nargs="+", type=shared.collective, metavar="COLLECTIVE")
+    shared.add_machine(parser)
+    shared.add_target(parser, writes=True)
+    add("-o", "--output", metavar="DIR", required=True, help="the bundle's folder")
+    shared.add_json(parser)
+
+    add = parser.add_argument_group("the calls").add_argument
+    add("--min-bytes", type=shared.size, metavar="SIZE", help="smallest call (default: 0)")
+    add("--max-bytes", type=shared.positive_size, metavar="SIZE", help="largest (default: 1GiB)")
+    add("--sizes", type=shared.sizes, metavar="S,S,...", help="tune for these, not powers of two")
+    add("--placement", choices=[IN_PLACE, OUT_OF_PLACE], help="only these calls (default: both)")
+    add("--element-bytes", type=int, choices=ELEMENT_BYTES, default=4, help="(default: 4)")
+    add("--root", type=int, metavar="RANK", help="the root that every rooted call will have")
+
+    add = parser.add_argument_group("the search").add_argument
+    words = "also try a script, with any arguments in the same quotes, or XML; may be repeated"
+    add("--script", dest="scripts", action="append", default=[], metavar="FILE", help=words)
+    add("--protocols", type=_protocols, default=PROTOCOLS, metavar="P,P", help="only these")
+    add("--max-files", type=count, metavar="N", help="write at most N files")
+    add("--quick", action="store_true", help="try only the likeliest few, and synthesize nothing")
+    add("--time-limit", type=_seconds, metavar="SECONDS", help="then take the best so far")
+    add("--workers", type=count, metavar="N", help="processes (default: one for each core)")
+    return parser

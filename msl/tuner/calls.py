@@ -1,0 +1,54 @@
+"""One kind of call, at the sizes that it is tuned for."""
+
+from typing import NamedTuple
+
+from msl.ir.selection import COUNTED_FOR_ALL_RANKS
+from msl.ir.targets import Target
+from msl.topology import Topology
+
+IN_PLACE, OUT_OF_PLACE, EITHER = "in-place", "out-of-place", "either"
+
+_SMALLEST_SAMPLE = 16
+
+
+class Calls(NamedTuple):
+    """`sizes` rise, and are bytes as a file's range counts them. A rooted call has a `root`."""
+
+    collective: str
+    topology: Topology
+    target: Target
+    placement: str
+    sizes: tuple[int, ...]
+    element_bytes: int = 4
+    root: int | None = None
+
+    def divides(self, size: int, chunks: int) -> bool:
+        """Whether a call of `size` can select a file of that many chunks."""
+        unit = 1 if self.collective in self.target.counted_in_bytes else self.element_bytes
+        return size % (unit * chunks) == 0
+
+    def printed(self, size: int) -> int:
+        """The size as nccl-tests and the simulator count it: with all blocks of a gather."""
+        return size * (self.topology.ranks if self.collective in ("gather", "scatter") else 1)
+
+    def __str__(self) -> str:
+        placement = "" if self.placement == EITHER else f", {self.placement.replace('-', ' ')}"
+        return f"{self.collective} on {self.topology.name}{placement}"
+
+
+def served(placement: str) -> list[bool]:
+    """For each kind of call that a file of this placement serves, whether it is in place."""
+    return {IN_PLACE: [True], OUT_OF_PLACE: [False], EITHER: [False, True]}[placement]
+
+
+def size_unit(collective: str, ranks: int, element_bytes: int) -> int:
+    """What the size of every such call is a multiple of."""
+    return element_bytes * (ranks if collective in COUNTED_FOR_ALL_RANKS else 1)
+
+
+def common_sizes(unit: int, least: int, most: int) -> tuple[int, ...]:
+    """Those whose count is a power of two, or if the range holds none, its largest size."""
+    doubling = (unit << shift for shift in range(most.bit_length()))
+    sizes = tuple(size for size in doubling if max(least, _SMALLEST_SAMPLE) <= size <= most)
+    largest = most // unit * unit
+    return sizes or ((largest,) if largest >= max(1, least) else ())

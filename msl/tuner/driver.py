@@ -1,0 +1,173 @@
+"""From a machine to a bundle: gather the candidates, search, choose the files, write them."""
+
+import os
+import time
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+from msl.diagnostics import Diagnostic, MslError, bad_call, plural
+from msl.ir.targets import PROTOCOLS, target_named
+from msl.progress import progress
+from msl.quantities import format_size, whole_number
+from msl.topology import Topology, load_topology
+from msl.tuner import deployment
+from msl.tuner.boundaries import entries_for
+from msl.tuner.bundle import Entry, write_bundle
+from msl.tuner.calls import Calls
+from msl.tuner.catalogue import QUICK, THOROUGH, Candidate, library_candidates
+from msl.tuner.provenance import Provenance
+from msl.tuner.ranges import choose
+from msl.tuner.request import calls_to_tune, size_range
+from msl.tuner.scripts import Script
+from msl.tuner.search import Scores
+from msl.tuner.storage import check_destination
+from msl.tuner.synthesized import synthesized_candidates
+from msl.tuner.workers import Judge, available_cores, judges
+
+PathLike = str | os.PathLike[str]
+
+
+def tune(
+    collectives: str | Sequence[str],
+    topology: Topology | PathLike,
+    folder: PathLike,
+    *,
+    nodes: int | None = None,
+    target: str = "msccl",
+    min_bytes: int | None = None,
+    max_bytes: int | None = None,
+    sizes: Sequence[int] | None = None,
+    placement: str | None = None,
+    element_bytes: int = 4,
+    root: int | None = None,
+    scripts: Sequence[PathLike] = (),
+    protocols: Sequence[str] = PROTOCOLS,
+    max_files: int | None = None,
+    quick: bool = False,
+    time_limit: float | None = None,
+    workers: int | None = None,
+    show_progress: bool = False,
+) -> dict[str, Any]:
+    """Writes the bundle of the files that are predicted fastest, and returns its manifest.
+
+    The options are those of `mslc tune`. If this raises, an earlier bundle is as it was.
+    """
+    deadline = time.monotonic() + _seconds(time_limit)
+    runtime, folder = target_named(target), os.path.abspath(folder)
+    machine, flags = _machine(topology, nodes)
+    bounds = size_range(sizes, min_bytes, max_bytes)
+    names = [collectives] if isinstance(collectives, str) else collectives
+    asked = sizes, bounds, placement, element_bytes, root
+    every = list(calls_to_tune(names, machine, runtime, *asked))
+    most_files = deployment.most_files(runtime)
+    if max_files is not None:
+        most_files = min(most_files, whole_number(max_files, "max_files", least=1))
+    workers = available_cores() if workers is None else whole_number(workers, "workers", least=1)
+    _check_protocols(protocols, every)
+    check_destination(folder)
+    own = [Script(s) for s in ([scripts] if isinstance(scripts, str | os.PathLike) else scripts)]
+    suited = {script: script.suited(every) for script in own}
+
+    notes: list[str] = []
+    searches = []
+    for calls in every:
+        library = library_candidates(calls, QUICK if quick else THOROUGH, protocols)
+        others = [c for s in own if calls in suited[s] for c in s.candidates(calls, protocols)]
+        if not quick:
+            others += synthesized_candidates(calls, protocols, deadline, notes)
+        searches.append(Scores(calls, _merged(library, others), protocols))
+    jobs = [(recipe, scores.calls) for scores in searches for recipe, _ in scores.candidates]
+    with judges(jobs, workers) as judge:
+        _search(searches, judge, deadline, show_progress, notes)
+        entries = entries_for(choose(searches, most_files, judge), *bounds, judge)
+    entries = entries or [_least_bad(searches, notes)]
+    notes += _left_out(searches, entries, most_files)
+    notes += (note for script in own for note in script.outcome(searches, entries))
+    provenance = Provenance({machine: flags} if flags else {})
+    notes = list(dict.fromkeys(notes))
+    return write_bundle(folder, entries, every, notes=notes, provenance=provenance)
+
+
+def _seconds(time_limit: float | None) -> float:
+    if time_limit is not None and not (isinstance(time_limit, int | float) and time_limit > 0):
+        raise bad_call("bad-argument", f"time_limit must be seconds above 0, not {time_limit!r}")
+    return time_limit or inf
+
+
+def _machine(topology: Topology | PathLike, nodes: int | None) -> tuple[Topology, list[str]]:
+    """The topology, and the flags that name it from any folder, if there are any."""
+    if isinstance(topology, Topology):
+        return topology.joined(1 if nodes is None else nodes), []
+    machine, name = load_topology(topology, nodes), os.fspath(topology)
+    if getattr(machine, "file", None):
+        return machine, []
+    return machine, ["--topology", name, *["--nodes", str(nodes)] * (nodes not in (None, 1))]
+
+
+def _check_protocols(protocols: Sequence[str], every: Sequence[Calls]) -> None:
+    if isinstance(protocols, str) or not protocols or not set(protocols) <= set(PROTOCOLS):
+        problem = f"protocols must list some of {', '.join(PROTOCOLS)}, not {protocols!r}"
+        raise bad_call("bad-argument", problem)
+    for calls in every:
+        hazards = [deployment.protocol_hazard(protocol, calls) for protocol in protocols]
+        if all(hazards):
+            raise bad_call("unfit", f"no protocol is left for {calls}", *filter(None, hazards))
+
+
+def _merged(library: list[Candidate], others: list[Candidate]) -> list[Candidate]:
+    """The library's best come first, as their times let most others be pruned."""
+    ordered = [*library[:12], *others, *library[12:]]
+    return list({candidate.recipe: candidate for candidate in ordered}.values())
+
+
+def _search(
+    searches: Sequence[Scores], judge: Judge, deadline: float, shown: bool, notes: list[str]
+) -> None:
+    """The searches take turns, so that a time limit cuts them all alike."""
+    total = sum(len(scores.candidates) for scores in searches)
+    with progress("tuning", total, shown) as advance:
+        running = {scores: scores.waves(judge, advance, deadline) for scores in searches}
+        while running:
+            running = {scores: waves for scores, waves in running.items() if next(waves, False)}
+    if (tried := sum(len(scores.verdicts) for scores in searches)) < total:
+        notes.append(
+            f"the time limit ended the search after {tried} of {total} candidates, "
+            "so another run may choose other files"
+        )
+
+
+def _least_bad(searches: Sequence[Scores], notes: list[str]) -> Entry:
+    """The file that comes nearest to the stock library, for that one size."""
+    best = [
+        (ranked[0].time_us / scores.stock[size], size, ranked[0].recipe)
+        for scores in searches
+        for size in scores.calls.sizes
+        if (ranked := scores.ranked(size))
+    ]
+    if not best:
+        problem = f"no candidate fits {searches[0].calls} at any of the sizes"
+        raise MslError(Diagnostic("no-candidate", problem, None, searches[0].obstacles()))
+    ratio, size, recipe = min(best, key=lambda option: option[0])
+    notes.append(
+        "the stock library is predicted to win at every size; the best file is written all the "
+        f"same, for {format_size(size)} alone, where it takes {ratio:.2f} times as long"
+    )
+    return Entry(recipe, size, size)
+
+
+def _left_out(searches: Sequence[Scores], entries: Sequence[Entry], most_files: int) -> list[str]:
+    notes = []
+    for scores in searches:
+        calls = scores.calls
+        if any(entry.recipe in scores.verdicts for entry in entries):
+            continue
+        best = {size: ranked[0].time_us for size in calls.sizes if (ranked := scores.ranked(size))}
+        if not best:
+            reason = f"no candidate fits: {'; '.join(scores.obstacles())}"
+        elif any(time < scores.stock[size] for size, time in best.items()):
+            reason = f"others gain more from the {plural(most_files, 'file')} allowed"
+        else:
+            reason = "the stock library is predicted to win at every size"
+        notes.append(f"{calls} has no file, as {reason}")
+    return notes

@@ -1,0 +1,145 @@
+"""The library's algorithms with their variants, and an outline of each that needs no compiling."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import ceil, log2
+from typing import Any, NamedTuple
+
+from msl.library.rings import machine_and_rings
+from msl.topology import Topology
+
+
+class Stage(NamedTuple):
+    """A part of an algorithm, as its busiest rank sees it."""
+
+    hops: int
+    sent: float
+    """As a share of the call's size."""
+    peers: int
+    """Those that are sent to at once."""
+    messages: int
+    remote: bool
+    """Whether it crosses the network."""
+
+    def times(self, sent: float = 1, messages: int = 1) -> "Stage":
+        return self._replace(sent=self.sent * sent, messages=self.messages * messages)
+
+
+class Family(NamedTuple):
+    """An algorithm with all but its protocol, instances and placement settled."""
+
+    name: str
+    options: dict[str, Any]
+    chunks: int
+    stages: list[Stage]
+    channels: int = 1
+
+
+def families(collective: str, topology: Topology) -> list[Family]:
+    if collective in ("allreduce", "allgather", "reduce_scatter"):
+        found = [*_phased(collective, topology), *_two_levels(collective, topology)]
+        return found + list(_whole_sums(topology) if collective == "allreduce" else ())
+    if collective == "alltoall":
+        return list(_alltoalls(topology))
+    return list(_rooted(collective, topology))
+
+
+def _phase(method: str, ranks: int, remote: bool) -> Stage:
+    """An allgather or a reduce-scatter."""
+    others, rounds = ranks - 1, ceil(log2(ranks))
+    if method == "allpairs":
+        return Stage(1, others / ranks, others, others, remote)
+    hops = others if method == "ring" else rounds
+    return Stage(hops, others / ranks, 1, hops, remote)
+
+
+def _shape(topology: Topology) -> tuple[int, int, int]:
+    """The ranks, the nodes, and the GPUs of a node."""
+    nodes = len(topology.node_ranks or [()])
+    return topology.ranks, nodes, topology.ranks // nodes
+
+
+def _phased(collective: str, topology: Topology) -> Iterator[Family]:
+    ranks, nodes, _ = _shape(topology)
+
+    def stages(method: str, ways: int = 1) -> list[Stage]:
+        stage = _phase(method, ranks, nodes > 1)
+        stage = stage._replace(peers=stage.peers * ways, messages=stage.messages * ways)
+        return [stage] * (2 if collective == "allreduce" else 1)
+
+    for rings in _ring_counts(topology):
+        options = {"rings": rings}
+        yield Family(f"{collective}_ring", options, ranks * rings, stages("ring", rings), rings)
+    yield Family(f"{collective}_allpairs", {}, ranks, stages("allpairs"))
+    corners = 1 << ranks.bit_length() - 1
+    if collective == "allreduce":
+        for ways in range(1, min(4, ranks.bit_length() - 1) + 1):
+            name, options = "allreduce_halving_doubling", {"ways": ways}
+            yield Family(name, options, corners * ways, stages("halving", ways), ways)
+        yield Family("allreduce_swing", {}, corners, stages("halving"))
+        return
+    name = "recursive_doubling" if collective == "allgather" else "recursive_halving"
+    yield Family(f"{collective}_{name}", {}, ranks, stages("halving"))
+    if corners < ranks:
+        yield Family(f"{collective}_bruck", {}, ranks, stages("bruck"))
+
+
+def _ring_counts(topology: Topology) -> list[int]:
+    """Behind a switch one ring fills every link, and a search for rings on many ranks is slow."""
+    if topology.ranks > 32:
+        return [1]
+    most = len(machine_and_rings(topology, None, None, 1)[1])
+    return sorted({count for count in (1, 2, 4, 8, most) if count <= most})
+
+
+def _two_levels(collective: str, topology: Topology) -> Iterator[Family]:
+    ranks, nodes, gpus = _shape(topology)
+    if 1 in (nodes, gpus):
+        return
+    logarithmic = "bruck" if nodes.bit_count() > 1 else "halving"
+    methods = ("ring", logarithmic, "allpairs") if nodes > 2 else ("ring",)
+    for within, across in product(("ring", "allpairs"), methods):
+        local = _phase(within, gpus, False)
+        stages = [local, _phase(across, nodes, True).times(1 / gpus)]
+        if collective == "allreduce":
+            stages *= 2
+        else:
+            stages[0] = local.times(messages=nodes)
+        options = {"within": within, "across": across}
+        yield Family(f"{collective}_hierarchical", options, ranks, stages)
+
+
+def _whole_sums(topology: Topology) -> Iterator[Family]:
+    ranks, nodes, _ = _shape(topology)
+    others, rounds, remote = ranks - 1, ceil(log2(ranks)), nodes > 1
+    yield Family("allreduce_one_shot", {}, 1, [Stage(1, others, others, others, remote)])
+    yield Family("allreduce_recursive_doubling", {}, 1, [Stage(rounds, rounds, 1, rounds, remote)])
+    yield Family("allreduce_double_binary_tree", {}, 2, [Stage(2 * rounds, 2, 2, 4, remote)], 2)
+
+
+def _alltoalls(topology: Topology) -> Iterator[Family]:
+    ranks, nodes, gpus = _shape(topology)
+    rounds, remote = ceil(log2(ranks)), nodes > 1
+    direct = _phase("allpairs", ranks, remote).times(1 - 1 / nodes if remote else 1)
+    yield Family("alltoall_direct", {}, ranks, [direct])
+    packing = Stage(rounds, rounds / 2, 1, rounds * ranks // 4 + 1, remote)
+    yield Family("alltoall_bruck", {}, ranks, [packing])
+    if 1 in (nodes, gpus):
+        return
+    local = _phase("allpairs", gpus, False).times(messages=nodes)
+    yield Family("alltoall_two_step", {}, ranks, [local, _phase("allpairs", nodes, True)])
+    served = ceil((nodes - 1) / gpus)
+    gateway = Stage(1, served * gpus / nodes, served, served, True)
+    yield Family("alltoall_three_step", {}, ranks, [local, gateway, local])
+
+
+def _rooted(collective: str, topology: Topology) -> Iterator[Family]:
+    ranks, nodes, _ = _shape(topology)
+    rounds, remote = ceil(log2(ranks)), nodes > 1
+    if collective in ("gather", "scatter"):
+        yield Family(f"{collective}_direct", {}, 1, [Stage(1, ranks - 1, ranks - 1, 1, remote)])
+        return
+    yield Family(f"{collective}_binomial_tree", {}, 1, [Stage(rounds, rounds, 1, 2, remote)])
+    for chunks in 1, 4, 16:
+        chain = Stage(ranks - 1, 1 + (ranks - 2) / chunks, 1, chunks, remote)
+        yield Family(f"{collective}_chain", {"chunks": chunks}, chunks, [chain])

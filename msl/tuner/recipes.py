@@ -1,0 +1,132 @@
+"""How a candidate is built, in Python and as the command that gives the same bytes."""
+
+import os
+import shlex
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import copy_context
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from msl.compiler.header import Request
+from msl.ir.targets import Target, target_named
+from msl.lang import Program
+from msl.loader import library_algorithm, load_program
+from msl.pipeline import Compiled, command_options, compile_trace, lift_file
+from msl.topology import Topology
+from msl.topology.writing import machine_file_text
+from msl.tuner.calls import OUT_OF_PLACE
+
+Options = tuple[tuple[str, Any], ...]
+VARY = Path(__file__).with_name("vary.py")
+
+
+class Recipe(NamedTuple):
+    """`source` is a library name, a synthesis method or a path, as `kind` says.
+
+    `options` are its parameters, of which `topology` stands for the recipe's own. `arguments` are
+    the user's own, and `overrides` are set on the program of a script that has no such parameter.
+    """
+
+    kind: Literal["library", "synthesized", "script", "xml"]
+    source: str
+    options: Options
+    collective: str
+    topology: Topology
+    target_name: str
+    placement: str
+    arguments: tuple[str, ...] = ()
+    overrides: Options = ()
+
+    @property
+    def target(self) -> Target:
+        return target_named(self.target_name)
+
+    def __str__(self) -> str:
+        options = dict(self.options + self.overrides)
+        name = os.path.basename(self.source)
+        words = [f"synthesized by {name}" if self.kind == "synthesized" else name]
+        implied = "protocol", "instances", "inplace", "topology", "ranks", "root"
+        words += [f"{key}={value}" for key, value in self.options if key not in implied]
+        words += [options["protocol"]] if "protocol" in options else []
+        words += [f"x{options['instances']}"] if "instances" in options else []
+        return " ".join(words)
+
+    def build(self, min_bytes: int, max_bytes: int) -> Compiled:
+        """The verified file for an inclusive range of sizes; raises MslError if there is none."""
+        request = Request(self.target, min_bytes, max_bytes, self.placement == OUT_OF_PLACE)
+        if self.kind == "xml":
+            return compile_trace(*lift_file(self.source, request, min_bytes, True))
+        context = copy_context()
+        context.run(command_options.set, (request, True))
+        return compile_trace(context.run(self.program)._trace(True), request)
+
+    def command(self, min_bytes: int, max_bytes: int, machine: list[str], source: str) -> str:
+        """`machine` are the flags that name the topology, and `source` is what to compile."""
+        own = ["--target", self.target_name, "--min-bytes", str(min_bytes)]
+        own += ["--max-bytes", str(max_bytes)]
+        if self.placement == OUT_OF_PLACE and self.target.both_placements:
+            own.append("--one-placement")
+        flags = self._flags(machine)
+        if self.kind == "synthesized":
+            words = ["synth", self.collective, "--method", self.source, *flags, *own]
+        elif self.kind == "script":
+            words = ["compile", source, *own, "--", *flags]
+        else:
+            words = ["compile", source, *flags, *own]
+        return shlex.join(["mslc", *words])
+
+    def _flags(self, machine: list[str]) -> list[str]:
+        flags = [*self.arguments, *(w for k, v in self.options for w in _flag(k, v, machine))]
+        if not self.overrides:
+            return flags
+        wrapped = ["--script", shlex.join([self.source, *flags])]
+        return wrapped + [w for k, v in self.overrides for w in _flag(k, v, machine)]
+
+    def program(self) -> Program:
+        options = dict(self.options)
+        if self.kind == "library":
+            program = library_algorithm(self.source)(**options | {"topology": self.topology})
+            assert program is not None
+            return program
+        if self.kind == "synthesized":
+            root = options.get("root")
+            found = synthesized(self.collective, self.topology, self.target_name, self.source, root)
+            chosen = {key: options[key] for key in ("protocol", "instances", "inplace")}
+            return found.program(**chosen)
+        with _machine_flags(self.topology if "topology" in options else None) as machine:
+            return load_program(VARY if self.overrides else self.source, self._flags(machine))
+
+
+@lru_cache(maxsize=32)
+def synthesized(
+    collective: str, topology: Topology, target: str, method: str, root: int | None
+) -> Any:
+    """Found without a time limit, as the recipe's command must find the same."""
+    from msl.synthesis import synthesize
+
+    rooted: dict[str, Any] = {} if root is None else {"root": root}
+    return synthesize(collective, topology, target=target, method=method, **rooted)
+
+
+def _flag(name: str, value: Any, machine: list[str]) -> list[str]:
+    spelled = name.replace("_", "-")
+    if name == "topology":
+        return machine
+    if isinstance(value, bool):
+        return [f"--{spelled}" if value else f"--no-{spelled}"]
+    return [f"--{spelled}", str(value)]
+
+
+@contextmanager
+def _machine_flags(topology: Topology | None) -> Iterator[list[str]]:
+    """A script takes its machine by flag, so that it needs a file."""
+    if topology is None:
+        yield []
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "machine.toml")
+        path.write_text(machine_file_text(topology), encoding="utf-8")
+        yield ["--topology", str(path)]

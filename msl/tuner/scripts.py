@@ -1,0 +1,120 @@
+"""Candidates from the user's own scripts and XML files."""
+
+import ast
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from msl.diagnostics import Diagnostic, MslError, Site, bad_call
+from msl.ir.selection import collective_name
+from msl.loader import library_names
+from msl.tuner.bundle import Entry
+from msl.tuner.calls import Calls
+from msl.tuner.catalogue import INSTANCES, Candidate, call_options
+from msl.tuner.deployment import safe_protocols
+from msl.tuner.recipes import Options, Recipe
+from msl.tuner.search import Scores
+from msl.xml.source import is_schedule
+
+_WIDTHS = "channels", "rings"
+"""Parameters that are tried with several values, where a script has them."""
+
+
+class Script:
+    """A file, or a file and its arguments as they would follow `mslc compile`."""
+
+    def __init__(self, text: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(text)
+        try:
+            words = [self.name] if os.path.exists(text) else shlex.split(self.name)
+        except ValueError as error:
+            raise bad_call("bad-argument", f"cannot split {self.name!r}: {error}") from None
+        if not words or not os.path.isfile(words[0]):
+            hint = ["the library is searched anyway"] if {*words[:1]} & {*library_names()} else []
+            raise bad_call("no-input", f"the script {(words or [''])[0]!r} is not a file", *hint)
+        self.path, self.arguments = os.path.abspath(words[0]), tuple(words[1:])
+        self.is_xml = is_schedule(self.path)
+        if self.is_xml and self.arguments:
+            raise bad_call("bad-argument", f"XML takes no arguments, but got {words[1]}")
+        self._parameters = set() if self.is_xml else _algorithm_parameters(self.path)
+
+    def suited(self, every: Sequence[Calls]) -> list[Calls]:
+        """The calls that are of its collective. A mistake in it is raised here."""
+        recipe = self._recipe(every[0], ())
+        if self.is_xml:
+            from msl.xml.reader import read_file
+
+            schedule = read_file(self.path).schedule
+            name, ranks = collective_name(schedule.coll), schedule.ranks
+            recipe.build(0, max(every[0].sizes[-1], schedule.chunks_per_loop))
+        else:
+            made = recipe.program()._trace(True).collective
+            name, ranks = made.name, made.ranks
+        wanted = every[0].topology.ranks
+        if suited := [calls for calls in every if (calls.collective, wanted) == (name, ranks)]:
+            return suited
+        tuned = " and ".join(dict.fromkeys(calls.collective for calls in every))
+        problem = f"this is {name} on {ranks} ranks, but the tuning is for {tuned} on {wanted}"
+        raise MslError(Diagnostic("unsuited-script", problem, Site(self.path)))
+
+    def candidates(self, calls: Calls, protocols: Sequence[str]) -> Iterator[Candidate]:
+        """XML is compiled again as it is. What the user's arguments settle is not varied."""
+        choices: dict[str, Sequence[Any]] = {
+            name: (1, 2, 4, 8) for name in _WIDTHS if name in self._parameters
+        }
+        choices["protocol"] = safe_protocols(calls, protocols)
+        choices["instances"] = [
+            count for count in INSTANCES if any(calls.divides(s, count) for s in calls.sizes)
+        ]
+        free = {} if self.is_xml else {k: v for k, v in choices.items() if not self._is_given(k)}
+        for values in product(*free.values()):
+            yield Candidate(self._recipe(calls, tuple(zip(free, values, strict=True))), calls.sizes)
+
+    def outcome(self, searches: Sequence[Scores], entries: Sequence[Entry]) -> Iterator[str]:
+        """Why the bundle has no file of this script's, if it has none."""
+        if any(entry.recipe.source == self.path for entry in entries):
+            return
+        own = [v for s in searches for r, v in s.verdicts.items() if r.source == self.path]
+        reason = "other choices are predicted faster"
+        if all(verdict.refusal for verdict in own):
+            reason = next((str(verdict.refusal) for verdict in own), "it was not tried")
+        elif not any(verdict.times or verdict.floors for verdict in own):
+            reason = "none of the sizes would select its file"
+        yield f"{self.name} was not chosen, as {reason}"
+
+    def _recipe(self, calls: Calls, tuned: Options) -> Recipe:
+        told = [*call_options(calls)]
+        if "topology" not in self._parameters:
+            told.append(("ranks", calls.topology.ranks))
+        known = tuple((k, v) for k, v in told if k in self._parameters and not self._is_given(k))
+        where = calls.collective, calls.topology, calls.target.name, calls.placement
+        if self.is_xml:
+            return Recipe("xml", self.path, (), *where)
+        if self._parameters.issuperset(dict(tuned)):
+            return Recipe("script", self.path, known + tuned, *where, self.arguments)
+        own = tuple((k, v) for k, v in tuned if k in self._parameters)
+        late = tuple((k, v) for k, v in tuned if k not in self._parameters)
+        return Recipe("script", self.path, known + own, *where, self.arguments, late)
+
+    def _is_given(self, name: str) -> bool:
+        flags = {word.partition("=")[0] for word in self.arguments}
+        return bool(flags & {f"--{name}", f"--no-{name}"})
+
+
+def _algorithm_parameters(path: str) -> set[str]:
+    """Those that all of the script's @algorithm functions have, found without running it."""
+    data = Path(path).read_bytes()
+    try:
+        tree = ast.parse(data.decode("utf-16") if data[:2] in (b"\xff\xfe", b"\xfe\xff") else data)
+    except (SyntaxError, ValueError):  # running it will say what is wrong, and where
+        return set()
+    each = [
+        {parameter.arg for parameter in (*node.args.args, *node.args.kwonlyargs)}
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef)
+        and any(ast.unparse(mark).split(".")[-1] == "algorithm" for mark in node.decorator_list)
+    ]
+    return set.intersection(*each) if each else set()

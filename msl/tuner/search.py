@@ -1,0 +1,94 @@
+"""Finds the fastest candidates at each size."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from math import inf
+from time import monotonic
+from typing import NamedTuple
+
+from msl.ir.targets import PROTOCOLS
+from msl.simulator.baseline import baseline
+from msl.tuner.calls import Calls
+from msl.tuner.catalogue import QUICK, Candidate, Effort, library_candidates
+from msl.tuner.judging import Verdict, implied_floor
+from msl.tuner.recipes import Recipe
+from msl.tuner.workers import Judge, judges
+
+_FIRST_WAVE, _LARGEST_WAVE = 4, 32
+
+
+class Scored(NamedTuple):
+    recipe: Recipe
+    time_us: float
+
+
+class Scores:
+    """What is known so far of the candidates for some calls."""
+
+    def __init__(
+        self, calls: Calls, candidates: Sequence[Candidate], protocols: Sequence[str] = PROTOCOLS
+    ) -> None:
+        self.calls, self.candidates, self._protocols = calls, candidates, protocols
+        self.verdicts: dict[Recipe, Verdict] = {}
+        self.stock = {
+            size: baseline(
+                calls.collective, calls.topology, calls.printed(size), calls.target
+            ).time_us
+            for size in calls.sizes
+        }
+
+    def ranked(self, size: int) -> list[Scored]:
+        """The recipes that were simulated at `size`, fastest first; of equals, the first tried."""
+        scored = (Scored(r, verdict.times.get(size, inf)) for r, verdict in self.verdicts.items())
+        return sorted((each for each in scored if each.time_us < inf), key=lambda s: s.time_us)
+
+    def waves(
+        self, judge: Judge, advance: Callable[[int], object], deadline: float = inf
+    ) -> Iterator[bool]:
+        """Judges the candidates, pausing after each wave. Past `deadline`, any result will do.
+
+        A wave is pruned by the best times of earlier waves alone, so the result does not depend on
+        the number of workers.
+        """
+        best = dict.fromkeys(self.calls.sizes, inf)
+        done, length = 0, _FIRST_WAVE
+        while wave := self.candidates[done : done + length]:
+            if monotonic() > deadline and min(best.values()) < inf:
+                return
+            tasks = [((r, self.calls), {size: best[size] for size in sizes}) for r, sizes in wave]
+            for candidate, verdict in zip(wave, judge(tasks), strict=True):
+                if verdict.protocol not in ("", *self._protocols):
+                    verdict = Verdict({}, {}, refusal=f"its protocol is {verdict.protocol}")
+                self.verdicts[candidate.recipe] = verdict
+                best.update({size: min(best[size], time) for size, time in verdict.times.items()})
+                advance(1)
+                if monotonic() > deadline and min(best.values()) < inf:
+                    return
+            done, length = done + length, min(2 * length, _LARGEST_WAVE)
+            yield True
+
+    def obstacles(self) -> tuple[str, ...]:
+        """The commonest reasons why candidates were of no use."""
+        refusals = Counter(v.refusal for v in self.verdicts.values() if v.refusal)
+        unselected = "no size divides into the chunks of a file that fits"
+        return tuple(reason for reason, _ in refusals.most_common(2)) or (unselected,)
+
+    def record(self, recipe: Recipe, further: Verdict) -> None:
+        """Replaces some of a recipe's bounds by times."""
+        known = self.verdicts[recipe]
+        known.times.update(further.times)
+        floors = {
+            size: max(floor, implied_floor(known.times, size))
+            for size, floor in known.floors.items()
+            if size not in known.times and not further.refusal
+        }
+        self.verdicts[recipe] = known._replace(floors=floors)
+
+
+def search(calls: Calls, *, effort: Effort = QUICK, workers: int = 1) -> Scores:
+    """Searches the library for `calls`."""
+    scores = Scores(calls, library_candidates(calls, effort))
+    with judges([(recipe, calls) for recipe, _ in scores.candidates], workers) as judge:
+        for _ in scores.waves(judge, lambda units: None):
+            pass
+    return scores

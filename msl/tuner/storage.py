@@ -1,0 +1,124 @@
+"""Replaces a bundle's files together, and nothing else in its folder."""
+
+import errno
+import os
+import shutil
+import signal
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from msl.activation import MANIFEST, SCHEDULES, checksum, read_manifest
+from msl.diagnostics import Diagnostic, MslError, Site
+
+ENVIRONMENT, CONFIRM, PAGE, SOURCES = "env.sh", "confirm.sh", "report.html", "sources"
+
+_ENTRIES = SCHEDULES, SOURCES, ENVIRONMENT, CONFIRM, PAGE, MANIFEST
+_NEW, _OLD = ".mslc-new", ".mslc-old"
+
+
+def check_destination(folder: str | os.PathLike[str]) -> None:
+    """Raises an error unless a bundle can be written there at no loss."""
+    path = Path(folder)
+    existing = next(place for place in (path, *path.parents) if os.path.lexists(place))
+    if not existing.is_dir():
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(existing))
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(existing))
+    if existing == path:
+        with _locked(path):
+            _settle(path)
+            _check_ownership(path)
+
+
+def store(folder: str | os.PathLike[str], parts: Mapping[str, bytes]) -> None:
+    """Writes everything aside first, and then swaps it in by a few renames."""
+    path = Path(folder)
+    path.mkdir(parents=True, exist_ok=True)
+    with _locked(path):
+        _settle(path)
+        _check_ownership(path)
+        try:
+            for name, data in parts.items():
+                _write(path / _NEW / name, data)
+            with _uninterrupted():
+                _swap(path)
+        finally:
+            with _uninterrupted():
+                _settle(path)
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    if path.name == CONFIRM:
+        path.chmod(path.stat().st_mode | (path.stat().st_mode & 0o444) >> 2)
+
+
+def _swap(folder: Path) -> None:
+    """The manifest goes first and comes last, so a folder that has one is whole."""
+    (folder / _OLD).mkdir()
+    for name in reversed(_ENTRIES):
+        if os.path.lexists(folder / name):
+            os.rename(folder / name, folder / _OLD / name)
+    (folder / _OLD / "complete").touch()
+    for name in _ENTRIES:
+        if (folder / _NEW / name).exists():
+            os.rename(folder / _NEW / name, folder / name)
+
+
+def _settle(folder: Path) -> None:
+    """Undoes a swap that did not end, even one of a process that was killed, and tidies up."""
+    old, new = folder / _OLD, folder / _NEW
+    if old.is_dir() and (new / MANIFEST).exists():
+        if (old / "complete").exists():
+            for name in _ENTRIES:
+                if (folder / name).exists() and not (new / name).exists():
+                    os.rename(folder / name, new / name)
+            (old / "complete").unlink()
+        for name in _ENTRIES:
+            if os.path.lexists(old / name):
+                os.rename(old / name, folder / name)
+    for leftover in old, new:
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _check_ownership(folder: Path) -> None:
+    """Whatever is to be replaced must be as an earlier bundle's manifest describes it."""
+    checksums = read_manifest(folder)["checksums"] if os.path.lexists(folder / MANIFEST) else {}
+    for name in _ENTRIES[:-1]:
+        entry = folder / name
+        is_folder = name in (SCHEDULES, SOURCES) and entry.is_dir() and not entry.is_symlink()
+        for path in sorted(entry.iterdir()) if is_folder else [entry] * os.path.lexists(entry):
+            written = checksums.get(path.relative_to(folder).as_posix())
+            if not (written and path.is_file() and checksum(path.read_bytes()) == written):
+                what = "has changed since msl wrote it" if written else "is not from a bundle"
+                problem = f"this {what}, and a new bundle would replace it"
+                remedy = "move it away, or name another folder"
+                raise MslError(Diagnostic("in-the-way", problem, Site(str(path)), (remedy,)))
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Makes runs that share a folder take turns, where the system has locks for that."""
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    with ExitStack() as stack:
+        if hasattr(signal, "pthread_sigmask"):
+            stopping = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, stopping)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield

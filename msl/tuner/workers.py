@@ -1,0 +1,97 @@
+"""Judges candidates on all cores."""
+
+import io
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+
+from msl.diagnostics import Diagnostic, MslError
+from msl.tuner.calls import Calls
+from msl.tuner.judging import Verdict, judge
+from msl.tuner.recipes import Recipe
+
+Job = tuple[Recipe, Calls]
+Task = tuple[Job, dict[int, float]]
+"""A candidate, and the time for it to beat at each size."""
+Judge = Callable[[Sequence[Task]], Iterator[Verdict]]
+
+_inherited: Sequence[Job] = ()
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """A script runs once for each variant, and what it prints is of use only the first time."""
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        yield
+
+
+@contextmanager
+def judges(jobs: Sequence[Job], workers: int) -> Iterator[Judge]:
+    """Gives a function that yields the verdicts on some tasks, in their order.
+
+    Workers are forked, so that they inherit `jobs`, and the caller's script is not run again.
+    """
+    workers = min(workers, len(jobs))
+    can_fork = "fork" in multiprocessing.get_all_start_methods()
+    if workers < 2 or not can_fork or multiprocessing.current_process().daemon:
+        yield lambda tasks: (_judge(*task) for task in tasks)
+        return
+    numbers = {_key(job): number for number, job in enumerate(jobs)}
+    lifeline = os.pipe()
+    context = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(workers, context, _start, (jobs, *lifeline))
+
+    def on_all_cores(tasks: Sequence[Task]) -> Iterator[Verdict]:
+        futures = [pool.submit(_work, numbers[_key(job)], to_beat) for job, to_beat in tasks]
+        try:
+            yield from (future.result() for future in futures)
+        finally:
+            for future in futures:
+                future.cancel()
+
+    try:
+        yield on_all_cores
+        pool.shutdown()
+    except BrokenProcessPool:
+        problem = "a worker process died, most likely for lack of memory"
+        raise MslError(Diagnostic("limit", problem, None, ("use fewer --workers",))) from None
+    finally:
+        for end in lifeline:
+            os.close(end)
+        pool.shutdown()
+
+
+def _key(job: Job) -> tuple[Recipe, int]:
+    return job[0], id(job[1])
+
+
+def _start(jobs: Sequence[Job], watched: int, held_by_parent: int) -> None:
+    """A worker ends as soon as its parent gives up or dies, and leaves Ctrl-C to it."""
+    global _inherited
+    _inherited = jobs
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.close(held_by_parent)
+
+    def watch() -> None:
+        os.read(watched, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _work(number: int, to_beat: dict[int, float]) -> Verdict:
+    return _judge(_inherited[number], to_beat)
+
+
+def _judge(job: Job, to_beat: dict[int, float]) -> Verdict:
+    with silenced():
+        return judge(*job, to_beat)
