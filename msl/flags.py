@@ -6,6 +6,7 @@ import os
 import sys
 import typing
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from enum import Enum
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal
@@ -15,6 +16,10 @@ from msl.quantities import MAX_RANKS
 from msl.topology import Topology, load_topology
 
 _SEQUENCES = {list: list, tuple: tuple, Sequence: list, Iterable: list}
+
+
+offered_topology: ContextVar[Topology | None] = ContextVar("offered_topology", default=None)
+"""The machine of the running command, for an algorithm that takes one and is not given any."""
 
 
 class UsageError(SystemExit):
@@ -76,6 +81,8 @@ def _load_topologies(
         may_join = given.get("nodes", 1) != 1 and 2 * topology.ranks <= MAX_RANKS
         for warning in (topology.joined(2) if may_join else topology).warnings:
             print(warning, file=sys.stderr)
+    if not chosen and (offered := offered_topology.get()):
+        given.update((p.name, offered) for p in parameters if p.default is None)
 
 
 def node_count(text: str) -> int:

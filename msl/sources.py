@@ -6,12 +6,14 @@ from contextvars import copy_context
 from typing import NamedTuple
 
 from msl.compiler.header import Request
-from msl.diagnostics import MslError, bad_call
+from msl.diagnostics import Diagnostic, MslError, bad_call
+from msl.flags import offered_topology
 from msl.ir.schedule import Schedule
 from msl.ir.targets import TARGETS, Target, target_named
 from msl.lang import Program
 from msl.loader import load_program
 from msl.pipeline import Compiled, command_options, compile_trace, judge_document
+from msl.topology import Topology
 from msl.verifier import Finding, Verifier
 from msl.verifier.progress import Execution
 from msl.xml.source import display_name, is_schedule
@@ -27,6 +29,8 @@ class Loaded(NamedTuple):
     target: Target
     verifier: Verifier
     findings: tuple[Finding, ...]
+    warnings: tuple[Diagnostic, ...] = ()
+    """The compiler's, for a schedule that it made."""
 
     @property
     def faults(self) -> tuple[Finding, ...]:
@@ -40,16 +44,22 @@ class Loaded(NamedTuple):
 
 
 def load_schedule(
-    source: Source, target: str | None = None, arguments: Sequence[str] = ()
+    source: Source,
+    target: str | None = None,
+    arguments: Sequence[str] = (),
+    *,
+    preferred: str | None = None,
+    topology: Topology | None = None,
 ) -> Loaded:
     """Reads XML, or compiles a program. A script or library name is given `arguments`.
 
-    Without `target`, XML is taken for the first runtime on which it has the fewest faults.
+    Without `target`, XML is taken for the first runtime on which it has the fewest faults, and
+    `preferred` comes first. An algorithm that takes a topology is given `topology`.
     """
     if isinstance(source, Compiled):
         return _judged(source._schedule.name, source, target)
+    request = Request(target_named(target or preferred or "msccl"))
     if isinstance(source, Program):
-        request = Request(target_named(target or "msccl"))
         return _judged(source.name, compile_trace(source._trace(True), request), None)
     if not isinstance(source, str | os.PathLike):
         expected = "a path, a library name, a Program or a compiled file"
@@ -58,10 +68,10 @@ def load_schedule(
     if is_schedule(path):
         if arguments:
             raise bad_call("bad-argument", f"XML takes no arguments, but got {' '.join(arguments)}")
-        return _read(path, target)
-    request = Request(target_named(target or "msccl"))
+        return _read(path, [target] if target else sorted(TARGETS, key=lambda t: t != preferred))
     context = copy_context()
     context.run(command_options.set, (request, True))
+    context.run(offered_topology.set, topology)
     program = context.run(load_program, path, arguments)
     return _judged(path, compile_trace(program._trace(True), request), None)
 
@@ -69,13 +79,13 @@ def load_schedule(
 def _judged(name: str, compiled: Compiled, target: str | None) -> Loaded:
     runtime, verifier = target_named(target or compiled.target), Verifier(compiled._schedule)
     faults = () if runtime.name in compiled.accepted_by else tuple(verifier.faults(runtime))
-    return Loaded(name, compiled._schedule, runtime, verifier, faults)
+    return Loaded(name, compiled._schedule, runtime, verifier, faults, compiled.warnings)
 
 
-def _read(path: str, target: str | None) -> Loaded:
+def _read(path: str, names: list[str]) -> Loaded:
     from msl.xml.reader import read_file
 
-    targets = list(TARGETS.values()) if target is None else [target_named(target)]
+    targets = [target_named(name) for name in names]
     document = read_file(path)
     verifier, verdicts = Verifier(document.schedule), []
     for runtime in targets:

@@ -1,6 +1,8 @@
 """Options that mean the same in every command."""
 
 import argparse
+import os
+from collections.abc import Iterable
 
 from msl.cli.main import COMMANDS
 from msl.cli.output import warn
@@ -49,6 +51,23 @@ def machine(options: argparse.Namespace) -> Topology:
     topology = load_topology(options.topology, options.nodes)
     warn(topology.warnings)
     return topology
+
+
+def parse_with_algorithm(
+    parser: argparse.ArgumentParser, arguments: list[str]
+) -> tuple[argparse.Namespace, list[str]]:
+    """The command's options, and the words after `--`, which are for an algorithm."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return parser.parse_intermixed_args(arguments[:end]), arguments[end + 1 :]
+
+
+def protect_inputs(
+    parser: argparse.ArgumentParser, output: str | None, inputs: Iterable[str | None]
+) -> None:
+    if output and os.path.isfile(output):
+        for path in inputs:
+            if path and os.path.isfile(path) and os.path.samefile(path, output):
+                parser.error(f"the output would replace {path}; name another file")
 
 
 def collective(text: str) -> str:

@@ -12,6 +12,7 @@ from msl.topology.wiring import (
     TableWiring,
     Uplink,
     Vertex,
+    Wire,
     Wiring,
     is_fast_path,
 )
@@ -101,6 +102,10 @@ class Topology:
             problem = f"there is no link from rank {src} to rank {dst} in {self.name}"
             raise bad_call("no-link", problem)
         return [src, *(wire.head for wire in self._wiring.path(src, dst))]
+
+    def _wires(self, src: int, dst: int) -> list[Wire]:
+        """The wires of the pair's route; none if it has no link."""
+        return self._wiring.path(src, dst) if src != dst and self.link(src, dst) else []
 
     @cached_property
     def graph(self) -> "networkx.DiGraph[Vertex]":

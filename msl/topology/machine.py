@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from msl.diagnostics import ArgumentError, Diagnostic, Site, script_site
+from msl.topology.calibration import Calibration
 from msl.topology.wiring import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY
 
 MAX_FILE_BYTES = 1 << 20
@@ -50,6 +51,7 @@ class Machine(NamedTuple):
     nics: tuple[Nic, ...] = ()
     nic_bandwidth: float | None = None
     network_latency: float | None = None
+    calibration: Calibration | None = None
     origins: Mapping[str, Origin] = {}
 
     def noting(self, key: str, status: Status, text: str, value: Any = None) -> "Machine":

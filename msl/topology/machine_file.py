@@ -3,11 +3,13 @@
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
 from msl.diagnostics import Site, spans
 from msl.quantities import MAX_RANKS
+from msl.topology.calibration_file import read_calibration
+from msl.topology.file_values import Mistake, figure, known_key, listed, shown, text_line, whole
 from msl.topology.machine import (
     MAX_NICS,
     MAX_WIDTH,
@@ -20,13 +22,6 @@ from msl.topology.machine import (
 
 VERSION = 1
 _FABRICS = "nvlink", "xgmi", "link"
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-_LONGEST_TEXT = 200
-_LEAST_FIGURE, _LARGEST_FIGURE = 1e-3, 1e6
-
-
-class _Mistake(Exception):
-    """What is wrong with a value, worded to follow its key."""
 
 
 def read_machine_file(text: str, file: str, name: str) -> Machine:
@@ -38,13 +33,13 @@ def read_machine_file(text: str, file: str, name: str) -> Machine:
     try:
         version = table.pop(key, None)
         if version is None:
-            raise _Mistake(f"is missing; a machine file begins with `version = {VERSION}`")
+            raise Mistake(f"is missing; a machine file begins with `version = {VERSION}`")
         if type(version) is not int:
-            raise _Mistake(f"is {_shown(version)}; it must be a whole number, without quotes")
+            raise Mistake(f"is {shown(version)}; it must be a whole number, without quotes")
         if version != VERSION:
-            raise _Mistake(f"is {_shown(version)}, but this msl reads version {VERSION}")
+            raise Mistake(f"is {shown(version)}, but this msl reads version {VERSION}")
         for key in table:
-            _known(key, _READERS)
+            known_key(key, (*_READERS, "calibration"))
         for key, read in _READERS.items():
             value, origin = _value_and_origin(table.get(key))
             if origin:
@@ -52,13 +47,15 @@ def read_machine_file(text: str, file: str, name: str) -> Machine:
             if value is not None:
                 fields[key] = read(value, fields)
             elif key == "gpus":
-                raise _Mistake("is missing; it is the number of GPUs in a node")
+                raise Mistake("is missing; it is the number of GPUs in a node")
             elif key == "fabric" and (fields.get("links") or fields.get("switch_links")):
-                raise _Mistake(f"is missing; it says what the links are: {', '.join(_FABRICS)}")
-    except _Mistake as mistake:
+                raise Mistake(f"is missing; it says what the links are: {', '.join(_FABRICS)}")
+        if (key := "calibration") in table:
+            fields[key] = read_calibration(table[key])
+    except Mistake as mistake:
         found = re.search(rf"""(?m)^[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]""", text)
         line = text.count("\n", 0, found.start()) + 1 if found else 0
-        raise bad_topology(f"{_shown(key)} {mistake}", Site(file, line)) from None
+        raise bad_topology(f"{shown(key)} {mistake}", Site(file, line)) from None
     return Machine(**fields, origins=origins)
 
 
@@ -75,148 +72,101 @@ def _parsed(text: str, file: str) -> dict[str, Any]:
         raise bad_topology(f"this machine file is not valid TOML: {cause}", site) from None
 
 
-def _shown(value: object) -> str:
-    if isinstance(value, int) and value.bit_length() > 64:
-        return "a huge number"
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
-
-
-def _known(key: str, keys: Collection[str], lead: str = "") -> None:
-    if key not in keys:
-        from difflib import get_close_matches
-
-        close = get_close_matches(key[:_LONGEST_TEXT].lower(), keys, 1)
-        advice = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(keys)}"
-        raise _Mistake(f"{lead}is not a key here; {advice}")
-
-
 def _value_and_origin(entry: Any) -> tuple[Any, Origin | None]:
     if not isinstance(entry, dict):
         return entry, None
     for key in entry:
-        _known(key, ("value", *get_args(Status)), f"has {_shown(key)}, which ")
-    origins = [Origin(key, _text(entry[key])) for key in get_args(Status) if key in entry]
+        known_key(key, ("value", *get_args(Status)), f"has {shown(key)}, which ")
+    origins = [Origin(key, text_line(entry[key])) for key in get_args(Status) if key in entry]
     if len(origins) > 1 or ("value" in entry) == ("unknown" in entry):
-        raise _Mistake("takes a value and one of source, unconfirmed and assumed, or unknown alone")
+        raise Mistake("takes a value and one of source, unconfirmed and assumed, or unknown alone")
     return entry.get("value"), origins[0] if origins else None
 
 
-def _text(value: Any) -> str:
-    if not isinstance(value, str) or len(value) > _LONGEST_TEXT or _CONTROL.search(value):
-        wanted = f"a line of text in quotes, of at most {_LONGEST_TEXT} characters"
-        raise _Mistake(f"has {_shown(value)} where it needs {wanted}")
-    return value
-
-
-def _whole(value: Any, least: int, most: int, what: str = "a whole number") -> int:
-    if type(value) is not int or not least <= value <= most:
-        raise _Mistake(f"has {_shown(value)} where it needs {what} from {least} to {most:,}")
-    return value
-
-
-def _figure(value: Any, unit: str, may_be_zero: bool = False) -> float:
-    is_number = type(value) in (int, float)
-    if not is_number or not (
-        _LEAST_FIGURE <= value <= _LARGEST_FIGURE or (may_be_zero and not value)
-    ):
-        wanted = (
-            f"a number of {unit} from {_LEAST_FIGURE} to {_LARGEST_FIGURE:,.0f}, without quotes"
-        )
-        raise _Mistake(f"has {_shown(value)} where it needs {wanted}")
-    return float(value)
-
-
-def _list(value: Any, of: str, length: int | None = None) -> list[Any]:
-    if not isinstance(value, list) or length not in (None, len(value)):
-        raise _Mistake(f"has {_shown(value)} where it needs a list of {of}")
-    return value
-
-
 def _gpus(value: Any, gpus: int) -> tuple[int, ...]:
-    return tuple(_whole(gpu, 0, gpus - 1, "a GPU") for gpu in _list(value, "GPUs"))
+    return tuple(whole(gpu, 0, gpus - 1, "a GPU") for gpu in listed(value, "GPUs"))
 
 
 def _once_each(items: Iterable[object], noun: str) -> None:
     for item, count in Counter(items).items():
         if count > 1:
-            raise _Mistake(f"lists {noun} {item} more than once")
+            raise Mistake(f"lists {noun} {item} more than once")
 
 
 def _for_each_gpu(value: Any, gpus: int, most: int) -> tuple[int, ...]:
     each = [value] * gpus if type(value) is int else value
-    return tuple(_whole(n, 0, most) for n in _list(each, f"{gpus} numbers, one for each GPU", gpus))
+    return tuple(whole(n, 0, most) for n in listed(each, f"{gpus} numbers, one for each GPU", gpus))
 
 
 def _fabric(value: Any) -> str:
     if not isinstance(value, str) or value.lower() not in _FABRICS:
-        raise _Mistake(f"is {_shown(value)}; choose from {', '.join(_FABRICS)}")
+        raise Mistake(f"is {shown(value)}; choose from {', '.join(_FABRICS)}")
     return value.lower()
 
 
 def _links(value: Any, gpus: int) -> tuple[tuple[int, int, int], ...]:
     links = []
-    for entry in _list(value, "[GPU, GPU, width] entries"):
-        *pair, width = _list(entry, "two GPUs and a width", 3)
+    for entry in listed(value, "[GPU, GPU, width] entries"):
+        *pair, width = listed(entry, "two GPUs and a width", 3)
         first, second = sorted(_gpus(pair, gpus))
         if first == second:
-            raise _Mistake(f"joins GPU {first} to itself")
-        links.append((first, second, _whole(width, 1, MAX_WIDTH, "a width")))
+            raise Mistake(f"joins GPU {first} to itself")
+        links.append((first, second, whole(width, 1, MAX_WIDTH, "a width")))
     _once_each((f"{first}-{second}" for first, second, _ in links), "the two-way link")
     return tuple(links)
 
 
 def _pcie_switches(value: Any, fields: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
-    groups = tuple(_gpus(group, fields["gpus"]) for group in _list(value, "lists of GPUs"))
+    groups = tuple(_gpus(group, fields["gpus"]) for group in listed(value, "lists of GPUs"))
     _once_each((gpu for group in groups for gpu in group), "GPU")
     numa = fields.get("numa")
     for group in groups:
         if numa and len({numa[gpu] for gpu in group}) > 1:
-            raise _Mistake(f"puts GPUs {spans(group)} on one switch, but their numa nodes differ")
+            raise Mistake(f"puts GPUs {spans(group)} on one switch, but their numa nodes differ")
     return groups
 
 
 def _nics(value: Any, gpus: int) -> tuple[Nic, ...]:
-    if len(_list(value, "NICs")) > MAX_NICS:
-        raise _Mistake(f"lists more than {MAX_NICS:,} NICs")
+    if len(listed(value, "NICs")) > MAX_NICS:
+        raise Mistake(f"lists more than {MAX_NICS:,} NICs")
     nics = tuple(_nic(entry, number, gpus) for number, entry in enumerate(value))
     _once_each((nic.name for nic in nics), "the name")
     served = [gpu for nic in nics for gpu in nic.gpus]
     _once_each(served, "GPU")
     if nics and (left_out := set(range(gpus)) - set(served)):
-        raise _Mistake(f"leaves out GPU {spans(left_out)}; each GPU sends through one NIC")
+        raise Mistake(f"leaves out GPU {spans(left_out)}; each GPU sends through one NIC")
     return nics
 
 
 def _nic(entry: Any, number: int, gpus: int) -> Nic:
     table = entry if isinstance(entry, dict) else {"gpus": entry}
     for key in table:
-        _known(key, Nic._fields, f"has {_shown(key)}, which ")
+        known_key(key, Nic._fields, f"has {shown(key)}, which ")
     return Nic(
-        _text(table.get("name", f"NIC {number}")),
+        text_line(table.get("name", f"NIC {number}")),
         _gpus(table.get("gpus", []), gpus),
-        _figure(table["bandwidth"], "GB/s") if "bandwidth" in table else None,
-        _whole(table["numa"], 0, 1 << 16) if "numa" in table else None,
+        figure(table["bandwidth"], "GB/s") if "bandwidth" in table else None,
+        whole(table["numa"], 0, 1 << 16) if "numa" in table else None,
     )
 
 
 # In the order of reading: each reader is given the fields above it.
 _READERS: dict[str, Callable[[Any, dict[str, Any]], object]] = {
-    "name": lambda value, _: _text(value),
-    "summary": lambda value, _: _text(value),
-    "gpus": lambda value, _: _whole(value, 1, MAX_RANKS),
-    "nodes": lambda value, fields: _whole(value, 1, MAX_RANKS // fields["gpus"]),
-    "multiprocessors": lambda value, _: _whole(value, 1, 1 << 16),
+    "name": lambda value, _: text_line(value),
+    "summary": lambda value, _: text_line(value),
+    "gpus": lambda value, _: whole(value, 1, MAX_RANKS),
+    "nodes": lambda value, fields: whole(value, 1, MAX_RANKS // fields["gpus"]),
+    "multiprocessors": lambda value, _: whole(value, 1, 1 << 16),
     "switch_links": lambda value, fields: _for_each_gpu(value, fields["gpus"], MAX_WIDTH),
     "links": lambda value, fields: _links(value, fields["gpus"]),
     "fabric": lambda value, _: _fabric(value),
-    "link_bandwidth": lambda value, _: _figure(value, "GB/s"),
-    "link_latency": lambda value, _: _figure(value, "microseconds", may_be_zero=True),
-    "pcie_bandwidth": lambda value, _: _figure(value, "GB/s", may_be_zero=True),
-    "pcie_latency": lambda value, _: _figure(value, "microseconds", may_be_zero=True),
+    "link_bandwidth": lambda value, _: figure(value, "GB/s"),
+    "link_latency": lambda value, _: figure(value, "microseconds", may_be_zero=True),
+    "pcie_bandwidth": lambda value, _: figure(value, "GB/s", may_be_zero=True),
+    "pcie_latency": lambda value, _: figure(value, "microseconds", may_be_zero=True),
     "numa": lambda value, fields: _for_each_gpu(value, fields["gpus"], 1 << 16),
     "pcie_switches": _pcie_switches,
     "nics": lambda value, fields: _nics(value, fields["gpus"]),
-    "nic_bandwidth": lambda value, _: _figure(value, "GB/s"),
-    "network_latency": lambda value, _: _figure(value, "microseconds", may_be_zero=True),
+    "nic_bandwidth": lambda value, _: figure(value, "GB/s"),
+    "network_latency": lambda value, _: figure(value, "microseconds", may_be_zero=True),
 }

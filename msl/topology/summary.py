@@ -5,6 +5,7 @@ from itertools import permutations
 from typing import Any
 
 from msl.diagnostics import plural, spans
+from msl.topology.calibration import UNCALIBRATED
 from msl.topology.links import Topology
 from msl.topology.machine import Machine
 from msl.topology.physical import MachineTopology
@@ -28,6 +29,7 @@ def summary_data(topology: Topology) -> dict[str, Any]:
         machine = topology.machine
         data["machine"] = machine._asdict() | {
             "nics": [nic._asdict() for nic in machine.nics],
+            "calibration": machine.calibration and machine.calibration.as_table(),
             "origins": {key: origin._asdict() for key, origin in machine.origins.items()},
         }
     return data
@@ -77,6 +79,7 @@ def _machine_facts(machine: Machine) -> Iterator[tuple[str, str]]:
         place = "" if nic.numa is None else f", on NUMA node {nic.numa}"
         users = f"for {_gpus(list(nic.gpus))}" if nic.gpus else "unused"
         yield f"  {nic.name}", f"{nic.bandwidth or machine.nic_bandwidth:g} GB/s{place}, {users}"
+    yield "predictions", machine.calibration.status if machine.calibration else UNCALIBRATED
     for status in "unconfirmed", "assumed", "unknown":
         marked = {key for key, origin in machine.origins.items() if origin.status == status}
         if marked:

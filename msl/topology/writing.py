@@ -4,6 +4,7 @@ import json
 from itertools import combinations
 from typing import Any
 
+from msl.topology.calibration import PROTOCOLS, Calibration
 from msl.topology.links import Topology
 from msl.topology.machine import MAX_FILE_BYTES, MAX_WIDTH, Machine, Nic, bad_topology
 from msl.topology.machine_file import VERSION
@@ -25,7 +26,7 @@ def machine_file_text(topology: Topology) -> str:
     machine = topology.machine if isinstance(topology, MachineTopology) else _as_machine(topology)
     lines = ["# Bandwidths are GB/s in each direction, and latencies are microseconds."]
     lines.append(f"version = {VERSION}")
-    for key in Machine._fields[:-1]:
+    for key in Machine._fields[: Machine._fields.index("calibration")]:
         value, origin = getattr(machine, key), machine.origins.get(key)
         if key == "switch_links" and len(set(value)) == 1:
             value = value[0]
@@ -38,9 +39,20 @@ def machine_file_text(topology: Topology) -> str:
         elif key not in Machine._field_defaults or value != Machine._field_defaults[key]:
             lines.append(f"{key} = {_toml(value)}")
     text = "\n".join(lines) + "\n"
+    if machine.calibration:
+        text += "\n" + calibration_text(machine.calibration)
     if len(text.encode()) > MAX_FILE_BYTES:
         raise bad_topology(f"{topology.name} has too many links for a machine file", None)
     return text
+
+
+def calibration_text(calibration: Calibration) -> str:
+    table = calibration.as_table()
+    inner = {f"calibration.{key}": table.pop(key) for key in (*PROTOCOLS, "stock") if key in table}
+    return "\n".join(
+        f"[{name}]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in entries.items())
+        for name, entries in {"calibration": table, **inner}.items()
+    )
 
 
 def _toml(value: Any) -> str:

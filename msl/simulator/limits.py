@@ -1,0 +1,77 @@
+"""The load on each wire, and what holds a call back, in words."""
+
+from math import inf
+
+import numpy as np
+
+from msl.diagnostics import plural
+from msl.ir.columns import totals
+from msl.ir.schedule import SENDS
+from msl.ir.targets import MAX_ITERATIONS, RESIDENT_THREADBLOCKS
+from msl.simulator.placed import Placed
+from msl.simulator.results import LinkLoad
+from msl.topology.wiring import Device, Vertex
+
+_FULL = 0.8
+"""The share of the time from which a wire counts as the limit, whatever else is slow."""
+
+
+def link_loads(placed: Placed, size: int) -> tuple[LinkLoad, ...]:
+    """Every wire that carries data, the busiest first."""
+    routes, operations = placed.routes, placed.operations
+    sent = totals(operations.block, len(routes.latency), operations.count * SENDS[operations.type])
+    chunks = totals(routes.wire, len(routes.wires), sent[routes.block]).tolist()
+    flows = totals(routes.wire, len(routes.wires)).tolist()
+    chunk_bytes, time = size / placed.chunks_in_size, placed.time(size)
+    loads = [
+        LinkLoad(
+            wire.tail,
+            wire.head,
+            count * chunk_bytes,
+            count
+            * chunk_bytes
+            / placed.prices.capacity(wire.bandwidth, wire.kind == "network")
+            / time,
+            crossing,
+        )
+        for wire, count, crossing in zip(routes.wires, chunks, flows, strict=True)
+    ]
+    return tuple(sorted(loads, key=lambda load: -load.busy))
+
+
+def limiting_resource(placed: Placed, size: int) -> str:
+    """Found by asking what the call would take without each resource's cost."""
+    if (time := placed.time(size)) == inf:
+        if placed.overflows(size):
+            return f"hangs: it needs over {MAX_ITERATIONS:,} loop iterations"
+        return "hangs: threadblocks wait for each other; `mslc verify` shows which"
+    launch = time - placed.timing.time(placed.cut(size))
+    if launch >= time / 2:
+        return f"launch-bound: any call takes {launch:.3g} us"
+    empty = placed.time(1)
+    if empty >= 0.6 * time:
+        advice = "fewer hops" if placed.schedule.protocol == "LL" else "LL or fewer hops"
+        return f"latency-bound: an empty call takes {empty:.3g} us; {advice} would help"
+    busiest = next(iter(link_loads(placed, size)), None)
+    unshared = placed.prices.call(placed.unshared.time(placed.cut(size)))
+    if busiest and (busiest.busy >= _FULL or time - unshared >= unshared - empty):
+        load = f"{plural(busiest.flows, 'flow')}, and is full {busiest.busy:.0%} of the time"
+        return f"link-bound: {wire_name(busiest.tail, busiest.head)} carries {load}"
+    blocks = int(np.diff(placed.schedule.first_blocks()).max())
+    has_room = (
+        2 * blocks
+        <= min(placed.multiprocessors or RESIDENT_THREADBLOCKS, placed.target.max_threadblocks)
+        and 2 * placed.schedule.channels <= placed.target.channels
+    )
+    if has_room:
+        return "threadblock-bound: more instances would help"
+    remedy = "" if placed.schedule.protocol == "Simple" else "; Simple moves more in each"
+    return f"threadblock-bound: there is no room for twice the instances{remedy}"
+
+
+def wire_name(tail: Vertex, head: Vertex) -> str:
+    for end in tail, head:
+        if isinstance(end, Device) and end.kind == "nic":
+            return str(end)
+    start, finish = (f"GPU {end}" if isinstance(end, int) else str(end) for end in (tail, head))
+    return f"the link from {start} to {finish}"

@@ -1,0 +1,56 @@
+"""A schedule laid on a machine's wires, ready to be timed at any size."""
+
+from math import inf
+
+from msl.ir.execution import connect
+from msl.ir.operations import Operations
+from msl.ir.schedule import Schedule
+from msl.ir.selection import Pieces, collective_name, cut_into_pieces
+from msl.ir.targets import MAX_ITERATIONS, Target
+from msl.simulator.costs import costs_of
+from msl.simulator.lumping import lump
+from msl.simulator.routes import find_routes
+from msl.simulator.timing import Timing
+from msl.simulator.work import Prices
+from msl.topology import Topology
+from msl.topology.calibration import Calibration
+
+
+class Placed:
+    """Sizes are bytes as nccl-tests prints them."""
+
+    def __init__(
+        self, schedule: Schedule, operations: Operations, target: Target, topology: Topology
+    ) -> None:
+        self.schedule, self.operations, self.target = schedule, operations, target
+        self.collective = collective_name(schedule.coll)
+        self.multiprocessors = topology.multiprocessors
+        self.connections = connect(schedule)
+        self.routes = find_routes(schedule, operations, topology)
+        self.lumped = lump(operations, self.connections, self.routes)
+        # For these two the runtime goes by one rank's block, and nccl-tests by all of them.
+        self._blocks_in_size = schedule.ranks if self.collective in ("gather", "scatter") else 1
+        self.chunks_in_size = schedule.chunks_per_loop * self._blocks_in_size
+        self.price_with(costs_of(topology))
+
+    def price_with(self, calibration: Calibration) -> None:
+        self.prices = Prices(calibration, self.schedule.protocol)
+        self.timing = Timing(self.lumped, self.prices)
+        self.unshared = Timing(self.lumped, self.prices, shares_wires=False)
+        """As if every connection had wires of its own, and of any width."""
+
+    def call_bytes(self, size: int) -> int:
+        return size // self._blocks_in_size
+
+    def cut(self, size: int) -> Pieces:
+        return cut_into_pieces(self.schedule, self.target, max(1, -(-size // self.chunks_in_size)))
+
+    def overflows(self, size: int) -> bool:
+        """Whether the runtime's count of iterations wraps, so that a wait is never released."""
+        return self.cut(size).iterations > MAX_ITERATIONS and len(self.operations.wait_owner) > 0
+
+    def time(self, size: int) -> float:
+        return inf if self.overflows(size) else self.prices.call(self.timing.time(self.cut(size)))
+
+    def floor(self, size: int) -> float:
+        return self.prices.call(self.timing.least_time(self.cut(size)))

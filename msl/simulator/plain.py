@@ -1,0 +1,163 @@
+"""Rings and direct exchanges, which stand in for the stock library where it has no model."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import pairwise, permutations
+from math import inf
+from typing import NamedTuple
+
+from msl.compiler import schedule_trace
+from msl.compiler.header import Request
+from msl.diagnostics import MslError
+from msl.ir.operations import fold
+from msl.ir.targets import Target
+from msl.loader import library_algorithm
+from msl.simulator.capacity import remembered
+from msl.simulator.costs import costs_of
+from msl.simulator.placed import Placed
+from msl.simulator.results import Baseline
+from msl.simulator.work import BYTES_PER_MICROSECOND, Prices
+from msl.topology import Topology, disjoint_rings
+from msl.topology.wiring import Wire
+
+_SHAPES = {
+    "allreduce": "ring",
+    "allgather": "ring",
+    "reduce_scatter": "ring",
+    "broadcast": "chain",
+    "reduce": "chain",
+    "alltoall": "direct",
+    "gather": "direct",
+    "scatter": "direct",
+}
+_PROTOCOLS = "LL", "Simple"
+"""LL128 is left out, as the stock libraries enable it only on some machines."""
+_THREADBLOCKS = 32
+"""About as many as the stock libraries use on a rank, for each direction."""
+_MOST_RINGS = 8
+
+
+def simulated_plain(
+    collective: str, topology: Topology, size: int, target: Target
+) -> Baseline | None:
+    if collective not in _SHAPES or topology.ranks == 1:
+        return None
+    key = "plain", collective, target.name
+    variants = remembered(topology, key, lambda: list(_variants(collective, topology, target)))
+    best = inf
+    for variant in sorted(variants, key=lambda variant: variant.floor(size)):
+        if variant.floor(size) < best:
+            best = min(best, variant.time(size))
+    return Baseline(best, f"simulated {_name(collective)}") if best < inf else None
+
+
+def _name(collective: str) -> str:
+    return f"direct {collective}" if _SHAPES[collective] == "direct" else _SHAPES[collective]
+
+
+def _variants(collective: str, topology: Topology, target: Target) -> Iterator[Placed]:
+    """Each protocol, with the most instances that compile."""
+    shape = _SHAPES[collective]
+    algorithm = library_algorithm(f"{collective}_{shape}")
+    rings = len(_rings(topology)) if shape == "ring" else 1
+    options = {"rings": max(1, rings)} if shape == "ring" else {}
+    each = topology.ranks - 1 if shape == "direct" else max(1, rings)
+    for protocol in _PROTOCOLS:
+        instances = max(1, _THREADBLOCKS // each)
+        while instances:
+            try:
+                program = algorithm(
+                    topology=topology, protocol=protocol, instances=instances, **options
+                )
+                assert program
+                schedule, _ = schedule_trace(program._trace(False), Request(target))
+            except MslError:
+                instances //= 2
+            else:
+                yield Placed(schedule, fold(schedule), target, topology)
+                break
+
+
+def _rings(topology: Topology) -> list[list[int]]:
+    def search() -> list[list[int]]:
+        try:
+            return disjoint_rings(topology, _MOST_RINGS)
+        except MslError:
+            return []
+
+    return remembered(topology, ("plain rings",), search)
+
+
+class _Traffic(NamedTuple):
+    """For a call of one byte: the bytes on each wire and through the busiest rank; and the routes
+    that are taken one after another."""
+
+    wires: dict[Wire, float]
+    through_rank: float
+    in_a_row: Counter[tuple[float, bool]]
+
+
+def estimated_plain(collective: str, topology: Topology, size: int) -> Baseline | None:
+    if collective not in _SHAPES or topology.ranks == 1:
+        return None
+    traffic = remembered(topology, ("traffic", collective), lambda: _traffic(collective, topology))
+    name = f"{_name(collective)}, estimated from link loads"
+    return traffic and Baseline(_time(traffic, topology, size), name)
+
+
+def transfer_time(topology: Topology, src: int, dst: int, size: int) -> float:
+    if not (path := topology._wires(src, dst)):
+        return inf
+    return _time(_Traffic(dict.fromkeys(path, 1.0), 1.0, Counter([_hop(path)])), topology, size)
+
+
+def _traffic(collective: str, topology: Topology) -> _Traffic | None:
+    ranks, shape = topology.ranks, _SHAPES[collective]
+    pairs: Iterable[tuple[int, int]]
+    if shape == "direct":
+        others = range(1, ranks)
+        rooted = [(0, r) if collective == "scatter" else (r, 0) for r in others]
+        pairs = permutations(range(ranks), 2) if collective == "alltoall" else rooted
+        share, sent = 1 / ranks, (ranks - 1) / ranks
+    else:
+        rings = _rings(topology)
+        laps = 2 if collective == "allreduce" else 1
+        sent = 1.0 if shape == "chain" else laps * (ranks - 1) / ranks
+        pairs = [pair for ring in rings for pair in pairwise([*ring, ring[0]])]
+        share = sent / max(1, len(rings))
+    crossings: Counter[Wire] = Counter()
+    hops: Counter[tuple[float, bool]] = Counter()
+    for pair in pairs:
+        if not (path := topology._wires(*pair)):
+            return None
+        crossings.update(path)
+        hops[_hop(path)] += 1
+    if not hops:
+        return None
+    if shape == "direct":
+        hops = Counter([max(hops)])
+    else:
+        hops = Counter({hop: laps * count // len(rings) for hop, count in hops.items()})
+    narrowest = {(w.kind, w.bandwidth, n): w for w, n in crossings.items()}
+    return _Traffic({wire: key[2] * share for key, wire in narrowest.items()}, sent, hops)
+
+
+def _hop(path: list[Wire]) -> tuple[float, bool]:
+    return sum(wire.latency for wire in path), any(wire.kind == "network" for wire in path)
+
+
+def _time(traffic: _Traffic, topology: Topology, size: int) -> float:
+    def under(prices: Prices) -> float:
+        costs = prices.costs
+        per_byte = max(
+            traffic.through_rank / (_THREADBLOCKS * costs.send_rate * BYTES_PER_MICROSECOND),
+            *(
+                n / prices.capacity(w.bandwidth, w.kind == "network")
+                for w, n in traffic.wires.items()
+            ),
+        )
+        step = costs.overhead + costs.least_bytes / costs.send_rate / BYTES_PER_MICROSECOND
+        hops = sum((prices.latency(*hop) + step) * n for hop, n in traffic.in_a_row.items())
+        return prices.call(hops + step + per_byte * size)
+
+    return min(under(Prices(costs_of(topology), protocol)) for protocol in _PROTOCOLS)

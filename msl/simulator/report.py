@@ -1,0 +1,90 @@
+"""Predictions as the tables that `mslc simulate` prints."""
+
+from collections.abc import Sequence
+
+from msl.quantities import format_size
+from msl.simulator.model import Simulator
+from msl.simulator.results import Prediction
+from msl.tables import table_text
+
+_NOT_SELECTED = "*"
+
+
+def report_text(simulators: Sequence[Simulator], columns: Sequence[list[Prediction]]) -> str:
+    """A table for each file, and for several files a last one that sets them side by side."""
+    parts = [_one_file(*each) for each in zip(simulators, columns, strict=True)]
+    return "\n\n".join(parts + ([_side_by_side(columns)] if len(columns) > 1 else []))
+
+
+def _one_file(simulator: Simulator, predictions: list[Prediction]) -> str:
+    loaded, schedule = simulator.loaded, simulator.loaded.schedule
+    title = (
+        f"{loaded.name}: {schedule.coll}, {schedule.protocol}, on {loaded.target.name}; "
+        f"predicted for {simulator.topology.name} ({simulator.calibration})"
+    )
+    rows = [
+        [
+            "size",
+            "time us",
+            "algbw",
+            "busbw",
+            "bound us",
+            "x bound",
+            "baseline us",
+            "speedup",
+            "limit",
+        ]
+    ]
+    for each in predictions:
+        time = each.time_us
+        rows.append(
+            [
+                format_size(each.bytes),
+                _marked_time(each),
+                _figure(each.algbw),
+                _figure(each.busbw),
+                _figure(each.bound_us),
+                _figure(time / each.bound_us if time and each.bound_us else None),
+                _figure(each.baseline_us),
+                _figure(each.baseline_us / time if time and each.baseline_us else None),
+                each.limit,
+            ]
+        )
+    names = dict.fromkeys(each.baseline for each in predictions if each.baseline)
+    notes = [f"baseline: {'; '.join(names)}"] if names else []
+    reasons = dict.fromkeys(each.not_selected for each in predictions if each.not_selected)
+    if reasons:
+        notes.append(f"{_NOT_SELECTED} not selected by the runtime: {'; '.join(reasons)}")
+    return "\n".join([title, table_text(rows, ">" * 8 + "<"), *notes])
+
+
+def _side_by_side(columns: Sequence[list[Prediction]]) -> str:
+    baselines = {tuple(each.baseline_us for each in column) for column in columns}
+    has_baseline = len(baselines) == 1 and columns[0][0].baseline is not None
+    rows = [
+        ["size", *(column[0].file for column in columns), *["baseline"] * has_baseline, "fastest"]
+    ]
+    for row in zip(*columns, strict=True):
+        rivals = [
+            (each.time_us, each.file) for each in row if each.time_us and not each.not_selected
+        ]
+        stock = [row[0].baseline_us] * has_baseline
+        rivals += [(time, "baseline") for time in stock if time]
+        fastest = min(rivals, key=lambda rival: rival[0])[1] if rivals else "-"
+        rows.append(
+            [format_size(row[0].bytes), *map(_marked_time, row), *map(_figure, stock), fastest]
+        )
+    return "predicted time, us\n" + table_text(rows, ">" * (len(rows[0]) - 1) + "<")
+
+
+def _marked_time(prediction: Prediction) -> str:
+    time = "hangs" if prediction.time_us is None else _figure(prediction.time_us)
+    return time + (_NOT_SELECTED if prediction.not_selected else " ")
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return (
+        f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
+    )

@@ -1,0 +1,85 @@
+"""A call's time at any size, at a cost that does not grow with the size."""
+
+from math import inf
+
+from msl.ir.schedule import SENDS
+from msl.ir.selection import Pieces
+from msl.simulator.events import Call
+from msl.simulator.lumping import Lumped, WireClass
+from msl.simulator.work import Prices, Task
+
+_PIECES_IN_A_RUN = 24_000
+_MOST_ITERATIONS = 16
+
+
+class Timing:
+    """Times are those of the threadblocks, without the launch.
+
+    A call of more than `simulated_iterations` goes on at the pace of the later ones among those.
+    """
+
+    def __init__(self, lumped: Lumped, prices: Prices, shares_wires: bool = True) -> None:
+        self.lumped, self.prices = lumped, prices
+        self._wires = self._limiting_wires() if shares_wires else []
+        pieces = sum(op.chunks for block in lumped.blocks for op in block.operations)
+        self.simulated_iterations = max(2, min(_MOST_ITERATIONS, _PIECES_IN_A_RUN // (pieces + 1)))
+        self._times: dict[Pieces, float] = {}
+
+    def time(self, cut: Pieces) -> float:
+        most = self.simulated_iterations
+        if cut.iterations <= most:
+            return self._simulated(cut)
+        few = max(1, most // 2)
+        short, long = (
+            self._simulated(Pieces(n, cut.chunk_bytes, cut.chunk_bytes, 1)) for n in (few, most)
+        )
+        if long == inf:
+            return inf
+        pace = max(
+            (long - short) / (most - few),
+            self.least_time(Pieces(1, cut.chunk_bytes, cut.chunk_bytes, 1)),
+        )
+        return long + pace * (cut.iterations - 1 - most + cut.last_chunk_bytes / cut.chunk_bytes)
+
+    def call(self, cut: Pieces) -> Call:
+        full = [self.tasks(cut.chunk_bytes, 1)] * (cut.iterations - 1) if cut.iterations > 1 else []
+        last = self.tasks(cut.last_chunk_bytes, cut.chunks_per_piece)
+        return Call(self.lumped.blocks, self._wires, self.prices, [*full, last])
+
+    def tasks(self, chunk_bytes: int, chunks_per_piece: int) -> list[list[Task]]:
+        return self.prices.tasks(self.lumped.blocks, chunk_bytes, chunks_per_piece)
+
+    def least_time(self, cut: Pieces) -> float:
+        """The work of the busiest threadblock or wire, which no simulation can undercut."""
+        loops = cut.iterations - 1 + cut.last_chunk_bytes / max(1, cut.chunk_bytes)
+        busiest = max(
+            (
+                sum(piece.busy for task in tasks for piece in task.pieces)
+                for tasks in self.tasks(cut.chunk_bytes, cut.chunks_per_piece)
+            ),
+            default=0.0,
+        )
+        sent = [
+            sum(op.chunks for op in block.operations if SENDS[op.type]) * cut.chunk_bytes
+            for block in self.lumped.blocks
+        ]
+        crossings = (
+            sum(sent[block] * flows for block, flows in wire.flows) / self._capacity(wire)
+            for wire in self._wires
+        )
+        return loops * max([busiest, *crossings])
+
+    def _simulated(self, cut: Pieces) -> float:
+        if cut not in self._times:
+            self._times[cut] = self.call(cut).time
+        return self._times[cut]
+
+    def _limiting_wires(self) -> list[WireClass]:
+        """Of the wires that carry the same flows, the narrowest; and only if they can fill it."""
+        narrowest: dict[tuple[tuple[int, int], ...], WireClass] = {}
+        for wire in sorted(filter(self.prices.can_fill, self.lumped.wires), key=self._capacity):
+            narrowest.setdefault(wire.flows, wire)
+        return list(narrowest.values())
+
+    def _capacity(self, wire: WireClass) -> float:
+        return self.prices.capacity(wire.bandwidth, wire.is_network)

@@ -1,0 +1,98 @@
+"""Fits the simulator's constants, and curves for a stock library, to measured times."""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import combinations, pairwise
+from typing import Any
+
+import numpy as np
+from scipy.optimize import least_squares, nnls
+
+from msl.simulator.results import Floats
+from msl.topology.calibration import Calibration, Segment
+from tools.measured import Point, Programs
+
+_SHARED = "least_call", "wait", "local_overhead", "local_rate", "link_efficiency"
+_OF_PROTOCOL = "launch", "overhead", "hop", "send_rate", "recv_rate", "least_bytes"
+_USUAL_ERROR = 0.05
+"""Errors above this count less than their square, so that a few odd points do not steer."""
+_BALANCE = 5
+"""How much harder the rates of sending and receiving are drawn together; most times fix only
+their sum."""
+_SEGMENTS = 4
+
+
+def fit_constants(
+    programs: Programs,
+    points: list[Point],
+    prior: Calibration,
+    pull: float,
+    held: tuple[str, ...] = (),
+) -> Calibration:
+    """Least squares on the logarithms of times and constants.
+
+    `pull` draws each constant to its `prior`, which decides those that the points say nothing of.
+    """
+    keys = [(None, key) for key in _SHARED if key not in held]
+    names: list[tuple[str | None, str]] = [
+        *keys,
+        *((p, k) for p in prior.protocols for k in _OF_PROTOCOL),
+    ]
+    # From below every time, nothing would tell the fit which way to move this floor.
+    prior = prior._replace(least_call=1.05 * min(point.time_us for point in points))
+    sends, receives = ([key == rate for _, key in names] for rate in ("send_rate", "recv_rate"))
+    start = np.log([getattr(prior.protocols[p] if p else prior, key) for p, key in names])
+    measured = np.log([point.time_us for point in points])
+
+    def with_values(values: list[float]) -> Calibration:
+        table: dict[str, Any] = prior._asdict() | {"protocols": dict(prior.protocols)}
+        for (protocol, key), value in zip(names, values, strict=True):
+            if protocol:
+                table["protocols"][protocol] = table["protocols"][protocol]._replace(**{key: value})
+            else:
+                table[key] = value
+        return Calibration(**table)
+
+    def residuals(logarithms: Floats) -> Floats:
+        predicted = programs.predict(points, with_values(np.exp(logarithms).tolist()))
+        imbalance = _BALANCE * (logarithms[sends] - logarithms[receives])
+        drift = np.concatenate([logarithms - start, imbalance])
+        return np.concatenate([np.log(predicted) - measured, pull * drift])
+
+    most = [0.0 if key == "link_efficiency" else np.inf for _, key in names]
+    # A plain fit comes first, as the robust loss is too flat far from the answer.
+    found = least_squares(residuals, start, bounds=(start - 5, most), max_nfev=12).x
+    found = least_squares(
+        residuals,
+        found,
+        bounds=(start - 5, most),
+        max_nfev=12,
+        loss="soft_l1",
+        f_scale=_USUAL_ERROR,
+    ).x
+    return with_values([rounded(value) for value in np.exp(found)])
+
+
+def fit_curve(points: list[Point]) -> tuple[Segment, ...]:
+    """The few straight segments with the least relative error; libraries change method by size."""
+    sizes, times = np.array(sorted((point.size, point.time_us) for point in points)).T
+
+    @cache
+    def line(first: int, end: int) -> tuple[float, Segment]:
+        terms = np.stack([np.ones(end - first), sizes[first:end] / 1e3], 1) / times[first:end, None]
+        (latency, per_byte), misfit = nnls(terms, np.ones(end - first))
+        start = int(sizes[first]) if first else 0
+        return misfit**2, Segment(start, rounded(latency), rounded(1 / max(per_byte, 1e-5)))
+
+    def splits() -> Iterator[list[tuple[float, Segment]]]:
+        for inner in combinations(range(len(sizes)), _SEGMENTS - 1):
+            ranges = list(pairwise([0, *inner, len(sizes)]))
+            if all(end - first >= 3 for first, end in ranges):
+                yield [line(*each) for each in ranges]
+
+    best = min(splits(), key=lambda lines: sum(misfit for misfit, _ in lines))
+    return tuple(segment for _, segment in best)
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.3g}")

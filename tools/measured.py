@@ -1,0 +1,99 @@
+"""Reads a folder of measured collective times, and scores predictions against it."""
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import combinations
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from msl.simulator.placed import Placed
+from msl.sources import load_schedule
+from msl.topology import Topology
+from msl.topology.calibration import Calibration
+
+CLEAR_DIFFERENCE = 1.2
+
+
+class Point(NamedTuple):
+    """`program` is empty where the stock library chose its own algorithm."""
+
+    series: str
+    collective: str
+    program: str
+    size: int
+    time_us: float
+
+    @property
+    def configuration(self) -> str:
+        """The program without its protocol."""
+        return self.program.rpartition("_")[0]
+
+    @property
+    def family(self) -> str:
+        """The program without its protocol, instances and channels."""
+        return re.sub(r"_[ci]\d+", "", self.configuration)
+
+
+def read_points(folder: Path) -> list[Point]:
+    with open(folder / "series.csv", newline="") as file:
+        collective = {row["series"]: row["collective"] for row in csv.DictReader(file)}
+    with open(folder / "points.csv", newline="") as file:
+        return [
+            Point(
+                r["series"],
+                collective[r["series"]],
+                r["program"],
+                int(r["size_bytes"]),
+                float(r["time_us"]),
+            )
+            for r in csv.DictReader(file)
+        ]
+
+
+class Programs:
+    """The measured programs on one machine, laid out once and priced many times."""
+
+    def __init__(self, folder: Path, topology: Topology, target: str) -> None:
+        self._folder, self._topology, self._target = folder, topology, target
+        self._placed: dict[str, Placed] = {}
+
+    def predict(self, points: list[Point], calibration: Calibration | None = None) -> list[float]:
+        for name in dict.fromkeys(point.program for point in points):
+            if name not in self._placed:
+                loaded = load_schedule(self._folder / "programs" / f"{name}.xml.gz", self._target)
+                operations = loaded.execution().operations
+                self._placed[name] = Placed(
+                    loaded.schedule, operations, loaded.target, self._topology
+                )
+            if calibration:
+                self._placed[name].price_with(calibration)
+        return [self._placed[point.program].time(point.size) for point in points]
+
+
+def errors(predicted: Mapping[Point, float]) -> tuple[float, float, float]:
+    """The median, the 90th percentile and the largest of the relative errors."""
+    relative = [abs(time / point.time_us - 1) for point, time in predicted.items()]
+    median, high, worst = np.percentile(relative, [50, 90, 100])
+    return float(median), float(high), float(worst)
+
+
+def orderings(predicted: Mapping[Point, float]) -> tuple[int, int]:
+    """Of the pairs of programs whose times at a size clearly differ: those in order, and all."""
+    rivals: dict[tuple[str, int], list[Point]] = defaultdict(list)
+    for point in predicted:
+        rivals[point.collective, point.size].append(point)
+    verdicts = [
+        predicted[fast] < predicted[slow]
+        for group in rivals.values()
+        for fast, slow in combinations(_by_time(group), 2)
+        if slow.time_us > CLEAR_DIFFERENCE * fast.time_us
+    ]
+    return sum(verdicts), len(verdicts)
+
+
+def _by_time(points: Iterable[Point]) -> list[Point]:
+    return sorted(points, key=lambda point: point.time_us)
