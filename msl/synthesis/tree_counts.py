@@ -1,0 +1,71 @@
+"""Chooses the number of trees for each root. More trees round the wires' capacities less."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+from msl.ir.targets import MAX_ELEMENTS, Target
+from msl.synthesis.tree_switches import Pair, RankGraph, SwitchRemoval
+
+_MOST_TREES = 32
+_STEPS_FOR_A_CHUNK = 8
+"""An allreduce sends and receives each chunk twice on the average rank; as much again is spare."""
+_NEAR_ENOUGH = Fraction(98, 100)
+_WORTH_A_POWER_OF_TWO = Fraction(95, 100)
+
+
+class TreeCounts:
+    """The rate at each count: first what the wires allow, and then what the routes really give."""
+
+    def __init__(self, removal: SwitchRemoval) -> None:
+        self.removal = removal
+        self._scales: dict[int, Fraction] = {}
+        self._graphs: dict[int, RankGraph] = {}
+
+    def choose(self, target: Target) -> int:
+        """The fewest trees that come near the best rate, and a power of two if that costs little.
+
+        A runtime selects a file only for sizes that its chunks divide.
+        """
+        demand = self.removal.demand
+        roots, ranks = len(demand.roots), demand.wires.ranks
+        steps = min(MAX_ELEMENTS - ranks, target.max_steps * target.max_threadblocks)
+        counts = range(1, max(1, min(_MOST_TREES, steps // (_STEPS_FOR_A_CHUNK * roots))) + 1)
+        powers = [count for count in counts if (count * roots).bit_count() == 1]
+        if found := self._first(powers or counts, demand.best_rate * _NEAR_ENOUGH):
+            return found
+        best = self._best_rate(counts)
+        found = (
+            self._first(powers, best * _NEAR_ENOUGH)
+            or self._first(powers, best * _WORTH_A_POWER_OF_TWO)
+            or self._first(counts, best * _NEAR_ENOUGH)
+        )
+        assert found
+        return found
+
+    def graph(self, count: int) -> RankGraph:
+        if count not in self._graphs:
+            self._graphs[count] = self.removal.rank_graph(count, self._scale(count))
+            self._scales[count] = self._graphs[count].scale
+        return self._graphs[count]
+
+    def best_so_far(self) -> tuple[int, dict[Pair, int]] | None:
+        count = max(self._graphs, key=self._rate, default=None)
+        return None if count is None else (count, self._graphs[count].links)
+
+    def _scale(self, count: int) -> Fraction:
+        if count not in self._scales:
+            self.removal.tick()
+            self._scales[count] = self.removal.demand.least_scale(count)
+        return self._scales[count]
+
+    def _rate(self, count: int) -> Fraction:
+        return count / self._scale(count)
+
+    def _first(self, counts: Sequence[int], rate: Fraction) -> int | None:
+        hopeful = (count for count in counts if self._rate(count) >= rate)
+        return next((count for count in hopeful if count / self.graph(count).scale >= rate), None)
+
+    def _best_rate(self, counts: Sequence[int]) -> Fraction:
+        while (count := max(counts, key=self._rate)) not in self._graphs:
+            self.graph(count)
+        return self._rate(count)

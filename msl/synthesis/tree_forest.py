@@ -1,0 +1,165 @@
+"""Partly grown spanning trees on a graph of ranks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from msl.synthesis.plan import Plan
+
+
+@dataclass(eq=False)
+class Tree:
+    """The tree of chunk `index` of `root`. Sets of ranks have a bit for each."""
+
+    root: int
+    index: int
+    parent: dict[int, int]
+    depth: dict[int, int]
+    members: int
+    ready: int
+    """The members that may take a child in this round."""
+
+
+class Graft(NamedTuple):
+    """`child` joins the image of `tree` whose ranks are moved on by `shift`, under `parent`."""
+
+    tree: Tree
+    shift: int
+    parent: int
+    child: int
+
+
+class Forest:
+    """Trees for the roots below `period`; those of the others are their images, shifted.
+
+    `room[child][parent]` is the trees that may still cross a pair, for each child below `period`.
+    Trees grow no deeper than `round`.
+    """
+
+    def __init__(
+        self,
+        ranks: int,
+        links: Mapping[tuple[int, int], int],
+        roots: Sequence[int],
+        trees: int,
+        period: int,
+    ) -> None:
+        self.ranks = ranks
+        self.links = links
+        self.chunks = trees
+        self.period = period
+        self.round = 0
+        self.room: list[dict[int, int]] = [{} for _ in range(period)]
+        self.refill()
+        self.trees = [
+            Tree(root, index, {}, {root: 0}, 1 << root, 1 << root)
+            for root in roots
+            if root < period
+            for index in range(trees)
+        ]
+
+    @property
+    def shifts(self) -> range:
+        return range(0, self.ranks, self.period)
+
+    @property
+    def is_whole(self) -> bool:
+        return all(len(tree.depth) == self.ranks for tree in self.trees)
+
+    def refill(self) -> None:
+        for (parent, child), amount in self.links.items():
+            if child < self.period:
+                self.room[child][parent] = self.room[child].get(parent, 0) + amount
+
+    def next_round(self) -> None:
+        self.round += 1
+        for tree in self.trees:
+            tree.ready = tree.members
+
+    def shifted(self, ranks: int, shift: int) -> int:
+        return (ranks << shift | ranks >> (self.ranks - shift)) & ((1 << self.ranks) - 1)
+
+    def lacking(self, child: int) -> Iterator[tuple[Tree, int]]:
+        """Each tree and shift whose image has yet to reach `child`."""
+        for shift in self.shifts:
+            rank = (child - shift) % self.ranks
+            yield from ((tree, shift) for tree in self.trees if rank not in tree.depth)
+
+    def arcs(self) -> Iterator[tuple[int, int, int]]:
+        """Every pair that has room, with the images."""
+        for child, parents in enumerate(self.room):
+            for parent, room in parents.items():
+                if room:
+                    for shift in self.shifts:
+                        yield (parent + shift) % self.ranks, child + shift, room
+
+    def add(self, graft: Graft) -> None:
+        tree, shift, parent, child = graft
+        self.room[child][parent] -= 1
+        parent, child = (parent - shift) % self.ranks, (child - shift) % self.ranks
+        tree.parent[child], tree.depth[child] = parent, tree.depth[parent] + 1
+        tree.members |= 1 << child
+        tree.ready |= (tree.depth[child] < self.round) << child
+
+    def remove(self, graft: Graft) -> None:
+        tree, shift, parent, child = graft
+        self.room[child][parent] += 1
+        child = (child - shift) % self.ranks
+        del tree.parent[child], tree.depth[child]
+        tree.members &= ~(1 << child)
+        tree.ready &= ~(1 << child)
+
+    def break_symmetry(self) -> None:
+        """Makes every image a tree of its own."""
+        room: list[dict[int, int]] = [{} for _ in range(self.ranks)]
+        for parent, child, amount in self.arcs():
+            room[child][parent] = amount
+        self.trees = [self._image(tree, shift) for shift in self.shifts for tree in self.trees]
+        self.room, self.period = room, self.ranks
+
+    def _image(self, tree: Tree, shift: int) -> Tree:
+        def moved(rank: int) -> int:
+            return (rank + shift) % self.ranks
+
+        return Tree(
+            moved(tree.root),
+            tree.index,
+            {moved(child): moved(parent) for child, parent in tree.parent.items()},
+            {moved(rank): depth for rank, depth in tree.depth.items()},
+            self.shifted(tree.members, shift),
+            self.shifted(tree.ready, shift),
+        )
+
+    def plan(self) -> Plan:
+        sends = (
+            (tree.root, tree.index, parent, child, tree.depth[child] - 1)
+            for tree in self.trees
+            for child, parent in tree.parent.items()
+        )
+        own, shifts = Plan.of(self.chunks, sends), np.array(self.shifts)[:, None]
+        origin, src, dst = (
+            ((column + shifts) % self.ranks).ravel() for column in (own.origin, own.src, own.dst)
+        )
+        index, step = (np.tile(column, len(shifts)) for column in (own.index, own.step))
+        return Plan(self.chunks, origin, index, src, dst, step)
+
+
+def least_period(ranks: int, links: Mapping[tuple[int, int], int]) -> int:
+    """The least shift of all ranks that leaves the graph as it is."""
+
+    def keeps(shift: int) -> bool:
+        return all(
+            links.get(((src + shift) % ranks, (dst + shift) % ranks)) == amount
+            for (src, dst), amount in links.items()
+        )
+
+    return next(shift for shift in range(1, ranks + 1) if ranks % shift == 0 and keeps(shift))
+
+
+def members_of(ranks: int) -> Iterator[int]:
+    while ranks:
+        lowest = ranks & -ranks
+        yield lowest.bit_length() - 1
+        ranks ^= lowest
