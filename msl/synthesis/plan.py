@@ -1,12 +1,12 @@
 """What every method finds: which chunk is copied across which pair of ranks at which step."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from msl.ir.columns import Ints
+from msl.ir.columns import Ints, expand, filled, grouped, sort_order
 
 Send = tuple[int, int, int, int, int]
 """One row of a plan: origin, index, src, dst, step."""
@@ -41,3 +41,37 @@ class Plan:
 
     def __len__(self) -> int:
         return len(self.step)
+
+    def refined(self, parts: int) -> Self:
+        """The same plan with each chunk cut into `parts`."""
+        row, part = expand(filled(len(self), parts))
+        ends = self.src[row], self.dst[row], self.step[row]
+        index = self.index[row] * parts + part
+        return type(self)(self.chunks * parts, self.origin[row], index, *ends)
+
+    def _chunk_numbers(self) -> Ints:
+        return grouped(self.origin, self.index)[0]
+
+    def by_depth(self) -> Self:
+        """The same copies, each in the step after its chunk reached the sender."""
+        order = sort_order(self.step)
+        depth: dict[tuple[int, int], int] = {}
+        columns = self._chunk_numbers(), self.src, self.dst
+        for chunk, src, dst in zip(*(column[order].tolist() for column in columns), strict=True):
+            depth[chunk, dst] = depth.get((chunk, src), -1) + 1
+        step = filled(len(self), 0)
+        step[order] = list(depth.values())
+        return replace(self, step=step)
+
+    def tidied(self) -> Self:
+        """Without idle steps, and with chunks that go the same ways side by side.
+
+        Only for plans in which an origin's chunks all have the same destinations.
+        """
+        step = grouped(self.step)[0]
+        if self.chunks == 1:
+            return replace(self, step=step)
+        way, chunk = grouped(step, self.src, self.dst)[0], self._chunk_numbers()
+        ways = way[sort_order(chunk, way)].reshape(int(chunk.max()) + 1, -1)
+        order = np.lexsort([*ways.T[::-1], np.arange(len(ways)) // self.chunks])
+        return replace(self, index=np.argsort(order)[chunk] % self.chunks, step=step)

@@ -1,0 +1,155 @@
+"""`mslc synth`: from a collective and a machine to verified XML."""
+
+import argparse
+import json
+import os
+import sys
+from typing import Any
+
+from msl.cli import options as shared
+from msl.cli.output import show, warn, write_result
+from msl.diagnostics import Diagnostic, warning
+from msl.ir.targets import PROTOCOLS
+from msl.pipeline import Compiled, compile_program
+from msl.synthesis import Frontier, Synthesized, frontier, synthesize
+from msl.synthesis.arguments import COPIES_OF, METHODS
+from msl.tables import table_text
+
+_OUT_OF_TIME = warning("time-limit", "the time limit ended the search, so this is the best so far")
+_NOT_PROVED = "the solver left some questions open, so better points may exist"
+
+
+def main(arguments: list[str]) -> int:
+    options = _parse(arguments)
+    topology = shared.machine(options)
+    common: dict[str, Any] = {
+        "chunks": options.chunks,
+        "steps": options.steps,
+        "root": options.root,
+        "time_limit": options.time_limit,
+        "pcie": options.pcie,
+        "progress": not options.quiet,
+    }
+    if options.frontier:
+        _deliver_frontier(frontier(options.collective, topology, **common), options)
+        return 0
+    common |= {"method": options.method, "rounds": options.rounds, "seed": options.seed}
+    _deliver(synthesize(options.collective, topology, target=options.target, **common), options)
+    return 0
+
+
+def _compile(result: Synthesized, options: argparse.Namespace) -> Compiled:
+    program = result.program(
+        protocol=options.protocol, instances=options.instances, inplace=options.inplace
+    )
+    return compile_program(
+        program,
+        target=options.target,
+        min_bytes=options.min_bytes,
+        max_bytes=options.max_bytes,
+        one_placement=options.one_placement,
+    )
+
+
+def _deliver(result: Synthesized, options: argparse.Namespace) -> None:
+    compiled = _compile(result, options)
+    warn([_OUT_OF_TIME] * result.timed_out + [*compiled.warnings])
+    if options.output or not options.json:
+        write_result(compiled.xml, options.output)
+    if options.json:
+        show(json.dumps(_report(result, compiled, options.output), indent=2))
+    if not options.quiet:
+        print(f"mslc: note: {result}", file=sys.stderr)
+        if options.output or not options.json:
+            print(f"mslc: note: {compiled._note(options.output)}", file=sys.stderr)
+
+
+def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
+    compiled = [_compile(point, options) for point in found.points]
+    warn(dict.fromkeys(problem for each in compiled for problem in each.warnings))
+    if found.timed_out or not found.proved:
+        warn([_OUT_OF_TIME if found.timed_out else warning("not-proved", _NOT_PROVED)])
+    if options.output:
+        os.makedirs(options.output, exist_ok=True)
+    reports = []
+    for point, each in zip(found.points, compiled, strict=True):
+        name = f"{point.collective}_c{point.chunks}_s{point.steps}_r{point.rounds}.xml"
+        if path := options.output and os.path.join(options.output, name):
+            write_result(each.xml, path)
+        reports.append(_report(point, each, path))
+    if options.json:
+        show(json.dumps(found._asdict() | {"points": reports}, indent=2))
+        return
+    rows = [
+        ["chunks", "steps", "rounds", "GB/s by link load", "gap", "file" * bool(options.output)]
+    ]
+    for point, report in zip(found.points, reports, strict=True):
+        figures = map(str, (point.chunks, point.steps, point.rounds))
+        rows.append([*figures, f"{point.algbw:.5g}", f"{point.gap:.1%}", report["file"] or ""])
+    show(table_text(rows, ">>>>><"))
+    bound = str(found.points[0].bound).splitlines()[0]
+    warn([Diagnostic("bound", bound, severity="note")], options.quiet)
+
+
+def _report(result: Synthesized, compiled: Compiled, path: str | None) -> dict[str, Any]:
+    facts = {"target": compiled.target, "protocol": compiled._schedule.protocol, "file": path}
+    return result.as_json() | facts
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = shared.command_parser("synth")
+    add = parser.add_argument
+    add("collective", type=shared.collective, metavar="COLLECTIVE", help=", ".join(COPIES_OF))
+    shared.add_machine(parser)
+    shared.add_target(parser, writes=True)
+    add("-o", "--output", metavar="FILE", help="write here; with --frontier, a folder")
+    shared.add_json(parser)
+
+    add = parser.add_argument_group("the search").add_argument
+    add(
+        "--method", choices=METHODS, help="default: exact with --steps or --rounds, else by machine"
+    )
+    add("--chunks", type=_count, metavar="C", help="for each source; of an allreduce, in all")
+    add("--steps", type=_count, metavar="S", help="most steps")
+    add("--rounds", type=_count, metavar="R", help="most rounds, over all steps")
+    add("--frontier", action="store_true", help="list every best trade of steps for bandwidth")
+    add("--root", type=int, default=0, metavar="RANK", help="of broadcast and reduce (default: 0)")
+    add("--pcie", action="store_true", help="also use PCIe in nodes that have faster links")
+    add("--time-limit", type=_seconds, metavar="SECONDS", help="then take the best so far")
+    add("--seed", type=int, default=0, metavar="N", help="for the greedy method (default: 0)")
+
+    add = parser.add_argument_group("the file").add_argument
+    add("--protocol", choices=PROTOCOLS, help="default: Simple, or LL128 where that could hang")
+    add("--instances", type=_count, default=1, metavar="N", help="parallel copies (default: 1)")
+    add("--inplace", action=argparse.BooleanOptionalAction, help="default: yes, but for alltoall")
+    add("--one-placement", action="store_true", help="do not also serve in-place calls")
+    add("--min-bytes", type=shared.size, default=0, metavar="SIZE", help="smallest call")
+    add("--max-bytes", type=shared.positive_size, metavar="SIZE", help="largest (default: 128MiB)")
+
+    options = parser.parse_args(arguments)
+    if options.collective not in COPIES_OF:
+        parser.error(f"{options.collective} is not synthesized; use {', '.join(COPIES_OF)}")
+    if options.max_bytes is not None and options.min_bytes > options.max_bytes:
+        parser.error("--min-bytes is above --max-bytes")
+    if options.frontier and (options.rounds or options.method not in (None, "exact")):
+        parser.error("--frontier uses the exact method, and finds the rounds itself")
+    if options.output == "-":
+        if options.json or options.frontier:
+            parser.error("standard output holds the report, so -o must name a place for the XML")
+        options.output = None
+    return options
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if float(text) > 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")

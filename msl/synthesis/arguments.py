@@ -1,0 +1,114 @@
+"""Checks what synthesis is asked for, before any solver is imported."""
+
+from importlib.util import find_spec
+from numbers import Real
+from typing import NamedTuple
+
+from msl.diagnostics import Diagnostic, MslError, bad_call, plural
+from msl.ir.collectives import COLLECTIVES, collective_called
+from msl.ir.targets import MAX_ELEMENTS
+from msl.quantities import whole_number
+from msl.topology import Topology
+
+COPIES_OF = {
+    "allgather": "allgather",
+    "reduce_scatter": "allgather",
+    "allreduce": "allgather",
+    "alltoall": "alltoall",
+    "broadcast": "broadcast",
+    "reduce": "broadcast",
+}
+"""The collective that each is made of, played forwards, backwards or both."""
+
+METHODS = "exact", "trees", "greedy", "flow"
+_PACKAGES = {"scipy": "scipy", "pysat": "python-sat"}
+
+
+class Figures(NamedTuple):
+    """Those of one plan, which is half of an allreduce. None leaves a figure open."""
+
+    chunks: int | None
+    steps: int | None
+    rounds: int | None
+
+
+def require_extra() -> None:
+    if missing := [package for module, package in _PACKAGES.items() if not find_spec(module)]:
+        message = f"synthesis needs {' and '.join(missing)}, from msl's `synth` extra"
+        remedy = f"in msl's checkout: pip install '.[synth]'; or: pip install {' '.join(missing)}"
+        raise MslError(Diagnostic("missing-extra", message, None, (remedy,)))
+
+
+def checked_collective(collective: object, topology: object) -> str:
+    kind = collective_called(collective) if isinstance(collective, str) else None
+    if kind is None or kind.name not in COPIES_OF:
+        problem = f"msl cannot synthesize {collective!r}; use {', '.join(COPIES_OF)}"
+        raise bad_call("bad-argument", problem)
+    if not isinstance(topology, Topology):
+        problem = f"topology must be a Topology, not {topology!r}"
+        raise bad_call("bad-argument", problem, "load_topology makes one from a name or a file")
+    if topology.ranks == 1:
+        raise bad_call("bad-argument", f"{topology.name} has one rank, so there is nothing to send")
+    return kind.name
+
+
+def checked_root(collective: str, root: object) -> int:
+    number = whole_number(root, "root")
+    if number and COPIES_OF[collective] != "broadcast":
+        raise bad_call("bad-argument", f"{collective} has no root")
+    return number
+
+
+def checked_seconds(time_limit: object) -> float | None:
+    if time_limit is None:
+        return None
+    if not isinstance(time_limit, Real) or not float(time_limit) >= 0:
+        raise bad_call("bad-argument", f"the time limit must be seconds, not {time_limit!r}")
+    return float(time_limit)
+
+
+def checked_method(collective: str, method: object, fixes_steps: bool) -> str | None:
+    """None leaves the choice open."""
+    if method is None:
+        return "exact" if fixes_steps else None
+    usable = [m for m in METHODS if m != ("trees" if collective == "alltoall" else "flow")]
+    if method not in usable:
+        problem = f"the method for {collective} is one of {', '.join(usable)}, not {method!r}"
+        raise bad_call("bad-argument", problem)
+    if fixes_steps and method != "exact":
+        raise bad_call(
+            "bad-argument", f"only the exact method takes steps and rounds, not {method}"
+        )
+    return str(method)
+
+
+def checked_figures(
+    collective: str, ranks: int, chunks: object, steps: object, rounds: object
+) -> Figures:
+    units = (ranks, 2, 2) if collective == "allreduce" else (1, 1, 1)
+    figures: list[int | None] = []
+    for value, unit, what in zip((chunks, steps, rounds), units, Figures._fields, strict=True):
+        number = None if value is None else whole_number(value, what, least=1)
+        if number and number % unit:
+            raise bad_call(
+                "bad-argument",
+                f"the {what} of this allreduce must be a multiple of {unit}, not {number}",
+                f"it is a reduce-scatter and then an allgather among {plural(ranks, 'rank')}",
+            )
+        figures.append(number and number // unit)
+    each = Figures(*figures)
+    if each.steps and each.rounds and each.rounds < each.steps:
+        problem = f"a step takes at least one round, so {steps} steps cannot have {rounds}"
+        raise bad_call("bad-argument", problem)
+    if each.chunks:
+        _check_chunks(collective, ranks, each.chunks, units[0])
+    return each
+
+
+def _check_chunks(collective: str, ranks: int, chunks: int, unit: int) -> None:
+    COLLECTIVES[collective](ranks, chunks * unit)
+    if chunks > MAX_ELEMENTS or (
+        COPIES_OF[collective] != "broadcast" and chunks * ranks**2 > 1 << 22
+    ):
+        problem = f"{chunks * unit:,} chunks among {ranks:,} ranks are too many to search over"
+        raise bad_call("limit", problem, "ask for fewer chunks, and use more instances")

@@ -1,0 +1,92 @@
+"""The Python calls of synthesis."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from msl import progress as bars
+from msl.ir.targets import target_named
+from msl.quantities import whole_number
+from msl.synthesis import arguments
+from msl.synthesis.clock import Clock
+from msl.synthesis.result import Frontier, Synthesized
+from msl.topology import Topology
+
+if TYPE_CHECKING:
+    from msl.synthesis.methods import Synthesis
+
+_CHUNKS_ON_THE_FRONTIER = 6
+
+
+def synthesize(
+    collective: str,
+    topology: Topology,
+    *,
+    target: str = "msccl",
+    method: str | None = None,
+    chunks: int | None = None,
+    steps: int | None = None,
+    rounds: int | None = None,
+    root: int = 0,
+    time_limit: float | None = None,
+    pcie: bool = False,
+    seed: int = 0,
+    progress: bool = False,
+) -> Synthesized:
+    """Finds an algorithm. `method` is exact, trees, greedy or flow; by default msl chooses.
+
+    `steps` or `rounds` ask for the exact method. Figures that are left out are chosen to suit
+    `target`. After `time_limit` seconds the best so far is returned. Raises MslError with the code
+    `impossible` if no schedule has the figures, and `out-of-time` if there is no answer yet.
+    """
+    name = arguments.checked_collective(collective, topology)
+    method = arguments.checked_method(name, method, steps is not None or rounds is not None)
+    figures = arguments.checked_figures(name, topology.ranks, chunks, steps, rounds)
+    with _synthesis(name, topology, target, root, time_limit, pcie, seed, progress) as synthesis:
+        return synthesis.run(method, figures)
+
+
+def frontier(
+    collective: str,
+    topology: Topology,
+    *,
+    chunks: int | None = None,
+    steps: int | None = None,
+    root: int = 0,
+    time_limit: float | None = None,
+    pcie: bool = False,
+    progress: bool = False,
+) -> Frontier:
+    """The exact method's best trades of steps for bandwidth, with at most `chunks` and `steps`.
+
+    `chunks` defaults to 6 for each source.
+    """
+    name = arguments.checked_collective(collective, topology)
+    most = arguments.checked_figures(name, topology.ranks, chunks, steps, None)
+    with _synthesis(name, topology, "msccl", root, time_limit, pcie, 0, progress) as synthesis:
+        return synthesis.frontier(most.chunks or _CHUNKS_ON_THE_FRONTIER, most.steps)
+
+
+@contextmanager
+def _synthesis(
+    name: str,
+    topology: Topology,
+    target: str,
+    root: int,
+    time_limit: float | None,
+    pcie: bool,
+    seed: int,
+    shown: bool,
+) -> Iterator["Synthesis"]:
+    root, seconds = arguments.checked_root(name, root), arguments.checked_seconds(time_limit)
+    runtime, seed = target_named(target), whole_number(seed, "seed")
+    arguments.require_extra()
+    from msl.synthesis.methods import Synthesis
+    from msl.synthesis.problem import Problem
+
+    kind, repeats = arguments.COPIES_OF[name], 2 if name == "allreduce" else 1
+    with bars.progress(f"synthesizing {name}", None, shown) as advance:
+        clock = Clock(seconds)
+        yield Synthesis(
+            name, Problem(kind, topology, runtime, root, bool(pcie), seed, clock, advance, repeats)
+        )

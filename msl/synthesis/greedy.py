@@ -1,0 +1,106 @@
+"""Allgather and broadcast by greedy matching over time: several seeded runs, and the best one."""
+
+import random
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.sparse.csgraph import connected_components
+
+from msl.ir.columns import Ints, totals
+from msl.synthesis.clock import OutOfTime
+from msl.synthesis.matching import Links, match_over_time
+from msl.synthesis.network import TOLERANCE, Floats, Network
+from msl.synthesis.plan import Plan
+from msl.synthesis.problem import Problem, fewest_chunks
+from msl.synthesis.thinning import node_of_ranks, on_rails, with_few_peers
+
+_MOST_RUNS = 20
+_SENDS_FOR_ALL_RUNS = 400_000
+_MOST_SENDS_WORTH_MORE_CHUNKS = 100_000
+_RUNS_TO_JUDGE_A_CHUNK_COUNT = 4
+_CHUNK_COUNTS = 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64
+_MOST_PEERS = 16
+_TICKS = 5040
+"""A chunk's time on the fastest link; it has many divisors, so that equal times stay equal."""
+
+
+def greedy_plan(problem: Problem, chunks: int | None, *, hurried: bool = False) -> Plan:
+    """`hurried` makes one run, to have something in hand before a slower method starts."""
+    matcher = _Matcher(problem)
+    if chunks or hurried:
+        return matcher.best_of(1 if hurried else _MOST_RUNS, chunks or 1)
+    return fewest_chunks(problem, matcher.with_more_chunks(), float(problem.bound.algbw))
+
+
+class _Matcher:
+    def __init__(self, problem: Problem) -> None:
+        topology = problem.topology
+        linked = with_few_peers(topology, on_rails(topology, problem.linked), _MOST_PEERS)
+        self.problem = problem
+        self.network = network = Network.of(topology, linked)
+        share = fair_shares(network)
+        self.ticks = np.rint(np.minimum(share.max() / share, 1e9) * _TICKS).astype(np.int64)
+        self.links = Links(network.src.tolist(), network.dst.tolist(), self.ticks.tolist())
+        self.sends_a_chunk = len(problem.origins) * (problem.ranks - 1)
+        self.has_answer = False
+
+    def with_more_chunks(self) -> Iterator[Plan]:
+        for chunks in _CHUNK_COUNTS:
+            if chunks > 1 and chunks * self.sends_a_chunk > _MOST_SENDS_WORTH_MORE_CHUNKS:
+                return
+            yield self.best_of(_MOST_RUNS if chunks == 1 else _RUNS_TO_JUDGE_A_CHUNK_COUNT, chunks)
+
+    def best_of(self, runs: int, chunks: int) -> Plan:
+        problem, network = self.problem, self.network
+        runs = max(1, min(runs, _SENDS_FOR_ALL_RUNS // (chunks * self.sends_a_chunk)))
+        groupings = self._groupings()
+        rng, least_finish = random.Random(problem.seed), self._least_finish(chunks)
+        tried: list[tuple[float, int, int, Plan]] = []
+        for run in range(runs):
+            grouping = run if run < len(groupings) else tried[0][2]
+            clock = problem.clock if self.has_answer else problem.clock.for_first_answer()
+            try:
+                plan, finish = match_over_time(
+                    self.links, groupings[grouping], problem.origins, chunks, rng, clock
+                )
+            except OutOfTime:
+                if tried:
+                    break
+                raise
+            self.has_answer = True
+            problem.advance(1)
+            tried.append((round(network.time(plan.src, plan.dst), 12), finish, grouping, plan))
+            tried = [min(tried, key=lambda result: result[:2])]
+            if tried[0][1] <= least_finish:
+                break
+        plan = tried[0][3]
+        return (plan if np.ptp(self.ticks) == 0 else plan.by_depth()).tidied()
+
+    def _groupings(self) -> list[list[int]]:
+        """Each chunk enters a group once. Whole nodes as groups spare the network."""
+        node, alone = node_of_ranks(self.problem.topology), list(range(self.problem.ranks))
+        inside = (self.network.pair >= 0) & (node[:, None] == node)
+        count, group = connected_components(inside, connection="strong")
+        return [group.tolist(), alone] if node.any() and count < len(node) else [alone]
+
+    def _least_finish(self, chunks: int) -> int:
+        """The ticks until the slowest rank can have taken in all that it lacks."""
+        problem = self.problem
+        lacks: Ints = len(problem.origins) - totals(np.array(problem.origins), problem.ranks)
+        rate = np.bincount(self.network.dst, _TICKS / self.ticks, problem.ranks)
+        slots = np.ceil(chunks * lacks[lacks > 0] / rate[lacks > 0] - TOLERANCE)
+        return int(slots.max()) * _TICKS
+
+
+def fair_shares(network: Network) -> Floats:
+    """A bandwidth of its own for each pair: all rise together, each until a wire of its fills."""
+    share = np.zeros(len(network.src))
+    rising = np.ones(len(share), dtype=bool)
+    while rising.any():
+        users = rising.astype(float) @ network.routes
+        spare = network.bandwidth - share @ network.routes
+        room = network.least_on_route(np.where(users > 0, spare / np.maximum(users, 1), np.inf))
+        rise = room[rising].min()
+        share[rising] += rise
+        rising &= room > rise + TOLERANCE * share.max()
+    return share

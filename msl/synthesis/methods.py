@@ -1,0 +1,151 @@
+"""Chooses a method, and makes each collective out of the plans that the methods find."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import breadth_first_order
+
+from msl.diagnostics import Diagnostic, MslError, bad_call, plural, spans
+from msl.simulator.bounds import lower_bound
+from msl.simulator.capacity import capacity_graph
+from msl.synthesis.arguments import Figures
+from msl.synthesis.clock import OutOfTime
+from msl.synthesis.exact import Exact, Impossible
+from msl.synthesis.greedy import greedy_plan
+from msl.synthesis.pareto import pareto_plans
+from msl.synthesis.plan import Plan
+from msl.synthesis.problem import Problem
+from msl.synthesis.programs import Phases
+from msl.synthesis.result import Frontier, Synthesized
+from msl.synthesis.tree_packing import pack_trees
+
+_MOST_UNLIKE_RANKS_FOR_TREES = 48
+_MOST_RANKS_FOR_TREES = 256
+
+
+class Synthesis:
+    """One collective on one topology: a problem for its sums, or its copies, or one for each."""
+
+    def __init__(self, collective: str, problem: Problem) -> None:
+        self.collective, self.problem = collective, problem
+        topology, root = problem.topology, problem.root
+        self.bound = lower_bound(collective, topology, root=root, pcie=problem.pcie)
+        self.sums = problem.turned() if "reduce" in collective else None
+        self.copies = problem if collective == "allreduce" or not self.sums else None
+        self.problems = list(dict.fromkeys(filter(None, (self.copies, self.sums))))
+        self._check_links()
+
+    def run(self, method: str | None, figures: Figures) -> Synthesized:
+        if method == "exact":
+            return self._exact(figures)
+        if self.collective == "alltoall":
+            from msl.synthesis.alltoall import alltoall_plan
+
+            plan, method = alltoall_plan(self.problem, method, figures.chunks)
+            return self._result(method, [plan])
+        if method == "greedy" or (method is None and not self._suits_trees()):
+            return self._by("greedy", greedy_plan, figures.chunks)
+        in_hand = []
+        if self.problem.clock.deadline is not None:
+            with suppress(OutOfTime):
+                in_hand = [self._by("greedy", _hurried_greedy_plan, figures.chunks)]
+        trees = self._by("trees", _tree_plan, figures.chunks)
+        if not trees.timed_out:
+            return trees
+        best = max([trees, *in_hand], key=lambda result: result.algbw)
+        best.timed_out = True
+        return best
+
+    def frontier(self, most_chunks: int, most_steps: int | None) -> Frontier:
+        first, *others = self.problems
+        least = max(Exact(problem).least_steps for problem in self.problems)
+        if most_steps is not None and most_steps < least:
+            raise Impossible(f"the farthest ranks need {plural(least * first.repeats, 'step')}")
+        plans, proved = pareto_plans(first, most_chunks, most_steps)
+        points = []
+        for plan in plans:
+            steps = max(plan.steps, least)
+            turned = [Exact(problem).best(plan.chunks, steps) for problem in others]
+            points.append(self._result("exact", [plan, *turned]))
+        return Frontier(tuple(points), proved and not others, first.clock.cut_short)
+
+    def _exact(self, figures: Figures) -> Synthesized:
+        chunks, steps, rounds = figures.chunks or 1, figures.steps, figures.rounds
+        plans = []
+        try:
+            for exact in map(Exact, self.problems):
+                if rounds is None:
+                    plans.append(exact.best(chunks, steps or exact.least_steps))
+                elif steps is None:
+                    plans.append(exact.fewest_steps(chunks, rounds))
+                else:
+                    plans.append(exact.solve(chunks, steps, rounds))
+        except Impossible as proof:
+            raise self._impossible(Figures(chunks, steps, rounds), proof.reason) from None
+        return self._result("exact", plans)
+
+    def _impossible(self, figures: Figures, reason: str) -> MslError:
+        what, units = self.collective, (1, 1, 1)
+        if what == "allreduce":
+            what, units = "reduce-scatter followed by an allgather", (self.problem.ranks, 2, 2)
+        named = zip(figures, units, ("chunk", "step", "round"), strict=True)
+        asked = ", ".join(plural(figure * unit, noun) for figure, unit, noun in named if figure)
+        message = f"no {what} on {self.problem.topology.name} has {asked}"
+        return MslError(Diagnostic("impossible", message, None, (reason,)))
+
+    def _by(
+        self, method: str, find: Callable[[Problem, int | None], Plan], chunks: int | None
+    ) -> Synthesized:
+        first = find(self.problems[0], chunks)
+        return self._result(method, [first, *(find(p, first.chunks) for p in self.problems[1:])])
+
+    def _result(self, method: str, plans: list[Plan]) -> Synthesized:
+        plan_for = dict(zip(self.problems, plans, strict=True))
+        halves = self.sums, self.copies
+        phases = Phases(*(plan_for[problem] if problem else None for problem in halves))
+        rounds = None
+        if method == "exact":
+            rounds = sum(Exact(half).rounds_of(plan_for[half]) for half in halves if half)
+        topology, root, late = (
+            self.problem.topology,
+            self.problem.root,
+            self.problem.clock.cut_short,
+        )
+        return Synthesized(
+            self.collective, topology, root, method, phases, rounds, self.bound, late
+        )
+
+    def _suits_trees(self) -> bool:
+        problem = self.problem
+        unlike = capacity_graph(problem.topology, pcie=problem.pcie).block
+        return unlike <= _MOST_UNLIKE_RANKS_FOR_TREES and problem.ranks <= _MOST_RANKS_FOR_TREES
+
+    def _check_links(self) -> None:
+        """The bound has found a way over the wires, but a transfer needs a pair's own route."""
+        problem = self.problems[0]
+        ways = [problem.linked] + [problem.linked.T] * (problem.kind != "broadcast")
+        for linked in ways:
+            reached = breadth_first_order(csr_array(linked), problem.root)[0].tolist()
+            if missed := set(range(problem.ranks)).difference(reached):
+                message = f"{self.collective} is impossible on {self.problem.topology.name}"
+                cause = f"links do not join rank {problem.root} with: {spans(missed)}"
+                raise bad_call("no-link", f"{message}: {cause}")
+
+
+def _hurried_greedy_plan(problem: Problem, chunks: int | None) -> Plan:
+    return greedy_plan(problem, chunks, hurried=True)
+
+
+def _tree_plan(problem: Problem, chunks: int | None) -> Plan:
+    plan = pack_trees(
+        problem.topology,
+        problem.origins,
+        problem.target,
+        trees=chunks,
+        pcie=problem.pcie,
+        deadline=problem.clock.deadline,
+        advance=problem.advance,
+    )
+    problem.clock.is_up()
+    return plan

@@ -1,0 +1,109 @@
+"""A topology as the methods see it: pairs of ranks, and the wires that their routes share."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import shortest_path
+
+from msl.ir.columns import Flags, Ints, ints
+from msl.topology import Topology
+from msl.topology.wiring import Wire
+
+Floats = np.ndarray[Any, np.dtype[np.float64]]
+
+UNREACHABLE = 1 << 20
+TOLERANCE = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """Pair p leads from `src[p]` to `dst[p]`. `routes[p, w]` is 1 if it crosses wire w.
+
+    `bandwidth` is each wire's GB/s, and `unit` that of one cable of the slowest kind.
+    """
+
+    ranks: int
+    src: Ints
+    dst: Ints
+    routes: Any
+    bandwidth: Floats
+    unit: float
+
+    @classmethod
+    def of(cls, topology: Topology, linked: Flags) -> Self:
+        """The pairs that are set in the matrix `linked`, on the topology's own routes."""
+        src, dst = np.nonzero(linked)
+        numbers: dict[Wire, int] = {}
+        crossed, ends = [], [0]
+        for pair in zip(src.tolist(), dst.tolist(), strict=True):
+            crossed += [numbers.setdefault(w, len(numbers)) for w in topology._wiring.path(*pair)]
+            ends.append(len(crossed))
+        shape = len(src), len(numbers)
+        routes = csr_array((np.ones(len(crossed)), ints(crossed), ints(ends)), shape=shape)
+        bandwidth = np.array([wire.bandwidth for wire in numbers], dtype=np.float64)
+        unit = min((wire.bandwidth / wire.width for wire in numbers), default=1.0)
+        return cls(topology.ranks, src, dst, routes, bandwidth, unit)._without_slack_wires()
+
+    def _without_slack_wires(self) -> Self:
+        """Of the wires that the same pairs cross, only the narrowest can fill."""
+        users = self.routes.T.tocsr()
+        narrowest: dict[bytes, int] = {}
+        for wire in np.argsort(self.bandwidth, kind="stable").tolist():
+            narrowest.setdefault(row_of(users, wire).tobytes(), wire)
+        kept = ints(sorted(narrowest.values()))
+        return replace(self, routes=users[kept].T.tocsr(), bandwidth=self.bandwidth[kept])
+
+    @cached_property
+    def pair(self) -> Ints:
+        """The number of the pair from each rank to each other; -1 where there is none."""
+        numbers = np.full((self.ranks, self.ranks), -1)
+        numbers[self.src, self.dst] = np.arange(len(self.src))
+        return numbers
+
+    @cached_property
+    def hops(self) -> Ints:
+        hops = shortest_path(csr_array(self.pair >= 0), unweighted=True)
+        return np.where(np.isinf(hops), UNREACHABLE, hops).astype(np.int64)
+
+    @property
+    def width(self) -> Floats:
+        """The chunks that each wire carries in a round."""
+        return self.bandwidth / self.unit
+
+    def load(self, src: Ints, dst: Ints) -> Floats:
+        """The chunks on each wire, if one goes from each of `src` to its `dst`."""
+        load: Floats = np.bincount(self.pair[src, dst], minlength=len(self.src)) @ self.routes
+        return load
+
+    def time(self, src: Ints, dst: Ints) -> float:
+        """How long those chunks keep the busiest wire busy, in seconds for each GB of a chunk."""
+        return float((self.load(src, dst) / self.bandwidth).max(initial=0))
+
+    def least_on_route(self, of_wire: Floats) -> Floats:
+        """For each pair, the least value among its wires."""
+        least: Floats = np.minimum.reduceat(of_wire[self.routes.indices], self.routes.indptr[:-1])
+        return least
+
+
+def row_of(matrix: Any, row: int) -> Ints:
+    """The columns that are set in a row of a sparse matrix."""
+    columns: Ints = matrix.indices[matrix.indptr[row] : matrix.indptr[row + 1]]
+    return columns
+
+
+def path_to(rank: int, before: list[int]) -> list[int]:
+    """The ranks from the root of a tree of predecessors, where that is negative, to `rank`."""
+    path = [rank]
+    while before[path[-1]] >= 0:
+        path.append(before[path[-1]])
+    return path[::-1]
+
+
+def busiest_wire_time(topology: Topology, src: Ints, dst: Ints) -> float:
+    """`Network.time` for any transfers on a topology."""
+    used = np.zeros((topology.ranks, topology.ranks), dtype=bool)
+    used[src, dst] = True
+    return Network.of(topology, used).time(src, dst)

@@ -1,0 +1,118 @@
+"""What a method is asked for, and how it searches for a chunk count."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from msl.ir.columns import Flags, totals
+from msl.ir.targets import MAX_ELEMENTS, Target
+from msl.quantities import MAX_BUFFER_CHUNKS
+from msl.simulator.bounds import Bound, lower_bound
+from msl.simulator.capacity import capacity_graph, remembered
+from msl.synthesis.clock import Clock, OutOfTime
+from msl.synthesis.network import Network, busiest_wire_time
+from msl.synthesis.plan import Plan
+from msl.topology import Topology, reverse_topology
+
+CLOSE_ENOUGH = 0.02
+"""More chunks are not worth their steps for less bandwidth than this."""
+
+_STEPS_FOR_EACH_END = 2
+"""A send or a receive may need a `nop` or a local reduce beside it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """An allgather, a broadcast or an alltoall, which a file will hold `repeats` times."""
+
+    kind: str
+    topology: Topology
+    target: Target
+    root: int
+    pcie: bool
+    seed: int
+    clock: Clock
+    advance: Callable[[int], object]
+    repeats: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.topology.ranks
+
+    @property
+    def origins(self) -> list[int]:
+        return [self.root] if self.kind == "broadcast" else list(range(self.ranks))
+
+    @property
+    def bound(self) -> Bound:
+        return lower_bound(self.kind, self.topology, root=self.root, pcie=self.pcie)
+
+    @property
+    def linked(self) -> Flags:
+        """The pairs that may be used, as a matrix."""
+        key = "linked", self.pcie
+        return remembered(self.topology, key, lambda: _linked(self.topology, self.pcie))
+
+    @cached_property
+    def network(self) -> Network:
+        return Network.of(self.topology, self.linked)
+
+    @cached_property
+    def is_two_way(self) -> bool:
+        graph = capacity_graph(self.topology, pcie=self.pcie)
+        return graph.is_two_way and np.array_equal(self.linked, self.linked.T)
+
+    def turned(self) -> Self:
+        """The problem on the reversed topology, whose plans are sums when played backwards."""
+        if self.is_two_way:
+            return self
+        topology = self.topology
+        turned = remembered(topology, "reversed", lambda: reverse_topology(topology))
+        return replace(self, topology=turned)
+
+    def algbw(self, plan: Plan) -> float:
+        time = busiest_wire_time(self.topology, plan.src, plan.dst)
+        return len(self.origins) * plan.chunks / time
+
+    def surely_fits(self, plan: Plan) -> bool:
+        """Whether the target has room for the plan even if no steps merge or fuse."""
+        ends = totals(plan.src, self.ranks) + totals(plan.dst, self.ranks)
+        blocks = self.target.awaitable_threadblocks // 2
+        room = min(MAX_ELEMENTS - self.ranks - 2 * blocks, blocks * self.target.max_steps)
+        steps = int(ends.max()) * _STEPS_FOR_EACH_END * self.repeats
+        return steps <= room and len(self.origins) * plan.chunks <= MAX_BUFFER_CHUNKS
+
+
+def fewest_chunks(problem: Problem, plans: Iterable[Plan], goal: float) -> Plan:
+    """Of plans with ever more chunks, the first near the algbw `goal`, or else near the best.
+
+    The search ends where plans stop fitting the target, and when time is up.
+    """
+    found: list[tuple[float, Plan]] = []
+    try:
+        for plan in plans:
+            if found and not problem.surely_fits(plan):
+                break
+            found.append((problem.algbw(plan), plan))
+            if found[-1][0] >= goal * (1 - CLOSE_ENOUGH) or problem.clock.is_up():
+                break
+    except OutOfTime:
+        if not found:
+            raise
+    best = max(algbw for algbw, _ in found)
+    return next(plan for algbw, plan in found if algbw >= best * (1 - CLOSE_ENOUGH))
+
+
+def _linked(topology: Topology, pcie: bool) -> Flags:
+    ranks = range(topology.ranks)
+    linked = np.array([[topology.link(src, dst) > 0 for dst in ranks] for src in ranks])
+    np.fill_diagonal(linked, False)
+    graph = capacity_graph(topology, pcie=pcie)
+    if graph is not capacity_graph(topology, pcie=True):
+        for src, dst in np.argwhere(linked).tolist():
+            if src // graph.block == dst // graph.block:
+                linked[src, dst] = graph.route(src, dst) is not None
+    return linked

@@ -1,0 +1,150 @@
+"""Turns plans into a Program: copies as they stand, and sums by playing a plan backwards."""
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
+from msl.ir.columns import Ints, changes, earliest, filled, offsets, sort_order, totals
+from msl.lang import Buffer, Program, chunk
+from msl.synthesis.plan import Plan
+from msl.topology import Topology
+
+_BUFFERS: dict[int, Hashable] = {INPUT: Buffer.input, OUTPUT: Buffer.output, SCRATCH: "relay"}
+_OUTGOING = "outgoing"
+
+
+class Phases(NamedTuple):
+    """`sums` is a plan for the reversed topology, which is played backwards before `copies`."""
+
+    sums: Plan | None
+    copies: Plan | None
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [plan for plan in self if plan is not None]
+
+    def transfers(self) -> tuple[Ints, Ints]:
+        """The ranks that each chunk really leaves and reaches."""
+        ends = [(self.sums.dst, self.sums.src)] if self.sums is not None else []
+        ends += [(self.copies.src, self.copies.dst)] if self.copies is not None else []
+        src, dst = zip(*ends, strict=True)
+        return np.concatenate(src), np.concatenate(dst)
+
+
+class Places(NamedTuple):
+    """For each row of a plan, where its chunk lies at one end."""
+
+    rank: Ints
+    buffer: Ints
+    offset: Ints
+
+
+def build_program(
+    name: str,
+    topology: Topology,
+    collective: Collective,
+    phases: Phases,
+    instances: int,
+    protocol: str,
+) -> Program:
+    with Program(name, topology, collective, instances, protocol, stage_input=True) as program:
+        if collective.name == "alltoall":
+            assert phases.copies is not None
+            _exchange(collective, phases.copies)
+            return program
+        chunks = phases.plans[0].chunks
+        for owner in range(collective.ranks) if collective.root is None else [collective.root]:
+            start, end = (_own_offset(collective, b, owner, chunks) for b in (INPUT, OUTPUT))
+            chunk(owner, Buffer.input, start, chunks).copy(owner, Buffer.output, end)
+        if phases.sums is not None:
+            _sum(collective, phases.sums)
+        if phases.copies is not None:
+            _spread(collective, phases.copies, from_input=phases.sums is None)
+    return program
+
+
+def _own_offset(collective: Collective, buffer: int, owner: int, chunks: int) -> int:
+    return owner * chunks if collective.size(owner, buffer) > chunks else 0
+
+
+def _places(collective: Collective, plan: Plan, rank: Ints, at_owner: int, other: int) -> Places:
+    """A chunk lies in the buffer `at_owner` on the rank that owns it, and else in `other`."""
+    if collective.inplace:
+        at_owner = other = collective.storage
+    buffer = np.where(rank == plan.origin, at_owner, other)
+    has_blocks = np.array([collective.size(0, b) > plan.chunks for b in (INPUT, OUTPUT)])
+    return Places(rank, buffer, has_blocks[buffer] * plan.origin * plan.chunks + plan.index)
+
+
+def _spread(collective: Collective, plan: Plan, from_input: bool) -> None:
+    source = _places(collective, plan, plan.src, INPUT if from_input else OUTPUT, OUTPUT)
+    target = _places(collective, plan, plan.dst, OUTPUT, OUTPUT)
+    for src, buffer, offset, count, dst, into, start in ranges(plan.step, source, target):
+        chunk(src, _BUFFERS[buffer], offset, count).copy(dst, _BUFFERS[into], start)
+
+
+def _sum(collective: Collective, plan: Plan) -> None:
+    source = _places(collective, plan, plan.dst, OUTPUT, INPUT)
+    target = _places(collective, plan, plan.src, OUTPUT, INPUT)
+    for src, buffer, offset, count, dst, into, start in ranges(-plan.step, source, target):
+        addend = chunk(src, _BUFFERS[buffer], offset, count)
+        chunk(dst, _BUFFERS[into], start, count).reduce(addend)
+
+
+def _exchange(collective: Collective, plan: Plan) -> None:
+    chunks, buffers = plan.chunks, dict(_BUFFERS)
+    if collective.inplace:  # a block must be saved before its place is filled
+        buffers[INPUT] = _OUTGOING
+    for rank in range(collective.ranks):
+        for peer in range(collective.ranks) if collective.inplace else [rank]:
+            into = Buffer.output if peer == rank else _OUTGOING
+            chunk(rank, Buffer.input, peer * chunks, chunks).copy(rank, into, peer * chunks)
+    for src, buffer, offset, count, dst, to, start in ranges(*_relayed(plan)):
+        chunk(src, buffers[buffer], offset, count).copy(dst, _BUFFERS[to], start)
+
+
+def _relayed(plan: Plan) -> tuple[Ints, Places, Places]:
+    """The turn and both ends of each row of an alltoall.
+
+    Within a step, the chunks with the most hops still to go are first. A relay keeps together
+    what it sends on together.
+    """
+    along_path = sort_order(plan.origin, plan.index, plan.step)
+    before = filled(len(plan), 0)
+    before[along_path[1:]] = along_path[:-1]
+    starts, arrives = plan.src == plan.origin, plan.dst == plan.index // plan.chunks
+    to_go = filled(len(plan), 0)
+    to_go[along_path] = earliest(arrives[along_path]) - np.arange(len(plan))
+    turn = plan.step * plan.steps - to_go
+    onward = np.flatnonzero(~starts)
+    keys = plan.src, turn, plan.dst, plan.origin, plan.index
+    onward = onward[sort_order(*(column[onward] for column in keys))]
+    relay = plan.src[onward]
+    read = plan.index.copy()
+    read[onward] = np.arange(len(onward)) - offsets(totals(relay, 0))[relay]
+    written = plan.origin * plan.chunks + plan.index % plan.chunks
+    written[before[onward]] = read[onward]
+    return (
+        turn,
+        Places(plan.src, np.where(starts, INPUT, SCRATCH), read),
+        Places(plan.dst, np.where(arrives, OUTPUT, SCRATCH), written),
+    )
+
+
+def ranges(step: Ints, source: Places, target: Places) -> Iterator[tuple[int, ...]]:
+    """The moves in order, with the chunks that are adjacent at both ends as one range.
+
+    Each is the source's rank, buffer and offset, the count, and the same three of the target.
+    """
+    # Every rank starts with a different peer, so that no rank is everyone's first.
+    distance = (target.rank - source.rank) % (int(source.rank.max(initial=0)) + 1)
+    keys = step, distance, source.rank, target.rank, source.buffer, target.buffer
+    order = sort_order(*keys, source.offset)
+    position = np.arange(len(order))
+    runs = source.offset[order] - position, target.offset[order] - position
+    firsts = np.flatnonzero(changes(*(column[order] for column in keys), *runs))
+    count, rows = np.diff(firsts, append=len(order)), order[firsts]
+    columns = *(c[rows] for c in source), count, *(c[rows] for c in target)
+    return zip(*(column.tolist() for column in columns), strict=True)
