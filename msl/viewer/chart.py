@@ -6,10 +6,9 @@ from itertools import cycle, groupby
 from typing import Literal, NamedTuple
 
 from msl.quantities import format_size
-from msl.viewer.markup import asset, document, element, escaped
+from msl.viewer.markup import INK, MUTED, asset, document, element, escaped, label, picture
 
-FONT = "Inter, 'Helvetica Neue', Helvetica, Arial, 'Liberation Sans', sans-serif"
-_INK, _MUTED, _GRID, _SHADES = "#1b2430", "#5b6675", "#e4e8ee", ("#edf3fa", "#faf4e8")
+_GRID, _SHADES = "#e4e8ee", ("#edf3fa", "#faf4e8")
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
 """Okabe and Ito's, which stay apart with any colour blindness."""
 _MARKERS = (
@@ -19,7 +18,7 @@ _MARKERS = (
     "m0-4.4l4.4 4.4l-4.4 4.4l-4.4-4.4z",
     "m0 4.4l4.2-7.4h-8.4z",
 )
-_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 880, 78, 850, 20, 400
+_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 880, 78, 850, 30, 400
 _LETTER, _LEGEND_ROW = 7, 22
 
 Scale = Callable[[float], float]
@@ -80,7 +79,9 @@ def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return element("table", element("thead", line("th", columns)) + element("tbody", body))
 
 
-def time_chart(series: Sequence[Series], *, ranges: Sequence[SizeRange] = ()) -> str:
+def time_chart(
+    series: Sequence[Series], *, ranges: Sequence[SizeRange] = (), title: str = ""
+) -> str:
     """An `svg` element with logarithmic axes. It can be inlined, or saved as a file."""
     points = [(size, time) for line in series for size, time in line.points if _fits(size, time)]
     sizes = [size for line in series for size, _ in line.points if size > 0] or [1]
@@ -91,27 +92,14 @@ def time_chart(series: Sequence[Series], *, ranges: Sequence[SizeRange] = ()) ->
     styles = list(_styles(series))
     legend, height = _legend(series, styles)
     parts = [
-        element("rect", width=_WIDTH, height=height, fill="#fff"),
+        label(title, _LEFT, _TOP - 12, "start", font_weight=600),
         *_shades(ranges, low, high, x),
         *_size_axis(low, high, x),
         *_time_axis(fastest, slowest, y),
         *reversed([_line(line, style, x, y) for line, style in zip(series, styles, strict=True)]),
         legend,
     ]
-    return element(
-        "svg",
-        "\n".join(parts),
-        xmlns="http://www.w3.org/2000/svg",
-        viewBox=f"0 0 {_WIDTH} {height}",
-        width=_WIDTH,
-        height=height,
-        class_="chart",
-        role="img",
-        aria_label="Predicted time against size",
-        font_family=FONT,
-        font_size=13,
-        fill=_INK,
-    )
+    return picture("\n".join(parts), _WIDTH, height, "Predicted time against size", "chart")
 
 
 def format_time(time_us: float) -> str:
@@ -136,9 +124,7 @@ def _styles(series: Sequence[Series]) -> Iterator[_Style]:
             yield _Style(colour, None, marker)
         else:
             yield (
-                _Style(_INK, "7 4", None)
-                if line.role == "baseline"
-                else _Style(_MUTED, "1 4", None)
+                _Style(INK, "7 4", None) if line.role == "baseline" else _Style(MUTED, "1 4", None)
             )
 
 
@@ -154,28 +140,24 @@ def _paragraph(text: str) -> str:
     return element("p", escaped(text), class_="note")
 
 
-def _label(text: str, x: float, y: float, anchor: str = "middle", **attributes: object) -> str:
-    return element("text", escaped(text), x=x, y=y, text_anchor=anchor, **attributes)
-
-
 def _shortened(text: str, width: float) -> str:
     most = int(width // _LETTER)
     return text if len(text) <= most else text[: max(0, most - 1)] + "\u2026"
 
 
 def _shades(ranges: Sequence[SizeRange], low: float, high: float, x: Scale) -> Iterator[str]:
-    for (first, last, label), shade in zip(ranges, cycle(_SHADES), strict=False):
+    for (first, last, name), shade in zip(ranges, cycle(_SHADES), strict=False):
         if last < low or first > high:
             continue
         left, right = x(max(first, low)), x(min(last, high))
-        width, hint = max(right - left, 1.0), element("title", escaped(label))
+        width, hint = max(right - left, 1.0), element("title", escaped(name))
         yield element("rect", hint, x=left, y=_TOP, width=width, height=_BOTTOM - _TOP, fill=shade)
-        if len(label) * _LETTER <= width:
-            yield _label(label, left + width / 2, _TOP + 17, fill=_MUTED, font_size=12)
+        if len(name) * _LETTER <= width:
+            yield label(name, left + width / 2, _TOP + 17, fill=MUTED, font_size=12)
         elif width >= 13:
             turn = f"translate({left + width / 2 + 4:.1f} {_TOP + 7}) rotate(-90)"
-            text = _shortened(label, _BOTTOM - _TOP)
-            yield _label(text, 0, 0, "end", transform=turn, fill=_MUTED, font_size=12)
+            text = _shortened(name, _BOTTOM - _TOP)
+            yield label(text, 0, 0, "end", transform=turn, fill=MUTED, font_size=12)
 
 
 def _size_axis(low: float, high: float, x: Scale) -> Iterator[str]:
@@ -184,9 +166,9 @@ def _size_axis(low: float, high: float, x: Scale) -> Iterator[str]:
     ticks = [1 << power for power in powers if power % stride == 0]
     for size in ticks or [round(math.sqrt(low * high))]:
         yield element("path", d=f"M{x(size):.1f} {_TOP}V{_BOTTOM + 5}", stroke=_GRID)
-        yield _label(format_size(size), x(size), _BOTTOM + 20, fill=_MUTED, font_size=12)
-    yield element("path", d=f"M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}", stroke=_MUTED, fill="none")
-    yield _label("Size", (_LEFT + _RIGHT) / 2, _BOTTOM + 42)
+        yield label(format_size(size), x(size), _BOTTOM + 20, fill=MUTED, font_size=12)
+    yield element("path", d=f"M{_LEFT} {_TOP}V{_BOTTOM}H{_RIGHT}", stroke=MUTED, fill="none")
+    yield label("Size", (_LEFT + _RIGHT) / 2, _BOTTOM + 42)
 
 
 def _time_axis(low: float, high: float, y: Scale) -> Iterator[str]:
@@ -194,11 +176,9 @@ def _time_axis(low: float, high: float, y: Scale) -> Iterator[str]:
     for time in (10.0**n * m for n in decades for m in ((1, 2, 5) if len(decades) < 5 else (1,))):
         if low <= time <= high:
             yield element("path", d=f"M{_LEFT + 1} {y(time):.1f}H{_RIGHT}", stroke=_GRID)
-            yield _label(
-                format_time(time), _LEFT - 8, y(time) + 4, "end", fill=_MUTED, font_size=12
-            )
+            yield label(format_time(time), _LEFT - 8, y(time) + 4, "end", fill=MUTED, font_size=12)
     turn = f"translate(16 {(_TOP + _BOTTOM) // 2}) rotate(-90)"
-    yield _label("Predicted time", 0, 0, transform=turn)
+    yield label("Predicted time", 0, 0, transform=turn)
 
 
 def _stroke(path: str, style: _Style) -> str:
@@ -237,7 +217,7 @@ def _legend(series: Sequence[Series], styles: Sequence[_Style]) -> tuple[str, in
     """The legend under the axes, and the chart's height with it."""
     entries = [(line.name, style, style.colour) for line, style in zip(series, styles, strict=True)]
     if any(line.hollow for line in series):
-        entries.append(("not selected at this size", _Style(_MUTED, None, _MARKERS[0]), "#fff"))
+        entries.append(("not selected at this size", _Style(MUTED, None, _MARKERS[0]), "#fff"))
     parts, left, top = [], _LEFT, _BOTTOM + 70
     for name, style, fill in entries:
         text = _shortened(name, _RIGHT - _LEFT - 40)
@@ -246,6 +226,6 @@ def _legend(series: Sequence[Series], styles: Sequence[_Style]) -> tuple[str, in
             left, top = _LEFT, top + _LEGEND_ROW
         parts.append(_stroke(f"M{left} {top}h26", style))
         parts += [_marker(left + 13, top, style, fill)] if style.marker else []
-        parts.append(_label(text, left + 34, top + 4.5, "start"))
+        parts.append(label(text, left + 34, top + 4.5, "start"))
         left += width
     return element("g", "".join(parts), class_="legend"), top + 18

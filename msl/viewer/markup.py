@@ -6,6 +6,8 @@ import html
 import re
 from importlib.resources import files
 
+INK, MUTED = "#1b2430", "#5b6675"
+_FONT = "Inter, 'Helvetica Neue', Helvetica, Arial, 'Liberation Sans', sans-serif"
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -26,6 +28,29 @@ def element(name: str, markup: str = "", /, **attributes: object) -> str:
         if value is not None
     )
     return f"<{name}{written}>{markup}</{name}>"
+
+
+def label(text: str, x: float, y: float, anchor: str = "middle", **attributes: object) -> str:
+    return element("text", escaped(text), x=x, y=y, text_anchor=anchor, **attributes)
+
+
+def picture(markup: str, width: float, height: float, description: str, kind: str) -> str:
+    """An `svg` element that needs no style sheet, so that it can also be saved as a file."""
+    width, height = round(width), round(height)
+    return element(
+        "svg",
+        element("rect", width=width, height=height, fill="#fff") + markup,
+        xmlns="http://www.w3.org/2000/svg",
+        viewBox=f"0 0 {width} {height}",
+        width=width,
+        height=height,
+        class_=kind,
+        role="img",
+        aria_label=description,
+        font_family=_FONT,
+        font_size=13,
+        fill=INK,
+    )
 
 
 def asset(name: str) -> str:

@@ -1,0 +1,51 @@
+// Builds elements. Text only ever enters the page as text nodes and attribute values.
+
+const INK = "#1b2430";
+const MUTED = "#5b6675";
+const FAULT = "#c43e00";
+
+const byId = (id) => document.getElementById(id);
+const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
+const range = (length, first = 0) => Array.from({ length }, (_, n) => first + n);
+const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") node.addEventListener(name, value);
+    else if (typeof value === "number") node.setAttribute(name, Math.round(value * 100) / 100);
+    else if (value !== null && value !== undefined) node.setAttribute(name, value);
+  }
+  for (const child of children.flat(Infinity)) if (child) node.append(child);
+  return node;
+}
+
+function html(name, attributes = {}, ...children) {
+  return fill(document.createElement(name), attributes, children);
+}
+
+function svg(name, attributes = {}, ...children) {
+  return fill(document.createElementNS("http://www.w3.org/2000/svg", name), attributes, children);
+}
+
+function text(words, x, y, attributes = {}) {
+  return svg("text", { x, y, ...attributes }, String(words));
+}
+
+function show(parent, ...children) {
+  parent.replaceChildren();
+  fill(parent, {}, children);
+}
+
+function formatTime(microseconds) {
+  const [unit, name] = [[1e6, "s"], [1e3, "ms"]].find(([u]) => microseconds >= u) ?? [1, "µs"];
+  return `${Number((microseconds / unit).toPrecision(4))} ${name}`;
+}
+
+function saveSvg(picture, name) {
+  const copy = picture.cloneNode(true);
+  copy.querySelector(".labels")?.removeAttribute("transform");
+  const file = new Blob([new XMLSerializer().serializeToString(copy)], { type: "image/svg+xml" });
+  const address = URL.createObjectURL(file);
+  html("a", { href: address, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(address), 60000);
+}

@@ -1,0 +1,193 @@
+// The side panel: words for what is selected, the findings, and the chunks to choose from.
+
+const MOST_LISTED = 40;
+const MOST_CELLS = 256;
+
+const capital = (words) => words[0].toUpperCase() + words.slice(1);
+const note = (words) => html("p", { class: "note" }, words);
+
+function listed(items, render, attributes = {}) {
+  const more = items.length > MOST_LISTED && note(`and ${items.length - MOST_LISTED} more`);
+  const rows = items.slice(0, MOST_LISTED).map((item, n) => html("li", {}, render(item, n)));
+  return [html("ul", attributes, rows), more];
+}
+
+class Inspector {
+  constructor(schedule, select) {
+    Object.assign(this, { schedule, select, rank: schedule.ranks[0] });
+  }
+
+  draw(selection) {
+    const { step, node, finding } = selection;
+    let words = [html("h3", {}, "Selection"), note("Select a step to see its line and its data, or a chunk to see its route.")];
+    if (step !== undefined) words = this.step(step);
+    else if (node !== undefined) words = this.chunk(node);
+    else if (finding) words = this.finding(finding);
+    show(byId("selection"), words);
+    const others = this.schedule.findings.filter((other) => other !== finding);
+    show(byId("findings"), others.length > 0 && html("h3", {}, finding ? "Other findings" : "Findings"), others.map((f) => this.card(f)));
+    if (step !== undefined) this.rank = this.schedule.rank(step);
+    this.chunks(node);
+  }
+
+  link(words, selection) {
+    return html("button", { class: "link", click: () => this.select(selection) }, words);
+  }
+
+  stepLink(step) {
+    return this.link(this.schedule.stepName(step), { step });
+  }
+
+  kindOf(step) {
+    const { name, family } = this.schedule.kind(step);
+    return html("code", { class: "kind", style: `background:${family.fill};border-color:${family.stroke}` }, name);
+  }
+
+  step(step) {
+    const { schedule } = this;
+    return [
+      html("h2", {}, capital(schedule.stepName(step))),
+      html("p", {}, this.kindOf(step), schedule.sentence(step)),
+      schedule.steps.stuck[step] === 1 && html("p", { class: "fault" }, "This step never runs."),
+      this.origin(step),
+      this.carried(step),
+      this.neighbours(step),
+      this.times(step),
+    ];
+  }
+
+  origin(step) {
+    const { steps, sites, sources, isXml } = this.schedule;
+    const own = [...new Set([steps.statement[step], steps.forwarding_statement[step]])].filter((s) => s !== NOBODY);
+    const quotes = own.map((site, n) => {
+      const [file, line] = sites[site];
+      const { name, lines } = sources[file];
+      const place = html("p", { class: "site" }, html("code", {}, `${name}:${line}`), n > 0 && ", for its send");
+      return [place, isXml ? this.attributes(step) : quote(lines, line)];
+    });
+    return own.length > 0 && [html("h3", {}, isXml ? "Line of the file" : "Script line"), quotes];
+  }
+
+  attributes(step) {
+    const { schedule } = this;
+    const { count, wait_id: depid, wait_step: deps, publishes } = schedule.steps;
+    const [[src, srcoff], [dst, dstoff]] = ["src", "dst"].map((side) => schedule.place(step, side));
+    const all = { type: schedule.kind(step).name, srcbuf: src[0], srcoff, dstbuf: dst[0], dstoff, cnt: count[step], depid: depid[step], deps: deps[step], hasdep: publishes[step] };
+    return html("p", {}, html("code", {}, Object.entries(all).map(([name, value]) => `${name}="${value}"`).join(" ")));
+  }
+
+  carried(step) {
+    const { schedule } = this;
+    const first = schedule.steps.node[step];
+    if (first === NOBODY) return null;
+    const nodes = range(schedule.steps.moved[step], first);
+    const rows = listed(nodes, (node) => this.link(schedule.describe(schedule.data.held[node]), { node }), { class: "data" });
+    const races = schedule.faults.some((fault) => fault.code === "race");
+    return [html("h3", {}, "Data it carries"), rows, races && note("The file has a race, so this is one of the possible outcomes.")];
+  }
+
+  neighbours(step) {
+    const { schedule } = this;
+    const { sender, receiver, awaited, wait_id: depid, wait_step: deps, moved } = schedule.steps;
+    const kind = schedule.kind(step);
+    const end = (other) => (other >= 0 ? this.stepLink(other) : other === ELSEWHERE ? "a rank that is not on this page" : "no step");
+    const unreleased = `step ${deps[step]} of threadblock ${depid[step]}, to no effect or for ever`;
+    const rows = [
+      kind.receives && moved[step] > 0 && ["Receives from ", end(sender[step])],
+      kind.sends && moved[step] > 0 && ["Sends to ", end(receiver[step])],
+      depid[step] >= 0 && ["Waits for ", awaited[step] >= 0 ? end(awaited[step]) : unreleased],
+      ...schedule.waitersFor(step).map((waiter) => ["Releases ", end(waiter)]),
+    ].filter(Boolean);
+    return rows.length > 0 && [html("h3", {}, "Messages and waits"), listed(rows, (row) => row)];
+  }
+
+  times(step) {
+    const line = this.schedule.timeline;
+    const rows = line ? line.step.flatMap((s, row) => (s === step ? [row] : [])) : [];
+    const words = (row) => {
+      const when = `${formatTime(line.start[row])} to ${formatTime(line.end[row])}`;
+      const which = line.iterations > 1 ? `Iteration ${line.iteration[row]}: ` : "";
+      return which + when + (line.critical.includes(row) ? ", on the critical path" : "");
+    };
+    return rows.length > 0 && [html("h3", {}, "Predicted time"), listed(rows, words), note(`For ${line.call}.`)];
+  }
+
+  chunk(node) {
+    const { schedule } = this;
+    const { steps } = schedule.route(node);
+    const [chunk, step] = [schedule.chunkAt(node), schedule.stepOfNode[node]];
+    const name = chunk ? `${chunk.buffer}[${chunk.index}] of rank ${chunk.rank}` : `a chunk of ${schedule.stepName(step)}`;
+    const verb = { input: "Starts as", output: "Ends as" }[chunk?.buffer] ?? "Holds";
+    const isPart = schedule.ranks.length < schedule.rankCount;
+    return [
+      html("h2", {}, `Route of ${name}`),
+      html("p", { class: "data" }, `${verb} ${schedule.describe(schedule.data.held[node])}.`),
+      chunk?.isWrong && html("p", { class: "fault" }, `It should be ${schedule.describe(chunk.expected)}.`),
+      html("h3", {}, plural(steps.length, "step") + (isPart ? " on this page" : "")),
+      listed(steps, (each) => [this.kindOf(each), this.stepLink(each)], { class: "route" }),
+      isPart && note("A dotted line passes through ranks that are not on this page."),
+    ];
+  }
+
+  finding(finding) {
+    const { steps, notes, missingRanks } = finding;
+    const row = (words, n) => {
+      const isStep = n < steps.length && words.startsWith("rank ");
+      return [isStep && html("span", { class: "badge" }, String(n + 1)), isStep && steps[n] >= 0 ? this.link(words, { step: steps[n] }) : words];
+    };
+    const unlisted = notes.some((words) => words.startsWith("rank ")) ? [] : steps.filter((step) => step >= 0);
+    return [
+      html("h2", { class: finding.isFault ? "fault" : null }, `${finding.isFault ? "Fault" : "Note"}: ${finding.code}`),
+      html("p", {}, `${capital(finding.message)}.`),
+      finding.site && html("p", {}, html("code", {}, finding.site)),
+      finding.details.map(note),
+      listed(notes, row, { class: "numbered" }),
+      listed(unlisted, (step) => [this.kindOf(step), this.stepLink(step)]),
+      missingRanks.length > 0 && note(`It also involves ranks that are not on this page: ${spans(runsOf(missingRanks))}.`),
+    ];
+  }
+
+  card(finding) {
+    const code = html("code", { class: finding.isFault ? "fault" : null }, `${finding.isFault ? "error" : "note"}[${finding.code}]`);
+    return html("button", { class: "card", click: () => this.select({ finding }) }, code, finding.message);
+  }
+
+  chunks(chosen) {
+    const { schedule } = this;
+    const heading = html("h3", {}, "Chunks");
+    if (!schedule.data) return show(byId("chunks"), heading, note("The data cannot be followed, as the file's buffers are faulty."));
+    const options = schedule.ranks.map((rank) => html("option", { selected: rank === this.rank ? "" : null }, String(rank)));
+    const rows = html("div");
+    const draw = () => show(rows, ["input", "output"].map((buffer) => this.buffer(buffer, chosen)));
+    const change = (event) => {
+      this.rank = Number(event.target.value);
+      draw();
+    };
+    draw();
+    const placement = ` in a call ${schedule.data.inplace ? "in" : "out of"} place`;
+    show(byId("chunks"), heading, html("label", {}, "Of rank ", html("select", { id: "chunk-rank", change }, options), placement), rows);
+  }
+
+  buffer(buffer, chosen) {
+    const { schedule } = this;
+    const [first, count] = schedule.data.buffers[schedule.ranks.indexOf(this.rank)][buffer];
+    const cells = range(Math.min(count, MOST_CELLS), first).map((node) => {
+      const state = { class: schedule.chunkAt(node).isWrong ? "fault" : null, "aria-current": node === chosen };
+      const about = { id: `${buffer}-${node - first}`, title: schedule.describe(schedule.data.held[node]) };
+      return html("button", { ...state, ...about, click: () => this.select({ node }) }, String(node - first));
+    });
+    const change = ({ target }) => target.value && target.checkValidity() && this.select({ node: first + Number(target.value) });
+    const any = html("input", { id: `${buffer}-index`, type: "number", min: 0, max: count - 1, change });
+    return [
+      html("p", {}, `${capital(buffer)} `, count > MOST_CELLS && html("label", {}, `(any of ${count}:`, any, ")")),
+      html("div", { class: "cells" }, cells),
+    ];
+  }
+}
+
+function quote(lines, current) {
+  const numbers = range(5, current - 2).filter((number) => lines[number]);
+  const indent = Math.min(...numbers.map((number) => lines[number].search(/\S|$/)));
+  const row = (number) => html("span", { "data-line": number, class: number === current ? "current" : null }, lines[number].slice(indent));
+  return numbers.length > 0 && html("pre", { class: "source" }, numbers.map(row));
+}

@@ -1,0 +1,112 @@
+"""Puts schedules, and what is predicted of them, on one page."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+
+from msl.diagnostics import bad_call
+from msl.files import write_whole
+from msl.simulator.costs import runtime_of
+from msl.simulator.predictions import checked_size
+from msl.sources import Loaded, Source, load_schedule
+from msl.topology import Topology, load_topology
+from msl.viewer.excerpt import Excerpt
+from msl.viewer.markup import asset, document, element
+from msl.viewer.predictions import predicted
+from msl.viewer.ranks import shown_ranks, wanted_ranks
+from msl.xml.source import is_schedule
+
+_SCRIPTS = "dom", "model", "lanes", "graph", "timeline", "highlight", "inspector", "keys", "app"
+_DATA_VERSION = 1
+
+
+class Page:
+    """One HTML page that needs nothing else. As a notebook cell's result, it shows itself."""
+
+    def __init__(self, html: str) -> None:
+        self.html = html
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_whole(os.fspath(path), self.html)
+
+    def _repr_html_(self) -> str:
+        # Without allow-same-origin, the page and the notebook cannot reach each other.
+        return element(
+            "iframe",
+            srcdoc=self.html,
+            sandbox="allow-scripts allow-downloads",
+            title="msl schedule",
+            style="width: 100%; height: 720px; border: 1px solid #dde2e9; resize: vertical",
+        )
+
+    def __repr__(self) -> str:
+        return f"<Page of {len(self.html):,} characters>"
+
+
+def view(
+    *sources: Source,
+    target: str | None = None,
+    arguments: Sequence[str] = (),
+    show: str | Iterable[int] | None = None,
+    topology: Topology | str | os.PathLike[str] | None = None,
+    size: int | None = None,
+    sizes: Iterable[int] | None = None,
+) -> Page:
+    """Draws XML files, scripts, library names, Programs or compiled files, faulty ones too.
+
+    Scripts and library algorithms get `arguments`. `show` picks ranks. With `topology`, for which
+    algorithms that take one are built, the page predicts a call of `size` bytes in detail, and the
+    time of each of `sizes`.
+    """
+    if not sources:
+        raise bad_call("bad-argument", "view needs at least one schedule")
+    if topology is None and (size is not None or sizes is not None):
+        raise bad_call("bad-argument", "sizes are for predictions, which need a topology")
+    wanted = None if show is None else wanted_ranks(show)
+    machine = load_topology(topology) if isinstance(topology, str | os.PathLike) else topology
+    if not isinstance(machine, Topology | None):
+        raise bad_call("bad-argument", f"topology must be a Topology or a name, not {topology!r}")
+    return page_of(load_all(sources, target, arguments, machine), wanted, machine, size, sizes)
+
+
+def load_all(
+    sources: Sequence[Source],
+    target: str | None,
+    arguments: Sequence[str],
+    machine: Topology | None,
+) -> list[Loaded]:
+    """`arguments` go to each script and library algorithm, so XML can stand beside those."""
+    runs = [isinstance(s, str | os.PathLike) and not is_schedule(os.fspath(s)) for s in sources]
+    if arguments and not any(runs):
+        problem = f"only scripts and library algorithms take arguments: {' '.join(arguments)}"
+        raise bad_call("bad-argument", problem)
+    usual = machine and runtime_of(machine)
+    return [
+        load_schedule(source, target, arguments if takes else (), preferred=usual, topology=machine)
+        for source, takes in zip(sources, runs, strict=True)
+    ]
+
+
+def page_of(
+    files: Sequence[Loaded],
+    wanted: list[int] | None,
+    machine: Topology | None,
+    size: int | None,
+    sizes: Iterable[int] | None,
+) -> Page:
+    size = None if size is None else checked_size(size)
+    sweep = None if sizes is None else sorted(set(map(checked_size, sizes)))
+    chosen = [shown_ranks(loaded, wanted) for loaded in files]
+    excerpts = list(map(Excerpt, files, chosen))
+    records, templates = [excerpt.as_json() for excerpt in excerpts], []
+    if machine is not None:
+        for number, (fields, views) in enumerate(predicted(excerpts, machine, size, sweep)):
+            records[number] |= fields
+            templates += [element("template", v, id=f"{k}-{number}") for k, v in views.items()]
+    data = json.dumps({"version": _DATA_VERSION, "files": records}, separators=(",", ":"))
+    # With no `<` in it, nothing in the data can end its element or open a comment.
+    block = element("script", data.replace("<", "\\u003c"), type="application/json", id="data")
+    script = "\n".join(['"use strict";', *(asset(f"{name}.js") for name in _SCRIPTS)])
+    title = ", ".join(dict.fromkeys(loaded.schedule.name for loaded in files))
+    body = "\n".join([asset("body.html"), *templates, block])
+    return Page(document(title, body, asset("base.css") + asset("viewer.css"), script))

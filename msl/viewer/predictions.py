@@ -1,0 +1,148 @@
+"""What a machine adds to a page: timelines, link loads, and time against size."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from msl.diagnostics import plural
+from msl.ir.selection import collective_name
+from msl.quantities import format_size
+from msl.simulator.model import Simulator
+from msl.simulator.results import Prediction, Timeline
+from msl.sources import Loaded
+from msl.topology import Topology
+from msl.viewer.chart import Series, format_time, table, time_chart
+from msl.viewer.excerpt import Excerpt, Json
+from msl.viewer.link_map import format_bytes, link_map, vertex_name
+from msl.viewer.markup import element, escaped, legal
+
+_USUAL_SIZE = 1 << 20
+_MOST_BARS, _BUSIEST_LINKS = 20_000, 8
+
+
+class Predicted(NamedTuple):
+    """For one file, the script's data and the markup of the views that need no script."""
+
+    json: Json
+    views: dict[str, str]
+
+
+def predicted(
+    excerpts: Sequence[Excerpt], topology: Topology, size: int | None, sizes: Sequence[int] | None
+) -> list[Predicted]:
+    files = [excerpt.loaded for excerpt in excerpts]
+    simulators = {n: Simulator(f, topology) for n, f in enumerate(files) if f.verifier.execution}
+    sweeps = {
+        number: [simulator.predict(each) for each in sizes or simulator.default_sizes()]
+        for number, simulator in simulators.items()
+    }
+    results = []
+    for number, excerpt in enumerate(excerpts):
+        if number not in simulators:
+            words = f"No time is predicted on {topology.name}: this file cannot run to its end."
+            results.append(Predicted({"summary": legal(words)}, {}))
+            continue
+        alike = [sweeps[n] for n in sweeps if _is_same_call(files[n], files[number])]
+        simulator, sweep = simulators[number], sweeps[number]
+        prediction = simulator.predict(size or _typical_size(sweep))
+        machine = f"{topology.name} ({prediction.calibration})"
+        json = {"summary": legal(_summary(prediction, machine))}
+        result = Predicted(json, {"sizes": _sizes_view(sweep, alike, machine)})
+        if timeline := simulator.timeline(prediction.bytes):
+            call = f"{format_size(timeline.bytes)} on {machine}"
+            result.json["timeline"] = _bars(timeline, excerpt) | {"call": legal(call)}
+            result.views["links"] = _links_view(timeline, topology, excerpt, call)
+        results.append(result)
+    return results
+
+
+def _is_same_call(one: Loaded, other: Loaded) -> bool:
+    calls = {(collective_name(f.schedule.coll), f.schedule.ranks) for f in (one, other)}
+    return len(calls) == 1
+
+
+def _typical_size(sweep: list[Prediction]) -> int:
+    def unsuitability(row: Prediction) -> tuple[bool, bool, float]:
+        return row.time_us is None, bool(row.not_selected), abs(math.log(row.bytes / _USUAL_SIZE))
+
+    return min(sweep, key=unsuitability).bytes if sweep else _USUAL_SIZE
+
+
+def _summary(prediction: Prediction, machine: str) -> str:
+    size = format_size(prediction.bytes)
+    if prediction.time_us is None:
+        return f"A call of {size} hangs, so no time is predicted for it on {machine}."
+    words = f"Predicted {format_time(prediction.time_us)} for {size} on {machine}"
+    unselected = prediction.not_selected and f" Not selected: {prediction.not_selected}."
+    return f"{words}; {prediction.limit}.{unselected or ''}"
+
+
+def _bars(timeline: Timeline, excerpt: Excerpt) -> Json:
+    """The operations of the shown ranks and of the critical path, in as many iterations as fit."""
+    operations = excerpt.flow.operations
+    step = excerpt.row[operations.last_step[timeline.operation]]
+    wanted = step >= 0
+    wanted[timeline.critical] = True
+    so_far = np.cumsum(np.bincount(timeline.iteration[wanted], minlength=1))
+    iterations = max(1, int(np.searchsorted(so_far, _MOST_BARS, side="right")))
+    wanted &= timeline.iteration < iterations
+    rows = np.flatnonzero(wanted)
+    rank = excerpt.loaded.schedule.blocks.rank[operations.block[timeline.operation[rows]]]
+    return {
+        "time": round(timeline.time_us, 3),
+        "iterations": timeline.iterations,
+        "shownIterations": min(iterations, timeline.shown_iterations),
+        "step": step[rows].tolist(),
+        "rank": rank.tolist(),
+        "iteration": timeline.iteration[rows].tolist(),
+        "start": timeline.start[rows].round(3).tolist(),
+        "end": timeline.end[rows].round(3).tolist(),
+        "critical": np.searchsorted(rows, timeline.critical[wanted[timeline.critical]]).tolist(),
+    }
+
+
+def _links_view(timeline: Timeline, topology: Topology, excerpt: Excerpt, call: str) -> str:
+    used = sorted((link for link in timeline.links if link.bytes), key=lambda link: -link.busy)
+    rows = [
+        (vertex_name(tail), vertex_name(head), format_bytes(size), flows, f"{busy:.0%}")
+        for tail, head, size, busy, flows in used[:_BUSIEST_LINKS]
+    ]
+    title = f"{excerpt.loaded.schedule.name}, {call}"
+    heading = f"The busiest of {plural(len(used), 'link')} in use"
+    return (
+        link_map(topology, timeline.links, excerpt.ranks, title)
+        + element("h2", escaped(heading))
+        + table(["From", "To", "Carries", "Connections", "Predicted busy"], rows)
+    )
+
+
+def _sizes_view(own: list[Prediction], alike: list[list[Prediction]], machine: str) -> str:
+    """The chart has every file of the same collective and ranks; the table has this one."""
+    series = [
+        Series(
+            sweep[0].file,
+            [(row.bytes, row.time_us) for row in sweep],
+            hollow=[row.bytes for row in sweep if row.not_selected],
+        )
+        for sweep in alike
+        if sweep
+    ]
+    for name in dict.fromkeys(row.baseline for row in own if row.baseline):
+        points = [(row.bytes, row.baseline_us) for row in own if row.baseline == name]
+        series.append(Series(f"baseline: {name}", points, "baseline"))
+    if any(row.bound_us for row in own):
+        series.append(Series("lower bound", [(row.bytes, row.bound_us) for row in own], "bound"))
+    rows = [
+        (
+            format_size(row.bytes),
+            "hangs" if row.time_us is None else format_time(row.time_us),
+            *(format_time(time) if time else "" for time in (row.baseline_us, row.bound_us)),
+            f"{row.busbw:.3g} GB/s" if row.busbw else "",
+            row.limit + (f"; not selected: {row.not_selected}" if row.not_selected else ""),
+        )
+        for row in own
+    ]
+    columns = "Size", "Predicted time", "Baseline", "Bound", "Predicted bus bandwidth", "Limit"
+    return time_chart(series, title=f"Predicted on {machine}") + table(columns, rows)

@@ -1,0 +1,59 @@
+// The timeline view: when each step is predicted to move data, and the critical path.
+
+function drawTimeline(schedule, blocks, layout) {
+  const line = schedule.timeline;
+  const drawn = new Set(blocks);
+  const spans = line.step.map((step, row) => {
+    const block = drawn.has(schedule.blockOf[step]) ? schedule.blockOf[step] : ELSEWHERE;
+    return { step, block, start: line.start[row], end: line.end[row] };
+  });
+  const own = spans.filter((span) => span.block !== ELSEWHERE);
+  const critical = line.critical.map((row) => spans[row]);
+  const away = critical.filter((span) => span.block === ELSEWHERE);
+  const figure = new Lanes(schedule, layout);
+  figure.arrange(away.length ? [...blocks, ELSEWHERE] : blocks, [...own, ...away]);
+  const isWhole = line.shownIterations === line.iterations;
+  const last = line.end.reduce((a, b) => Math.max(a, b), isWhole ? line.time : 0) || 1;
+  const width = Math.max(200, layout.width - figure.gutter - 44) * layout.zoom;
+  const x = (time) => figure.gutter + 12 + (time / last) * width;
+  const part = isWhole ? "" : `, the first ${line.shownIterations} of ${plural(line.iterations, "loop iteration")}`;
+  figure.frame(`${schedule.program}: predicted ${formatTime(line.time)} for ${line.call}${part}`, width + 44, [
+    ...figure.familiesOf(own.map((span) => span.step)),
+    [swatch({ fill: "none", ...LINES.chosen }), "critical path"],
+    ...(layout.packed ? [] : [[svg("path", { d: "M3 0H23", stroke: "#c5ccd6" }), "waiting"]]),
+  ]);
+
+  const rough = (last / width) * 90;
+  const tick = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(rough))).find((n) => n >= rough);
+  for (const time of range(Math.floor(last / tick) + 1).map((n) => n * tick)) {
+    const rule = { x1: x(time), x2: x(time), y1: figure.top - 3, y2: figure.bottom, stroke: "#dde2e9" };
+    figure.axis.append(svg("line", rule), text(time ? formatTime(time) : 0, x(time), figure.top - 7));
+  }
+
+  const boxOf = (span) => figure.boxOf(span, x(span.start), Math.max(1.5, x(span.end) - x(span.start)), 30);
+  const busyUntil = new Map();
+  for (const { block, end } of own) busyUntil.set(block, Math.max(busyUntil.get(block) ?? 0, end));
+  fill(figure.content, {}, [...busyUntil].map(([block, time]) => figure.rail(block, x(0), x(time))));
+  for (const span of own) {
+    const [step, box] = [span.step, boxOf(span)];
+    const { name, family: { fill, stroke } } = schedule.kind(step);
+    const fits = box.width > name.length * 6.6 + 6 && box.height >= 10;
+    const words = fits && text(name, box.x + box.width / 2, box.y + box.height / 2 + 3.5);
+    const bar = svg("rect", { ...box, rx: 2, fill, stroke, "stroke-width": 0.7 });
+    figure.addStep(step, box, svg("g", { "data-step": step, ...STEP_FONT }, bar, words));
+  }
+
+  const path = critical.map(boxOf);
+  const outlines = path.map((box) => svg("rect", { ...box, rx: 2 }));
+  const hops = path.slice(1).map((to, n) => {
+    const from = path[n];
+    // Pipelined steps overlap, so a hop can leave before its own step has ended.
+    const leavesAt = clamp(to.x, from.x, from.x + from.width);
+    const [y1, y2] = to.y > from.y ? [from.y + from.height, to.y] : [from.y, to.y + to.height];
+    const level = from.y + from.height / 2;
+    return svg("line", { x1: leavesAt, x2: to.x, ...(to.y === from.y ? { y1: level, y2: level } : { y1, y2 }) });
+  });
+  const paint = { class: "critical", fill: "none", stroke: INK, "stroke-width": 1.6, "pointer-events": "none" };
+  figure.content.append(svg("g", paint, outlines, hops));
+  return figure;
+}
