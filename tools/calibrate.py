@@ -37,9 +37,9 @@ PRIOR = Calibration(
     link_efficiency=0.8,
     network_efficiency=0.8,
     protocols={
-        "Simple": ProtocolCosts(5.0, 1.5, 0.3, 11.3, 20.0, 20.0, 8192.0),
-        "LL": ProtocolCosts(5.0, 0.3, 0.1, 0.0, 5.0, 5.0, 2048.0),
-        "LL128": ProtocolCosts(5.0, 0.6, 0.2, 1.3, 15.0, 15.0, 4096.0),
+        "Simple": ProtocolCosts(5.0, 1.5, 0.1, 11.3, 20.0, 20.0, 16384.0),
+        "LL": ProtocolCosts(5.0, 0.2, 0.1, 0.0, 5.0, 5.0, 2048.0),
+        "LL128": ProtocolCosts(5.0, 0.2, 0.1, 1.3, 15.0, 15.0, 16384.0),
     },
 )
 WEAK_PULL, FIRM_PULL = 0.02, 0.05

@@ -17,8 +17,9 @@ _OF_PROTOCOL = "launch", "overhead", "hop", "send_rate", "recv_rate", "least_byt
 _USUAL_ERROR = 0.05
 """Errors above this count less than their square, so that a few odd points do not steer."""
 _BALANCE = 5
-"""How much harder the rates of sending and receiving are drawn together; most times fix only
-their sum."""
+"""How much harder the rates of sending and receiving are drawn together, as most times fix only
+their sum; and likewise the protocols' launches, which few small calls tell from latency."""
+_SMALLER_PASS = 8
 _SEGMENTS = 4
 
 
@@ -41,6 +42,7 @@ def fit_constants(
     # From below every time, nothing would tell the fit which way to move this floor.
     prior = prior._replace(least_call=1.05 * min(point.time_us for point in points))
     sends, receives = ([key == rate for _, key in names] for rate in ("send_rate", "recv_rate"))
+    launches = [key == "launch" for _, key in names]
     start = np.log([getattr(prior.protocols[p] if p else prior, key) for p, key in names])
     measured = np.log([point.time_us for point in points])
 
@@ -55,21 +57,17 @@ def fit_constants(
 
     def residuals(logarithms: Floats) -> Floats:
         predicted = programs.predict(points, with_values(np.exp(logarithms).tolist()))
-        imbalance = _BALANCE * (logarithms[sends] - logarithms[receives])
-        drift = np.concatenate([logarithms - start, imbalance])
+        gaps = logarithms[sends] - logarithms[receives], np.diff(logarithms[launches])
+        drift = np.concatenate([logarithms - start, _BALANCE * np.concatenate(gaps)])
         return np.concatenate([np.log(predicted) - measured, pull * drift])
 
     most = [0.0 if key == "link_efficiency" else np.inf for _, key in names]
-    # A plain fit comes first, as the robust loss is too flat far from the answer.
-    found = least_squares(residuals, start, bounds=(start - 5, most), max_nfev=12).x
-    found = least_squares(
-        residuals,
-        found,
-        bounds=(start - 5, most),
-        max_nfev=12,
-        loss="soft_l1",
-        f_scale=_USUAL_ERROR,
-    ).x
+    # Where one pass of the threads covers a piece, its rate has no effect, and a search that
+    # begins there stays there. So it begins with small passes, and with a plain loss.
+    found = start - np.log(_SMALLER_PASS) * np.array([key == "least_bytes" for _, key in names])
+    for loss in "linear", "soft_l1":
+        options = {"bounds": (start - 6, most), "max_nfev": 12, "f_scale": _USUAL_ERROR}
+        found = least_squares(residuals, found, loss=loss, **options).x
     return with_values([rounded(value) for value in np.exp(found)])
 
 

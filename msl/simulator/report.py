@@ -1,5 +1,6 @@
 """Predictions as the tables that `mslc simulate` prints."""
 
+import os
 from collections.abc import Sequence
 
 from msl.quantities import format_size
@@ -61,12 +62,15 @@ def _one_file(simulator: Simulator, predictions: list[Prediction]) -> str:
 def _side_by_side(columns: Sequence[list[Prediction]]) -> str:
     baselines = {tuple(each.baseline_us for each in column) for column in columns}
     has_baseline = len(baselines) == 1 and columns[0][0].baseline is not None
-    rows = [
-        ["size", *(column[0].file for column in columns), *["baseline"] * has_baseline, "fastest"]
-    ]
+    names = [os.path.basename(column[0].file) for column in columns]
+    if len(set(names)) < len(names):
+        names = [column[0].file for column in columns]
+    rows = [["size", *names, *["baseline"] * has_baseline, "fastest"]]
     for row in zip(*columns, strict=True):
         rivals = [
-            (each.time_us, each.file) for each in row if each.time_us and not each.not_selected
+            (each.time_us, name)
+            for each, name in zip(row, names, strict=True)
+            if each.time_us and not each.not_selected
         ]
         stock = [row[0].baseline_us] * has_baseline
         rivals += [(time, "baseline") for time in stock if time]
