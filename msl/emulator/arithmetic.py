@@ -31,7 +31,8 @@ def element_type(kind: object) -> ElementType:
     if name == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        brain_float: ElementType = np.dtype(ml_dtypes.bfloat16)
+        return brain_float
     return np.dtype(name)
 
 

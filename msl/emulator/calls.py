@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msl.diagnostics import Diagnostic, MslError, bad_call
 from msl.emulator.arithmetic import ElementType, element_type, operator_named
+from msl.emulator.instructions import defined_data
 from msl.emulator.kernel import Stretch
 from msl.ir.execution import connect, largest_size
 from msl.ir.selection import collective_name, cut_into_pieces, placements
@@ -67,6 +68,17 @@ def make_call(
     clamps = target.clamps_half if clamp_half is None else bool(clamp_half)
     clamps = clamps and op == "sum" and kernel_type.name == "float16"
     return Call(op, dtype, kernel_type, chunk_bytes, stretches, clamps)
+
+
+def standing_faults(loaded: Loaded, inplace: bool) -> list[Diagnostic]:
+    """What is wrong with a file whose call can still be run. A hang at other sizes is a warning."""
+    found = [*loaded.faults, *defined_data(loaded, inplace).wrong]
+    # A file's own findings may add which placement they are about.
+    distinct = {(f.code, f.diagnostic.message): f.diagnostic for f in reversed(found)}
+    return [
+        diagnostic._replace(severity="warning") if diagnostic.code == "deadlock" else diagnostic
+        for diagnostic in reversed(distinct.values())
+    ]
 
 
 def _refuse_hang(loaded: Loaded, size: int) -> None:

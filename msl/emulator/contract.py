@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from msl.diagnostics import bad_call, plural
-from msl.emulator.arithmetic import Array, element_type
+from msl.emulator.arithmetic import TYPES, Array, ElementType, element_type
 from msl.emulator.arrays import ArrayLike, as_array
 from msl.ir.collectives import INPUT, OUTPUT, Collective
 from msl.ir.values import Contents
@@ -34,7 +36,9 @@ def contract_of(collective: Collective, computed: list[Contents] | None = None) 
     return Contract(collective.name, collective.root, collective.chunks_per_loop, inputs, outputs)
 
 
-def per_rank(values: Iterable[ArrayLike], what: str) -> list[Array | None]:
+def per_rank(
+    values: Iterable[ArrayLike], what: str, dtype: ElementType | None = None
+) -> list[Array | None]:
     """An array for each rank, in this machine's byte order; None where a rank has none."""
     try:
         given = list(values)
@@ -44,7 +48,24 @@ def per_rank(values: Iterable[ArrayLike], what: str) -> list[Array | None]:
         None if value is None else as_array(value, f"the {what} of rank {rank}")
         for rank, value in enumerate(given)
     ]
-    return [a if a is None else a.astype(element_type(a.dtype), copy=False) for a in arrays]
+    return [
+        a if a is None else converted(a, dtype or element_type(a.dtype), f"the {what} of rank {r}")
+        for r, a in enumerate(arrays)
+    ]
+
+
+def converted(array: Array, dtype: ElementType, what: str) -> Array:
+    """`array` in another type, if that changes no value."""
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind in "iuf" or array.dtype.name in TYPES:
+        with np.errstate(all="ignore"):
+            result = array.astype(dtype)
+            same = (result.astype(array.dtype) == array) & ((result < 0) == (array < 0))
+            if (same | ((array != array) & (result != result))).all():
+                return result
+    problem = f"{what} is {array.dtype.name}, with values that {dtype.name} cannot hold"
+    raise bad_call("bad-argument", f"{problem}; convert it first")
 
 
 class Inputs(NamedTuple):
@@ -54,10 +75,19 @@ class Inputs(NamedTuple):
     shape: tuple[int, ...]
     """That of the first rank that has one."""
 
+    def shaped(self, flat: Array) -> Array:
+        """In the inputs' shape, if it is of their size."""
+        return flat.reshape(self.shape) if flat.size == np.prod(self.shape) else flat
 
-def checked_inputs(contract: Contract, values: Iterable[ArrayLike], in_bytes: bool) -> Inputs:
-    """With `in_bytes` a chunk need not hold whole elements."""
-    arrays = per_rank(values, "input")
+
+def checked_inputs(
+    contract: Contract,
+    values: Iterable[ArrayLike],
+    in_bytes: bool,
+    dtype: ElementType | None = None,
+) -> Inputs:
+    """With `in_bytes` a chunk need not hold whole elements. `dtype` is a type to convert to."""
+    arrays = per_rank(values, "input", dtype)
     if len(arrays) != contract.ranks:
         problem = f"{plural(len(arrays), 'input')} for {plural(contract.ranks, 'rank')}"
         raise bad_call("bad-argument", f"got {problem}; give one for each rank")

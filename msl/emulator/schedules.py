@@ -47,9 +47,7 @@ def run_listing(listing: Listing, call: Call, inputs: Inputs) -> list[Array]:
             if sent is not None:
                 messages[number] = sent
     wanted = zip(memories, listing.contract.outputs, strict=True)
-    outputs = [memory.output(len(contents)).view(call.dtype) for memory, contents in wanted]
-    elements = np.prod(inputs.shape)
-    return [out.reshape(inputs.shape) if out.size == elements else out for out in outputs]
+    return [inputs.shaped(memory.output(len(out)).view(call.dtype)) for memory, out in wanted]
 
 
 def _tiles(call: Call) -> Iterator[Stretch]:
