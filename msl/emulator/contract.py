@@ -100,7 +100,9 @@ def checked_inputs(
     if not used:
         raise bad_call("bad-argument", "no rank of this collective has an input")
     first, model = next(iter(used.items()))
-    chunk_bytes = bytes_per_chunk(model, first, contract.input_chunks[first], in_bytes)
+    chunk_bytes = bytes_per_chunk(
+        model.nbytes, model.dtype, first, contract.input_chunks[first], in_bytes
+    )
     for rank, array in used.items():
         elements = chunk_bytes * contract.input_chunks[rank] // model.itemsize
         if (array.dtype, array.size) != (model.dtype, elements):
@@ -112,12 +114,10 @@ def checked_inputs(
     return Inputs(flat, chunk_bytes, model.shape)
 
 
-def bytes_per_chunk(array: ArrayLike, rank: int, chunks: int, in_bytes: bool) -> int:
-    """For a rank's input of `chunks` chunks, which may be an array or a tensor on any device."""
-    size, width = int(array.nbytes), int(array.itemsize)
-    if size % (chunks if in_bytes else chunks * width):
-        problem = (
-            f"the {size // width:,} elements of rank {rank} do not divide into {chunks} chunks"
-        )
+def bytes_per_chunk(size: int, dtype: ElementType, rank: int, chunks: int, in_bytes: bool) -> int:
+    """For a rank's input of `size` bytes in `chunks` chunks."""
+    if size % (chunks if in_bytes else chunks * dtype.itemsize):
+        elements = plural(size // dtype.itemsize, "element")
+        problem = f"the input of rank {rank}, {elements}, does not divide into {chunks} chunks"
         raise bad_call("bad-size", problem, "the runtime gives such a call to NCCL instead")
     return size // chunks

@@ -16,7 +16,6 @@ from msl.emulator.observations import slack_of
 from msl.emulator.schedules import run_listing
 from msl.emulator.spans import list_spans
 from msl.emulator.verdict import Verdict, judge_observed, verdict_on
-from msl.ir.collectives import SCRATCH
 from msl.ir.selection import COUNTED_FOR_ALL_RANKS, collective_name
 from msl.quantities import whole_number
 from msl.sources import Loaded, Source, load_schedule
@@ -101,9 +100,7 @@ def emulate(
         size = samples.admitted_size(loaded, kind) if size is None else size
         size, notes = samples.runnable_size(loaded, kind, size, in_bytes)
         chunk_bytes = size // contract.chunks_per_loop
-        held = sum(contract.input_chunks) + sum(sum(x.chunks[:SCRATCH]) for x in listing.layouts)
-        kept = sum(x.chunks[0] for x in listing.layouts if x.keeps_input)
-        samples.refuse_beyond_memory((held - kept) * chunk_bytes)
+        samples.refuse_beyond_memory(listing.chunks_held * chunk_bytes)
         inputs = [
             samples.sample_input(
                 seed, rank, contract.ranks, n * chunk_bytes // kind.itemsize, kind, op

@@ -49,6 +49,13 @@ class Listing(NamedTuple):
     instructions: list[Instruction]
     """In an order in which they can run."""
 
+    @property
+    def chunks_held(self) -> int:
+        """In all ranks' inputs and outputs together, where the inputs must be left as they are."""
+        kept = sum(layout.chunks[INPUT] for layout in self.layouts if layout.keeps_input)
+        buffers = sum(sum(layout.chunks[:SCRATCH]) for layout in self.layouts)
+        return sum(self.contract.input_chunks) + buffers - kept
+
 
 def list_instructions(loaded: Loaded, inplace: bool) -> Listing:
     """Raises MslError with the verifier's findings if such a call has no defined result."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from msl.diagnostics import Diagnostic, bad_call, plural
 from msl.emulator.arithmetic import Array, ElementType, is_float
+from msl.emulator.floats import grid_of
 from msl.ir.selection import why_not_selected
 from msl.quantities import format_size, whole_number
 from msl.sources import Loaded
@@ -30,6 +31,26 @@ def sample_input(
     signs = np.random.default_rng([seed, 0]) if op == "sum" else random
     values *= signs.integers(0, 2, elements, dtype=np.int8) * 2 - 1
     return values.astype(dtype, copy=False)
+
+
+def orderless_input(
+    seed: int, rank: int, ranks: int, elements: int, dtype: ElementType, op: str
+) -> Array:
+    """Values that every order of a reduction turns into the same bits."""
+    if not is_float(dtype) or op in ("min", "max"):
+        return sample_input(seed, rank, ranks, elements, dtype, op)
+    random, whole = np.random.default_rng([seed, rank + 1]), 1 << grid_of(dtype).precision
+    values: Array
+    if op == "sum":
+        most = min(max(1, whole // ranks), 1 << 14)
+        values, neutral, takers = random.integers(1, most + 1, elements, dtype=np.int16), 0, whole
+    else:
+        values, neutral, takers = np.where(random.random(elements) < 0.5, 0.5, 2), 1, 14
+    values = values * (random.integers(0, 2, elements, dtype=np.int8) * 2 - 1)
+    if ranks > takers:  # more would round or overflow, so they take turns
+        values[(np.arange(elements) + rank) % ranks >= takers] = neutral
+    result: Array = values.astype(dtype)
+    return result
 
 
 def size_step(loaded: Loaded, dtype: ElementType) -> int:

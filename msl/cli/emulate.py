@@ -1,0 +1,104 @@
+"""`mslc emulate`: a schedule on real numbers in one process, against the exact result."""
+
+import argparse
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from msl.cli.executing import diagnostic_records, json_number, parse, schedule_parser
+from msl.cli.options import positive_size
+from msl.cli.output import prints_to_stderr, show, warn
+from msl.diagnostics import plural
+from msl.emulator import npy
+from msl.emulator.emulation import Emulation, emulate
+from msl.emulator.verdict import Verdict
+from msl.quantities import format_size
+
+
+def main(arguments: list[str]) -> int:
+    options = _parse(arguments)
+    warn([*npy.order_warnings(options.inputs), *npy.order_warnings(options.observed)])
+    inputs = npy.read_inputs(options.inputs, options.type) if options.inputs else None
+    with prints_to_stderr():
+        emulation = emulate(
+            options.file,
+            inputs,
+            target=options.target,
+            arguments=options.theirs,
+            op=options.op,
+            inplace=options.inplace,
+            dtype=options.type,
+            size=options.size,
+            count=options.count,
+            seed=options.seed,
+            threads=options.threads,
+            clamp_half=options.clamp_half,
+        )
+    verdict = None
+    if options.observed:
+        arrays = [npy.read_array(path, emulation.dtype) for path in options.observed]
+        verdict = emulation.diagnose(arrays if len(arrays) > 1 else arrays[0])
+    passed = emulation.ok and not (verdict and verdict.kind == "error")
+    if options.save and passed:
+        seeded = {} if options.inputs else {"input": emulation.inputs}
+        npy.write_arrays(options.save, seeded | {"output": emulation.outputs})
+    warn(emulation.diagnostics, options.quiet)
+    if options.json:
+        show(json.dumps(_record(emulation, verdict), indent=2))
+    else:
+        show("\n".join(_lines(emulation, verdict)))
+    return 0 if passed else 1
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = schedule_parser("emulate", "the inputs', or float32", "the first that the file serves")
+    parser.epilog = "The exit status is 1 if the file is faulty or the observed result is an error."
+    add = parser.add_mutually_exclusive_group().add_argument
+    words = "the call's bytes, as nccl-tests prints them (default: about 1MiB, if admitted)"
+    add("--size", type=positive_size, metavar="SIZE", help=words)
+    add("--count", type=positive_size, metavar="N", help="the call's `count`, in elements")
+    words = "a file for each rank, or one whose first axis is the rank (default: seeded data)"
+    add("--inputs", nargs="+", default=[], metavar="NPY", help=words)
+    add = parser.add_argument
+    words = "a result to judge: a file for each rank, or one file"
+    add("--observed", nargs="+", default=[], metavar="NPY", help=words)
+    add("--save", metavar="DIR", help="write each rank's output, and seeded input, there")
+    add("--threads", type=positive_size, metavar="N", help="a block's threads, if not the default")
+    words = "whether float16 sums stop at 65504 (default: as the target does)"
+    add("--clamp-half", action=argparse.BooleanOptionalAction, help=words)
+    return parse(parser, arguments)
+
+
+def _lines(emulation: Emulation, verdict: Verdict | None) -> Iterator[str]:
+    e, place = emulation, "in" if emulation.inplace else "out of"
+    yield f"{e.name}: {e.collective} on {e.target}, {plural(len(e.outputs), 'rank')}, {e.protocol}"
+    yield f"call:     {e.op} of {e.dtype}, {format_size(e.size)}, {place} place"
+    yield f"error:    {e.max_ulps:.3g} ulps at most, against the exact result"
+    yield f"ranks:    {'agree bit for bit' if e.ranks_agree else 'differ in some bits'}"
+    yield f"result:   {'ok' if e.ok else 'faulty'}"
+    if verdict:
+        yield f"observed: {verdict}".replace("\n", "\n          ")
+
+
+def _record(emulation: Emulation, verdict: Verdict | None) -> dict[str, object]:
+    observed = verdict and asdict(verdict) | {
+        "max_ulps": json_number(verdict.max_ulps),
+        "first_wrong": [
+            {"rank": rank, "position": at, "found": json_number(found), "exact": json_number(exact)}
+            for rank, at, found, exact in verdict.first_wrong
+        ],
+    }
+    return {
+        "file": emulation.name,
+        "ok": emulation.ok,
+        **{name: getattr(emulation, name) for name in ("target", "collective", "protocol")},
+        "ranks": len(emulation.outputs),
+        "type": emulation.dtype,
+        "op": emulation.op,
+        "bytes": emulation.size,
+        "inplace": emulation.inplace,
+        "max_ulps": json_number(emulation.max_ulps),
+        "ranks_agree": emulation.ranks_agree,
+        "observed": observed,
+        "diagnostics": diagnostic_records(emulation.diagnostics),
+    }

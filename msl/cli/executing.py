@@ -1,0 +1,66 @@
+"""What `mslc emulate` and `mslc run` share on the command line."""
+
+import argparse
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from msl.cli.options import add_json, add_target, command_parser
+from msl.diagnostics import Diagnostic, MslError
+from msl.emulator.arithmetic import OPERATORS, TYPES, element_type
+from msl.xml.source import is_schedule
+
+
+def schedule_parser(
+    name: str, default_type: str, default_placement: str
+) -> argparse.ArgumentParser:
+    parser = command_parser(name, usage=f"mslc {name} FILE [options] [-- ITS ARGS]")
+    add = parser.add_argument
+    add(
+        "file", metavar="FILE", help="XML, a script or a name from `mslc list`; - is standard input"
+    )
+    add_target(parser, writes=False)
+    add("--type", type=_type, metavar="TYPE", help=f"{', '.join(TYPES)} (default: {default_type})")
+    add(
+        "--op", choices=OPERATORS, type=str.lower, default="sum", help="the operator (default: sum)"
+    )
+    words = f"call in or out of place (default: {default_placement})"
+    add("--placement", choices=["in", "out"], help=words)
+    add("--seed", type=_seed, default=0, metavar="N", help="for the data (default: 0)")
+    add_json(parser)
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """Also sets `inplace`, and `theirs` to the arguments of a script or a library algorithm."""
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options, unknown = parser.parse_known_args(arguments[:split])
+    if unknown and arguments.index(unknown[0]) < arguments.index(options.file):
+        parser.error(f"unknown option {unknown[0]}, before FILE")
+    options.theirs = unknown + arguments[split + 1 :]
+    if options.theirs and is_schedule(options.file):
+        parser.error(f"XML takes no arguments, but got {' '.join(options.theirs)}")
+    options.inplace = None if options.placement is None else options.placement == "in"
+    return options
+
+
+def diagnostic_records(diagnostics: Iterable[Diagnostic]) -> list[dict[str, str]]:
+    return [{"code": d.code, "severity": d.severity, "message": d.message} for d in diagnostics]
+
+
+def json_number(value: float) -> Any:
+    """JSON has no infinity or NaN, so they become text."""
+    return value if math.isfinite(value) else str(value)
+
+
+def _type(text: str) -> str:
+    try:
+        return element_type(text).name
+    except MslError:
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(TYPES)}") from None
+
+
+def _seed(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)

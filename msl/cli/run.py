@@ -1,0 +1,69 @@
+"""`mslc run`: a schedule on real processes, checked against the backend and the emulator."""
+
+import argparse
+import json
+import os
+from dataclasses import asdict
+
+from msl.cli.executing import diagnostic_records, parse, schedule_parser
+from msl.cli.options import sizes
+from msl.cli.output import prints_to_stderr, show, warn
+from msl.distributed import RunReport, run
+from msl.distributed.settings import DEFAULT_TIMEOUT, checked_timeout, under_launcher
+
+
+def main(arguments: list[str]) -> int:
+    parser = schedule_parser("run", "float32", "each that the file serves")
+    parser.epilog = (
+        "Starts the ranks on this machine, or under torchrun joins its job. "
+        "This checks results; it does not time the GPU runtime."
+    )
+    add = parser.add_argument
+    add(
+        "--sizes", type=sizes, metavar="S,S,...", help="bytes (default: a few that the file admits)"
+    )
+    add("--backend", type=str.lower, help="gloo, or nccl (default: nccl for cuda, otherwise gloo)")
+    add("--device", help="where the buffers are: cpu, or cuda (default: cuda for nccl)")
+    words = f"how long a rank may keep others waiting (default: {DEFAULT_TIMEOUT:g})"
+    add("--timeout", type=_seconds, default=DEFAULT_TIMEOUT, metavar="SECONDS", help=words)
+    options = parse(parser, arguments)
+    with prints_to_stderr():
+        report = run(
+            options.file,
+            target=options.target,
+            arguments=options.theirs,
+            sizes=options.sizes,
+            dtype=options.type or "float32",
+            op=options.op,
+            inplace=options.inplace,
+            seed=options.seed,
+            backend=options.backend,
+            device=options.device,
+            timeout=options.timeout,
+        )
+    if not under_launcher() or int(os.environ["RANK"]) == 0:
+        warn(report.diagnostics, options.quiet)
+        show(json.dumps(_record(report), indent=2) if options.json else str(report))
+    return 0 if report.ok else 1
+
+
+def _seconds(text: str) -> float:
+    try:
+        return checked_timeout(float(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0") from None
+
+
+def _record(report: RunReport) -> dict[str, object]:
+    rows = [asdict(row) for row in report.rows]
+    return {
+        "file": report.name,
+        "ok": report.ok,
+        **{name: getattr(report, name) for name in ("target", "collective", "ranks")},
+        "backend": report.backend,
+        "device": report.device,
+        "type": report.dtype,
+        "op": report.op,
+        "rows": [{"bytes": row.pop("size"), **row} for row in rows],
+        "diagnostics": diagnostic_records(report.diagnostics),
+    }

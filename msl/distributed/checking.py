@@ -1,0 +1,116 @@
+"""What every rank does in a run: each trial once against the backend, once against the emulator."""
+
+import hashlib
+import time
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from msl.diagnostics import bad_call, spans
+from msl.distributed.executor import execute_rank
+from msl.distributed.links import Link, Tensor
+from msl.distributed.reference import REDUCING, backend_result
+from msl.distributed.report import RunRow
+from msl.distributed.rounds import fingerprint, plan_rounds
+from msl.distributed.trials import Trial
+from msl.emulator.arithmetic import Array, differing
+from msl.emulator.contract import Inputs
+from msl.emulator.samples import orderless_input, sample_input
+from msl.emulator.schedules import run_listing
+from msl.ir.selection import COUNTED_FOR_ALL_RANKS
+
+MOST_EMULATED_BYTES = 1 << 30
+"""Of all ranks' buffers together, which rank 0 must hold to emulate a call."""
+
+
+def check_trials(trials: Sequence[Trial], seed: int, link: Link) -> list[RunRow]:
+    """Every rank returns the same rows."""
+    plan = [(fingerprint(listing), call) for listing, call in trials], seed
+    plans = link.share([zlib.crc32(repr(plan).encode())])
+    if others := [rank for rank, theirs in enumerate(plans) if theirs != plans[0]]:
+        problem = f"rank 0 was given another schedule or other options than rank {spans(others)}"
+        raise bad_call("bad-argument", problem)
+    return [_check(trial, seed, link) for trial in trials]
+
+
+def _check(trial: Trial, seed: int, link: Link) -> RunRow:
+    (listing, call), contract = trial, trial.listing.contract
+    rounds = plan_rounds(listing, link.rank)
+    # The backend reduces in an order of its own, so it gets data for which order does not matter.
+    reduces = contract.name in (*REDUCING, "custom")
+    given = _to_device(_input(trial, seed, link.rank, orderless=reduces), link)
+    ours = _to_host(execute_rank(link, listing, rounds, call, given))
+    wrong = _count_wrong(
+        trial, link.rank, ours, _to_host(backend_result(link, contract, call, given))
+    )
+
+    given = _to_device(_input(trial, seed, link.rank), link)
+    link.share([0])
+    start = time.perf_counter_ns()
+    ours = _to_host(execute_rank(link, listing, rounds, call, given))
+    elapsed = time.perf_counter_ns() - start
+    wrongs, times, digests = zip(*link.share([wrong, elapsed, _digest(ours)]), strict=True)
+
+    same_bits = None
+    if listing.chunks_held * call.chunk_bytes <= MOST_EMULATED_BYTES:
+        same = link.rank == 0 and list(digests) == _emulated_digests(trial, seed)
+        same_bits = bool(link.share([same])[0][0])
+    return _row(trial, max(times), sum(wrongs), same_bits)
+
+
+def _input(trial: Trial, seed: int, rank: int, orderless: bool = False) -> Array:
+    call, contract = trial.call, trial.listing.contract
+    elements = contract.input_chunks[rank] * call.chunk_bytes // call.dtype.itemsize
+    make = orderless_input if orderless else sample_input
+    return make(seed, rank, contract.ranks, elements, call.dtype, call.op)
+
+
+def _to_device(array: Array, link: Link) -> Tensor:
+    return torch.from_numpy(array.view(np.uint8)).to(link.device)
+
+
+def _to_host(data: Tensor) -> Array:
+    return np.asarray(data.cpu().numpy())
+
+
+def _count_wrong(trial: Trial, rank: int, ours: Array, theirs: Array) -> int:
+    """Over the chunks that the collective says something about."""
+    call, wanted = trial.call, trial.listing.contract.outputs[rank]
+    if not wanted:
+        return 0
+    is_free = np.array([value is None for value in wanted])
+    ours = np.where(np.repeat(is_free, call.chunk_bytes), theirs, ours) if is_free.any() else ours
+    return int(np.count_nonzero(differing(ours.view(call.dtype), theirs.view(call.dtype))))
+
+
+def _emulated_digests(trial: Trial, seed: int) -> list[int]:
+    arrays = [_input(trial, seed, rank) for rank in range(trial.listing.contract.ranks)]
+    inputs = Inputs(arrays, trial.call.chunk_bytes, arrays[0].shape)
+    return [_digest(output) for output in run_listing(trial.listing, trial.call, inputs)]
+
+
+def _digest(array: Array) -> int:
+    return int.from_bytes(hashlib.sha256(array.view(np.uint8).data).digest()[:7])
+
+
+def _row(trial: Trial, nanoseconds: int, wrong: int, same_bits: bool | None) -> RunRow:
+    name, ranks = trial.listing.contract.name, trial.listing.contract.ranks
+    for_all = name in COUNTED_FOR_ALL_RANKS
+    share = (
+        2 * (ranks - 1) / ranks if name == "allreduce" else (ranks - 1) / ranks if for_all else 1
+    )
+    if name in ("gather", "scatter"):  # their size is one rank's block
+        share = ranks - 1
+    algbw = trial.size / max(1, nanoseconds)
+    return RunRow(
+        size=trial.size,
+        count=trial.size // trial.call.dtype.itemsize // (ranks if for_all else 1),
+        inplace=trial.listing.inplace,
+        time_us=nanoseconds / 1000,
+        algbw=algbw,
+        busbw=algbw * share,
+        wrong=wrong,
+        same_bits=same_bits,
+    )

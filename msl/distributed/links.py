@@ -1,0 +1,109 @@
+"""One rank's connection to its group. No wait on it lasts longer than the timeout."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from msl.diagnostics import bad_call
+from msl.distributed.settings import first_line
+from msl.distributed.watch import Watch
+
+Tensor = Any
+
+
+class Link:
+    """Buffers are on `device`, and messages pass through `wire`, which the backend can reach."""
+
+    def __init__(self, group: Any, device: Any, timeout: float, watch: Watch) -> None:
+        self.group, self.device, self._watch = group, device, watch
+        self.rank: int = dist.get_rank(group)
+        self.members: list[int] = dist.get_process_group_ranks(group)
+        self.backend = str(dist.get_backend(group))
+        self.wire = torch.device("cpu") if self.backend == "gloo" else device
+        if self.backend == "nccl" and device.type == "cpu":
+            self.wire = torch.device("cuda", torch.cuda.current_device())
+        self._timeout = timedelta(seconds=timeout)
+
+    def exchange(
+        self, outgoing: Mapping[int, Tensor], sizes: Mapping[int, int]
+    ) -> dict[int, Tensor]:
+        """Sends each tensor to its peer, and receives `sizes` bytes from each of those peers.
+
+        One batch with at most a message each way for a pair needs no tags, and cannot block itself
+        on a backend that runs a pair's messages in turn.
+        """
+        sent = {peer: as_bytes(tensor).to(self.wire) for peer, tensor in outgoing.items()}
+        received = {peer: self.empty(size) for peer, size in sizes.items()}
+        batch = [
+            dist.P2POp(action, tensors[peer], self.members[peer], self.group)
+            for action, tensors in ((dist.irecv, received), (dist.isend, sent))
+            for peer in sorted(tensors)
+        ]
+        if batch:
+            self._finish(lambda: dist.batch_isend_irecv(batch), [*sent, *received])
+        return {peer: tensor.to(self.device) for peer, tensor in received.items()}
+
+    def collective(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        """Calls one of the backend's own collectives, on tensors that are on the wire."""
+        self._finish(lambda: [function(*arguments, **options, group=self.group, async_op=True)], ())
+
+    def share(self, numbers: list[int]) -> list[list[int]]:
+        """Every rank's numbers, of which each must give equally many."""
+        own = torch.tensor(numbers, dtype=torch.int64, device=self.wire)
+        everyone = [torch.empty_like(own) for _ in self.members]
+        self.collective(dist.all_gather, everyone, own)
+        return [tensor.tolist() for tensor in everyone]
+
+    def empty(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.wire)
+
+    def _finish(self, start: Callable[[], list[Any]], peers: Iterable[int]) -> None:
+        with self._watch.waiting(peers):
+            for work in start():
+                if work.wait(self._timeout) is False:
+                    raise RuntimeError("the operation was aborted")
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return retyped(tensor.contiguous().view(-1), torch.uint8)
+
+
+def retyped(flat: Tensor, dtype: Any) -> Tensor:
+    """A view as another type, which torch refuses for some empty tensors."""
+    return flat.view(dtype) if flat.numel() else flat.new_empty(0, dtype=dtype)
+
+
+@contextmanager
+def linked(group: Any, device: Any, timeout: float) -> Iterator[Link]:
+    """A link to a group that exists already."""
+    rank, members = dist.get_rank(group), dist.get_process_group_ranks(group)
+    with Watch(dist.distributed_c10d._get_default_store(), members, rank, timeout) as watch:
+        yield Link(group, device, timeout, watch)
+
+
+def own_group(group: Any) -> Any:
+    """`group`, or by default the world, if this process is in it."""
+    if not dist.is_initialized():
+        raise bad_call("bad-argument", "call torch.distributed.init_process_group first")
+    if dist.get_rank(group) < 0:
+        raise bad_call("bad-argument", "this process is not a member of the group")
+    return dist.group.WORLD if group is None else group
+
+
+def device_named(name: object) -> Any:
+    """The device, if it is there. Plain `cuda` is the current GPU."""
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError) as error:
+        raise bad_call("bad-argument", f"no device {name!r}: {first_line(error)}") from None
+    if device.type != "cuda":
+        return device
+    if (device.index or 0) >= (gpus := torch.cuda.device_count()):
+        raise bad_call(
+            "bad-argument", f"no device {name}: torch {torch.__version__} sees {gpus} GPUs"
+        )
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())

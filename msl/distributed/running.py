@@ -1,0 +1,101 @@
+"""Runs a schedule on real processes, and checks it against the backend and the emulator."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from msl.diagnostics import Diagnostic, bad_call, plural
+from msl.distributed import settings as how
+from msl.distributed.launcher import launch
+from msl.distributed.report import RunReport, RunRow
+from msl.distributed.trials import Trial, plan_trials
+from msl.emulator.arithmetic import element_type
+from msl.emulator.samples import refuse_beyond_memory
+from msl.quantities import format_size, whole_number
+from msl.sources import Source, load_schedule
+
+_COPIES_OF_THE_BUFFERS = 3
+"""A rank also holds its input, its messages and the backend's result."""
+
+
+def run(
+    source: Source,
+    *,
+    target: str | None = None,
+    arguments: Sequence[str] = (),
+    sizes: Iterable[int] | None = None,
+    dtype: object = "float32",
+    op: str = "sum",
+    inplace: bool | None = None,
+    seed: int = 0,
+    backend: str | None = None,
+    device: object = None,
+    group: Any = None,
+    timeout: float = how.DEFAULT_TIMEOUT,
+) -> RunReport:
+    """Runs XML, a script, a library name or a program at each of `sizes`, which are in bytes.
+
+    Where torch.distributed is initialized, every rank of `group` (the world) must call this. Under
+    torchrun it joins that job, and otherwise it starts the ranks on this machine. Raises MslError
+    if a rank dies, or keeps the others waiting for over `timeout` seconds.
+    """
+    how.require_torch()
+    settings, seed = how.make_settings(backend, device, timeout), whole_number(seed, "the seed", 0)
+    loaded = load_schedule(source, target, arguments)
+    trials, found = plan_trials(loaded, sizes, element_type(dtype), op, inplace)
+    ranks, work = loaded.schedule.ranks, partial(_check, trials, seed)
+    dist = sys.modules.get("torch.distributed")
+    if group is not None or (dist and dist.is_initialized()):
+        from msl.distributed.links import device_named, linked, own_group
+
+        group = own_group(group)
+        how.require_ranks(loaded.name, ranks, group.size())
+        actual = str(sys.modules["torch.distributed"].get_backend(group))
+        if backend is not None and backend not in actual:
+            raise bad_call(
+                "bad-argument", f"the process group's backend is {actual}, not {backend}"
+            )
+        settings = how.make_settings(actual, device, timeout)
+        with linked(group, device_named(settings.device), settings.timeout) as link:
+            rows = work(link)
+    elif how.under_launcher():
+        from msl.distributed.joining import joined_from_environment
+
+        if not (processes := os.environ["WORLD_SIZE"]).isdecimal():
+            raise bad_call("bad-argument", f"WORLD_SIZE must be a number, not {processes!r}")
+        how.require_ranks(loaded.name, ranks, int(processes))
+        with joined_from_environment(settings) as link:
+            rows = work(link)
+    else:
+        most = max(trial.listing.chunks_held * trial.call.chunk_bytes for trial in trials)
+        refuse_beyond_memory(most * _COPIES_OF_THE_BUFFERS)
+        rows = launch(work, ranks, settings)[0]
+    return RunReport(
+        name=loaded.name,
+        target=loaded.target.name,
+        collective=trials[0].listing.contract.name,
+        ranks=ranks,
+        backend=settings.backend,
+        device=settings.device,
+        dtype=trials[0].call.dtype.name,
+        op=trials[0].call.op,
+        rows=tuple(rows),
+        diagnostics=(*found, *_failed_checks(rows, settings.backend)),
+    )
+
+
+def _check(trials: list[Trial], seed: int, link: Any) -> list[RunRow]:
+    from msl.distributed.checking import check_trials
+
+    return check_trials(trials, seed, link)
+
+
+def _failed_checks(rows: list[RunRow], backend: str) -> Iterator[Diagnostic]:
+    if row := next((row for row in rows if row.wrong), None):
+        wrong = f"differs from {backend}'s in {plural(row.wrong, 'element')}"
+        yield Diagnostic("wrong-result", f"at {format_size(row.size)} the result {wrong}")
+    if row := next((row for row in rows if row.same_bits is False), None):
+        message = f"at {format_size(row.size)} the result has other bits than the emulator's"
+        yield Diagnostic("other-bits", message, None, ("the device or the network changed them",))
