@@ -9,7 +9,7 @@ import numpy as np
 from msl.diagnostics import spans
 from msl.simulator.capacity import Arcs, CapacityGraph
 from msl.simulator.certificate import Certificate
-from msl.simulator.cuts import Cut, Enclosures, slowest_cut
+from msl.simulator.cuts import Cut, Deliveries, Enclosures, slowest_cut
 from msl.simulator.distances import arrivals, hop_lengths
 
 _MOST_THRESHOLDS = 6
@@ -21,7 +21,17 @@ def spreading(graph: CapacityGraph, way: Arcs, sources: Sequence[int]) -> Certif
     """Each source's share of the size must reach every rank, along the arcs of `way`."""
     cut = slowest_cut(way, sources, typical_sinks(graph, sources))
     outside = len(set(sources).difference(cut.ranks))
-    return _of_cut(graph, way, cut, Fraction(outside, len(sources)))
+    found = _of_cut(graph, way, cut, Fraction(outside, len(sources)))
+    if graph.size == graph.ranks:
+        return found
+    deliveries = Deliveries(way, sources)
+    ranks, arcs, capacity = deliveries.slowest()
+    traffic = Fraction(deliveries.each * len(ranks), len(sources))
+    if capacity * graph.unit / traffic >= found.algbw:
+        return found
+    verb, deed = ("receive", "copy") if way is graph else ("send", "add")
+    reason = f"switches do not {deed}, so {_ranks(ranks)} must {verb} {_amount(traffic)} in all"
+    return Certificate("delivery", reason, (ranks,), tuple(graph.wires[a] for a in arcs), traffic)
 
 
 def collecting(graph: CapacityGraph, way: Arcs, root: int) -> Certificate:
@@ -76,9 +86,12 @@ def _of_cut(graph: CapacityGraph, way: Arcs, cut: Cut, traffic: Fraction) -> Cer
     ranks, enters = cut.ranks, way is graph
     if 2 * len(ranks) > graph.ranks:
         ranks, enters = tuple(sorted(set(range(graph.ranks)).difference(ranks))), not enters
-    side = f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}"
-    reason = f"{_amount(traffic)} must {'enter' if enters else 'leave'} {side}"
+    reason = f"{_amount(traffic)} must {'enter' if enters else 'leave'} {_ranks(ranks)}"
     return Certificate("cut", reason, (ranks,), tuple(graph.wires[a] for a in cut.arcs), traffic)
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}"
 
 
 def _amount(traffic: Fraction) -> str:

@@ -7,7 +7,7 @@ from math import lcm
 from typing import TypeVar
 
 from msl.topology.links import Topology
-from msl.topology.wiring import SLOW_KINDS, CopiesWiring, Vertex, Wire
+from msl.topology.wiring import SLOW_KINDS, CopiesWiring, ReversedWiring, Vertex, Wire, Wiring
 
 T = TypeVar("T")
 
@@ -86,8 +86,7 @@ class CapacityGraph(Arcs):
         heads = [number.setdefault(wire.head, len(number)) for wire in wires]
         capacities, self.unit = whole_multiples([wire.bandwidth for wire in wires])
         super().__init__(topology.ranks, len(number), tails, heads, capacities)
-        wiring = topology._wiring
-        self.block = wiring.local.ranks if isinstance(wiring, CopiesWiring) else topology.ranks
+        self.block = _block(topology._wiring)
 
     def route(self, src: int, dst: int) -> tuple[int, ...] | None:
         """The arcs of the pair's one route; None if it has no link or its route is left out."""
@@ -107,7 +106,7 @@ def capacity_graph(topology: Topology, *, pcie: bool = False) -> CapacityGraph:
 
     def build() -> CapacityGraph:
         if pcie:
-            return CapacityGraph(topology, list(topology._wiring.wires()))
+            return CapacityGraph(topology, _wires(topology._wiring))
         whole = capacity_graph(topology, pcie=True)
         spare = _needless_pcie(whole)
         kept = [wire for arc, wire in enumerate(whole.wires) if arc not in spare]
@@ -143,6 +142,18 @@ def whole_multiples(figures: Sequence[float]) -> tuple[list[int], Fraction]:
     scale = lcm(*(exact(figure).denominator for figure in set(figures)))
     multiple = {figure: int(exact(figure) * scale) for figure in set(figures)}
     return [multiple[figure] for figure in figures], Fraction(1, scale)
+
+
+def _block(wiring: Wiring) -> int:
+    if isinstance(wiring, ReversedWiring):
+        return _block(wiring.forward)
+    return wiring.local.ranks if isinstance(wiring, CopiesWiring) else wiring.ranks
+
+
+def _wires(wiring: Wiring) -> list[Wire]:
+    if isinstance(wiring, ReversedWiring):  # its own list would walk every route
+        return [wire.turned() for wire in _wires(wiring.forward)]
+    return list(wiring.wires())
 
 
 def _needless_pcie(graph: CapacityGraph) -> set[int]:

@@ -15,10 +15,11 @@ _MOST_LINKS_SHOWN = 32
 class Certificate(NamedTuple):
     """Any algorithm moves at least `traffic` times the size over `links` together.
 
-    `groups` holds the ranks on the smaller side of a cut, or each part of a partition.
+    `groups` holds the ranks on the smaller side of a cut, those that a delivery serves, or each
+    part of a partition.
     """
 
-    kind: Literal["cut", "partition", "distance"]
+    kind: Literal["cut", "delivery", "partition", "distance"]
     reason: str
     groups: tuple[tuple[int, ...], ...]
     links: tuple[Wire, ...]

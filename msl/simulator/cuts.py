@@ -38,27 +38,50 @@ def slowest_cut(graph: Arcs, sources: Collection[int], sinks: Sequence[int]) -> 
         each, scale = rate(cut).as_integer_ratio()
         capacities = (capacity * scale for capacity in graph.capacities)
         flow = Flow(graph.size, zip(graph.tails, graph.heads, capacities, strict=True))
-        for source in sources:
-            flow.supply[source] = each
-        starved = first_starved(flow, sinks[passed:], each * len(sources))
+        starved = first_starved(flow, sources, each, sinks[passed:])
         if starved is None:
             return cut
         passed += starved
         cut = cut_into(graph, flow.sink_side)
 
 
-def first_starved(flow: Flow, sinks: Iterable[int], total: int) -> int | None:
-    """The place of the first sink that cannot get all the supplies, which add up to `total`.
+def first_starved(flow: Flow, sources: Collection[int], each: int, sinks: Iterable[int]) -> int | None:
+    """The place of the first sink that cannot get `each` from every one of the `sources`.
 
     No later cut needs to hold a sink that has passed, so that one becomes an endless source. The
     flow to its neighbour is then found close by (Hao and Orlin's way with least cuts).
     """
+    for source in sources:
+        flow.supply[source] = each
     for place, sink in enumerate(sinks):
-        wanted = total - flow.supply[sink]
+        wanted = each * len(sources) - flow.supply[sink]
         if flow.pull([sink], wanted) < wanted:
             return place
         flow.supply[sink] = ENDLESS
     return None
+
+
+class Deliveries:
+    """The sources' data as it last enters each rank, from whichever GPU sent it.
+
+    A cut alone lets a switch serve many ranks with one copy; this does not. `graph` runs backwards,
+    from the `receivers` to one `sink` that stands for every sender. Each receiver gets the data of
+    `each` sources.
+    """
+
+    def __init__(self, graph: Arcs, sources: Collection[int]) -> None:
+        self.sink = graph.size
+        senders = [self.sink if tail < graph.ranks else tail for tail in graph.tails]
+        self.graph = Arcs(graph.ranks, graph.size + 1, graph.heads, senders, graph.capacities)
+        self.receivers = [r for r in range(graph.ranks) if len(sources) > 1 or r not in sources]
+        self.each = max(1, len(sources) - 1)
+
+    def slowest(self) -> Cut:
+        """The cut whose `ranks` get the least capacity each."""
+        return self.served_by(slowest_cut(self.graph, self.receivers, [self.sink]))
+
+    def served_by(self, cut: Cut) -> Cut:
+        return cut._replace(ranks=tuple(sorted(set(self.receivers).difference(cut.ranks))))
 
 
 class Enclosures:
