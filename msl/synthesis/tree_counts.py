@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from msl.ir.targets import MAX_ELEMENTS, Target
-from msl.synthesis.tree_switches import Pair, RankGraph, SwitchRemoval
+from msl.synthesis.tree_demand import Pair
+from msl.synthesis.tree_switches import RankGraph, SwitchRemoval
 
 _MOST_TREES = 32
 _STEPS_FOR_A_CHUNK = 8
@@ -43,13 +44,14 @@ class TreeCounts:
         return found
 
     def graph(self, count: int) -> RankGraph:
-        if count not in self._graphs:
-            self._graphs[count] = self.removal.rank_graph(count, self._scale(count))
-            self._scales[count] = self._graphs[count].scale
+        """The best rank graph for `count` trees."""
+        known = self._graphs.get(count)
+        self._graphs[count] = self.removal.best_graph(count, self._scale(count), known)
+        self._scales[count] = self._graphs[count].scale
         return self._graphs[count]
 
     def best_so_far(self) -> tuple[int, dict[Pair, int]] | None:
-        count = max(self._graphs, key=self._rate, default=None)
+        count = max(self._graphs, key=lambda n: n / self._graphs[n].scale, default=None)
         return None if count is None else (count, self._graphs[count].links)
 
     def _scale(self, count: int) -> Fraction:
@@ -58,14 +60,21 @@ class TreeCounts:
             self._scales[count] = self.removal.demand.least_scale(count)
         return self._scales[count]
 
-    def _rate(self, count: int) -> Fraction:
-        return count / self._scale(count)
-
     def _first(self, counts: Sequence[int], rate: Fraction) -> int | None:
-        hopeful = (count for count in counts if self._rate(count) >= rate)
-        return next((count for count in hopeful if count / self.graph(count).scale >= rate), None)
+        return next((count for count in counts if self._reaches(count, rate)), None)
+
+    def _reaches(self, count: int, rate: Fraction) -> bool:
+        if count / self._scale(count) < rate:
+            return False
+        if count in self._graphs and count / self._graphs[count].scale >= rate:
+            return True
+        if graph := self.removal.graph_at(count, count / rate):
+            self._graphs[count] = graph
+        return graph is not None
 
     def _best_rate(self, counts: Sequence[int]) -> Fraction:
-        while (count := max(counts, key=self._rate)) not in self._graphs:
-            self.graph(count)
-        return self._rate(count)
+        """Of the count that the wires favour; if the routes fall short, also of the largest."""
+        favourite = max(counts, key=lambda count: count / self._scale(count))
+        hoped = favourite / self._scale(favourite)
+        rate = favourite / self.graph(favourite).scale
+        return rate if rate == hoped else max(rate, counts[-1] / self.graph(counts[-1]).scale)

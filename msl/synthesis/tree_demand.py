@@ -1,15 +1,16 @@
 """What a graph must offer for each root to have some number of spanning trees."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from fractions import Fraction
-from itertools import pairwise
+from itertools import chain, pairwise
 from math import gcd
 
 from msl.simulator.capacity import Arcs, CapacityGraph
-from msl.simulator.cuts import cut_into, first_starved, slowest_cut
+from msl.simulator.cuts import Deliveries, cut_into, first_starved, slowest_cut
 from msl.simulator.maxflow import Flow
 
+Pair = tuple[int, int]
 Arc = tuple[int, int, int]
 """Tail, head and capacity."""
 
@@ -24,9 +25,33 @@ class Demand:
     def __init__(self, wires: CapacityGraph, roots: Sequence[int]) -> None:
         self.wires = wires
         self.roots = roots
+        self._routes: dict[Pair, tuple[int, ...]] = {}
+        self._crossings: dict[tuple[Pair, int], Counter[int]] = {}
         self.graph = _without_false_turns(wires)
         cut = slowest_cut(self.graph, roots, self.sinks(wires.block))
-        self.best_rate = Fraction(cut.capacity, self._roots_outside(cut.ranks))
+        self._deliveries = Deliveries(self.graph, roots)
+        served = self._deliveries.slowest()
+        self.best_rate = min(
+            Fraction(cut.capacity, self.roots_outside(cut.ranks)),
+            Fraction(served.capacity, self._deliveries.each * len(served.ranks)),
+        )
+
+    def route(self, pair: Pair) -> tuple[int, ...]:
+        if pair not in self._routes:
+            self._routes[pair] = self.wires.route(*pair) or ()
+        return self._routes[pair]
+
+    def images(self, pair: Pair, period: int) -> Iterator[Pair]:
+        """The pair, moved on by each multiple of `period`. Its source lies below `period`."""
+        ranks, (src, dst) = self.wires.ranks, pair
+        return ((src + shift, (dst + shift) % ranks) for shift in range(0, ranks, period))
+
+    def crossings(self, pair: Pair, period: int) -> Counter[int]:
+        """How often the pair's images cross each wire."""
+        if (pair, period) not in self._crossings:
+            routes = map(self.route, self.images(pair, period))
+            self._crossings[pair, period] = Counter(chain(*routes))
+        return self._crossings[pair, period]
 
     def sinks(self, period: int) -> Sequence[int]:
         """The ranks to test, in a graph that stays the same when ranks shift by `period`."""
@@ -37,9 +62,7 @@ class Demand:
     def starved(self, arcs: Iterable[Arc], trees: int, period: int) -> Collection[int]:
         """Vertices into which too few trees can come; none if the trees exist (Edmonds)."""
         flow = Flow(self.graph.size, arcs)
-        for root in self.roots:
-            flow.supply[root] = trees
-        failed = first_starved(flow, self.sinks(period), trees * len(self.roots))
+        failed = first_starved(flow, self.roots, trees, self.sinks(period))
         return () if failed is None else flow.sink_side
 
     def room(self, scale: Fraction) -> list[int]:
@@ -47,23 +70,35 @@ class Demand:
         return [capacity * times // over for capacity in self.graph.capacities]
 
     def least_scale(self, trees: int) -> Fraction:
-        graph, scale = self.graph, trees / self.best_rate
-        while True:
-            arcs = zip(graph.tails, graph.heads, self.room(scale), strict=True)
-            if not (inside := self.starved(arcs, trees, self.wires.block)):
-                return scale
-            cut = cut_into(graph, inside)
-            counts = Counter(graph.capacities[arc] for arc in cut.arcs)
-            needed = trees * self._roots_outside(cut.ranks)
+        """The least at which no cut of the wires is too narrow."""
+        scale = trees / self.best_rate
+        while narrow := self._too_narrow(trees, self.room(scale)):
+            arcs, needed = narrow
+            counts = Counter(self.graph.capacities[arc] for arc in arcs)
             while sum(int(capacity * scale) * n for capacity, n in counts.items()) < needed:
                 scale = next_scale(counts, scale)
+        return scale
+
+    def _too_narrow(self, trees: int, room: list[int]) -> tuple[Sequence[int], int] | None:
+        """Some wires that lack room, and the trees that must cross them."""
+        graph, deliveries = self.graph, self._deliveries
+        arcs = zip(graph.tails, graph.heads, room, strict=True)
+        if inside := self.starved(arcs, trees, self.wires.block):
+            cut = cut_into(graph, inside)
+            return cut.arcs, trees * self.roots_outside(cut.ranks)
+        graph, each = deliveries.graph, trees * deliveries.each
+        flow = Flow(graph.size, zip(graph.tails, graph.heads, room, strict=True))
+        if first_starved(flow, deliveries.receivers, each, [deliveries.sink]) is None:
+            return None
+        cut = deliveries.served_by(cut_into(graph, flow.sink_side))
+        return cut.arcs, each * len(cut.ranks)
 
     @property
     def exact_trees(self) -> int:
         """A number of trees at which no capacity is rounded, so that it reaches `best_rate`."""
         return (gcd(*self.graph.capacities) / self.best_rate).denominator
 
-    def _roots_outside(self, ranks: Collection[int]) -> int:
+    def roots_outside(self, ranks: Collection[int]) -> int:
         return len(set(self.roots).difference(ranks))
 
 

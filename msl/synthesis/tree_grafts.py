@@ -24,9 +24,10 @@ class Arrival:
         for tree, shift in forest.lacking(child):
             key = forest.shifted(tree.members, shift), forest.shifted(tree.ready, shift) & parents
             alike.setdefault(key, []).append((tree, shift))
+        smallest_first = sorted(alike.items(), key=lambda item: item[0][0].bit_count())
         self.batches = {
             vertex: _Batch(members, offered, trees)
-            for vertex, ((members, offered), trees) in enumerate(alike.items(), forest.ranks)
+            for vertex, ((members, offered), trees) in enumerate(smallest_first, forest.ranks)
         }
         self.flow = Flow(forest.ranks + len(alike))
         self.wanted = sum(map(len, alike.values()))

@@ -10,10 +10,10 @@ from msl.quantities import whole_number
 from msl.simulator.capacity import capacity_graph, remembered
 from msl.synthesis.plan import Plan
 from msl.synthesis.tree_counts import TreeCounts
-from msl.synthesis.tree_demand import Demand
+from msl.synthesis.tree_demand import Demand, Pair
 from msl.synthesis.tree_forest import Forest, least_period
 from msl.synthesis.tree_growth import grow, grow_hastily
-from msl.synthesis.tree_switches import Pair, SwitchRemoval
+from msl.synthesis.tree_switches import SwitchRemoval
 from msl.topology import Topology
 
 MAX_SENDS = 1 << 22

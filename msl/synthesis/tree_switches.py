@@ -1,17 +1,16 @@
 """Removes switches: shares the wires among the pairs of ranks whose routes cross them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from fractions import Fraction
-from itertools import chain, count, product
+from itertools import chain, product
 from typing import NamedTuple
 
-from msl.synthesis.tree_demand import Demand, next_scale
-
-Pair = tuple[int, int]
-Share = tuple[Pair, int]
+from msl.synthesis.tree_demand import Demand, Pair, next_scale
+from msl.synthesis.tree_splitting import Splitting
 
 _MOST_RANKS_WITHOUT_SYMMETRY = 64
+_FINEST_STEP = Fraction(1, 256)
 
 
 class RankGraph(NamedTuple):
@@ -32,68 +31,65 @@ class SwitchRemoval:
         self.demand = demand
         self.most_peers = most_peers
         self.tick = tick
-        self._routes: dict[Pair, tuple[int, ...]] = {}
+        self._tiers_at: dict[int, list[list[Pair]]] = {}
 
-    def rank_graph(self, trees: int, scale: Fraction) -> RankGraph:
-        """The graph at `scale`, or a little above if the routes cannot use all that wires offer."""
-        failed, graph = scale, self._at(trees, scale)
-        for doubling in count():
-            if graph is not None:
-                break
-            failed = scale
-            scale = self._step_above(scale * (1 + Fraction((1 << doubling) - 1, 64)))
-            graph = self._at(trees, scale)
-        assert graph is not None
-        while (middle := self._step_above((failed + graph.scale) / 2)) < graph.scale:
-            if graph.scale < failed * Fraction(257, 256):
-                break
-            if better := self._at(trees, middle):
+    def best_graph(self, trees: int, least: Fraction, known: RankGraph | None) -> RankGraph:
+        """The graph at the `least` scale that the wires allow, or as near as the routes come."""
+        if known is not None and known.scale <= least:
+            return known
+        failed, step = least, 4 * _FINEST_STEP
+        graph = self.graph_at(trees, least) or known
+        while graph is None:
+            scale = self._above(failed * (1 + step))
+            if not (graph := self.graph_at(trees, scale)):
+                failed, step = scale, 2 * step
+        while graph.scale > failed * (1 + _FINEST_STEP) and self._above(failed) < graph.scale:
+            middle = max(self._above(failed), (failed + graph.scale) / 2)
+            if better := self.graph_at(trees, middle):
                 graph = better
             else:
                 failed = middle
         return graph
 
-    def even_shares(self) -> dict[Pair, int]:
-        """Every pair with an even share of its wires, found with no search."""
-        wires = self.demand.wires
-        splitting = _Splitting(self, 1, Fraction(1), wires.block)
-        pairs = [pair for tier in self._tiers(wires.block) for pair in tier]
-        users = Counter[int]()
-        for pair in pairs:
-            users.update(splitting.usage(pair))
-        speeds = {
-            pair: min(Fraction(wires.capacities[arc], users[arc]) for arc in self.route(pair))
-            for pair in pairs
-        }
-        slowest = min(speeds.values())
-        return {
-            image: int(speed / slowest)
-            for pair, speed in speeds.items()
-            for image in splitting.images(pair)
-        }
-
-    def route(self, pair: Pair) -> tuple[int, ...]:
-        if pair not in self._routes:
-            self._routes[pair] = self.demand.wires.route(*pair) or ()
-        return self._routes[pair]
-
-    def _step_above(self, scale: Fraction) -> Fraction:
-        return next_scale(set(self.demand.graph.capacities), scale)
-
-    def _at(self, trees: int, scale: Fraction) -> RankGraph | None:
-        graph, block = self.demand.graph, self.demand.wires.block
+    def graph_at(self, trees: int, scale: Fraction) -> RankGraph | None:
+        """The scale must be one that the wires allow. None if no graph was found for the routes."""
+        graph, block, room = self.demand.graph, self.demand.wires.block, self.demand.room(scale)
+        scale = max(Fraction(*each) for each in set(zip(room, graph.capacities, strict=True)))
         if graph.size == graph.ranks:
-            arcs = zip(graph.tails, graph.heads, self.demand.room(scale), strict=True)
-            return RankGraph({(tail, head): room for tail, head, room in arcs if room}, scale)
+            arcs = zip(graph.tails, graph.heads, room, strict=True)
+            return RankGraph({(tail, head): amount for tail, head, amount in arcs if amount}, scale)
         periods = [block] + [graph.ranks] * (block < graph.ranks <= _MOST_RANKS_WITHOUT_SYMMETRY)
         for in_tiers, period in product((True, False), periods):
-            splitting = _Splitting(self, trees, scale, period)
             tiers = self._tiers(period)
+            if not in_tiers and len(tiers) == 1:
+                continue
+            splitting = Splitting(self.demand, trees, scale, period)
             for tier in tiers if in_tiers else [list(chain(*tiers))]:
-                splitting.share_among(tier)
+                splitting.share_among(tier, self.tick)
                 if splitting.suffices():
                     return RankGraph(splitting.links(), scale)
         return None
+
+    def even_shares(self) -> dict[Pair, int]:
+        """Pairs with even shares of their wires, found with no search."""
+        demand, block = self.demand, self.demand.wires.block
+        pairs = list(chain(*self._tiers(block)))
+        users = Counter[int]()
+        for pair in pairs:
+            users.update(demand.crossings(pair, block))
+        speeds = [
+            min(Fraction(demand.wires.capacities[arc], users[arc]) for arc in demand.route(pair))
+            for pair in pairs
+        ]
+        slowest = min(speeds)
+        return {
+            image: int(speed / slowest)
+            for pair, speed in zip(pairs, speeds, strict=True)
+            for image in demand.images(pair, block)
+        }
+
+    def _above(self, scale: Fraction) -> Fraction:
+        return next_scale(set(self.demand.graph.capacities), scale)
 
     def _tiers(self, period: int) -> list[list[Pair]]:
         """The pairs that start in the first period: within a node, along a rail, and the rest.
@@ -101,99 +97,21 @@ class SwitchRemoval:
         Trees that cross the network between equal places spread from there, so they stay shallow
         with few peers. Each tier lists every rank's first choice before any second one.
         """
+        if period in self._tiers_at:
+            return self._tiers_at[period]
         ranks, block = self.demand.wires.ranks, self.demand.wires.block
         tiers: list[list[Pair]] = [[], [], []]
         peers = [0] * period
-        for node, place, src in product(range(0, ranks, block), range(block), range(period)):
-            dst = (src - src % block + node) % ranks + (src + place) % block
-            if self.route((src, dst)):
-                is_switched = len(self.route((src, dst))) > 1
-                is_spare = bool(node and place) or (is_switched and peers[src] >= self.most_peers)
+        for node, place, src in product(_offsets(ranks // block), _offsets(block), range(period)):
+            dst = (src - src % block + node * block) % ranks + (src + place) % block
+            if route := self.demand.route((src, dst)):
+                is_spare = bool(node and place) or (len(route) > 1 and peers[src] >= self.most_peers)
                 tiers[2 if is_spare else bool(node)].append((src, dst))
                 peers[src] += not is_spare
-        return [tier for tier in tiers if tier]
+        return self._tiers_at.setdefault(period, [tier for tier in tiers if tier])
 
 
-class _Splitting:
-    """Moves capacity from wires to pairs, as long as every cut keeps what the trees need.
-
-    A pair stands for all its images when the ranks shift by `period`.
-    """
-
-    def __init__(self, removal: SwitchRemoval, trees: int, scale: Fraction, period: int) -> None:
-        self.removal = removal
-        self.demand = removal.demand
-        self.trees = trees
-        self.period = period
-        self.room = self.demand.room(scale)
-        self.given = Counter[Pair]()
-        self._usage: dict[Pair, Counter[int]] = {}
-
-    def share_among(self, pairs: Sequence[Pair]) -> None:
-        refused: set[Pair] = set()
-        while shares := self._fair_shares([pair for pair in pairs if pair not in refused]):
-            waiting = [shares]
-            while waiting:
-                batch = waiting.pop()
-                if self._try(batch):
-                    continue
-                if len(batch) > 1:
-                    waiting += batch[len(batch) // 2 :], batch[: len(batch) // 2]
-                else:
-                    self._give_most(*batch[0])
-                    refused.add(batch[0][0])  # cuts only shrink, so it can never have more
-
-    def suffices(self) -> bool:
-        """Whether the pairs carry the trees without what is left on the wires."""
-        arcs = ((src, dst, amount) for (src, dst), amount in self.links().items())
-        return not self.demand.starved(arcs, self.trees, self.period)
-
-    def links(self) -> dict[Pair, int]:
-        return {image: n for pair, n in self.given.items() if n for image in self.images(pair)}
-
-    def images(self, pair: Pair) -> Iterator[Pair]:
-        ranks, (src, dst) = self.demand.graph.ranks, pair
-        return ((src + shift, (dst + shift) % ranks) for shift in range(0, ranks, self.period))
-
-    def usage(self, pair: Pair) -> Counter[int]:
-        if pair not in self._usage:
-            self._usage[pair] = Counter(chain(*map(self.removal.route, self.images(pair))))
-        return self._usage[pair]
-
-    def _fair_shares(self, pairs: Sequence[Pair]) -> list[Share]:
-        """Even parts of the wires; where less than one each is left, one for the first pairs."""
-        room, route = list(self.room), self.removal.route
-        pairs = [pair for pair in pairs if all(room[arc] for arc in route(pair))]
-        users = Counter[int]()
-        for pair in pairs:
-            users.update(self.usage(pair))
-        shares = []
-        for pair in pairs:
-            usage = self.usage(pair)
-            even = max(1, min(self.room[arc] // users[arc] for arc in route(pair)))
-            if amount := min(even, *(room[arc] // usage[arc] for arc in route(pair))):
-                shares.append((pair, amount))
-                for arc, times in usage.items():
-                    room[arc] -= amount * times
-        return shares
-
-    def _give_most(self, pair: Pair, too_much: int) -> None:
-        while too_much > 1:
-            half = too_much // 2
-            too_much = too_much - half if self._try([(pair, half)]) else half
-
-    def _try(self, shares: Sequence[Share]) -> bool:
-        self.removal.tick()
-        self._move(shares, 1)
-        graph = self.demand.graph
-        wires = zip(graph.tails, graph.heads, self.room, strict=True)
-        pairs = ((src, dst, amount) for (src, dst), amount in self.links().items())
-        if starved := self.demand.starved(chain(pairs, wires), self.trees, self.period):
-            self._move(shares, -1)
-        return not starved
-
-    def _move(self, shares: Sequence[Share], sign: int) -> None:
-        for pair, amount in shares:
-            self.given[pair] += sign * amount
-            for arc, times in self.usage(pair).items():
-                self.room[arc] -= sign * amount * times
+def _offsets(size: int) -> list[int]:
+    """0 to `size`, in an order whose first few already join a circle of that size in few hops."""
+    exponents = 0, 1 / 2, 1 / 4, 3 / 4, 1 / 8, 5 / 8, 3 / 8, 7 / 8
+    return list(dict.fromkeys([0, *(round(size**e) % size for e in exponents), *range(size)]))
