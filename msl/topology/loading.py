@@ -1,22 +1,14 @@
 """Turns what a user calls a machine into a topology: a name, a generator call or a file."""
 
-import codecs
 import os
 import re
-import sys
 
 from msl.diagnostics import Site, bad_call
+from msl.text_files import read_text
 from msl.topology.links import Topology
-from msl.topology.machine import MAX_FILE_BYTES, Machine, bad_topology, printable
+from msl.topology.machine import Machine, bad_topology, printable
 from msl.topology.machines import built_in_machine, machine_names
 from msl.topology.physical import MachineTopology
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def load_topology(machine: str | os.PathLike[str], nodes: int | None = None) -> Topology:
@@ -28,7 +20,7 @@ def load_topology(machine: str | os.PathLike[str], nodes: int | None = None) -> 
     if not isinstance(machine, str | os.PathLike):
         raise bad_call("bad-argument", f"machine must be a name or a path, not {machine!r}")
     text = os.fspath(machine)
-    if isinstance(machine, str) and (name := _built_in_name(text)):
+    if isinstance(machine, str) and (name := built_in_name(text)):
         topology: Topology = MachineTopology(built_in_machine(name))
     elif text == "-" or os.path.exists(text):
         topology = MachineTopology(_read(text), text)
@@ -41,7 +33,7 @@ def load_topology(machine: str | os.PathLike[str], nodes: int | None = None) -> 
     return topology if nodes is None else topology.joined(nodes)
 
 
-def _built_in_name(text: str) -> str | None:
+def built_in_name(text: str) -> str | None:
     names = machine_names()
     if text in names:
         return text
@@ -64,7 +56,7 @@ def _advice(text: str) -> list[str]:
 
 
 def _read(file: str) -> Machine:
-    text = _text_of(file)
+    text = read_text(file, "a topology file", bad_topology)
     stem = "stdin" if file == "-" else os.path.splitext(os.path.basename(file))[0]
     name = printable(stem)[:100]
     is_table = _is_table(text)
@@ -93,25 +85,3 @@ def _is_table(text: str) -> bool:
     if re.search(r"<system[\s/>]", text):
         return False
     return has_gpu_rows(re.sub(r"""(?m)#.*|=[ \t]*+["'{].*""", "", text))
-
-
-def _text_of(file: str) -> str:
-    try:
-        if file == "-":
-            data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
-        else:
-            with open(file, "rb") as stream:
-                data = stream.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise bad_topology(f"this file cannot be read: {error.strerror}", Site(file)) from None
-    if len(data) > MAX_FILE_BYTES:
-        raise bad_topology(f"a topology file has at most {MAX_FILE_BYTES >> 20} MiB", Site(file))
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
-    text = text.replace("\ufeff", "").replace("\xa0", " ").rstrip("\x1a\0")
-    return re.sub(r"\r\r\n|\r\n?", "\n", text)

@@ -1,0 +1,176 @@
+"""Whether a job's layout can run: the expert-parallel checks, Megatron's rules and memory."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from msl.parallel import ConstraintResult, EpConstraints, StageExperts
+from msl.planner.job import PRECISIONS, Job
+from msl.planner.layout import dense_sizes, expert_sizes, stride
+from msl.planner.memory import peak_memory
+from msl.planner.stages import stages_of
+from msl.planner.units import gibibytes
+
+Verdict = tuple[bool, str]
+
+
+class Rule(NamedTuple):
+    name: str
+    keys: tuple[str, ...]
+    """The job's keys that can mend a failure, the likeliest first."""
+    judge: Callable[[Job], Verdict]
+
+
+def _verdict(result: ConstraintResult) -> Verdict:
+    return result.passed, result.message
+
+
+def _divides(*pairs: tuple[str, int, str, int]) -> Verdict:
+    """Each pair is a name and a number, then the name and value of its divisor."""
+    for name, number, parts, divisor in pairs:
+        if number % divisor:
+            return False, f"{name}={number} not divisible by {parts}={divisor}"
+    return True, ", ".join(f"{name}={n}/{parts}={d} = {n // d}" for name, n, parts, d in pairs)
+
+
+def not_positive(job: Job) -> dict[str, int]:
+    values = ((key, getattr(job, key)) for key in POSITIVE.keys)
+    return {key: value for key, value in values if value is not None and value < 1}
+
+
+def _positive(job: Job) -> Verdict:
+    low = ", ".join(f"{key}={value}" for key, value in not_positive(job).items())
+    return not low, f"{low} must be >= 1" if low else "every degree is at least 1"
+
+
+def _experts(job: Job) -> Verdict:
+    return _verdict(EpConstraints.check_ep_divisibility(max(job.model.experts, 1), job.ep))
+
+
+def _expert_width(job: Job) -> Verdict:
+    width = job.model.expert_width
+    return _verdict(EpConstraints.check_expert_hidden_divisibility(width, job.expert_split))
+
+
+def _devices(job: Job) -> Verdict:
+    degrees = job.data_ranks, job.tp, job.pp, job.cp
+    return _verdict(EpConstraints.check_device_limit(*degrees, job.gpus))
+
+
+def _stage_experts(job: Job) -> Verdict:
+    model = job.model
+    if job.pp == 1 and model.expert_layers:
+        return True, "pp=1: left to the memory check"
+    layers = max(stage.expert_layers for stage in stages_of(job))
+    figures = model.experts, model.width, model.expert_width, PRECISIONS[job.precision]
+    stage = StageExperts(layers, *figures, model.matrices)
+    return _verdict(
+        EpConstraints.check_ep_pp_stage_feasibility(
+            stage, job.ep, job.data_ranks, job.memory / 1e9, job.zero, job.expert_split
+        )
+    )
+
+
+def _dense_ranks(job: Job) -> Verdict:
+    ranks = job.gpus if job.dp is None else job.ranks
+    return _divides(("ranks", ranks, "(tp*cp*pp)", job.tp * job.cp * job.pp))
+
+
+def _expert_ranks(job: Job) -> Verdict:
+    if not job.model.experts:
+        return True, "no experts"
+    return _divides(("ranks", job.ranks, "(etp*ep*pp)", job.expert_split * job.ep * job.pp))
+
+
+def _order(job: Job) -> Verdict:
+    order = "-".join(job.order)
+    meshes = [dense_sizes(job), *[expert_sizes(job)] * bool(job.model.experts)]
+    for sizes in meshes:
+        for axis, size in sizes.items():
+            if size > 1 and axis not in job.order:
+                return False, f"order {order} leaves out {axis}, of size {size}"
+    strides = [stride("pp", sizes, job.order) for sizes in meshes if job.pp > 1]
+    if len(set(strides)) > 1 and _expert_ranks(job)[0]:
+        apart = f"{strides[0]} ranks apart for dense layers, but {strides[1]} for experts"
+        return False, f"in order {order}, pipeline stages are {apart}"
+    return True, f"{order}, fastest first"
+
+
+def _tensor_split(job: Job) -> Verdict:
+    model = job.model
+    figures = {"heads": model.heads, "kv_heads": model.kv_heads}
+    if model.expert_layers < model.layers:
+        figures["ffn_width"] = model.ffn_width
+    if model.expert_layers and model.shared_width:
+        figures["shared_width"] = model.shared_width
+    return _divides(*((name, number, "tp", job.tp) for name, number in figures.items()))
+
+
+def _sequence_split(job: Job) -> Verdict:
+    pairs = [("sequence", job.sequence, "cp", job.cp)]
+    if job.cp > 1 and job.context == "ulysses":
+        pairs.append(("kv_heads", job.model.kv_heads, "(tp*cp)", job.tp * job.cp))
+    elif job.cp > 1:  # a rank takes one early and one late slice, to balance causal attention
+        pairs = [("sequence", job.sequence, "(2*cp)", 2 * job.cp)]
+    if job.splits_sequence:
+        pairs.append(("sequence", job.sequence, "(tp*cp)", job.tp * job.cp))
+    return _divides(*pairs)
+
+
+def _layer_split(job: Job) -> Verdict:
+    layers, chunks = job.model.layers, job.pp * job.interleave
+    parts = "pp" if job.interleave == 1 else "(pp*interleave)"
+    if job.interleave > 1 and job.pp == 1:
+        return False, f"interleave={job.interleave} needs pp above 1"
+    if job.uneven_stages and layers % chunks:
+        if layers < chunks:
+            return False, f"layers={layers} are fewer than {parts}={chunks}"
+        return True, f"layers={layers}/{parts}={chunks} = {layers // chunks} or one more"
+    return _divides(("layers", layers, parts, chunks))
+
+
+def _batch_split(job: Job) -> Verdict:
+    pairs = [("batch", job.batch, "(dp*micro_batch)", job.data_ranks * job.micro_batch)]
+    if job.interleave > 1:
+        pairs.append(("microbatches", job.microbatches, "pp", job.pp))
+    return _divides(*pairs)
+
+
+def _memory(job: Job) -> Verdict:
+    memory = peak_memory(job)
+    needs = f"stage {memory.stage} needs {gibibytes(memory.total)}"
+    if memory.total <= job.memory:
+        return True, f"{needs} of {gibibytes(job.memory)}"
+    return False, f"{needs}, but a GPU has {gibibytes(job.memory)}: {memory.summary}"
+
+
+POSITIVE = Rule("positive_degrees", ("tp", "cp", "pp", "dp", "ep", "etp", "interleave"), _positive)
+"""The other rules need this one to hold."""
+
+SHAPE_RULES = (
+    Rule("ep_divisibility", ("ep",), _experts),
+    Rule("expert_hidden_divisibility", ("etp",), _expert_width),
+    Rule("device_limit", ("dp", "tp", "pp", "cp", "nodes"), _devices),
+    Rule("dense_ranks", ("tp", "pp", "cp", "nodes"), _dense_ranks),
+    Rule("expert_ranks", ("ep", "etp", "pp", "nodes"), _expert_ranks),
+    Rule("rank_order", ("order",), _order),
+    Rule("tensor_split", ("tp",), _tensor_split),
+    Rule("sequence_split", ("cp", "tp", "sequence"), _sequence_split),
+    Rule("layer_split", ("pp", "interleave", "uneven_stages"), _layer_split),
+    Rule("batch_split", ("batch", "micro_batch", "interleave"), _batch_split),
+)
+
+_SAVERS = "zero", "recompute", "micro_batch", "sequence_parallel", "nodes"
+MEMORY_RULES = (
+    Rule("ep_pp_stage_feasibility", ("ep", "pp", "etp", "zero"), _stage_experts),
+    Rule("memory", ("tp", "pp", "cp", "ep", "etp", *_SAVERS), _memory),
+)
+
+RULES = *SHAPE_RULES, *MEMORY_RULES
+
+
+def failed(job: Job, rules: tuple[Rule, ...] = RULES) -> Iterator[Rule]:
+    return (rule for rule in rules if not rule.judge(job)[0])
+
+
+def passes(job: Job, rules: tuple[Rule, ...] = RULES) -> bool:
+    return next(failed(job, rules), None) is None

@@ -1,0 +1,126 @@
+"""Chooses the files of a job's bundle: those that save the most time in a step."""
+
+from collections.abc import Iterator, Sequence
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from msl.diagnostics import plural
+from msl.planner.job import Job
+from msl.planner.lanes import Demand, Lane
+from msl.planner.traffic import Call
+from msl.planner.units import milliseconds, rounded_size
+from msl.progress import progress
+from msl.simulator.results import Floats
+from msl.tuner.bundle import Entry
+from msl.tuner.deployment import most_files
+from msl.tuner.ranges import Span, best_spans
+from msl.tuner.recipes import Recipe
+
+_UNFIT = -1e18
+"""Stands for an infinite loss, which sums could not hold."""
+
+
+class Served(NamedTuple):
+    entry: Entry
+    time_us: float
+
+
+class Choice(NamedTuple):
+    entries: list[Entry]
+    served: dict[Call, Served]
+    notes: list[str]
+
+
+def choose_files(job: Job, lanes: Sequence[Lane], show_progress: bool) -> Choice:
+    recipes, tables = [], []
+    with progress("tuning", len(lanes), show_progress) as advance:
+        for lane in lanes:
+            recipes.append(lane.candidates())
+            savings = [[lane.saving(recipe, size) for size in lane.sizes] for recipe in recipes[-1]]
+            tables.append(np.array(savings).reshape(-1, len(lane.sizes)).clip(_UNFIT, None))
+            advance(1)
+    choice = Choice([], {}, [])
+    spans = _spans(job, lanes, tables, choice.notes)
+    for lane, own, rows in zip(lanes, spans, recipes, strict=True):
+        for row, first, last in own:
+            _add_file(job, lane, rows[row], first, last, choice)
+        choice.notes.extend(_lookalikes(lane, choice))
+    return choice
+
+
+def _spans(
+    job: Job, lanes: Sequence[Lane], tables: Sequence[Floats], notes: list[str]
+) -> list[list[Span]]:
+    if not lanes:
+        return []
+    most = most_files(next(iter(lanes[0].calls.values())).target)
+    spans, unlimited = best_spans(tables, most), best_spans(tables, 1 << 16)
+    if (wanted := sum(map(len, unlimited))) > most:
+        lost = milliseconds(_saving(tables, unlimited) - _saving(tables, spans))
+        notes.append(
+            f"{job.target} loads at most {plural(most, 'file')}; "
+            f"{wanted} would save a predicted {lost} ms more"
+        )
+    if not any(spans):  # as `mslc tune` does, it still gives something to measure
+        losses = [np.where(table == 0, -inf, table) for table in tables]
+        best = max(range(len(lanes)), key=lambda lane: losses[lane].max(initial=-inf))
+        if losses[best].max(initial=-inf) > _UNFIT:
+            row, column = divmod(int(losses[best].argmax()), len(lanes[best].sizes))
+            spans[best] = [Span(row, column, column)]
+            notes.append(
+                "the stock library is predicted to win every call; "
+                "the bundle's one file is the one that loses least"
+            )
+    return spans
+
+
+def _saving(tables: Sequence[Floats], spans: Sequence[Sequence[Span]]) -> float:
+    each = zip(tables, spans, strict=True)
+    return sum(float(t[row, first : last + 1].sum()) for t, own in each for row, first, last in own)
+
+
+def _add_file(job: Job, lane: Lane, recipe: Recipe, first: int, last: int, choice: Choice) -> None:
+    least, most = lane.sizes[first], lane.sizes[last]
+    covered = (demand for demand in lane.demands if least <= demand.call.size <= most)
+    times = {d.call: time for d in covered if (time := lane.time(recipe, d)) is not None}
+    if job.zero < 3 and any(c.size == most and c.group in ("dp", "dp-cp", "edp") for c in times):
+        # A real bucket ends where a parameter does, so it overshoots its planned size.
+        following = (size - 1 for size in lane.sizes[last + 1 :])
+        most = min(2 * most, lane.largest(recipe), *following)
+    uses = dict.fromkeys(f"for the {call.group} groups' {call.purpose}" for call in times)
+    entry = Entry(recipe, least, most, tuple(uses))
+    choice.entries.append(entry)
+    choice.served.update({call: Served(entry, time) for call, time in times.items()})
+
+
+def _lookalikes(lane: Lane, choice: Choice) -> Iterator[str]:
+    """Says what became of groups that the runtime cannot tell apart."""
+    groups = list(dict.fromkeys(demand.call.group for demand in lane.demands))
+    by_entry: dict[Entry, list[Demand]] = {}
+    for demand in lane.demands:
+        if served := choice.served.get(demand.call):
+            by_entry.setdefault(served.entry, []).append(demand)
+    is_shared = False
+    for entry, demands in by_entry.items():
+        own = list(dict.fromkeys(demand.call.group for demand in demands))
+        if len(own) > 1:
+            is_shared = True
+            yield (
+                f"the runtime cannot tell {' from '.join(own)} groups, so {entry.path} serves "
+                "both; it is sound on each, and was chosen for their total time"
+            )
+        elif len(demands[0].topologies) > 1:
+            yield f"{entry.path} is sound on each of the ways in which the {own[0]} groups lie"
+    if len(groups) > 1 and by_entry and not is_shared:
+        call, ranks = lane.demands[0].call, lane.demands[0].topologies[0].ranks
+        ranges = "; ".join(
+            f"{demands[0].call.group} from {rounded_size(entry.min_bytes)} "
+            f"to {rounded_size(entry.max_bytes)}"
+            for entry, demands in by_entry.items()
+        )
+        yield (
+            f"the {' and '.join(groups)} groups each call {call.collective} on {ranks} ranks, "
+            f"so only size keeps their files apart: {ranges}"
+        )

@@ -1,0 +1,112 @@
+"""Takes a model's figures from a Hugging Face `config.json`."""
+
+import json
+import re
+from typing import Any
+
+from msl.diagnostics import Site
+from msl.planner.keys import EXPERT_KEYS, MAX_LAYERS, TABLES
+from msl.text_files import Refusal, line_at, read_text
+from msl.topology.file_values import Mistake, shown, whole
+
+SPELLINGS = {
+    "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+    "width": ("hidden_size", "n_embd", "d_model"),
+    "heads": ("num_attention_heads", "n_head", "n_heads"),
+    "kv_heads": ("num_key_value_heads", "num_kv_heads"),
+    "head_width": ("head_dim",),
+    "ffn_width": ("intermediate_size_mlp", "intermediate_size", "n_inner", "ffn_dim"),
+    "vocabulary": ("vocab_size",),
+    "tied_embeddings": ("tie_word_embeddings",),
+    "experts": ("num_local_experts", "n_routed_experts", "num_experts"),
+    "top_k": ("num_experts_per_tok",),
+    "expert_width": ("moe_intermediate_size", "intermediate_size"),
+    "shared_width": ("shared_expert_intermediate_size",),
+}
+_UNTIED_FAMILIES = "llama", "mistral", "mixtral", "qwen", "deepseek"
+"""Other families tie their embeddings unless the file says otherwise."""
+
+
+class _Config:
+    """Remembers the last key that was read, which is the one to blame for a Mistake."""
+
+    def __init__(self, table: dict[str, Any]) -> None:
+        self.table = table
+        self.key = ""
+
+    def get(self, *keys: str) -> Any:
+        self.key = next((key for key in keys if self.table.get(key) is not None), keys[0])
+        return self.table.get(self.key)
+
+    def number(self, *keys: str) -> int:
+        return whole(self.get(*keys) or 0, 0, 1 << 30)
+
+
+def read_config(file: str, refusal: Refusal) -> dict[str, Any]:
+    """The keys of [model] that the file settles."""
+    text = read_text(file, "a config.json", refusal)
+    try:
+        table = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        site = Site(file, getattr(error, "lineno", 0))
+        raise refusal(f"this file is not valid JSON: {cause}", site) from None
+    if not isinstance(table, dict):
+        raise refusal("this file is no model's config.json: it holds no object", Site(file))
+    start = 0
+    if isinstance(inner := table.get("text_config"), dict):  # the rest may describe a vision model
+        table = {"tie_word_embeddings": table.get("tie_word_embeddings")} | inner
+        start = max(0, text.find('"text_config"'))
+    config = _Config(table)
+    try:
+        return _figures(config)
+    except Mistake as mistake:
+        found = re.compile(f'"{config.key}"').search(text, start)
+        site = Site(file, line_at(text, found.start()) if found else 0)
+        raise refusal(f"{shown(config.key)} {mistake}", site) from None
+
+
+def _figures(config: _Config) -> dict[str, Any]:
+    figures = {
+        key: TABLES["model"][key](value)
+        for key, spellings in SPELLINGS.items()
+        if (value := config.get(*spellings)) is not None
+    }
+    family = str(config.get("model_type")).lower()
+    activation = str(config.get("hidden_act", "hidden_activation", "activation_function")).lower()
+    figures.setdefault("tied_embeddings", not family.startswith(_UNTIED_FAMILIES))
+    is_gated_family = family.startswith((*_UNTIED_FAMILIES, "gemma"))
+    figures["gated"] = is_gated_family or activation in ("silu", "swish", "swiglu", "geglu")
+    if config.get("n_embd") and "width" in figures:
+        figures.setdefault("ffn_width", 4 * figures["width"])
+    if config.get("multi_query") is True and not config.get("new_decoder_architecture"):
+        figures["kv_heads"] = 1
+    if config.number("kv_lora_rank") and {"width", "heads"} <= figures.keys():
+        figures |= _latent_attention(config, figures["width"], figures["heads"])
+    if not figures.get("experts"):
+        return {key: value for key, value in figures.items() if key not in EXPERT_KEYS}
+    if shared := config.number("n_shared_experts") or family.startswith("llama4"):
+        figures["shared_width"] = shared * figures.get("expert_width", 0)
+    return figures | {"dense_layers": _dense_layers(config)}
+
+
+def _latent_attention(config: _Config, width: int, heads: int) -> dict[str, int]:
+    """DeepSeek's queries, keys and values pass through narrow matrices."""
+    plain, rotary = config.number("qk_nope_head_dim"), config.number("qk_rope_head_dim")
+    value, query_rank = config.number("v_head_dim"), config.number("q_lora_rank")
+    rank, query_width = config.number("kv_lora_rank"), heads * (plain + rotary)
+    queries = query_rank * (width + query_width) if query_rank else width * query_width
+    keys_and_values = width * (rank + rotary) + rank * heads * (plain + value)
+    return {
+        "kv_heads": heads,
+        "head_width": max(1, (plain + rotary + value) // 2),
+        "attention_parameters": queries + keys_and_values + heads * value * width,
+    }
+
+
+def _dense_layers(config: _Config) -> frozenset[int]:
+    """For any number of layers, as the job file may change that."""
+    listed: frozenset[int] = TABLES["model"]["dense_layers"](config.get("mlp_only_layers") or [])
+    first, every = config.number("first_k_dense_replace"), config.number("moe_layer_freq") or 1
+    step = config.number("decoder_sparse_step", "interleave_moe_layer_step") or 1
+    return listed | {n for n in range(MAX_LAYERS) if n < first or n % every or (n + 1) % step}

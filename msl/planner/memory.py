@@ -1,0 +1,101 @@
+"""An estimate of the most memory that any GPU of a job needs."""
+
+from typing import NamedTuple
+
+from msl.planner.job import PRECISIONS, Job
+from msl.planner.stages import Stage, dense_weights, expert_weights, parameters_in, stages_of
+from msl.planner.traffic import bucket_parameters
+
+
+class Memory(NamedTuple):
+    """Bytes on a GPU of pipeline stage `stage`."""
+
+    stage: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    reserve: int
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return dict(zip(self._fields[1:], self[1:], strict=True))
+
+    @property
+    def total(self) -> int:
+        return sum(self[1:])
+
+    @property
+    def summary(self) -> str:
+        return ", ".join(f"{name} {size / (1 << 30):,.1f}" for name, size in self.parts.items())
+
+
+def peak_memory(job: Job) -> Memory:
+    stages = stages_of(job)
+    # Of equal stages, the earliest has the most microbatches in flight.
+    estimates = (stage_memory(job, stages.index(stage)) for stage in dict.fromkeys(stages))
+    return max(estimates, key=lambda memory: memory.total)
+
+
+def stage_memory(job: Job, number: int) -> Memory:
+    stage = stages_of(job)[number]
+    weights = gradients = optimized = 0
+    gathered = unreduced = 0  # what is whole for a moment, though ZeRO shards it
+    for held, ranks in (
+        (dense_weights(job, stage), job.replicas),
+        (expert_weights(job, stage), job.edp),
+    ):
+        whole = parameters_in(held)
+        shard = -(-whole // ranks)
+        optimized += shard if job.zero >= 1 else whole
+        gradients += shard if job.zero >= 2 else whole
+        weights += shard if job.zero >= 3 else whole
+        if held and ranks > 1 and job.zero >= 2:
+            largest = max(unit.parameters for unit in held)
+            bucket = min(whole, bucket_parameters(job, ranks)) if job.zero == 2 else largest
+            unreduced += min(bucket, whole - shard)
+            gathered += min(2 * largest, whole - shard) * (job.zero == 3)  # one is prefetched
+    adam = 8 if job.precision == "fp32" else 12  # two moments, and a master copy of short weights
+    return Memory(
+        number,
+        (weights + gathered) * PRECISIONS[job.precision],
+        (gradients + unreduced) * PRECISIONS[job.gradient_precision],
+        optimized * adam,
+        _activations(job, stage, number),
+        job.reserve,
+    )
+
+
+def chunks_in_flight(job: Job, number: int) -> int:
+    """Forward passes of one chunk that await their backward pass, in the 1F1B schedule."""
+    later = job.pp - number - 1
+    warm_up = later if job.interleave == 1 else 2 * later + (job.interleave - 1) * job.pp
+    return min(warm_up + 1, job.microbatches * job.interleave)
+
+
+def layer_activations(job: Job, with_experts: bool) -> int:
+    """Bytes that one layer keeps for one microbatch's backward pass. There is no dropout."""
+    model = job.model
+    heads = 2 * (model.heads + model.kv_heads) * model.head_width  # queries, keys, values, output
+    split = job.tokens * (heads + model.matrices * model.mlp_width(with_experts))
+    if not job.fused_attention and job.recompute != "selective":
+        split += 2 * job.tokens * job.sequence * model.heads  # scores, before and after softmax
+    gathered = job.own_tokens if job.regather else job.tokens
+    elements = split // job.tp + 2 * (job.own_tokens + gathered) * model.width
+    if with_experts:
+        per_token = 2 * model.width * job.expert_split + model.matrices * model.expert_width
+        elements += model.top_k * job.own_tokens * per_token
+    return elements * PRECISIONS[job.precision]
+
+
+def _activations(job: Job, stage: Stage, number: int) -> int:
+    element = PRECISIONS[job.precision]
+    layers = [(layer_activations(job, kind), count) for kind, count in stage.layer_kinds]
+    if job.recompute == "full":
+        kept = stage.layers * job.own_tokens * job.model.width * element
+        working = max((size for size, _ in layers), default=0)
+    else:
+        kept, working = sum(size * count for size, count in layers), 0
+    logits = job.tokens * -(-job.model.vocabulary // job.vocabulary_split) * (4 + element)
+    in_flight = kept * chunks_in_flight(job, number) // job.interleave
+    return in_flight + max(working, logits * stage.is_last)

@@ -1,0 +1,47 @@
+"""Reads a small text file in whatever encoding and line endings it was saved with."""
+
+import codecs
+import re
+import sys
+from collections.abc import Callable
+
+from msl.diagnostics import MslError, Site
+
+MAX_TEXT_BYTES = 1 << 20
+
+Refusal = Callable[[str, Site], MslError]
+"""Makes the error for a problem at a place."""
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(file: str, kind: str, refusal: Refusal) -> str:
+    """The text of `file`, or of standard input for `-`. `kind` is such as "a job file"."""
+    try:
+        if file == "-":
+            data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)
+        else:
+            with open(file, "rb") as stream:
+                data = stream.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise refusal(f"this file cannot be read: {error.strerror}", Site(file)) from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise refusal(f"{kind} has at most {MAX_TEXT_BYTES >> 20} MiB", Site(file))
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and 0 in data[:2]:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+    text = text.replace("\ufeff", "").replace("\xa0", " ").rstrip("\x1a\0")
+    return re.sub(r"\r\r\n|\r\n?", "\n", text)
+
+
+def line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1

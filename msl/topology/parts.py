@@ -1,0 +1,206 @@
+"""The part of a topology that a group of ranks lies on, while the groups beside it are busy too."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby, permutations
+from typing import NamedTuple
+
+from msl.topology.links import Topology
+from msl.topology.machine import Machine, Nic
+from msl.topology.physical import MachineTopology
+from msl.topology.wiring import Vertex, Wire, Wiring
+
+Group = Sequence[int]
+Edge = tuple[Vertex, Vertex]
+
+_MOST_RANKS_PAIRED = 32
+"""A larger group is taken to use the routes between neighbours only."""
+
+
+class Part(NamedTuple):
+    """Rank `i` of `topology` is the `i`th member of each of `groups`."""
+
+    topology: Topology
+    groups: tuple[Group, ...]
+    sharers: int
+    """The most groups that cross one of its wires. Each has an equal share of the bandwidth."""
+
+
+class Parts:
+    """Cuts one topology. Equal parts of a machine are one object, so that results can be kept."""
+
+    def __init__(self, whole: Topology) -> None:
+        self.whole = whole
+        self._machines: dict[tuple[str, int], Topology] = {}
+
+    def of(self, groups: Sequence[Group]) -> list[Part]:
+        """The different parts under disjoint groups that run at once. Members must ascend."""
+        if isinstance(self.whole, MachineTopology):
+            return self._of_machine(self.whole.machine, groups)
+        users = _users(self.whole, groups)
+        alike: dict[object, list[Group]] = {}
+        for group in groups:
+            alike.setdefault(self._likeness(group, users) if groups[1:] else None, []).append(group)
+        return [_subset(self.whole, same, users) for same in alike.values()]
+
+    def _likeness(self, group: Group, users: Mapping[Edge, int]) -> object:
+        """The routes, with their vertices numbered in order of appearance."""
+        numbers: dict[Vertex, int] = {}
+        return tuple(
+            tuple(
+                (numbers.setdefault(wire.head, len(numbers)), *wire[2:], users.get(wire[:2], 1))
+                for wire in self.whole._wires(*pair)
+            )
+            for pair in _pairs(group)
+        )
+
+    def _of_machine(self, machine: Machine, groups: Sequence[Group]) -> list[Part]:
+        shares = [_node_shares(group, machine.gpus) for group in groups]
+        tenants: dict[int, list[_Tenant]] = {}
+        for share in shares:
+            for node, gpus in share:
+                tenants.setdefault(node, []).append(_Tenant(gpus, len(share) > 1))
+        cuts: dict[tuple[_Tenant, ...], dict[tuple[int, ...], _Cut]] = {}
+        cuts_of = {}
+        for node, present in tenants.items():
+            if tuple(present) not in cuts:
+                cuts[tuple(present)] = _cut_node(self.whole, machine, present)
+            cuts_of[node] = cuts[tuple(present)]
+        alike: dict[tuple[str, ...], list[int]] = {}
+        for number, share in enumerate(shares):
+            alike.setdefault(tuple(cuts_of[n][gpus].key for n, gpus in share), []).append(number)
+        parts, users = [], None
+        for keys, numbers in alike.items():
+            same = tuple(groups[number] for number in numbers)
+            if len(set(keys)) > 1:  # a Machine's nodes are all equal
+                users = _users(self.whole, groups) if users is None else users
+                parts.append(_subset(self.whole, same, users))
+                continue
+            node, gpus = shares[numbers[0]][0]
+            cut, key = cuts_of[node][gpus], (keys[0], len(keys))
+            if key not in self._machines:
+                self._machines[key] = MachineTopology(cut.machine._replace(nodes=len(keys)))
+            parts.append(Part(self._machines[key], same, cut.sharers))
+        return parts
+
+
+class _Tenant(NamedTuple):
+    """One group's GPUs in a node."""
+
+    gpus: tuple[int, ...]
+    leaves_node: bool
+
+
+class _Cut(NamedTuple):
+    machine: Machine
+    key: str
+    sharers: int
+
+
+def _node_shares(group: Group, size: int) -> list[tuple[int, tuple[int, ...]]]:
+    by_node = groupby(group, lambda rank: rank // size)
+    return [(node, tuple(rank % size for rank in ranks)) for node, ranks in by_node]
+
+
+def _cut_node(
+    whole: Topology, machine: Machine, tenants: Sequence[_Tenant]
+) -> dict[tuple[int, ...], _Cut]:
+    """Each tenant's own machine. Disjoint groups can share only NICs and PCIe."""
+    on_pcie = [
+        {
+            wire[:2]
+            for pair in permutations(gpus, 2)
+            for wire in whole._wires(*pair)
+            if wire.kind == "pcie"
+        }
+        for gpus, _ in tenants
+    ]
+    pcie_users = Counter(edge for edges in on_pcie for edge in edges)
+    nic_users = [
+        sum(leaves and not set(gpus).isdisjoint(nic.gpus) for gpus, leaves in tenants)
+        for nic in machine.nics
+    ]
+    cuts = {}
+    for (gpus, leaves_node), edges in zip(tenants, on_pcie, strict=True):
+        part = _with_gpus(machine, gpus)
+        sharers = max((pcie_users[edge] for edge in edges), default=1)
+        if part.pcie_bandwidth:
+            part = part._replace(pcie_bandwidth=part.pcie_bandwidth / sharers)
+        nics: list[Nic] = []
+        for nic, users in zip(machine.nics, nic_users, strict=True):
+            if leaves_node and (served := _renumbered(nic.gpus, gpus)):
+                speed = (nic.bandwidth or machine.nic_bandwidth or 0) / users
+                numa = nic.numa if nic.numa is None else _numa_numbers(machine, gpus).get(nic.numa)
+                nics.append(Nic(f"NIC {len(nics)}", served, speed, numa))
+                sharers = max(sharers, users)
+        part = part._replace(nics=tuple(nics))
+        cuts[gpus] = _Cut(part, repr(part), sharers)
+    return cuts
+
+
+def _with_gpus(machine: Machine, gpus: tuple[int, ...]) -> Machine:
+    place, numa = {gpu: at for at, gpu in enumerate(gpus)}, _numa_numbers(machine, gpus)
+    return machine._replace(
+        gpus=len(gpus),
+        nodes=1,
+        switch_links=machine.switch_links and tuple(machine.switch_links[gpu] for gpu in gpus),
+        links=tuple(
+            (place[a], place[b], width) for a, b, width in machine.links if {a, b} <= place.keys()
+        ),
+        pcie_switches=tuple(filter(None, (_renumbered(s, gpus) for s in machine.pcie_switches))),
+        numa=machine.numa and tuple(numa[machine.numa[gpu]] for gpu in gpus),
+    )
+
+
+def _renumbered(some: Iterable[int], gpus: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(gpus.index(gpu) for gpu in some if gpu in gpus)
+
+
+def _numa_numbers(machine: Machine, gpus: tuple[int, ...]) -> dict[int, int]:
+    used = dict.fromkeys(machine.numa[gpu] for gpu in gpus if machine.numa)
+    return {numa: number for number, numa in enumerate(used)}
+
+
+def _pairs(group: Group) -> Iterable[tuple[int, int]]:
+    if len(group) <= _MOST_RANKS_PAIRED:
+        return permutations(group, 2)
+    onward = list(zip(group, [*group[1:], group[0]], strict=True))
+    return [*onward, *((dst, src) for src, dst in onward)]
+
+
+def _edges(whole: Topology, group: Group) -> set[Edge]:
+    return {wire[:2] for pair in _pairs(group) for wire in whole._wires(*pair)}
+
+
+def _users(whole: Topology, groups: Sequence[Group]) -> Counter[Edge]:
+    return Counter(edge for group in groups for edge in _edges(whole, group))
+
+
+def _subset(whole: Topology, groups: Sequence[Group], users: Mapping[Edge, int]) -> Part:
+    """Any ranks of any topology, on the routes that they have there."""
+    group, nodes = groups[0], None
+    if whole.node_ranks:
+        sizes = [len(gpus) for _, gpus in _node_shares(group, len(whole.node_ranks[0]))]
+        nodes = len(sizes) if len(set(sizes)) == 1 else None
+    links = [[whole.link(src, dst) for src in group] for dst in group]
+    part = Topology(f"{len(group)} ranks of {whole.name}", links, node_count=nodes)
+    part.multiprocessors, part._wiring = whole.multiprocessors, _SubsetWiring(whole, group, users)
+    sharers = max((users[edge] for edge in _edges(whole, group)), default=1)
+    return Part(part, tuple(groups), sharers)
+
+
+class _SubsetWiring(Wiring):
+    def __init__(self, whole: Topology, group: Group, users: Mapping[Edge, int]) -> None:
+        self.whole, self.group, self.users = whole, group, users
+        self.ranks = len(group)
+        self._place: dict[Vertex, int] = {rank: at for at, rank in enumerate(group)}
+
+    def path(self, src: int, dst: int) -> list[Wire]:
+        return [
+            wire._replace(
+                tail=self._place.get(wire.tail, wire.tail),
+                head=self._place.get(wire.head, wire.head),
+                bandwidth=wire.bandwidth / self.users.get(wire[:2], 1),
+            )
+            for wire in self.whole._wires(self.group[src], self.group[dst])
+        ]

@@ -1,0 +1,44 @@
+"""Jobs for the tests, as flat keys that are sorted into their tables."""
+
+import json
+from pathlib import Path
+
+from msl.planner.job_file import read_job
+from msl.planner.keys import TABLE_OF
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "docs" / "jobs"
+MIB, GIB = 1 << 20, 1 << 30
+
+DENSE = {
+    "layers": 8,
+    "width": 4096,
+    "ffn_width": 14336,
+    "heads": 32,
+    "vocabulary": 32000,
+    "sequence": 4096,
+    "batch": 64,
+    "topology": "dgx_a100",
+    "memory": "80 GiB",
+}
+EXPERTS = {"experts": 8, "top_k": 2}
+TINY = {"layers": 2, "width": 64, "ffn_width": 128, "heads": 8, "vocabulary": 64, "sequence": 32}
+
+
+def tables(**keys):
+    """A key that is None is left out."""
+    job = {"version": 1}
+    for key, value in (DENSE | keys).items():
+        if value is not None:
+            job.setdefault(TABLE_OF[key], {})[key] = value
+    return job
+
+
+def job(**keys):
+    return read_job(tables(**keys)).job
+
+
+def toml(**keys):
+    lines = ["version = 1"]
+    for name, table in list(tables(**keys).items())[1:]:
+        lines += [f"[{name}]", *(f"{key} = {json.dumps(value)}" for key, value in table.items())]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,203 @@
+import json
+
+import pytest
+
+from msl import MslError
+from msl.planner.job_file import read_job
+from tests.planner.jobs import EXAMPLES, EXPERTS, GIB, job, tables, toml
+
+CLEAN = toml(tp=2, order="tp-dp-pp", precision="bf16", gated=False, target="azure")
+
+
+def figures(file):
+    read = read_job(file).job
+    return read._replace(topology=read.topology.name)
+
+
+def refusal(source):
+    with pytest.raises(MslError) as raised:
+        read_job(source).single_job()
+    return raised.value.diagnostics[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "newline"),
+    [
+        (CLEAN, "utf-8-sig", "\r\n"),
+        (CLEAN, "utf-16", "\r\n"),
+        (CLEAN.upper(), "utf-8", "\n"),
+        (CLEAN.title(), "utf-8", "\n"),
+        (CLEAN.replace("_", "-").replace(" = ", "\xa0=\t"), "cp1252", "\r"),
+        (CLEAN.replace('"bf16"', '"BFloat16"').replace("80 GiB", "80gb"), "utf-8", "\n"),
+    ],
+)
+def test_case_encoding_and_line_ends_do_not_matter(script, text, encoding, newline):
+    assert figures(script(text, "other.toml", encoding, newline)) == figures(
+        script(CLEAN, "a.toml")
+    )
+
+
+def test_defaults():
+    read = job(nodes=2, tp=2)
+    assert (read.memory, read.data_ranks, read.microbatches) == (80 * GIB, 8, 8)
+    assert (read.model.kv_heads, read.model.head_width) == (32, 128)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("layers =", "Layres =", "'layres' is not a key here; did you mean 'layers'?"),
+        ("width = 4096", "hidden_size = 4096", "did you mean 'width'?"),
+        ("heads = 32", "seq_len = 32", "did you mean 'sequence' in [training]?"),
+        ("batch = 64", "pp = 2", "'pp' belongs in [parallel]"),
+        ("[parallel]", "[paralel]", "did you mean 'parallel'?"),
+        ("tp = 2", 'tp = "2"', "'tp' has '2' where it needs a whole number"),
+        ("tp = 2", "tp = 2.0", "'tp' has 2.0 where"),
+        ("tp = 2", "tp = true", "'tp' has True where"),
+        ("tp = 2", "tp = []", "'tp' has [] where"),
+        ("tp = 2", "tp = [2, 4]", "search them with --search"),
+        ("tp = 2", "etp = 2", "the model has none"),
+        ("tp = 2", "zero = 4", "from 0 to 3"),
+        ("tp = 2", "tp =", "not valid TOML"),
+        ('"80 GiB"', "80", 'a size with its unit, in quotes, such as "80 GiB"'),
+        ('"80 GiB"', '"80"', "a size with its unit"),
+        ('"80 GiB"', '"80 gigs"', "a size with its unit"),
+        ('"80 GiB"', '"80 B"', "too small"),
+        ('"bf16"', '"int4"', "choose from bf16, fp16, fp32"),
+        ('"tp-dp-pp"', '"tp-tp"', "each at most once"),
+        ('"dgx_a100"', '"dgx_a10"', "did you mean dgx_a100?"),
+        ('"dgx_a100"', '"ring(x)"', "ring"),
+        ('"dgx_a100"', '"-"', "is no file"),
+        ('target = "azure"', "nodes = 129", "1,032 GPUs, but msl plans for at most 1,024"),
+        ("gated = false", 'gated = "no"', "true or false"),
+        ("gated = false", "kv_heads = 5", "does not divide the 32 heads"),
+        ("gated = false", "top_k = 2", "'experts' does not give their number"),
+        ("gated = false", "dense_layers = [8]", "beyond the 8 layers"),
+        ("gated = false", 'config = "absent.json"', "paths start at the job file"),
+        ("heads = 32", "heads = 33", "give head_width"),
+        ("version = 1", "version = 2", "this msl reads version 1"),
+    ],
+)
+def test_a_mistake_is_named_at_its_line(script, old, new, words):
+    error = refusal(script(CLEAN.replace(f"{old}", new, 1), "job.toml"))
+    assert words in str(error)
+    assert error.site == ("job.toml", CLEAN[: CLEAN.index(old)].count("\n") + 1)
+
+
+def test_a_missing_key_is_blamed_on_its_table(script):
+    error = refusal(script(toml(batch=None), "job.toml"))
+    assert error.message.startswith("'batch' is missing from [training]; it is the number")
+    assert error.site.line == toml().split("\n").index("[training]") + 1
+    assert "begins with `version = 1`" in refusal(script("", "empty.toml")).message
+
+
+def test_keys_that_differ_only_in_case(script):
+    assert "is given twice" in refusal(script(CLEAN + "TP = 4\n", "job.toml")).message
+
+
+def test_a_dict_is_checked_like_a_file():
+    assert "'top_k' is more than the 8 experts" in refusal(tables(experts=8, top_k=9)).message
+    assert "must be a table" in refusal({"version": 1, "model": "llama"}).message
+    assert refusal(3).code == "bad-argument"
+
+
+def test_paths_start_at_the_job_file(script):
+    script("version = 1\ngpus = 4", "jobs/four.toml")
+    script("version = 1\ngpus = 2", "four.toml")
+    assert read_job(script(toml(topology="four.toml"), "jobs/job.toml")).job.gpus == 4
+
+
+def test_a_mistake_in_the_machine_file_is_blamed_on_that(script):
+    script("version = 1\ngpus = 0", "m.toml")
+    assert refusal(script(toml(topology="m.toml"), "job.toml")).site == ("m.toml", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("dense-70b", 70.6), ("mixtral", 46.7), ("experts-256", 671.0), ("search-1024", 235.1)],
+)
+def test_the_examples_have_their_models_published_sizes(name, billions):
+    assert round(read_job(EXAMPLES / f"{name}.toml").job.model.parameters / 1e9, 1) == billions
+
+
+def spelt(layers, width, heads, kv_heads, ffn, vocabulary, family, **more):
+    return {
+        "model_type": family,
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": ffn,
+        "vocab_size": vocabulary,
+    } | more
+
+
+LLAMA = spelt(32, 4096, 32, 8, 14336, 128256, "llama", head_dim=None)
+GPT2 = {"n_layer": 48, "n_embd": 1600, "n_head": 25, "n_inner": None, "vocab_size": 50257}
+QWEN = spelt(24, 2048, 16, 16, 5632, 151936, "qwen2_moe", num_experts=60, num_experts_per_tok=4)
+QWEN |= {"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632}
+DEEPSEEK = spelt(61, 7168, 128, 128, 18432, 129280, "deepseek_v3", n_routed_experts=256)
+DEEPSEEK |= {"num_experts_per_tok": 8, "moe_intermediate_size": 2048, "n_shared_experts": 1}
+DEEPSEEK |= {"first_k_dense_replace": 3, "moe_layer_freq": 1, "q_lora_rank": 1536}
+DEEPSEEK |= {
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+
+
+@pytest.fixture
+def configured(script):
+    def write(config, **keys):
+        text = config if isinstance(config, str) else json.dumps(config, indent=1)
+        script(text, "jobs/model/config.json", "utf-8-sig", "\r\n")
+        unset = dict.fromkeys(["layers", "width", "ffn_width", "heads", "vocabulary"])
+        return script(toml(config="model", **unset | keys), "jobs/job.toml")
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("config", "billions"),
+    [
+        (LLAMA, 8.03),
+        ({"hidden_size": 1, "vision_config": {"hidden_size": 2}, "text_config": LLAMA}, 8.03),
+        (GPT2, 1.56),
+        (QWEN, 14.32),
+        (DEEPSEEK, 671.03),
+    ],
+)
+def test_a_config_json_gives_the_models_size(configured, config, billions):
+    assert round(read_job(configured(config)).job.model.parameters / 1e9, 2) == billions
+
+
+def test_a_config_json_and_the_jobs_own_keys_describe_the_same_model(configured):
+    assert figures(configured(DEEPSEEK)).model == figures(EXAMPLES / "experts-256.toml").model
+
+
+def test_the_job_overrides_its_config(configured):
+    config = QWEN | {"decoder_sparse_step": 2, "mlp_only_layers": [1]}
+    model = figures(configured(config, layers=6)).model
+    assert (model.layers, sorted(model.dense_layers)) == (6, [0, 1, 2, 4])
+    assert figures(configured(LLAMA, **EXPERTS)).model.expert_width == 14336
+
+
+@pytest.mark.parametrize(
+    ("config", "line", "words"),
+    [
+        (LLAMA | {"hidden_size": "4096"}, 4, "'hidden_size' has '4096' where it needs a whole"),
+        ('{\n"a": 1,\n}', 3, "not valid JSON"),
+        ("[]", 0, "holds no object"),
+    ],
+)
+def test_a_mistake_in_a_config_json_is_blamed_on_that(configured, config, line, words):
+    error = refusal(configured(config))
+    assert (error.site, words in error.message) == (("jobs/model/config.json", line), True)
+
+
+def test_a_figure_that_neither_file_has(configured):
+    error = refusal(configured(LLAMA | {"vocab_size": None}))
+    assert "'vocabulary' is missing from [model], and jobs/model/config.json has no vocab_size" in (
+        error.message
+    )
