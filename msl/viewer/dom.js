@@ -36,9 +36,9 @@ function show(parent, ...children) {
   fill(parent, {}, children);
 }
 
-function formatTime(microseconds) {
+function formatTime(microseconds, digits = 4) {
   const [unit, name] = [[1e6, "s"], [1e3, "ms"]].find(([u]) => microseconds >= u) ?? [1, "µs"];
-  return `${Number((microseconds / unit).toPrecision(4))} ${name}`;
+  return `${Number((microseconds / unit).toPrecision(digits))} ${name}`;
 }
 
 function saveSvg(picture, name) {

@@ -53,16 +53,19 @@ def link_map(topology: Topology, links: Sequence[LinkLoad], ranks: list[int], ti
     top = min([b.y - b.half_height for b in boxes.values()] + [c.top for c in curves.values()])
     bottom = max(box.y + box.half_height for box in boxes.values())
     right = max(box.x + box.half_width for box in boxes.values())
+    busiest = max((load.busy for load in links), default=0)
+    full = next((share for share in (0.05, 0.1, 0.25, 0.5) if busiest <= share), 1.0)
+    in_order = sorted(loads, key=lambda edge: loads[edge].busy)
     drawing = [
         *(_frames(boxes, node_of, top) if len(nodes) > 1 else ()),
-        *(_arrow(curves[edge], loads[edge]) for edge in sorted(loads, key=lambda e: loads[e].busy)),
+        *(_arrow(curves[edge], loads[edge], full) for edge in in_order),
         *(_vertex(vertex, box) for vertex, box in boxes.items()),
     ]
     width = max(_MIN_WIDTH, right + 2 * _MARGIN)
     shift = f"translate({(width - right) / 2:.1f} {128 - top:.1f})"
     part = "" if len(gpus) == topology.ranks else f", GPUs {spans(gpus)} of {topology.ranks}"
     heading = label(title + part, 14, 24, "start", font_weight=600)
-    body = heading + _legend() + element("g", "\n".join(drawing), transform=shift)
+    body = heading + _legend(full) + element("g", "\n".join(drawing), transform=shift)
     return picture(body, width, bottom - top + 160, "Predicted load of each link", "link-map")
 
 
@@ -167,20 +170,21 @@ def _point(point: complex) -> str:
     return f"{point.real:.1f} {point.imag:.1f}"
 
 
-def _arrow(curve: _Curve, load: LinkLoad) -> str:
-    colour = _RAMP[min(len(_RAMP) - 1, int(load.busy * len(_RAMP)))] if load.bytes else _IDLE
-    width = 2.2 + 2.6 * min(1.0, load.busy) if load.bytes else 1.0
+def _arrow(curve: _Curve, load: LinkLoad, full: float) -> str:
+    share = min(0.999, load.busy / full)
+    colour = _RAMP[int(share * len(_RAMP))] if load.bytes else _IDLE
+    width = 2.2 + 2.6 * share if load.bytes else 1.0
     way = (curve.end - curve.control) / abs(curve.end - curve.control)
     neck = curve.end - way * (5 + width)
     wings = (_point(neck + way * side * (2 + width * 0.7)) for side in (1j, -1j))
     path = f"M{_point(curve.start)}Q{_point(curve.control)} {_point(neck)}"
-    use = f"{format_bytes(load.bytes)}, predicted {load.busy:.0%} busy" if load.bytes else "idle"
+    use = f"{format_bytes(load.bytes)}, predicted {load.busy:.1%} busy" if load.bytes else "idle"
     parts = (
         element("title", escaped(f"{vertex_name(load.tail)} to {vertex_name(load.head)}: {use}")),
         element("path", d=path, fill="none", stroke=colour, stroke_width=width),
         element("path", d=f"M{_point(curve.end)}L{'L'.join(wings)}z", fill=colour),
     )
-    return element("g", "".join(parts), class_="link" if load.bytes else "link idle")
+    return element("g", "".join(parts), class_="wire" if load.bytes else "wire idle")
 
 
 def _vertex(vertex: Vertex, box: _Box) -> str:
@@ -214,11 +218,11 @@ def _frames(boxes: dict[Vertex, _Box], node_of: dict[int, int], top: float) -> I
         yield label(f"node {node}", left + 12, high + 21, "start", fill=MUTED, font_weight=600)
 
 
-def _legend() -> str:
+def _legend(full: float) -> str:
     parts = [label("Predicted share of the call that a link is busy", 14, 53, "start", fill=MUTED)]
     for number, colour in enumerate((_IDLE, *_RAMP)):
         x = 310 + 46 * number + 20 * bool(number)
         parts.append(element("rect", x=x, y=43, width=46, height=10, fill=colour))
-        text, at = (f"{20 * number}%", x + 46) if number else ("idle", x + 23)
+        text, at = (f"{full * number / len(_RAMP):.0%}", x + 46) if number else ("idle", x + 23)
         parts.append(label(text, at, 68, fill=MUTED, font_size=11))
     return "".join(parts) + label("0", 376, 68, fill=MUTED, font_size=11)

@@ -58,7 +58,11 @@ def asset(name: str) -> str:
 
 
 def document(title: str, body: str, style: str, script: str = "") -> str:
-    """A whole page. Its policy lets the browser fetch nothing and run no script but `script`."""
+    """A whole page. Its policy lets the browser fetch nothing and run no script but `script`.
+
+    It is all ASCII, so it comes through any pipe, locale or wrongly declared encoding.
+    """
+    script = re.sub("[\x80-\uffff]", lambda match: f"\\u{ord(match[0]):04x}", script)
     policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
     if script:
         digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -77,7 +81,7 @@ def document(title: str, body: str, style: str, script: str = "") -> str:
         element("body", body + (element("script", script) if script else "")),
         "</html>\n",
     ]
-    return "\n".join(lines)
+    return "\n".join(lines).encode("ascii", "xmlcharrefreplace").decode()
 
 
 def _short(value: object) -> object:

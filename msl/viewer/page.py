@@ -80,7 +80,7 @@ def load_all(
     if arguments and not any(runs):
         problem = f"only scripts and library algorithms take arguments: {' '.join(arguments)}"
         raise bad_call("bad-argument", problem)
-    usual = machine and runtime_of(machine)
+    usual = runtime_of(machine) if machine else None
     return [
         load_schedule(source, target, arguments if takes else (), preferred=usual, topology=machine)
         for source, takes in zip(sources, runs, strict=True)
@@ -97,7 +97,7 @@ def page_of(
     size = None if size is None else checked_size(size)
     sweep = None if sizes is None else sorted(set(map(checked_size, sizes)))
     chosen = [shown_ranks(loaded, wanted) for loaded in files]
-    excerpts = list(map(Excerpt, files, chosen))
+    excerpts = list(map(Excerpt, _without_folders(files), chosen))
     records, templates = [excerpt.as_json() for excerpt in excerpts], []
     if machine is not None:
         for number, (fields, views) in enumerate(predicted(excerpts, machine, size, sweep)):
@@ -110,3 +110,13 @@ def page_of(
     title = ", ".join(dict.fromkeys(loaded.schedule.name for loaded in files))
     body = "\n".join([asset("body.html"), *templates, block])
     return Page(document(title, body, asset("base.css") + asset("viewer.css"), script))
+
+
+def _without_folders(files: Sequence[Loaded]) -> list[Loaded]:
+    """Of absolute paths, only what tells the files apart is kept."""
+    folders = [os.path.dirname(loaded.name) for loaded in files if os.path.isabs(loaded.name)]
+    common = os.path.commonpath(folders) if folders else ""
+    return [
+        f._replace(name=os.path.relpath(f.name, common)) if os.path.isabs(f.name) else f
+        for f in files
+    ]

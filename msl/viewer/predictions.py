@@ -8,6 +8,7 @@ import numpy as np
 
 from msl.diagnostics import plural
 from msl.ir.selection import collective_name
+from msl.progress import progress
 from msl.quantities import format_size
 from msl.simulator.model import Simulator
 from msl.simulator.results import Prediction, Timeline
@@ -34,10 +35,7 @@ def predicted(
 ) -> list[Predicted]:
     files = [excerpt.loaded for excerpt in excerpts]
     simulators = {n: Simulator(f, topology) for n, f in enumerate(files) if f.verifier.execution}
-    sweeps = {
-        number: [simulator.predict(each) for each in sizes or simulator.default_sizes()]
-        for number, simulator in simulators.items()
-    }
+    sweeps = {number: _sweep(simulator, sizes) for number, simulator in simulators.items()}
     results = []
     for number, excerpt in enumerate(excerpts):
         if number not in simulators:
@@ -51,11 +49,20 @@ def predicted(
         json = {"summary": legal(_summary(prediction, machine))}
         result = Predicted(json, {"sizes": _sizes_view(sweep, alike, machine)})
         if timeline := simulator.timeline(prediction.bytes):
-            call = f"{format_size(timeline.bytes)} on {machine}"
+            call = f"{_rounded(timeline.bytes)} on {machine}"
             result.json["timeline"] = _bars(timeline, excerpt) | {"call": legal(call)}
             result.views["links"] = _links_view(timeline, topology, excerpt, call)
         results.append(result)
     return results
+
+
+def _sweep(simulator: Simulator, sizes: Sequence[int] | None) -> list[Prediction]:
+    chosen, rows = sizes or simulator.default_sizes(), []
+    with progress("predicting", len(chosen)) as advance:
+        for size in chosen:
+            rows.append(simulator.predict(size))
+            advance(1)
+    return rows
 
 
 def _is_same_call(one: Loaded, other: Loaded) -> bool:
@@ -67,11 +74,16 @@ def _typical_size(sweep: list[Prediction]) -> int:
     def unsuitability(row: Prediction) -> tuple[bool, bool, float]:
         return row.time_us is None, bool(row.not_selected), abs(math.log(row.bytes / _USUAL_SIZE))
 
-    return min(sweep, key=unsuitability).bytes if sweep else _USUAL_SIZE
+    return min(sweep, key=unsuitability).bytes
+
+
+def _rounded(size: int) -> str:
+    is_round = format_bytes(size) == format_size(size)
+    return format_bytes(size) if is_round else f"about {format_bytes(size)}"
 
 
 def _summary(prediction: Prediction, machine: str) -> str:
-    size = format_size(prediction.bytes)
+    size = _rounded(prediction.bytes)
     if prediction.time_us is None:
         return f"A call of {size} hangs, so no time is predicted for it on {machine}."
     words = f"Predicted {format_time(prediction.time_us)} for {size} on {machine}"
@@ -106,16 +118,14 @@ def _bars(timeline: Timeline, excerpt: Excerpt) -> Json:
 def _links_view(timeline: Timeline, topology: Topology, excerpt: Excerpt, call: str) -> str:
     used = sorted((link for link in timeline.links if link.bytes), key=lambda link: -link.busy)
     rows = [
-        (vertex_name(tail), vertex_name(head), format_bytes(size), flows, f"{busy:.0%}")
+        (vertex_name(tail), vertex_name(head), format_bytes(size), flows, f"{busy:.1%}")
         for tail, head, size, busy, flows in used[:_BUSIEST_LINKS]
     ]
     title = f"{excerpt.loaded.schedule.name}, {call}"
     heading = f"The busiest of {plural(len(used), 'link')} in use"
-    return (
-        link_map(topology, timeline.links, excerpt.ranks, title)
-        + element("h2", escaped(heading))
-        + table(["From", "To", "Carries", "Connections", "Predicted busy"], rows)
-    )
+    columns = "From", "To", "Carries", "Connections", "Predicted busy"
+    busiest = element("div", element("h2", escaped(heading)) + table(columns, rows))
+    return link_map(topology, timeline.links, excerpt.ranks, title) + busiest
 
 
 def _sizes_view(own: list[Prediction], alike: list[list[Prediction]], machine: str) -> str:
@@ -127,7 +137,6 @@ def _sizes_view(own: list[Prediction], alike: list[list[Prediction]], machine: s
             hollow=[row.bytes for row in sweep if row.not_selected],
         )
         for sweep in alike
-        if sweep
     ]
     for name in dict.fromkeys(row.baseline for row in own if row.baseline):
         points = [(row.bytes, row.baseline_us) for row in own if row.baseline == name]
@@ -136,7 +145,7 @@ def _sizes_view(own: list[Prediction], alike: list[list[Prediction]], machine: s
         series.append(Series("lower bound", [(row.bytes, row.bound_us) for row in own], "bound"))
     rows = [
         (
-            format_size(row.bytes),
+            f"{row.bytes:,} B" if row.bytes % 1024 else format_size(row.bytes),
             "hangs" if row.time_us is None else format_time(row.time_us),
             *(format_time(time) if time else "" for time in (row.baseline_us, row.bound_us)),
             f"{row.busbw:.3g} GB/s" if row.busbw else "",
@@ -144,5 +153,5 @@ def _sizes_view(own: list[Prediction], alike: list[list[Prediction]], machine: s
         )
         for row in own
     ]
-    columns = "Size", "Predicted time", "Baseline", "Bound", "Predicted bus bandwidth", "Limit"
+    columns = "Size", "Predicted time", "Predicted baseline", "Bound", "Predicted busbw", "Limit"
     return time_chart(series, title=f"Predicted on {machine}") + table(columns, rows)

@@ -15,25 +15,36 @@ function drawTimeline(schedule, blocks, layout) {
   const isWhole = line.shownIterations === line.iterations;
   const last = line.end.reduce((a, b) => Math.max(a, b), isWhole ? line.time : 0) || 1;
   const width = Math.max(200, layout.width - figure.gutter - 44) * layout.zoom;
-  const x = (time) => figure.gutter + 12 + (time / last) * width;
+  // A long launch would squeeze all else, so it gets a strip of fixed width and the axis starts after it.
+  const first = line.start.reduce((a, b) => Math.min(a, b), last);
+  const origin = first < last ? first : 0;
+  const strip = origin > 0 ? 30 : 0;
+  const x = (time) => figure.gutter + 12 + strip + ((time - origin) / (last - origin)) * (width - strip);
   const part = isWhole ? "" : `, the first ${line.shownIterations} of ${plural(line.iterations, "loop iteration")}`;
-  figure.frame(`${schedule.program}: predicted ${formatTime(line.time)} for ${line.call}${part}`, width + 44, [
+  figure.frame(`${schedule.program}: predicted ${formatTime(line.time, 3)} for ${line.call}${part}`, width + 44, [
     ...figure.familiesOf(own.map((span) => span.step)),
     [swatch({ fill: "none", ...LINES.chosen }), "critical path"],
     ...(layout.packed ? [] : [[svg("path", { d: "M3 0H23", stroke: "#c5ccd6" }), "waiting"]]),
   ]);
 
-  const rough = (last / width) * 90;
+  const rough = ((last - origin) / width) * 90;
   const tick = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(rough))).find((n) => n >= rough);
-  for (const time of range(Math.floor(last / tick) + 1).map((n) => n * tick)) {
-    const rule = { x1: x(time), x2: x(time), y1: figure.top - 3, y2: figure.bottom, stroke: "#dde2e9" };
-    figure.axis.append(svg("line", rule), text(time ? formatTime(time) : 0, x(time), figure.top - 7));
+  for (let n = Math.ceil(origin / tick); n * tick <= last; n += 1) {
+    const at = x(n * tick);
+    const rule = { x1: at, x2: at, y1: figure.top - 3, y2: figure.bottom, stroke: "#dde2e9" };
+    figure.axis.append(svg("line", rule), text(formatTime(n * tick, 7), at, figure.top - 7));
+  }
+  if (strip) {
+    const [left, high] = [figure.gutter + 12, figure.bottom - figure.top];
+    const turn = `translate(${left + 16} ${figure.top + Math.min(high, layout.height) / 2}) rotate(-90)`;
+    const words = high > 190 ? `launch: ${formatTime(origin)}, not to scale` : "launch";
+    figure.axis.append(svg("rect", { x: left, y: figure.top, width: 24, height: high, fill: "#e1e6ed" }), text(words, 0, 0, { transform: turn }));
   }
 
   const boxOf = (span) => figure.boxOf(span, x(span.start), Math.max(1.5, x(span.end) - x(span.start)), 30);
   const busyUntil = new Map();
   for (const { block, end } of own) busyUntil.set(block, Math.max(busyUntil.get(block) ?? 0, end));
-  fill(figure.content, {}, [...busyUntil].map(([block, time]) => figure.rail(block, x(0), x(time))));
+  fill(figure.content, {}, [...busyUntil].map(([block, time]) => figure.rail(block, x(origin), x(time))));
   for (const span of own) {
     const [step, box] = [span.step, boxOf(span)];
     const { name, family: { fill, stroke } } = schedule.kind(step);

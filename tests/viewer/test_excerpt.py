@@ -1,0 +1,141 @@
+"""What a page holds, held to the verifier and to plain readings of the same files."""
+
+import random
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from msl import MslError, compile_program
+from msl.ir import values
+from msl.ir.selection import placements
+from msl.sources import load_schedule
+from msl.viewer import view
+from msl.viewer.excerpt import ELSEWHERE, Excerpt
+from msl.viewer.flow import flow_of
+from msl.viewer.provenance import provenance_of
+from tests.support.handmade import block, local, step
+from tests.support.mutations import MUTATIONS
+from tests.support.programs import random_program
+from tests.viewer import pages
+
+SEEDS = st.integers(0, 1 << 30)
+
+
+def compiled_at_random(rng):
+    case = random_program(rng, 5)
+    return compile_program(case.program, target=case.targets[0])
+
+
+def held(data, node):
+    """The value of a node as the page's script reads it."""
+    if (number := data["held"][node]) < 0:
+        return None
+    return values.sum_of(
+        (rank, index)
+        for ranks, index, times in data["values"][number]
+        for low, high in data["rankSets"][ranks]
+        for rank in list(range(low, high + 1)) * times
+    )
+
+
+def ancestors(provenance, node):
+    found, left = set(), [node]
+    while left:
+        parents = set(provenance.nodes[left.pop()][1]) - found
+        found |= parents
+        left += parents
+    return found
+
+
+@settings(max_examples=25)
+@given(SEEDS)
+def test_steps_stand_after_what_they_need_and_outputs_are_the_verifiers(seed):
+    loaded = load_schedule(compiled_at_random(random.Random(seed)))
+    excerpt = Excerpt(loaded, list(range(loaded.schedule.ranks)))
+    assert excerpt.flow.sender.tolist() == loaded.execution().sender.tolist()
+    record = excerpt.as_json()
+    steps, blocks = record["steps"], loaded.schedule.block_of_steps()
+    assert not any(steps["stuck"])
+    for row, column in enumerate(steps["column"]):
+        before = row - 1 if row and blocks[row - 1] == blocks[row] else -1
+        needs = before, steps["sender"][row], steps["awaited"][row]
+        assert all(steps["column"][need] < column for need in needs if need >= 0)
+    data = record["data"]
+    spans = [buffers["output"] for buffers in data["buffers"]]
+    outputs = [[held(data, first + n) for n in range(count)] for first, count in spans]
+    assert outputs == loaded.verifier.data(placements(loaded.schedule, loaded.target)[0]).outputs
+
+
+@settings(max_examples=25)
+@given(SEEDS)
+def test_leaving_ranks_out_keeps_the_routes_of_the_rest(seed):
+    rng = random.Random(seed)
+    loaded = load_schedule(compiled_at_random(rng))
+    flow, everyone = flow_of(loaded.schedule), range(loaded.schedule.ranks)
+    some = sorted(rng.sample(everyone, rng.randint(1, len(everyone))))
+    whole, part = (provenance_of(loaded, flow, ranks) for ranks in (everyone, some))
+    for rank, buffers in zip(some, part.buffers, strict=True):
+        for own, same in zip(buffers.output, whole.buffers[rank].output, strict=True):
+            near, far = ancestors(part, own), ancestors(whole, same)
+            for step_row, node in part.first_node.items():
+                assert (node in near) == (whole.first_node[step_row] in far)
+            # The inputs on the way back are exactly those in the value.
+            value, sources = whole.nodes[same][0], (whole.nodes[node] for node in far)
+            inputs = {values.origin(start) for start, parents in sources if not parents}
+            assert value is None or inputs == set(values.terms(value))
+
+
+def with_a_wild_number(xml, rng):
+    names = "ngpus|nchunksperloop|id|send|recv|chan|srcoff|dstoff|cnt|depid|deps|s_chunks"
+    place = rng.choice(list(re.finditer(rf' (?:{names})="(-?\d+)"', xml)))
+    number = rng.choice((-(1 << 63), -5, -1, 0, 1, 2, 3, 70, 1 << 40, (1 << 63) - 1))
+    return f"{xml[: place.start(1)]}{number}{xml[place.end(1) :]}"
+
+
+@settings(max_examples=60)
+@given(seed=SEEDS)
+def test_any_file_that_the_verifier_can_judge_is_drawn_with_its_findings(tmp_path_factory, seed):
+    rng = random.Random(seed)
+    xml = compiled_at_random(rng).xml
+    for _ in range(rng.randint(1, 3)):
+        xml = rng.choice((rng.choice(MUTATIONS), with_a_wild_number))(xml, rng)
+    path = tmp_path_factory.getbasetemp() / "mutated.xml"
+    path.write_text(xml)
+    try:
+        loaded = load_schedule(path)
+    except MslError:
+        return
+    [record] = pages.files_in(view(path, show=range(5)).html)
+    assert [f["code"] for f in record["findings"]] == [f.code for f in loaded.findings]
+    assert not (loaded.verifier.execution and any(record["steps"]["stuck"]))
+    if not loaded.verifier.fatal and not loaded.verifier.execution:
+        assert any(record["steps"]["stuck"])
+
+
+def test_a_deadlock_keeps_the_data_of_the_steps_before_it(script):
+    text = local(
+        block(step("cpy", dst="s0"), step("cpy", "s0", "s1", wait=(1, 0), hasdep=1)),
+        block(step("cpy", dst="s2", wait=(0, 1), hasdep=1)),
+    )
+    [record] = pages.files_in(view(script(text, "a.xml"), show=[1]).html)
+    assert record["steps"]["stuck"] == [0, 1, 1]
+    first, *others = record["steps"]["node"]
+    assert values.origin(held(record["data"], first)) == (1, 0) and others == [-1, -1]
+    [finding] = record["findings"]
+    assert (finding["steps"], finding["missingRanks"]) == ([ELSEWHERE] * 2, [0])
+
+
+def test_data_counted_twice_is_shown_so(script):
+    text = local(block(step("cpy", dst="s0"), step("re", "s0")))
+    [record] = pages.files_in(view(script(text, "a.xml")).html)
+    assert held(record["data"], record["steps"]["node"][1]) == values.sum_of([(0, 0), (0, 0)])
+
+
+@pytest.mark.parametrize(
+    ("text", "places"), [(pages.UNMATCHED, [[0, 0], [1, 0]]), (pages.NO_SUCH_PEER, [[0, 0]])]
+)
+def test_a_fault_of_a_threadblock_names_it(script, text, places):
+    [record] = pages.files_in(view(script(text, "a.xml")).html)
+    assert record["findings"][0]["places"] == places

@@ -1,0 +1,82 @@
+import re
+
+import pytest
+from lxml import html
+
+from msl import MslError, compile_program
+from msl.algorithms.allgather_ring import allgather_ring
+from msl.viewer import ranks, view
+from tests.viewer import pages
+
+
+def test_programs_compiled_files_paths_and_names_share_a_page(workdir):
+    program = allgather_ring(ranks=2)
+    (workdir / "a.xml").write_text(compile_program(program).xml)
+    sources = program, compile_program(program), workdir / "a.xml", "allgather_ring"
+    records = pages.files_in(view(*sources, arguments=["--ranks", "2"]).html)
+    assert [record["steps"]["type"] for record in records] == [records[0]["steps"]["type"]] * 4
+    assert [record["isXml"] for record in records] == [False, False, True, False]
+
+
+def test_a_page_names_no_other_file_and_no_folder(workdir, script):
+    page = view(workdir / script(pages.RING), "allreduce_ring", arguments=["--ranks", "4"])
+    page.save(workdir / "page.html")
+    text = (workdir / "page.html").read_text(encoding="utf-8")
+    assert text == page.html and str(workdir) not in text
+    assert html.fromstring(text).xpath("//@src | //@href") == ["data:,"]
+    assert set(re.findall(r"https?://[^\"]*", text)) == {"http://www.w3.org/2000/svg"}
+    assert pages.files_in(text)[1]["sources"][0]["name"] == "allreduce_ring.py"
+
+
+def test_only_lines_near_a_step_are_taken_from_a_script(script):
+    text = view(script(f"# far from any step\n{pages.RING}")).html
+    assert "c.copy((index + hop) % 4)" in text and "far from any step" not in text
+
+
+def test_a_large_file_is_cut_down_to_a_few_ranks_with_its_faults_first(script):
+    xml = compile_program(allgather_ring(ranks=40)).xml
+    [record] = pages.files_in(view(script(xml, "a.xml")).html)
+    assert record["ranks"] == list(range(8)) and len(record["steps"]["type"]) == 8 * 40
+    head, mark, tail = xml.rpartition('type="r" srcbuf="o"')
+    [record] = pages.files_in(view(script(head + 'type="cpy" srcbuf="o"' + tail, "b.xml")).html)
+    assert mark and record["ranks"] == [0, 1, 2, 3, 4, 5, 38, 39]
+
+
+def test_too_many_steps_are_refused(monkeypatch):
+    monkeypatch.setattr(ranks, "MAX_STEPS", 40)
+    assert view("allreduce_ring", show="0-1").html
+    with pytest.raises(MslError, match="choose fewer with --show"):
+        view("allreduce_ring", show="0-2")
+
+
+def test_a_file_that_hangs_gets_what_can_be_predicted(script):
+    files = script(pages.FULL_FIFOS, "a.xml"), script(pages.RECEIVES_FIRST, "b.xml")
+    page = view(*files, topology="ring(2)", size=64 << 20, sizes=[1024, 64 << 20]).html
+    sometimes, always = pages.files_in(page)
+    assert "64 MiB hangs" in sometimes["summary"] and "timeline" not in sometimes
+    assert "cannot run to its end" in always["summary"]
+    assert html.fromstring(page).xpath("//template/@id") == ["sizes-0"]
+    assert ">hangs<" in page
+
+
+def test_a_chart_compares_only_files_of_one_collective():
+    names = "allreduce_ring", "allreduce_one_shot", "allgather_ring"
+    page = html.fromstring(view(*names, topology="fully_connected(2)", sizes=[4096]).html)
+    charts = [page.get_element_by_id(f"sizes-{number}") for number in range(3)]
+    assert [len(chart.find_class("schedule")) for chart in charts] == [2, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"show": "3-1"}, "such as 0-3,8"),
+        ({"show": [1.5]}, "whole number"),
+        ({"show": [8]}, "has 8 ranks"),
+        ({"size": 4096}, "need a topology"),
+        ({"topology": "ring(8)", "size": 0}, "at least 1"),
+        ({"topology": 8}, "Topology or a name"),
+    ],
+)
+def test_mistakes_are_named(options, words):
+    with pytest.raises(MslError, match=words):
+        view("allreduce_ring", **options)
