@@ -32,6 +32,11 @@ _BETWEEN_CPUS = 10.0
 _CC_BY_MULTIPROCESSORS = {80: 70, 108: 80, 114: 90, 132: 90, 148: 90, 152: 90}
 """NCCL 2.19.3 knows nothing later than the H100, so later GPUs are given its figures."""
 _AMD_COMPUTE_UNITS = 104, 110, 120, 228, 304
+_FIGURES = (
+    *("name", "gpus", "nodes", "multiprocessors", "fabric", "switch_links", "links"),
+    *("link_bandwidth", "pcie_bandwidth", "pcie_switches", "numa", "nics", "nic_bandwidth"),
+)
+"""The fields that the search depends on, and under which its result is remembered."""
 
 Load = Counter[Wire]
 
@@ -40,12 +45,12 @@ def searched_machine(topology: Topology) -> Machine | None:
     """None unless `topology` is a machine of NVIDIA GPUs with a ring through them all."""
     if not isinstance(topology, MachineTopology):
         return None
-    return _searched(topology.machine[: Hardware._fields.index("origins")])  # which has no hash
+    return _searched(tuple(getattr(topology.machine, name) for name in _FIGURES))
 
 
 @lru_cache(maxsize=256)
 def _searched(figures: tuple[Any, ...]) -> Machine | None:
-    hardware = Hardware(*figures)
+    hardware = Hardware(**dict(zip(_FIGURES, figures, strict=True)))
     is_amd = hardware.fabric is None and hardware.multiprocessors in _AMD_COMPUTE_UNITS
     if is_amd or hardware.fabric not in ("nvlink", None):
         return None

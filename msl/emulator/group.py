@@ -1,0 +1,174 @@
+"""A process group of which one process holds every rank."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+from msl.diagnostics import bad_call, spans
+from msl.emulator.arithmetic import OPERATORS, Array, element_type, operator_named
+from msl.emulator.buffers import (
+    Rows,
+    Slots,
+    address,
+    arrays_in,
+    blocks_in,
+    check_alike,
+    check_distinct,
+    entries,
+    flat,
+    kind_of,
+)
+from msl.emulator.cluster import Cluster, Machines, checked_ranks, current_rank, world
+from msl.emulator.dispatch import CallRecord, Dispatcher
+from msl.emulator.runtime import Schedules
+from msl.nccl.machine import Machine, Nodes
+
+GROUP_OPERATORS = (*OPERATORS, "avg")
+TreeStructure = Iterable[Iterable[int]]
+
+
+class ProcessGroup:
+    """The global `ranks` of one communicator, which runs NCCL 2.19.3 or one of `schedules`.
+
+    Every argument of a collective is a list with an item for each of `ranks`, and the first is
+    filled. Options that are not given are those of `init_process_group`.
+    """
+
+    def __init__(
+        self,
+        ranks: Sequence[int],
+        *,
+        machine: Machines | None = None,
+        env: Mapping[str, object] | None = None,
+        schedules: Schedules | None = None,
+        target: str | None = None,
+    ) -> None:
+        listed = checked_ranks(ranks)
+        self._join(listed, world.cluster.with_options(listed, machine, env, schedules, target))
+
+    @classmethod
+    def _of(cls, ranks: list[int], cluster: Cluster) -> Self:
+        group = cls.__new__(cls)
+        group._join(ranks, cluster)
+        return group
+
+    def _join(self, ranks: list[int], cluster: Cluster) -> None:
+        self._ranks, self._cluster = ranks, cluster
+        self._dispatcher = Dispatcher(cluster.machine_of(ranks), cluster)
+        self._restructured: dict[Nodes, Dispatcher] = {}
+        self.last_call: CallRecord | None = None
+        """What ran the latest collective."""
+
+    @property
+    def ranks(self) -> list[int]:
+        return list(self._ranks)
+
+    @property
+    def machine(self) -> Machine:
+        return self._dispatcher.communicator.machine
+
+    def size(self) -> int:
+        return len(self._ranks)
+
+    def rank(self) -> int:
+        """The place in the group of the rank being impersonated; -1 if it is not a member."""
+        return self._ranks.index(current_rank()) if current_rank() in self._ranks else -1
+
+    def all_reduce(
+        self,
+        tensors: Any,
+        op: object = "sum",
+        tree_structure: TreeStructure | None = None,
+        *,
+        inplace: bool = True,
+    ) -> None:
+        """Overwrites each of `tensors` with the reduction of them all.
+
+        `tree_structure` lists each node's global ranks. `inplace` matters to schedules alone.
+        """
+        op, arrays = operator_named(op, GROUP_OPERATORS), arrays_in(tensors, self.size(), "tensors")
+        check_alike(arrays, "tensors[{}]")
+        element_type(arrays[0].dtype)
+        slots, buffers = Slots(tensors, arrays, "tensors[{}]"), [flat(array) for array in arrays]
+        self.last_call = self._structured(tree_structure).all_reduce(buffers, op, inplace)
+        slots.fill(buffers, None)
+
+    def reduce_scatter(
+        self, out: Any, lists: Any, op: object = "sum", *, inplace: bool | None = None
+    ) -> None:
+        """`out[r]` becomes the reduction over `j` of `lists[j][r]`.
+
+        The call is in place if each `out[r]` is `lists[r][r]`, or if `inplace` says so.
+        """
+        op, blocks = operator_named(op, GROUP_OPERATORS), _blocks(lists, self.size(), sizes=True)
+        element_type(blocks[0][0].dtype)
+        own = [row[rank] for rank, row in enumerate(blocks)]
+        slots = Slots(out, own, "out[{}]")
+        check_distinct(slots.arrays)
+        if inplace is None:
+            inplace = _coincide(map(address, slots.arrays), map(address, own))
+        given = [[flat(block) for block in row] for row in blocks]
+        results, self.last_call = self._dispatcher.reduce_scatter(given, op, inplace)
+        slots.fill(results, kind_of(lists))
+
+    def all_gather(self, out: Any, tensors: Any, *, inplace: bool | None = None) -> None:
+        """`out[r][j]` becomes `tensors[j]`.
+
+        The call is in place if each `tensors[r]` is `out[r][r]`, or if `inplace` says so.
+        """
+        arrays = arrays_in(tensors, self.size(), "tensors")
+        check_alike(arrays, "tensors[{}]")
+        rows = Rows(out, [arrays] * self.size())
+        if inplace is None:
+            places = (rows.address(r, r * array.nbytes, r) for r, array in enumerate(arrays))
+            inplace = _coincide(places, map(address, arrays))
+        results, self.last_call = self._dispatcher.all_gather(list(map(flat, arrays)), inplace)
+        rows.fill(results, kind_of(tensors))
+
+    def all_to_all(self, out: Any, lists: Any, *, inplace: bool | None = None) -> None:
+        """`out[r][j]` becomes `lists[j][r]`, and the blocks may differ in size.
+
+        The call is in place if `out` holds the very arrays of `lists`, or if `inplace` says so.
+        """
+        blocks = _blocks(lists, self.size(), sizes=False)
+        rows = Rows(out, list(zip(*blocks, strict=True)))
+        rows.check_distinct()
+        if inplace is None:
+            places = (rows.address(rank, 0, 0) for rank in range(self.size()))
+            inplace = _coincide(places, (address(row[0]) for row in blocks))
+        given = [[flat(block) for block in row] for row in blocks]
+        results, self.last_call = self._dispatcher.all_to_all(given, inplace)
+        rows.fill(results, kind_of(lists))
+
+    def _structured(self, tree_structure: TreeStructure | None) -> Dispatcher:
+        if tree_structure is None:
+            return self._dispatcher
+        places = {rank: place for place, rank in enumerate(self._ranks)}
+        try:
+            held = [[places[r] for r in map(int, node) if r in places] for node in tree_structure]
+        except (TypeError, ValueError):
+            held = []
+        nodes = tuple(tuple(node) for node in held if node)
+        if sorted(place for node in nodes for place in node) != list(range(self.size())):
+            wanted = f"a list of each node's ranks, with each of {spans(self._ranks)} once"
+            raise bad_call("bad-argument", f"tree_structure must be {wanted}")
+        if nodes not in self._restructured:
+            machine = self._cluster.machine_of(self._ranks, nodes)
+            self._restructured[nodes] = Dispatcher(machine, self._cluster)
+        return self._restructured[nodes]
+
+    def __repr__(self) -> str:
+        return f"ProcessGroup({self._ranks})"
+
+
+def _blocks(lists: Any, ranks: int, sizes: bool) -> list[list[Array]]:
+    """With `sizes`, all blocks must be equally large."""
+    rows = enumerate(entries(lists, ranks, "lists"))
+    blocks = [blocks_in(row, ranks, f"lists[{rank}]") for rank, row in rows]
+    check_alike([row[0] for row in blocks], "lists[{}][0]", sizes)
+    for rank, row in enumerate(blocks):
+        check_alike(row, f"lists[{rank}][{{}}]", sizes)
+    return blocks
+
+
+def _coincide(places: Iterable[int | None], others: Iterable[int | None]) -> bool:
+    return all(a is not None and a == b for a, b in zip(places, others, strict=True))
