@@ -1,7 +1,11 @@
+from itertools import permutations
+
 from msl import AllReduce, Buffer, Program, Topology, algorithm
+from msl.library.pairs import sent, sum_at_owners
 from msl.library.programs import library_program, machine
 from msl.library.ranges import on_each
 from msl.phases import allreduce
+from msl.quantities import whole_number
 
 
 @algorithm
@@ -11,20 +15,32 @@ def allreduce_allpairs(
     protocol: str = "LL",
     inplace: bool = True,
     topology: Topology | None = None,
+    shards: int = 1,
+    paired: bool = False,
 ) -> Program:
     """All-pairs allreduce: two hops, for small messages among directly linked GPUs.
 
     Also called two-shot. Rank r collects chunk r from every other rank, sums the copies, and sends
     the sum to all.
     Cost for N ranks: 2 hops; each rank sends 2(N-1)/N of the buffer, to N-1 peers at once.
+
+    `shards` cuts each rank's share into that many chunks, which different threadblocks sum; a
+    call's count must divide by N x `shards`. With `paired`, one threadblock both sends to a peer
+    and receives from it, which leaves room for more instances.
     """
     topology = machine(topology, ranks)
     ranks = topology.ranks
-    collective = AllReduce(ranks, ranks, inplace)
+    collective = AllReduce(ranks, ranks * whole_number(shards, "shards", least=1), inplace)
     with library_program(
         "allreduce_allpairs", topology, collective, instances, protocol
     ) as program:
-        data = on_each(range(ranks), Buffer.input, 0, ranks)
-        result = on_each(range(ranks), Buffer.output, 0, ranks)
-        allreduce(data, [range(ranks)], method="allpairs", into=result)
+        data = on_each(range(ranks), Buffer.input, 0, ranks * shards)
+        result = on_each(range(ranks), Buffer.output, 0, ranks * shards)
+        if shards == 1 and not paired:
+            allreduce(data, [range(ranks)], method="allpairs", into=result)
+        else:
+            places = {rank: whole.split(ranks) for rank, whole in result.items()}
+            sum_at_owners(data, {rank: places[rank][rank] for rank in places}, paired)
+            for owner, peer in permutations(places, 2):
+                sent(places[owner][owner], places[peer][owner], paired)
     return program

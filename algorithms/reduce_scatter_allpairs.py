@@ -1,7 +1,9 @@
 from msl import Buffer, Program, ReduceScatter, Topology, algorithm
+from msl.library.pairs import sum_at_owners
 from msl.library.programs import library_program, machine
 from msl.library.ranges import on_each
 from msl.phases import reduce_scatter
+from msl.quantities import whole_number
 
 
 @algorithm
@@ -11,19 +13,28 @@ def reduce_scatter_allpairs(
     protocol: str = "LL",
     inplace: bool = True,
     topology: Topology | None = None,
+    shards: int = 1,
+    paired: bool = False,
 ) -> Program:
     """All-pairs reduce-scatter: one hop, for directly linked GPUs.
 
     Rank r collects block r from every other rank in scratch, and sums the copies.
     Cost for N ranks: 1 hop; each rank sends (N-1)/N of the input, to N-1 peers at once.
+
+    `shards` cuts each rank's share into that many chunks, which different threadblocks sum; a
+    call's count must divide by `shards`. With `paired`, one threadblock both sends to a peer
+    and receives from it, which leaves room for more instances.
     """
     topology = machine(topology, ranks)
     ranks = topology.ranks
-    collective = ReduceScatter(ranks, 1, inplace)
+    collective = ReduceScatter(ranks, whole_number(shards, "shards", least=1), inplace)
     with library_program(
         "reduce_scatter_allpairs", topology, collective, instances, protocol
     ) as program:
-        data = on_each(range(ranks), Buffer.input, 0, ranks)
-        result = on_each(range(ranks), Buffer.output, 0)
-        reduce_scatter(data, [range(ranks)], method="allpairs", into=result)
+        data = on_each(range(ranks), Buffer.input, 0, ranks * shards)
+        result = on_each(range(ranks), Buffer.output, 0, shards)
+        if shards == 1 and not paired:
+            reduce_scatter(data, [range(ranks)], method="allpairs", into=result)
+        else:
+            sum_at_owners(data, result, paired)
     return program

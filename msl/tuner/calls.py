@@ -8,8 +8,6 @@ from msl.topology import Topology
 
 IN_PLACE, OUT_OF_PLACE, EITHER = "in-place", "out-of-place", "either"
 
-_SMALLEST_SAMPLE = 16
-
 
 class Calls(NamedTuple):
     """`sizes` rise, and are bytes as a file's range counts them. A rooted call has a `root`."""
@@ -49,6 +47,6 @@ def size_unit(collective: str, ranks: int, element_bytes: int) -> int:
 def common_sizes(unit: int, least: int, most: int) -> tuple[int, ...]:
     """Those whose count is a power of two, or if the range holds none, its largest size."""
     doubling = (unit << shift for shift in range(most.bit_length()))
-    sizes = tuple(size for size in doubling if max(least, _SMALLEST_SAMPLE) <= size <= most)
+    sizes = tuple(size for size in doubling if least <= size <= most)
     largest = most // unit * unit
     return sizes or ((largest,) if largest >= max(1, least) else ())

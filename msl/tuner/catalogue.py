@@ -5,20 +5,13 @@ from itertools import product
 from typing import NamedTuple
 
 from msl.ir.targets import MAX_ELEMENTS, PROTOCOLS
-from msl.topology import Topology
 from msl.tuner.calls import IN_PLACE, Calls
 from msl.tuner.deployment import resident_threadblocks, safe_protocols
+from msl.tuner.estimates import Estimator
 from msl.tuner.families import Family, families
 from msl.tuner.recipes import Options, Recipe
 
 INSTANCES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
-
-# Round figures that only order the candidates; the simulator judges them.
-_HOP_US = {"LL": 1.0, "LL128": 2.0, "Simple": 5.0}
-_NETWORK_HOP_US = 4.0
-_MESSAGE_US = 0.3
-_EFFICIENCY = {"LL": 0.4, "LL128": 0.9, "Simple": 1.0}
-_THREADBLOCK_BYTES_PER_US = 20e3
 
 
 class Effort(NamedTuple):
@@ -48,25 +41,17 @@ class _Outline(NamedTuple):
         return ranks * self.instances * sum(stage.messages for stage in self.family.stages)
 
 
-class _Speeds(NamedTuple):
-    """Bytes in a microsecond: to one peer, to all of a node's, and over the network."""
-
-    peer: float
-    node: float
-    network: float
-
-
 def library_candidates(
     calls: Calls, effort: Effort, protocols: Sequence[str] = PROTOCOLS
 ) -> list[Candidate]:
     safe = safe_protocols(calls, protocols)
     every = product(families(calls.collective, calls.topology), safe, INSTANCES)
     outlines = [outline for outline in map(_Outline._make, every) if _may_fit(outline, calls)]
-    speeds = _speeds(calls.topology)
+    estimator = Estimator(calls.topology)
     sizes: dict[int, list[int]] = {}
     standing: dict[int, int] = {}
     for size in calls.sizes:
-        for place, number in enumerate(_shortlist(outlines, calls, size, speeds, effort)):
+        for place, number in enumerate(_shortlist(outlines, calls, size, estimator, effort)):
             sizes.setdefault(number, []).append(size)
             standing[number] = min(place, standing.get(number, place))
     return [
@@ -99,11 +84,11 @@ def _may_fit(outline: _Outline, calls: Calls) -> bool:
 
 
 def _shortlist(
-    outlines: list[_Outline], calls: Calls, size: int, speeds: _Speeds, effort: Effort
+    outlines: list[_Outline], calls: Calls, size: int, estimator: Estimator, effort: Effort
 ) -> Iterator[int]:
     """A family's further variants give way to other families, as the estimates are rough."""
     times = {
-        number: _rough_time(outline, size, speeds)
+        number: estimator.time(*outline, size)
         for number, outline in enumerate(outlines)
         if calls.divides(size, outline.family.chunks * outline.instances)
     }
@@ -121,30 +106,3 @@ def _shortlist(
         if not taken or (taken < effort.recipes and spent + cost[number] <= effort.messages):
             spent, taken = spent + cost[number], taken + 1
             yield number
-
-
-def _rough_time(outline: _Outline, size: int, speeds: _Speeds) -> float:
-    family, protocol, instances = outline
-    time = 0.0
-    for hops, sent, peers, messages, remote in family.stages:
-        links = speeds.network if remote else min(speeds.node, speeds.peer * peers)
-        speed = min(links, _THREADBLOCK_BYTES_PER_US * peers * instances) * _EFFICIENCY[protocol]
-        time += hops * (_HOP_US[protocol] + _NETWORK_HOP_US * remote) + size * sent / speed
-        time += _MESSAGE_US * (messages / peers + peers * instances / 16)
-    return time
-
-
-def _speeds(topology: Topology) -> _Speeds:
-    """As rank 0 sees them."""
-    node_size = topology.ranks // (topology.node_count or 1)
-    first_wires: dict[object, float] = {}
-    peer = network = 0.0
-    for other in range(1, min(topology.ranks, node_size + 1)):
-        if path := topology.link(0, other) and topology._wiring.path(0, other):
-            speed = 1e3 * min(wire.bandwidth for wire in path)
-            if other < node_size:
-                peer, first_wires[path[0].head] = max(peer, speed), speed
-            else:
-                network = speed
-    fallback = peer or network or _THREADBLOCK_BYTES_PER_US
-    return _Speeds(peer or fallback, sum(first_wires.values()) or fallback, network or fallback)

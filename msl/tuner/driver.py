@@ -130,7 +130,8 @@ def _search(
         running = {scores: scores.waves(judge, advance, deadline) for scores in searches}
         while running:
             running = {scores: waves for scores, waves in running.items() if next(waves, False)}
-    if (tried := sum(len(scores.verdicts) for scores in searches)) < total:
+    if any(scores.timed_out for scores in searches):
+        tried = sum(recipe.limit is None for scores in searches for recipe in scores.verdicts)
         notes.append(
             f"the time limit ended the search after {tried} of {total} candidates, "
             "so another run may choose other files"

@@ -33,6 +33,8 @@ class Family(NamedTuple):
     chunks: int
     stages: list[Stage]
     channels: int = 1
+    summed: float = 0
+    """What one threadblock reads for local sums, as a share of the call's size."""
 
 
 def families(collective: str, topology: Topology) -> list[Family]:
@@ -70,7 +72,12 @@ def _phased(collective: str, topology: Topology) -> Iterator[Family]:
     for rings in _ring_counts(topology):
         options = {"rings": rings}
         yield Family(f"{collective}_ring", options, ranks * rings, stages("ring", rings), rings)
-    yield Family(f"{collective}_allpairs", {}, ranks, stages("allpairs"))
+    sums = collective != "allgather"
+    yield Family(f"{collective}_allpairs", {}, ranks, stages("allpairs"), summed=sums)
+    if sums and nodes == 1:
+        for options in _spreads(ranks):
+            name, shards = f"{collective}_allpairs", options["shards"]
+            yield Family(name, options, ranks * shards, stages("allpairs"), summed=1 / shards)
     corners = 1 << ranks.bit_length() - 1
     if collective == "allreduce":
         for ways in range(1, min(4, ranks.bit_length() - 1) + 1):
@@ -82,6 +89,13 @@ def _phased(collective: str, topology: Topology) -> Iterator[Family]:
     yield Family(f"{collective}_{name}", {}, ranks, stages("halving"))
     if corners < ranks:
         yield Family(f"{collective}_bruck", {}, ranks, stages("bruck"))
+
+
+def _spreads(ranks: int) -> Iterator[dict[str, Any]]:
+    """The ways to spread an all-pairs sum over threadblocks, but for the plain one."""
+    for shards, paired in product((8, 4, 2, 1), (True, False)):
+        if shards <= ranks and (shards > 1 or paired):
+            yield {"shards": shards, "paired": paired}
 
 
 def _ring_counts(topology: Topology) -> list[int]:
@@ -106,14 +120,24 @@ def _two_levels(collective: str, topology: Topology) -> Iterator[Family]:
         else:
             stages[0] = local.times(messages=nodes)
         options = {"within": within, "across": across}
-        yield Family(f"{collective}_hierarchical", options, ranks, stages)
+        summed = (within == "allpairs") + (across == "allpairs") / gpus
+        summed *= collective != "allgather"
+        yield Family(f"{collective}_hierarchical", options, ranks, stages, summed=summed)
 
 
 def _whole_sums(topology: Topology) -> Iterator[Family]:
     ranks, nodes, _ = _shape(topology)
     others, rounds, remote = ranks - 1, ceil(log2(ranks)), nodes > 1
-    yield Family("allreduce_one_shot", {}, 1, [Stage(1, others, others, others, remote)])
-    yield Family("allreduce_recursive_doubling", {}, 1, [Stage(rounds, rounds, 1, rounds, remote)])
+    yield Family(
+        "allreduce_one_shot", {}, 1, [Stage(1, others, others, others, remote)], summed=ranks
+    )
+    yield Family(
+        "allreduce_recursive_doubling",
+        {},
+        1,
+        [Stage(rounds, rounds, 1, rounds, remote)],
+        summed=2 * rounds,
+    )
     yield Family("allreduce_double_binary_tree", {}, 2, [Stage(2 * rounds, 2, 2, 4, remote)], 2)
 
 

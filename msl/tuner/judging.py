@@ -1,5 +1,6 @@
 """Builds one candidate and predicts its time, at the sizes where it could win."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from math import inf
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from msl.diagnostics import Diagnostic, MslError
 from msl.ir.selection import collective_name, placements
+from msl.pipeline import Compiled
 from msl.simulator.model import Simulator
 from msl.sources import Loaded, load_schedule
 from msl.tuner.calls import Calls, served
@@ -25,6 +27,8 @@ class Verdict(NamedTuple):
     largest: int = 0
     """The size that its range may reach."""
     refusal: str | None = None
+    intact_up_to: int | None = None
+    """If its threadblocks were changed so as not to hang: the sizes that can do without that."""
 
 
 def score(recipe: Recipe, calls: Calls) -> list[float]:
@@ -33,10 +37,16 @@ def score(recipe: Recipe, calls: Calls) -> list[float]:
     return [times.get(size, inf) for size in calls.sizes]
 
 
-def judge(recipe: Recipe, calls: Calls, to_beat: Mapping[int, float]) -> Verdict:
-    """Simulates each size of `to_beat`, unless a bound shows that it cannot beat that time."""
+def judge(
+    recipe: Recipe, calls: Calls, to_beat: Mapping[int, float], explore: bool = False
+) -> Verdict:
+    """Simulates each size of `to_beat`, unless a bound shows that it cannot beat that time.
+
+    `explore` asks for `intact_up_to`, which takes a few more builds.
+    """
     try:
-        loaded = built(recipe, max(calls.sizes))
+        most = min(max(calls.sizes), recipe.limit or max(calls.sizes))
+        loaded, was_repaired = _built(recipe, most)
         _check_fit(loaded, calls)
         simulator = Simulator(loaded, calls.topology)
     except MslError as error:
@@ -44,20 +54,40 @@ def judge(recipe: Recipe, calls: Calls, to_beat: Mapping[int, float]) -> Verdict
     schedule = loaded.schedule
     bound = calls.target.largest_size(schedule.max_bytes) or 0
     largest = largest_admissible(schedule, calls.target)
-    largest = min(largest, bound) if bound < max(calls.sizes) else largest
+    largest = min(largest, bound) if recipe.limit or bound < most else largest
     sizes = [s for s in to_beat if s <= largest and calls.divides(s, schedule.chunks_per_loop)]
+    intact = _largest_intact(recipe, sorted(sizes)) if was_repaired and explore else None
+    sizes = [size for size in sizes if size > (intact or 0)]  # the others are another file's
     times: dict[int, float] = {}
     floors = {size: simulator.floor(calls.printed(size)) for size in sizes}
     for size in _coarse_to_fine(sorted(sizes)):
         if max(floors[size], implied_floor(times, size)) < to_beat[size]:
             times[size] = simulator.time(calls.printed(size))
     floors = {s: max(floors[s], implied_floor(times, s)) for s in sizes if s not in times}
-    return Verdict(times, floors, schedule.protocol, schedule.chunks_per_loop, largest)
+    chunks = schedule.chunks_per_loop
+    return Verdict(times, floors, schedule.protocol, chunks, largest, intact_up_to=intact)
 
 
 @lru_cache(maxsize=4)
-def built(recipe: Recipe, max_bytes: int) -> Loaded:
-    return load_schedule(recipe.build(0, max_bytes))
+def _built(recipe: Recipe, max_bytes: int) -> tuple[Loaded, bool]:
+    compiled = recipe.build(0, max_bytes)
+    return load_schedule(compiled), _was_repaired(compiled)
+
+
+def _was_repaired(compiled: Compiled) -> bool:
+    return any(warning.code == "placement-repaired" for warning in compiled.warnings)
+
+
+def _is_intact(recipe: Recipe, max_bytes: int) -> bool:
+    try:
+        return not _was_repaired(recipe.build(0, max_bytes))
+    except MslError:
+        return False
+
+
+def _largest_intact(recipe: Recipe, sizes: list[int]) -> int | None:
+    count = bisect_left(sizes, True, key=lambda size: not _is_intact(recipe, size))
+    return sizes[count - 1] if count else None
 
 
 def implied_floor(times: Mapping[int, float], size: int) -> float:

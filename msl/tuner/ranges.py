@@ -56,7 +56,7 @@ def simulate_missing(wanted: Sequence[Choice], judge: Judge) -> bool:
         for scores, recipe, sizes in wanted
         if (unknown := [size for size in sizes if size in scores.verdicts[recipe].floors])
     ]
-    verdicts = judge([((recipe, scores.calls), sizes) for scores, recipe, sizes in missing])
+    verdicts = judge([((recipe, scores.calls), sizes, False) for scores, recipe, sizes in missing])
     for (scores, recipe, _), verdict in zip(missing, verdicts, strict=True):
         scores.record(recipe, verdict)
     return bool(missing)
@@ -87,7 +87,7 @@ def _best_of_each_count(table: Floats, most: int) -> list[tuple[float, list[Span
                 worthwhile[last].append((gain, Span(row, first, last)))
     nothing: tuple[float, list[Span]] = 0.0, []
     before, results = [nothing] * (columns + 1), [nothing]
-    while len(results) <= most:
+    for _ in range(min(most, columns)):
         # now[c] is the best use of the first c columns, with one span more than `before` has.
         now = [nothing]
         for ending_here in worthwhile:
@@ -96,9 +96,8 @@ def _best_of_each_count(table: Floats, most: int) -> list[tuple[float, list[Span
                 total, spans = before[span.first]
                 best = (total + gain, [*spans, span]) if total + gain > best[0] else best
             now.append(best)
-        if now[-1][0] <= results[-1][0]:
-            break
-        before, results = now, [*results, now[-1]]
+        before = now
+        results += [now[-1]] * (now[-1][0] > results[-1][0])
     return results
 
 

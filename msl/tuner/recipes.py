@@ -15,6 +15,7 @@ from msl.ir.targets import Target, target_named
 from msl.lang import Program
 from msl.loader import library_algorithm, load_program
 from msl.pipeline import Compiled, command_options, compile_trace, lift_file
+from msl.synthesis import Synthesized, synthesize
 from msl.topology import Topology
 from msl.topology.writing import machine_file_text
 from msl.tuner.calls import OUT_OF_PLACE
@@ -39,6 +40,8 @@ class Recipe(NamedTuple):
     placement: str
     arguments: tuple[str, ...] = ()
     overrides: Options = ()
+    limit: int | None = None
+    """If set, it is only for sizes up to this, above which its threadblocks would be changed."""
 
     @property
     def target(self) -> Target:
@@ -85,6 +88,18 @@ class Recipe(NamedTuple):
         wrapped = ["--script", shlex.join([self.source, *flags])]
         return wrapped + [w for k, v in self.overrides for w in _flag(k, v, machine)]
 
+    def synthesized(self, time_limit: float | None = None) -> Synthesized:
+        """The algorithm, which all recipes that differ only in how it is compiled share."""
+        figures = {key: value for key, value in self.options if key in ("root", "chunks")}
+        figures |= {"target": self.target_name, "method": self.source}
+        known, key = _found_for(self.topology), (self.collective, *figures.items())
+        if key not in known:
+            found = synthesize(self.collective, self.topology, time_limit=time_limit, **figures)
+            if found.timed_out:
+                return found
+            known[key] = found
+        return known[key]
+
     def program(self) -> Program:
         options = dict(self.options)
         if self.kind == "library":
@@ -92,23 +107,15 @@ class Recipe(NamedTuple):
             assert program is not None
             return program
         if self.kind == "synthesized":
-            root = options.get("root")
-            found = synthesized(self.collective, self.topology, self.target_name, self.source, root)
             chosen = {key: options[key] for key in ("protocol", "instances", "inplace")}
-            return found.program(**chosen)
+            return self.synthesized().program(**chosen)
         with _machine_flags(self.topology if "topology" in options else None) as machine:
             return load_program(VARY if self.overrides else self.source, self._flags(machine))
 
 
-@lru_cache(maxsize=32)
-def synthesized(
-    collective: str, topology: Topology, target: str, method: str, root: int | None
-) -> Any:
-    """Found without a time limit, as the recipe's command must find the same."""
-    from msl.synthesis import synthesize
-
-    rooted: dict[str, Any] = {} if root is None else {"root": root}
-    return synthesize(collective, topology, target=target, method=method, **rooted)
+@lru_cache(maxsize=4)
+def _found_for(topology: Topology) -> dict[tuple[object, ...], Synthesized]:
+    return {}
 
 
 def _flag(name: str, value: Any, machine: list[str]) -> list[str]:

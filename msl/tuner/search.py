@@ -30,6 +30,7 @@ class Scores:
     ) -> None:
         self.calls, self.candidates, self._protocols = calls, candidates, protocols
         self.verdicts: dict[Recipe, Verdict] = {}
+        self.timed_out = False
         self.stock = {
             size: baseline(
                 calls.collective, calls.topology, calls.printed(size), calls.target
@@ -51,20 +52,22 @@ class Scores:
         the number of workers.
         """
         best = dict.fromkeys(self.calls.sizes, inf)
-        done, length = 0, _FIRST_WAVE
-        while wave := self.candidates[done : done + length]:
-            if monotonic() > deadline and min(best.values()) < inf:
-                return
-            tasks = [((r, self.calls), {size: best[size] for size in sizes}) for r, sizes in wave]
-            for candidate, verdict in zip(wave, judge(tasks), strict=True):
+        queue, length = list(self.candidates), _FIRST_WAVE
+        while wave := queue[:length]:
+            del queue[:length]
+            tasks = [((r, self.calls), {s: best[s] for s in sizes}, True) for r, sizes in wave]
+            for (recipe, sizes), verdict in zip(wave, judge(tasks), strict=True):
                 if verdict.protocol not in ("", *self._protocols):
                     verdict = Verdict({}, {}, refusal=f"its protocol is {verdict.protocol}")
-                self.verdicts[candidate.recipe] = verdict
+                self.verdicts[recipe] = verdict
                 best.update({size: min(best[size], time) for size, time in verdict.times.items()})
-                advance(1)
+                if verdict.intact_up_to and not recipe.limit:
+                    queue.insert(0, Candidate(recipe._replace(limit=verdict.intact_up_to), sizes))
+                advance(recipe.limit is None)
                 if monotonic() > deadline and min(best.values()) < inf:
+                    self.timed_out = bool(queue) or recipe != wave[-1].recipe
                     return
-            done, length = done + length, min(2 * length, _LARGEST_WAVE)
+            length = min(2 * length, _LARGEST_WAVE)
             yield True
 
     def obstacles(self) -> tuple[str, ...]:

@@ -16,8 +16,8 @@ from msl.tuner.judging import Verdict, judge
 from msl.tuner.recipes import Recipe
 
 Job = tuple[Recipe, Calls]
-Task = tuple[Job, dict[int, float]]
-"""A candidate, and the time for it to beat at each size."""
+Task = tuple[Job, dict[int, float], bool]
+"""A candidate, the time for it to beat at each size, and whether it is new."""
 Judge = Callable[[Sequence[Task]], Iterator[Verdict]]
 
 _inherited: Sequence[Job] = ()
@@ -51,7 +51,10 @@ def judges(jobs: Sequence[Job], workers: int) -> Iterator[Judge]:
     pool = ProcessPoolExecutor(workers, context, _start, (jobs, *lifeline))
 
     def on_all_cores(tasks: Sequence[Task]) -> Iterator[Verdict]:
-        futures = [pool.submit(_work, numbers[_key(job)], to_beat) for job, to_beat in tasks]
+        futures = [
+            pool.submit(_work, numbers[_key(job)], job[0].limit, to_beat, is_new)
+            for job, to_beat, is_new in tasks
+        ]
         try:
             yield from (future.result() for future in futures)
         finally:
@@ -71,7 +74,7 @@ def judges(jobs: Sequence[Job], workers: int) -> Iterator[Judge]:
 
 
 def _key(job: Job) -> tuple[Recipe, int]:
-    return job[0], id(job[1])
+    return job[0]._replace(limit=None), id(job[1])
 
 
 def _start(jobs: Sequence[Job], watched: int, held_by_parent: int) -> None:
@@ -88,10 +91,11 @@ def _start(jobs: Sequence[Job], watched: int, held_by_parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _work(number: int, to_beat: dict[int, float]) -> Verdict:
-    return _judge(_inherited[number], to_beat)
+def _work(number: int, limit: int | None, to_beat: dict[int, float], is_new: bool) -> Verdict:
+    recipe, calls = _inherited[number]
+    return _judge((recipe._replace(limit=limit), calls), to_beat, is_new)
 
 
-def _judge(job: Job, to_beat: dict[int, float]) -> Verdict:
+def _judge(job: Job, to_beat: dict[int, float], is_new: bool) -> Verdict:
     with silenced():
-        return judge(*job, to_beat)
+        return judge(*job, to_beat, explore=is_new)
