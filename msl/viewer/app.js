@@ -51,8 +51,7 @@ class App {
     const channels = [...new Set(schedule.blocks.channel)].sort((a, b) => a - b);
     show(byId("channel"), ["all", ...channels].map((channel) => html("option", {}, String(channel))));
     byId("ranks").value = "";
-    const overflows = schedule.blocks.id.length * READABLE_LANE > 1.5 * window.innerHeight;
-    byId("rows").value = overflows && ranks.length > 2 && !faults.length ? "ranks" : "threadblocks";
+    byId("rows").value = !faults.length && fitsOnlyPacked(schedule, 1.3 * window.innerHeight) ? "ranks" : "threadblocks";
     this.inspector.draw(this.selection);
     this.openView(this.views().includes(this.view) ? this.view : VIEWS[0]);
   }

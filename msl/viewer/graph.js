@@ -49,6 +49,18 @@ function drawGraph(schedule, blocks, layout) {
   return figure;
 }
 
+function fitsOnlyPacked(schedule, height) {
+  const [inColumn, lanes] = [new Map(), new Map()];
+  schedule.steps.column.forEach((column, step) => {
+    const rank = schedule.rank(step);
+    const count = (inColumn.get(`${rank} ${column}`) ?? 0) + 1;
+    inColumn.set(`${rank} ${column}`, count);
+    lanes.set(rank, Math.max(count, lanes.get(rank) ?? 0));
+  });
+  const packed = [...lanes.values()].reduce((sum, count) => sum + count, 0);
+  return schedule.blocks.id.length * READABLE_LANE > height && packed * 7 < height;
+}
+
 const STUCK = { fill: "#fff", stroke: MUTED, "stroke-dasharray": "3 2" };
 
 function operandOf(schedule, step) {

@@ -166,6 +166,8 @@ class Inspector {
     draw();
     const placement = ` in a call ${schedule.data.inplace ? "in" : "out of"} place`;
     show(byId("chunks"), heading, html("label", {}, "Of rank ", html("select", { id: "chunk-rank", change }, options), placement), rows);
+    const cell = rows.querySelector('[aria-current="true"]');
+    cell?.parentNode.scrollTo(0, cell.offsetTop - cell.parentNode.offsetTop - 40);
   }
 
   buffer(buffer, chosen) {
@@ -177,9 +179,9 @@ class Inspector {
       return html("button", { ...state, ...about, click: () => this.select({ node }) }, String(node - first));
     });
     const change = ({ target }) => target.value && target.checkValidity() && this.select({ node: first + Number(target.value) });
-    const any = html("input", { id: `${buffer}-index`, type: "number", min: 0, max: count - 1, change });
+    const any = html("input", { id: `${buffer}-index`, type: "number", min: 0, max: count - 1, placeholder: `0-${count - 1}`, change });
     return [
-      html("p", {}, `${capital(buffer)} `, count > MOST_CELLS && html("label", {}, `(any of ${count}:`, any, ")")),
+      html("p", {}, `${capital(buffer)} `, count > MOST_CELLS && html("label", {}, "by index ", any)),
       html("div", { class: "cells" }, cells),
     ];
   }

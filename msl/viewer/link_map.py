@@ -153,10 +153,10 @@ def _curve(tail: _Box, head: _Box, on_circle: bool) -> _Curve:
         way = (end - start) / abs(end - start)
         start, end = start + way * (28 + 4j), end - way * (28 - 4j)
     elif tail.y == head.y:
-        way, inset = math.copysign(1, head.x - tail.x), 8 + 6 * (head.x > tail.x)
+        way, inset = math.copysign(1, head.x - tail.x), 12 * (head.x > tail.x)
         rise = 26 + 0.42 * abs(end - start) - 14 * (head.x > tail.x)
         start, end = (point - (tail.half_height + 1) * 1j for point in (start, end))
-        start, end = start + way * (inset - 6), end - way * (inset - 6)
+        start, end = start + way * inset, end - way * inset
         return _Curve(start, (start + end) / 2 - rise * 1j, end)
     else:
         way, narrow = math.copysign(1, head.y - tail.y), min(tail, head, key=lambda b: b.half_width)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from msl.ir.selection import collective_name
 from msl.progress import progress
 from msl.quantities import format_size
 from msl.simulator.model import Simulator
-from msl.simulator.results import Prediction, Timeline
+from msl.simulator.results import LinkLoad, Prediction, Timeline
 from msl.sources import Loaded
 from msl.topology import Topology
 from msl.viewer.chart import Series, format_time, table, time_chart
@@ -117,13 +118,18 @@ def _bars(timeline: Timeline, excerpt: Excerpt) -> Json:
 
 def _links_view(timeline: Timeline, topology: Topology, excerpt: Excerpt, call: str) -> str:
     used = sorted((link for link in timeline.links if link.bytes), key=lambda link: -link.busy)
+    alike: dict[tuple[str, int, str], list[LinkLoad]] = {}
+    for link in used:
+        alike.setdefault((format_bytes(link.bytes), link.flows, f"{link.busy:.1%}"), []).append(
+            link
+        )
     rows = [
-        (vertex_name(tail), vertex_name(head), format_bytes(size), flows, f"{busy:.1%}")
-        for tail, head, size, busy, flows in used[:_BUSIEST_LINKS]
+        (*load, len(links), f"{vertex_name(links[0].tail)} to {vertex_name(links[0].head)}")
+        for load, links in islice(alike.items(), _BUSIEST_LINKS)
     ]
     title = f"{excerpt.loaded.schedule.name}, {call}"
     heading = f"The busiest of {plural(len(used), 'link')} in use"
-    columns = "From", "To", "Carries", "Connections", "Predicted busy"
+    columns = "Carries", "Connections", "Predicted busy", "Links", "Such as"
     busiest = element("div", element("h2", escaped(heading)) + table(columns, rows))
     return link_map(topology, timeline.links, excerpt.ranks, title) + busiest
 

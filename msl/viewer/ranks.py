@@ -59,7 +59,7 @@ def shown_ranks(loaded: Loaded, wanted: list[int] | None) -> list[int]:
     else:
         at_fault = [rank for f in loaded.faults for rank in ranks_of(loaded.schedule, f)]
         first = list(dict.fromkeys([*at_fault, *range(count)]))[:RANKS_SHOWN_OF_MANY]
-        affordable = int(np.searchsorted(np.cumsum(cost[first]), COMFORTABLE_STEPS, side="right"))
+        affordable = int(np.searchsorted(np.cumsum(cost[first]), COMFORTABLE_STEPS // 2, "right"))
         ranks = sorted(first[: max(2, affordable)])
     if cost[ranks].sum() > MAX_STEPS:
         problem = f"ranks {spans(ranks)} of {loaded.name} are too much for one page"
