@@ -146,8 +146,9 @@ def blocks_in(row: Any, count: int, name: str) -> list[Array]:
     if whole.size % count:
         problem = f"the {whole.size:,} elements of {name} do not divide into {count} blocks"
         raise bad_call("bad-argument", problem)
-    is_stack = whole.ndim > 1 and len(whole) == count
-    return list(whole if is_stack else whole.reshape(count, whole.size // count))
+    if whole.ndim > 1 and len(whole) == count:
+        return list(whole)
+    return np.split(whole if whole.ndim and len(whole) % count == 0 else whole.ravel(), count)
 
 
 def kind_of(lists: Any) -> ArrayLike:

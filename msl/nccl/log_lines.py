@@ -12,11 +12,11 @@ from msl.nccl.text import lines_of
 _MAX_BYTES = 1 << 30
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PREFIX = re.compile(r"(?<![\w.-])([\w.-]++):(\d++):\d++ \[(\d++)\] NCCL INFO ")
-_VERSION = re.compile(r"NCCL version (\d+\.\d+\.\d+)(?:\+cuda(\d+\.\d+))?")
+_VERSION = re.compile(r"([NR]CCL) version :? ?(\d+\.\d+\.\d+)(?:\+cuda(\d+\.\d+))?")
 _N = r"-?\d{1,9}"
 _FIGURE = r"\d{1,9}(?:\.\d+)?"
-_START = re.compile(rf"comm \S+ rank {_N} nranks ({_N}) .*commId (\S+) - Init START")
-_COMPLETE = re.compile(rf"comm \S+ rank {_N} nranks ({_N}) .*- Init COMPLETE")
+_START = re.compile(rf"comm \S+ rank {_N} nranks ({_N}) .*commId (\S+) . Init START")
+_COMPLETE = re.compile(rf"comm \S+ rank {_N} nranks ({_N}) .* Init COMPLETE")
 _CHANNEL = re.compile(rf"Channel ({_N})/({_N}) +:((?:\s+\d{{1,9}}(?![\w:.\[-]))+)")
 _TREE = re.compile(rf"\[({_N})\] ({_N})/({_N})/({_N})->({_N})->({_N})(?!\d)")
 _RING = re.compile(rf"Ring ({_N}) : {_N} -> ({_N}) -> ({_N})")
@@ -55,12 +55,14 @@ def logged_communicators(paths: Sequence[str]) -> list[LoggedCommunicator]:
     cuda = None
     for path in paths:
         for number, line in enumerate(lines_of(path, _MAX_BYTES), 1):
-            if "NCCL" not in line:
+            if "CCL" not in line:
                 continue
             site = Site(path, number)
             if version := _VERSION.search(line):
-                check_version(version[1], site)
-                cuda = version[2]
+                if version[1] != "NCCL":
+                    raise refusal("not-emulated", f"RCCL {version[2]} is not emulated", site)
+                check_version(version[2], site)
+                cuda = version[3]
             # Processes that share a terminal may write into each other's lines.
             parts = _PREFIX.split(_COLOUR.sub("", line))[1:]
             for host, pid, device, text in zip(*(parts[i::4] for i in range(4)), strict=True):

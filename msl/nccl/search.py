@@ -1,7 +1,7 @@
 """The graphs that NCCL's search would plausibly find on a machine, from the machine's figures.
 
 Like NCCL, it tries a ladder of speeds for a channel, and keeps the one that carries most in all.
-It takes its rings from `disjoint_rings`, so NCCL's own may pass the GPUs in another order.
+Its rings are of msl's choosing, so NCCL's own may pass the GPUs in another order.
 """
 
 from collections import Counter
@@ -56,7 +56,7 @@ def _searched(figures: tuple[Any, ...]) -> Machine | None:
         return None
     sample = MachineTopology(hardware._replace(nodes=min(2, hardware.nodes)))
     try:
-        rings = disjoint_rings(sample, _MOST_CHANNELS)
+        rings = _through_each_nic(sample.machine) or disjoint_rings(sample, _MOST_CHANNELS)
     except MslError:
         return None
     cc = _compute_capability(hardware)
@@ -64,6 +64,17 @@ def _searched(figures: tuple[Any, ...]) -> Machine | None:
     graphs = _Search(sample, cc).graphs(rings)
     source = f"the figures of {hardware.name}, with rings of msl's choosing"
     return Machine(equal_nodes(hardware.nodes, hardware.gpus), cc, cpu, (graphs,), source)
+
+
+def _through_each_nic(hardware: Hardware) -> list[list[int]]:
+    """Rings through two nodes, where a switch lets them pass the GPUs in any order."""
+    gpus = hardware.gpus
+    if hardware.nodes == 1 or hardware.links or not all(hardware.switch_links or [0]):
+        return []
+    firsts = [nic.gpus[0] for nic in hardware.nics if nic.gpus][:_MOST_CHANNELS]
+    return [
+        [node + (first + i) % gpus for node in (0, gpus) for i in range(gpus)] for first in firsts
+    ]
 
 
 def _compute_capability(hardware: Hardware) -> int:

@@ -22,6 +22,6 @@ def lines_of(path: str, most_bytes: int) -> Iterator[str]:
                 if (left := left - len(line)) < 0:
                     problem = f"this file is over the limit of {format_size(most_bytes)}"
                     raise refusal("limit", problem, Site(path))
-                yield line
+                yield line.replace("\xa0", " ")  # as pasted from a web page
     except OSError as error:
         raise refusal("no-input", f"cannot read the file: {error.strerror}", Site(path)) from None

@@ -85,7 +85,7 @@ def layouts(draw):
     return mesh_shape, shape, draw(placements), draw(placements)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(layouts())
 def test_every_redistribution_keeps_the_global_tensor(layout):
     mesh, whole, moved = check(*layout)

@@ -16,6 +16,7 @@ from msl.topology.physical import MachineTopology
     [
         ("dgx1", 1, 70, 6, 20, "NVL"),
         ("dgx1", 2, 70, 4, 12, "NVL"),
+        ("dgx2", 2, 70, 8, 12, "NVL"),
         ("dgx_a100", 1, 80, 12, 20, "NVL"),
         ("dgx_a100", 4, 80, 8, 24, "NVL"),
         ("dgx_h100", 1, 90, 12, 30, "NVL"),

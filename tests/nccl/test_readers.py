@@ -132,6 +132,7 @@ def test_one_of_several_communicators_must_be_chosen(script):
     ("old", "new", "message"),
     [
         ("2.19.3", "2.21.5", r"run.log:1: .*NCCL 2\.21\.5 is not emulated"),
+        ("NCCL version", "RCCL version", "RCCL 2.19.3 is not emulated"),
         ("NCCL INFO Ring", "", "a `Channel` line stops after 20 ranks"),
         ("205 [1] NCCL INFO Trees", "", "line of rank 5 is missing"),
         ("[1] -1/-1/-1->3->2", "[1] -1/-", "rank 3 is cut before channel 1"),

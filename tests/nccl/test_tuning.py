@@ -37,7 +37,7 @@ def test_a_time_is_latency_and_size_over_bandwidth():
 
 def test_nodes_and_generation_change_the_choice():
     def chosen(**options):
-        return Communicator(machine(*[range(8)] * 6, **options)).plan("allreduce", 1 << 18)
+        return Communicator(machine(*[range(8)] * 12, **options)).plan("allreduce", 1 << 18)
 
     assert (chosen().algorithm, chosen(nodes=16).algorithm) == ("Ring", "Tree")
     assert chosen(cc=70).time_us > chosen(cc=80).time_us
