@@ -45,7 +45,9 @@ def slowest_cut(graph: Arcs, sources: Collection[int], sinks: Sequence[int]) -> 
         cut = cut_into(graph, flow.sink_side)
 
 
-def first_starved(flow: Flow, sources: Collection[int], each: int, sinks: Iterable[int]) -> int | None:
+def first_starved(
+    flow: Flow, sources: Collection[int], each: int, sinks: Iterable[int]
+) -> int | None:
     """The place of the first sink that cannot get `each` from every one of the `sources`.
 
     No later cut needs to hold a sink that has passed, so that one becomes an endless source. The

@@ -8,6 +8,7 @@ from msl.synthesis.tree_demand import Pair
 from msl.synthesis.tree_switches import RankGraph, SwitchRemoval
 
 _MOST_TREES = 32
+_BUSHY_TREES = 8
 _STEPS_FOR_A_CHUNK = 8
 """An allreduce sends and receives each chunk twice on the average rank; as much again is spare."""
 _NEAR_ENOUGH = Fraction(98, 100)
@@ -28,10 +29,8 @@ class TreeCounts:
         A runtime selects a file only for sizes that its chunks divide.
         """
         demand = self.removal.demand
-        roots, ranks = len(demand.roots), demand.wires.ranks
-        steps = min(MAX_ELEMENTS - ranks, target.max_steps * target.max_threadblocks)
-        counts = range(1, max(1, min(_MOST_TREES, steps // (_STEPS_FOR_A_CHUNK * roots))) + 1)
-        powers = [count for count in counts if (count * roots).bit_count() == 1]
+        counts = range(1, self._most(target) + 1)
+        powers = [count for count in counts if (count * len(demand.roots)).bit_count() == 1]
         if found := self._first(powers or counts, demand.best_rate * _NEAR_ENOUGH):
             return found
         best = self._best_rate(counts)
@@ -43,6 +42,12 @@ class TreeCounts:
         assert found
         return found
 
+    def bushier(self, count: int, target: Target) -> int | None:
+        """A count that is as fast and lets trees branch: one tree on a switch is a chain."""
+        if not count < _BUSHY_TREES <= self._most(target):
+            return None
+        return self._first([_BUSHY_TREES], count / self._graphs[count].scale)
+
     def graph(self, count: int) -> RankGraph:
         """The best rank graph for `count` trees."""
         known = self._graphs.get(count)
@@ -53,6 +58,11 @@ class TreeCounts:
     def best_so_far(self) -> tuple[int, dict[Pair, int]] | None:
         count = max(self._graphs, key=lambda n: n / self._graphs[n].scale, default=None)
         return None if count is None else (count, self._graphs[count].links)
+
+    def _most(self, target: Target) -> int:
+        demand = self.removal.demand
+        steps = min(MAX_ELEMENTS - demand.wires.ranks, target.max_steps * target.max_threadblocks)
+        return max(1, min(_MOST_TREES, steps // (_STEPS_FOR_A_CHUNK * len(demand.roots))))
 
     def _scale(self, count: int) -> Fraction:
         if count not in self._scales:

@@ -6,9 +6,12 @@ from fractions import Fraction
 from itertools import chain, pairwise
 from math import gcd
 
+from msl.diagnostics import bad_call, spans
 from msl.simulator.capacity import Arcs, CapacityGraph
 from msl.simulator.cuts import Deliveries, cut_into, first_starved, slowest_cut
+from msl.simulator.distances import farthest, hop_lengths
 from msl.simulator.maxflow import Flow
+from msl.synthesis.tree_forest import members_of, rotated
 
 Pair = tuple[int, int]
 Arc = tuple[int, int, int]
@@ -27,7 +30,10 @@ class Demand:
         self.roots = roots
         self._routes: dict[Pair, tuple[int, ...]] = {}
         self._crossings: dict[tuple[Pair, int], Counter[int]] = {}
+        typical = roots[: wires.block] if len(roots) == wires.ranks else roots
+        self._check_routes(typical)
         self.graph = _without_false_turns(wires)
+        self.hops = farthest(self.graph, hop_lengths(self.graph), typical)
         cut = slowest_cut(self.graph, roots, self.sinks(wires.block))
         self._deliveries = Deliveries(self.graph, roots)
         served = self._deliveries.slowest()
@@ -78,6 +84,23 @@ class Demand:
             while sum(int(capacity * scale) * n for capacity, n in counts.items()) < needed:
                 scale = next_scale(counts, scale)
         return scale
+
+    def _check_routes(self, roots: Iterable[int]) -> None:
+        """Wires may join two ranks that no chain of routes does."""
+        ranks, block, topology = self.wires.ranks, self.wires.block, self.wires.topology
+        peers = [
+            sum(1 << dst for dst in topology.destinations(src) if self.route((src, dst)))
+            for src in range(block)
+        ]
+        for root in roots:
+            queue, missed = [root], (1 << ranks) - 1 - (1 << root)
+            for rank in queue:
+                found = rotated(peers[rank % block], rank - rank % block, ranks) & missed
+                missed ^= found
+                queue += members_of(found)
+            if missed:
+                problem = f"no links lead from rank {root} to: {spans(members_of(missed))}"
+                raise bad_call("no-link", f"no tree spans {topology.name}: {problem}")
 
     def _too_narrow(self, trees: int, room: list[int]) -> tuple[Sequence[int], int] | None:
         """Some wires that lack room, and the trees that must cross them."""

@@ -21,6 +21,10 @@ class Tree:
     ready: int
     """The members that may take a child in this round."""
 
+    @property
+    def height(self) -> int:
+        return max(self.depth.values())
+
 
 class Graft(NamedTuple):
     """`child` joins the image of `tree` whose ranks are moved on by `shift`, under `parent`."""
@@ -68,6 +72,10 @@ class Forest:
     def is_whole(self) -> bool:
         return all(len(tree.depth) == self.ranks for tree in self.trees)
 
+    @property
+    def height(self) -> int:
+        return max(tree.height for tree in self.trees)
+
     def refill(self) -> None:
         for (parent, child), amount in self.links.items():
             if child < self.period:
@@ -79,7 +87,7 @@ class Forest:
             tree.ready = tree.members
 
     def shifted(self, ranks: int, shift: int) -> int:
-        return (ranks << shift | ranks >> (self.ranks - shift)) & ((1 << self.ranks) - 1)
+        return rotated(ranks, shift, self.ranks)
 
     def lacking(self, child: int) -> Iterator[tuple[Tree, int]]:
         """Each tree and shift whose image has yet to reach `child`."""
@@ -156,6 +164,10 @@ def least_period(ranks: int, links: Mapping[tuple[int, int], int]) -> int:
         )
 
     return next(shift for shift in range(1, ranks + 1) if ranks % shift == 0 and keeps(shift))
+
+
+def rotated(members: int, shift: int, ranks: int) -> int:
+    return (members << shift | members >> (ranks - shift)) & ((1 << ranks) - 1)
 
 
 def members_of(ranks: int) -> Iterator[int]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fractions import Fraction
 
 from msl.diagnostics import bad_call, spans
@@ -11,12 +12,16 @@ from msl.simulator.capacity import capacity_graph, remembered
 from msl.synthesis.plan import Plan
 from msl.synthesis.tree_counts import TreeCounts
 from msl.synthesis.tree_demand import Demand, Pair
+from msl.synthesis.tree_flattening import flatten
 from msl.synthesis.tree_forest import Forest, least_period
 from msl.synthesis.tree_growth import grow, grow_hastily
 from msl.synthesis.tree_switches import SwitchRemoval
 from msl.topology import Topology
 
 MAX_SENDS = 1 << 22
+
+_DEEP = 4
+"""Trees this many times deeper than the farthest rank is away are worth a second try."""
 
 
 class _TimeIsUp(Exception):
@@ -55,16 +60,18 @@ def pack_trees(
     removal = SwitchRemoval(demand, target.max_threadblocks // 2, tick)
     counts = TreeCounts(removal)
     try:
-        trees = trees or counts.choose(target)
-        links = counts.graph(trees).links
+        count = trees or counts.choose(target)
+        links = counts.graph(count).links
     except _TimeIsUp:
-        trees, links = counts.best_so_far() or (trees or 1, removal.even_shares())
-    period = least_period(ranks, links) if len(roots) == ranks else ranks
-    forest = Forest(ranks, links, roots, trees, period)
-    try:
-        grow(forest, tick)
-    except _TimeIsUp:
-        grow_hastily(forest)
+        count, links = counts.best_so_far() or (trees or 1, removal.even_shares())
+    forest = _grown(demand, links, count, tick)
+    with suppress(_TimeIsUp):
+        tick()
+        is_deep = forest.height > _DEEP * demand.hops
+        if trees is None and is_deep and (more := counts.bushier(count, target)):
+            bushy = _grown(demand, counts.graph(more).links, more, tick)
+            tick()
+            forest = bushy if 2 * bushy.height <= forest.height else forest
     return forest.plan()
 
 
@@ -85,6 +92,18 @@ def rank_bandwidths(topology: Topology, *, pcie: bool = False) -> dict[Pair, Fra
     graph = TreeCounts(SwitchRemoval(demand, topology.ranks, lambda: None)).graph(trees)
     unit = demand.wires.unit / graph.scale
     return {pair: amount * unit for pair, amount in sorted(graph.links.items())}
+
+
+def _grown(demand: Demand, links: dict[Pair, int], trees: int, tick: Callable[[], None]) -> Forest:
+    ranks, roots = demand.wires.ranks, demand.roots
+    period = least_period(ranks, links) if len(roots) == ranks else ranks
+    forest = Forest(ranks, links, roots, trees, period)
+    try:
+        grow(forest, tick)
+        flatten(forest, tick)
+    except _TimeIsUp:
+        grow_hastily(forest)
+    return forest
 
 
 def _demand(topology: Topology, roots: tuple[int, ...], pcie: bool) -> Demand:

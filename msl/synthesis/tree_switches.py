@@ -105,7 +105,9 @@ class SwitchRemoval:
         for node, place, src in product(_offsets(ranks // block), _offsets(block), range(period)):
             dst = (src - src % block + node * block) % ranks + (src + place) % block
             if route := self.demand.route((src, dst)):
-                is_spare = bool(node and place) or (len(route) > 1 and peers[src] >= self.most_peers)
+                is_spare = bool(node and place) or (
+                    len(route) > 1 and peers[src] >= self.most_peers
+                )
                 tiers[2 if is_spare else bool(node)].append((src, dst))
                 peers[src] += not is_spare
         return self._tiers_at.setdefault(period, [tier for tier in tiers if tier])
