@@ -85,10 +85,11 @@ def _add_file(job: Job, lane: Lane, recipe: Recipe, first: int, last: int, choic
     least, most = lane.sizes[first], lane.sizes[last]
     covered = (demand for demand in lane.demands if least <= demand.call.size <= most)
     times = {d.call: time for d in covered if (time := lane.time(recipe, d)) is not None}
-    if job.zero < 3 and any(c.size == most and c.group in ("dp", "dp-cp", "edp") for c in times):
-        # A real bucket ends where a parameter does, so it overshoots its planned size.
-        following = (size - 1 for size in lane.sizes[last + 1 :])
-        most = min(2 * most, lane.largest(recipe), *following)
+    # A real bucket ends where a parameter does, so it overshoots its planned size.
+    largest = [d for d in lane.demands if d.call.size == most and d.call in times]
+    has_buckets = job.zero < 3 and any(d.call.group in ("dp", "dp-cp", "edp") for d in largest)
+    if has_buckets and all(lane.wins_at(recipe, demand, 2 * most) for demand in largest):
+        most = min([2 * most, *(size - 1 for size in lane.sizes[last + 1 :])])
     uses = dict.fromkeys(f"for the {call.group} groups' {call.purpose}" for call in times)
     entry = Entry(recipe, least, most, tuple(uses))
     choice.entries.append(entry)

@@ -51,7 +51,9 @@ class Pricer:
         stages, axes = stages_of(job), group_axes(job)
         calls_of = {stage: stage_calls(job, stage) for stage in dict.fromkeys(stages)}
         counts: dict[str, dict[Call, list[int]]] = {name: {} for name in axes}
-        for call in dict.fromkeys(call for calls in calls_of.values() for call in calls):
+        made = dict.fromkeys(call for calls in calls_of.values() for call in calls)
+        purposes = [call.purpose for call in made]
+        for call in sorted(made, key=lambda call: purposes.index(call.purpose)):
             counts[call.group][call] = [calls_of[stage].get(call, 0) for stage in stages]
         return [Traffic(name, self._cut(axes[name]), counts[name]) for name in axes if counts[name]]
 

@@ -69,12 +69,12 @@ def weight_calls(job: Job, group: str, ranks: int, weights: list[Weights]) -> Co
     unit = math.lcm(ranks, 128) if job.zero else 1  # shards of a bucket are padded
     bucket = _rounded_up(bucket_parameters(job, ranks), unit)
     full, rest = divmod(_rounded_up(parameters_in(weights), unit), bucket)
-    for parameters, count in (bucket, full), (rest, 1):
+    for parameters, count, last in (bucket, full, ""), (rest, 1, ", last bucket"):
         if job.zero == 0:
-            yield _call(group, "allreduce", parameters, gradients, "gradients"), count
+            yield _call(group, "allreduce", parameters, gradients, f"gradients{last}"), count
             continue
-        scatter = _call(group, "reduce_scatter", parameters, gradients, "gradients")
-        gather = _call(group, "allgather", parameters, job.precision, "weights")
+        scatter = _call(group, "reduce_scatter", parameters, gradients, f"gradients{last}")
+        gather = _call(group, "allgather", parameters, job.precision, f"weights{last}")
         yield scatter._replace(inplace=True), count * (m if job.zero == 2 else 1)
         yield gather._replace(inplace=True), count
 

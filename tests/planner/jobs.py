@@ -3,8 +3,11 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from msl.planner.job_file import read_job
 from msl.planner.keys import TABLE_OF
+from msl.tuner.catalogue import Effort
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "docs" / "jobs"
 MIB, GIB = 1 << 20, 1 << 30
@@ -22,6 +25,14 @@ DENSE = {
 }
 EXPERTS = {"experts": 8, "top_k": 2}
 TINY = {"layers": 2, "width": 64, "ffn_width": 128, "heads": 8, "vocabulary": 64, "sequence": 32}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def brief_tuning():
+    """Few and small candidates, as no test depends on finding the very best."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("msl.planner.lanes._EFFORT", Effort(recipes=3, messages=200))
+        yield
 
 
 def tables(**keys):

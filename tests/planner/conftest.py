@@ -1,0 +1,1 @@
+from tests.planner.jobs import brief_tuning  # noqa: F401

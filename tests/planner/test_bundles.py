@@ -1,0 +1,153 @@
+"""Gives small jobs' bundles to the emulator, whose groups select files as the runtimes do."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from msl import MslError, verify_file
+from msl.emulator import ProcessGroup
+from msl.ir.targets import AZURE, MSCCL
+from msl.planner import plan_job
+from msl.planner.choosing import choose_files
+from msl.planner.lanes import Demand, Lane
+from msl.planner.traffic import Call
+from msl.topology import fully_connected, load_topology
+from msl.topology.parts import Parts
+from tests.planner.jobs import TINY, job, tables
+
+TYPES = {"bf16": ml_dtypes.bfloat16, "fp32": np.float32}
+SMALL = TINY | {"topology": "fully_connected(4)", "nodes": 4, "tp": 4, "dp": 4, "batch": 8}
+SMALL |= {"gradients": "fp32", "zero": 3, "experts": 4, "top_k": 2, "ep": 4, "etp": 1}
+"""tp and ep lie inside a node, and dp and edp across nodes. All have four ranks."""
+
+
+@pytest.fixture(scope="module", params=["azure", "msccl"])
+def bundle(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundle")
+    return folder, plan_job(tables(**SMALL), output=folder, target=request.param)
+
+
+def run(group, call):
+    """Makes the call on small whole numbers, whose sums are exact, and checks its result."""
+    ranks, dtype = group.size(), np.dtype(TYPES[call.precision])
+    data = np.random.default_rng(0).integers(-8, 8, (ranks, call.bytes // dtype.itemsize))
+    if call.collective == "allreduce":
+        result, expected = list(data.astype(dtype)), [data.sum(0)] * ranks
+        group.all_reduce(result, inplace=call.inplace)
+    else:
+        blocks, result = data.reshape(ranks, ranks, -1), [None] * ranks
+        lists = [list(row) for row in blocks.astype(dtype)]
+        if call.collective == "reduce_scatter":
+            group.reduce_scatter(result, lists, inplace=call.inplace)
+            expected = blocks.sum(0)
+        elif call.collective == "allgather":
+            group.all_gather(result, [row[0] for row in lists], inplace=call.inplace)
+            expected = [blocks[:, 0]] * ranks
+        else:
+            group.all_to_all(result, lists, inplace=call.inplace)
+            expected = blocks.swapaxes(0, 1)
+    assert np.array_equal(np.array(result).astype(int), expected)
+    return group.last_call
+
+
+def test_each_planned_collective_selects_its_file_and_is_right(bundle):
+    folder, plan = bundle
+    selected = set()
+    for group in plan.groups:
+        emulated = ProcessGroup(group.members[-1], schedules=folder)
+        for call in group.calls:
+            record = run(emulated, call)
+            assert (record.size, record.file) == (call.bytes, call.file and str(folder / call.file))
+            selected.add(call.file)
+    assert selected - {None} == {file.path for file in plan.files}
+    assert len(plan.files) >= 4
+
+
+def test_the_files_verify_and_are_predicted_to_help(bundle):
+    folder, plan = bundle
+    for file in plan.files:
+        assert list(verify_file(str(folder / file.path), target=plan.target).sound_on) == [
+            plan.target
+        ]
+    assert plan.tuned_us < plan.stock_us
+
+
+def test_the_manifest_predicts_what_the_plan_does(bundle):
+    folder, plan = bundle
+    manifest = json.loads((folder / "manifest.json").read_text())
+    predicted = {
+        (each["collective"], row["bytes"], row["file"], row["time_us"])
+        for each in manifest["predictions"]
+        for row in each["sizes"]
+    }
+    for call in (call for group in plan.groups for call in group.calls):
+        assert (call.collective, call.bytes, call.file, round(call.tuned_us, 3)) in predicted
+    assert manifest["notes"] == list(plan.notes)
+
+
+def test_only_msccl_is_held_to_four_files(bundle):
+    _, plan = bundle
+    is_said = any("loads at most 4 files" in note for note in plan.notes)
+    assert (len(plan.files) == 4) == is_said == (plan.target == "msccl")
+
+
+def test_groups_of_equal_size_are_kept_apart_or_share_a_file(bundle):
+    _, plan = bundle
+    users = {}
+    for group in plan.groups:
+        for call in group.calls:
+            users.setdefault(call.file, set()).add(group.name)
+    for file in plan.files:
+        is_said = any("cannot tell" in note and file.path in note for note in plan.notes)
+        assert is_said == (len(users[file.path]) > 1)
+    assert any("cannot tell" in note or "only size keeps" in note for note in plan.notes)
+
+
+def test_a_file_that_is_unsafe_on_one_of_two_groups_serves_neither():
+    """LL128 is safe over NVLink, but not over PCIe."""
+    nvlink, pcie = (
+        Parts(load_topology(name)).of([[0, 1]])[0].topology for name in ("dgx_a100", "pcie8")
+    )
+    tp, dp = (
+        Demand(Call(group, "allreduce", 1 << 18, "bf16", True, ""), 1, (topology,), 1e6)
+        for group, topology in (("tp", nvlink), ("dp", pcie))
+    )
+    alone, both = Lane([tp], AZURE), Lane([tp, dp], AZURE)
+    recipe = next(each for each in alone.candidates() if "LL128" in str(each))
+    assert alone.saving(recipe, 1 << 18) > 0 > -1e30 > both.saving(recipe, 1 << 18)
+    choice = choose_files(job(target="azure"), [both], False)
+    assert choice.served[tp.call].entry == choice.served[dp.call].entry
+    assert "LL128" not in str(choice.entries[0].recipe)
+
+
+def test_groups_of_equal_size_get_a_range_each_and_buckets_may_overshoot():
+    topology = fully_connected(8)
+    dp, tp = (
+        Demand(Call(group, "allreduce", size, "bf16", True, ""), 1, (topology,), stock)
+        for group, size, stock in (("dp", 1024, 1e6), ("tp", 1536, 0))
+    )
+    choice = choose_files(job(), [Lane([tp, dp], MSCCL)], False)
+    assert [(entry.min_bytes, entry.max_bytes) for entry in choice.entries] == [(1024, 1535)]
+    assert "only size keeps their files apart" in choice.notes[0]
+
+
+def test_sends_get_no_file():
+    plan = plan_job(tables(**TINY, pp=2, cp=2, dp=1, batch=1), target="azure")
+    sends = [call for group in plan.groups for call in group.calls if call.collective == "sendrecv"]
+    assert [(call.file, call.tuned_us == call.stock_us) for call in sends] == [(None, True)] * 2
+
+
+def test_a_job_without_collectives_has_no_bundle(tmp_path):
+    with pytest.raises(MslError, match="it calls no collective"):
+        plan_job(tables(**TINY, pp=2, dp=1), output=tmp_path / "bundle")
+    assert not (tmp_path / "bundle").exists()
+
+
+def test_where_the_stock_library_wins_everything_the_plan_says_so():
+    calls = (Call("tp", "allreduce", size, "bf16", True, "") for size in (1 << 10, 1 << 24))
+    lane = Lane([Demand(call, 1, (fully_connected(2),), 0.1) for call in calls], MSCCL)
+    choice = choose_files(job(), [lane], False)
+    assert [entry.max_bytes for entry in choice.entries] == [1 << 10]
+    assert "predicted to win every call" in choice.notes[0]
