@@ -1,5 +1,6 @@
 """A group picks between its schedules and NCCL as each runtime does."""
 
+import json
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from msl import compile_program
+from msl.activation import FORMAT, MANIFEST, VERSION, checksum
 from msl.diagnostics import MslError
 from msl.emulator import ProcessGroup, emulate, init_device_mesh, mesh_all_reduce
 from tests.nccl.machines import machine
@@ -144,3 +146,24 @@ def test_each_group_of_a_mesh_finds_its_file_in_a_folder(workdir):
     for dim, name in enumerate(["two.xml", "four.xml"]):
         assert mesh_all_reduce([np.ones(8)] * 8, mesh, "sum", dim)[7][0] == mesh.size(dim)
         assert {Path(group.last_call.file).name for group in mesh.get_dim_groups(dim)} == {name}
+
+
+def test_a_bundle_gives_its_target_order_and_settings(workdir):
+    parts = ["xml/b.xml", "xml/a.xml"]
+    files = [Path(saved(f"job/{part}", target="azure", protocol="LL128")) for part in parts]
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "target": "msccl",
+        "hazards": [],
+        "checksums": {part: checksum(files[0].read_bytes()) for part in parts},
+        "environment": {
+            "paths": {"MSCCL_XML_FILES": parts},
+            "values": {"NCCL_PROTO": "LL128"},
+            "unset": [],
+        },
+    }
+    Path("job", MANIFEST).write_text(json.dumps(manifest))
+    h100s = machine(range(4), cc=90)
+    assert ran(group_of("job", machine=h100s)).file == str(files[0])
+    assert ran(group_of("job", machine=h100s, env={"NCCL_PROTO": "LL"})).file is None
