@@ -53,9 +53,9 @@ class MSCCLProgram(Program):
             problem = f"threadblock_policy must be {choices}, not {threadblock_policy!r}"
             raise bad_call("bad-argument", problem)
         traced, self._custom = _for_tracing(collective)
-        super().__init__(
-            name, topo, traced, instances, protocol, fuse=instr_fusion, chain_reduces=dependence_nop
-        )
+        # These scripts were written for a compiler that gives most chains a channel of their own.
+        options = {"fuse": instr_fusion, "chain_reduces": dependence_nop, "spread": True}
+        super().__init__(name, topo, traced, instances, protocol, **options)
         self.topo = topo
         self.collective = collective
         self.num_ranks = topo.ranks

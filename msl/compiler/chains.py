@@ -6,21 +6,23 @@ there, longest chain first; a chain that agrees with no channel is cut where it 
 """
 
 from collections import Counter
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
+from msl.compiler.analysis import Analysis
 from msl.compiler.levels import chain_heads
 from msl.compiler.plan import Plan
+from msl.compiler.spreading import Spreader
 from msl.compiler.wiring import Lane, Pair, Wiring, join
 from msl.ir.columns import Ints, changes, sort_order
-from msl.ir.trace import UNSET, Moves
+from msl.ir.trace import UNSET
 
 
 class ChainPlacer:
-    def __init__(
-        self, moves: Moves, level: Ints, channel: Ints, plan: Plan, wiring: Wiring
-    ) -> None:
+    def __init__(self, analysis: Analysis, channel: Ints, plan: Plan, wiring: Wiring) -> None:
+        moves, level = analysis.moves, analysis.levels.level
         self._plan, self._wiring = plan, wiring
         self._pair: list[Pair] = list(
             zip(moves.src_rank.tolist(), moves.dst_rank.tolist(), strict=True)
@@ -30,6 +32,8 @@ class ChainPlacer:
         self._hint, self._level, self._count = channel, level, moves.count
         self._any_crowded = bool(plan.crowded.any())
         self._pieces: Counter[tuple[int, Pair, int]] = Counter()
+        spreads = plan.spread and bool((channel[analysis.levels.forwards != UNSET] == UNSET).any())
+        self._spreader = Spreader(analysis, plan, wiring) if spreads else None
         self.lane_of: dict[int, int] = {}
         """The lane of each move that stays in a chain."""
 
@@ -74,6 +78,8 @@ class ChainPlacer:
         """Places the chain and returns nothing, or returns the positions to cut it at."""
         pairs = [self._pair[move] for move in chain]
         hint = int(self._hint[chain[0]])
+        if self._spreader and hint == UNSET:
+            hint = self._spreader.best_channel(chain, pairs, partial(self._fits, chain, pairs))
         channels = sorted(range(self._plan.channels), key=lambda channel: channel != hint)
         fewest = list(range(1, len(chain)))
         for tried, channel in enumerate(channels):
@@ -87,6 +93,11 @@ class ChainPlacer:
             if fewest and tried + 1 >= self._plan.fusion_channels:
                 break
         return fewest or [len(chain) // 2]
+
+    def _fits(
+        self, chain: list[int], pairs: list[Pair], lanes: list[Lane | None], channel: int
+    ) -> bool:
+        return not _clashes(lanes) and self._has_room(chain, pairs, lanes, channel)
 
     def _has_room(
         self, chain: list[int], pairs: list[Pair], lanes: list[Lane | None], channel: int
@@ -121,6 +132,8 @@ class ChainPlacer:
                 join(previous, lane)
             lane.receiver.load += self._recv_cost[move]
             self.lane_of[move], previous = lane.number, lane
+        if self._spreader:
+            self._spreader.occupy(chain, self.lane_of)
         if self._any_crowded:
             for move, pair in zip(chain, pairs, strict=True):
                 self._pieces[channel, pair, self._level[move]] += int(self._count[move])

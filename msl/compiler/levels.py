@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from msl.compiler.dependencies import Dependencies
-from msl.ir.columns import Ints, distinct, filled, ints, sort_order
+from msl.ir.columns import Flags, Ints, distinct, filled, ints, sort_order
 from msl.ir.targets import SAFE_REDUCE_RUN
 from msl.ir.trace import UNSET, Moves
 
@@ -29,22 +29,41 @@ def assign_levels(moves: Moves, dependencies: Dependencies, chain_reduces: bool)
     forwards = _forwarding_links(moves, dependencies)
     continues = _reduce_links(moves, dependencies) if chain_reduces else filled(len(moves), UNSET)
     link, remote = np.maximum(forwards, continues), moves.remote
-    first, second = dependencies.earlier >> 1, dependencies.later >> 1
-    first_lag = dependencies.earlier & 1 & remote[first]
-    second_lag = dependencies.later & 1 & remote[second]
-    is_link = (link[second] == first) & (second_lag == 0) & (dependencies.earlier & 1 == 1)
-    gap = first_lag - second_lag + ~is_link
-
-    depth = [0] * len(moves)
-    for before, move, least in zip(first.tolist(), second.tolist(), gap.tolist(), strict=True):
-        if depth[before] + least > depth[move]:
-            depth[move] = depth[before] + least
+    first, second, gap = _edges(dependencies, link, remote, step_time=1)
+    depth = _depths(len(moves), first, second, gap)
     level = ints(depth)
     if ((link != UNSET) & (level != level[link] + remote)).any():
         _close_slack(depth, link, remote.astype(np.int64), first, second, gap)
         level = ints(depth)
     tight = level == level[link] + remote
     return Levels(level, np.where(tight, forwards, UNSET), np.where(tight, continues, UNSET))
+
+
+def times_left(moves: Moves, dependencies: Dependencies, levels: Levels) -> Ints:
+    """For each move, the longest path from it to the end. A hop of a chain counts half as much as
+    a whole step, which hands on its first half while it works on the second."""
+    link = np.maximum(levels.forwards, levels.continues)
+    first, second, gap = _edges(dependencies, link, moves.remote, step_time=2)
+    return ints(_depths(len(moves), second[::-1], first[::-1], np.maximum(gap, 1)[::-1]))
+
+
+def _edges(
+    dependencies: Dependencies, link: Ints, remote: Flags, step_time: int
+) -> tuple[Ints, Ints, Ints]:
+    """For each dependency its two moves, and the least time between their starts."""
+    first, second = dependencies.earlier >> 1, dependencies.later >> 1
+    first_lag = dependencies.earlier & 1 & remote[first]
+    second_lag = dependencies.later & 1 & remote[second]
+    is_link = (link[second] == first) & (second_lag == 0) & (dependencies.earlier & 1 == 1)
+    return first, second, first_lag - second_lag + step_time * ~is_link
+
+
+def _depths(moves: int, first: Ints, second: Ints, gap: Ints) -> list[int]:
+    depth = [0] * moves
+    for before, move, least in zip(first.tolist(), second.tolist(), gap.tolist(), strict=True):
+        if depth[before] + least > depth[move]:
+            depth[move] = depth[before] + least
+    return depth
 
 
 def chain_heads(predecessor: Ints) -> Ints:

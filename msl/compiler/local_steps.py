@@ -10,6 +10,8 @@ from msl.compiler.wiring import Block, Wiring
 from msl.ir.columns import Ints, filled, grouped, ints, sort_order, totals
 from msl.ir.trace import UNSET
 
+_FEW_BLOCKS = 8
+
 
 class LocalPlacer:
     """Puts a local step next to a step that it depends on or that depends on it, which saves a
@@ -64,6 +66,8 @@ class LocalPlacer:
                     break
             else:
                 block = self._any_block(rank, room)
+            if self._plan.spread and not run_level and self._has_spare(rank):
+                block = self._open(rank)  # it needs no data, so it can run ahead of the others
             block.load += cost
             self._busy_level[block.number] = run_level
             chosen.append(block.number)
@@ -87,6 +91,12 @@ class LocalPlacer:
         bounds = np.searchsorted(run[order], np.arange(runs + 1))
         other = other[order]
         return bounds.tolist(), self._block_of_end[other].tolist(), run_of[other >> 1].tolist()
+
+    def _has_spare(self, rank: int) -> bool:
+        plan = self._plan
+        return len(self._on_rank.get(rank, ())) < min(
+            _FEW_BLOCKS, plan.blocks, plan.resident_blocks
+        )
 
     def _any_block(self, rank: int, room: int) -> Block:
         """The rank's blocks take turns. Those that only receive, and so start idle, go first."""

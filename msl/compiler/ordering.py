@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from msl.compiler.analysis import Analysis
-from msl.compiler.levels import chain_heads
+from msl.compiler.levels import chain_heads, times_left
+from msl.compiler.manual import is_labelled
 from msl.compiler.placement import Placement
 from msl.ir import schedule
 from msl.ir.columns import Flags, Ints, Table, filled, sort_order, totals
@@ -46,6 +47,22 @@ class Ordered(Table):
         return step
 
 
+def _chain_order(analysis: Analysis, fused: Flags) -> Ints:
+    """A key that the moves of a chain share. Those that others wait for come first, and labelled
+    ones keep the script's order."""
+    moves, levels, dependencies = analysis.moves, analysis.levels, analysis.dependencies
+    head = chain_heads(np.where(fused, levels.forwards, levels.continues))
+    if (
+        analysis.trace.spread
+        and (levels.forwards != UNSET).any()
+        and not is_labelled(analysis.trace)
+    ):
+        return head - times_left(moves, dependencies, levels)[head] * len(moves)
+    is_urgent = (moves.send_label != UNSET) | (moves.recv_label != UNSET)
+    is_urgent[head[dependencies.earlier >> 1]] = True
+    return np.where(is_urgent[head], head, head + len(moves))
+
+
 def order_steps(analysis: Analysis, placement: Placement, serial: bool) -> Ordered:
     """Steps of one time go in order of their chains, which both ends of a lane agree on.
 
@@ -60,7 +77,7 @@ def order_steps(analysis: Analysis, placement: Placement, serial: bool) -> Order
     move, block = end >> 1, placement.block_of_end[end]
     local, sends = ~remote[move], end & 1 == 0
     receives = ~local & ~sends
-    chain = chain_heads(np.where(fused, levels.forwards, levels.continues))[move]
+    chain = _chain_order(analysis, fused)[move]
     if serial:
         by_time = sort_order(levels.level[move], ~local, chain)
     else:

@@ -42,7 +42,7 @@ def place(analysis: Analysis, plan: Plan) -> Placement:
     may_fuse = (levels.forwards != UNSET) & ~plan.unfused & (plan.fusion_channels > 0)
     chained = may_fuse & (lane_of == UNSET) & (lane_of[levels.forwards] == UNSET)
     if chained.any():
-        placer = ChainPlacer(moves, levels.level, channel, plan, wiring)
+        placer = ChainPlacer(analysis, channel, plan, wiring)
         placer.place(np.where(chained, levels.forwards, UNSET))
         lane_of[ints(list(placer.lane_of))] = ints(list(placer.lane_of.values()))
     reserved = _reserved_steps(analysis, plan) * (lane_of == UNSET)

@@ -76,6 +76,7 @@ def _strategies(
             keep_channels=choices.get("keep_channels", True),
             serial=choices.get("serial", False),
             one_at_a_time=choices.get("one_at_a_time", False),
+            spread=analysis.trace.spread,
         )
 
     unset = filled(len(trace.moves), UNSET)
@@ -92,7 +93,9 @@ def _strategies(
             yield plan(automatic, 1)
         if (trace.moves.channel != UNSET).any():
             yield plan(automatic, 1, keep_channels=False)
-    bare = replace(trace, moves=unlabelled.replace(channel=unset), chain_reduces=False)
+    bare = replace(
+        trace, moves=unlabelled.replace(channel=unset), chain_reduces=False, spread=False
+    )
     tight = _prepared(bare, target, eager=True)
     if fuses and channels > 1:
         yield plan(tight, channels, keep_channels=False)

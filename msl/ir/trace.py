@@ -91,6 +91,8 @@ class Trace:
     label_names: tuple[int, ...] = ()
     fuse: bool = True
     chain_reduces: bool = True
+    spread: bool = False
+    """Whether to spend spare channels and threadblocks on steps that would otherwise take turns."""
     either_placement: bool = False
     """Whether this out-of-place trace is also right in place, and is to be scheduled for both."""
     node_count: int | None = None

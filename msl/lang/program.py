@@ -45,6 +45,7 @@ class Program:
     that forward them. `chain_reduces=False` lets each local reduce start as soon as its own data
     is there, instead of waiting to sum a whole run in one pass. `stage_input=True` says that writes
     to an out-of-place input are meant, so that they move to scratch without a warning.
+    `spread=True` spends spare channels and threadblocks on transfers that would take turns.
     """
 
     _pinned = True
@@ -61,6 +62,7 @@ class Program:
         fuse: bool = True,
         chain_reduces: bool = True,
         stage_input: bool = False,
+        spread: bool = False,
     ) -> None:
         for value, kind in (name, str), (topology, Topology), (collective, Collective):
             if not isinstance(value, kind):
@@ -82,7 +84,7 @@ class Program:
         self.protocol = protocol
         check_buffer_size(collective.ranks, collective.largest_buffer * self.instances)
         self._fuse, self._chain_reduces = bool(fuse), bool(chain_reduces)
-        self._stage_input = bool(stage_input)
+        self._stage_input, self._spread = bool(stage_input), bool(spread)
         self._site = script_site()
         self._memory = Memory(collective)
         self._windows = self._memory.windows
@@ -138,6 +140,7 @@ class Program:
             label_names=label_names,
             fuse=self._fuse,
             chain_reduces=self._chain_reduces,
+            spread=self._spread,
             node_count=self.topology.node_count,
             multiprocessors=self.topology.multiprocessors,
             site=self._site,

@@ -83,6 +83,7 @@ def random_program(
     problem = Problem(rng, name, ranks, factor, inplace, shape)
     writer = Writer(rng, problem, instances, shape)
     options = "".join(f", {flag}=False" for flag in ("fuse", "chain_reduces") if rng.random() < 0.1)
+    options += ", spread=True" * (rng.random() < 0.3)
     arguments = f'"random", fully_connected({ranks}), collective, {instances}, "{protocol}"'
     lines = [
         f"collective = {problem.constructor}",
