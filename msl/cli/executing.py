@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from msl.cli.options import add_json, add_target, command_parser
+from msl.cli.options import add_json, add_target, command_parser, parse_with_algorithm
 from msl.diagnostics import Diagnostic, MslError
 from msl.emulator.arithmetic import OPERATORS, TYPES, element_type
 from msl.xml.source import is_schedule
@@ -33,11 +33,8 @@ def schedule_parser(
 
 def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
     """Also sets `inplace`, and `theirs` to the arguments of a script or a library algorithm."""
-    split = arguments.index("--") if "--" in arguments else len(arguments)
-    options, unknown = parser.parse_known_args(arguments[:split])
-    if unknown and arguments.index(unknown[0]) < arguments.index(options.file):
-        parser.error(f"unknown option {unknown[0]}, before FILE")
-    options.theirs = unknown + arguments[split + 1 :]
+    options, theirs = parse_with_algorithm(parser, arguments)
+    options.theirs = theirs
     if options.theirs and is_schedule(options.file):
         parser.error(f"XML takes no arguments, but got {' '.join(options.theirs)}")
     options.inplace = None if options.placement is None else options.placement == "in"

@@ -114,16 +114,16 @@ def _sum_allowed(case: _Case) -> Array:
     if case.rules.op == "avg":  # also 1/n and each product are rounded, or else the quotient
         mean_size = np.abs(finite / len(terms)).sum(axis=0)
         bound = grid.growth(len(terms) + 3) * mean_size + len(terms) * grid.smallest
+        drift = bound * len(terms)
     else:
-        bound = _sum_bound(finite, np.maximum(up, down), case)
-    bound += case.slack
+        drift, bound = _sum_bound(finite, np.maximum(up, down), case)
+    slack = case.slack
     if case.rules.inputs_are_rounded:
-        bound += (grid.ulp(finite).sum(axis=0) + grid.ulp(found)) / 2
-    bound *= case.margin
+        slack = slack + (grid.ulp(finite).sum(axis=0) + grid.ulp(found)) / 2
+    bound = (bound + slack) * case.margin
 
     edge = grid.largest + float(grid.ulp(np.array([grid.largest]))[0]) / 2
-    spread = bound * (len(terms) if case.rules.op == "avg" else 1)
-    most, least = up[-1] * case.margin + spread, down[-1] * case.margin + spread
+    most, least = ((reach[-1] + drift + slack) * case.margin for reach in (up, down))
     has_nan, has_up, has_down = (m.any(axis=0) for m in (terms != terms, *_infinities(terms)))
     goes_up, goes_down = has_up | (most >= edge), has_down | (least >= edge)
     error = case.exact.error_of(found)
@@ -144,12 +144,12 @@ def _infinities(values: Array) -> tuple[Array, Array]:
     return values == np.inf, values == -np.inf
 
 
-def _sum_bound(terms: Array, reach: Array, case: _Case) -> Array:
-    """The most by which any order can be off. `reach[j]` bounds every sum of j + 1 terms.
+def _sum_bound(terms: Array, reach: Array, case: _Case) -> tuple[Array, Array]:
+    """The most by which any order can be off, before its last rounding and after.
 
-    Of the additions of two terms that are not zero, the j-th smallest joins at most j + 1 terms,
-    and the last gives the total. Each is off by at most half an ulp, and not at all while its
-    result is few enough multiples of a power of two that divides every term.
+    `reach[j]` bounds every sum of j + 1 terms. Zeros aside, the j-th smallest addition joins at
+    most j + 1 terms, and the last gives the total. Each is off by at most half an ulp, and not at
+    all while its result is few enough multiples of a power of two that divides every term.
     """
     grid, nonzero = case.grid, np.count_nonzero(terms, axis=0)
     exact_up_to = lowest_bit(terms).min(axis=0) * 2.0**grid.precision
@@ -161,8 +161,9 @@ def _sum_bound(terms: Array, reach: Array, case: _Case) -> Array:
 
     for joined in range(2, len(terms)):
         add(reach[joined - 1], joined < nonzero)
+    before_last = bound.copy()
     add(np.where(np.isfinite(case.exact.high), np.abs(case.exact.high), reach[-1]), nonzero > 1)
-    return bound
+    return before_last, bound
 
 
 def _search(case: _Case, allowed: Array, candidates: Array, suspicion: Array) -> None:

@@ -75,10 +75,11 @@ def standing_faults(loaded: Loaded, inplace: bool) -> list[Diagnostic]:
     found = [*loaded.faults, *defined_data(loaded, inplace).wrong]
     # A file's own findings may add which placement they are about.
     distinct = {(f.code, f.diagnostic.message): f.diagnostic for f in reversed(found)}
-    return [
+    faults = [
         diagnostic._replace(severity="warning") if diagnostic.code == "deadlock" else diagnostic
         for diagnostic in reversed(distinct.values())
     ]
+    return [*loaded.warnings, *faults]
 
 
 def _refuse_hang(loaded: Loaded, size: int) -> None:

@@ -1,6 +1,7 @@
 """What a collective takes and must give, as plain data, and users' arrays checked against it."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from msl.diagnostics import bad_call, plural
 from msl.emulator.arithmetic import TYPES, Array, ElementType, element_type
 from msl.emulator.arrays import ArrayLike, as_array
 from msl.ir.collectives import INPUT, OUTPUT, Collective
-from msl.ir.values import Contents
+from msl.ir.custom import Tabulated
+from msl.ir.values import Contents, Value, origin, sum_of, terms
 
 
 class Contract(NamedTuple):
@@ -33,7 +35,25 @@ def contract_of(collective: Collective, computed: list[Contents] | None = None) 
     outputs = [collective.ends_with(r) if collective.provides(r, OUTPUT) else [] for r in ranks]
     if computed and collective.name == "custom" and not any(map(any, outputs)):
         outputs = computed
+    if isinstance(collective, Tabulated):
+        outputs = _by_position(outputs, [collective.starts_with(rank) for rank in ranks])
     return Contract(collective.name, collective.root, collective.chunks_per_loop, inputs, outputs)
+
+
+def _by_position(outputs: list[Contents], starts: list[Contents]) -> list[Contents]:
+    """Names each term by where it lies in a rank's input, which may have room before it."""
+    moved = {
+        term: (rank, position)
+        for rank, contents in enumerate(starts)
+        for position, value in enumerate(contents)
+        if (term := origin(value)) and term != (rank, position)
+    }
+
+    @cache
+    def renamed(value: Value | None) -> Value | None:
+        return value and sum_of(moved.get(term, term) for term in terms(value).elements())
+
+    return [list(map(renamed, contents)) for contents in outputs] if moved else outputs
 
 
 def per_rank(
