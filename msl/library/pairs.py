@@ -10,10 +10,9 @@ def sent(source: Ref, place: Ref | int, paired: bool) -> Ref:
 
     Threadblock 2p of a rank sends to rank p. The same one receives from p if `paired`, else 2p+1.
     """
-    where = (
-        (place.rank, place.buffer, place.index) if isinstance(place, Ref) else (place, "addends")
-    )
-    return source.copy(*where, sendtb=2 * where[0], recvtb=2 * source.rank + (not paired))
+    rank = place.rank if isinstance(place, Ref) else place
+    buffer, index = (place.buffer, place.index) if isinstance(place, Ref) else ("addends", None)
+    return source.copy(rank, buffer, index, sendtb=2 * rank, recvtb=2 * source.rank + (not paired))
 
 
 def add_in_shards(total: Ref, addends: Sequence[Ref], ranks: int, paired: bool) -> None:

@@ -75,7 +75,7 @@ def _recipe(outline: _Outline, calls: Calls) -> Recipe:
 
 def _may_fit(outline: _Outline, calls: Calls) -> bool:
     family, instances, target = outline.family, outline.instances, calls.target
-    blocks = instances * max(stage.peers for stage in family.stages)
+    blocks = instances * sum(stage.partners for stage in set(family.stages))
     return (
         family.channels * instances <= target.channels
         and blocks <= min(target.max_threadblocks, resident_threadblocks(calls.topology))

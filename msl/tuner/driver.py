@@ -77,8 +77,7 @@ def tune(
         if not quick:
             others += synthesized_candidates(calls, protocols, deadline, notes)
         searches.append(Scores(calls, _merged(library, others), protocols))
-    jobs = [(recipe, scores.calls) for scores in searches for recipe, _ in scores.candidates]
-    with judges(jobs, workers) as judge:
+    with judges(every, workers) as judge:
         _search(searches, judge, deadline, show_progress, notes)
         entries = entries_for(choose(searches, most_files, judge), *bounds, judge)
     entries = entries or [_least_bad(searches, notes)]
@@ -131,7 +130,7 @@ def _search(
         while running:
             running = {scores: waves for scores, waves in running.items() if next(waves, False)}
     if any(scores.timed_out for scores in searches):
-        tried = sum(recipe.limit is None for scores in searches for recipe in scores.verdicts)
+        tried = sum(recipe in s.verdicts for s in searches for recipe, _ in s.candidates)
         notes.append(
             f"the time limit ended the search after {tried} of {total} candidates, "
             "so another run may choose other files"

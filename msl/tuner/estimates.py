@@ -33,8 +33,8 @@ class Estimator:
         own = prices.costs
         block_rate = min(own.send_rate, own.recv_rate) * BYTES_PER_MICROSECOND
         time = family.summed * size / instances / machine.local_rate / BYTES_PER_MICROSECOND
-        for hops, sent, peers, messages, remote in family.stages:
-            links = self._network if remote else min(self._to_all, self._to_one * peers)
+        for hops, sent, peers, messages, remote, _, nics in family.stages:
+            links = self._network * nics if remote else min(self._to_all, self._to_one * peers)
             wire_time = size * sent / prices.capacity(links, remote)
             block_time = size * sent / (block_rate * peers * instances)
             # The lesser of the two is mostly hidden, but it settles ties.

@@ -20,6 +20,10 @@ class Stage(NamedTuple):
     messages: int
     remote: bool
     """Whether it crosses the network."""
+    partners: int = 1
+    """The peers in all, each of which takes a threadblock."""
+    nics: int = 1
+    """Those that share what one rank sends, as they do in a node that rings enter and leave."""
 
     def times(self, sent: float = 1, messages: int = 1) -> "Stage":
         return self._replace(sent=self.sent * sent, messages=self.messages * messages)
@@ -50,9 +54,9 @@ def _phase(method: str, ranks: int, remote: bool) -> Stage:
     """An allgather or a reduce-scatter."""
     others, rounds = ranks - 1, ceil(log2(ranks))
     if method == "allpairs":
-        return Stage(1, others / ranks, others, others, remote)
+        return Stage(1, others / ranks, others, others, remote, others)
     hops = others if method == "ring" else rounds
-    return Stage(hops, others / ranks, 1, hops, remote)
+    return Stage(hops, others / ranks, 1, hops, remote, 1 if method == "ring" else rounds)
 
 
 def _shape(topology: Topology) -> tuple[int, int, int]:
@@ -66,7 +70,11 @@ def _phased(collective: str, topology: Topology) -> Iterator[Family]:
 
     def stages(method: str, ways: int = 1) -> list[Stage]:
         stage = _phase(method, ranks, nodes > 1)
-        stage = stage._replace(peers=stage.peers * ways, messages=stage.messages * ways)
+        stage = stage.times(messages=ways)._replace(
+            peers=stage.peers * ways,
+            partners=stage.partners * ways,
+            nics=ways if method == "ring" else 1,
+        )
         return [stage] * (2 if collective == "allreduce" else 1)
 
     for rings in _ring_counts(topology):
@@ -100,7 +108,7 @@ def _spreads(ranks: int) -> Iterator[dict[str, Any]]:
 
 def _ring_counts(topology: Topology) -> list[int]:
     """Behind a switch one ring fills every link, and a search for rings on many ranks is slow."""
-    if topology.ranks > 32:
+    if topology.ranks > 64:
         return [1]
     most = len(machine_and_rings(topology, None, None, 1)[1])
     return sorted({count for count in (1, 2, 4, 8, most) if count <= most})
@@ -129,16 +137,20 @@ def _whole_sums(topology: Topology) -> Iterator[Family]:
     ranks, nodes, _ = _shape(topology)
     others, rounds, remote = ranks - 1, ceil(log2(ranks)), nodes > 1
     yield Family(
-        "allreduce_one_shot", {}, 1, [Stage(1, others, others, others, remote)], summed=ranks
+        "allreduce_one_shot",
+        {},
+        1,
+        [Stage(1, others, others, others, remote, others)],
+        summed=ranks,
     )
     yield Family(
         "allreduce_recursive_doubling",
         {},
         1,
-        [Stage(rounds, rounds, 1, rounds, remote)],
+        [Stage(rounds, rounds, 1, rounds, remote, rounds)],
         summed=2 * rounds,
     )
-    yield Family("allreduce_double_binary_tree", {}, 2, [Stage(2 * rounds, 2, 2, 4, remote)], 2)
+    yield Family("allreduce_double_binary_tree", {}, 2, [Stage(2 * rounds, 2, 2, 4, remote, 4)], 2)
 
 
 def _alltoalls(topology: Topology) -> Iterator[Family]:
@@ -146,14 +158,14 @@ def _alltoalls(topology: Topology) -> Iterator[Family]:
     rounds, remote = ceil(log2(ranks)), nodes > 1
     direct = _phase("allpairs", ranks, remote).times(1 - 1 / nodes if remote else 1)
     yield Family("alltoall_direct", {}, ranks, [direct])
-    packing = Stage(rounds, rounds / 2, 1, rounds * ranks // 4 + 1, remote)
+    packing = Stage(rounds, rounds / 2, 1, rounds * ranks // 4 + 1, remote, rounds)
     yield Family("alltoall_bruck", {}, ranks, [packing])
     if 1 in (nodes, gpus):
         return
     local = _phase("allpairs", gpus, False).times(messages=nodes)
     yield Family("alltoall_two_step", {}, ranks, [local, _phase("allpairs", nodes, True)])
     served = ceil((nodes - 1) / gpus)
-    gateway = Stage(1, served * gpus / nodes, served, served, True)
+    gateway = Stage(1, served * gpus / nodes, served, served, True, served)
     yield Family("alltoall_three_step", {}, ranks, [local, gateway, local])
 
 
@@ -161,7 +173,9 @@ def _rooted(collective: str, topology: Topology) -> Iterator[Family]:
     ranks, nodes, _ = _shape(topology)
     rounds, remote = ceil(log2(ranks)), nodes > 1
     if collective in ("gather", "scatter"):
-        yield Family(f"{collective}_direct", {}, 1, [Stage(1, ranks - 1, ranks - 1, 1, remote)])
+        yield Family(
+            f"{collective}_direct", {}, 1, [Stage(1, ranks - 1, ranks - 1, 1, remote, ranks - 1)]
+        )
         return
     yield Family(f"{collective}_binomial_tree", {}, 1, [Stage(rounds, rounds, 1, 2, remote)])
     for chunks in 1, 4, 16:

@@ -7,13 +7,15 @@ from math import inf
 from typing import NamedTuple
 
 from msl.diagnostics import Diagnostic, MslError
+from msl.ir.schedule import Schedule
 from msl.ir.selection import collective_name, placements
-from msl.pipeline import Compiled
+from msl.pipeline import _schedule
 from msl.simulator.model import Simulator
-from msl.sources import Loaded, load_schedule
+from msl.sources import Loaded
 from msl.tuner.calls import Calls, served
-from msl.tuner.deployment import largest_admissible, why_unsafe
+from msl.tuner.deployment import largest_admissible, resident_threadblocks, threadblocks, why_unsafe
 from msl.tuner.recipes import Recipe
+from msl.verifier import Verifier
 
 
 class Verdict(NamedTuple):
@@ -27,6 +29,8 @@ class Verdict(NamedTuple):
     largest: int = 0
     """The size that its range may reach."""
     refusal: str | None = None
+    too_large: bool = False
+    """Whether the refusal is for a limit of the target or the GPU."""
     intact_up_to: int | None = None
     """If its threadblocks were changed so as not to hang: the sizes that can do without that."""
 
@@ -50,7 +54,9 @@ def judge(
         _check_fit(loaded, calls)
         simulator = Simulator(loaded, calls.topology)
     except MslError as error:
-        return Verdict({}, {}, refusal=error.diagnostics[0].message)
+        return Verdict(
+            {}, {}, refusal=error.diagnostics[0].message, too_large=error.code == "limit"
+        )
     schedule = loaded.schedule
     bound = calls.target.largest_size(schedule.max_bytes) or 0
     largest = largest_admissible(schedule, calls.target)
@@ -70,17 +76,19 @@ def judge(
 
 @lru_cache(maxsize=4)
 def _built(recipe: Recipe, max_bytes: int) -> tuple[Loaded, bool]:
-    compiled = recipe.build(0, max_bytes)
-    return load_schedule(compiled), _was_repaired(compiled)
+    """Verifying is left to the few files that are written."""
+    schedule, was_repaired = _scheduled(recipe, max_bytes)
+    return Loaded(str(recipe), schedule, recipe.target, Verifier(schedule), ()), was_repaired
 
 
-def _was_repaired(compiled: Compiled) -> bool:
-    return any(warning.code == "placement-repaired" for warning in compiled.warnings)
+def _scheduled(recipe: Recipe, max_bytes: int) -> tuple[Schedule, bool]:
+    schedule, warnings = _schedule(*recipe.traced(0, max_bytes))
+    return schedule, any(warning.code == "placement-repaired" for warning in warnings)
 
 
 def _is_intact(recipe: Recipe, max_bytes: int) -> bool:
     try:
-        return not _was_repaired(recipe.build(0, max_bytes))
+        return not _scheduled(recipe, max_bytes)[1]
     except MslError:
         return False
 
@@ -108,7 +116,8 @@ def _check_fit(loaded: Loaded, calls: Calls) -> None:
     else:
         problem = why_unsafe(schedule, calls)
     if problem:
-        raise MslError(Diagnostic("unfit", problem))
+        is_crowded = threadblocks(schedule) > resident_threadblocks(calls.topology)
+        raise MslError(Diagnostic("limit" if is_crowded else "unfit", problem))
 
 
 def _coarse_to_fine(sizes: list[int]) -> Iterator[int]:

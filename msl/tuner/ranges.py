@@ -56,7 +56,7 @@ def simulate_missing(wanted: Sequence[Choice], judge: Judge) -> bool:
         for scores, recipe, sizes in wanted
         if (unknown := [size for size in sizes if size in scores.verdicts[recipe].floors])
     ]
-    verdicts = judge([((recipe, scores.calls), sizes, False) for scores, recipe, sizes in missing])
+    verdicts = judge([(recipe, scores.calls, sizes, False) for scores, recipe, sizes in missing])
     for (scores, recipe, _), verdict in zip(missing, verdicts, strict=True):
         scores.record(recipe, verdict)
     return bool(missing)

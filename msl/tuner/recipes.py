@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from msl.compiler.header import Request
 from msl.ir.targets import Target, target_named
+from msl.ir.trace import Trace
 from msl.lang import Program
 from msl.loader import library_algorithm, load_program
 from msl.pipeline import Compiled, command_options, compile_trace, lift_file
@@ -59,12 +60,24 @@ class Recipe(NamedTuple):
 
     def build(self, min_bytes: int, max_bytes: int) -> Compiled:
         """The verified file for an inclusive range of sizes; raises MslError if there is none."""
+        return compile_trace(*self.traced(min_bytes, max_bytes))
+
+    def traced(self, min_bytes: int, max_bytes: int) -> tuple[Trace, Request]:
         request = Request(self.target, min_bytes, max_bytes, self.placement == OUT_OF_PLACE)
         if self.kind == "xml":
-            return compile_trace(*lift_file(self.source, request, min_bytes, True))
+            return lift_file(self.source, request, min_bytes, True)
         context = copy_context()
         context.run(command_options.set, (request, True))
-        return compile_trace(context.run(self.program)._trace(True), request)
+        return context.run(self.program)._trace(True), request
+
+    def halved(self) -> "Recipe | None":
+        """A library algorithm with half the instances, if it has several."""
+        options = dict(self.options)
+        if self.kind != "library" or options.get("instances", 1) % 2:
+            return None
+        return self._replace(
+            options=(*(options | {"instances": options["instances"] // 2}).items(),)
+        )
 
     def command(self, min_bytes: int, max_bytes: int, machine: list[str], source: str) -> str:
         """`machine` are the flags that name the topology, and `source` is what to compile."""

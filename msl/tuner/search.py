@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from math import inf
 from time import monotonic
 from typing import NamedTuple
@@ -31,12 +32,11 @@ class Scores:
         self.calls, self.candidates, self._protocols = calls, candidates, protocols
         self.verdicts: dict[Recipe, Verdict] = {}
         self.timed_out = False
-        self.stock = {
-            size: baseline(
-                calls.collective, calls.topology, calls.printed(size), calls.target
-            ).time_us
-            for size in calls.sizes
-        }
+
+    @cached_property
+    def stock(self) -> dict[int, float]:
+        name, topology, target, *_ = calls = self.calls
+        return {s: baseline(name, topology, calls.printed(s), target).time_us for s in calls.sizes}
 
     def ranked(self, size: int) -> list[Scored]:
         """The recipes that were simulated at `size`, fastest first; of equals, the first tried."""
@@ -53,17 +53,19 @@ class Scores:
         """
         best = dict.fromkeys(self.calls.sizes, inf)
         queue, length = list(self.candidates), _FIRST_WAVE
+        listed = {recipe: True for recipe, _ in queue}
         while wave := queue[:length]:
             del queue[:length]
-            tasks = [((r, self.calls), {s: best[s] for s in sizes}, True) for r, sizes in wave]
+            tasks = [(r, self.calls, {s: best[s] for s in sizes}, True) for r, sizes in wave]
             for (recipe, sizes), verdict in zip(wave, judge(tasks), strict=True):
                 if verdict.protocol not in ("", *self._protocols):
                     verdict = Verdict({}, {}, refusal=f"its protocol is {verdict.protocol}")
                 self.verdicts[recipe] = verdict
                 best.update({size: min(best[size], time) for size, time in verdict.times.items()})
-                if verdict.intact_up_to and not recipe.limit:
-                    queue.insert(0, Candidate(recipe._replace(limit=verdict.intact_up_to), sizes))
-                advance(recipe.limit is None)
+                if (variant := _variant(recipe, verdict)) and variant not in listed:
+                    queue.insert(0, Candidate(variant, sizes))
+                    listed.setdefault(variant, False)
+                advance(listed[recipe])
                 if monotonic() > deadline and min(best.values()) < inf:
                     self.timed_out = bool(queue) or recipe != wave[-1].recipe
                     return
@@ -88,10 +90,17 @@ class Scores:
         self.verdicts[recipe] = known._replace(floors=floors)
 
 
+def _variant(recipe: Recipe, verdict: Verdict) -> Recipe | None:
+    """What else the verdict suggests trying."""
+    if verdict.intact_up_to:
+        return recipe._replace(limit=verdict.intact_up_to)
+    return recipe.halved() if verdict.too_large and not recipe.limit else None
+
+
 def search(calls: Calls, *, effort: Effort = QUICK, workers: int = 1) -> Scores:
     """Searches the library for `calls`."""
     scores = Scores(calls, library_candidates(calls, effort))
-    with judges([(recipe, calls) for recipe, _ in scores.candidates], workers) as judge:
+    with judges([calls], workers) as judge:
         for _ in scores.waves(judge, lambda units: None):
             pass
     return scores

@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
 
 from msl.diagnostics import Diagnostic, MslError
 from msl.tuner.calls import Calls
 from msl.tuner.judging import Verdict, judge
 from msl.tuner.recipes import Recipe
 
-Job = tuple[Recipe, Calls]
-Task = tuple[Job, dict[int, float], bool]
-"""A candidate, the time for it to beat at each size, and whether it is new."""
+Task = tuple[Recipe, Calls, dict[int, float], bool]
+"""A candidate, its calls, the time for it to beat at each size, and whether it is new."""
 Judge = Callable[[Sequence[Task]], Iterator[Verdict]]
 
-_inherited: Sequence[Job] = ()
+_inherited: Sequence[Calls] = ()
 
 
 def available_cores() -> int:
@@ -35,25 +35,26 @@ def silenced() -> Iterator[None]:
 
 
 @contextmanager
-def judges(jobs: Sequence[Job], workers: int) -> Iterator[Judge]:
+def judges(every: Sequence[Calls], workers: int) -> Iterator[Judge]:
     """Gives a function that yields the verdicts on some tasks, in their order.
 
-    Workers are forked, so that they inherit `jobs`, and the caller's script is not run again.
+    Workers are forked, so that they inherit the calls and what has been synthesized, and the
+    caller's script is not run again.
     """
-    workers = min(workers, len(jobs))
     can_fork = "fork" in multiprocessing.get_all_start_methods()
     if workers < 2 or not can_fork or multiprocessing.current_process().daemon:
         yield lambda tasks: (_judge(*task) for task in tasks)
         return
-    numbers = {_key(job): number for number, job in enumerate(jobs)}
     lifeline = os.pipe()
     context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(workers, context, _start, (jobs, *lifeline))
+    pool = ProcessPoolExecutor(workers, context, _start, (every, *lifeline))
 
     def on_all_cores(tasks: Sequence[Task]) -> Iterator[Verdict]:
         futures = [
-            pool.submit(_work, numbers[_key(job)], job[0].limit, to_beat, is_new)
-            for job, to_beat, is_new in tasks
+            pool.submit(
+                _work, recipe._asdict() | {"topology": None}, every.index(calls), to_beat, is_new
+            )
+            for recipe, calls, to_beat, is_new in tasks
         ]
         try:
             yield from (future.result() for future in futures)
@@ -73,14 +74,10 @@ def judges(jobs: Sequence[Job], workers: int) -> Iterator[Judge]:
         pool.shutdown()
 
 
-def _key(job: Job) -> tuple[Recipe, int]:
-    return job[0]._replace(limit=None), id(job[1])
-
-
-def _start(jobs: Sequence[Job], watched: int, held_by_parent: int) -> None:
+def _start(every: Sequence[Calls], watched: int, held_by_parent: int) -> None:
     """A worker ends as soon as its parent gives up or dies, and leaves Ctrl-C to it."""
     global _inherited
-    _inherited = jobs
+    _inherited = every
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.close(held_by_parent)
 
@@ -91,11 +88,12 @@ def _start(jobs: Sequence[Job], watched: int, held_by_parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _work(number: int, limit: int | None, to_beat: dict[int, float], is_new: bool) -> Verdict:
-    recipe, calls = _inherited[number]
-    return _judge((recipe._replace(limit=limit), calls), to_beat, is_new)
+def _work(fields: dict[str, Any], number: int, to_beat: dict[int, float], is_new: bool) -> Verdict:
+    calls = _inherited[number]
+    fields["topology"] = calls.topology
+    return _judge(Recipe(**fields), calls, to_beat, is_new)
 
 
-def _judge(job: Job, to_beat: dict[int, float], is_new: bool) -> Verdict:
+def _judge(recipe: Recipe, calls: Calls, to_beat: dict[int, float], is_new: bool) -> Verdict:
     with silenced():
-        return judge(*job, to_beat, explore=is_new)
+        return judge(recipe, calls, to_beat, explore=is_new)

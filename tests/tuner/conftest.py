@@ -1,0 +1,55 @@
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from msl import fully_connected
+from msl.tuner.bundle import Entry
+from msl.tuner.calls import IN_PLACE
+from msl.tuner.recipes import Recipe
+
+FIRST_RELEASE = Path(__file__).with_name("bundle_v1")
+PAIR = fully_connected(2)
+
+
+def contents(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def manifest_of(folder):
+    return json.loads(Path(folder, "manifest.json").read_text())
+
+
+def recipe(name="allreduce_allpairs", topology=PAIR, target="azure", placement=IN_PLACE, **options):
+    collective = "reduce_scatter" if name.startswith("reduce_scatter") else name.partition("_")[0]
+    options = {"topology": None, "inplace": placement == IN_PLACE, **options}
+    return Recipe("library", name, tuple(options.items()), collective, topology, target, placement)
+
+
+def entry(low=0, high=1024, **options):
+    return Entry(recipe(**options), low, high)
+
+
+@pytest.fixture
+def bundle(workdir):
+    """A copy of the bundle that the first release wrote."""
+    return Path(shutil.copytree(FIRST_RELEASE, workdir / "bundle"))
+
+
+@pytest.fixture
+def check_recipes(mslc, monkeypatch):
+    """Runs each file's recipe in the bundle's folder, and compares the bytes."""
+
+    def check(folder):
+        with monkeypatch.context() as patch:
+            patch.chdir(folder)
+            for file in manifest_of(".")["files"]:
+                command, *arguments = shlex.split(file["recipe"])
+                outcome = mslc(*arguments)
+                assert (command, outcome.status) == ("mslc", 0), outcome.err
+                assert outcome.out.encode() == Path(file["path"]).read_bytes()
+
+    return check

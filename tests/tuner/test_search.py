@@ -1,0 +1,103 @@
+"""The search finds what trying everything would, and only what is safe."""
+
+from math import inf
+
+import pytest
+
+from msl import fully_connected, load_topology, ring
+from msl.ir.targets import AZURE, MSCCL, RCCL
+from msl.topology.physical import MachineTopology
+from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls
+from msl.tuner.catalogue import QUICK, THOROUGH, Effort, library_candidates
+from msl.tuner.deployment import safe_protocols
+from msl.tuner.families import families
+from msl.tuner.judging import judge, score
+from msl.tuner.search import search
+from tests.tuner.conftest import recipe
+
+A100, MI300X = load_topology("dgx_a100"), load_topology("mi300x")
+SIZES = tuple(1 << power for power in range(6, 28, 3))
+ALL = "Simple", "LL", "LL128"
+
+
+def test_pruning_skips_most_simulations_and_loses_no_winner():
+    calls = Calls("allgather", A100, AZURE, IN_PLACE, SIZES)
+    scores = search(calls, effort=THOROUGH)
+    every = [score(candidate.recipe, calls) for candidate in scores.candidates]
+    best = [scores.ranked(size)[0].time_us for size in SIZES]
+    assert best == [min(times) for times in zip(*every, strict=True)]
+    simulated = sum(len(verdict.times) for verdict in scores.verdicts.values())
+    assert 2 * simulated < sum(time < inf for times in every for time in times)
+
+
+@pytest.mark.parametrize(
+    "collective", ["allreduce", "allgather", "reduce_scatter", "alltoall", "broadcast", "gather"]
+)
+@pytest.mark.parametrize("topology", [fully_connected(6), fully_connected(2).joined(3)], ids=str)
+def test_every_outline_has_the_chunks_of_its_file(collective, topology):
+    for name, options, chunks, *_ in families(collective, topology):
+        program = recipe(name, topology, placement=OUT_OF_PLACE, **options).program()
+        assert chunks == program.collective.chunks_per_loop
+
+
+def test_a_quick_search_of_many_ranks_compiles_little():
+    calls = Calls("allreduce", load_topology("dgx_h100", 32), AZURE, IN_PLACE, (1 << 28,))
+    chosen = [each.recipe.source for each in library_candidates(calls, QUICK)]
+    assert chosen[0] == "allreduce_hierarchical"
+    assert len(chosen) <= QUICK.recipes and "allreduce_ring" not in chosen
+
+
+def test_a_recipe_is_scored_on_other_machines():
+    def time(topology, size=1 << 24, **options):
+        calls = Calls("allreduce", topology, AZURE, IN_PLACE, (size,))
+        return score(recipe(topology=A100, **options), calls)[0]
+
+    assert time(A100) < time(load_topology("pcie8")) < inf
+    assert time(A100, size=16) == inf  # 4 elements do not make 8 chunks
+    assert time(ring(8)) == inf
+    assert time(A100, protocol="LL128") < time(MI300X, protocol="LL128") == inf
+
+
+@pytest.mark.parametrize(
+    ("collective", "topology", "target", "protocols"),
+    [
+        ("allreduce", A100, MSCCL, ALL),
+        ("allreduce", A100.joined(2), AZURE, ALL),
+        ("broadcast", A100, AZURE, ALL),
+        ("broadcast", A100.joined(2), AZURE, ("LL", "LL128")),
+        ("reduce", fully_connected(4), AZURE, ("LL",)),
+        ("allreduce", load_topology("dgx_h100"), AZURE, ALL),
+        ("allreduce", load_topology("dgx_h100"), MSCCL, ("Simple", "LL")),
+        ("allreduce", load_topology("pcie8"), AZURE, ("Simple", "LL")),
+        ("allreduce", MI300X, RCCL, ("Simple", "LL")),
+    ],
+)
+def test_only_safe_protocols_are_tried(collective, topology, target, protocols):
+    assert safe_protocols(Calls(collective, topology, target, EITHER, ()), ALL) == list(protocols)
+
+
+def test_ll128_may_not_fall_back_on_pcie():
+    dgx1 = load_topology("dgx1")
+    calls = Calls("allreduce", dgx1, AZURE, IN_PLACE, (1 << 20,))
+    assert "over PCIe" in judge(recipe(topology=dgx1, protocol="LL128"), calls, {}).refusal
+    assert not judge(recipe("allreduce_ring", dgx1, protocol="LL128"), calls, {}).refusal
+
+
+def test_every_threadblock_must_be_resident():
+    small = MachineTopology(A100.machine._replace(multiprocessors=20))
+    calls = Calls("allreduce", small, AZURE, IN_PLACE, (1 << 26,))
+    assert "only 20 can be" in judge(recipe(topology=small, instances=4), calls, {}).refusal
+    ranked = search(calls, effort=Effort(12, 1 << 20)).ranked(1 << 26)
+    assert ranked
+    for each, _ in ranked:
+        assert each.build(0, 1 << 26).xml.count("<tb ") <= 20 * 8
+
+
+def test_threadblocks_that_would_hang_on_large_sizes_still_compete_on_small_ones():
+    sizes = 1 << 23, 1 << 30
+    paired = recipe(topology=MI300X, target="rccl", protocol="Simple", shards=8, paired=True)
+    calls = Calls("allreduce", MI300X, RCCL, IN_PLACE, sizes)
+    verdict = judge(paired, calls, dict.fromkeys(sizes, inf), explore=True)
+    assert (verdict.intact_up_to, list(verdict.times)) == (1 << 23, [1 << 30])
+    small, large = score(paired._replace(limit=1 << 23), calls)
+    assert small < large == inf

@@ -1,0 +1,267 @@
+"""`mslc tune` and `tune`, from the arguments to the files that a runtime would select."""
+
+import json
+import lzma
+import os
+from itertools import count
+from math import prod
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import msl
+from msl.simulator.results import Baseline
+from msl.tuner import predictions, search, tune
+from tests.support.command import program_text
+from tests.support.interpreter import explain
+from tests.support.language import refused
+from tests.tuner.conftest import contents, manifest_of
+
+SMALL = "--topology", "fully_connected(2)", "--sizes", "1K,1M", "-o", "b"
+FOUR = "fully_connected(4)"
+PARAMETERS = """
+from msl import *
+
+@algorithm
+def mine(topology: Topology, protocol="Simple", instances=1, inplace=True, label="x"):
+    print("building")
+    with Program(label, topology, AllGather(2, 1, inplace), instances, protocol) as program:
+        for rank in 0, 1:
+            for other in 0, 1:
+                chunk(rank, Buffer.input, 0).copy(other, Buffer.output, rank)
+    return program
+"""
+
+
+def selected(folder, target, collective, inplace, size):
+    """The files that match a call of floats, by a reading of the runtimes that is not msl's."""
+    found = []
+    for path in sorted(Path(folder, "xml").iterdir()):
+        header = next(ElementTree.iterparse(path, ["start"]))[1].attrib
+        low, high, chunks = (int(header[k]) for k in ("minBytes", "maxBytes", "nchunksperloop"))
+        placed = header["inplace" if inplace else "outofplace"] == "1"
+        if target == "msccl":
+            high, placed = high - 1, header["inplace"] == str(int(inplace))
+        unit = 1 if (target, collective) == ("msccl", "allgather") else 4
+        named = header["coll"].replace("_", "") == collective.replace("_", "")
+        if named and placed and low <= size <= high and size % (unit * chunks) == 0:
+            found.append(f"xml/{path.name}")
+    return found
+
+
+def rows_of(manifest):
+    return [row for calls in manifest["predictions"] for row in calls["sizes"]]
+
+
+@pytest.fixture
+def slow_stock(monkeypatch):
+    """Makes any file worth writing, whatever the simulator's constants."""
+    for module in search, predictions:
+        monkeypatch.setattr(module, "baseline", lambda *_: Baseline(1e9, "made up"))
+
+
+@pytest.fixture
+def only_scripts(monkeypatch, slow_stock):
+    monkeypatch.setattr("msl.tuner.driver.library_candidates", lambda *_: [])
+    monkeypatch.setattr("msl.tuner.driver.synthesized_candidates", lambda *_: [])
+
+
+@pytest.mark.parametrize("target", ["msccl", "azure", "rccl"])
+def test_each_call_selects_the_file_that_was_predicted_for_it(
+    workdir, check_recipes, slow_stock, target
+):
+    collectives = ["allreduce", "All-Gather", "reduce_scatter", "alltoall"]
+    options = {"target": target, "quick": True, "sizes": [16, 1 << 14, 1 << 22]}
+    manifest = tune(collectives, FOUR, "b", workers=1, **options)
+
+    assert len(manifest["predictions"]) == 7
+    assert len(manifest["files"]) == 4 if target == "msccl" else len(manifest["files"]) > 7
+    for calls in manifest["predictions"]:
+        call = "b", target, calls["collective"], calls["placement"] == "in-place"
+        for row in calls["sizes"]:
+            assert selected(*call, row["bytes"]) == [row["file"]] * bool(row["file"])
+            assert row["bound_us"] <= row["time_us"] <= row["baseline_us"]
+    for one, other in zip(manifest["files"], manifest["files"][1:], strict=False):
+        if (one["collective"], one["placement"]) == (other["collective"], other["placement"]):
+            assert one["max_bytes"] < other["min_bytes"]
+    for file in manifest["files"][::3]:
+        assert explain(Path("b", file["path"]).read_text(), target, runs=1) == []
+    check_recipes("b")
+
+
+def test_the_bundle_does_not_depend_on_the_workers_or_the_folder(workdir, slow_stock):
+    for workers in 1, 3:
+        options = {"sizes": [48, 3 << 14, 3 << 22], "placement": "in-place", "workers": workers}
+        tune("allgather", "fully_connected(3)", f"b{workers}", **options)
+    assert contents("b1") == contents("b3")
+
+
+def test_more_files_never_predict_less_and_the_gaps_are_covered(workdir, slow_stock):
+    def tuned(most):
+        sizes = [4, 1 << 8, 1 << 20, 1 << 28]
+        options = {"target": "azure", "placement": "in-place", "quick": True, "workers": 1}
+        return tune("allreduce", FOUR, "b", sizes=sizes, max_files=most, **options)
+
+    manifests = [tuned(most) for most in (1, 2, 3)]
+    assert [len(manifest["files"]) for manifest in manifests] == [1, 2, 3]
+    products = [prod(row["time_us"] for row in rows_of(manifest)) for manifest in manifests]
+    assert products[0] > products[1] > products[2]
+    first, second, _ = manifests[2]["files"]
+    assert (first["min_bytes"], first["max_bytes"] + 1) == (4, second["min_bytes"])
+
+
+def test_sizes_at_which_the_stock_library_wins_are_left_to_it(mslc, monkeypatch):
+    def stock(collective, topology, size, target):
+        return Baseline(1e-3 if size == 4096 else 1e6, "made up")
+
+    monkeypatch.setattr(search, "baseline", stock)
+    assert mslc("tune", "allgather", *SMALL, "--sizes", "2K,4K,8K", "--quick").status == 0
+    found = [len(selected("b", "msccl", "allgather", True, size)) for size in (2048, 4096, 8192)]
+    assert found == [1, 0, 1]
+
+
+def test_if_it_wins_everywhere_the_best_file_is_written_with_a_note(mslc, monkeypatch):
+    monkeypatch.setattr(search, "baseline", lambda *_: Baseline(1e-3, "made up"))
+    outcome = mslc("tune", "allreduce", *SMALL, "--quick")
+    assert "the stock library is predicted to win at every size" in outcome.err
+    [file] = manifest_of("b")["files"]
+    assert (outcome.status, file["min_bytes"], file["max_bytes"]) == (0, 1024, 1024)
+
+
+def test_the_output_is_the_result_alone(mslc):
+    outcome = mslc("tune", "allreduce", *SMALL, "--quick", "--json", "-q")
+    assert (json.loads(outcome.out), outcome.err) == (manifest_of("b"), "")
+    outcome = mslc("tune", "allreduce", *SMALL, "--quick")
+    assert "Predicted: the simulator is uncalibrated" in outcome.out
+    assert "source b/env.sh" in outcome.err
+
+
+def test_synthesis_serves_a_machine_that_the_library_does_not_fit(mslc, check_recipes, slow_stock):
+    pytest.importorskip("scipy")
+    assert mslc("topo", "star(4)", "-o", "my star.toml").status == 0
+    flags = "--topology", "my star.toml", "--sizes", "1M", "--protocols", "simple", "-o", "b"
+    assert mslc("tune", "allreduce", *flags, "--placement", "out-of-place").status == 0
+    os.remove("my star.toml")
+    assert manifest_of("b")["files"][0]["recipe"].startswith("mslc synth allreduce")
+    check_recipes("b")
+    outcome = mslc("tune", "allreduce", *flags, "--topology", "star(4)", "--quick")
+    assert outcome.codes("error") == ["no-candidate"] and "no link" in outcome.err
+
+
+def test_without_the_extra_the_rest_is_searched(mslc, monkeypatch):
+    monkeypatch.setattr("msl.synthesis.arguments.find_spec", lambda module: None)
+    outcome = mslc("tune", "alltoall", *SMALL)
+    assert outcome.status == 0 and outcome.err.count("`synth` extra") == 1
+
+
+def test_a_time_limit_gives_the_best_so_far(workdir, monkeypatch):
+    ticks = count()
+    monkeypatch.setattr(search, "monotonic", lambda: 1e18 * (next(ticks) >= 2))
+    manifest = tune("allreduce", FOUR, "b", sizes=[1 << 20], placement="in-place", time_limit=1e6)
+    assert "the time limit ended the search after 3 of" in manifest["notes"][0]
+    assert len(manifest["files"]) == 1
+
+
+@pytest.mark.usefixtures("only_scripts")
+class TestScripts:
+    def test_a_script_s_own_parameters_are_varied(self, mslc, script, check_recipes):
+        script(PARAMETERS, "my script.py", encoding="utf-16", newline="\r\n")
+        outcome = mslc("tune", "allgather", *SMALL, "--script", "'my script.py' --label=ours")
+        assert outcome.err.count("building") == 1 and "building" not in outcome.out
+        files = manifest_of("b")["files"]
+        assert {file["placement"] for file in files} == {"in-place", "out-of-place"}
+        assert {file["protocol"] for file in files} == {"LL", "Simple"}
+        assert 'name="ours"' in Path("b", files[0]["path"]).read_text()
+        check_recipes("b")
+
+    def test_a_bare_script_is_varied_too(self, mslc, script, check_recipes):
+        mslc("tune", "allreduce", *SMALL, "--sizes", "1K", "--script", script(program_text()))
+        [file] = manifest_of("b")["files"]
+        assert (file["protocol"], file["placement"]) == ("LL", "in-place")
+        check_recipes("b")
+
+    def test_xml_competes_and_the_bundle_keeps_it(self, mslc, check_recipes):
+        xml = mslc("compile", "allreduce_one_shot", "--ranks", 2, "--max-bytes", 64).out
+        Path("old.xml.xz").write_bytes(lzma.compress(xml.encode()))
+        assert mslc("tune", "allreduce", *SMALL, "--script", "old.xml.xz").status == 0
+        os.remove("old.xml.xz")
+        assert selected("b", "msccl", "allreduce", True, 1024)
+        check_recipes("b")
+
+    @pytest.mark.parametrize(
+        ("text", "code"),
+        [
+            (program_text("chunk(0, Buffer.input, 0).copy(1)"), "wrong-result"),
+            ("1 / 0", "script-exception"),
+            ("def (", "syntax"),
+            (PARAMETERS, "unsuited-script"),
+        ],
+    )
+    def test_a_mistake_in_a_script_is_an_error(self, mslc, script, text, code):
+        outcome = mslc("tune", "allreduce", *SMALL, "--script", script(text))
+        assert (outcome.status, outcome.codes("error")[0], outcome.out) == (1, code, "")
+        assert not os.path.exists("b")
+
+
+def test_a_script_that_is_not_chosen_is_named_with_the_reason(mslc, script, slow_stock):
+    back_and_forth = (
+        "c = chunk(0, Buffer.input, 0).reduce(chunk(1, Buffer.input, 0))"
+        + 9 * "\nc = c.copy(1 - c.rank)"
+    )
+    slow = script(program_text(back_and_forth))
+    outcome = mslc("tune", "allreduce", *SMALL, "--sizes", "1M", "--quick", "--script", slow)
+    assert "script.py was not chosen, as other choices are predicted faster" in outcome.err
+
+
+@pytest.mark.parametrize(("collective", "target"), [("reduce", "azure"), ("gather", "rccl")])
+def test_a_rooted_file_serves_both_placements_and_warns(
+    mslc, monkeypatch, check_recipes, collective, target
+):
+    outcome = mslc("tune", collective, *SMALL, "--root", 1, "--target", target, "--quick")
+    assert outcome.codes("warning") == ["fixed-root"]
+    for file in manifest_of("b")["files"]:
+        xml = Path("b", file["path"]).read_text()
+        assert 'inplace="1" outofplace="1"' in xml
+        assert explain(xml, target, root=1, runs=1) == []
+    check_recipes("b")
+    monkeypatch.setattr(os, "environ", {})
+    with pytest.warns(RuntimeWarning, match="with root 1"):
+        msl.activate("b")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["broadcast"], 1, "give it with --root"),
+        (["broadcast", "--root", "2"], 1, "not among the collective's 2 ranks"),
+        (["allreduce", "--root", "0"], 1, "has none"),
+        (["gather", "--root", "0"], 1, "only rccl has"),
+        (["alltoall", "--placement", "in-place"], 1, "refuses an alltoall in place"),
+        (["allgather", "--sizes", "100"], 1, "multiples of 8"),
+        (["allreduce", "--max-bytes", "2K"], 1, "1 MiB is outside"),
+        (["allreduce", "--max-bytes", "2T"], 1, "sizes go up to 1 TiB"),
+        (["allreduce", "--protocols", "LL128"], 1, "safe only over NVLink"),
+        (["allreduce", "--topology", "fully_connected(1)"], 1, "nothing to tune"),
+        (["allreduce", "--script", "absent.py"], 1, "'absent.py' is not a file"),
+        (["allreduce", "-o", "/dev/null/b"], 1, "Not a directory"),
+        (["allreduce", "--protocols", "fast"], 2, "is none of Simple"),
+        (["allreduce", "--time-limit", "nan"], 2, "seconds above 0"),
+        (["allreduce", "--workers", "0"], 2, "from 1 up"),
+        (["allreduce", "--min-bytes", "2K", "--max-bytes", "1K"], 2, "is above"),
+        (["everything"], 2, "is none of"),
+    ],
+)
+def test_a_bad_request_is_explained_and_writes_nothing(mslc, arguments, status, words):
+    outcome = mslc("tune", *SMALL, *arguments)
+    assert (outcome.status, outcome.out, os.listdir()) == (status, "", [])
+    assert words in outcome.err
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"sizes": []}, {"sizes": [1.5]}, {"placement": "in"}, {"protocols": "LL"}, {"time_limit": 0}],
+)
+def test_the_python_call_checks_its_options(workdir, options):
+    with refused("bad-argument", ""):
+        tune("allreduce", FOUR, "b", **options)
