@@ -65,20 +65,27 @@ def main() -> int:
     print(f"| Example | {' | '.join(FIGURES)} | Verdicts, peer / mslc |")
     print("|---" * (len(FIGURES) + 2) + "|")
     with tempfile.TemporaryDirectory() as folder:
-        examples = [f"{name} {args}".strip() for name, lists in EXAMPLES.items() for args in lists]
-        good = [compare(peer, example, Path(folder) / "out.xml", totals) for example in examples]
+        output = Path(folder) / "out.xml"
+        good = [compare(peer, example, output, totals) for example in example_lists()]
     cells = " | ".join(f"{totals[0][figure]} / {totals[1][figure]}" for figure in FIGURES)
     print(f"| Total of the {totals[0]['files']} that the peer gets right | {cells} | |")
     return 0 if all(good) and all(totals[1][f] <= totals[0][f] for f in FIGURES) else 1
 
 
+def example_lists() -> list[str]:
+    return [f"{name} {args}".strip() for name, lists in EXAMPLES.items() for args in lists]
+
+
+def mslc_options(name: str) -> list[str]:
+    options = ["--skip-result-check"] * (name in PARTIAL)
+    return options + ["--program", "1"] * (name == "simple/custom_collective")
+
+
 def compare(peer: Peer, example: str, output: Path, totals: tuple[Counter[str], ...]) -> bool:
     name = example.split()[0]
-    options = ["--skip-result-check"] * (name in PARTIAL)
-    options += ["--program", "1"] * (name == "simple/custom_collective")
     status = peer.compile(example, output).status
     theirs, their_verdict = judge(status, output, name)
-    status = peer.compile_with_mslc(example, output, *options).status
+    status = peer.compile_with_mslc(example, output, *mslc_options(name)).status
     ours, our_verdict = judge(status, output, name)
     cells = " | ".join(f"{theirs.get(figure, '-')} / {ours.get(figure, '-')}" for figure in FIGURES)
     print(f"| {example} | {cells} | {their_verdict} / {our_verdict} |", flush=True)

@@ -4,30 +4,21 @@ import pytest
 
 from msl import AllGather, AllReduce, AllToAll, Custom, MslError, chunk, compile_program
 from msl.algorithms.alltoall_two_step import alltoall_two_step
-from tests.support.building import IN, OUT, codes, direct_alltoall, program, ring_allreduce, sound
+from tests.support.building import (
+    IN,
+    OUT,
+    codes,
+    direct_alltoall,
+    hierarchical_allreduce,
+    program,
+    ring_allreduce,
+    sound,
+)
 
 
 def test_transfers_to_different_peers_run_in_parallel_on_one_channel():
     _, figures = sound(direct_alltoall(8))
     assert (figures.channels, figures.max_threadblocks_per_rank, figures.chain_hops) == (1, 14, 1)
-
-
-def hierarchical_allreduce(gpus, instances):
-    """Rings inside two nodes, and an exchange between them, chunk by chunk."""
-    with program(AllReduce(2 * gpus, 2 * gpus, inplace=True), instances) as built:
-        for index in range(2 * gpus):
-            owner, sums = index // 2, []
-            for first in 0, gpus:
-                c = chunk(first + (owner + 1) % gpus, IN, index)
-                for hop in range(2, gpus + 1):
-                    c = chunk(first + (owner + hop) % gpus, IN, index).reduce(c)
-                sums.append(c)
-            here, there = sums if index % 2 else sums[::-1]
-            here.reduce(there).copy(there.rank)
-            for c in sums:
-                for _ in range(gpus - 1):
-                    c = c.copy(c.rank // gpus * gpus + (c.rank + 1) % gpus)
-    return built
 
 
 def test_a_hierarchy_stays_fused_in_few_enough_channels_for_four_instances():

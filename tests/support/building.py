@@ -82,3 +82,21 @@ def one_shot_allreduce(ranks, protocol="Simple", **options):
         for received in [chunk(src, IN, 0).copy(dst, "received") for src, dst in pairs]:
             chunk(received.rank, IN, 0).reduce(received)
     return built
+
+
+def hierarchical_allreduce(gpus, instances, **options):
+    """Rings inside two nodes, and an exchange between them, chunk by chunk."""
+    with program(AllReduce(2 * gpus, 2 * gpus, inplace=True), instances, **options) as built:
+        for index in range(2 * gpus):
+            owner, sums = index // 2, []
+            for first in 0, gpus:
+                c = chunk(first + (owner + 1) % gpus, IN, index)
+                for hop in range(2, gpus + 1):
+                    c = chunk(first + (owner + hop) % gpus, IN, index).reduce(c)
+                sums.append(c)
+            here, there = sums if index % 2 else sums[::-1]
+            here.reduce(there).copy(there.rank)
+            for c in sums:
+                for _ in range(gpus - 1):
+                    c = c.copy(c.rank // gpus * gpus + (c.rank + 1) % gpus)
+    return built

@@ -1,0 +1,105 @@
+import json
+
+import pytest
+
+from msl.simulator import simulate, timeline_trace
+from tests.support.handmade import block, step, two_ranks
+
+ON_A100 = "--topology", "dgx_a100"
+PAIR = "--topology", "fully_connected(2)"
+
+
+@pytest.fixture
+def ring(mslc):
+    assert mslc("compile", "allreduce_ring", "--instances", 4, "-o", "ring.xml").status == 0
+    return "ring.xml"
+
+
+def test_json_has_an_object_for_each_file_and_size_and_equals_the_python_call(mslc, ring):
+    status, out, _ = mslc(
+        "simulate", ring, "allreduce_allpairs", *ON_A100, "--sizes", "64KiB,1M", "--json"
+    )
+    records = json.loads(out)
+    assert status == 0
+    assert [(r["file"], r["bytes"]) for r in records] == [
+        (file, size) for file in (ring, "allreduce_allpairs") for size in (1 << 16, 1 << 20)
+    ]
+    assert records[:2] == [
+        each._asdict() for each in simulate(ring, "dgx_a100", [1 << 16, 1 << 20])
+    ]
+    assert records[0]["busbw"] == pytest.approx(65536 / records[0]["time_us"] / 1e3 * 2 * 7 / 8)
+
+
+def test_the_table_names_its_baseline_and_status_and_marks_sizes_that_are_not_selected(mslc, ring):
+    out = mslc("simulate", ring, *ON_A100, "--sizes", "1000,1M,1G").out
+    assert "predicted for DGX_A100 (roughly fitted)" in out and "baseline: NCCL 2.19.3" in out
+    assert ["*" in line for line in out.splitlines()[2:5]] == [True, False, True]
+    assert "do not divide into 32 chunks; above the file's largest size, 128 MiB" in out
+
+
+def test_files_stand_side_by_side(mslc, ring):
+    out = mslc("simulate", ring, "allreduce_one_shot", *ON_A100, "--sizes", "32K,64M").out
+    assert [line.split()[-1] for line in out.splitlines()[-3:]] == [
+        "fastest",
+        "allreduce_one_shot",
+        "baseline",
+    ]
+
+
+def test_an_algorithm_gets_the_machine_and_the_words_after_two_dashes(mslc):
+    command = "simulate", "allgather_ring", *ON_A100, "--nodes", 2, "--sizes", "8M", "--json"
+    one, four = (json.loads(mslc(*command, "--", "--rings", n).out)[0]["time_us"] for n in (1, 4))
+    assert four < one / 3
+
+
+def test_default_sizes_divide_into_the_chunks(mslc):
+    records = json.loads(mslc("simulate", "allreduce_ring", "--topology", "ring(6)", "--json").out)
+    assert len(records) == 21 and not any("divide" in (r["not_selected"] or "") for r in records)
+
+
+def test_a_file_that_hangs_is_marked_and_warned_of(mslc, script):
+    steps = step("s", cnt=3), step("rrc", cnt=3)
+    script(two_ranks(block(*steps, talks=True), chunks=3), "a.xml")
+    status, out, errors = mslc("simulate", "a.xml", *PAIR, "--sizes", "3K,48M")
+    assert status == 0 and "warning[deadlock]" in errors
+    assert ["hangs" in line for line in out.splitlines()[2:4]] == [False, True]
+    failed = mslc("simulate", "a.xml", *PAIR, "--sizes", "48M", "--trace", "t.json")
+    assert (failed.status, failed.out) == (1, "") and "hangs at 48 MiB" in failed.err
+
+
+def test_a_file_that_cannot_run_at_all_is_an_error(mslc, script):
+    script(two_ranks(block(step("s"), talks=True)), "a.xml")
+    status, out, errors = mslc("simulate", "a.xml", *PAIR)
+    assert (status, out) == (1, "") and "error[" in errors
+
+
+def test_the_trace_has_a_slice_for_each_step_and_an_arrow_for_each_message(mslc, ring, workdir):
+    assert mslc("simulate", ring, *ON_A100, "--sizes", "1M", "--trace", "t.json").status == 0
+    text = (workdir / "t.json").read_text()
+    assert text == timeline_trace(ring, "dgx_a100", 1 << 20)
+    events = json.loads(text)["traceEvents"]
+    slices, starts, ends = ([e for e in events if e["ph"] == phase] for phase in "Xsf")
+    assert (len(slices), len(starts)) == (8 * 4 * 15, 8 * 4 * 14)
+    assert all(s["id"] == f["id"] and s["ts"] <= f["ts"] for s, f in zip(starts, ends, strict=True))
+    [prediction] = simulate(ring, "dgx_a100", [1 << 20])
+    assert max(e["ts"] + e["dur"] for e in slices) == pytest.approx(prediction.time_us, abs=0.002)
+
+
+def test_the_bound_can_be_shown_with_its_cut(mslc, ring):
+    assert "171.43 GB/s" in mslc("simulate", ring, *ON_A100, "--sizes", "1M", "--bound").out
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ((), 2),
+        ((*ON_A100, "--sizes", "0"), 2),
+        ((*ON_A100, "--sizes", "1M,,"), 2),
+        ((*ON_A100, "--trace", "ring.xml"), 2),
+        ((*ON_A100, "--sizes", "99999T"), 1),
+        ((*ON_A100, "--nodes", 2), 1),
+        (("--topology", "nowhere"), 1),
+    ],
+)
+def test_bad_usage_and_input_print_no_result(mslc, ring, words, status):
+    assert mslc("simulate", ring, *words)[:2] == (status, "")

@@ -1,0 +1,56 @@
+import pytest
+
+from msl import AllGather, AllToAll, chunk, fully_connected, load_topology
+from msl.simulator import simulate
+from tests.support.building import IN, OUT, hierarchical_allreduce, program, ring_allreduce, sound
+
+
+def time_of(compiled, topology, size=32 << 20):
+    return simulate(compiled, topology, [size])[0].time_us
+
+
+def test_spread_chains_take_more_channels_and_less_time_for_the_same_steps():
+    (plain, few), (spread, many) = (sound(ring_allreduce(8, spread=s)) for s in (False, True))
+    assert (few.channels, many.channels, many.steps) == (1, 8, few.steps)
+    assert time_of(spread, "dgx_a100") < 0.6 * time_of(plain, "dgx_a100")
+
+
+@pytest.mark.parametrize(("instances", "channels"), [(2, 16), (4, 16), (8, 16), (16, 32), (32, 32)])
+def test_spreading_leaves_room_for_instances(instances, channels):
+    _, figures = sound(ring_allreduce(8, instances=instances, spread=True))
+    assert figures.channels == channels
+
+
+def test_chains_of_one_level_part_without_a_further_channel():
+    two_nodes = load_topology("dgx_a100", 2)
+    plain, spread = (sound(hierarchical_allreduce(8, 1, spread=s)) for s in (False, True))
+    assert spread[1].channels == plain[1].channels == 8
+    assert time_of(spread[0], two_nodes) < 0.9 * time_of(plain[0], two_nodes)
+
+
+def test_a_hint_is_not_overruled():
+    _, figures = sound(ring_allreduce(8, hints={"ch": 0}, spread=True))
+    assert figures.channels == 1
+
+
+def test_a_first_local_copy_runs_ahead_in_a_threadblock_of_its_own():
+    def allgather(spread):
+        with program(AllGather(2), spread=spread) as built:
+            for rank in range(2):
+                chunk(rank, IN, 0).copy(rank, OUT, rank).copy(1 - rank, OUT, rank)
+        return sound(built)[0]
+
+    pair = fully_connected(2)
+    assert time_of(allgather(True), pair) < 0.8 * time_of(allgather(False), pair)
+
+
+def test_a_transfer_that_is_passed_on_goes_before_one_that_is_not():
+    with program(AllToAll(3), fuse=False) as built:
+        for src in range(3):
+            for dst in range(3):
+                c = chunk(src, IN, dst)
+                (c.copy(1, "relay") if (src, dst) == (0, 2) else c).copy(dst, OUT, src)
+    schedule = sound(built)[0]._schedule
+    [block] = ((schedule.blocks.rank == 0) & (schedule.blocks.send_peer == 1)).nonzero()[0]
+    sends = (schedule.block_of_steps() == block) & (schedule.steps.type == 1)
+    assert schedule.steps.src_offset[sends].tolist() == [2, 1]
