@@ -31,6 +31,18 @@ class Flow:
         self.entering[tail].append((edge + 1, head))
         return edge // 2
 
+    def fork(self, size: int) -> "Flow":
+        """A copy with `size` vertices, whose arcs no search takes until its `join`."""
+        fork = Flow(size)
+        fork.room, fork._ends = self.room.copy(), self._ends.copy()
+        return fork
+
+    def join(self, origin: "Flow") -> None:
+        """Opens the arcs copied from `origin`. No arc may be added after this."""
+        for vertex, edges in enumerate(origin.entering):
+            own = self.entering[vertex]
+            self.entering[vertex] = own + edges if own else edges
+
     def clear(self) -> None:
         """Takes all flow off the arcs. The supplies stay as they are."""
         room = self.room

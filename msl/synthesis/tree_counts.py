@@ -44,9 +44,9 @@ class TreeCounts:
 
     def bushier(self, count: int, target: Target) -> int | None:
         """A count that is as fast and lets trees branch: one tree on a switch is a chain."""
-        if not count < _BUSHY_TREES <= self._most(target):
+        if (more := max(_BUSHY_TREES, 2 * count)) > self._most(target):
             return None
-        return self._first([_BUSHY_TREES], count / self._graphs[count].scale)
+        return self._first([more], count / self._graphs[count].scale)
 
     def graph(self, count: int) -> RankGraph:
         """The best rank graph for `count` trees."""

@@ -59,6 +59,10 @@ class Demand:
             self._crossings[pair, period] = Counter(chain(*routes))
         return self._crossings[pair, period]
 
+    def entries(self, pair: Pair, period: int, ranks: Collection[int]) -> int:
+        """How many of the pair's images lead into `ranks`."""
+        return sum(dst in ranks and src not in ranks for src, dst in self.images(pair, period))
+
     def sinks(self, period: int) -> Sequence[int]:
         """The ranks to test, in a graph that stays the same when ranks shift by `period`."""
         if len(self.roots) == self.wires.ranks:

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import compress
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
 
+from msl.simulator.maxflow import Flow
 from msl.synthesis.plan import Plan
 
 
@@ -38,8 +42,9 @@ class Graft(NamedTuple):
 class Forest:
     """Trees for the roots below `period`; those of the others are their images, shifted.
 
-    `room[child][parent]` is the trees that may still cross a pair, for each child below `period`.
-    Trees grow no deeper than `round`.
+    `room[child][parent]` is the trees that may still cross a pair; full pairs are left out.
+    `parents[child]` has the same parents as bits, and `pairs` the same room as arcs. Trees grow no
+    deeper than `round`.
     """
 
     def __init__(
@@ -55,7 +60,10 @@ class Forest:
         self.chunks = trees
         self.period = period
         self.round = 0
-        self.room: list[dict[int, int]] = [{} for _ in range(period)]
+        self.room: list[dict[int, int]] = [{} for _ in range(ranks)]
+        self.parents = [0] * ranks
+        self.pairs = Flow(ranks)
+        self.arc = {pair: self.pairs.add_arc(*pair, 0) for pair in links}
         self.refill()
         self.trees = [
             Tree(root, index, {}, {root: 0}, 1 << root, 1 << root)
@@ -78,8 +86,15 @@ class Forest:
 
     def refill(self) -> None:
         for (parent, child), amount in self.links.items():
-            if child < self.period:
-                self.room[child][parent] = self.room[child].get(parent, 0) + amount
+            self._widen(parent, child, amount)
+
+    def _widen(self, parent: int, child: int, amount: int) -> None:
+        room = self.room[child][parent] = self.room[child].get(parent, 0) + amount
+        self.pairs.room[2 * self.arc[parent, child]] = room
+        self.parents[child] |= 1 << parent
+        if not room:
+            del self.room[child][parent]
+            self.parents[child] ^= 1 << parent
 
     def next_round(self) -> None:
         self.round += 1
@@ -95,17 +110,20 @@ class Forest:
             rank = (child - shift) % self.ranks
             yield from ((tree, shift) for tree in self.trees if rank not in tree.depth)
 
-    def arcs(self) -> Iterator[tuple[int, int, int]]:
-        """Every pair that has room, with the images."""
-        for child, parents in enumerate(self.room):
-            for parent, room in parents.items():
-                if room:
-                    for shift in self.shifts:
-                        yield (parent + shift) % self.ranks, child + shift, room
+    def offers(self, child: int) -> bool:
+        """Whether some tree that lacks `child` has a parent ready for it."""
+        parents = self.parents[child]
+        return any(self.shifted(tree.ready, s) & parents for tree, s in self.lacking(child))
+
+    def exits(self, members: int) -> int:
+        """The members that have room towards a rank outside."""
+        bits = f"{members:0{self.ranks}b}"[::-1]
+        return members & reduce(or_, compress(self.parents, map("0".__eq__, bits)), 0)
 
     def add(self, graft: Graft) -> None:
         tree, shift, parent, child = graft
-        self.room[child][parent] -= 1
+        for image in self.shifts:
+            self._widen((parent + image) % self.ranks, child + image, -1)
         parent, child = (parent - shift) % self.ranks, (child - shift) % self.ranks
         tree.parent[child], tree.depth[child] = parent, tree.depth[parent] + 1
         tree.members |= 1 << child
@@ -113,7 +131,8 @@ class Forest:
 
     def remove(self, graft: Graft) -> None:
         tree, shift, parent, child = graft
-        self.room[child][parent] += 1
+        for image in self.shifts:
+            self._widen((parent + image) % self.ranks, child + image, 1)
         child = (child - shift) % self.ranks
         del tree.parent[child], tree.depth[child]
         tree.members &= ~(1 << child)
@@ -121,11 +140,8 @@ class Forest:
 
     def break_symmetry(self) -> None:
         """Makes every image a tree of its own."""
-        room: list[dict[int, int]] = [{} for _ in range(self.ranks)]
-        for parent, child, amount in self.arcs():
-            room[child][parent] = amount
         self.trees = [self._image(tree, shift) for shift in self.shifts for tree in self.trees]
-        self.room, self.period = room, self.ranks
+        self.period = self.ranks
 
     def _image(self, tree: Tree, shift: int) -> Tree:
         def moved(rank: int) -> int:

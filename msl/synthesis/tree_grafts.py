@@ -8,7 +8,6 @@ pair may take that pair, as the other paths remain.
 from collections.abc import Collection, Iterator
 from itertools import islice
 
-from msl.simulator.maxflow import Flow
 from msl.synthesis.tree_forest import Forest, Graft, Tree, members_of
 
 
@@ -18,8 +17,7 @@ class Arrival:
     def __init__(self, forest: Forest, child: int) -> None:
         self.forest = forest
         self.child = child
-        self.room = {parent: room for parent, room in forest.room[child].items() if room}
-        parents = sum(1 << parent for parent in self.room)
+        self.room, parents = dict(forest.room[child]), forest.parents[child]
         alike: dict[tuple[int, int], list[tuple[Tree, int]]] = {}
         for tree, shift in forest.lacking(child):
             key = forest.shifted(tree.members, shift), forest.shifted(tree.ready, shift) & parents
@@ -29,9 +27,11 @@ class Arrival:
             vertex: _Batch(members, offered, trees)
             for vertex, ((members, offered), trees) in enumerate(smallest_first, forest.ranks)
         }
-        self.flow = Flow(forest.ranks + len(alike))
+        self.flow = forest.pairs.fork(forest.ranks + len(alike))
         self.wanted = sum(map(len, alike.values()))
         self.last_arc = {p: self.flow.add_arc(p, child, room) for p, room in self.room.items()}
+        for parent in self.room:  # each has just been added again, to be open from the start
+            self.flow.room[2 * forest.arc[parent, child]] = 0
         for vertex, batch in self.batches.items():
             self.flow.supply[vertex] = batch.waiting
             for parent in members_of(batch.offered):
@@ -39,8 +39,6 @@ class Arrival:
 
     def grafts(self) -> list[Graft]:
         """As many as can be made together. The forest is left as it is."""
-        if not any(batch.offered for batch in self.batches.values()):
-            return []
         self._fill()
         found = [graft for batch in self.batches.values() for graft in self._direct(batch)]
         return found + [graft for vertex in self.batches for graft in self._exchanged(vertex)]
@@ -54,16 +52,10 @@ class Arrival:
         flow = self.flow
         if not (missing := self.wanted - flow.pull([self.child], self.wanted)):
             return 0
-        heads = [0] * self.forest.ranks
-        for tail, head, room in self.forest.arcs():
-            if self.child not in (tail, head):
-                flow.add_arc(tail, head, room)
-            heads[tail] |= 1 << head
         for vertex, batch in self.batches.items():
-            outside = ~batch.members
-            for member in members_of(batch.members & ~batch.offered):
-                if heads[member] & outside:
-                    flow.add_arc(vertex, member, self.wanted)
+            for member in members_of(self.forest.exits(batch.members) & ~batch.offered):
+                flow.add_arc(vertex, member, self.wanted)
+        flow.join(self.forest.pairs)
         return missing - flow.pull([self.child], missing)
 
     def _direct(self, batch: "_Batch") -> Iterator[Graft]:

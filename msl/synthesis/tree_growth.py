@@ -26,6 +26,8 @@ def grow_hastily(forest: Forest) -> None:
 
 def _grow_level(forest: Forest, tick: Callable[[], object]) -> bool:
     def grafted(child: int) -> int:
+        if not forest.offers(child):
+            return 0
         tick()
         return _graft_safely(forest, child)
 
@@ -65,11 +67,9 @@ def _waste(forest: Forest, graft: Graft, inside: int) -> int:
 
 def _graft_where_room(forest: Forest, child: int) -> int:
     room, grafted = forest.room[child], 0
-    parents = sum(1 << parent for parent, left in room.items() if left)
     for tree, shift in forest.lacking(child):
-        if offered := forest.shifted(tree.ready, shift) & parents:
+        if offered := forest.shifted(tree.ready, shift) & forest.parents[child]:
             parent = max(members_of(offered), key=room.__getitem__)
             forest.add(Graft(tree, shift, parent, child))
-            parents &= ~((not room[parent]) << parent)
             grafted += 1
     return grafted

@@ -67,8 +67,7 @@ class Splitting:
         crossings = self.demand.crossings(pair, self.period)
         if not (entries := sum(crossings[arc] for arc in arcs.intersection(crossings))):
             return 0
-        images = self.demand.images(pair, self.period)
-        return entries - sum(dst in ranks and src not in ranks for src, dst in images)
+        return entries - self.demand.entries(pair, self.period, ranks)
 
     def _usage_of(self, pair: Pair) -> dict[int, int]:
         """What one tree on the pair takes from `room`."""

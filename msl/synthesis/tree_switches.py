@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Callable
 from fractions import Fraction
+from functools import cached_property
 from itertools import chain, product
 from typing import NamedTuple
 
+from msl.synthesis.tree_allotment import Allotment
 from msl.synthesis.tree_demand import Demand, Pair, next_scale
 from msl.synthesis.tree_splitting import Splitting
 
 _MOST_RANKS_WITHOUT_SYMMETRY = 64
+_MOST_PAIRS_TO_ALLOT = 256
 _FINEST_STEP = Fraction(1, 256)
 
 
@@ -68,7 +71,8 @@ class SwitchRemoval:
                 splitting.share_among(tier, self.tick)
                 if splitting.suffices():
                     return RankGraph(splitting.links(), scale)
-        return None
+        links = self._allotment and self._allotment.links(trees, room, self.tick)
+        return RankGraph(links, scale) if links else None
 
     def even_shares(self) -> dict[Pair, int]:
         """Pairs with even shares of their wires, found with no search."""
@@ -87,6 +91,13 @@ class SwitchRemoval:
             for pair, speed in zip(pairs, speeds, strict=True)
             for image in demand.images(pair, block)
         }
+
+    @cached_property
+    def _allotment(self) -> Allotment | None:
+        wires = self.demand.wires
+        period = wires.ranks if wires.ranks**2 <= _MOST_PAIRS_TO_ALLOT else wires.block
+        pairs = list(chain(*self._tiers(period)))
+        return Allotment(self.demand, pairs, period) if len(pairs) <= _MOST_PAIRS_TO_ALLOT else None
 
     def _above(self, scale: Fraction) -> Fraction:
         return next_scale(set(self.demand.graph.capacities), scale)
