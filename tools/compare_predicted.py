@@ -44,9 +44,8 @@ def main() -> int:
             print(f"| {example} | {' | '.join(f'{a:,.1f} / {b:,.1f}' for a, b in pairs)} |")
             ratios |= {(example, size): b / a for size, (a, b) in zip(SIZES, pairs, strict=True)}
     mean = statistics.geometric_mean(ratios.values())
-    print(
-        f"\nmslc over peer: {len(ratios)} ratios, geometric mean {mean:.3f}, least {min(ratios.values()):.2f}"
-    )
+    least = min(ratios.values())
+    print(f"\nmslc over peer: {len(ratios)} ratios, geometric mean {mean:.3f}, least {least:.2f}")
     slower = {case: ratio for case, ratio in ratios.items() if ratio > TOLERATED}
     for (example, size), ratio in slower.items():
         print(f"slower: {example} at {format_size(size)}, {ratio:.3f}")

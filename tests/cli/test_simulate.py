@@ -38,7 +38,9 @@ def test_the_table_names_its_baseline_and_status_and_marks_sizes_that_are_not_se
 
 
 def test_files_stand_side_by_side(mslc, ring):
-    out = mslc("simulate", ring, "allreduce_one_shot", *ON_A100, "--sizes", "32K,64M").out
+    out = mslc(
+        "simulate", ring, "allreduce_one_shot", "--topology", "mi300x", "--sizes", "1K,64M"
+    ).out
     assert [line.split()[-1] for line in out.splitlines()[-3:]] == [
         "fastest",
         "allreduce_one_shot",
