@@ -33,7 +33,8 @@ function drawGraph(schedule, blocks, layout) {
     return own.length > 1 && figure.rail(block, left(own[0]), left(own.at(-1)));
   });
   // Many lines are drawn faintly, so that the steps still stand out.
-  const lines = svg("g", { opacity: clamp(14 / Math.sqrt(steps.length * (blocks.length / used.length) ** 0.5), 0.3, 1) });
+  const crowding = steps.length * Math.sqrt(blocks.length / Math.max(1, used.length));
+  const lines = svg("g", { opacity: clamp(14 / Math.sqrt(crowding), 0.3, 1) });
   fill(figure.content, {}, [rails, lines]);
   const longest = steps.reduce((most, step) => Math.max(most, operandOf(schedule, step).length), 0);
   for (const span of spans) {

@@ -14,11 +14,13 @@ function arrow(path, kind) {
   return svg("path", { d: path, fill: "none", class: kind, "marker-end": `url(#${kind}-head)`, ...LINES[kind] });
 }
 
-// From the right side of one box to the left side of another, over any that lie between.
+// Between the sides of two boxes that face each other, over any boxes that lie between.
 function curve(from, to) {
-  const [x1, y1, x2, y2] = [from.x + from.width, from.y + from.height / 2, to.x - 1, to.y + to.height / 2];
-  const reach = x2 > x1 ? clamp((x2 - x1) * 0.55, 9, 90) : 36;
-  const lift = y1 === y2 && (x2 - x1 > from.width + 20 || x2 < x1) ? from.height * 0.95 : 0;
+  const isBack = to.x + to.width < from.x; // only in a cycle
+  const [x1, x2] = isBack ? [from.x, to.x + to.width + 1] : [from.x + from.width, to.x - 1];
+  const [y1, y2] = [from.y + from.height / 2, to.y + to.height / 2];
+  const reach = clamp(Math.abs(x2 - x1) * 0.55, 9, 90) * (isBack ? -1 : 1);
+  const lift = y1 === y2 && Math.abs(x2 - x1) > from.width + 20 ? from.height * 0.95 : 0;
   const points = [x1 + reach, y1 - lift, x2 - reach, y2 - lift, x2, y2].map((n) => n.toFixed(1));
   return `M${x1.toFixed(1)} ${y1.toFixed(1)}C${points.join(" ")}`;
 }

@@ -21,6 +21,7 @@ from msl.viewer.link_map import format_bytes, link_map, vertex_name
 from msl.viewer.markup import element, escaped, legal
 
 _USUAL_SIZE = 1 << 20
+_MOST_STEPS_SWEPT_FINELY = 100_000
 _MOST_BARS, _BUSIEST_LINKS = 20_000, 8
 
 
@@ -58,7 +59,8 @@ def predicted(
 
 
 def _sweep(simulator: Simulator, sizes: Sequence[int] | None) -> list[Prediction]:
-    chosen, rows = sizes or simulator.default_sizes(), []
+    is_slow = len(simulator.loaded.schedule.steps) > _MOST_STEPS_SWEPT_FINELY
+    chosen, rows = sizes or sorted(simulator.default_sizes()[:: -5 if is_slow else 1]), []
     with progress("predicting", len(chosen)) as advance:
         for size in chosen:
             rows.append(simulator.predict(size))

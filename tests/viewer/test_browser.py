@@ -10,7 +10,7 @@ from msl.sources import load_schedule
 from msl.topology import load_topology
 from msl.viewer import view
 from msl.viewer.chart import format_time
-from tests.support.handmade import swap_and_add
+from tests.support.handmade import block, local, swap_and_add
 from tests.viewer import pages
 
 MARKUP = "</script><!--<img src=x onerror=alert(1)>\u2028&amp;"
@@ -156,6 +156,13 @@ def test_faults_are_drawn_where_they_are(visit, script):
 
     assert opened("OUT_OF_BOUNDS") == ("Fault: load", [1])
     assert "cannot be followed" in tab.text_content("#chunks")
+
+
+def test_a_file_without_steps_is_an_empty_figure(visit, script):
+    tab = visit(view(script(local(block()), "a.xml"), topology="ring(2)", sizes=[4]).html)
+    for key in "1", "ArrowRight", "2", "3", "4":
+        tab.keyboard.press(key)
+        assert count(tab, "#figure > svg") == 1 and "NaN" not in tab.inner_html("#figure")
 
 
 def test_a_machine_adds_the_timeline_the_links_and_the_chart(visit, ring, script):

@@ -5,7 +5,7 @@ from lxml import html
 
 from msl import MslError, compile_program
 from msl.algorithms.allgather_ring import allgather_ring
-from msl.viewer import ranks, view
+from msl.viewer import predictions, ranks, view
 from tests.viewer import pages
 
 
@@ -57,6 +57,13 @@ def test_a_file_that_hangs_gets_what_can_be_predicted(script):
     assert "cannot run to its end" in always["summary"]
     assert html.fromstring(page).xpath("//template/@id") == ["sizes-0"]
     assert ">hangs<" in page
+
+
+def test_a_long_schedule_is_charted_at_fewer_sizes(monkeypatch):
+    monkeypatch.setattr(predictions, "_MOST_STEPS_SWEPT_FINELY", 1)
+    page = html.fromstring(view("allreduce_one_shot", topology="ring(2)").html)
+    sizes = page.xpath("//template[@id='sizes-0']//td[1]/text()")
+    assert sizes == ["1 KiB", "32 KiB", "1 MiB", "32 MiB", "1 GiB"]
 
 
 def test_a_chart_compares_only_files_of_one_collective():
