@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from itertools import islice
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from msl.simulator.distances import arrivals, hop_lengths
 
 _MOST_THRESHOLDS = 6
 _MOST_RANKS_FOR_EVERY_CUT = 16
-_MOST_LINKS_TO_PART = 12
+_MOST_LINKS_TO_PART = 64
 
 
 def spreading(graph: CapacityGraph, way: Arcs, sources: Sequence[int]) -> Certificate:
@@ -143,11 +142,22 @@ def _promising_sides(graph: CapacityGraph) -> Iterator[Sequence[int]]:
         yield side
         yield [rank for rank in range(graph.ranks) if rank not in side]
         return
-    ends = (graph.tails[arc] for arc in direct[:: max(1, len(direct) // 2)])
     lengths = hop_lengths(graph)
-    for start in ends:
-        for arc in islice(graph.leaving[start], _MOST_LINKS_TO_PART // 3):
-            yield _nearer(graph, lengths, start, graph.heads[arc])
+    way = _way_across(graph, lengths)
+    for arc in way[:: len(way) // _MOST_LINKS_TO_PART + 1]:
+        yield _nearer(graph, lengths, graph.tails[arc], graph.heads[arc])
+
+
+def _way_across(graph: Arcs, lengths: Sequence[int]) -> list[int]:
+    """The direct links that end a shortest way from rank 0 to a rank farthest from it."""
+    hops = {rank: distance for distance, rank, _ in arrivals(graph, lengths, [0])}
+    rank, way = next(reversed(hops)), list[int]()
+    while back := [
+        a for a in graph.turned.leaving[rank] if hops.get(graph.tails[a]) == hops[rank] - 1
+    ]:
+        way.append(back[0])
+        rank = graph.tails[back[0]]
+    return way
 
 
 def _sparsest_side(graph: Arcs, arcs: Sequence[int]) -> list[int]:

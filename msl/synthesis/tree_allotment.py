@@ -38,13 +38,17 @@ class Allotment:
         ones = np.ones(len(self.pairs))
         # More room than all the trees is of no use, and would strain the solver's precision.
         most = trees * len(self.demand.roots)
-        limits = [min(each, int(most * row.sum())) for each, row in zip(room, self._wires, strict=True)]
+        limits = [
+            min(each, int(most * row.sum())) for each, row in zip(room, self._wires, strict=True)
+        ]
         for _ in range(_MOST_CUTS_A_CALL):
             tick()
             needs = trees * np.array(self._roots_outside)
             rules = LinearConstraint(self._wires, ub=limits), LinearConstraint(self._entries, needs)
             options = {"node_limit": _MOST_BRANCHES, "mip_rel_gap": 0.5}
-            found = milp(-ones, integrality=ones, bounds=(0, most), constraints=rules, options=options)
+            found = milp(
+                -ones, integrality=ones, bounds=(0, most), constraints=rules, options=options
+            )
             if found.x is None or (self._wires @ np.rint(found.x) > limits).any():
                 return None
             links = {
@@ -60,5 +64,7 @@ class Allotment:
         return None
 
     def _add_cut(self, inside: Collection[int]) -> None:
-        self._entries.append([self.demand.entries(pair, self.period, inside) for pair in self.pairs])
+        self._entries.append(
+            [self.demand.entries(pair, self.period, inside) for pair in self.pairs]
+        )
         self._roots_outside.append(self.demand.roots_outside(inside))

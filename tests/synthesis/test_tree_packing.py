@@ -1,0 +1,257 @@
+import time
+from collections import Counter
+from fractions import Fraction
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from msl import MslError
+from msl.ir.targets import AZURE, MSCCL, RCCL
+from msl.simulator.bounds import lower_bound
+from msl.synthesis import tree_packing
+from msl.synthesis.tree_packing import optimal_trees, pack_trees, rank_bandwidths
+from msl.topology import Topology, distributed_hub_and_spoke, fully_connected, load_topology, torus
+from tests.support.known_bounds import KNOWN, known_machine
+from tests.support.random_topologies import direct_topologies, topologies
+from tests.support.throughput import best_rate, rate_by_link_load, routes_of, spreading
+
+
+def sends(plan):
+    columns = plan.origin, plan.index, plan.src, plan.dst, plan.step
+    return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+def rate_of(plan, topology, roots=None):
+    """Each root's GB/s, after checking that every chunk reaches every rank once and in order."""
+    roots = range(topology.ranks) if roots is None else roots
+    arrival = {(root, index, root): -1 for root in roots for index in range(plan.chunks)}
+    for origin, index, src, dst, step in sorted(sends(plan), key=lambda send: send[-1]):
+        assert arrival[origin, index, src] < step
+        assert (origin, index, dst) not in arrival
+        arrival[origin, index, dst] = step
+    assert len(arrival) == len(roots) * plan.chunks * topology.ranks
+    return plan.chunks * rate_by_link_load(topology, Counter(send[2:4] for send in sends(plan)))
+
+
+def allgather(topology, target=MSCCL, **options):
+    return pack_trees(topology, range(topology.ranks), target, **options)
+
+
+@pytest.mark.parametrize("key", KNOWN)
+def test_enough_trees_reach_the_known_optimum_exactly(key):
+    topology = known_machine(key)
+
+    plan = allgather(topology, trees=optimal_trees(topology, range(topology.ranks)))
+
+    assert rate_of(plan, topology) == KNOWN[key].shard
+
+
+@pytest.mark.parametrize(
+    ("key", "algbw"),
+    [
+        ("dgx1*1", 133.33),
+        ("dgx_a100*2", 342.86),
+        ("dgx_h100*2", 514.29),
+        ("mi250*1", 266.67),
+        ("mi250*2", 320),
+    ],
+)
+def test_one_tree_a_root_is_as_fast_as_it_can_be(key, algbw):
+    topology = known_machine(key)
+
+    rate = rate_of(allgather(topology, trees=1), topology)
+
+    assert round(float(rate * topology.ranks), 2) == algbw
+
+
+@pytest.mark.parametrize(
+    ("key", "trees", "depth"),
+    [
+        ("dgx1*1", 8, 3),
+        ("mi300x*1", 1, 1),
+        ("dgx_a100*1", 1, 1),
+        ("dgx_a100*2", 1, 2),
+        ("dgx_a100*4", 1, 2),
+    ],
+)
+def test_the_default_is_near_the_bound_shallow_and_divides_powers_of_two(key, trees, depth):
+    topology = known_machine(key)
+
+    plan = allgather(topology, RCCL)
+
+    assert rate_of(plan, topology) >= KNOWN[key].shard * Fraction(98, 100)
+    assert (plan.chunks, plan.steps) == (trees, depth)
+
+
+def test_the_optimum_of_two_nodes_is_shallow_too():
+    assert allgather(load_topology("dgx_a100", 2), trees=13).steps == 2
+
+
+def test_a_power_of_two_is_given_up_where_it_costs_much():
+    topology = load_topology("mi300x")
+
+    plan = pack_trees(topology, [3], MSCCL)
+
+    assert (plan.chunks, plan.steps, rate_of(plan, topology, [3])) == (7, 2, 448)
+
+
+def test_a_broadcast_over_a_switch_is_no_chain():
+    topology = load_topology("dgx2")
+
+    plan = pack_trees(topology, [0], MSCCL)
+
+    assert rate_of(plan, topology, [0]) == 150
+    assert plan.steps <= 4
+
+
+def test_trading_parents_lowers_the_trees_and_keeps_their_rate(monkeypatch):
+    topology = load_topology("mi250")
+    flattened = allgather(topology, trees=3)
+    monkeypatch.setattr(tree_packing, "flatten", lambda forest, tick: None)
+    grown = allgather(topology, trees=3)
+
+    assert flattened.steps < grown.steps
+    assert rate_of(flattened, topology) == rate_of(grown, topology)
+
+
+def test_a_rank_gets_no_more_peers_than_half_the_threadblocks():
+    topology = load_topology("dgx_a100", 8)
+
+    plan = allgather(topology, AZURE._replace(max_threadblocks=20))
+
+    assert len({dst for _, _, src, dst, _ in sends(plan) if src == 0}) == 10
+    assert rate_of(plan, topology) == Fraction(200, 56)
+
+
+def test_fewer_steps_on_the_target_mean_fewer_trees():
+    assert allgather(load_topology("dgx1"), RCCL._replace(max_steps=6)).chunks == 6
+
+
+def test_pcie_is_used_only_when_asked_for():
+    topology = load_topology("dgx1")
+    plain, with_pcie = (allgather(topology, pcie=asked) for asked in (False, True))
+
+    assert {send[2:4] for send in sends(plain)} == set(routes_of(topology, pcie=False))
+    assert rate_of(with_pcie, topology) > KNOWN["dgx1*1"].shard
+
+
+def test_gpus_that_share_a_nic_share_its_bandwidth():
+    topology = load_topology("dgx2", 2)
+
+    plan = allgather(topology, trees=optimal_trees(topology, range(32)))
+
+    assert rate_of(plan, topology) == Fraction(2 * 150 + Fraction(25, 2), 2 * 31)
+
+
+@settings(max_examples=40)
+@given(direct_topologies(), st.data())
+def test_without_switches_any_roots_get_their_optimum(topology, data):
+    roots = sorted(data.draw(st.sets(st.integers(0, topology.ranks - 1), min_size=1)))
+
+    plan = pack_trees(topology, roots, MSCCL, trees=optimal_trees(topology, roots))
+
+    best = best_rate(topology, spreading(roots, topology.ranks))
+    assert float(rate_of(plan, topology, roots)) == pytest.approx(best)
+
+
+@settings(max_examples=40)
+@given(topologies, st.booleans())
+def test_the_default_is_within_five_percent_of_the_best_over_the_routes(topology, one_root):
+    roots = [topology.ranks - 1] if one_root else range(topology.ranks)
+
+    plan = pack_trees(topology, roots, MSCCL, pcie=True)
+
+    best = best_rate(topology, spreading(roots, topology.ranks))
+    assert 0.94 * best <= rate_of(plan, topology, roots) <= best + 1e-6
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 3), st.integers(2, 5), st.integers(1, 3), st.data())
+def test_symmetry_never_costs_throughput(period, copies, trees, data):
+    ranks = period * copies
+    rows = [
+        [data.draw(st.sampled_from([0, 0, 0, 1, 2])) for _ in range(ranks)] for _ in range(period)
+    ]
+    links = [
+        [rows[dst % period][(src - dst) % ranks] * (src != dst) for src in range(ranks)]
+        for dst in range(ranks)
+    ]
+    for dst in range(ranks):
+        links[dst][dst - 1] = links[dst][dst - 1] or 1
+    topology = Topology("Periodic", links)
+
+    plan = allgather(topology, trees=optimal_trees(topology, range(ranks)) * trees)
+
+    assert rate_of(plan, topology) * ranks == lower_bound("allgather", topology).algbw
+
+
+@settings(max_examples=30)
+@given(topologies)
+def test_the_switch_free_graph_fits_the_wires_all_at_once(topology):
+    assert rate_by_link_load(topology, rank_bandwidths(topology)) >= 1
+
+
+@pytest.mark.parametrize("key", ["boxes*2", "dgx1*1", "dgx_a100*2", "dgx_h100*4", "mi250*2"])
+def test_the_switch_free_graph_loses_no_throughput(key):
+    topology = known_machine(key)
+    links = [{} for _ in range(topology.ranks)]
+    for (src, dst), bandwidth in rank_bandwidths(topology).items():
+        links[dst][src] = float(bandwidth) / 25
+
+    bound = lower_bound("allgather", Topology("Direct", links))
+
+    assert float(bound.algbw) == pytest.approx(float(KNOWN[key].shard * topology.ranks))
+
+
+@pytest.mark.parametrize("roots", [range(16), [5]])
+def test_a_deadline_at_any_point_still_gives_whole_trees(monkeypatch, roots):
+    topology, ticks = load_topology("dgx1", 2), []
+    best = rate_of(pack_trees(topology, roots, MSCCL, advance=ticks.append), topology, roots)
+    monkeypatch.setattr(time, "monotonic", lambda: len(ticks))
+
+    for deadline in range(0, len(ticks), len(ticks) // 8):
+        ticks.clear()
+        plan = pack_trees(topology, roots, MSCCL, deadline=deadline, advance=ticks.append)
+        assert 0 < rate_of(plan, topology, roots) <= best
+        assert len(ticks) <= deadline + 3
+
+
+def test_a_deadline_keeps_the_count_that_was_asked_for():
+    assert allgather(load_topology("dgx_a100", 2), trees=3, deadline=0).chunks == 3
+
+
+def test_results_repeat():
+    first, second = (pack_trees(torus(3, 4), [7], MSCCL) for _ in range(2))
+
+    assert sends(first) == sends(second)
+
+
+def test_one_rank_sends_nothing():
+    assert len(allgather(fully_connected(1))) == 0
+    assert rank_bandwidths(fully_connected(1)) == {}
+
+
+def test_ranks_that_only_wires_join_are_refused():
+    links = [[0, 0, 0, 0], [1, 0, 0, 0], [0, 0, 0, 0], [0, 0, 1, 0]]
+    topology = Topology("Apart", links, [([0, 2], [1, 3], 1, "shared")])
+
+    with pytest.raises(MslError, match="no links lead from rank 0 to: 2-3"):
+        pack_trees(topology, [0], MSCCL)
+
+
+def test_ranks_joined_only_through_another_node_are_served():
+    topology = distributed_hub_and_spoke(Topology("Apart", [[0, 0], [0, 0]]), 2, 1)
+
+    assert rate_of(allgather(topology), topology) == Fraction(25, 6)
+
+
+@pytest.mark.parametrize(
+    ("roots", "trees", "code"),
+    [([], 1, "bad-rank"), ([4], 1, "bad-rank"), ([0], 0, "bad-argument"), ([0], 10**9, "limit")],
+)
+def test_bad_arguments_are_refused(roots, trees, code):
+    with pytest.raises(MslError) as error:
+        pack_trees(fully_connected(4), roots, MSCCL, trees=trees)
+
+    assert error.value.code == code
