@@ -6,15 +6,28 @@ console block each `$ mslc` line is run, and must print the lines after it; `...
 
 import re
 import shlex
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-import msl
-
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- file: (\S+) -->\n)?```(python|console)\n(.*?)```", re.DOTALL)
+PUBLIC_PACKAGES = ["msl"] + [
+    f"msl.{name}"
+    for name in [
+        "distributed",
+        "emulator",
+        "parallel",
+        "phases",
+        "planner",
+        "simulator",
+        "synthesis",
+        "tuner",
+        "viewer",
+    ]
+]
 WITH_EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text())]
 
 
@@ -47,10 +60,13 @@ def test_the_comparison_can_fail():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / file).read_text())
+        text = (page.parent / file).read_text(errors="replace")
+        headings = re.findall(r"(?m)^#+ (.*)", text)
         assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
 
 
-def test_every_public_name_is_documented():
+@pytest.mark.parametrize("package", PUBLIC_PACKAGES)
+def test_every_public_name_is_documented(package):
     text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in msl.__all__ if not re.search(rf"[`@]{name}\b", text)] == []
+    names = import_module(package).__all__
+    assert [name for name in names if not re.search(rf"[`@.]{name}\b", text)] == []

@@ -8,6 +8,7 @@ from msl.diagnostics import plural
 from msl.ir.columns import totals
 from msl.ir.schedule import SENDS
 from msl.ir.targets import MAX_ITERATIONS, RESIDENT_THREADBLOCKS
+from msl.quantities import short_figure
 from msl.simulator.placed import Placed
 from msl.simulator.results import LinkLoad
 from msl.topology.wiring import Device, Vertex
@@ -47,11 +48,11 @@ def limiting_resource(placed: Placed, size: int) -> str:
         return "hangs: threadblocks wait for each other; `mslc verify` shows which"
     launch = time - placed.timing.time(placed.cut(size))
     if launch >= time / 2:
-        return f"launch-bound: any call takes {launch:.3g} us"
+        return f"launch-bound: any call takes {short_figure(launch)} us"
     empty = placed.time(1)
     if empty >= 0.6 * time:
         advice = "fewer hops" if placed.schedule.protocol == "LL" else "LL or fewer hops"
-        return f"latency-bound: an empty call takes {empty:.3g} us; {advice} would help"
+        return f"latency-bound: an empty call takes {short_figure(empty)} us; {advice} would help"
     busiest = next(iter(link_loads(placed, size)), None)
     unshared = placed.prices.call(placed.unshared.time(placed.cut(size)))
     if busiest and (busiest.busy >= _FULL or time - unshared >= unshared - empty):

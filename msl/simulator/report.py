@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from msl.quantities import format_size
+from msl.quantities import format_size, short_figure
 from msl.simulator.model import Simulator
 from msl.simulator.results import Prediction
 from msl.tables import table_text
@@ -87,8 +87,4 @@ def _marked_time(prediction: Prediction) -> str:
 
 
 def _figure(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return (
-        f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
-    )
+    return "-" if value is None else short_figure(value)

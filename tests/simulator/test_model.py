@@ -168,8 +168,8 @@ def test_the_work_does_not_grow_with_the_size(monkeypatch):
 @pytest.mark.parametrize(
     ("built", "machine", "size", "words"),
     [
-        (chain(2), switched(2), 8, "launch-bound: any call takes 5 us"),
-        (chain(9), switched(9), 8, "latency-bound: an empty call takes 13 us; LL or fewer hops"),
+        (chain(2), switched(2), 8, "launch-bound: any call takes 5.00 us"),
+        (chain(9), switched(9), 8, "latency-bound: an empty call takes 13.0 us; LL or fewer hops"),
         (chain(2), switched(2), 64 * MB, "threadblock-bound: more instances would help"),
         (chain(2, 32), switched(2), 640 * MB, "no room for twice the instances"),
         (
