@@ -23,14 +23,10 @@ def main(arguments: list[str]) -> int:
         emulation = emulate(
             options.file,
             inputs,
-            target=options.target,
-            arguments=options.theirs,
-            op=options.op,
-            inplace=options.inplace,
+            **options.call,
             dtype=options.type,
             size=options.size,
             count=options.count,
-            seed=options.seed,
             threads=options.threads,
             clamp_half=options.clamp_half,
         )

@@ -32,12 +32,13 @@ def schedule_parser(
 
 
 def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
-    """Also sets `inplace`, and `theirs` to the arguments of a script or a library algorithm."""
+    """Also sets `call` to the keywords that `emulate` and `run` have in common."""
     options, theirs = parse_with_algorithm(parser, arguments)
-    options.theirs = theirs
-    if options.theirs and is_schedule(options.file):
-        parser.error(f"XML takes no arguments, but got {' '.join(options.theirs)}")
-    options.inplace = None if options.placement is None else options.placement == "in"
+    if theirs and is_schedule(options.file):
+        parser.error(f"XML takes no arguments, but got {' '.join(theirs)}")
+    options.call = {name: getattr(options, name) for name in ("target", "op", "seed")}
+    inplace = None if options.placement is None else options.placement == "in"
+    options.call |= {"arguments": theirs, "inplace": inplace}
     return options
 
 

@@ -30,13 +30,9 @@ def main(arguments: list[str]) -> int:
     with prints_to_stderr():
         report = run(
             options.file,
-            target=options.target,
-            arguments=options.theirs,
+            **options.call,
             sizes=options.sizes,
             dtype=options.type or "float32",
-            op=options.op,
-            inplace=options.inplace,
-            seed=options.seed,
             backend=options.backend,
             device=options.device,
             timeout=options.timeout,

@@ -52,11 +52,20 @@ class Link:
         self._finish(lambda: [function(*arguments, **options, group=self.group, async_op=True)], ())
 
     def share(self, numbers: list[int]) -> list[list[int]]:
-        """Every rank's numbers, of which each must give equally many."""
-        own = torch.tensor(numbers, dtype=torch.int64, device=self.wire)
-        everyone = [torch.empty_like(own) for _ in self.members]
-        self.collective(dist.all_gather, everyone, own)
-        return [tensor.tolist() for tensor in everyone]
+        """Every rank's numbers, of which each must give equally many.
+
+        They go through rank 0. An allgather that we gave up on would go on waiting for the group's
+        own timeout, and keep the process from exiting.
+        """
+        own, ranks = as_bytes(torch.tensor(numbers, dtype=torch.int64)), len(self.members)
+        if self.rank:
+            self.exchange({0: own}, {})
+            table = self.exchange({}, {0: ranks * len(own)})[0]
+        else:
+            theirs = self.exchange({}, dict.fromkeys(range(1, ranks), len(own)))
+            table = torch.cat([own.to(self.device), *theirs.values()])
+            self.exchange(dict.fromkeys(theirs, table), {})
+        return list(table.view(torch.int64).view(ranks, -1).tolist())
 
     def empty(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=self.wire)

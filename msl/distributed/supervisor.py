@@ -24,20 +24,14 @@ _LEAST_SECONDS_TO_START = 30
 def main() -> None:
     lifeline, replies = os.dup(0), os.dup(1)
     os.dup2(2, 1)  # backends log to standard output
-    processes: list[BaseProcess] = []
     try:
         with os.fdopen(os.dup(lifeline), "rb") as requests:
             work, ranks, settings = pickle.load(requests)
-        outcome = _supervise(pickle.loads(work), ranks, settings, processes, lifeline, replies)
+        outcome = _supervise(pickle.loads(work), ranks, settings, lifeline, replies)
     except EOFError:  # the caller has gone
         outcome = []
     except Exception as error:
         outcome = rank_failure(f"the ranks could not be started: {first_line(error)}")
-    finally:
-        for process in processes:
-            process.kill()
-        for process in processes:
-            process.join()
     with suppress(BrokenPipeError), os.fdopen(replies, "wb") as file:
         pickle.dump(outcome, file)
     os._exit(0)  # torch takes long to shut down, and has nothing to save
@@ -47,7 +41,6 @@ def _supervise(
     work: Callable[[Any], object],
     ranks: int,
     settings: Settings,
-    processes: list[BaseProcess],
     lifeline: int,
     replies: int,
 ) -> list[object] | MslError:
@@ -76,21 +69,23 @@ def _supervise(
         guard.join()  # to leave now would close connections that others are still reading
 
     context, pipes = multiprocessing.get_context("fork"), {}
-    for rank in range(ranks):
-        reader, writer = context.Pipe(duplex=False)
-        process = context.Process(target=be_rank, args=(rank, writer))
-        process.start()
-        processes.append(process)
-        writer.close()
-        pipes[reader] = rank
-    server = store(is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    outcome = _collect(pipes, processes, lifeline, settings.timeout)
-    # The server must outlive the ranks, or each would log that it has lost it.
-    _kept_until_exit.append(server)
-    return outcome
-
-
-_kept_until_exit: list[object] = []
+    processes: list[BaseProcess] = []
+    try:
+        for rank in range(ranks):
+            reader, writer = context.Pipe(duplex=False)
+            process = context.Process(target=be_rank, args=(rank, writer))
+            process.start()
+            processes.append(process)
+            writer.close()
+            pipes[reader] = rank
+        # It has threads, so it comes after the forks; it serves for as long as it has a name.
+        _server = store(is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        return _collect(pipes, processes, lifeline, settings.timeout)
+    finally:
+        for child in processes:
+            child.kill()
+        for child in processes:
+            child.join()
 
 
 def _exit_when_closed(lifeline: int) -> None:

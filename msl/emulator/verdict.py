@@ -112,7 +112,8 @@ def judge_observed(
     results = results_per_rank(observed, "the observed result", contract, inputs)
     spans = list_spans(contract, inputs.chunk_bytes, inputs.arrays[0].itemsize)
     differences = None if emulated is None else _count_differences(spans, results, emulated)
-    rules = rules._replace(searches=differences != 0)
+    if differences == 0:  # what was emulated may have been a runtime that clamps
+        rules = rules._replace(searches=False, clamps=inputs.arrays[0].dtype == np.float16)
     comparison = Comparison(spans, inputs.arrays, results, rules, slack)
     only_copies = all(len(span.terms) == 1 for span in spans)
     is_unique = only_copies or has_one_result(rules.op, inputs.arrays[0])

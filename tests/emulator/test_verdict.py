@@ -181,6 +181,12 @@ def test_the_three_kinds_against_an_emulation():
     assert [element[:3] for element in bad.first_wrong] == [(2, (4, 7), broken[4, 7])]
 
 
+def test_a_clamped_half_is_right_only_if_the_emulation_has_it():
+    inputs, clamped = np.float16([[6e4], [6e4]]), np.float16([65504])
+    assert diagnose(inputs, clamped).kind == "error"
+    assert diagnose(inputs, clamped, emulated=clamped).kind == "identical"
+
+
 def test_other_collectives():
     terms = normal(4)
     total = sum(terms)
