@@ -1,6 +1,7 @@
 """Sets up the checkout's private virtual environment, `.venv`, and runs modules in it.
 
 `python3 tools/bootstrap.py [EXTRA...]` does the set-up alone and prints the environment's Python.
+The `synth` extra is included without being named.
 
 This file and those that import it keep to the syntax of Python 3.6, so that an old interpreter
 gets as far as saying that it is too old.
@@ -16,6 +17,7 @@ from contextlib import contextmanager
 OLDEST_PYTHON = (3, 11)
 CHECKOUT = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
 
+_USUAL_EXTRAS = ("synth",)
 _LOCK = "mslc.lock"
 _OURS = "mslc.private"
 _RECORD = "mslc.json"
@@ -37,10 +39,13 @@ class Environment:
         self.python = self._path("Scripts/python.exe" if os.name == "nt" else "bin/python")
         self._inherited_locks: list[int] = []
 
-    def prepare(self, extras: "Sequence[str]" = ()) -> None:
-        """Installs the checkout and the named extras of pyproject.toml, unless that is done."""
+    def prepare(self, extras: "Sequence[str]" = (), optional: "Sequence[str]" = ()) -> None:
+        """Installs the checkout and the named extras of pyproject.toml, unless that is done.
+
+        The `optional` extras are tried once, and their failure does not stop the run.
+        """
         finished = self._finished_extras()
-        if finished is not None and all(finished.get(extra) for extra in extras):
+        if finished is not None and all(map(finished.get, extras)) and {*optional} <= {*finished}:
             return
         with self._locked():
             finished = self._finished_extras()  # another run may have held the lock
@@ -51,6 +56,12 @@ class Environment:
             for extra in extras:
                 if not finished.get(extra):
                     self._add_extra(extra, finished)
+            for extra in optional:
+                try:
+                    if extra not in finished:
+                        self._add_extra(extra, finished)
+                except SetupError:
+                    _say(f"going on without the {extra} extra; a command that needs it tries again")
 
     def _path(self, name: str) -> str:
         return os.path.join(self.folder, *name.split("/"))
@@ -210,7 +221,7 @@ def prepared_python(extras: "Sequence[str]" = ()) -> str:
     environment = Environment(CHECKOUT)
     try:
         _require_new_python()
-        environment.prepare(extras)
+        environment.prepare(extras, _USUAL_EXTRAS)
     except SetupError as error:
         sys.exit(f"mslc: error: {error}")
     except OSError as error:

@@ -25,4 +25,4 @@ def pytest_arguments(given: "Sequence[str]") -> "list[str]":
 if __name__ == "__main__":
     arguments = pytest_arguments(sys.argv[1:])
     os.chdir(CHECKOUT)
-    run_module("pytest", arguments, extras=["test"])
+    run_module("pytest", arguments, extras=["synth", "test"])

@@ -2,7 +2,9 @@
 
 import ast
 import importlib.util
+import runpy
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pytest
 from tools import bootstrap
 from tools.test import pytest_arguments
 
-PROJECT = '[project]\noptional-dependencies = { test = ["pytest"] }\n'
+PROJECT = '[project]\noptional-dependencies = { test = ["pytest"], synth = ["scipy"] }\n'
 
 
 class FakeEnvironment(bootstrap.Environment):
@@ -27,10 +29,10 @@ class FakeEnvironment(bootstrap.Environment):
         return int(self.failing in command)
 
 
-def prepare(checkout, *extras):
+def prepare(checkout, *extras, optional=()):
     """The modules that one run calls on."""
     environment = FakeEnvironment(checkout)
-    environment.prepare(extras)
+    environment.prepare(extras, optional)
     return [command[command.index("-m") + 1] for command in environment.commands]
 
 
@@ -77,6 +79,37 @@ def test_an_unfinished_extra_is_retried_and_spoils_nothing_else(checkout):
     with pytest.raises(bootstrap.SetupError):
         FakeEnvironment(checkout, failing="pytest").prepare(["test"])
     assert [prepare(checkout), prepare(checkout, "test")] == [[], ["pip"]]
+
+
+def test_the_usual_set_up_includes_the_solvers(checkout, monkeypatch):
+    environment = FakeEnvironment(checkout)
+    monkeypatch.setattr(bootstrap, "Environment", lambda checkout: environment)
+    bootstrap.prepared_python()
+    assert environment.commands[-1][-1] == "scipy"
+    assert prepare(checkout, "synth") == []
+
+
+def test_an_optional_extra_that_fails_is_left_until_it_is_needed(checkout, capsys):
+    FakeEnvironment(checkout, failing="scipy").prepare(optional=["synth"])
+    assert "going on without the synth extra" in capsys.readouterr().err
+    assert [prepare(checkout, optional=["synth"]), prepare(checkout, "synth")] == [[], ["pip"]]
+
+
+@pytest.mark.parametrize(
+    ("command", "needed"),
+    [
+        ("mslc.py compile synth", []),
+        ("mslc.py -q synth allgather", ["synth"]),
+        ("test.py", ["synth", "test"]),
+    ],
+)
+def test_each_entry_point_requires_what_it_uses(workdir, monkeypatch, command, needed):
+    asked = []
+    monkeypatch.setattr(bootstrap, "run_module", lambda *_, extras: asked.append(extras))
+    monkeypatch.setattr(sys, "argv", command.split())
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    runpy.run_path(str(Path(bootstrap.__file__).with_name(sys.argv[0])), run_name="__main__")
+    assert asked == [needed]
 
 
 def test_a_venv_that_the_user_made_is_never_emptied(checkout):
