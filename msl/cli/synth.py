@@ -6,22 +6,35 @@ import os
 import sys
 from typing import Any
 
+from msl.advice import network_hazard
 from msl.cli import options as shared
 from msl.cli.output import show, warn, write_result
-from msl.diagnostics import Diagnostic, warning
-from msl.ir.targets import PROTOCOLS
+from msl.compiler.limits import check_hard_limits
+from msl.diagnostics import Diagnostic, MslError, warning
+from msl.ir.collectives import COLLECTIVES
+from msl.ir.targets import PROTOCOLS, TARGETS
+from msl.lang import Program
 from msl.pipeline import Compiled, compile_program
 from msl.synthesis import Frontier, Synthesized, frontier, synthesize
-from msl.synthesis.arguments import COPIES_OF, METHODS
+from msl.synthesis.arguments import (
+    COPIES_OF,
+    METHODS,
+    checked_figures,
+    checked_method,
+    checked_root,
+)
 from msl.tables import table_text
+from msl.topology import Topology
 
 _OUT_OF_TIME = warning("time-limit", "the time limit ended the search, so this is the best so far")
 _NOT_PROVED = "the solver left some questions open, so better points may exist"
 
 
 def main(arguments: list[str]) -> int:
-    options = _parse(arguments)
+    parser = _parser()
+    options = _parse(parser, arguments)
     topology = shared.machine(options)
+    _refuse_early(parser, options, topology)
     common: dict[str, Any] = {
         "chunks": options.chunks,
         "steps": options.steps,
@@ -36,6 +49,28 @@ def main(arguments: list[str]) -> int:
     common |= {"method": options.method, "rounds": options.rounds, "seed": options.seed}
     _deliver(synthesize(options.collective, topology, target=options.target, **common), options)
     return 0
+
+
+def _refuse_early(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, topology: Topology
+) -> None:
+    """Finds before the search what would fail after it."""
+    name, figures = options.collective, (options.chunks, options.steps, options.rounds)
+    try:
+        checked_method(name, options.method, any(figures[1:]))
+        checked_figures(name, topology.ranks, *figures)
+        checked_root(name, options.root)
+    except MslError as error:
+        if error.code != "bad-argument":
+            raise
+        parser.error("; ".join([error.diagnostics[0].message, *error.diagnostics[0].details]))
+    collective = COLLECTIVES[name](topology.ranks)
+    empty = Program(name, topology, collective, options.instances, options.protocol or "LL")
+    trace = empty._trace(check_result=False)
+    check_hard_limits(trace, TARGETS[options.target])
+    list(network_hazard(trace))
+    if options.output and not options.frontier:
+        os.stat(os.path.dirname(options.output) or os.curdir)
 
 
 def _compile(result: Synthesized, options: argparse.Namespace) -> Compiled:
@@ -66,10 +101,10 @@ def _deliver(result: Synthesized, options: argparse.Namespace) -> None:
 
 def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
     compiled = [_compile(point, options) for point in found.points]
-    warn(dict.fromkeys(problem for each in compiled for problem in each.warnings))
     if found.timed_out or not found.proved:
         warn([_OUT_OF_TIME if found.timed_out else warning("not-proved", _NOT_PROVED)])
     if options.output:
+        warn(dict.fromkeys(problem for each in compiled for problem in each.warnings))
         os.makedirs(options.output, exist_ok=True)
     reports = []
     for point, each in zip(found.points, compiled, strict=True):
@@ -96,7 +131,7 @@ def _report(result: Synthesized, compiled: Compiled, path: str | None) -> dict[s
     return result.as_json() | facts
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = shared.command_parser("synth")
     add = parser.add_argument
     add("collective", type=shared.collective, metavar="COLLECTIVE", help=", ".join(COPIES_OF))
@@ -125,7 +160,10 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--one-placement", action="store_true", help="do not also serve in-place calls")
     add("--min-bytes", type=shared.size, default=0, metavar="SIZE", help="smallest call")
     add("--max-bytes", type=shared.positive_size, metavar="SIZE", help="largest (default: 128MiB)")
+    return parser
 
+
+def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.collective not in COPIES_OF:
         parser.error(f"{options.collective} is not synthesized; use {', '.join(COPIES_OF)}")

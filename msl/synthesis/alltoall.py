@@ -1,5 +1,7 @@
 """Alltoall: routes from the linear program or from greedy balancing, rounded to whole chunks."""
 
+from contextlib import suppress
+
 from msl.ir.targets import RESIDENT_THREADBLOCKS
 from msl.synthesis.clock import Clock, OutOfTime
 from msl.synthesis.flow import Shares, balanced_paths, best_flow, peeled
@@ -18,31 +20,45 @@ _PATHS_FOR_ALL_PASSES = 100_000
 
 def alltoall_plan(problem: Problem, method: str | None, chunks: int | None) -> tuple[Plan, str]:
     """The plan, and the method that routed it."""
-    clock = problem.clock
-    symmetry = find_symmetry(_network(problem), clock)
-    goal = float(problem.bound.algbw)
-    direct = Rounder(symmetry, balanced_paths(symmetry, 1, clock), clock).plan(1)
+    network, clock = _network(problem), problem.clock.for_first_answer()
+    symmetry = find_symmetry(network, clock)
+    shortest = Rounder(symmetry, balanced_paths(symmetry, 1, clock), clock).plan(1)
     problem.advance(1)
-    if problem.algbw(direct) >= goal * (1 - TOLERANCE):  # this flow needs no solver to be the best
-        return direct.refined(chunks or 1), method or "flow"
-    passes = _PATHS_FOR_ALL_PASSES // (len(symmetry.leaders) * problem.ranks)
-    shares = balanced_paths(symmetry, max(2, min(passes, _MOST_PASSES)), clock)
-    problem.advance(1)
+    if problem.algbw(shortest, network) >= float(problem.bound.algbw) * (1 - TOLERANCE):
+        return shortest.refined(chunks or 1), method or "flow"  # a best flow, with no solver
     if method is None:
-        variables = len(symmetry.leaders) * len(symmetry.network.src)
+        variables = len(symmetry.leaders) * len(network.src)
         method = "flow" if variables <= _MOST_VARIABLES_UNASKED else "greedy"
-    if method == "flow":
-        try:
-            shares, goal = _by_flow(symmetry, shares, clock)
-        except OutOfTime:
-            method = "greedy"
-    rounder = Rounder(symmetry, shares, clock)
+    best, found_by = shortest.refined(chunks or 1), "greedy"
+    with suppress(OutOfTime):
+        passes = _PATHS_FOR_ALL_PASSES // (len(symmetry.leaders) * problem.ranks)
+        shares = balanced_paths(symmetry, max(2, min(passes, _MOST_PASSES)), problem.clock)
+        goal = float(problem.bound.algbw)
+        if method == "flow":
+            if problem.clock.deadline is not None:
+                best = _rounded(problem, symmetry, shares, shortest, chunks or 1, goal)
+            shares, goal = _by_flow(symmetry, shares, problem.clock)
+        best, found_by = _rounded(problem, symmetry, shares, shortest, chunks, goal), method
+    return best, found_by
 
-    def rounded(count: int) -> Plan:
+
+def _rounded(
+    problem: Problem,
+    symmetry: Symmetry,
+    shares: Shares,
+    shortest: Plan,
+    chunks: int | None,
+    goal: float,
+) -> Plan:
+    network, rounder = symmetry.network, Rounder(symmetry, shares, problem.clock)
+
+    def with_chunks(count: int) -> Plan:
         problem.advance(1)
-        return max(direct.refined(count), rounder.plan(count), key=problem.algbw)
+        plans = shortest.refined(count), rounder.plan(count)
+        return max(plans, key=lambda plan: problem.algbw(plan, network))
 
-    return fewest_chunks(problem, map(rounded, [chunks] if chunks else _CHUNK_COUNTS), goal), method
+    plans = map(with_chunks, [chunks] if chunks else _CHUNK_COUNTS)
+    return fewest_chunks(problem, network, plans, goal)
 
 
 def _by_flow(symmetry: Symmetry, spare: Shares, clock: Clock) -> tuple[Shares, float]:
@@ -59,4 +75,8 @@ def _network(problem: Problem) -> Network:
     most = min(problem.target.max_threadblocks, topology.multiprocessors or RESIDENT_THREADBLOCKS)
     if linked.sum(axis=1).max() <= most:
         return problem.network
-    return Network.of(topology, with_few_peers(topology, on_rails(topology, linked), most // 2))
+    if len(nodes := topology.node_ranks or ()) > 1:
+        for_relaying = len(nodes[0]) + 2 * topology.ranks // problem.target.max_steps
+        most = max(most - for_relaying, most // 4)
+    thinned = with_few_peers(topology, on_rails(topology, linked), most)
+    return Network.of(topology, thinned, problem.clock.for_first_answer())

@@ -15,7 +15,7 @@ from msl.topology import Topology
 if TYPE_CHECKING:
     from msl.synthesis.methods import Synthesis
 
-_CHUNKS_ON_THE_FRONTIER = 6
+_CHUNKS_ON_THE_FRONTIER = {"allgather": 6, "alltoall": 6, "broadcast": 12}
 
 
 def synthesize(
@@ -59,12 +59,13 @@ def frontier(
 ) -> Frontier:
     """The exact method's best trades of steps for bandwidth, with at most `chunks` and `steps`.
 
-    `chunks` defaults to 6 for each source.
+    `chunks` defaults to 6 for each source, and to 12 for a broadcast or reduce.
     """
     name = arguments.checked_collective(collective, topology)
     most = arguments.checked_figures(name, topology.ranks, chunks, steps, None)
     with _synthesis(name, topology, "msccl", root, time_limit, pcie, 0, progress) as synthesis:
-        return synthesis.frontier(most.chunks or _CHUNKS_ON_THE_FRONTIER, most.steps)
+        usual = _CHUNKS_ON_THE_FRONTIER[synthesis.problem.kind]
+        return synthesis.frontier(most.chunks or usual, most.steps)
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def formula_size(problem: Problem, symmetry: Symmetry, chunks: int, steps: int, 
     counted = items * weights.sum(axis=0)
     room = symmetry.network.width[typical] * (rounds - steps + 1)
     counters = (counted * np.minimum(counted, room + 1)).sum()
-    return steps * int(counters + 8 * items * len(symmetry.network.src) + rounds**2)
+    return steps * int(counters + 8 * items * len(symmetry.network.src) + (rounds - steps) ** 2)
 
 
 class Formula:

@@ -16,6 +16,7 @@ from msl.synthesis.encoding import Formula, formula_size
 from msl.synthesis.network import TOLERANCE, Network, path_to
 from msl.synthesis.plan import Plan, Send
 from msl.synthesis.problem import Problem
+from msl.synthesis.relaxation import least_rounds_a_chunk
 from msl.synthesis.symmetry import Symmetry, find_symmetry, no_symmetry
 
 EFFORT = 64
@@ -24,6 +25,7 @@ EFFORT = 64
 _MOST_CLAUSES = 20_000_000
 _CLAUSES_TIMES_CONFLICTS_IN_A_SLICE = 1 << 27
 _CONFLICTS_IN_A_SLICE = 50, 2000
+_SLICES_BEFORE_RELAXING = 4
 _SLICES_FOR_SYMMETRY_ALONE = 24
 
 
@@ -51,6 +53,7 @@ class Exact:
         self.network = network or problem.network
         self.least_steps = int(self.network.hops[problem.origins].max())
         self.proved = True
+        self._relaxed: dict[int, float] = {}
 
     @cached_property
     def symmetries(self) -> list[Symmetry]:
@@ -95,7 +98,9 @@ class Exact:
         plain = self.shortest_plan(chunks)
         return self.within(chunks, steps, self.rounds_of(plain) - 1) or plain
 
-    def within(self, chunks: int, steps: int, most_rounds: int) -> Plan | None:
+    def within(
+        self, chunks: int, steps: int, most_rounds: int, effort: int = EFFORT
+    ) -> Plan | None:
         """The same, if it has no more than `most_rounds`."""
         best, low, high = None, max(steps, self.least_rounds(chunks)), most_rounds
         for attempt in count():
@@ -104,7 +109,7 @@ class Exact:
             # The likeliest answers are that nothing is to be gained, and that the bound is met.
             rounds = high if best is None else low if attempt < 2 else (low + high) // 2
             try:
-                best = self.solve(chunks, steps, rounds, EFFORT)
+                best = self.solve(chunks, steps, rounds, effort)
                 high = min(rounds, self.rounds_of(best)) - 1
             except (Impossible, Undecided, OutOfTime) as failure:
                 self.proved &= isinstance(failure, Impossible)
@@ -137,6 +142,14 @@ class Exact:
             least = plural(self.least_steps * self.problem.repeats, "step")
             raise Impossible(f"the farthest ranks need {least}")
 
+    def _check_relaxation(self, chunks: int, steps: int, rounds: int) -> None:
+        if steps not in self._relaxed:
+            symmetry = next(model for model in self.symmetries if model.keeps_wires)
+            self._relaxed[steps] = least_rounds_a_chunk(self.problem, symmetry, steps)
+        if rounds < (least := ceil(chunks * self._relaxed[steps])):
+            needed = plural(least * self.problem.repeats, "round")
+            raise Impossible(f"even with chunks cut at will, so few steps need {needed}")
+
     def _search(self, chunks: int, steps: int, rounds: int, effort: int | None) -> Plan:
         """Takes turns between the models, in slices of conflicts, so that runs are repeatable."""
         problem, point = self.problem, (chunks, steps, rounds)
@@ -150,6 +163,8 @@ class Exact:
                     size = f"about {max(sizes.values()):,} clauses"
                     raise Undecided(f"the exact model has {size}, over msl's {_MOST_CLAUSES:,}")
                 problem.clock.check()
+                if turn == _SLICES_BEFORE_RELAXING or steps in self._relaxed:
+                    self._check_relaxation(*point)
                 model = models[0 if turn < _SLICES_FOR_SYMMETRY_ALONE else turn // 2 % len(models)]
                 if model not in formulas:
                     formulas[model] = Formula(problem, model, *point)

@@ -28,21 +28,22 @@ def best_flow(symmetry: Symmetry, clock: Clock) -> tuple[float, Floats]:
     """The most GB/s that all pairs can have at once, and each leader's blocks on each pair."""
     network, leaders = symmetry.network, symmetry.leaders
     pairs, (weights, typical) = len(network.src), symmetry.wires
-    ends = np.concatenate([network.dst, network.src]), np.tile(np.arange(pairs), 2)
-    inflow = sparse.csr_array((np.repeat([1.0, -1.0], pairs), ends), (network.ranks, pairs))
+    enters, leaves = network.incidence
+    inflow = enters - leaves
     kept = sparse.block_diag([inflow[np.arange(network.ranks) != s] for s in leaders])
     width = network.width[typical]
     # The last variable is the rounds that the busiest wire takes for blocks of one chunk.
     arrives = sparse.hstack([kept, sparse.csr_array((kept.shape[0], 1))])
     fits = sparse.hstack([*[weights.T] * len(leaders), sparse.csr_array(-width[:, None])])
     is_time = np.arange(len(leaders) * pairs + 1) == len(leaders) * pairs
-    rounds = _minimum(is_time, fits, arrives, np.inf, clock)[-1]
+    rounds = minimum(is_time, fits, arrives, np.inf, clock)[-1]
     # Of the flows that fast, the least has no cycles and no needless detours.
-    flow = _minimum(~is_time, fits, arrives, rounds * (1 + 1e-9), clock)
+    flow = minimum(~is_time, fits, arrives, rounds * (1 + 1e-9), clock)
     return network.unit / float(rounds), flow[:-1].reshape(len(leaders), pairs)
 
 
-def _minimum(costly: Any, fits: Any, arrives: Any, most_time: float, clock: Clock) -> Floats:
+def minimum(costly: Any, fits: Any, arrives: Any, most_time: float, clock: Clock) -> Floats:
+    """The x of least `costly @ x` with `fits @ x <= 0`, `arrives @ x == 1` and a capped end."""
     clock.check()
     bounds = np.full((len(costly), 2), [0, np.inf])
     bounds[-1, 1] = most_time
@@ -96,7 +97,7 @@ def _shortest_paths(
 def balanced_paths(symmetry: Symmetry, passes: int, clock: Clock) -> Shares:
     """Near a best flow without a solver: each pass takes the paths that avoid the load so far.
 
-    The first pass is made whatever the time.
+    The first pass takes the fewest hops. When time is up, the passes made so far count.
     """
     network, leaders = symmetry.network, symmetry.leaders
     weights, typical = symmetry.wires
@@ -106,10 +107,12 @@ def balanced_paths(symmetry: Symmetry, passes: int, clock: Clock) -> Shares:
         if number and clock.is_up():
             break
         for leader in leaders:
+            if not number:
+                clock.check()
             busy = load / width
             price = weights @ (np.exp(_STEEPNESS * (busy / (busy.max() or 1) - 1)) / width)
             price += _PRICE_OF_A_HOP * price.mean()
-            if not number:  # fewest hops
+            if not number:
                 price += price.max() * network.ranks
             graph = sparse.csr_matrix((price, (network.src, network.dst)), (network.ranks,) * 2)
             tree = dijkstra(graph, indices=leader, return_predecessors=True)[1].tolist()

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
@@ -17,9 +18,10 @@ from msl.synthesis.thinning import node_of_ranks, on_rails, with_few_peers
 _MOST_RUNS = 20
 _SENDS_FOR_ALL_RUNS = 400_000
 _MOST_SENDS_WORTH_MORE_CHUNKS = 100_000
-_RUNS_TO_JUDGE_A_CHUNK_COUNT = 4
+_RUNS_TO_JUDGE_A_CHUNK_COUNT = 5
 _CHUNK_COUNTS = 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64
 _MOST_PEERS = 16
+_MOST_SPEEDS = 3
 _TICKS = 5040
 """A chunk's time on the fastest link; it has many divisors, so that equal times stay equal."""
 
@@ -29,7 +31,8 @@ def greedy_plan(problem: Problem, chunks: int | None, *, hurried: bool = False) 
     matcher = _Matcher(problem)
     if chunks or hurried:
         return matcher.best_of(1 if hurried else _MOST_RUNS, chunks or 1)
-    return fewest_chunks(problem, matcher.with_more_chunks(), float(problem.bound.algbw))
+    goal = float(problem.bound.algbw)
+    return fewest_chunks(problem, matcher.network, matcher.with_more_chunks(), goal)
 
 
 class _Matcher:
@@ -37,7 +40,7 @@ class _Matcher:
         topology = problem.topology
         linked = with_few_peers(topology, on_rails(topology, problem.linked), _MOST_PEERS)
         self.problem = problem
-        self.network = network = Network.of(topology, linked)
+        self.network = network = Network.of(topology, linked, problem.clock.for_first_answer())
         share = fair_shares(network)
         self.ticks = np.rint(np.minimum(share.max() / share, 1e9) * _TICKS).astype(np.int64)
         self.links = Links(network.src.tolist(), network.dst.tolist(), self.ticks.tolist())
@@ -53,7 +56,7 @@ class _Matcher:
     def best_of(self, runs: int, chunks: int) -> Plan:
         problem, network = self.problem, self.network
         runs = max(1, min(runs, _SENDS_FOR_ALL_RUNS // (chunks * self.sends_a_chunk)))
-        groupings = self._groupings()
+        groupings = self.groupings
         rng, least_finish = random.Random(problem.seed), self._least_finish(chunks)
         tried: list[tuple[float, int, int, Plan]] = []
         for run in range(runs):
@@ -76,12 +79,20 @@ class _Matcher:
         plan = tried[0][3]
         return (plan if np.ptp(self.ticks) == 0 else plan.by_depth()).tidied()
 
-    def _groupings(self) -> list[list[int]]:
-        """Each chunk enters a group once. Whole nodes as groups spare the network."""
-        node, alone = node_of_ranks(self.problem.topology), list(range(self.problem.ranks))
-        inside = (self.network.pair >= 0) & (node[:, None] == node)
-        count, group = connected_components(inside, connection="strong")
-        return [group.tolist(), alone] if node.any() and count < len(node) else [alone]
+    @cached_property
+    def groupings(self) -> list[list[int]]:
+        """Ways to group the ranks. A chunk enters a group once, which spares the slow links."""
+        network, node = self.network, node_of_ranks(self.problem.topology)
+        limits = np.unique(self.ticks)[:-1][:_MOST_SPEEDS]
+        joining = [node[network.src] == node[network.dst], *(self.ticks <= t for t in limits)]
+        found: list[list[int]] = []
+        for links in joining:
+            inside = np.zeros((network.ranks, network.ranks), dtype=bool)
+            inside[network.src[links], network.dst[links]] = True
+            count, group = connected_components(inside, connection="strong")
+            if 1 < count < network.ranks and group.tolist() not in found:
+                found.append(group.tolist())
+        return [*found, list(range(network.ranks))]
 
     def _least_finish(self, chunks: int) -> int:
         """The ticks until the slowest rank can have taken in all that it lacks."""

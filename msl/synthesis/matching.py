@@ -45,7 +45,7 @@ def match_over_time(
     arrivals: dict[int, list[tuple[int, int]]] = {}
     times: list[int] = []
     sends: list[int] = []
-    now, woken = 0, list(range(ranks))
+    now, woken, unsent = 0, list(range(ranks)), (1 << total) - 1
     while True:
         rng.shuffle(woken)
         for rank in woken:
@@ -60,8 +60,10 @@ def match_over_time(
                 if offer and free_at[link] <= now:
                     offers.append((ticks[link], offer.bit_count(), rng.random(), link, offer))
             offers.sort()
-            for chunk, taker in _match([o[4] for o in offers], ~twice, total, rng).items():
+            rare = unsent, ~twice
+            for chunk, taker in _match([o[4] for o in offers], rare, total, rng).items():
                 link, rest = offers[taker][3], ~(1 << chunk)
+                unsent &= rest
                 lacks[rank] &= rest
                 group_lacks[home] &= rest
                 free_at[link] = end = now + ticks[link]
@@ -83,15 +85,16 @@ def match_over_time(
     return Plan(chunks, ints(origins)[number_of_origin], index, *ends, grouped(start)[0]), now
 
 
-def _match(offers: list[int], rare: int, total: int, rng: Random) -> dict[int, int]:
-    """A largest matching, from chunks to the offers that hold them. It favours `rare` chunks."""
+def _match(offers: list[int], rare: Sequence[int], total: int, rng: Random) -> dict[int, int]:
+    """A largest matching, from chunks to the offers that hold them. It favours each `rare` set."""
     taker: dict[int, int] = {}
     untaken, seen = -1, 0
 
     def place(offer: int) -> bool:
         nonlocal untaken, seen
         if free := offers[offer] & untaken:
-            free = free & rare or free
+            for chunks in rare:
+                free = free & chunks or free
             chunk = (free & (2 << int(rng.random() * total)) - 1 or free).bit_length() - 1
             taker[chunk] = offer
             untaken ^= 1 << chunk

@@ -16,12 +16,13 @@ from msl.synthesis.greedy import greedy_plan
 from msl.synthesis.pareto import pareto_plans
 from msl.synthesis.plan import Plan
 from msl.synthesis.problem import Problem
-from msl.synthesis.programs import Phases
+from msl.synthesis.programs import LEAST_TO_LAND_APART, Phases
 from msl.synthesis.result import Frontier, Synthesized
 from msl.synthesis.tree_packing import pack_trees
 
-_MOST_UNLIKE_RANKS_FOR_TREES = 48
+_MOST_UNLIKE_RANKS_FOR_TREES = 100
 _MOST_RANKS_FOR_TREES = 256
+_MOST_CHUNKS_FOR_SUMS = 8
 
 
 class Synthesis:
@@ -98,7 +99,11 @@ class Synthesis:
         self, method: str, find: Callable[[Problem, int | None], Plan], chunks: int | None
     ) -> Synthesized:
         first = find(self.problems[0], chunks)
-        return self._result(method, [first, *(find(p, first.chunks) for p in self.problems[1:])])
+        plans = [first, *(find(problem, first.chunks) for problem in self.problems[1:])]
+        if self.sums and not chunks:
+            parts = _parts_for_wide_sums(self.sums, plans[-1])
+            plans = [plan.refined(parts) for plan in plans]
+        return self._result(method, plans)
 
     def _result(self, method: str, plans: list[Plan]) -> Synthesized:
         plan_for = dict(zip(self.problems, plans, strict=True))
@@ -117,8 +122,11 @@ class Synthesis:
         )
 
     def _suits_trees(self) -> bool:
+        """Packing takes long where many roots have no twin in another node."""
         problem = self.problem
-        unlike = capacity_graph(problem.topology, pcie=problem.pcie).block
+        unlike = min(
+            capacity_graph(problem.topology, pcie=problem.pcie).block, len(problem.origins)
+        )
         return unlike <= _MOST_UNLIKE_RANKS_FOR_TREES and problem.ranks <= _MOST_RANKS_FOR_TREES
 
     def _check_links(self) -> None:
@@ -131,6 +139,16 @@ class Synthesis:
                 message = f"{self.collective} is impossible on {self.problem.topology.name}"
                 cause = f"links do not join rank {problem.root} with: {spans(missed)}"
                 raise bad_call("no-link", f"{message}: {cause}")
+
+
+def _parts_for_wide_sums(problem: Problem, plan: Plan) -> int:
+    """One threadblock sums a chunk, so many addends need as many chunks to keep up with them."""
+    addends, parts = min(int(plan.fan_out().max()), _MOST_CHUNKS_FOR_SUMS), 1
+    while addends >= LEAST_TO_LAND_APART and plan.chunks * parts < addends:
+        if not problem.surely_fits(plan.refined(2 * parts)):
+            break
+        parts *= 2
+    return parts
 
 
 def _hurried_greedy_plan(problem: Problem, chunks: int | None) -> Plan:

@@ -9,6 +9,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import shortest_path
 
 from msl.ir.columns import Flags, Ints, ints
+from msl.synthesis.clock import Clock
 from msl.topology import Topology
 from msl.topology.wiring import Wire
 
@@ -33,12 +34,14 @@ class Network:
     unit: float
 
     @classmethod
-    def of(cls, topology: Topology, linked: Flags) -> Self:
+    def of(cls, topology: Topology, linked: Flags, clock: Clock | None = None) -> Self:
         """The pairs that are set in the matrix `linked`, on the topology's own routes."""
         src, dst = np.nonzero(linked)
         numbers: dict[Wire, int] = {}
         crossed, ends = [], [0]
         for pair in zip(src.tolist(), dst.tolist(), strict=True):
+            if clock:
+                clock.check()
             crossed += [numbers.setdefault(w, len(numbers)) for w in topology._wiring.path(*pair)]
             ends.append(len(crossed))
         shape = len(src), len(numbers)
@@ -67,6 +70,14 @@ class Network:
     def hops(self) -> Ints:
         hops = shortest_path(csr_array(self.pair >= 0), unweighted=True)
         return np.where(np.isinf(hops), UNREACHABLE, hops).astype(np.int64)
+
+    @cached_property
+    def incidence(self) -> tuple[Any, Any]:
+        """Matrices of ranks by pairs: where each pair ends, and where it starts."""
+        ones, pairs = np.ones(len(self.src)), np.arange(len(self.src))
+        shape = self.ranks, len(pairs)
+        enters, leaves = (csr_array((ones, (end, pairs)), shape) for end in (self.dst, self.src))
+        return enters, leaves
 
     @property
     def width(self) -> Floats:

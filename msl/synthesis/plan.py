@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from msl.ir.columns import Ints, expand, filled, grouped, sort_order
+from msl.ir.columns import Ints, expand, filled, grouped, sort_order, totals
 
 Send = tuple[int, int, int, int, int]
 """One row of a plan: origin, index, src, dst, step."""
@@ -41,6 +41,11 @@ class Plan:
 
     def __len__(self) -> int:
         return len(self.step)
+
+    def fan_out(self) -> Ints:
+        """For each row, the ranks that its sender gives the chunk to in that step."""
+        together = grouped(self.origin, self.index, self.src, self.step)[0]
+        return totals(together, 0)[together]
 
     def refined(self, parts: int) -> Self:
         """The same plan with each chunk cut into `parts`."""

@@ -13,7 +13,7 @@ from msl.quantities import MAX_BUFFER_CHUNKS
 from msl.simulator.bounds import Bound, lower_bound
 from msl.simulator.capacity import capacity_graph, remembered
 from msl.synthesis.clock import Clock, OutOfTime
-from msl.synthesis.network import Network, busiest_wire_time
+from msl.synthesis.network import Network
 from msl.synthesis.plan import Plan
 from msl.topology import Topology, reverse_topology
 
@@ -58,7 +58,7 @@ class Problem:
 
     @cached_property
     def network(self) -> Network:
-        return Network.of(self.topology, self.linked)
+        return Network.of(self.topology, self.linked, self.clock.for_first_answer())
 
     @cached_property
     def is_two_way(self) -> bool:
@@ -73,9 +73,8 @@ class Problem:
         turned = remembered(topology, "reversed", lambda: reverse_topology(topology))
         return replace(self, topology=turned)
 
-    def algbw(self, plan: Plan) -> float:
-        time = busiest_wire_time(self.topology, plan.src, plan.dst)
-        return len(self.origins) * plan.chunks / time
+    def algbw(self, plan: Plan, network: Network) -> float:
+        return len(self.origins) * plan.chunks / network.time(plan.src, plan.dst)
 
     def surely_fits(self, plan: Plan) -> bool:
         """Whether the target has room for the plan even if no steps merge or fuse."""
@@ -86,7 +85,7 @@ class Problem:
         return steps <= room and len(self.origins) * plan.chunks <= MAX_BUFFER_CHUNKS
 
 
-def fewest_chunks(problem: Problem, plans: Iterable[Plan], goal: float) -> Plan:
+def fewest_chunks(problem: Problem, network: Network, plans: Iterable[Plan], goal: float) -> Plan:
     """Of plans with ever more chunks, the first near the algbw `goal`, or else near the best.
 
     The search ends where plans stop fitting the target, and when time is up.
@@ -96,7 +95,7 @@ def fewest_chunks(problem: Problem, plans: Iterable[Plan], goal: float) -> Plan:
         for plan in plans:
             if found and not problem.surely_fits(plan):
                 break
-            found.append((problem.algbw(plan), plan))
+            found.append((problem.algbw(plan, network), plan))
             if found[-1][0] >= goal * (1 - CLOSE_ENOUGH) or problem.clock.is_up():
                 break
     except OutOfTime:

@@ -1,18 +1,20 @@
 """Turns plans into a Program: copies as they stand, and sums by playing a plan backwards."""
 
+import heapq
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
-from msl.ir.columns import Ints, changes, earliest, filled, offsets, sort_order, totals
+from msl.ir.columns import Flags, Ints, changes, earliest, filled, offsets, sort_order, totals
 from msl.lang import Buffer, Program, chunk
 from msl.synthesis.plan import Plan
 from msl.topology import Topology
 
-_BUFFERS: dict[int, Hashable] = {INPUT: Buffer.input, OUTPUT: Buffer.output, SCRATCH: "relay"}
+_BUFFERS: dict[int, Hashable] = {INPUT: Buffer.input, OUTPUT: Buffer.output, SCRATCH: "landed"}
 _OUTGOING = "outgoing"
+LEAST_TO_LAND_APART = 3
 
 
 class Phases(NamedTuple):
@@ -39,6 +41,9 @@ class Places(NamedTuple):
     rank: Ints
     buffer: Ints
     offset: Ints
+
+    def take(self, rows: Ints | Flags) -> "Places":
+        return Places(self.rank[rows], self.buffer[rows], self.offset[rows])
 
 
 def build_program(
@@ -81,16 +86,37 @@ def _places(collective: Collective, plan: Plan, rank: Ints, at_owner: int, other
 def _spread(collective: Collective, plan: Plan, from_input: bool) -> None:
     source = _places(collective, plan, plan.src, INPUT if from_input else OUTPUT, OUTPUT)
     target = _places(collective, plan, plan.dst, OUTPUT, OUTPUT)
-    for src, buffer, offset, count, dst, into, start in ranges(plan.step, source, target):
+    for _, src, buffer, offset, count, dst, into, start in ranges(plan.step, source, target):
         chunk(src, _BUFFERS[buffer], offset, count).copy(dst, _BUFFERS[into], start)
 
 
 def _sum(collective: Collective, plan: Plan) -> None:
+    """Addends that reach a chunk together land in scratch, or each would wait for the last."""
     source = _places(collective, plan, plan.dst, OUTPUT, INPUT)
-    target = _places(collective, plan, plan.src, OUTPUT, INPUT)
-    for src, buffer, offset, count, dst, into, start in ranges(-plan.step, source, target):
+    total = _places(collective, plan, plan.src, OUTPUT, INPUT)
+    lands = plan.fan_out() >= LEAST_TO_LAND_APART
+    slot = _slots(plan.src, np.flatnonzero(lands), plan.step, plan.dst, total.offset)
+    turn = 2 * (plan.steps - plan.step)
+    arrival = Places(
+        plan.src, np.where(lands, SCRATCH, total.buffer), np.where(lands, slot, total.offset)
+    )
+    # Summed chunk by chunk, a range is shared among threadblocks.
+    local = ranges(turn[lands] + 1, arrival.take(lands), total.take(lands), merged=False)
+    moves = heapq.merge(ranges(turn, source, arrival), local, key=lambda move: move[0])
+    for _, src, buffer, offset, count, dst, into, start in moves:
         addend = chunk(src, _BUFFERS[buffer], offset, count)
-        chunk(dst, _BUFFERS[into], start, count).reduce(addend)
+        if into == SCRATCH:
+            addend.copy(dst, _BUFFERS[into], start)
+        else:
+            chunk(dst, _BUFFERS[into], start, count).reduce(addend)
+
+
+def _slots(rank: Ints, rows: Ints, *keys: Ints) -> Ints:
+    """A place of its own in its rank's scratch for each of `rows`, in the order of `keys`."""
+    rows = rows[sort_order(*(column[rows] for column in (rank, *keys)))]
+    slot = filled(len(rank), 0)
+    slot[rows] = np.arange(len(rows)) - offsets(totals(rank[rows], 0))[rank[rows]]
+    return slot
 
 
 def _exchange(collective: Collective, plan: Plan) -> None:
@@ -101,7 +127,7 @@ def _exchange(collective: Collective, plan: Plan) -> None:
         for peer in range(collective.ranks) if collective.inplace else [rank]:
             into = Buffer.output if peer == rank else _OUTGOING
             chunk(rank, Buffer.input, peer * chunks, chunks).copy(rank, into, peer * chunks)
-    for src, buffer, offset, count, dst, to, start in ranges(*_relayed(plan)):
+    for _, src, buffer, offset, count, dst, to, start in ranges(*_relayed(plan)):
         chunk(src, buffers[buffer], offset, count).copy(dst, _BUFFERS[to], start)
 
 
@@ -119,11 +145,8 @@ def _relayed(plan: Plan) -> tuple[Ints, Places, Places]:
     to_go[along_path] = earliest(arrives[along_path]) - np.arange(len(plan))
     turn = plan.step * plan.steps - to_go
     onward = np.flatnonzero(~starts)
-    keys = plan.src, turn, plan.dst, plan.origin, plan.index
-    onward = onward[sort_order(*(column[onward] for column in keys))]
-    relay = plan.src[onward]
-    read = plan.index.copy()
-    read[onward] = np.arange(len(onward)) - offsets(totals(relay, 0))[relay]
+    slot = _slots(plan.src, onward, turn, plan.dst, plan.origin, plan.index)
+    read = np.where(starts, plan.index, slot)
     written = plan.origin * plan.chunks + plan.index % plan.chunks
     written[before[onward]] = read[onward]
     return (
@@ -133,10 +156,12 @@ def _relayed(plan: Plan) -> tuple[Ints, Places, Places]:
     )
 
 
-def ranges(step: Ints, source: Places, target: Places) -> Iterator[tuple[int, ...]]:
+def ranges(
+    step: Ints, source: Places, target: Places, *, merged: bool = True
+) -> Iterator[tuple[int, ...]]:
     """The moves in order, with the chunks that are adjacent at both ends as one range.
 
-    Each is the source's rank, buffer and offset, the count, and the same three of the target.
+    Each is its step, the source's rank, buffer and offset, the count, and the target's three.
     """
     # Every rank starts with a different peer, so that no rank is everyone's first.
     distance = (target.rank - source.rank) % (int(source.rank.max(initial=0)) + 1)
@@ -144,7 +169,7 @@ def ranges(step: Ints, source: Places, target: Places) -> Iterator[tuple[int, ..
     order = sort_order(*keys, source.offset)
     position = np.arange(len(order))
     runs = source.offset[order] - position, target.offset[order] - position
-    firsts = np.flatnonzero(changes(*(column[order] for column in keys), *runs))
+    firsts = np.flatnonzero(changes(*(column[order] for column in keys), *runs) | (not merged))
     count, rows = np.diff(firsts, append=len(order)), order[firsts]
-    columns = *(c[rows] for c in source), count, *(c[rows] for c in target)
+    columns = step[rows], *source.take(rows), count, *target.take(rows)
     return zip(*(column.tolist() for column in columns), strict=True)

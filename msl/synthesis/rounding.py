@@ -25,6 +25,7 @@ class Rounder:
         self.usage: dict[Path, Usage] = {}
         """The time that a chunk on each path, with its images, takes on each kind of wire."""
         for path in (path for paths in shares.values() for path in paths):
+            clock.check()
             used: dict[int, float] = {}
             for pair in (network.pair[hop] for hop in pairwise(path)):
                 for entry in range(ends[pair], ends[pair + 1]):

@@ -4,7 +4,7 @@ The group is built of commuting permutations, one at a time. Each is found by ba
 by cycle, with a digest for each rank of how it is linked to the ranks placed so far.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -21,13 +21,16 @@ from msl.synthesis.plan import Plan
 _MOST_FIRST_MOVES = 12
 _PLACEMENTS_FOR_EACH_ORBIT = 4
 
-Preference = Callable[[int, int], tuple[int, int]]
-_PREFERENCES: list[Preference] = [
-    lambda length, first: (first, -length),
-    lambda length, first: (-length, first),
-    lambda length, first: (length, first),
-]
-"""An early choice can rule out later ones, so the choices are tried in several orders."""
+
+class _Style(NamedTuple):
+    """An early choice can rule out later ones, so the group is grown in several styles."""
+
+    long_cycles_first: bool
+    evenly: bool
+    """Whether every rank must move as rank 0 does, as in a shift round a torus."""
+
+
+_STYLES = _Style(True, True), _Style(True, False), _Style(False, False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +70,22 @@ class Symmetry:
         typical = np.array(sorted(kinds.values()))
         return (member @ by_orbit[typical].T).tocsr(), typical
 
+    @cached_property
+    def keeps_wires(self) -> bool:
+        """Whether each wire's image is a wire as wide. If not, the symmetry may cost rounds."""
+        network = self.network
+        users = network.routes.T.tocsr()
+        wires = {
+            (bandwidth, tuple(sorted(row_of(users, wire).tolist())))
+            for wire, bandwidth in enumerate(network.bandwidth.tolist())
+        }
+        moved = network.pair[self.images[:, network.src], self.images[:, network.dst]].tolist()
+        return all(
+            (bandwidth, tuple(sorted(image[pair] for pair in pairs))) in wires
+            for image in moved
+            for bandwidth, pairs in wires
+        )
+
     def spread(self, plan: Plan, *, personal: bool) -> Plan:
         """The leaders' plan with all its images. `personal` chunks are each bound for one rank."""
         origin, src, dst = (self.images[:, c].ravel() for c in (plan.origin, plan.src, plan.dst))
@@ -85,10 +104,10 @@ def no_symmetry(network: Network) -> Symmetry:
 def find_symmetry(network: Network, clock: Clock) -> Symmetry:
     """A large group, though not always the largest; when time is up, the one found so far."""
     colours = _colours(network)
-    images = _grown(colours, clock, _PREFERENCES[0])
-    for preference in _PREFERENCES[1:]:
-        if 1 < len(images) < network.ranks:
-            images = max(images, _grown(colours, clock, preference), key=len)
+    images = _grown(colours, clock, _STYLES[0])
+    for style in _STYLES[1:]:
+        if len(images) < network.ranks:
+            images = max(images, _grown(colours, clock, style), key=len)
     return Symmetry(network, images)
 
 
@@ -101,8 +120,7 @@ def _colours(network: Network) -> Column:
     route = np.zeros((ranks, ranks))
     route[network.src, network.dst] = routes @ weight
     features = [network.hops, route]
-    for end in network.src, network.dst:
-        pairs = csr_array((np.ones(len(end)), (end, np.arange(len(end)))), (ranks, len(end)))
+    for pairs in network.incidence:
         touches = ((pairs @ routes) > 0).astype(np.float64)
         features.append((touches @ diags(weight) @ touches.T).toarray())
     columns = [way.astype(np.int64).ravel() for f in features for way in (f, f.T)]
@@ -114,14 +132,15 @@ def _noise(count: int) -> Column:
     return np.random.PCG64(count).random_raw(count) | np.uint64(1)
 
 
-def _grown(colours: Column, clock: Clock, preference: Preference) -> Ints:
+def _grown(colours: Column, clock: Clock, style: _Style) -> Ints:
     images = np.arange(len(colours))[None, :]
     while True:
         orbits = len(colours) // len(images)
         lengths = [length for length in range(2, orbits + 1) if orbits % length == 0]
-        tries = product(lengths, _first_moves(colours, images))
-        for length, first in sorted(tries, key=lambda choice: preference(*choice)):
-            if (found := _Search(colours, images, length, clock).run(first)) is not None:
+        lengths.sort(reverse=style.long_cycles_first)
+        for length, first in product(lengths, _first_moves(colours, images)):
+            moves = (colours == colours[0, first]) | (not style.evenly)
+            if (found := _Search(colours, moves, images, length, clock).run(first)) is not None:
                 break
         else:
             return images
@@ -159,8 +178,11 @@ class _Partial(NamedTuple):
 class _Search:
     """Looks for a symmetry that commutes with `images` and moves their orbits in equal cycles."""
 
-    def __init__(self, colours: Column, images: Ints, length: int, clock: Clock) -> None:
+    def __init__(
+        self, colours: Column, moves: Flags, images: Ints, length: int, clock: Clock
+    ) -> None:
         self.colours, self.images, self.length, self.clock = colours, images, length, clock
+        self.moves = moves
         self.salt = _noise(len(colours))
 
     def run(self, first: int) -> Ints | None:
@@ -180,7 +202,7 @@ class _Search:
         return None
 
     def _choices(self, partial: _Partial) -> list[int]:
-        fits = partial.after == partial.before[partial.last]
+        fits = self.moves[partial.last] & (partial.after == partial.before[partial.last])
         if (partial.placed + 1) % self.length == 0:
             ends = self.images[:, partial.start]
             ends = ends if partial.closing < 0 else ends[[partial.closing]]

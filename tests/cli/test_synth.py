@@ -1,0 +1,115 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+ON_DGX1 = "--topology", "dgx1"
+
+
+def point(chunks, steps, rounds):
+    return "--chunks", chunks, "--steps", steps, "--rounds", rounds
+
+
+def test_xml_is_the_output_and_the_score_is_a_note(mslc):
+    outcome = mslc("synth", "All-Gather", *ON_DGX1, *point(2, 2, 3))
+    assert (outcome.header["coll"], outcome.header["nchunksperloop"]) == ("allgather", "16")
+    assert (
+        "133.33 GB/s by link load; the bound is 171.43 GB/s and 2 steps; gap 22.2%" in outcome.err
+    )
+    assert mslc("synth", "allgather", *ON_DGX1, *point(2, 2, 3), "-q") == (0, outcome.out, "")
+
+
+def test_json_is_the_report_and_the_file_verifies(mslc):
+    outcome = mslc("synth", "alltoall", *ON_DGX1, "--target", "rccl", "--json", "-o", "a.xml")
+    report = json.loads(outcome.out)
+    assert (report["method"], report["gap"], report["file"]) == ("flow", 0, "a.xml")
+    assert report["algbw"] == pytest.approx(report["bound"]["algbw"]) == 75
+    assert mslc("verify", "a.xml", "--target", "rccl").status == 0
+
+
+def test_the_file_s_options_reach_the_compiler(mslc):
+    options = "--chunks 2 --root 3 --protocol LL --instances 2 --no-inplace --one-placement"
+    sizes = "--min-bytes", "1K", "--max-bytes", "1M", "--target", "azure"
+    outcome = mslc("synth", "broadcast", *ON_DGX1, *options.split(), *sizes)
+    keys = "proto", "nchunksperloop", "inplace", "minBytes", "maxBytes"
+    assert [outcome.header[key] for key in keys] == ["LL", "4", "0", "1024", "1048576"]
+    assert "with root 3" in outcome.err
+
+
+def test_the_frontier_is_a_table_and_a_folder(mslc, workdir):
+    outcome = mslc("synth", "allgather", *ON_DGX1, "--frontier", "-o", "points")
+    listed = [line.split() for line in outcome.out.splitlines()[1:]]
+    assert [row[:3] for row in listed] == [["2", "2", "3"], ["6", "3", "7"]]
+    assert mslc("verify", *(row[-1] for row in listed), "--target", "msccl").status == 0
+    report = json.loads(
+        mslc("synth", "allgather", *ON_DGX1, "--frontier", "--steps", 2, "--json").out
+    )
+    assert report["proved"] and [found["rounds"] for found in report["points"]] == [3]
+
+
+@pytest.mark.parametrize(
+    ("options", "code"),
+    [
+        (point(3, 2, 4), "impossible"),
+        ((*point(6, 3, 7), "--time-limit", "1e-9"), "out-of-time"),
+        (("--instances", 33), "limit"),
+    ],
+)
+def test_a_failure_leaves_the_output_alone(mslc, workdir, options, code):
+    (workdir / "old.xml").write_text("old")
+    outcome = mslc("synth", "allgather", *ON_DGX1, *options, "-o", "old.xml")
+    assert (outcome.status, outcome.out, outcome.codes("error")) == (1, "", [code])
+    assert (workdir / "old.xml").read_text() == "old"
+
+
+def test_the_best_so_far_comes_with_a_warning(mslc):
+    outcome = mslc("synth", "allgather", *ON_DGX1, "--time-limit", "1e-9", "-q")
+    assert outcome.header["coll"] == "allgather" and outcome.codes("warning") == ["time-limit"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [("reduce --nodes 2 --protocol Simple", "hangs-across-nodes"), ("reduce -o no/a.xml", "io")],
+)
+def test_a_file_that_cannot_be_written_is_not_searched_for(mslc, monkeypatch, arguments, code):
+    monkeypatch.setattr("msl.cli.synth.synthesize", None)
+    assert mslc("synth", *arguments.split(), *ON_DGX1).codes("error") == [code]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "scatter",
+        "allgather --chunks 0",
+        "allgather --time-limit nan",
+        "allgather --method flow",
+        "allgather --method trees --steps 2",
+        "allgather --frontier --rounds 3",
+        "allgather --json -o -",
+        "allgather --min-bytes 2M --max-bytes 1M",
+        "allreduce --chunks 3",
+    ],
+)
+def test_wrong_usage(mslc, arguments):
+    assert mslc("synth", *arguments.split(), *ON_DGX1)[:2] == (2, "")
+
+
+def in_a_process(code, **environment):
+    command = [sys.executable, "-c", f"import sys; from msl.cli import main\n{code}"]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_without_the_extra_it_says_what_to_install():
+    run = "sys.exit(main(['synth', 'allgather', '--topology', 'dgx1']))"
+    done = in_a_process(f"sys.modules.update(scipy=None, pysat=None); {run}")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "error[missing-extra]" in done.stderr and "pip install '.[synth]'" in done.stderr
+
+
+def test_equal_input_gives_equal_bytes_whatever_the_hash_seed():
+    calls = "allgather --chunks 2 --steps 2 --rounds 3", "allreduce --method greedy", "alltoall"
+    code = f"for call in {calls}: main(['synth', '--topology', 'dgx1', *call.split()])"
+    one, other = (in_a_process(code, PYTHONHASHSEED=seed).stdout for seed in "12")
+    assert one == other and one.count("</algo>") == 3

@@ -1,0 +1,98 @@
+"""Times whole `mslc synth` processes, compiling and verifying included: CPU seconds and memory.
+
+It fails if a point of DGX-1 does not get its known answer.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from tools.peer import MSLC, errors_of, measure
+
+Point = tuple[int, int, int]
+
+SATISFIABLE: dict[str, list[Point]] = {
+    "allgather": [
+        *[(1, 2, 2), (2, 2, 3), (2, 3, 3), (3, 3, 4), (4, 3, 5), (5, 3, 6), (6, 3, 7)],
+        *[(3, 4, 4), (4, 5, 5), (5, 6, 6), (6, 7, 7)],
+    ],
+    "alltoall": [(1, 2, 3), (1, 3, 3), (3, 2, 8)],
+    "broadcast": [(2, 2, 2), (6, 3, 3), (12, 4, 4)],
+    "allreduce": [(8, 4, 4), (16, 4, 6), (48, 6, 14)],
+}
+UNSATISFIABLE: dict[str, list[Point]] = {
+    "allgather": [(2, 2, 2), (3, 2, 4), (4, 2, 5), (5, 2, 7)],
+    "alltoall": [(1, 2, 2)],
+    "broadcast": [(1, 1, 8)],
+}
+SEARCHES = {
+    "frontier": [f"{name} --topology dgx1 --frontier" for name in SATISFIABLE],
+    "trees": [
+        *(f"allgather --topology {machine}" for machine in ("dgx1", "mi300x", "mi250")),
+        *(f"allgather --topology dgx_a100 --nodes {nodes}" for nodes in (2, 4, 32)),
+    ],
+    "greedy": [
+        *(
+            f"allgather --topology {grid} --method greedy --chunks {chunks}"
+            for grid, chunks in [
+                *[("mesh_2d(5,5)", 1), ("mesh_2d(10,10)", 2), ("mesh_2d(7,12)", 3)],
+                *[("torus(3,3,3)", 1), ("torus(3,4,5)", 2), ("torus(8,8,8)", 1)],
+            ]
+        ),
+        "allgather --topology dgx_a100 --nodes 64",
+    ],
+    "flow": [
+        *(f"alltoall --topology {machine}" for machine in ("dgx1", "mi250", "mesh_2d(8,8)")),
+        "alltoall --topology mi250 --nodes 2",
+        "alltoall --topology dgx_a100 --nodes 32",
+    ],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["exact", *SEARCHES], help="run one group")
+    only = parser.parse_args().only
+    runs = [
+        (f"{name} --topology dgx1 --chunks {c} --steps {s} --rounds {r}", possible)
+        for possible, table in ((True, SATISFIABLE), (False, UNSATISFIABLE))
+        for name, points in table.items()
+        for c, s, r in points
+        if only in (None, "exact")
+    ]
+    runs += [
+        (line, True) for group in SEARCHES if only in (None, group) for line in SEARCHES[group]
+    ]
+    print("| `mslc synth` | Answer: chunks, steps, rounds; gap by link load | CPU s | MB |")
+    print("|---|---|---:|---:|")
+    wrong = []
+    with tempfile.TemporaryDirectory() as folder:
+        report, xml = Path(folder) / "report.json", Path(folder) / "out"
+        for number, (line, possible) in enumerate(runs):
+            run = measure([MSLC, "synth", *line.split(), "--json", "-o", f"{xml}{number}"], report)
+            errors = errors_of(report).read_text()
+            failure = "impossible" if "error[impossible]" in errors else errors.partition("\n")[0]
+            answer = failure if run.status else described(report)
+            print(f"| `{line}` | {answer} | {run.cpu_seconds:.2f} | {run.peak_megabytes:.0f} |")
+            sys.stdout.flush()
+            if bool(run.status) if possible else answer != "impossible":
+                wrong.append(line)
+    if wrong:
+        sys.exit("\n".join(["These got the wrong answer:", *wrong]))
+
+
+def described(report: Path) -> str:
+    found = json.loads(report.read_text())
+    return " and ".join(
+        ", ".join(str(point[key]) for key in ("chunks", "steps", "rounds") if point[key])
+        + f"; {point['gap']:.1%}"
+        for point in found.get("points", [found])
+    )
+
+
+if __name__ == "__main__":
+    main()
