@@ -10,7 +10,7 @@ from msl.diagnostics import plural
 from msl.planner.job import Job
 from msl.planner.lanes import Demand, Lane
 from msl.planner.traffic import Call
-from msl.planner.units import milliseconds, rounded_size
+from msl.planner.units import rounded_size
 from msl.progress import progress
 from msl.simulator.results import Floats
 from msl.tuner.bundle import Entry
@@ -58,10 +58,10 @@ def _spans(
     most = most_files(next(iter(lanes[0].calls.values())).target)
     spans, unlimited = best_spans(tables, most), best_spans(tables, 1 << 16)
     if (wanted := sum(map(len, unlimited))) > most:
-        lost = milliseconds(_saving(tables, unlimited) - _saving(tables, spans))
+        lost = _saving(tables, unlimited) - _saving(tables, spans)
         notes.append(
             f"{job.target} loads at most {plural(most, 'file')}; "
-            f"{wanted} would save a predicted {lost} ms more"
+            f"{wanted} would save a predicted {lost:,.1f} us more in a step"
         )
     if not any(spans):  # as `mslc tune` does, it still gives something to measure
         losses = [np.where(table == 0, -inf, table) for table in tables]
@@ -71,7 +71,7 @@ def _spans(
             spans[best] = [Span(row, column, column)]
             notes.append(
                 "the stock library is predicted to win every call; "
-                "the bundle's one file is the one that loses least"
+                "the one file is that which loses least, so measure it before you deploy it"
             )
     return spans
 
@@ -112,8 +112,6 @@ def _lookalikes(lane: Lane, choice: Choice) -> Iterator[str]:
                 f"the runtime cannot tell {' from '.join(own)} groups, so {entry.path} serves "
                 "both; it is sound on each, and was chosen for their total time"
             )
-        elif len(demands[0].topologies) > 1:
-            yield f"{entry.path} is sound on each of the ways in which the {own[0]} groups lie"
     if len(groups) > 1 and by_entry and not is_shared:
         call, ranks = lane.demands[0].call, lane.demands[0].topologies[0].ranks
         ranges = "; ".join(

@@ -31,10 +31,10 @@ class Places(NamedTuple):
     text: str = ""
 
     def site(self, key: str, table: str | None = None) -> Site | None:
-        """The key's line, or else its table's."""
+        """The key's line, or else its table's. A `table` of "" is the top of the file."""
         if self.file is None:
             return None
-        text, table = _plain(self.text), table or TABLE_OF.get(key)
+        text, table = _plain(self.text), TABLE_OF.get(key) if table is None else table
         start = key_line(text, table) if table else 0
         dotted = key_line(text, f"{table}.{key}") if table else 0
         line = key_line(text, _plain(key), start + 1) if start or not table else 0

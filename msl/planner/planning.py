@@ -156,7 +156,9 @@ def _caveats(
         if (sharers := max(part.sharers for part in group.parts)) > 1:
             yield f"up to {sharers} {group.name} groups share a NIC or link, in equal parts"
         if len(group.parts) > 1:
-            yield f"the {group.name} groups lie in {len(group.parts)} ways; the slowest is shown"
+            has_file = any(call in served for call in group.counts)
+            ways = f"the {group.name} groups lie in {len(group.parts)} ways; the slowest is shown"
+            yield ways + ", and their files are sound on all" * has_file
     calls = [call for group in traffic for call in group.counts]
     if tune and any(call.collective == SEND for call in calls):
         yield "sends stay with the stock library, as a file for them would capture every peer"

@@ -42,7 +42,7 @@ class Pricer:
     def __init__(self, job: Job, quick: bool = False) -> None:
         self.whole = job.topology.joined(job.nodes)
         self._target, self._baseline = job.target, quick_baseline if quick else baseline
-        self._cutter = Parts(self.whole)
+        self._cutter = Parts(self.whole, evened=quick)
         self._parts: dict[Axes, list[Part]] = {}
         self._hops: dict[tuple[Topology, bool], list[tuple[int, int]]] = {}
         self._prices: dict[tuple[Topology, str, int, bool], Baseline] = {}

@@ -1,7 +1,5 @@
 """Reads a machine file, and says by key and line what is wrong with one."""
 
-import re
-import tomllib
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, get_args
@@ -19,6 +17,7 @@ from msl.topology.machine import (
     Status,
     bad_topology,
 )
+from msl.topology.toml_file import check_version, key_line, parse_toml
 
 VERSION = 1
 _FABRICS = "nvlink", "xgmi", "link"
@@ -26,18 +25,12 @@ _FABRICS = "nvlink", "xgmi", "link"
 
 def read_machine_file(text: str, file: str, name: str) -> Machine:
     """The machine in `text`, called `name` unless it names itself."""
-    table = _parsed(text, file)
+    table = parse_toml(text, file, "machine file", bad_topology)
     fields: dict[str, Any] = {"name": name}
     origins: dict[str, Origin] = {}
     key = "version"
     try:
-        version = table.pop(key, None)
-        if version is None:
-            raise Mistake(f"is missing; a machine file begins with `version = {VERSION}`")
-        if type(version) is not int:
-            raise Mistake(f"is {shown(version)}; it must be a whole number, without quotes")
-        if version != VERSION:
-            raise Mistake(f"is {shown(version)}, but this msl reads version {VERSION}")
+        check_version(table.pop(key, None), VERSION, "machine file")
         for key in table:
             known_key(key, (*_READERS, "calibration"))
         for key, read in _READERS.items():
@@ -53,23 +46,8 @@ def read_machine_file(text: str, file: str, name: str) -> Machine:
         if (key := "calibration") in table:
             fields[key] = read_calibration(table[key])
     except Mistake as mistake:
-        found = re.search(rf"""(?m)^[ \t\[]*["']?{re.escape(key)}["']?[ \t]*[=.\]]""", text)
-        line = text.count("\n", 0, found.start()) + 1 if found else 0
-        raise bad_topology(f"{shown(key)} {mistake}", Site(file, line)) from None
+        raise bad_topology(f"{shown(key)} {mistake}", Site(file, key_line(text, key))) from None
     return Machine(**fields, origins=origins)
-
-
-def _parsed(text: str, file: str) -> dict[str, Any]:
-    if deep := re.search(r"(?:\.(?:[^.\n\"'=,#]|\"[^\"\n]*+\"|'[^'\n]*+')++){32}", text):
-        line = text.count("\n", 0, deep.start()) + 1  # tomllib's time is quadratic in a key's dots
-        raise bad_topology("this key has too many dots", Site(file, line))
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        place = re.search(r"at line (\d+)", str(error))
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        site = Site(file, int(place[1]) if place else 0)
-        raise bad_topology(f"this machine file is not valid TOML: {cause}", site) from None
 
 
 def _value_and_origin(entry: Any) -> tuple[Any, Origin | None]:

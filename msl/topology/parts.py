@@ -27,10 +27,14 @@ class Part(NamedTuple):
 
 
 class Parts:
-    """Cuts one topology. Equal parts of a machine are one object, so that results can be kept."""
+    """Cuts one topology. Equal parts of a machine are one object, so that results can be kept.
 
-    def __init__(self, whole: Topology) -> None:
-        self.whole = whole
+    With `evened`, a group that lies unevenly on a machine's nodes gets a stand-in of about its
+    size, in which every node is like its smallest one. That is far quicker to price.
+    """
+
+    def __init__(self, whole: Topology, evened: bool = False) -> None:
+        self.whole, self._evened = whole, evened
         self._machines: dict[tuple[str, int], Topology] = {}
 
     def of(self, groups: Sequence[Group]) -> list[Part]:
@@ -72,14 +76,15 @@ class Parts:
         parts, users = [], None
         for keys, numbers in alike.items():
             same = tuple(groups[number] for number in numbers)
-            if len(set(keys)) > 1:  # a Machine's nodes are all equal
+            if len(set(keys)) > 1 and not self._evened:  # a Machine's nodes are all equal
                 users = _users(self.whole, groups) if users is None else users
                 parts.append(_subset(self.whole, same, users))
                 continue
-            node, gpus = shares[numbers[0]][0]
-            cut, key = cuts_of[node][gpus], (keys[0], len(keys))
+            node, gpus = min(shares[numbers[0]], key=lambda share: len(share[1]))
+            cut, nodes = cuts_of[node][gpus], len(same[0]) // len(gpus)
+            key = cut.key, nodes
             if key not in self._machines:
-                self._machines[key] = MachineTopology(cut.machine._replace(nodes=len(keys)))
+                self._machines[key] = MachineTopology(cut.machine._replace(nodes=nodes))
             parts.append(Part(self._machines[key], same, cut.sharers))
         return parts
 

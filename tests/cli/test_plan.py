@@ -1,11 +1,14 @@
 import io
 import json
+import re
 import sys
 
 import pytest
 
 from msl.planner import plan_job
+from msl.planner.keys import TABLE_OF
 from tests.planner.jobs import EXPERTS, TINY, brief_tuning, toml  # noqa: F401
+from tests.test_docs import ROOT, matches
 
 
 @pytest.fixture
@@ -80,6 +83,14 @@ def test_a_search_shows_its_progress_on_a_terminal(mslc, script, monkeypatch):
 )
 def test_wrong_usage(mslc, small, flags):
     assert mslc("plan", small, *flags).status == 2
+
+
+def test_the_manuals_job_gives_what_the_manual_shows(mslc, script):
+    page = (ROOT / "docs" / "planning.md").read_text()
+    job, report, failure = re.findall(r"```(?:toml|text)\n(.*?)```", page, re.DOTALL)
+    assert matches(report, mslc("plan", script(job, "job.toml"), "--no-tune").out)
+    assert matches(failure, mslc("plan", script(job.replace("tp = 4", "tp = 3"), "job.toml")).err)
+    assert [key for key in TABLE_OF if f"`{key}`" not in page] == []
 
 
 def test_a_missing_file(mslc):

@@ -50,6 +50,7 @@ def test_defaults():
         ("width = 4096", "hidden_size = 4096", "did you mean 'width'?"),
         ("heads = 32", "seq_len = 32", "did you mean 'sequence' in [training]?"),
         ("batch = 64", "pp = 2", "'pp' belongs in [parallel]"),
+        ("[model]", "pp = 2\n[model]", "'pp' belongs in [parallel]"),
         ("[parallel]", "[paralel]", "did you mean 'parallel'?"),
         ("tp = 2", 'tp = "2"', "'tp' has '2' where it needs a whole number"),
         ("tp = 2", "tp = 2.0", "'tp' has 2.0 where"),

@@ -60,6 +60,11 @@ def test_groups_that_lie_differently_are_told_apart():
     assert (uneven.is_fast(0, 1), uneven.is_fast(1, 2)) == (True, False)
 
 
+def test_an_uneven_group_can_be_evened_to_its_smallest_node():
+    [part] = Parts(load_topology("dgx_a100", 2), evened=True).of([range(2, 10)])
+    assert (part.topology.machine.gpus, part.topology.machine.nodes) == (2, 4)
+
+
 def test_a_generated_topology_is_cut_by_its_links():
     _, [rows] = parts_of("torus(4, 4)", 1, 4, 1)
     assert len(rows.groups) == 4

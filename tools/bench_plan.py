@@ -1,0 +1,58 @@
+"""Times whole `mslc plan` processes on the jobs in docs/jobs, and verifies each one's bundle."""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from msl import verify_file
+from msl.ir.targets import TARGETS
+from tools.peer import MSLC, errors_of, measure
+
+JOBS = Path(__file__).resolve().parents[1] / "docs" / "jobs"
+PLANNED = "dense-70b", "mixtral", "experts-256"
+SEARCHED = "search-1024"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", choices=list(TARGETS), default="msccl")
+    target = parser.parse_args().target
+    print("| Job | CPU s | MB | With -o, CPU s | Sound files | Predicted ms: stock | Tuned |")
+    print("|---|---:|---:|---:|---:|---:|---:|")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for job in PLANNED:
+            plan, seconds, megabytes = run(job, folder, "--target", target)
+            _, writing, _ = run(job, folder, "--target", target, "-o", str(folder / job))
+            files = sorted((folder / job / "xml").iterdir())
+            sound = sum(bool(verify_file(str(file), target=target).sound_on) for file in files)
+            print(
+                f"| {job} | {seconds:.1f} | {megabytes:,.0f} | {writing:.1f} "
+                f"| {sound} of {len(files)} "
+                f"| {plan['stock_us'] / 1e3:,.1f} | {plan['tuned_us'] / 1e3:,.1f} |",
+                flush=True,
+            )
+        ranking, seconds, megabytes = run(SEARCHED, folder, "--search")
+    passed = len(ranking["layouts"])
+    tried = passed + sum(ranking["dropped"].values())
+    print(
+        f"\n{SEARCHED}: {passed:,} of {tried:,} layouts pass; {seconds:.1f} s, {megabytes:,.0f} MB"
+    )
+
+
+def run(job: str, folder: Path, *flags: str) -> tuple[Any, float, float]:
+    """The command's JSON, its CPU seconds and its peak megabytes."""
+    output = folder / "result.json"
+    taken = measure([MSLC, "plan", str(JOBS / f"{job}.toml"), "--json", *flags], output)
+    if taken.status:
+        sys.exit(errors_of(output).read_text())
+    return json.loads(output.read_text()), taken.cpu_seconds, taken.peak_megabytes
+
+
+if __name__ == "__main__":
+    main()
