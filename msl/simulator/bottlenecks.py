@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
@@ -18,7 +19,7 @@ _MOST_LINKS_TO_PART = 64
 
 def spreading(graph: CapacityGraph, way: Arcs, sources: Sequence[int]) -> Certificate:
     """Each source's share of the size must reach every rank, along the arcs of `way`."""
-    cut = slowest_cut(way, sources, typical_sinks(graph, sources))
+    cut = slowest_cut(way, sources, _typical_sinks(graph, sources))
     outside = len(set(sources).difference(cut.ranks))
     found = _of_cut(graph, way, cut, Fraction(outside, len(sources)))
     if graph.size == graph.ranks:
@@ -41,16 +42,16 @@ def collecting(graph: CapacityGraph, way: Arcs, root: int) -> Certificate:
 
 def allreduce(graph: CapacityGraph) -> Iterator[Certificate]:
     """Every element must cross each cut, and go between g groups at least 2(g-1) times."""
+    partitions = _partitions(graph)
     for way in _ways(graph):
         enclosures = Enclosures(way)
-        for groups in _partitions(graph):
-            arcs = [arc for group in groups for arc in enclosures.around(group).arcs]
-            crossings = 2 * (len(groups) - 1)
-            parts = "ranks" if len(groups) == graph.ranks else f"groups ({_listed(groups)})"
-            reason = f"each byte must pass between the {len(groups)} {parts} {crossings} times"
-            links = tuple(graph.wires[arc] for arc in arcs)
-            members = tuple(map(tuple, groups))
-            yield Certificate("partition", reason, members, links, Fraction(crossings))
+        groups = min(partitions, key=partial(_partition_rate, graph, enclosures))
+        arcs = [arc for group in groups for arc in enclosures.around(group).arcs]
+        crossings = 2 * (len(groups) - 1)
+        parts = "ranks" if len(groups) == graph.ranks else f"groups ({_listed(groups)})"
+        reason = f"each byte must pass between the {len(groups)} {parts} {crossings} times"
+        links, members = tuple(graph.wires[arc] for arc in arcs), tuple(map(tuple, groups))
+        yield Certificate("partition", reason, members, links, Fraction(crossings))
         yield spreading(graph, way, [0])
 
 
@@ -72,7 +73,7 @@ def alltoall(graph: CapacityGraph) -> Iterator[Certificate]:
             yield Certificate("distance", reason, (), links, traffic)
 
 
-def typical_sinks(graph: CapacityGraph, sources: Sequence[int]) -> list[int]:
+def _typical_sinks(graph: CapacityGraph, sources: Sequence[int]) -> list[int]:
     """Ranks that stand for all, if the sources are one rank or every rank."""
     if len(sources) > 1:
         return list(range(graph.block))
@@ -101,6 +102,15 @@ def _amount(traffic: Fraction) -> str:
 
 def _listed(groups: Sequence[Sequence[int]]) -> str:
     return "; ".join([*map(spans, groups[:8]), *["..."] * (len(groups) > 8)])
+
+
+def _partition_rate(
+    graph: CapacityGraph, enclosures: Enclosures, groups: list[list[int]]
+) -> Fraction:
+    """Judged by the groups that begin in the first block, as the other blocks are alike."""
+    typical = [group for group in groups if group[0] < graph.block]
+    capacity = sum(enclosures.around(group).capacity for group in typical)
+    return Fraction(capacity * graph.ranks, sum(map(len, typical)) * (len(groups) - 1))
 
 
 def _parted_pairs(graph: Arcs, cut: Cut) -> int:

@@ -199,7 +199,7 @@ def test_a_certificate_reads_as_a_sum():
 def test_a_long_certificate_counts_its_links():
     lines = str(lower_bound("allreduce", load_topology("mi300x")).certificate).splitlines()
 
-    assert lines[1].split() == "56 links of 64 GB/s (xgmi) 3584 GB/s".split()
+    assert lines[1] == "  56 links of 64 GB/s (xgmi)  3584 GB/s"
 
 
 def test_time_is_the_larger_of_the_two_bounds():

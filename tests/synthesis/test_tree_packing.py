@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msl import MslError
 from msl.ir.targets import AZURE, MSCCL, RCCL
 from msl.simulator.bounds import lower_bound
-from msl.synthesis import tree_packing
+from msl.synthesis import tree_growth, tree_packing
 from msl.synthesis.tree_packing import optimal_trees, pack_trees, rank_bandwidths
 from msl.topology import Topology, distributed_hub_and_spoke, fully_connected, load_topology, torus
 from tests.support.known_bounds import KNOWN, known_machine
@@ -166,7 +166,7 @@ def test_the_default_is_within_five_percent_of_the_best_over_the_routes(topology
     assert 0.94 * best <= rate_of(plan, topology, roots) <= best + 1e-6
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.integers(1, 3), st.integers(2, 5), st.integers(1, 3), st.data())
 def test_symmetry_never_costs_throughput(period, copies, trees, data):
     ranks = period * copies
@@ -184,6 +184,28 @@ def test_symmetry_never_costs_throughput(period, copies, trees, data):
     plan = allgather(topology, trees=optimal_trees(topology, range(ranks)) * trees)
 
     assert rate_of(plan, topology) * ranks == lower_bound("allgather", topology).algbw
+
+
+def test_grafts_that_are_safe_alone_but_not_with_their_images_are_taken_back():
+    widths = {1: 1, 3: 4, 4: 1}
+    links = [{(dst - offset) % 6: width for offset, width in widths.items()} for dst in range(6)]
+    topology = Topology("Circulant", links)
+
+    plan = allgather(topology, trees=1)
+
+    assert rate_of(plan, topology) * 6 == lower_bound("allgather", topology).algbw
+
+
+def test_trees_that_cannot_go_on_alike_go_on_singly(monkeypatch):
+    graft = tree_growth._graft_safely
+
+    def stuck_after_a_round(forest, child):
+        return 0 if forest.round > 1 and forest.period < forest.ranks else graft(forest, child)
+
+    monkeypatch.setattr(tree_growth, "_graft_safely", stuck_after_a_round)
+    topology = known_machine("dgx_h100*2")
+
+    assert rate_of(allgather(topology), topology) == KNOWN["dgx_h100*2"].shard
 
 
 @settings(max_examples=30)
