@@ -47,7 +47,8 @@ def run_checks(job: Job) -> list[Check]:
 
 
 def changes_text(changes: Changes) -> str:
-    return " with ".join(f"{key} = {json.dumps(value)}" for key, value in changes.items())
+    settings = ", ".join(f"{key} = {json.dumps(value)}" for key, value in changes.items())
+    return settings.replace(", ", " with ", 1)
 
 
 def _as_written(changes: Changes) -> Changes:

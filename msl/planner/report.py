@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from msl.diagnostics import plural
 from msl.planner.results import Group, Plan, PlannedCall, Ranking
 from msl.planner.units import gibibytes, milliseconds, rounded_size
 from msl.tables import table_text
@@ -84,7 +83,8 @@ def ranking_text(ranking: Ranking, top: int = LAYOUTS_SHOWN) -> str:
         costs = gibibytes(layout.memory.total), milliseconds(layout.stock_us)
         rows.append([*map(str, figures), *costs, layout.costliest or "-"])
     lines = [
-        f"{passed:,} of {plural(passed + dropped, 'layout')} on {ranking.machine} pass",
+        f"layouts that pass on {ranking.machine}: {passed:,} of {passed + dropped:,}",
+        *(["omit a degree, or list its values, to search it"] if passed + dropped == 1 else []),
         *([f"dropped: {causes}"] if dropped else []),
         "",
         table_text(rows, ">" * (len(rows[0]) - 1) + "<"),

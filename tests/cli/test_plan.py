@@ -75,7 +75,7 @@ def test_a_search_shows_its_progress_on_a_terminal(mslc, script, monkeypatch):
     monkeypatch.setattr(sys, "stderr", Terminal())
     out = mslc("plan", script(toml(), "job.toml"), "--search").out
     done, total = bars[0]
-    assert f" of {total:,} layouts on DGX_A100 pass" in out and done == total
+    assert out.splitlines()[0].endswith(f" of {total:,}") and done == total
 
 
 @pytest.mark.parametrize(
