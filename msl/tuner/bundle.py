@@ -12,6 +12,7 @@ from msl import __version__
 from msl.activation import FORMAT, MANIFEST, SCHEDULES, VERSION, checksum
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.selection import placements
+from msl.progress import progress
 from msl.quantities import format_size
 from msl.sources import Loaded, load_schedule
 from msl.tuner import deployment, shell, storage
@@ -45,6 +46,7 @@ def write_bundle(
     *,
     notes: Sequence[str] = (),
     provenance: Provenance | None = None,
+    show_progress: bool = False,
 ) -> dict[str, Any]:
     """Writes the bundle whole or not at all, and returns its manifest."""
     _check_entries(entries)
@@ -53,17 +55,22 @@ def write_bundle(
     parts: dict[str, bytes] = {}
     schedules: dict[str, Loaded] = {}
     files, hazards = [], []
-    for entry in entries:
-        with silenced():
-            compiled = entry.recipe.build(entry.min_bytes, entry.max_bytes)
-            command = provenance.command(entry.recipe, entry.min_bytes, entry.max_bytes, compiled)
-        parts[entry.path] = compiled.xml.encode()
-        schedules[entry.path] = _verified(entry, parts[entry.path])
-        files.append(_description(entry, schedules[entry.path], command))
-        rooted = (doubt for doubt in compiled.warnings if doubt.code == "fixed-root")
-        hazards += ["; ".join([doubt.message, *doubt.details]) for doubt in rooted]
+    with progress("writing", len(entries), show_progress) as advance:
+        for entry in entries:
+            with silenced():
+                compiled = entry.recipe.build(entry.min_bytes, entry.max_bytes)
+                command = provenance.command(
+                    entry.recipe, entry.min_bytes, entry.max_bytes, compiled
+                )
+            parts[entry.path] = compiled.xml.encode()
+            schedules[entry.path] = _verified(entry, parts[entry.path])
+            files.append(_description(entry, schedules[entry.path], command))
+            rooted = (doubt for doubt in compiled.warnings if doubt.code == "fixed-root")
+            hazards += ["; ".join([doubt.message, *doubt.details]) for doubt in rooted]
+            advance(1)
 
     environment = shell.environment(target, list(schedules))
+    commands = shell.measuring_commands(calls, environment)
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -74,11 +81,11 @@ def write_bundle(
         "environment": environment,
         "files": files,
         "predictions": [predictions(each, schedules) for each in calls],
-        "confirm": shell.measuring_commands(calls, environment),
+        "confirm": commands,
     }
     texts = {
         storage.ENVIRONMENT: shell.environment_script(environment, entries[0].path),
-        storage.CONFIRM: shell.confirm_script(shell.measuring_commands(calls, environment)),
+        storage.CONFIRM: shell.confirm_script(commands),
         storage.PAGE: page(manifest),
     }
     parts |= provenance.parts | {n: text.encode(errors="replace") for n, text in texts.items()}

@@ -78,14 +78,17 @@ def tune(
             others += synthesized_candidates(calls, protocols, deadline, notes)
         searches.append(Scores(calls, _merged(library, others), protocols))
     with judges(every, workers) as judge:
-        _search(searches, judge, deadline, show_progress, notes)
-        entries = entries_for(choose(searches, most_files, judge), *bounds, judge)
+        _search(searches, judge, deadline, show_progress)
+        entries = entries_for(choose(searches, most_files, judge, deadline), *bounds, judge)
+    notes += _cut_short(searches)
     entries = entries or [_least_bad(searches, notes)]
     notes += _left_out(searches, entries, most_files)
     notes += (note for script in own for note in script.outcome(searches, entries))
     provenance = Provenance({machine: flags} if flags else {})
     notes = list(dict.fromkeys(notes))
-    return write_bundle(folder, entries, every, notes=notes, provenance=provenance)
+    return write_bundle(
+        folder, entries, every, notes=notes, provenance=provenance, show_progress=show_progress
+    )
 
 
 def _seconds(time_limit: float | None) -> float:
@@ -120,21 +123,21 @@ def _merged(library: list[Candidate], others: list[Candidate]) -> list[Candidate
     return list({candidate.recipe: candidate for candidate in ordered}.values())
 
 
-def _search(
-    searches: Sequence[Scores], judge: Judge, deadline: float, shown: bool, notes: list[str]
-) -> None:
+def _search(searches: Sequence[Scores], judge: Judge, deadline: float, shown: bool) -> None:
     """The searches take turns, so that a time limit cuts them all alike."""
     total = sum(len(scores.candidates) for scores in searches)
     with progress("tuning", total, shown) as advance:
         running = {scores: scores.waves(judge, advance, deadline) for scores in searches}
         while running:
             running = {scores: waves for scores, waves in running.items() if next(waves, False)}
-    if any(scores.timed_out for scores in searches):
-        tried = sum(recipe in s.verdicts for s in searches for recipe, _ in s.candidates)
-        notes.append(
-            f"the time limit ended the search after {tried} of {total} candidates, "
-            "so another run may choose other files"
-        )
+
+
+def _cut_short(searches: Sequence[Scores]) -> list[str]:
+    if not any(scores.timed_out for scores in searches):
+        return []
+    tried = [recipe in s.verdicts for s in searches for recipe, _ in s.candidates]
+    share = f"{sum(tried)} of {len(tried)} candidates"
+    return [f"the time limit ended the search after {share}, so another run may choose others"]
 
 
 def _least_bad(searches: Sequence[Scores], notes: list[str]) -> Entry:

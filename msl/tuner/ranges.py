@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf, log
+from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
@@ -32,13 +33,19 @@ class Choice(NamedTuple):
     sizes: tuple[int, ...]
 
 
-def choose(every: Sequence[Scores], most_files: int, judge: Judge) -> list[Choice]:
+def choose(
+    every: Sequence[Scores], most_files: int, judge: Judge, deadline: float = inf
+) -> list[Choice]:
     """The files with the greatest product of speedups, of which none loses to the stock library.
 
     A bound stands in for each time that is not known, until the choice rests on none. With few
-    files, that can be a candidate which is the fastest nowhere.
+    files, that can be a candidate which is the fastest nowhere. Past `deadline`, only the times
+    that are known count.
     """
     while True:
+        if monotonic() > deadline:
+            for scores in every:
+                scores.stop()
         spans = best_spans([_gains(scores) for scores in every], most_files)
         chosen = [
             Choice(scores, list(scores.verdicts)[row], scores.calls.sizes[first : last + 1])

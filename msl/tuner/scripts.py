@@ -1,9 +1,11 @@
 """Candidates from the user's own scripts and XML files."""
 
 import ast
+import io
 import os
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -51,7 +53,8 @@ class Script:
             name, ranks = collective_name(schedule.coll), schedule.ranks
             recipe.build(0, max(every[0].sizes[-1], schedule.chunks_per_loop))
         else:
-            made = recipe.program()._trace(True).collective
+            with redirect_stdout(io.StringIO()):  # MSCCLang scripts print their XML
+                made = recipe.program()._trace(True).collective
             name, ranks = made.name, made.ranks
         wanted = every[0].topology.ranks
         if suited := [calls for calls in every if (calls.collective, wanted) == (name, ranks)]:

@@ -67,10 +67,16 @@ class Scores:
                     listed.setdefault(variant, False)
                 advance(listed[recipe])
                 if monotonic() > deadline and min(best.values()) < inf:
-                    self.timed_out = bool(queue) or recipe != wave[-1].recipe
+                    self.stop()
                     return
             length = min(2 * length, _LARGEST_WAVE)
             yield True
+
+    def stop(self) -> None:
+        """Gives up on the sizes at which a candidate has only a bound."""
+        self.timed_out = True
+        for verdict in self.verdicts.values():
+            verdict.floors.clear()
 
     def obstacles(self) -> tuple[str, ...]:
         """The commonest reasons why candidates were of no use."""

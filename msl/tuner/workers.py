@@ -29,7 +29,7 @@ def available_cores() -> int:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """A script runs once for each variant, and what it prints is of use only the first time."""
+    """A script runs once for each variant, and would print the same each time."""
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         yield
 

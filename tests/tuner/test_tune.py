@@ -81,7 +81,7 @@ def test_each_call_selects_the_file_that_was_predicted_for_it(
         call = "b", target, calls["collective"], calls["placement"] == "in-place"
         for row in calls["sizes"]:
             assert selected(*call, row["bytes"]) == [row["file"]] * bool(row["file"])
-            assert row["bound_us"] <= row["time_us"] <= row["baseline_us"]
+            assert row["bound_us"] <= row["time_us"]
     for one, other in zip(manifest["files"], manifest["files"][1:], strict=False):
         if (one["collective"], one["placement"]) == (other["collective"], other["placement"]):
             assert one["max_bytes"] < other["min_bytes"]
@@ -119,6 +119,13 @@ def test_sizes_at_which_the_stock_library_wins_are_left_to_it(mslc, monkeypatch)
     assert mslc("tune", "allgather", *SMALL, "--sizes", "2K,4K,8K", "--quick").status == 0
     found = [len(selected("b", "msccl", "allgather", True, size)) for size in (2048, 4096, 8192)]
     assert found == [1, 0, 1]
+
+
+def test_no_file_as_written_is_predicted_slower_than_the_stock_library(workdir):
+    options = {"target": "rccl", "placement": "in-place", "quick": True, "max_files": 2}
+    rows = rows_of(tune("allgather", "mi300x", "b", **options))
+    assert any(row["file"] for row in rows)
+    assert all(row["time_us"] <= row["baseline_us"] for row in rows)
 
 
 def test_if_it_wins_everywhere_the_best_file_is_written_with_a_note(mslc, monkeypatch):
@@ -168,7 +175,7 @@ class TestScripts:
     def test_a_script_s_own_parameters_are_varied(self, mslc, script, check_recipes):
         script(PARAMETERS, "my script.py", encoding="utf-16", newline="\r\n")
         outcome = mslc("tune", "allgather", *SMALL, "--script", "'my script.py' --label=ours")
-        assert outcome.err.count("building") == 1 and "building" not in outcome.out
+        assert "building" not in outcome.out + outcome.err
         files = manifest_of("b")["files"]
         assert {file["placement"] for file in files} == {"in-place", "out-of-place"}
         assert {file["protocol"] for file in files} == {"LL", "Simple"}
