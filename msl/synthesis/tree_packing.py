@@ -63,7 +63,8 @@ def pack_trees(
         count = trees or counts.choose(target)
         links = counts.graph(count).links
     except _TimeIsUp:
-        count, links = counts.best_so_far() or (trees or 1, removal.even_shares())
+        removal.tick = lambda: None  # without one rank graph there is nothing to return
+        count, links = counts.best_so_far() or (trees or 1, counts.graph(trees or 1).links)
     forest = _grown(demand, links, count, tick)
     with suppress(_TimeIsUp):
         tick()

@@ -1,6 +1,5 @@
 """Removes switches: shares the wires among the pairs of ranks whose routes cross them."""
 
-from collections import Counter
 from collections.abc import Callable
 from fractions import Fraction
 from functools import cached_property
@@ -73,24 +72,6 @@ class SwitchRemoval:
                     return RankGraph(splitting.links(), scale)
         links = self._allotment and self._allotment.links(trees, room, self.tick)
         return RankGraph(links, scale) if links else None
-
-    def even_shares(self) -> dict[Pair, int]:
-        """Pairs with even shares of their wires, found with no search."""
-        demand, block = self.demand, self.demand.wires.block
-        pairs = list(chain(*self._tiers(block)))
-        users = Counter[int]()
-        for pair in pairs:
-            users.update(demand.crossings(pair, block))
-        speeds = [
-            min(Fraction(demand.wires.capacities[arc], users[arc]) for arc in demand.route(pair))
-            for pair in pairs
-        ]
-        slowest = min(speeds)
-        return {
-            image: int(speed / slowest)
-            for pair, speed in zip(pairs, speeds, strict=True)
-            for image in demand.images(pair, block)
-        }
 
     @cached_property
     def _allotment(self) -> Allotment | None:

@@ -239,6 +239,12 @@ def test_a_deadline_at_any_point_still_gives_whole_trees(monkeypatch, roots):
         assert len(ticks) <= deadline + 3
 
 
+def test_even_with_no_time_the_trees_spare_the_network():
+    topology = load_topology("dgx_a100", 4)
+
+    assert rate_of(allgather(topology, deadline=0), topology) >= KNOWN["dgx_a100*4"].shard / 2
+
+
 def test_a_deadline_keeps_the_count_that_was_asked_for():
     assert allgather(load_topology("dgx_a100", 2), trees=3, deadline=0).chunks == 3
 
