@@ -81,8 +81,8 @@ class Scores:
     def obstacles(self) -> tuple[str, ...]:
         """The commonest reasons why candidates were of no use."""
         refusals = Counter(v.refusal for v in self.verdicts.values() if v.refusal)
-        unselected = "no size divides into the chunks of a file that fits"
-        return tuple(reason for reason, _ in refusals.most_common(2)) or (unselected,)
+        unselected = "files whose chunks divide none of the sizes were not tried"
+        return *(reason for reason, _ in refusals.most_common(2)), unselected
 
     def record(self, recipe: Recipe, further: Verdict) -> None:
         """Replaces some of a recipe's bounds by times."""
