@@ -65,6 +65,7 @@ def main() -> None:
             store(ROOT / "topologies" / f"{machine}.toml", calibration)
         else:
             print(f"\n# {machine}\n{calibration_text(calibration)}")
+    check_mi250(options.folder, points)
     if not options.quick:
         for name in "configuration", "family":
             cross_validate(options.folder, of_programs(points, "mi300x"), name)
@@ -111,6 +112,13 @@ def fit_a100(folder: Path, points: list[Point], h100: Calibration) -> Calibratio
     )
     programs = Programs(folder, load_topology("dgx_a100"), "msccl")
     return fit_and_report("dgx_a100", programs, own, prior, FIRM_PULL, ("link_efficiency",))
+
+
+def check_mi250(folder: Path, points: list[Point]) -> None:
+    """The one known program that was timed across nodes, with borrowed constants."""
+    own = of_programs(points, "mi250x2")
+    predicted = Programs(folder, load_topology("mi250", 2), "rccl").predict(own)
+    report("two mi250 nodes, not fitted", dict(zip(own, predicted, strict=True)))
 
 
 def efficiency(points: list[Point], series: str, ranks: int, bandwidth: float) -> float:

@@ -6,10 +6,10 @@ import sys
 from contextvars import copy_context
 from itertools import takewhile
 
-from msl.cli.options import command_parser, positive_size, size
+from msl.cli.algorithms import own_and_rest
+from msl.cli.options import add_target, command_parser, positive_size, size
 from msl.cli.output import prints_to_stderr, write_result
 from msl.diagnostics import Diagnostic
-from msl.ir.targets import TARGETS
 from msl.loader import load_program
 from msl.pipeline import command_options, compile_trace, lift_file, make_request
 from msl.xml.source import is_schedule
@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("-o", "--output", metavar="FILE", help="write here instead of to standard output")
-    add("--target", choices=list(TARGETS), default="msccl", help="the runtime (default: msccl)")
+    add_target(parser, writes=True)
     add("--min-bytes", type=size, metavar="SIZE", help="smallest call (default: 0)")
     add("--max-bytes", type=positive_size, metavar="SIZE", help="largest call (default: 128MiB)")
     add("--program", metavar="NAME_OR_NUMBER", help="which of a script's programs, from 1")
@@ -87,24 +87,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(arguments: list[str]) -> tuple[argparse.Namespace, str, list[str]]:
-    """mslc's options, the algorithm, and the algorithm's arguments.
-
-    The words are sorted here because argparse would take a script's `-ordered` for `-o rdered`.
-    """
+    """mslc's options, the algorithm, and the algorithm's arguments."""
     parser = _parser()
-    takes_value = {flag: a.nargs != 0 for a in parser._actions for flag in a.option_strings}
-    own: list[str] = []
-    rest: list[str] = []
-    words = iter(arguments)
-    for word in words:
-        if word == "--":
-            rest += words
-        elif word.partition("=")[0] in takes_value:
-            own.append(word)
-            if takes_value.get(word) and (value := next(words, None)) is not None:
-                own.append(value)
-        else:
-            rest.append(word)
+    own, rest, after = own_and_rest(parser, arguments)
+    rest += after
     options = parser.parse_args(own)
     if rest and rest[0] in _HELP:
         parser.print_help()

@@ -5,16 +5,17 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from msl.cli.options import add_json, add_target, command_parser, parse_with_algorithm
+from msl.cli.algorithms import EPILOG, parse_with_algorithm
+from msl.cli.options import add_json, add_target, command_parser
 from msl.diagnostics import Diagnostic, MslError
 from msl.emulator.arithmetic import OPERATORS, TYPES, element_type
-from msl.xml.source import is_schedule
 
 
 def schedule_parser(
     name: str, default_type: str, default_placement: str
 ) -> argparse.ArgumentParser:
-    parser = command_parser(name, usage=f"mslc {name} FILE [options] [-- ITS ARGS]")
+    parser = command_parser(name, usage=f"mslc {name} FILE [ITS ARGS] [options]")
+    parser.epilog = EPILOG
     add = parser.add_argument
     add(
         "file", metavar="FILE", help="XML, a script or a name from `mslc list`; - is standard input"
@@ -34,8 +35,6 @@ def schedule_parser(
 def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
     """Also sets `call` to the keywords that `emulate` and `run` have in common."""
     options, theirs = parse_with_algorithm(parser, arguments)
-    if theirs and is_schedule(options.file):
-        parser.error(f"XML takes no arguments, but got {' '.join(theirs)}")
     options.call = {name: getattr(options, name) for name in ("target", "op", "seed")}
     inplace = None if options.placement is None else options.placement == "in"
     options.call |= {"arguments": theirs, "inplace": inplace}

@@ -53,14 +53,6 @@ def machine(options: argparse.Namespace) -> Topology:
     return topology
 
 
-def parse_with_algorithm(
-    parser: argparse.ArgumentParser, arguments: list[str]
-) -> tuple[argparse.Namespace, list[str]]:
-    """The command's options, and the words after `--`, which are for an algorithm."""
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    return parser.parse_intermixed_args(arguments[:end]), arguments[end + 1 :]
-
-
 def protect_inputs(
     parser: argparse.ArgumentParser, output: str | None, inputs: Iterable[str | None]
 ) -> None:

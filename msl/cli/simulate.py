@@ -1,35 +1,37 @@
 """`mslc simulate`: predicted times by size."""
 
 import json
+import os
 
+from msl.cli.algorithms import EPILOG, parse_with_algorithm
 from msl.cli.options import (
     add_json,
     add_machine,
     add_target,
     command_parser,
     machine,
-    parse_with_algorithm,
     positive_size,
     protect_inputs,
     sizes,
 )
 from msl.cli.output import prints_to_stderr, show, warn, write_result
 from msl.diagnostics import Diagnostic
-from msl.simulator.model import ELEMENT_BYTES, Simulator
-from msl.simulator.predictions import checked_size, simulator_for, traced
+from msl.simulator.model import ELEMENT_BYTES, Simulator, default_sizes
+from msl.simulator.predictions import checked_size, load_all, traced
 from msl.simulator.report import report_text
 
 _TRACED_SIZE = 1 << 20
 
 
 def main(arguments: list[str]) -> int:
-    parser = command_parser("simulate")
+    usage = "mslc simulate FILE... [THEIR ARGS] --topology MACHINE [options]"
+    parser = command_parser("simulate", usage=usage)
     parser.epilog = (
-        "Sizes are as nccl-tests prints them: the whole output of an allgather, and otherwise one "
-        "rank's buffer. Arguments after -- go to each script or library algorithm."
+        f"{EPILOG} Sizes are as nccl-tests prints them: the whole output of an allgather, and "
+        "otherwise one rank's buffer."
     )
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="XML, a script or a name from `mslc list`")
+    add("files", nargs="+", metavar="FILE")
     add_machine(parser)
     add_target(parser, writes=False)
     add("--sizes", type=sizes, metavar="SIZE,...", help="default: doubling from 1KiB to 1GiB")
@@ -45,25 +47,29 @@ def main(arguments: list[str]) -> int:
     protect_inputs(parser, options.trace, [*options.files, options.topology])
 
     topology = machine(options)
+    # Resolved now, as a script may change directory.
+    trace = options.trace and os.path.abspath(options.trace)
     with prints_to_stderr():
-        simulators = [
-            simulator_for(file, topology, options.target, theirs) for file in options.files
-        ]
+        files = load_all(options.files, options.target, theirs, topology)
+    simulators = [Simulator(loaded, topology) for loaded in files]
     for simulator in simulators:
-        warn(_doubts(simulator))
-    defaults = {tuple(simulator.default_sizes()) for simulator in simulators}
-    usual = list(*defaults) if len(defaults) == 1 else [1 << power for power in range(10, 31)]
-    chosen = [checked_size(size) for size in options.sizes or usual]
+        warn(_doubts(simulator), options.quiet)
+    chosen = list(
+        map(checked_size, options.sizes or default_sizes(simulators, options.element_bytes))
+    )
     columns = [[s.predict(size, options.element_bytes) for size in chosen] for s in simulators]
-    if options.trace:
-        write_result(
-            traced(simulators, chosen[-1] if options.sizes else _TRACED_SIZE), options.trace
-        )
+    if trace:
+        write_result(traced(simulators, chosen[-1] if options.sizes else _TRACED_SIZE), trace)
+    cuts = [str(s.bound) if options.bound and s.bound else None for s in simulators]
     if options.json:
-        print(json.dumps([each._asdict() for column in columns for each in column], indent=2))
-        return 0
-    bounds = dict.fromkeys(str(s.bound) for s in simulators if options.bound and s.bound)
-    show("\n\n".join([report_text(simulators, columns), *bounds]))
+        records = [
+            each._asdict() | ({"bound": cut} if options.bound else {})
+            for column, cut in zip(columns, cuts, strict=True)
+            for each in column
+        ]
+        print(json.dumps(records, indent=2))
+    else:
+        show("\n\n".join([report_text(simulators, columns), *dict.fromkeys(filter(None, cuts))]))
     return 0
 
 

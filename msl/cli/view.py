@@ -3,8 +3,8 @@
 import argparse
 import os
 import sys
-from itertools import takewhile
 
+from msl.cli.algorithms import EPILOG, parse_with_algorithm
 from msl.cli.options import (
     add_machine,
     add_target,
@@ -16,19 +16,19 @@ from msl.cli.options import (
 )
 from msl.cli.output import prints_to_stderr, warn, write_result
 from msl.diagnostics import plural, spans
+from msl.simulator.predictions import load_all
 from msl.sources import Loaded
-from msl.viewer.page import load_all, page_of
+from msl.viewer.page import page_of
 from msl.viewer.ranks import parse_ranks, shown_ranks
-from msl.xml.source import is_schedule
 
 
 def main(arguments: list[str]) -> int:
-    options, sources, theirs = _parse(arguments)
+    options, theirs = _parse(arguments)
     # Resolved now, as a script may change directory.
     output = None if options.output == "-" else os.path.abspath(options.output)
     topology = machine(options) if options.topology else None
     with prints_to_stderr():
-        files = load_all(sources, options.target, theirs, topology)
+        files = load_all(options.files, options.target, theirs, topology)
     page = page_of(files, options.show, topology, options.size, options.sizes)
     write_result(page.html, output)
     for loaded in files:
@@ -55,14 +55,10 @@ def _ranks(text: str) -> list[int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    usage = "mslc view FILE... [THEIR ARGS] [options] -o PAGE [-- THEIR ARGS]"
-    parser = command_parser("view", usage=usage)
-    parser.epilog = (
-        "FILE is XML, a Python script or a name from `mslc list`. Arguments that are not listed "
-        "here, and all after --, go to each script and library algorithm. One that takes a "
-        "topology gets --topology. Faults are drawn, and the exit status is 0 all the same."
-    )
+    parser = command_parser("view", usage="mslc view FILE... [THEIR ARGS] [options] -o PAGE")
+    parser.epilog = f"{EPILOG} Faults are drawn, and the exit status is 0 all the same."
     add = parser.add_argument
+    add("files", nargs="+", metavar="FILE")
     add("-o", "--output", metavar="PAGE", required=True, help="the HTML file; - is standard output")
     add_target(parser, writes=False)
     add("--show", type=_ranks, metavar="RANKS", help="such as 0-3,8 (default: all, or a few)")
@@ -72,33 +68,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str], list[str]]:
-    """mslc's options, the files, and the arguments of those that are programs."""
+def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = _parser()
-    before = list(takewhile(lambda word: word != "--", arguments))
-    own, rest = _own_and_rest(parser, before)
-    options = parser.parse_args(own)
-    sources = list(takewhile(lambda word: word == "-" or not word.startswith("-"), rest))
-    theirs = rest[len(sources) :] + arguments[len(before) + 1 :]
-    if not sources:
-        parser.error(f"unknown option {rest[0]}, before FILE" if rest else "FILE is required")
+    options, theirs = parse_with_algorithm(parser, arguments)
     if options.nodes and not options.topology:
         theirs += ["--nodes", str(options.nodes)]
-    if theirs and all(map(is_schedule, sources)):
-        parser.error(f"XML takes no arguments, but got {' '.join(theirs)}")
     if (options.size or options.sizes) and not options.topology:
         parser.error("--size and --sizes are for predictions, which need --topology")
-    protect_inputs(parser, options.output, [*sources, options.topology])
-    return options, sources, theirs
-
-
-def _own_and_rest(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:
-    """Sorted here because argparse would take a script's `-ordered` for `-o rdered`."""
-    valued = [
-        flag for action in parser._actions if action.nargs != 0 for flag in action.option_strings
-    ]
-    is_own = [word.partition("=")[0] in parser._option_string_actions for word in words]
-    for place, word in enumerate(words[:-1]):
-        is_own[place + 1] |= word in valued
-    pairs = list(zip(words, is_own, strict=True))
-    return [word for word, own in pairs if own], [word for word, own in pairs if not own]
+    protect_inputs(parser, options.output, [*options.files, options.topology])
+    return options, theirs

@@ -56,7 +56,8 @@ def why_not_selected(
 ) -> str | None:
     """Why a call of the file's own collective and ranks would not select it; None if it would.
 
-    `size` is in bytes, as nccl-tests prints it. Without `inplace`, placement is not looked at.
+    `size` is in bytes, as nccl-tests prints it; but for gather and scatter, one rank's block.
+    Without `inplace`, placement is not looked at.
     """
     largest = target.largest_size(schedule.max_bytes)
     if size < schedule.min_bytes:

@@ -2,12 +2,10 @@
 
 from math import inf
 
-import numpy as np
-
 from msl.diagnostics import plural
 from msl.ir.columns import totals
 from msl.ir.schedule import SENDS
-from msl.ir.targets import MAX_ITERATIONS, RESIDENT_THREADBLOCKS
+from msl.ir.targets import RESIDENT_THREADBLOCKS
 from msl.quantities import short_figure
 from msl.simulator.placed import Placed
 from msl.simulator.results import LinkLoad
@@ -43,12 +41,19 @@ def link_loads(placed: Placed, size: int) -> tuple[LinkLoad, ...]:
 def limiting_resource(placed: Placed, size: int) -> str:
     """Found by asking what the call would take without each resource's cost."""
     if (time := placed.time(size)) == inf:
-        if placed.overflows(size):
-            return f"hangs: it needs over {MAX_ITERATIONS:,} loop iterations"
-        return "hangs: threadblocks wait for each other; `mslc verify` shows which"
-    launch = time - placed.timing.time(placed.cut(size))
-    if launch >= time / 2:
-        return f"launch-bound: any call takes {short_figure(launch)} us"
+        cause = (
+            placed.other_hang(size) or "threadblocks wait for each other; `mslc verify` shows which"
+        )
+        return f"hangs: {cause}"
+    prices = placed.prices
+    if time <= prices.calibration.least_call:
+        return f"launch-bound: the host issues a call every {short_figure(time)} us"
+    if prices.costs.launch >= time / 2:
+        launch = f"{prices.protocol} takes {short_figure(prices.costs.launch)} us to start"
+        least = min(each.launch for each in prices.calibration.protocols.values())
+        return f"launch-bound: {launch}" + "; use another protocol" * (
+            least < prices.costs.launch / 2
+        )
     empty = placed.time(1)
     if empty >= 0.6 * time:
         advice = "fewer hops" if placed.schedule.protocol == "LL" else "LL or fewer hops"
@@ -58,9 +63,8 @@ def limiting_resource(placed: Placed, size: int) -> str:
     if busiest and (busiest.busy >= _FULL or time - unshared >= unshared - empty):
         load = f"{plural(busiest.flows, 'flow')}, and is full {busiest.busy:.0%} of the time"
         return f"link-bound: {wire_name(busiest.tail, busiest.head)} carries {load}"
-    blocks = int(np.diff(placed.schedule.first_blocks()).max())
     has_room = (
-        2 * blocks
+        2 * placed.most_blocks
         <= min(placed.multiprocessors or RESIDENT_THREADBLOCKS, placed.target.max_threadblocks)
         and 2 * placed.schedule.channels <= placed.target.channels
     )

@@ -1,7 +1,8 @@
 """One schedule on one machine: its predicted time, and all that is reported with it."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from math import inf
+from math import inf, lcm
 
 from msl.ir.collectives import COLLECTIVES
 from msl.ir.schedule import NEEDS_FUSED_KERNEL
@@ -43,7 +44,6 @@ class Simulator:
         algbw = size / time / 1e3 if time < inf else None
         stock = baseline(name, self.topology, size, loaded.target)
         has_stock = stock.time_us < inf
-        call = self.placed.call_bytes(size)
         return Prediction(
             file=loaded.name,
             bytes=size,
@@ -54,7 +54,8 @@ class Simulator:
             baseline_us=stock.time_us if has_stock else None,
             baseline=stock.name if has_stock else None,
             limit=limiting_resource(self.placed, size),
-            not_selected=why_not_selected(loaded.schedule, loaded.target, call, element_bytes),
+            not_selected=self._not_selected(size, element_bytes),
+            doubt=self.doubt,
             calibration=self.calibration,
         )
 
@@ -72,9 +73,31 @@ class Simulator:
         )
 
     def default_sizes(self) -> list[int]:
-        """Powers of two from 1 KiB to 1 GiB, each raised to a size that divides into the chunks."""
-        unit = ELEMENT_BYTES * self.placed.chunks_in_size
-        return sorted({-(-(1 << power) // unit) * unit for power in range(10, 31)})
+        return default_sizes([self], ELEMENT_BYTES)
+
+    @cached_property
+    def doubt(self) -> str | None:
+        """Why the file may not run, or not compute its collective, whatever the size."""
+        loaded, resident = self.loaded, self.topology.multiprocessors
+        for fault in loaded.faults:
+            if fault.code != "deadlock":
+                return f"faulty on {loaded.target.name}: {fault.diagnostic.message}"
+        if resident and self.placed.most_blocks > resident:
+            blocks = f"{self.placed.most_blocks} threadblocks on {resident} multiprocessors"
+            return f"may hang: {blocks} may not all be resident"
+        return None
+
+    def _not_selected(self, size: int, element_bytes: int) -> str | None:
+        schedule, target, blocks = (
+            self.loaded.schedule,
+            self.loaded.target,
+            self.placed.blocks_in_size,
+        )
+        if schedule.coll in target.uncalled:
+            return f"no {schedule.coll} call on {target.name} looks for a file"
+        if size % blocks:
+            return f"it does not divide among {blocks} ranks"
+        return why_not_selected(schedule, target, size // blocks, element_bytes)
 
     @cached_property
     def bound(self) -> Bound | None:
@@ -102,6 +125,12 @@ class Simulator:
         if costs.status == CALIBRATED and (target.name != costs.runtime or cannot_run):
             return ROUGHLY_FITTED
         return costs.status
+
+
+def default_sizes(simulators: Sequence[Simulator], element_bytes: int) -> list[int]:
+    """Powers of two from 1 KiB to 1 GiB, each raised until it divides into every file's chunks."""
+    unit = element_bytes * lcm(*(each.placed.chunks_in_size for each in simulators))
+    return sorted({-(-(1 << power) // unit) * unit for power in range(10, 31)})
 
 
 def bus_factor(collective: str, ranks: int) -> float:

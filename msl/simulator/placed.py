@@ -6,7 +6,7 @@ from msl.ir.execution import connect
 from msl.ir.operations import Operations
 from msl.ir.schedule import Schedule
 from msl.ir.selection import Pieces, collective_name, cut_into_pieces
-from msl.ir.targets import MAX_ITERATIONS, Target
+from msl.ir.targets import MAX_ITERATIONS, Target, is_simple_chain
 from msl.simulator.costs import costs_of
 from msl.simulator.lumping import lump
 from msl.simulator.routes import find_routes
@@ -29,8 +29,11 @@ class Placed:
         self.routes = find_routes(schedule, operations, topology)
         self.lumped = lump(operations, self.connections, self.routes)
         # For these two the runtime goes by one rank's block, and nccl-tests by all of them.
-        self._blocks_in_size = schedule.ranks if self.collective in ("gather", "scatter") else 1
-        self.chunks_in_size = schedule.chunks_per_loop * self._blocks_in_size
+        self.blocks_in_size = schedule.ranks if self.collective in ("gather", "scatter") else 1
+        self.chunks_in_size = schedule.chunks_per_loop * self.blocks_in_size
+        self.most_blocks = int(schedule.blocks.id.max(initial=-1)) + 1
+        is_chain = is_simple_chain(schedule.protocol, schedule.coll)
+        self._stalls_proxy = is_chain and bool(self.routes.leaves_node.any())
         self.price_with(costs_of(topology))
 
     def price_with(self, calibration: Calibration) -> None:
@@ -39,18 +42,19 @@ class Placed:
         self.unshared = Timing(self.lumped, self.prices, shares_wires=False)
         """As if every connection had wires of its own, and of any width."""
 
-    def call_bytes(self, size: int) -> int:
-        return size // self._blocks_in_size
-
     def cut(self, size: int) -> Pieces:
         return cut_into_pieces(self.schedule, self.target, max(1, -(-size // self.chunks_in_size)))
 
-    def overflows(self, size: int) -> bool:
-        """Whether the runtime's count of iterations wraps, so that a wait is never released."""
-        return self.cut(size).iterations > MAX_ITERATIONS and len(self.operations.wait_owner) > 0
+    def other_hang(self, size: int) -> str | None:
+        """Why the call hangs, if for a cause that the simulation does not see."""
+        if self.cut(size).iterations > MAX_ITERATIONS and len(self.operations.wait_owner):
+            return f"it needs over {MAX_ITERATIONS:,} loop iterations"
+        if self._stalls_proxy:
+            return f"a {self.collective} with protocol Simple cannot cross nodes"
+        return None
 
     def time(self, size: int) -> float:
-        return inf if self.overflows(size) else self.prices.call(self.timing.time(self.cut(size)))
+        return inf if self.other_hang(size) else self.prices.call(self.timing.time(self.cut(size)))
 
     def floor(self, size: int) -> float:
         return self.prices.call(self.timing.least_time(self.cut(size)))

@@ -10,7 +10,7 @@ from msl.compiler import schedule_trace
 from msl.compiler.header import Request
 from msl.diagnostics import MslError
 from msl.ir.operations import fold
-from msl.ir.targets import Target
+from msl.ir.targets import MSCCL, Target
 from msl.loader import library_algorithm
 from msl.simulator.capacity import remembered
 from msl.simulator.costs import costs_of
@@ -56,7 +56,11 @@ def _name(collective: str) -> str:
 
 
 def _variants(collective: str, topology: Topology, target: Target) -> Iterator[Placed]:
-    """Each protocol, with the most instances that compile."""
+    """Each protocol, with the most instances that compile.
+
+    The stock libraries have kernels of their own, so only the pieces are the target's.
+    """
+    target = MSCCL._replace(piece_bytes=target.piece_bytes)
     shape = _SHAPES[collective]
     algorithm = library_algorithm(f"{collective}_{shape}")
     rings = len(_rings(topology)) if shape == "ring" else 1

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from msl.diagnostics import bad_call
 from msl.quantities import format_size, whole_number
 from msl.simulator.costs import runtime_of
-from msl.simulator.model import ELEMENT_BYTES, Simulator
+from msl.simulator.model import ELEMENT_BYTES, Simulator, default_sizes
 from msl.simulator.perfetto import trace_text
 from msl.simulator.results import Prediction
-from msl.sources import Source, load_schedule
+from msl.sources import Loaded, Source, load_schedule
 from msl.topology import Topology, load_topology
+from msl.xml.source import is_schedule
 
 MAX_SIZE = 1 << 50
 
@@ -23,6 +24,7 @@ def simulate(
     sizes: Iterable[int] | None = None,
     *,
     target: str | None = None,
+    arguments: Sequence[str] = (),
     element_bytes: int = ELEMENT_BYTES,
 ) -> list[Prediction]:
     """Predicts the time of a schedule at each size, in bytes as nccl-tests prints them.
@@ -30,28 +32,52 @@ def simulate(
     `source` is XML, a script, a library name, a Program or a compiled file. `element_bytes` only
     decides which sizes divide into its chunks.
     """
-    simulator = simulator_for(source, topology, target)
+    simulator = _simulator(source, topology, target, arguments)
     element = whole_number(element_bytes, "element_bytes", least=1)
-    chosen = simulator.default_sizes() if sizes is None else [checked_size(s) for s in sizes]
+    chosen = (
+        default_sizes([simulator], element) if sizes is None else [checked_size(s) for s in sizes]
+    )
     return [simulator.predict(size, element) for size in chosen]
 
 
 def timeline_trace(
-    source: Source, topology: MachineLike, size: int, *, target: str | None = None
+    source: Source,
+    topology: MachineLike,
+    size: int,
+    *,
+    target: str | None = None,
+    arguments: Sequence[str] = (),
 ) -> str:
     """The predicted timeline of one call, as JSON that Perfetto opens."""
-    return traced([simulator_for(source, topology, target)], checked_size(size))
+    return traced([_simulator(source, topology, target, arguments)], checked_size(size))
 
 
-def simulator_for(
-    source: Source, topology: MachineLike, target: str | None, arguments: Sequence[str] = ()
+def load_all(
+    sources: Sequence[Source],
+    target: str | None,
+    arguments: Sequence[str],
+    machine: Topology | None,
+) -> list[Loaded]:
+    """`arguments` go to each script and library algorithm, so XML can stand beside those.
+
+    Without `target`, the runtime that the machine runs is tried first.
+    """
+    runs = [isinstance(s, str | os.PathLike) and not is_schedule(os.fspath(s)) for s in sources]
+    if arguments and not any(runs):
+        problem = f"only scripts and library algorithms take arguments: {' '.join(arguments)}"
+        raise bad_call("bad-argument", problem)
+    usual = runtime_of(machine) if machine else None
+    return [
+        load_schedule(source, target, arguments if takes else (), preferred=usual, topology=machine)
+        for source, takes in zip(sources, runs, strict=True)
+    ]
+
+
+def _simulator(
+    source: Source, topology: MachineLike, target: str | None, arguments: Sequence[str]
 ) -> Simulator:
-    """Without `target`, the runtime that the machine runs is tried first."""
     machine = topology if isinstance(topology, Topology) else load_topology(topology)
-    loaded = load_schedule(
-        source, target, arguments, preferred=runtime_of(machine), topology=machine
-    )
-    return Simulator(loaded, machine)
+    return Simulator(load_all([source], target, arguments, machine)[0], machine)
 
 
 def traced(simulators: Sequence[Simulator], size: int) -> str:

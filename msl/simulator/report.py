@@ -14,7 +14,8 @@ _NOT_SELECTED = "*"
 def report_text(simulators: Sequence[Simulator], columns: Sequence[list[Prediction]]) -> str:
     """A table for each file, and for several files a last one that sets them side by side."""
     parts = [_one_file(*each) for each in zip(simulators, columns, strict=True)]
-    return "\n\n".join(parts + ([_side_by_side(columns)] if len(columns) > 1 else []))
+    are_rivals = len({simulator.placed.collective for simulator in simulators}) == 1
+    return "\n\n".join(parts + ([_side_by_side(columns, are_rivals)] if len(columns) > 1 else []))
 
 
 def _one_file(simulator: Simulator, predictions: list[Prediction]) -> str:
@@ -53,13 +54,14 @@ def _one_file(simulator: Simulator, predictions: list[Prediction]) -> str:
         )
     names = dict.fromkeys(each.baseline for each in predictions if each.baseline)
     notes = [f"baseline: {'; '.join(names)}"] if names else []
+    notes += [simulator.doubt] if simulator.doubt else []
     reasons = dict.fromkeys(each.not_selected for each in predictions if each.not_selected)
     if reasons:
         notes.append(f"{_NOT_SELECTED} not selected by the runtime: {'; '.join(reasons)}")
     return "\n".join([title, table_text(rows, ">" * 8 + "<"), *notes])
 
 
-def _side_by_side(columns: Sequence[list[Prediction]]) -> str:
+def _side_by_side(columns: Sequence[list[Prediction]], are_rivals: bool) -> str:
     baselines = {tuple(each.baseline_us for each in column) for column in columns}
     has_baseline = len(baselines) == 1 and columns[0][0].baseline is not None
     names = [os.path.basename(column[0].file) for column in columns]
@@ -70,11 +72,11 @@ def _side_by_side(columns: Sequence[list[Prediction]]) -> str:
         rivals = [
             (each.time_us, name)
             for each, name in zip(row, names, strict=True)
-            if each.time_us and not each.not_selected
+            if each.time_us and not (each.not_selected or each.doubt)
         ]
         stock = [row[0].baseline_us] * has_baseline
         rivals += [(time, "baseline") for time in stock if time]
-        fastest = min(rivals, key=lambda rival: rival[0])[1] if rivals else "-"
+        fastest = min(rivals, key=lambda rival: rival[0])[1] if rivals and are_rivals else "-"
         rows.append(
             [format_size(row[0].bytes), *map(_marked_time, row), *map(_figure, stock), fastest]
         )

@@ -66,5 +66,7 @@ class Prediction(NamedTuple):
     """What holds the call back, in words."""
     not_selected: str | None
     """Why the runtime would leave this size to the stock library."""
+    doubt: str | None
+    """Why the file may not run, or not compute its collective."""
     calibration: str
     """`calibrated`, `roughly fitted` or `uncalibrated`."""

@@ -1,6 +1,6 @@
 """A call's time at any size, at a cost that does not grow with the size."""
 
-from math import inf
+from math import inf, isclose
 
 from msl.ir.schedule import SENDS
 from msl.ir.selection import Pieces
@@ -9,37 +9,55 @@ from msl.simulator.lumping import Lumped, WireClass
 from msl.simulator.work import Prices, Task
 
 _PIECES_IN_A_RUN = 24_000
-_MOST_ITERATIONS = 16
+_USUAL_ITERATIONS, _MOST_ITERATIONS = 16, 128
+_STEADY = 0.01
 
 
 class Timing:
     """Times are those of the threadblocks, without the launch.
 
-    A call of more than `simulated_iterations` goes on at the pace of the later ones among those.
+    A call of more than `simulated_iterations` is simulated until its pace is steady, and goes on
+    at that pace.
     """
 
     def __init__(self, lumped: Lumped, prices: Prices, shares_wires: bool = True) -> None:
         self.lumped, self.prices = lumped, prices
         self._wires = self._limiting_wires() if shares_wires else []
         pieces = sum(op.chunks for block in lumped.blocks for op in block.operations)
-        self.simulated_iterations = max(2, min(_MOST_ITERATIONS, _PIECES_IN_A_RUN // (pieces + 1)))
+        self._affordable = max(2, _PIECES_IN_A_RUN // (pieces + 1))
+        self.simulated_iterations = min(_USUAL_ITERATIONS, self._affordable)
         self._times: dict[Pieces, float] = {}
 
     def time(self, cut: Pieces) -> float:
-        most = self.simulated_iterations
-        if cut.iterations <= most:
+        if cut.iterations <= self.simulated_iterations:
             return self._simulated(cut)
-        few = max(1, most // 2)
-        short, long = (
-            self._simulated(Pieces(n, cut.chunk_bytes, cut.chunk_bytes, 1)) for n in (few, most)
-        )
-        if long == inf:
+        if self._full(self.simulated_iterations, cut.chunk_bytes) == inf:
             return inf
-        pace = max(
-            (long - short) / (most - few),
-            self.least_time(Pieces(1, cut.chunk_bytes, cut.chunk_bytes, 1)),
-        )
-        return long + pace * (cut.iterations - 1 - most + cut.last_chunk_bytes / cut.chunk_bytes)
+        known = self._settled(cut)
+        if cut.iterations <= known:
+            return self._simulated(cut)
+        rest = cut.iterations - 1 - known + cut.last_chunk_bytes / cut.chunk_bytes
+        return self._full(known, cut.chunk_bytes) + rest * self._pace(known, cut.chunk_bytes)
+
+    def _settled(self, cut: Pieces) -> int:
+        """Doubles the iterations while the pace still changes; FIFOs can take long to fill."""
+        known, most = self.simulated_iterations, min(self._affordable, _MOST_ITERATIONS)
+        while known < cut.iterations and 2 * known <= most:
+            before, now = (self._pace(n, cut.chunk_bytes) for n in (known // 2, known))
+            if isclose(before, now, rel_tol=_STEADY):
+                break
+            known *= 2
+        return known
+
+    def _pace(self, iterations: int, chunk_bytes: int) -> float:
+        """The time that each of the second half of `iterations` adds."""
+        half = iterations // 2
+        added = self._full(iterations, chunk_bytes) - self._full(half, chunk_bytes)
+        least = self.least_time(Pieces(1, chunk_bytes, chunk_bytes, 1))
+        return max(added / (iterations - half), least)
+
+    def _full(self, iterations: int, chunk_bytes: int) -> float:
+        return self._simulated(Pieces(iterations, chunk_bytes, chunk_bytes, 1))
 
     def call(self, cut: Pieces) -> Call:
         full = [self.tasks(cut.chunk_bytes, 1)] * (cut.iterations - 1) if cut.iterations > 1 else []

@@ -7,7 +7,6 @@ from msl.diagnostics import ArgumentError, Diagnostic, Site, script_site
 from msl.topology.calibration import Calibration
 from msl.topology.wiring import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY
 
-MAX_FILE_BYTES = 1 << 20
 MAX_NICS = 1024
 MAX_WIDTH = 1024
 NETWORK_KEYS = "nics", "nic_bandwidth", "network_latency"

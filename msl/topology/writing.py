@@ -4,9 +4,10 @@ import json
 from itertools import combinations
 from typing import Any
 
+from msl.text_files import MAX_TEXT_BYTES
 from msl.topology.calibration import PROTOCOLS, Calibration
 from msl.topology.links import Topology
-from msl.topology.machine import MAX_FILE_BYTES, MAX_WIDTH, Machine, Nic, bad_topology
+from msl.topology.machine import MAX_WIDTH, Machine, Nic, bad_topology
 from msl.topology.machine_file import VERSION
 from msl.topology.physical import MachineTopology
 from msl.topology.wiring import (
@@ -41,7 +42,7 @@ def machine_file_text(topology: Topology) -> str:
     text = "\n".join(lines) + "\n"
     if machine.calibration:
         text += "\n" + calibration_text(machine.calibration)
-    if len(text.encode()) > MAX_FILE_BYTES:
+    if len(text.encode()) > MAX_TEXT_BYTES:
         raise bad_topology(f"{topology.name} has too many links for a machine file", None)
     return text
 

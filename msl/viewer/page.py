@@ -6,15 +6,13 @@ from collections.abc import Iterable, Sequence
 
 from msl.diagnostics import bad_call
 from msl.files import write_whole
-from msl.simulator.costs import runtime_of
-from msl.simulator.predictions import checked_size
-from msl.sources import Loaded, Source, load_schedule
+from msl.simulator.predictions import checked_size, load_all
+from msl.sources import Loaded, Source
 from msl.topology import Topology, load_topology
 from msl.viewer.excerpt import Excerpt
 from msl.viewer.markup import asset, document, element
 from msl.viewer.predictions import predicted
 from msl.viewer.ranks import shown_ranks, wanted_ranks
-from msl.xml.source import is_schedule
 
 _SCRIPTS = "dom", "model", "lanes", "graph", "timeline", "highlight", "inspector", "keys", "app"
 _DATA_VERSION = 1
@@ -67,24 +65,6 @@ def view(
     if not isinstance(machine, Topology | None):
         raise bad_call("bad-argument", f"topology must be a Topology or a name, not {topology!r}")
     return page_of(load_all(sources, target, arguments, machine), wanted, machine, size, sizes)
-
-
-def load_all(
-    sources: Sequence[Source],
-    target: str | None,
-    arguments: Sequence[str],
-    machine: Topology | None,
-) -> list[Loaded]:
-    """`arguments` go to each script and library algorithm, so XML can stand beside those."""
-    runs = [isinstance(s, str | os.PathLike) and not is_schedule(os.fspath(s)) for s in sources]
-    if arguments and not any(runs):
-        problem = f"only scripts and library algorithms take arguments: {' '.join(arguments)}"
-        raise bad_call("bad-argument", problem)
-    usual = runtime_of(machine) if machine else None
-    return [
-        load_schedule(source, target, arguments if takes else (), preferred=usual, topology=machine)
-        for source, takes in zip(sources, runs, strict=True)
-    ]
 
 
 def page_of(

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from msl import load_topology
 from msl.simulator import simulate, timeline_trace
 from tests.support.handmade import block, step, two_ranks
 
@@ -105,3 +106,36 @@ def test_the_bound_can_be_shown_with_its_cut(mslc, ring):
 )
 def test_bad_usage_and_input_print_no_result(mslc, ring, words, status):
     assert mslc("simulate", ring, *words)[:2] == (status, "")
+
+
+def test_a_simple_broadcast_is_marked_as_hanging_across_nodes(mslc):
+    mslc("compile", "broadcast_chain", "--ranks", 16, "--protocol", "Simple", "-o", "b.xml")
+    across, inside = (
+        simulate("b.xml", machine, [1 << 20])[0]
+        for machine in (load_topology("dgx_a100", 2), "dgx2")
+    )
+    assert across.time_us is None and "cannot cross nodes" in across.limit and inside.time_us
+
+
+def test_a_file_that_may_not_run_is_never_the_fastest(mslc, script):
+    script(two_ranks(block(step("cpy", dst="s0"))), "idle.xml")
+    command = "simulate", "idle.xml", "allreduce_ring", *PAIR, "--sizes", "1M"
+    assert mslc(*command).out.split()[-1] != "idle.xml"
+    idle, ring = json.loads(mslc(*command, "--json").out)
+    assert idle["doubt"].startswith("faulty on msccl") and ring["doubt"] is None
+
+
+def test_more_threadblocks_than_multiprocessors_is_a_doubt():
+    [crowded] = simulate("allreduce_allpairs", "dgx1", [1 << 20], arguments=["--instances", "12"])
+    assert "on 80 multiprocessors" in crowded.doubt
+
+
+def test_xml_stands_beside_an_algorithm_with_flags_at_sizes_that_suit_both(mslc, ring):
+    command = "simulate", ring, "allreduce_ring", "--instances", 3, *ON_A100, "--json"
+    records = json.loads(mslc(*command, "--element-bytes", 8).out)
+    assert records and all(record["bytes"] % (96 * 8) == 0 for record in records)
+
+
+def test_a_gather_is_selected_by_one_ranks_share():
+    whole, ragged = simulate("gather_direct", "mi300x", [1024, 1027])
+    assert whole.not_selected is None and "among 8 ranks" in ragged.not_selected

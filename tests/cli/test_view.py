@@ -53,7 +53,7 @@ def test_the_note_says_which_ranks_are_shown(mslc):
     ("words", "status", "message"),
     [
         ("a.xml", 2, "required: -o"),
-        ("-o page.html", 2, "FILE is required"),
+        ("-o page.html", 2, "required: FILE"),
         ("--ranks 4 allreduce_ring -o page.html", 2, "unknown option --ranks"),
         ("a.xml --ranks 4 -o page.html", 2, "XML takes no arguments"),
         ("a.xml --show x -o page.html", 2, "such as 0-3,8"),

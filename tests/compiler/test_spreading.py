@@ -54,3 +54,9 @@ def test_a_transfer_that_is_passed_on_goes_before_one_that_is_not():
     [block] = ((schedule.blocks.rank == 0) & (schedule.blocks.send_peer == 1)).nonzero()[0]
     sends = (schedule.block_of_steps() == block) & (schedule.steps.type == 1)
     assert schedule.steps.src_offset[sends].tolist() == [2, 1]
+
+
+def test_a_rank_with_only_local_steps_gets_no_empty_threadblock():
+    with program(AllGather(1), spread=True) as built:
+        chunk(0, IN, 0).copy(0, OUT, 0)
+    assert sound(built)[1].threadblocks == 1

@@ -162,13 +162,13 @@ def test_the_work_does_not_grow_with_the_size(monkeypatch):
     monkeypatch.setattr("msl.simulator.timing.Call", counted)
     times = [model.time(1 << power) for power in range(24, 33)]
     assert times == sorted(set(times))
-    assert sorted(iterations) == [8, 16]
+    assert sorted(iterations) == [4, 8, 16]
 
 
 @pytest.mark.parametrize(
     ("built", "machine", "size", "words"),
     [
-        (chain(2), switched(2), 8, "launch-bound: any call takes 5.00 us"),
+        (chain(2), switched(2), 8, "launch-bound: Simple takes 5.00 us to start"),
         (chain(9), switched(9), 8, "latency-bound: an empty call takes 13.0 us; LL or fewer hops"),
         (chain(2), switched(2), 64 * MB, "threadblock-bound: more instances would help"),
         (chain(2, 32), switched(2), 640 * MB, "no room for twice the instances"),

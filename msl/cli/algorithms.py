@@ -1,0 +1,54 @@
+"""Tells a command's own arguments from those of the algorithm that it runs."""
+
+import argparse
+from itertools import takewhile
+
+from msl.xml.source import is_schedule
+
+EPILOG = (
+    "FILE is XML, a Python script or a name from `mslc list`. Flags that are not listed here, and "
+    "all arguments after --, go to the algorithm."
+)
+
+
+def own_and_rest(
+    parser: argparse.ArgumentParser, words: list[str]
+) -> tuple[list[str], list[str], list[str]]:
+    """The parser's options with their values, the other words before `--`, and those after it.
+
+    They are sorted here because argparse would take a script's `-ordered` for `-o rdered`.
+    """
+    end = words.index("--") if "--" in words else len(words)
+    own, rest = [], []
+    wanted: int | str | None = None
+    for word in words[:end]:
+        action = parser._option_string_actions.get(word.partition("=")[0])
+        if wanted == 1 or (wanted == "+" and not _is_flag(word)):
+            own.append(word)
+            wanted = None if wanted == 1 else wanted
+        elif action:
+            own.append(word)
+            wanted = None if "=" in word else 1 if action.nargs is None else action.nargs
+        else:
+            rest.append(word)
+            wanted = None
+    return own, rest, words[end + 1 :]
+
+
+def parse_with_algorithm(
+    parser: argparse.ArgumentParser, arguments: list[str]
+) -> tuple[argparse.Namespace, list[str]]:
+    """The command's options and FILEs, and the arguments of the FILEs that are programs."""
+    own, rest, after = own_and_rest(parser, arguments)
+    takes_several = any(a.nargs == "+" and not a.option_strings for a in parser._actions)
+    files = list(takewhile(lambda word: not _is_flag(word), rest if takes_several else rest[:1]))
+    if rest and not files and not {"-h", "--help"} & {*own}:
+        parser.error(f"unknown option {rest[0]}, before FILE")
+    options, theirs = parser.parse_args([*files, *own]), rest[len(files) :] + after
+    if theirs and all(map(is_schedule, files)):
+        parser.error(f"XML takes no arguments, but got {' '.join(theirs)}")
+    return options, theirs
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("-") and word != "-"
