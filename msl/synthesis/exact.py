@@ -1,7 +1,7 @@
 """Exact answers in the model of chunks, steps and rounds: a plan, or a proof that there is none."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import count, pairwise
 from math import ceil
@@ -157,7 +157,7 @@ class Exact:
         models = [model for model, size in sizes.items() if size <= _MOST_CLAUSES]
         formulas: dict[Symmetry, Formula] = {}
         uneven: set[Symmetry] = set()
-        with ExitStack() as solvers:
+        with _interruptible(), ExitStack() as solvers:
             for turn in count() if effort is None else range(effort):
                 if not models:
                     size = f"about {max(sizes.values()):,} clauses"
@@ -184,3 +184,14 @@ class Exact:
                 elif answer is False:
                     raise Impossible("the solver refuted every way to share out the rounds")
         raise Undecided("the solver gave up")
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """PySAT's C modules turn Ctrl-C into errors of their own."""
+    try:
+        yield
+    except Exception as error:
+        if "keyboard interrupt" in str(error) and not isinstance(error, MslError):
+            raise KeyboardInterrupt from None
+        raise

@@ -2,6 +2,7 @@ from dataclasses import replace
 from itertools import product
 
 import numpy as np
+import pysolvers
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -82,6 +83,15 @@ def test_the_time_limit_stops_a_solver_that_is_running(monkeypatch):
     with pytest.raises(MslError, match="out-of-time"):
         exact.Exact(problem).solve(3, 7, 7)
     assert len(slices) == 2
+
+
+def test_an_interrupt_that_the_solver_caught_is_an_interrupt_again(monkeypatch):
+    def interrupted(*_):
+        raise pysolvers.error("Caught keyboard interrupt")
+
+    monkeypatch.setattr("pysat.solvers.Solver.solve_limited", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ask("allgather", DGX1, (2, 2, 3))
 
 
 def test_no_schedule_with_the_symmetry_proves_nothing():
