@@ -42,7 +42,8 @@ def is_float(dtype: ElementType) -> bool:
 
 def operator_named(op: object, known: tuple[str, ...] = OPERATORS) -> str:
     """The operator that a name in any case, or a member of torch's `ReduceOp`, stands for."""
-    name = str(getattr(op, "name", op)).strip().lower()
+    member = getattr(op, "op", op)  # an instance of `ReduceOp` wraps one
+    name = str(getattr(member, "name", member)).strip().lower()
     name = "prod" if name == "product" else name
     if name not in known:
         raise bad_call("bad-argument", f"unknown operator {op!r}; use {', '.join(known)}")
@@ -82,6 +83,14 @@ _FUNCTIONS: dict[str, np.ufunc] = {
     "min": np.minimum,
     "max": np.maximum,
 }
+
+
+def integer_average(total: Array, count: int) -> Array:
+    """The wrapped sum `total` over `count`, truncated toward zero."""
+    wide = total.astype(np.int64 if total.dtype.kind == "i" else np.uint64)
+    quotient, remainder = np.divmod(wide, count)
+    result: Array = (quotient + ((wide < 0) & (remainder != 0))).astype(total.dtype)
+    return result
 
 
 def ordinals(values: Array) -> Array:

@@ -17,9 +17,22 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+def kind_of(lists: Any) -> ArrayLike:
+    """The first array or tensor in a list of lists."""
+    while isinstance(lists, list | tuple) and lists:
+        lists = lists[0]
+    return lists
+
+
 def as_array(value: ArrayLike, what: str = "an array") -> Array:
     """`value` as a NumPy array. For an array or a tensor, writing to it writes to `value`."""
     if not is_tensor(value):
+        if is_tensor(kind_of(value)):  # NumPy cannot read those of bfloat16, or with gradients
+            value = [as_array(item, what) for item in value]
         try:
             return np.asarray(value)
         except (TypeError, ValueError) as error:

@@ -1,13 +1,13 @@
 """A collective's per-rank arguments: reading them as arrays, and filling them with results."""
 
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Iterable, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
 
 from msl.diagnostics import bad_call, plural
 from msl.emulator.arithmetic import Array
-from msl.emulator.arrays import ArrayLike, as_array, is_tensor, like
+from msl.emulator.arrays import ArrayLike, as_array, is_array, like
 
 
 def entries(values: Any, count: int, name: str) -> list[Any]:
@@ -52,12 +52,48 @@ def flat(array: Array) -> Array:
 
 
 def address(value: ArrayLike) -> int | None:
-    array = as_array(value) if is_tensor(value) else value
-    return array.ctypes.data if isinstance(array, np.ndarray) and array.size else None
+    return array.ctypes.data if is_array(value) and (array := as_array(value)).size else None
+
+
+def separate(out: Any, places: Iterable[int] | None = None) -> None:
+    """Puts a copy wherever `out` or one of its rows repeats an array or a list, as `[x] * n` does.
+
+    Otherwise one result would overwrite another. `places` are those of `out` that will be filled.
+    """
+    seen: set[tuple[bool, int]] = set()
+
+    def own(items: Any, index: int) -> Any:
+        item = items[index]
+        is_row = isinstance(item, list | tuple)
+        if (identity := id(item) if is_row else address(item)) is None:
+            return item
+        if (is_row, identity) not in seen:
+            seen.add((is_row, identity))
+            return item
+        if not isinstance(items, MutableSequence):
+            raise bad_call("bad-argument", "out repeats an array, so it must be made of lists")
+        items[index] = list(item) if is_row else like(as_array(item).copy(), item)
+        return own(items, index)  # a copy of its row would repeat the new item
+
+    if isinstance(out, Sequence) or (is_array(out) and out.ndim):
+        for place in range(len(out)) if places is None else places:
+            if isinstance(row := own(out, place), list | tuple):
+                for index in range(len(row)):
+                    own(row, index)
+
+
+def make_room(out: Any, given: Any) -> Any:
+    """`out`, or a new list if it is the list of inputs, whose items do not fit the results."""
+    return [] if out is given and isinstance(out, MutableSequence) else out
+
+
+def hand_back(filled: Any, out: Any) -> None:
+    if filled is not out and isinstance(out, MutableSequence):
+        out[:] = filled
 
 
 class Slots:
-    """Where results go: into the arrays of a list, or into the list where it holds None.
+    """Where results go: into the arrays of a list, or into the list where it holds no array.
 
     It is checked on creation, so that a call that fails has written nothing.
     """
@@ -72,9 +108,9 @@ class Slots:
 
     def _target(self, index: int, name: str) -> Array | None:
         value, model = self.given[index], self._models[index]
-        if value is None and self._is_list:
+        if self._is_list and (value is None or isinstance(value, np.generic)):
             return None
-        if not (isinstance(value, np.ndarray) or is_tensor(value)):
+        if not is_array(value):
             wanted = "an array to fill, or None in a list"
             raise bad_call("bad-argument", f"{name} must be {wanted}, not {value!r:.60}")
         array = as_array(value, name)
@@ -98,13 +134,14 @@ class Rows:
     """For each rank, a list of results: `Slots`, or one array that holds them end to end."""
 
     def __init__(self, out: Any, models: Sequence[Sequence[Array]]) -> None:
+        separate(out)
         self._out = out
         is_empty = isinstance(out, MutableSequence) and not out
         rows = [None] * len(models) if is_empty else entries(out, len(models), "out")
         if not isinstance(out, MutableSequence) and any(row is None for row in rows):
             raise bad_call("bad-argument", "out must be a list if it holds None")
         self._rows: list[Any] = [[] if row is None else row for row in rows]
-        self._joined = [isinstance(row, np.ndarray) or is_tensor(row) for row in self._rows]
+        self._joined = list(map(is_array, self._rows))
         self.slots = [self._slots(rank, wanted) for rank, wanted in enumerate(models)]
 
     def _slots(self, rank: int, models: Sequence[Array]) -> Slots:
@@ -120,27 +157,15 @@ class Rows:
         start = address(self._rows[rank])
         return start and start + offset
 
-    def check_distinct(self) -> None:
-        check_distinct([array for slots in self.slots for array in slots.arrays])
-        if len(set(map(id, self._rows))) < len(self._rows):
-            raise bad_call("bad-argument", "out repeats one list, but ranks get different results")
-
     def fill(self, results: Sequence[Sequence[Array]], kind: ArrayLike) -> None:
         for slots, is_joined, row in zip(self.slots, self._joined, results, strict=True):
             slots.fill([np.concatenate([flat(part) for part in row])] if is_joined else row, kind)
-        if isinstance(self._out, MutableSequence):
-            self._out[:] = self._rows
-
-
-def check_distinct(arrays: Sequence[Array | None]) -> None:
-    addresses = [place for array in arrays if (place := address(array))]
-    if len(set(addresses)) < len(addresses):
-        raise bad_call("bad-argument", "out repeats one array, but each needs its own result")
+        hand_back(self._rows, self._out)
 
 
 def blocks_in(row: Any, count: int, name: str) -> list[Array]:
     """One rank's `count` blocks, from a list of them or from one array, cut equally in C order."""
-    if not (isinstance(row, np.ndarray) or is_tensor(row)):
+    if not is_array(row):
         return arrays_in(row, count, name)
     whole = numbers_in(row, name)
     if whole.size % count:
@@ -149,10 +174,3 @@ def blocks_in(row: Any, count: int, name: str) -> list[Array]:
     if whole.ndim > 1 and len(whole) == count:
         return list(whole)
     return np.split(whole if whole.ndim and len(whole) % count == 0 else whole.ravel(), count)
-
-
-def kind_of(lists: Any) -> ArrayLike:
-    """The first array or tensor in a list of lists."""
-    while isinstance(lists, list | tuple) and lists:
-        lists = lists[0]
-    return lists

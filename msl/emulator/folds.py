@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from msl.emulator.arithmetic import Array, combine, is_float
+from msl.emulator.arithmetic import Array, combine, integer_average, is_float
 from msl.nccl.chunking import Chunk, ring_chunks, tree_chunks
 from msl.nccl.communicator import Communicator, Plan
 from msl.nccl.trees import Tree
@@ -93,9 +93,4 @@ class _Fold:
         return combine(self._op, first, second, out)
 
     def _finished(self, total: Array) -> Array:
-        if self._divisor is None:
-            return total
-        wide = total.astype(np.int64 if total.dtype.kind == "i" else np.uint64)
-        quotient, remainder = np.divmod(wide, self._divisor)
-        toward_zero: Array = quotient + ((wide < 0) & (remainder != 0))
-        return toward_zero.astype(total.dtype)
+        return total if self._divisor is None else integer_average(total, self._divisor)

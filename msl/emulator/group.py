@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from msl.diagnostics import bad_call, spans
 from msl.emulator.arithmetic import OPERATORS, Array, element_type, operator_named
+from msl.emulator.arrays import kind_of
 from msl.emulator.buffers import (
     Rows,
     Slots,
@@ -12,10 +13,11 @@ from msl.emulator.buffers import (
     arrays_in,
     blocks_in,
     check_alike,
-    check_distinct,
     entries,
     flat,
-    kind_of,
+    hand_back,
+    make_room,
+    separate,
 )
 from msl.emulator.cluster import Cluster, Machines, checked_ranks, current_rank, world
 from msl.emulator.dispatch import CallRecord, Dispatcher
@@ -102,13 +104,14 @@ class ProcessGroup:
         op, blocks = operator_named(op, GROUP_OPERATORS), _blocks(lists, self.size(), sizes=True)
         element_type(blocks[0][0].dtype)
         own = [row[rank] for rank, row in enumerate(blocks)]
-        slots = Slots(out, own, "out[{}]")
-        check_distinct(slots.arrays)
+        separate(filled := make_room(out, lists))
+        slots = Slots(filled, own, "out[{}]")
         if inplace is None:
             inplace = _coincide(map(address, slots.arrays), map(address, own))
         given = [[flat(block) for block in row] for row in blocks]
         results, self.last_call = self._dispatcher.reduce_scatter(given, op, inplace)
         slots.fill(results, kind_of(lists))
+        hand_back(filled, out)
 
     def all_gather(self, out: Any, tensors: Any, *, inplace: bool | None = None) -> None:
         """`out[r][j]` becomes `tensors[j]`.
@@ -117,12 +120,13 @@ class ProcessGroup:
         """
         arrays = arrays_in(tensors, self.size(), "tensors")
         check_alike(arrays, "tensors[{}]")
-        rows = Rows(out, [arrays] * self.size())
+        rows = Rows(filled := make_room(out, tensors), [arrays] * self.size())
         if inplace is None:
             places = (rows.address(r, r * array.nbytes, r) for r, array in enumerate(arrays))
             inplace = _coincide(places, map(address, arrays))
         results, self.last_call = self._dispatcher.all_gather(list(map(flat, arrays)), inplace)
         rows.fill(results, kind_of(tensors))
+        hand_back(filled, out)
 
     def all_to_all(self, out: Any, lists: Any, *, inplace: bool | None = None) -> None:
         """`out[r][j]` becomes `lists[j][r]`, and the blocks may differ in size.
@@ -131,7 +135,6 @@ class ProcessGroup:
         """
         blocks = _blocks(lists, self.size(), sizes=False)
         rows = Rows(out, list(zip(*blocks, strict=True)))
-        rows.check_distinct()
         if inplace is None:
             places = (rows.address(rank, 0, 0) for rank in range(self.size()))
             inplace = _coincide(places, (address(row[0]) for row in blocks))

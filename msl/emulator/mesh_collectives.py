@@ -11,8 +11,8 @@ import numpy as np
 
 from msl.diagnostics import bad_call
 from msl.emulator.arithmetic import Array
-from msl.emulator.arrays import ArrayLike, like
-from msl.emulator.buffers import Slots, blocks_in, check_distinct, kind_of, numbers_in
+from msl.emulator.arrays import ArrayLike, kind_of, like
+from msl.emulator.buffers import Slots, blocks_in, hand_back, numbers_in, separate
 from msl.emulator.group import ProcessGroup, TreeStructure
 from msl.emulator.mesh import DeviceMesh, Dim, by_rank, chosen_mesh
 from msl.quantities import whole_number
@@ -87,22 +87,20 @@ def mesh_all_to_all(
     """Fills the list in `out` of member `i` with item `i` of each member's list."""
     mesh = chosen_mesh(mesh)
     rows, given = _outputs(out, mesh), by_rank(lists, mesh, "lists")
-    made = [id(row) for rank in mesh._ranks if isinstance(row := rows[rank], list)]
-    if len(set(made)) < len(made):
-        raise bad_call("bad-argument", "out repeats one list, but ranks get different results")
     for group in mesh.get_dim_groups(mesh_dim):
         filled = [rows[rank] for rank in group.ranks]
         group.all_to_all(filled, [given[rank] for rank in group.ranks])
         for rank, row in zip(group.ranks, filled, strict=True):
             rows[rank] = row
-    out[:] = rows
+    hand_back(rows, out)
 
 
 def mesh_scatter(out: Any, lists: Any, mesh: DeviceMesh | None = None, mesh_dim: Dim = 0) -> None:
     """Fills `out` of member `i` with item `i` of the first member's list. Others need no list."""
     mesh = chosen_mesh(mesh)
     results, given = _outputs(out, mesh), by_rank(lists, mesh, "lists")
-    check_distinct([results[rank] for rank in mesh._ranks])
+    if out is lists and isinstance(out, MutableSequence):  # its items do not fit the results
+        results = [None if rank in mesh._coordinates else row for rank, row in enumerate(given)]
     for group in mesh.get_dim_groups(mesh_dim):
         first = group.ranks[0]
         pieces = [
@@ -112,13 +110,18 @@ def mesh_scatter(out: Any, lists: Any, mesh: DeviceMesh | None = None, mesh_dim:
         Slots(filled, pieces, "out for member {}").fill(pieces, kind_of(given[first]))
         for rank, result in zip(group.ranks, filled, strict=True):
             results[rank] = result
-    out[:] = results
+    hand_back(results, out)
 
 
 def _outputs(out: Any, mesh: DeviceMesh) -> list[Any]:
-    if not isinstance(out, MutableSequence):
-        raise bad_call("bad-argument", f"out must be a list to fill, not {out!r:.60}")
-    return by_rank(out or [None] * (max(mesh._ranks) + 1), mesh, "out")
+    is_list = isinstance(out, MutableSequence)
+    if is_list and not out:
+        return [None] * (max(mesh._ranks) + 1)
+    items = by_rank(out, mesh, "out")
+    if not is_list and any(items[rank] is None or np.isscalar(items[rank]) for rank in mesh._ranks):
+        raise bad_call("bad-argument", "out must be a list, or hold an array to fill for each rank")
+    separate(out, mesh._ranks)
+    return list(out)
 
 
 def on_groups(

@@ -57,7 +57,8 @@ class EmulatorInstrumentation:
     """
 
     def __init__(self, module: Any, names: Sequence[str], indices: Sequence[Sequence[int]]) -> None:
-        if isinstance(names, str) or len(names) != len(indices):
+        are_lists = isinstance(indices, Sequence) and all(isinstance(i, Sequence) for i in indices)
+        if isinstance(names, str) or not are_lists or len(names) != len(indices):
             raise bad_call("bad-argument", "give a list of names, and a list of places for each")
         self._module, self._places = module, dict(zip(names, indices, strict=True))
         self._replaced: list[dict[str, Any]] = []

@@ -53,7 +53,7 @@ def is_initialized() -> bool:
 
 def get_world_size(group: ProcessGroup | None = None) -> int:
     if group is not None:
-        return group.size()
+        return _checked(group).size()
     if world.size is None:
         raise bad_call("bad-argument", "there is no world yet; call init_process_group first")
     return world.size
@@ -68,7 +68,7 @@ def new_group(ranks: Sequence[int] | None = None) -> ProcessGroup:
 
 
 def get_process_group_ranks(group: ProcessGroup | None = None) -> list[int]:
-    return list(range(get_world_size())) if group is None else group.ranks
+    return list(range(get_world_size())) if group is None else _checked(group).ranks
 
 
 def get_group_rank(group: ProcessGroup | None, global_rank: int) -> int:
@@ -87,4 +87,10 @@ def set_rank(rank: int) -> None:
 
 def get_rank(group: ProcessGroup | None = None) -> int:
     """The rank being impersonated, or its place in `group`: -1 if it is not a member."""
-    return current_rank() if group is None else group.rank()
+    return current_rank() if group is None else _checked(group).rank()
+
+
+def _checked(group: object) -> ProcessGroup:
+    if not isinstance(group, ProcessGroup):
+        raise bad_call("bad-argument", f"expected a ProcessGroup or None, not {group!r:.60}")
+    return group

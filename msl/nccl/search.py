@@ -63,6 +63,7 @@ def _searched(figures: tuple[Any, ...]) -> Machine | None:
     cpu = "amd" if cc == 80 and hardware.fabric else "intel"  # as in the DGX of each generation
     graphs = _Search(sample, cc).graphs(rings)
     source = f"the figures of {hardware.name}, with rings of msl's choosing"
+    source += " and NVLS off" * (cc >= 90)
     return Machine(equal_nodes(hardware.nodes, hardware.gpus), cc, cpu, (graphs,), source)
 
 

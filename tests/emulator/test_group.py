@@ -184,9 +184,8 @@ ONE, TWO = np.ones(1), np.ones(2)
         (lambda g, a: g.all_reduce([a, a], "xor"), "unknown operator"),
         (lambda g, a: g.all_reduce([a > 0, a > 0]), "cannot reduce elements of bool"),
         (lambda g, a: g.reduce_scatter([a, ONE], [[TWO] * 2] * 2), "but the result is 2 of"),
-        (lambda g, a: g.reduce_scatter([a, a], [[TWO] * 2] * 2), "repeats one array"),
+        (lambda g, a: g.reduce_scatter((a, a), [[TWO] * 2] * 2), "repeats an array"),
         (lambda g, a: g.reduce_scatter([], [np.ones(3)] * 2), "do not divide into 2 blocks"),
-        (lambda g, a: g.all_to_all([[None] * 2] * 2, [[a, a]] * 2), "repeats one list"),
         (lambda g, a: g.all_gather([[a, None], [ONE, None]], [TWO] * 2), r"out\[1\]\[0\] is 1"),
         (lambda g, a: ProcessGroup([0, 0]), "each once"),
         (lambda g, a: ProcessGroup([0, 1], machine=machine(range(4))), "has 4 ranks, not the 2"),
@@ -200,6 +199,34 @@ def test_a_bad_call_is_refused_and_writes_nothing(call, message):
     assert array.tolist() == [5, 6]
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda: [[np.zeros(1)] * 2 for _ in range(2)],
+        lambda: [[np.zeros(1)] * 2] * 2,
+        lambda: [[None] * 2] * 2,
+        lambda: [np.zeros((2, 1))] * 2,
+    ],
+)
+def test_outputs_that_repeat_an_array_or_a_list_each_get_their_own_result(rows):
+    group, lists = ProcessGroup([0, 1]), [[ONE, 2 * ONE], [3 * ONE, 4 * ONE]]
+    group.all_gather(gathered := rows(), lists[0])
+    group.all_to_all(exchanged := rows(), lists)
+    group.reduce_scatter(summed := [np.zeros(1)] * 2, lists)
+    assert np.ravel(gathered).tolist() == [1, 2, 1, 2]
+    assert np.ravel(exchanged).tolist() == [1, 3, 2, 4]
+    assert np.ravel(summed).tolist() == [4, 6]
+
+
+def test_the_list_of_inputs_can_take_the_results():
+    group, tensors, lists = ProcessGroup([0, 1]), [ONE, 2 * ONE], [[ONE, ONE], [ONE, 2 * ONE]]
+    group.all_gather(tensors, tensors)
+    group.reduce_scatter(lists, lists)
+    group.all_reduce(scalars := [ONE.sum(), TWO.sum()])
+    assert np.array(tensors).tolist() == [[[1], [2]]] * 2
+    assert (np.array(lists).tolist(), scalars, ONE.tolist()) == ([[2], [3]], [3, 3], [1])
+
+
 def test_torch_tensors_give_the_bits_of_arrays():
     torch = pytest.importorskip("torch")
     x, group = noise(4, 1000, "bfloat16"), ProcessGroup(range(4))
@@ -207,7 +234,8 @@ def test_torch_tensors_give_the_bits_of_arrays():
     scattered = []
     group.reduce_scatter(scattered, tensors)
     assert [(part.dtype, len(part)) for part in scattered] == [(torch.bfloat16, 250)] * 4
-    group.all_reduce(tensors, torch.distributed.ReduceOp.SUM)
+    group.all_reduce(tensors, torch.distributed.ReduceOp(torch.distributed.ReduceOp.SUM))
+    group.all_reduce(tensors, torch.distributed.ReduceOp.MAX)
     assert tensors[3].tolist() == reduced(group, x).astype("f4").tolist()
 
 

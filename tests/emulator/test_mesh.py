@@ -85,3 +85,17 @@ def test_collectives_leave_their_inputs_alone():
 def test_mistakes_are_named(call, message):
     with pytest.raises(MslError, match=message):
         call(init_device_mesh("cuda", [2], ["tp"]))
+
+
+def test_outputs_that_groups_share_are_told_apart():
+    mesh = init_device_mesh("cuda", (2, 2))
+    lists = [[np.array([10.0 * rank + item]) for item in range(2)] for rank in range(4)]
+    first, second = ([np.zeros(1), np.zeros(1)] for _ in range(2))
+    for out in [first, list(first), second, list(second)], [[None] * 2] * 4, np.zeros((4, 2, 1)):
+        dist.mesh_all_to_all(out, lists, mesh, 0)
+        assert np.ravel(out).tolist() == [0, 20, 10, 30, 1, 21, 11, 31]
+    for out in [np.zeros(1)] * 4, tuple(np.zeros((4, 1))), lists:
+        dist.mesh_scatter(out, lists, mesh, 0)
+        assert np.ravel(out).tolist() == [0, 10, 1, 11]
+    with pytest.raises(MslError, match="out must be a list"):
+        dist.mesh_scatter((None,) * 4, [[np.ones(1)] * 2] * 4, mesh, 0)

@@ -51,3 +51,8 @@ def test_an_instrumented_product_of_shards_is_a_partial_sum():
         from_lists = np.dot(left.local_tensors, right.local_tensors)
     assert np.dot is dot and np.array_equal(products, from_lists)
     assert DTensor.from_local(products, mesh, [Partial()]).full_tensor().tolist() == plain.tolist()
+
+
+def test_each_instrumented_function_needs_a_list_of_places():
+    with pytest.raises(ValueError, match="a list of places for each"):
+        EmulatorInstrumentation(np, ["matmul"], [0])

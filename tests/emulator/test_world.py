@@ -75,3 +75,9 @@ def test_the_default_machine_follows_the_ranks_nodes():
 def test_a_function_gives_each_group_its_machine():
     dist.init_process_group("nccl", 4, 0, machine=lambda ranks: machine([0], nodes=len(ranks)))
     assert dist.new_group([0, 1, 2]).machine.nodes == 3
+
+
+@pytest.mark.parametrize("ask", [dist.get_world_size, dist.get_rank, dist.get_process_group_ranks])
+def test_a_list_of_ranks_is_not_a_group(ask):
+    with pytest.raises(ValueError, match="expected a ProcessGroup"):
+        ask([0, 1])

@@ -81,3 +81,8 @@ def test_estimates_are_near_published_times(shared, series, name, collective, ty
             if r["series"] == series
         ]
     assert median(errors) < typical and max(errors) < 0.5 and errors[-1] < 0.05
+
+
+def test_a_machine_that_could_use_nvls_says_that_it_does_not():
+    assert "NVLS off" in Machine.from_topology("dgx_h100").source
+    assert "NVLS" not in Machine.from_topology("dgx_a100").source
