@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import asdict
 
 from msl.cli.executing import diagnostic_records, json_number, parse, schedule_parser
-from msl.cli.options import positive_size
+from msl.cli.options import positive_size, protect_inputs
 from msl.cli.output import prints_to_stderr, show, warn
 from msl.diagnostics import plural
 from msl.emulator import npy
@@ -62,7 +64,14 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--threads", type=positive_size, metavar="N", help="a block's threads, if not the default")
     words = "whether float16 sums stop at 65504 (default: as the target does)"
     add("--clamp-half", action=argparse.BooleanOptionalAction, help=words)
-    return parse(parser, arguments)
+    options = parse(parser, arguments)
+    written = r"output_\d+\.npy" if options.inputs else r"(in|out)put_\d+\.npy"
+    if options.save and os.path.isdir(options.save):
+        for name in os.listdir(options.save):
+            if re.fullmatch(written, name):
+                read = [*options.inputs, *options.observed]
+                protect_inputs(parser, os.path.join(options.save, name), read)
+    return options
 
 
 def _lines(emulation: Emulation, verdict: Verdict | None) -> Iterator[str]:

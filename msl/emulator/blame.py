@@ -13,6 +13,9 @@ _LIKELIEST = 3
 _ENOUGH_IN_A_ROW = 8
 _LEAST_EVIDENCE_BYTES = 4
 """A single narrow element fits some mistake or other by chance."""
+_ENOUGH_FOR_A_TREND = 64
+_MOST_LEFT_OVER = 0.25
+"""Of the squared difference from the exact result, once a suspected mistake is taken out."""
 
 
 class Cause(NamedTuple):
@@ -53,6 +56,38 @@ def find_cause(
     )
 
 
+def find_trend(
+    ranks: Sequence[int], terms: list[Array], found: Array, exact: Array, op: str
+) -> Cause | None:
+    """The one rank whose input a sum's differences follow, though rounding could give each of them.
+
+    The worst order of many narrow floats can lose more than a whole input, which is why the bound
+    lets this pass; but the errors of real orders do not follow one rank.
+    """
+    with np.errstate(all="ignore"):
+        shares = np.array(terms).astype(np.float64) / (len(terms) if op == "avg" else 1)
+        difference = found.astype(np.float64) - exact.astype(np.float64)
+        usable = np.isfinite(difference) & np.isfinite(shares).all(axis=0)
+        shares, difference = shares[:, usable], difference[usable]
+        if np.count_nonzero(difference) < _ENOUGH_FOR_A_TREND:
+            return None
+        most = _MOST_LEFT_OVER * np.square(difference).sum()
+        causes = [
+            cause(ranks[int(n)])
+            for sign, cause in ((1, _missing), (-1, _doubled))
+            for n in np.flatnonzero(np.square(difference + sign * shares).sum(axis=1) < most)
+        ]
+    return causes[0] if len(causes) == 1 else None
+
+
+def _missing(rank: int) -> Cause:
+    return Cause(f"the input of rank {rank} is missing", missing_rank=rank)
+
+
+def _doubled(rank: int) -> Cause:
+    return Cause(f"the input of rank {rank} is counted twice", doubled_rank=rank)
+
+
 def _mistakes(
     ranks: Sequence[int], terms: list[Array], found: Array, exact: Array, op: str
 ) -> Iterator[tuple[Cause, list[Array], str]]:
@@ -66,13 +101,11 @@ def _mistakes(
         with np.errstate(all="ignore"):
             suspects = [(term / len(terms)).astype(term.dtype) for term in terms]
     for n in _nearest([combine(plain, found, term) for term in suspects], exact):
-        cause = Cause(f"the input of rank {ranks[n]} is missing", missing_rank=ranks[n])
         zero = [np.zeros_like(found)] * (op == "avg")
-        yield cause, terms[:n] + zero + terms[n + 1 :], op
+        yield _missing(ranks[n]), terms[:n] + zero + terms[n + 1 :], op
     for n in _nearest([combine(plain, exact, term) for term in suspects], found):
-        cause = Cause(f"the input of rank {ranks[n]} is counted twice", doubled_rank=ranks[n])
         twice = [combine("sum", terms[n], terms[n])] if op == "avg" else [terms[n]] * 2
-        yield cause, terms[:n] + twice + terms[n + 1 :], op
+        yield _doubled(ranks[n]), terms[:n] + twice + terms[n + 1 :], op
     for n in _nearest(terms, found) if len(terms) > 2 else ():
         yield Cause(f"it is the input of rank {ranks[n]} alone, not reduced"), [terms[n]], op
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.emulator import orders
-from msl.emulator.arithmetic import Array, combine, is_float
-from msl.emulator.exact import Exact, exact_product, exact_sum
+from msl.emulator.arithmetic import Array, bits, combine, integer_average, is_float
+from msl.emulator.exact import Exact, exact_mean, exact_product, exact_sum
 from msl.emulator.floats import Grid, grid_of, lowest_bit
 
 _SEARCH_WORK = 1 << 21
@@ -46,9 +46,7 @@ def judge(terms: Sequence[Array], found: Array, rules: Rules, slack: Array | Non
             return _judge_unique(terms, found, rules.op, slack)
         grid, values = grid_of(found.dtype), found.astype(np.float64)
         wide = np.array(terms).astype(np.float64, copy=False)
-        exact = exact_product(wide) if rules.op == "prod" else exact_sum(wide)
-        if rules.op == "avg":
-            exact = Exact(exact.high / len(terms), exact.low / len(terms))
+        exact = {"sum": exact_sum, "avg": exact_mean, "prod": exact_product}[rules.op](wide)
         rounded = exact.rounded(grid)
         wrong = _unequal(rounded.astype(np.float64), values)
         ulps = np.abs(exact.error_of(values)) / grid.ulp(exact.high)
@@ -75,18 +73,24 @@ def _unequal(a: Array, b: Array) -> Array:
 
 def _judge_unique(terms: Sequence[Array], found: Array, op: str, slack: Array | None) -> Judged:
     exact = reduce(lambda a, b: combine("sum" if op == "avg" else op, a, b), terms)
-    if op == "avg":  # towards zero
-        count = np.array(len(terms), np.int64 if exact.dtype.kind == "i" else np.uint64)
-        exact = (exact // count + ((exact < 0) & (exact % count != 0))).astype(found.dtype)
+    if op == "avg":
+        exact = integer_average(exact, len(terms))
     wrong, ulps = _unequal(exact, found), np.zeros(len(found))
     if wrong.any():
-        wanted = exact[wrong].astype(np.float64)
-        distance = np.nan_to_num(np.abs(found[wrong].astype(np.float64) - wanted), nan=np.inf)
-        ulp = grid_of(found.dtype).ulp(np.nan_to_num(wanted)) if is_float(found.dtype) else 1
-        ulps[wrong] = np.maximum(distance / ulp, 0.5 if is_float(found.dtype) else 1)
+        distance, ulps[wrong] = _distances(found[wrong], exact[wrong])
         if slack is not None:
             wrong[wrong] = (distance > slack[wrong]) | (slack[wrong] == 0)
     return Judged(exact, wrong, ulps)
+
+
+def _distances(found: Array, exact: Array) -> tuple[Array, Array]:
+    """Between unequal numbers: absolute, and in ulps."""
+    if not is_float(found.dtype):  # float64 cannot tell large integers apart
+        steps = bits(np.maximum(found, exact) - np.minimum(found, exact)).astype(np.float64)
+        return steps, steps
+    wanted = exact.astype(np.float64)
+    distance = np.nan_to_num(np.abs(found.astype(np.float64) - wanted), nan=np.inf, posinf=np.inf)
+    return distance, np.maximum(distance / grid_of(found.dtype).ulp(np.nan_to_num(wanted)), 0.5)
 
 
 class _Case(NamedTuple):
@@ -132,7 +136,11 @@ def _sum_allowed(case: _Case) -> Array:
         _search(case, allowed, allowed & ~goes_up & ~goes_down, np.abs(error) / bound)
     if case.rules.clamps:
         below, above = (np.maximum(reach - grid.largest, 0) + bound for reach in (most, least))
-        is_near = ~all_finite | ((-below <= error) & (error <= above))
+        is_near = all_finite & (-below <= error) & (error <= above)
+        # An infinite input counts as the largest number, which the other terms can only lessen.
+        peak = grid.largest - len(terms) * (edge - grid.largest)
+        is_near |= (has_up & (found >= peak - least)) | (has_down & (found <= most - peak))
+        is_near |= has_up & has_down
         allowed |= (goes_up | goes_down) & ~has_nan & np.isfinite(found) & is_near
     is_up, is_down = _infinities(found)
     allowed |= ~has_nan & ((is_up & goes_up & ~has_down) | (is_down & goes_down & ~has_up))

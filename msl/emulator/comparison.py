@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.emulator.arithmetic import Array, differing
-from msl.emulator.blame import Cause, find_cause
+from msl.emulator.arithmetic import Array, differing, is_float
+from msl.emulator.blame import Cause, find_cause, find_trend
 from msl.emulator.bounds import Rules, judge
 from msl.emulator.spans import Span, Start
 
 SHOWN = 5
 _BLOCK = 1 << 13
 _MOST_EVIDENCE = 1 << 10
+_MOST_TRENDS = 16
 
 
 class WrongElement(NamedTuple):
@@ -41,6 +42,9 @@ class Comparison:
         self.first: list[WrongElement] = []
         self.ranks_agree = True
         """Whether outputs that stand for the same value have the same bits."""
+        self.is_exact = True
+        """Whether every output has the bits of the rounded exact result, a zero's sign included."""
+        self._inexact: list[tuple[Span, int, Array, Array]] = []
         self._inputs, self._results, self._rules, self._slack = inputs, results, rules, slack
         self._flat = {r: result.ravel() for r, result in enumerate(results) if result is not None}
         self._evidence: tuple[Start, Span, Array] | None = None
@@ -63,6 +67,21 @@ class Comparison:
         exact = judge(terms, found, self._rules._replace(searches=False)).exact
         return find_cause([r for r, _ in span.terms], terms, found, exact, self._rules, slack)
 
+    def trend(self) -> Cause | None:
+        """What a sum's differences from the exact result look like, where none of them is wrong."""
+        for span, at, found, exact in self._inexact:
+            ranks = [rank for rank, _ in span.terms]
+            terms = [self._inputs[rank][first + at :][: len(found)] for rank, first in span.terms]
+            if cause := find_trend(ranks, terms, found, exact, self._rules.op):
+                return cause
+        return None
+
+    def _note_inexact(self, span: Span, at: int, found: Array, exact: Array) -> None:
+        self.is_exact = False
+        is_a_sum = self._rules.op in ("sum", "avg") and is_float(found.dtype)
+        if is_a_sum and len(span.terms) > 1 and len(self._inexact) < _MOST_TRENDS:
+            self._inexact.append((span, at, found[:_MOST_EVIDENCE], exact[:_MOST_EVIDENCE]))
+
     def _compare(self, span: Span, places: list[Start], block: slice) -> None:
         def part(array: Array, start: int) -> Array:
             return array[start + block.start : start + block.stop]
@@ -79,6 +98,8 @@ class Comparison:
                     rules = self._rules if len(terms) > 1 else Rules("min")  # a copy is exact
                     judged = judge(terms, found, rules, slack)
                     self.max_ulps = max(self.max_ulps, float(judged.ulps.max()))
+                    if differing(found, judged.exact).any():
+                        self._note_inexact(span, block.start, found, judged.exact)
             if judged is not None and len(wrong := np.flatnonzero(judged.wrong)):
                 self.wrong += len(wrong)
                 self._keep(rank, start + block.start, wrong[:SHOWN], found, judged.exact)

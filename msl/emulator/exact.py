@@ -57,6 +57,12 @@ def exact_sum(terms: Array) -> Exact:
     return result
 
 
+def exact_mean(terms: Array) -> Exact:
+    """The mean of each column, to within a rounding, even where the sum is beyond float64."""
+    scale = np.where(np.abs(terms).max(axis=0) > 2.0**1000, 2.0**-20, 1)
+    return Exact(*(part / len(terms) / scale for part in exact_sum(terms * scale)))
+
+
 def exact_product(terms: Array) -> Exact:
     """The product of each column of float64 `terms`. Call it with NumPy's warnings off."""
     ordinary = np.isfinite(terms) & (terms != 0)

@@ -44,7 +44,8 @@ class Verdict:
             found = f"the result, of {every}, is"
             if self.differing is not None:
                 found = f"{self.differing:,} of {every} differ from the emulation, but all are"
-            return f"rounding: {found} within what some order of the reduction could give"
+            line = f"rounding: {found} within what some order of the reduction could give"
+            return line + f"\nbut taken together, they look as if {self.cause}" * bool(self.cause)
         lines = [f"error: no order of the reduction could give {self.wrong:,} of {every}"]
         if self.differing == 0:
             lines.append("the emulation has the same bits, so the fault is in what was emulated")
@@ -117,12 +118,12 @@ def judge_observed(
     comparison = Comparison(spans, inputs.arrays, results, rules, slack)
     only_copies = all(len(span.terms) == 1 for span in spans)
     is_unique = only_copies or has_one_result(rules.op, inputs.arrays[0])
-    identical = is_unique and not comparison.max_ulps if differences is None else not differences
+    identical = is_unique and comparison.is_exact if differences is None else not differences
     return verdict_on(comparison, differences, identical)
 
 
 def verdict_on(comparison: Comparison, differences: int | None, identical: bool) -> Verdict:
-    cause = comparison.cause()
+    cause = comparison.cause() if comparison.wrong or identical else comparison.trend()
     return Verdict(
         kind="error" if comparison.wrong else "identical" if identical else "rounding",
         elements=comparison.elements,

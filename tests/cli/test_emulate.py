@@ -170,3 +170,14 @@ def test_a_size_beyond_memory_is_refused(mslc, pair):
 )
 def test_wrong_usage(mslc, pair, flags):
     assert mslc("emulate", pair, *flags)[:2] == (2, "")
+
+
+def test_saving_never_replaces_a_file_that_is_read(mslc, pair, tmp_path):
+    assert mslc("emulate", pair, "--size", "64", "--save", tmp_path).status == 0
+    inputs, outputs = (sorted(tmp_path.glob(f"{kind}_*.npy")) for kind in ("input", "output"))
+    assert mslc("emulate", pair, "--inputs", *inputs, "--save", tmp_path).status == 0
+    status, out, err = mslc(
+        "emulate", pair, "--size", "64", "--observed", *outputs, "--save", tmp_path
+    )
+    assert (status, out) == (2, "")
+    assert "would replace" in err

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msl import MslError
+from msl.emulator import ProcessGroup
 from msl.emulator.arithmetic import FLOAT_TYPES, bits, combine, element_type
 from msl.emulator.bounds import Rules, judge
 from msl.emulator.verdict import diagnose
@@ -50,6 +51,67 @@ def test_no_order_is_ever_called_an_error(name, op, seed, ranks):
     terms = awkward(random, element_type(name), (ranks, 60))
     verdict = diagnose(terms, in_random_order(op, terms, random), op=op)
     assert verdict.kind != "error", str(verdict)
+
+
+@pytest.mark.parametrize("name", FLOAT_TYPES)
+@given(seed=SEEDS, ranks=st.sampled_from([2, 3, 6, 11]))
+def test_nccls_average_is_never_called_an_error(name, seed, ranks):
+    terms = awkward(np.random.default_rng(seed), element_type(name), (ranks, 20))
+    ProcessGroup(range(ranks)).all_reduce(results := terms.copy(), "avg")
+    verdict = diagnose(terms, results[0], op="avg")
+    assert verdict.kind != "error", str(verdict)
+
+
+@pytest.mark.parametrize("op", ["sum", "avg"])
+@pytest.mark.parametrize(("times", "named"), [(0, (7, None)), (1, (None, None)), (2, (None, 7))])
+def test_a_mistake_within_the_worst_rounding_of_many_ranks_is_still_named(op, times, named):
+    terms = normal(128, "bfloat16")
+    results = [
+        (term * times if r == 7 else term).astype(term.dtype) for r, term in enumerate(terms)
+    ]
+    ProcessGroup(range(128)).all_reduce(results, op)
+    verdict = diagnose(terms, results[0], op=op)
+    assert (verdict.kind, verdict.missing_rank, verdict.doubled_rank) == ("rounding", *named)
+    assert ("as if the input of rank 7 is" in str(verdict)) == (times != 1)
+
+
+@given(seed=SEEDS, ranks=st.sampled_from([3, 8, 64]), mean=st.sampled_from([0, 1, 100]))
+def test_rounding_alone_blames_no_rank(seed, ranks, mean):
+    random = np.random.default_rng(seed)
+    scaled = (mean + random.standard_normal((ranks, 200))) * 10 ** random.uniform(-3, 0, (ranks, 1))
+    terms = scaled.astype(element_type("bfloat16"))
+    assert diagnose(terms, in_random_order("sum", terms, random)).cause is None
+
+
+def test_a_zero_of_the_other_sign_is_not_identical():
+    inputs = np.float32([[-0.0], [0.0]])
+    assert diagnose(inputs, inputs[0], op="min").kind == "identical"
+    assert diagnose(inputs, inputs[1], op="min").kind == "rounding"
+    assert diagnose(inputs, inputs[1], collective="broadcast").kind == "rounding"
+
+
+def test_a_tolerance_tells_large_integers_apart():
+    inputs = np.int64([[1 << 62], [0]])
+    assert diagnose(inputs, inputs[0] + 3, tolerance=2).kind == "error"
+    assert diagnose(inputs, inputs[0] - 3, tolerance=3).kind == "rounding"
+
+
+@given(seed=SEEDS, ranks=st.sampled_from([2, 3, 9]))
+def test_a_clamp_excuses_only_what_it_could_give(seed, ranks):
+    terms = awkward(np.random.default_rng(seed), element_type("float16"), (ranks, 40))
+    total, rules = terms[0], Rules("sum", clamps=True)
+    for term in terms[1:]:
+        total = np.clip(combine("sum", total, term), -65504, 65504)
+    assert not judge(terms, total, rules).wrong.any()
+    assert judge(np.float16([[np.inf, -np.inf], [1, 1]]), np.float16([-5, 5]), rules).wrong.all()
+
+
+def test_it_reads_the_lists_of_tensors_that_a_group_takes_and_gives():
+    torch = pytest.importorskip("torch")
+    tensors = [torch.full((2,), rank, dtype=torch.bfloat16).requires_grad_() for rank in range(2)]
+    ProcessGroup([0, 1]).all_gather(out := [], tensors)
+    assert diagnose(tensors, out, collective="allgather").kind == "identical"
+    assert diagnose(out, tensors, collective="reduce_scatter").wrong == 2
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float32"])
