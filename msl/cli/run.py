@@ -2,14 +2,18 @@
 
 import argparse
 import json
-import os
 from dataclasses import asdict
 
 from msl.cli.executing import diagnostic_records, parse, schedule_parser
 from msl.cli.options import sizes
 from msl.cli.output import prints_to_stderr, show, warn
 from msl.distributed import RunReport, run
-from msl.distributed.settings import DEFAULT_TIMEOUT, checked_timeout, under_launcher
+from msl.distributed.settings import (
+    DEFAULT_TIMEOUT,
+    checked_timeout,
+    launcher_number,
+    under_launcher,
+)
 
 
 def main(arguments: list[str]) -> int:
@@ -37,7 +41,7 @@ def main(arguments: list[str]) -> int:
             device=options.device,
             timeout=options.timeout,
         )
-    if not under_launcher() or int(os.environ["RANK"]) == 0:
+    if not under_launcher() or launcher_number("RANK") == 0:
         warn(report.diagnostics, options.quiet)
         show(json.dumps(_record(report), indent=2) if options.json else str(report))
     return 0 if report.ok else 1

@@ -47,16 +47,14 @@ def _check(trial: Trial, seed: int, link: Link) -> RunRow:
     )
 
     given = _to_device(_input(trial, seed, link.rank), link)
-    link.share([0])
+    is_emulated = listing.chunks_held * call.chunk_bytes <= MOST_EMULATED_BYTES
+    emulated = _emulated_digest(trial, seed) if is_emulated and link.rank == 0 else 0
+    [[emulated], *_] = link.share([emulated])  # which also lets the ranks start together
     start = time.perf_counter_ns()
     ours = _to_host(execute_rank(link, listing, rounds, call, given))
     elapsed = time.perf_counter_ns() - start
     wrongs, times, digests = zip(*link.share([wrong, elapsed, _digest(ours)]), strict=True)
-
-    same_bits = None
-    if listing.chunks_held * call.chunk_bytes <= MOST_EMULATED_BYTES:
-        same = link.rank == 0 and list(digests) == _emulated_digests(trial, seed)
-        same_bits = bool(link.share([same])[0][0])
+    same_bits = _digest(np.array(digests)) == emulated if is_emulated else None
     return _row(trial, max(times), sum(wrongs), same_bits)
 
 
@@ -85,10 +83,11 @@ def _count_wrong(trial: Trial, rank: int, ours: Array, theirs: Array) -> int:
     return int(np.count_nonzero(differing(ours.view(call.dtype), theirs.view(call.dtype))))
 
 
-def _emulated_digests(trial: Trial, seed: int) -> list[int]:
+def _emulated_digest(trial: Trial, seed: int) -> int:
+    """That of the ranks' digests."""
     arrays = [_input(trial, seed, rank) for rank in range(trial.listing.contract.ranks)]
     inputs = Inputs(arrays, trial.call.chunk_bytes, arrays[0].shape)
-    return [_digest(output) for output in run_listing(trial.listing, trial.call, inputs)]
+    return _digest(np.array(list(map(_digest, run_listing(trial.listing, trial.call, inputs)))))
 
 
 def _digest(array: Array) -> int:

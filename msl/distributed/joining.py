@@ -1,6 +1,5 @@
 """Makes this process a rank of a new process group."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,7 +10,7 @@ import torch.distributed as dist
 
 from msl.diagnostics import bad_call
 from msl.distributed.links import Link, device_named, linked
-from msl.distributed.settings import Settings, first_line, rank_failure
+from msl.distributed.settings import Settings, first_line, launcher_number, rank_failure
 from msl.distributed.watch import Watch
 
 _NCCL_GRACE = 60
@@ -31,12 +30,15 @@ def joined_locally(store: Any, rank: int, ranks: int, settings: Settings) -> Ite
 @contextmanager
 def joined_from_environment(settings: Settings) -> Iterator[Link]:
     """Joins the job that torchrun's variables describe."""
-    local = os.environ.get("LOCAL_RANK", "0"), os.environ.get("LOCAL_WORLD_SIZE", "1")
-    device = _claim_device(settings, *map(int, local))
+    rank, ranks = launcher_number("RANK"), launcher_number("WORLD_SIZE")
+    if rank >= ranks:
+        raise bad_call("bad-argument", f"RANK is {rank}, but WORLD_SIZE is only {ranks}")
+    local = launcher_number("LOCAL_RANK"), launcher_number("LOCAL_WORLD_SIZE", 1)
+    device = _claim_device(settings, *local)
     try:
         _initialize(settings, init_method="env://")
     except (RuntimeError, ValueError) as error:
-        words = f"rank {os.environ['RANK']} could not join the job; has every rank started?"
+        words = f"rank {rank} could not join the job; has every rank started?"
         raise rank_failure(words, first_line(error)) from error
     with linked(dist.group.WORLD, device, settings.timeout) as link:
         yield link

@@ -1,6 +1,5 @@
 """Runs a schedule on real processes, and checks it against the backend and the emulator."""
 
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -63,9 +62,7 @@ def run(
     elif how.under_launcher():
         from msl.distributed.joining import joined_from_environment
 
-        if not (processes := os.environ["WORLD_SIZE"]).isdecimal():
-            raise bad_call("bad-argument", f"WORLD_SIZE must be a number, not {processes!r}")
-        how.require_ranks(loaded.name, ranks, int(processes))
+        how.require_ranks(loaded.name, ranks, how.launcher_number("WORLD_SIZE"))
         with joined_from_environment(settings) as link:
             rows = work(link)
     else:

@@ -35,6 +35,13 @@ def under_launcher() -> bool:
     return all(map(os.environ.get, ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")))
 
 
+def launcher_number(name: str, default: int = 0) -> int:
+    """The value of one of torchrun's variables."""
+    if not (text := os.environ.get(name, "").strip() or str(default)).isdecimal():
+        raise bad_call("bad-argument", f"{name} must be a whole number, not {text!r:.60}")
+    return int(text)
+
+
 def require_torch() -> None:
     if find_spec("torch") is None:
         advice = "install it with: pip install 'mslc[torch]'", "`mslc emulate` needs no torch"

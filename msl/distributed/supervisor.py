@@ -1,5 +1,6 @@
 """The process that forks the ranks and waits for them. `launcher` runs it as a script."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -24,6 +25,8 @@ _LEAST_SECONDS_TO_START = 30
 def main() -> None:
     lifeline, replies = os.dup(0), os.dup(1)
     os.dup2(2, 1)  # backends log to standard output
+    gc.disable()  # until torch is imported, which makes many objects and no garbage
+    _take_turns()
     try:
         with os.fdopen(os.dup(lifeline), "rb") as requests:
             work, ranks, settings = pickle.load(requests)
@@ -37,6 +40,13 @@ def main() -> None:
     os._exit(0)  # torch takes long to shut down, and has nothing to save
 
 
+def _take_turns() -> None:
+    """With more ranks than cores, gloo's thread would preempt one and then spin on its lock."""
+    with suppress(AttributeError, OSError):  # only Linux has this policy
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _supervise(
     work: Callable[[Any], object],
     ranks: int,
@@ -48,6 +58,8 @@ def _supervise(
 
     from msl.distributed.joining import joined_locally
 
+    gc.freeze()  # or each rank's collections would copy all the pages that it shares
+    gc.enable()
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((_LOOPBACK, 0), backlog=4 * ranks)
     patience = timedelta(seconds=max(settings.timeout, _LEAST_SECONDS_TO_START))

@@ -48,17 +48,23 @@ def test_it_joins_the_job_of_a_launcher_and_finds_a_wrong_file(script):
 
 
 @needs_torch
-def test_a_job_of_another_size_is_refused(mslc, monkeypatch):
-    for name, value in {
-        "RANK": 0,
-        "WORLD_SIZE": 3,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": 1,
-    }.items():
-        monkeypatch.setenv(name, str(value))
-    status, out, err = mslc("run", "allreduce_ring")
+@pytest.mark.parametrize(
+    ("variables", "flags", "words"),
+    [
+        ({"WORLD_SIZE": "3"}, [], "allreduce_ring is for 8 ranks, but the job has 3"),
+        ({"LOCAL_RANK": "x"}, [], "LOCAL_RANK must be a whole number, not 'x'"),
+        ({"RANK": "8"}, [], "RANK is 8, but WORLD_SIZE is only 8"),
+        ({}, ["--backend", "pigeon"], "has no backend 'pigeon'"),
+    ],
+)
+def test_a_bad_job_is_refused_before_it_is_joined(mslc, monkeypatch, variables, flags, words):
+    monkeypatch.delattr("torch.distributed.init_process_group")
+    job = {"RANK": "0", "WORLD_SIZE": "8", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    for name, value in (job | variables).items():
+        monkeypatch.setenv(name, value)
+    status, out, err = mslc("run", "allreduce_ring", *flags)
     assert (status, out) == (1, "")
-    assert "allreduce_ring is for 8 ranks, but the job has 3" in err
+    assert words in err
 
 
 @needs_torch
@@ -66,13 +72,6 @@ def test_a_file_that_would_hang_starts_no_process(mslc, script, monkeypatch):
     monkeypatch.delattr(subprocess, "Popen")
     outcome = mslc("run", script(swap_and_add(3), "swap.xml"), "--sizes", "12M")
     assert (outcome.status, outcome.out, outcome.codes("error")) == (1, "", ["deadlock"])
-
-
-@needs_torch
-def test_an_unknown_backend_is_named(mslc):
-    status, out, err = mslc("run", "allreduce_ring", "--backend", "pigeon", "--", "--ranks", 2)
-    assert (status, out) == (1, "")
-    assert "has no backend 'pigeon'" in err
 
 
 def test_without_torch_it_says_what_to_install(mslc, monkeypatch):
