@@ -1,7 +1,7 @@
 """All that NCCL knows of a communicator's hardware once its search is done."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -96,6 +96,10 @@ class Machine:
 
         if version is not None:
             check_version(version)
+        if devices is not None:
+            if not isinstance(devices, Iterable):
+                raise bad_call("bad-argument", f"devices must be a list, not {devices!r:.60}")
+            devices = [whole_number(device, "a device", 0) for device in devices]
         paths = _paths(files)
         count = len(paths) if nodes is None else whole_number(nodes, "nodes", 1)
         dumps = [read_dump(path, devices, version is not None) for path in paths]

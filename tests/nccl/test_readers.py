@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from msl.diagnostics import MslError
@@ -27,6 +28,9 @@ def test_graphs_are_picked_by_id_and_devices_become_ranks(script, encoding, newl
     assert (read.tree_graph.speedintra, read.tree_graph.orderings) == (30, ((3, 2, 1, 0),))
     reordered = Machine.from_graph_dump("g.xml", devices=[7, 6, 5, 4])
     assert reordered.ring_graph.orderings == ((3, 1, 2, 0),)
+    assert Machine.from_graph_dump("g.xml", devices=np.arange(7, 3, -1)) == reordered
+    with pytest.raises(MslError, match="devices must be a list"):
+        Machine.from_graph_dump("g.xml", devices=4)
 
 
 def test_nodes_keep_their_own_orderings_and_agree_on_the_least(script):
