@@ -106,7 +106,7 @@ def _environment(schedule: Schedule, target: Target, path: str | None) -> str:
         settings.append("NCCL_ALGO=MSCCL,RING,TREE")
     if target.gates_protocols and schedule.protocol == "LL128" and schedule.coll != "alltoall":
         settings.append("(and NCCL_PROTO=Simple,LL,LL128 where LL128 is off by default)")
-    if "{folder}" in target.environment:
+    if target.reads_folder:
         settings.append("(the folder must hold nothing but schedules)")
     return " ".join(settings)
 

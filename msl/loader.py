@@ -55,7 +55,7 @@ def load_program(
     `program` picks one of several by name or by number, from 1. A mistake in the script, or an
     exception from it, is raised as an MslError.
     """
-    source, arguments = os.fspath(source), list(arguments)
+    source, arguments = os.fspath(source), list(map(str, arguments))
     if source in library_names() and not os.path.isfile(source):
         return _call(library_algorithm(source), source, arguments, program)
     code, argv = _read(source), _Arguments([source, *arguments])

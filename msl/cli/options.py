@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msl.cli.main import COMMANDS
 from msl.cli.output import warn
@@ -66,6 +67,13 @@ def collective(text: str) -> str:
     if not (kind := collective_called(text)):
         raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(COLLECTIVES)}")
     return kind.name
+
+
+def seconds(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
 def sizes(text: str) -> list[int]:

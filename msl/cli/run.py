@@ -1,16 +1,14 @@
 """`mslc run`: a schedule on real processes, checked against the backend and the emulator."""
 
-import argparse
 import json
 from dataclasses import asdict
 
 from msl.cli.executing import diagnostic_records, parse, schedule_parser
-from msl.cli.options import sizes
+from msl.cli.options import seconds, sizes
 from msl.cli.output import prints_to_stderr, show, warn
 from msl.distributed import RunReport, run
 from msl.distributed.settings import (
     DEFAULT_TIMEOUT,
-    checked_timeout,
     launcher_number,
     under_launcher,
 )
@@ -29,7 +27,7 @@ def main(arguments: list[str]) -> int:
     add("--backend", type=str.lower, help="gloo, or nccl (default: nccl for cuda, otherwise gloo)")
     add("--device", help="where the buffers are: cpu, or cuda (default: cuda for nccl)")
     words = f"how long a rank may keep others waiting (default: {DEFAULT_TIMEOUT:g})"
-    add("--timeout", type=_seconds, default=DEFAULT_TIMEOUT, metavar="SECONDS", help=words)
+    add("--timeout", type=seconds, default=DEFAULT_TIMEOUT, metavar="SECONDS", help=words)
     options = parse(parser, arguments)
     with prints_to_stderr():
         report = run(
@@ -45,13 +43,6 @@ def main(arguments: list[str]) -> int:
         warn(report.diagnostics, options.quiet)
         show(json.dumps(_record(report), indent=2) if options.json else str(report))
     return 0 if report.ok else 1
-
-
-def _seconds(text: str) -> float:
-    try:
-        return checked_timeout(float(text))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0") from None
 
 
 def _record(report: RunReport) -> dict[str, object]:

@@ -44,7 +44,8 @@ def launcher_number(name: str, default: int = 0) -> int:
 
 def require_torch() -> None:
     if find_spec("torch") is None:
-        advice = "install it with: pip install 'mslc[torch]'", "`mslc emulate` needs no torch"
+        remedy = "in msl's checkout: pip install '.[torch]'; or: pip install torch"
+        advice = remedy, "`mslc emulate` needs no torch"
         raise MslError(
             Diagnostic("missing-extra", "running on processes needs torch", None, advice)
         )

@@ -17,7 +17,6 @@ from msl.sources import Loaded, Source, load_schedule
 
 Schedules = Source | Iterable[Source]
 
-_MOST_LISTED, _MOST_IN_FOLDER = 4, 1024
 _LL128_BY_DEFAULT = 70, 80
 """The compute capabilities on which a runtime that gates protocols trusts LL128."""
 
@@ -57,17 +56,15 @@ class Runtime:
             self.files.append(load_schedule(source, target))
             target = self.files[0].target.name
         self.target = target_named(target or "msccl")
-        self._takes_a_list = "{file}" in self.target.environment
-        self._is_rccl = "RCCL_" in self.target.environment
         self._drop_bad_files()
         are_paths = all(isinstance(source, str | os.PathLike) for source in sources)
-        if are_paths and not self._takes_a_list:
+        if are_paths and self.target.reads_folder:
             self.files.sort(key=lambda file: os.fsencode(os.path.basename(file.name)))
 
     def loaded_by(self, ranks: int) -> list[Loaded]:
         """The files of a communicator of `ranks` ranks, first choice first."""
         fitting = [file for file in self.files if file.schedule.ranks == ranks]
-        most = _MOST_LISTED if self._takes_a_list else _MOST_IN_FOLDER
+        most = self.target.most_files
         if ignored := ", ".join(file.name for file in fitting[most:]):
             problem = f"{self.target.name} loads {plural(most, 'file')} at most, so not {ignored}"
             warnings.warn(problem, stacklevel=2)
@@ -85,7 +82,7 @@ class Runtime:
                 matches.append(file)
             elif not matches:
                 reasons.append(f"{file.name}: {reason}")
-        if len(matches) > 1 and self._is_rccl:
+        if len(matches) > 1 and not self.target.has_file_order:
             problem = f"both {matches[0].name} and {matches[1].name} match this call"
             reason = f"{self.target.name} takes them in the disk's own order; keep ranges disjoint"
             raise bad_call("ambiguous-schedules", problem, reason)
@@ -94,9 +91,8 @@ class Runtime:
     def _objection(self, file: Loaded, request: Request, communicator: Communicator) -> str | None:
         collective, size, element_bytes, inplace, op = request
         target, settings, machine = self.target, communicator.settings, communicator.machine
-        switch = "RCCL_MSCCL_ENABLE" if self._is_rccl else "NCCL_MSCCL_ENABLE"
-        if not self._takes_a_list and not whole_setting(communicator.env, switch, 1):
-            return f"{switch} is 0"
+        if target.switch and not whole_setting(communicator.env, target.switch, 1):
+            return f"{target.switch} is 0"
         is_listed = settings.algorithms is None or "MSCCL" in settings.algorithms
         if target.needs_nccl_algo and collective == "allreduce" and not is_listed:
             return "NCCL_ALGO does not list MSCCL"
@@ -118,7 +114,7 @@ class Runtime:
             faults = [fault.diagnostic for fault in file.faults if fault.code == "load"]
             if not faults:
                 kept.append(file)
-            elif self._takes_a_list:
+            elif not self.target.reads_folder:
                 problem = f"{self.target.name} goes on without {file.name}: {faults[0].message}"
                 warnings.warn(problem, stacklevel=2)
             else:

@@ -48,6 +48,13 @@ class Target(NamedTuple):
     """A block's threads by default. A piece with fewer elements than that is small."""
     environment: str
     """How to load the file `{file}` of folder `{folder}`."""
+    reads_folder: bool = True
+    """Whether it loads every file in a folder, rather than a list of files."""
+    most_files: int = 1024
+    has_file_order: bool = True
+    """Whether it is known which of two files that match a call is taken."""
+    switch: str | None = None
+    """The variable that turns schedules off when it is 0."""
     runs_fused_steps: bool = True
     """Whether `rcs`, `rrs`, `rrc` and `rrcs` have kernels."""
     max_bytes_inclusive: bool = True
@@ -121,6 +128,8 @@ MSCCL = Target(
     longest_reduce_run={"Simple": 15, "LL": 17, "LL128": 17},
     threads={"Simple": 544, "LL": 512, "LL128": 640},
     environment="MSCCL_XML_FILES={file}",
+    reads_folder=False,
+    most_files=4,
     max_bytes_inclusive=False,
     both_placements=False,
     inplace_alltoall=False,
@@ -151,6 +160,7 @@ AZURE = Target(
     longest_reduce_run=MSCCL.longest_reduce_run,
     threads={"Simple": 544, "LL": 640, "LL128": 640},
     environment="MSCCL_ALGO_DIR={folder}",
+    switch="NCCL_MSCCL_ENABLE",
 )
 
 RCCL = AZURE._replace(
@@ -163,6 +173,8 @@ RCCL = AZURE._replace(
     longest_reduce_run=dict.fromkeys(PROTOCOLS, 64),
     threads=dict.fromkeys(PROTOCOLS, 256),
     environment="MSCCL_ALGO_DIR={folder} RCCL_MSCCL_FORCE_ENABLE=1",
+    has_file_order=False,
+    switch="RCCL_MSCCL_ENABLE",
     runs_fused_steps=False,
     unfenced_protocol="LL",
     fences_follow_operands=True,

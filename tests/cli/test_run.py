@@ -78,7 +78,7 @@ def test_without_torch_it_says_what_to_install(mslc, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     status, out, err = mslc("run", "allreduce_ring")
     assert (status, out) == (1, "")
-    assert "pip install 'mslc[torch]'" in err
+    assert "pip install torch" in err
 
 
 def test_importing_the_package_leaves_torch_alone():
