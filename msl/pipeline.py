@@ -161,7 +161,7 @@ def lift_file(
 def compile_trace(trace: Trace, request: Request) -> Compiled:
     target = request.target
     warnings = [*trace.warnings, *advice.network_hazard(trace)]
-    schedule, placing = _schedule(trace, request)
+    schedule, placing = unverified_schedule(trace, request)
     verifier = Verifier(schedule)
     if findings := list(verifier.faults(target)):
         raise _compiler_bug(trace, findings)
@@ -174,7 +174,7 @@ def compile_trace(trace: Trace, request: Request) -> Compiled:
     return Compiled(schedule, target.name, tuple(warnings), accepted_by)
 
 
-def _schedule(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
+def unverified_schedule(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
     if request.target.both_placements and not request.one_placement and also_holds_in_place(trace):
         try:
             return schedule_trace(for_either_placement(trace), request)

@@ -80,15 +80,6 @@ def _protocols(text: str) -> list[str]:
         raise argparse.ArgumentTypeError(f"{error} is none of {', '.join(PROTOCOLS)}") from None
 
 
-def _seconds(text: str) -> float:
-    try:
-        if float(text) > 0:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
-
-
 def _parser() -> argparse.ArgumentParser:
     from msl.flags import node_count as count
 
@@ -115,6 +106,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--protocols", type=_protocols, default=PROTOCOLS, metavar="P,P", help="only these")
     add("--max-files", type=count, metavar="N", help="write at most N files")
     add("--quick", action="store_true", help="try only the likeliest few, and synthesize nothing")
-    add("--time-limit", type=_seconds, metavar="SECONDS", help="then take the best so far")
+    add("--time-limit", type=seconds, metavar="SECONDS", help="then take the best so far")
     add("--workers", type=count, metavar="N", help="processes (default: one for each core)")
     return parser

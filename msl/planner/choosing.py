@@ -14,12 +14,12 @@ from msl.planner.units import rounded_size
 from msl.progress import progress
 from msl.simulator.results import Floats
 from msl.tuner.bundle import Entry
-from msl.tuner.deployment import most_files
 from msl.tuner.ranges import Span, best_spans
 from msl.tuner.recipes import Recipe
 
 _UNFIT = -1e18
 """Stands for an infinite loss, which sums could not hold."""
+_MUCH_SLOWER = 1.25
 
 
 class Served(NamedTuple):
@@ -55,7 +55,7 @@ def _spans(
 ) -> list[list[Span]]:
     if not lanes:
         return []
-    most = most_files(next(iter(lanes[0].calls.values())).target)
+    most = next(iter(lanes[0].calls.values())).target.most_files
     spans, unlimited = best_spans(tables, most), best_spans(tables, 1 << 16)
     if (wanted := sum(map(len, unlimited))) > most:
         lost = _saving(tables, unlimited) - _saving(tables, spans)
@@ -88,7 +88,8 @@ def _add_file(job: Job, lane: Lane, recipe: Recipe, first: int, last: int, choic
     # A real bucket ends where a parameter does, so it overshoots its planned size.
     largest = [d for d in lane.demands if d.call.size == most and d.call in times]
     has_buckets = job.zero < 3 and any(d.call.group in ("dp", "dp-cp", "edp") for d in largest)
-    if has_buckets and all(lane.wins_at(recipe, demand, 2 * most) for demand in largest):
+    doubled = (lane.slowdown(recipe, d.topologies, 2 * most, d.element_bytes) for d in largest)
+    if has_buckets and max(doubled) < 1:
         most = min([2 * most, *(size - 1 for size in lane.sizes[last + 1 :])])
     uses = dict.fromkeys(f"for the {call.group} groups' {call.purpose}" for call in times)
     entry = Entry(recipe, least, most, tuple(uses))
@@ -106,11 +107,13 @@ def _lookalikes(lane: Lane, choice: Choice) -> Iterator[str]:
     is_shared = False
     for entry, demands in by_entry.items():
         own = list(dict.fromkeys(demand.call.group for demand in demands))
+        yield from _bystanders(lane, entry, demands)
         if len(own) > 1:
             is_shared = True
             yield (
                 f"the runtime cannot tell {' from '.join(own)} groups, so {entry.path} serves "
-                "both; it is sound on each, and was chosen for their total time"
+                f"{'both' if len(own) == 2 else 'all'}; it is sound on each, and was chosen for "
+                f"their total time{''.join(_losses(demands, choice))}"
             )
     if len(groups) > 1 and by_entry and not is_shared:
         call, ranks = lane.demands[0].call, lane.demands[0].topologies[0].ranks
@@ -123,3 +126,25 @@ def _lookalikes(lane: Lane, choice: Choice) -> Iterator[str]:
             f"the {' and '.join(groups)} groups each call {call.collective} on {ranks} ranks, "
             f"so only size keeps their files apart: {ranges}"
         )
+
+
+def _losses(demands: Sequence[Demand], choice: Choice) -> Iterator[str]:
+    for call, _, _, stock_us in demands:
+        if (ratio := choice.served[call].time_us / stock_us) > 1:
+            size = rounded_size(call.size)
+            yield f"; {call.group}'s call of {size} takes {ratio:.2f} times its stock time"
+
+
+def _bystanders(lane: Lane, entry: Entry, served: Sequence[Demand]) -> Iterator[str]:
+    """Groups that have no planned call for the file, but would suffer if they made one."""
+    largest = max(served, key=lambda demand: demand.call.size)
+    size, users = largest.call.size, {demand.call.group for demand in served}
+    for group, ways in lane.peers.items():
+        if group not in users and set(ways) - set(largest.topologies):
+            ratio = lane.slowdown(entry.recipe, ways, size, largest.element_bytes)
+            if ratio > _MUCH_SLOWER:
+                yield (
+                    f"the {group} groups would select {entry.path} too, by a call in its range; "
+                    f"none is planned, and it would be sound but take {ratio:.1f} times the "
+                    "stock time"
+                )

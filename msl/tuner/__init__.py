@@ -14,7 +14,7 @@
   a time for each size, which is infinite where the file is not selected or not safe there.
 - `bundle.write_bundle(folder, entries, calls, notes=...)` writes `Entry(recipe, min_bytes,
   max_bytes, notes)`s of any collectives and rank counts for one target, and returns the manifest.
-  Both bounds are inclusive. It refuses overlapping entries, more than `deployment.most_files`, and
+  Both bounds are inclusive. It refuses overlapping entries, more than `Target.most_files`, and
   a range above `deployment.largest_admissible`. `calls` are those that its page and its nccl-tests
   commands show. `storage.check_destination(folder)` fails early where it would.
 - `ranges.best_spans(tables, most)` picks the best few files from tables of gains by size.

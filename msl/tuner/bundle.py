@@ -98,7 +98,7 @@ def _check_entries(entries: Sequence[Entry]) -> None:
     if len({entry.recipe.target_name for entry in entries}) != 1:
         raise bad_call("bad-argument", "a bundle needs at least one file, and all for one target")
     target = entries[0].recipe.target
-    if len(entries) > (most := deployment.most_files(target)):
+    if len(entries) > (most := target.most_files):
         raise bad_call("limit", f"{target.name} loads {plural(most, 'file')}, not {len(entries)}")
     for one, other in combinations(entries, 2):
         calls = [

@@ -16,11 +16,6 @@ STARTUP_SCRATCH_BYTES = 1 << 30
 """The most that a bundle may make a runtime allocate before any call."""
 
 
-def most_files(target: Target) -> int:
-    """A runtime that takes a list of files takes few, and one that reads a folder takes many."""
-    return 4 if "{file}" in target.environment else 1024
-
-
 def resident_threadblocks(topology: Topology) -> int:
     return topology.multiprocessors or RESIDENT_THREADBLOCKS
 

@@ -60,7 +60,7 @@ def tune(
     names = [collectives] if isinstance(collectives, str) else collectives
     asked = sizes, bounds, placement, element_bytes, root
     every = list(calls_to_tune(names, machine, runtime, *asked))
-    most_files = deployment.most_files(runtime)
+    most_files = runtime.most_files
     if max_files is not None:
         most_files = min(most_files, whole_number(max_files, "max_files", least=1))
     workers = available_cores() if workers is None else whole_number(workers, "workers", least=1)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msl.diagnostics import Diagnostic, MslError
 from msl.ir.schedule import Schedule
 from msl.ir.selection import collective_name, placements
-from msl.pipeline import _schedule
+from msl.pipeline import unverified_schedule
 from msl.simulator.model import Simulator
 from msl.sources import Loaded
 from msl.tuner.calls import Calls, served
@@ -82,7 +82,7 @@ def _built(recipe: Recipe, max_bytes: int) -> tuple[Loaded, bool]:
 
 
 def _scheduled(recipe: Recipe, max_bytes: int) -> tuple[Schedule, bool]:
-    schedule, warnings = _schedule(*recipe.traced(0, max_bytes))
+    schedule, warnings = unverified_schedule(*recipe.traced(0, max_bytes))
     return schedule, any(warning.code == "placement-repaired" for warning in warnings)
 
 

@@ -23,7 +23,7 @@ def environment(target: Target, files: Sequence[str]) -> dict[str, Any]:
         values["NCCL_ALGO"] = "MSCCL,RING,TREE"
     paths = {name: places[value] for name, value in settings if value in places}
     # Once a config file has loaded anything, no listed file is selected.
-    unset = ["MSCCL_CONFIG"] if "{file}" in target.environment else []
+    unset = [] if target.reads_folder else ["MSCCL_CONFIG"]
     return {"paths": paths, "values": values, "unset": unset}
 
 
