@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from msl.cli.algorithms import EPILOG, parse_with_algorithm
-from msl.cli.options import add_json, add_target, command_parser
+from msl.cli.options import add_json, add_placement, add_target, command_parser
 from msl.diagnostics import Diagnostic, MslError
 from msl.emulator.arithmetic import OPERATORS, TYPES, element_type
 
@@ -25,8 +25,7 @@ def schedule_parser(
     add(
         "--op", choices=OPERATORS, type=str.lower, default="sum", help="the operator (default: sum)"
     )
-    words = f"call in or out of place (default: {default_placement})"
-    add("--placement", choices=["in", "out"], help=words)
+    add_placement(add, default_placement)
     add("--seed", type=_seed, default=0, metavar="N", help="for the data (default: 0)")
     add_json(parser)
     return parser
@@ -36,7 +35,7 @@ def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Nam
     """Also sets `call` to the keywords that `emulate` and `run` have in common."""
     options, theirs = parse_with_algorithm(parser, arguments)
     options.call = {name: getattr(options, name) for name in ("target", "op", "seed")}
-    inplace = None if options.placement is None else options.placement == "in"
+    inplace = None if options.placement is None else options.placement == "in-place"
     options.call |= {"arguments": theirs, "inplace": inplace}
     return options
 

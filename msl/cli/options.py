@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from msl.cli.main import COMMANDS
@@ -39,6 +39,16 @@ def add_target(parser: argparse.ArgumentParser, *, writes: bool) -> None:
     default = "msccl" if writes else None
     words = f"the runtime (default: {default or 'the first that accepts the file'})"
     parser.add_argument("--target", choices=list(TARGETS), default=default, help=words)
+
+
+def add_placement(add_argument: Callable[..., object], default: str) -> None:
+    names = {"in": "in-place", "out": "out-of-place"}
+    add_argument(
+        "--placement",
+        choices=list(names.values()),
+        type=lambda text: names.get(text, text),
+        help=f"the kind of call, or just in or out (default: {default})",
+    )
 
 
 def add_machine(parser: argparse.ArgumentParser, *, required: bool = True) -> None:

@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
     add("files", nargs="+", metavar="FILE")
     add_machine(parser)
     add_target(parser, writes=False)
-    add("--sizes", type=sizes, metavar="SIZE,...", help="default: doubling from 1KiB to 1GiB")
+    add("--sizes", type=sizes, metavar="S,S,...", help="default: doubling from 1KiB to 1GiB")
     words = "decides which sizes divide into a file's chunks (default: 4)"
     add("--element-bytes", type=positive_size, default=ELEMENT_BYTES, metavar="N", help=words)
     words = "write a timeline for Perfetto, of the last of --sizes or else of 1MiB"

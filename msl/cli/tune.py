@@ -12,7 +12,6 @@ from msl.cli.output import prints_to_stderr, show, warn
 from msl.diagnostics import plural, warning
 from msl.ir.targets import PROTOCOLS
 from msl.tables import table_text
-from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE
 from msl.tuner.driver import tune
 from msl.tuner.page import SIZE_COLUMNS, basis, size_rows
 from msl.tuner.request import ELEMENT_BYTES
@@ -96,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--min-bytes", type=shared.size, metavar="SIZE", help="smallest call (default: 0)")
     add("--max-bytes", type=shared.positive_size, metavar="SIZE", help="largest (default: 1GiB)")
     add("--sizes", type=shared.sizes, metavar="S,S,...", help="tune for these, not powers of two")
-    add("--placement", choices=[IN_PLACE, OUT_OF_PLACE], help="only these calls (default: both)")
+    shared.add_placement(add, "both")
     add("--element-bytes", type=int, choices=ELEMENT_BYTES, default=4, help="(default: 4)")
     add("--root", type=int, metavar="RANK", help="the root that every rooted call will have")
 
@@ -106,6 +105,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--protocols", type=_protocols, default=PROTOCOLS, metavar="P,P", help="only these")
     add("--max-files", type=count, metavar="N", help="write at most N files")
     add("--quick", action="store_true", help="try only the likeliest few, and synthesize nothing")
-    add("--time-limit", type=seconds, metavar="SECONDS", help="then take the best so far")
+    add("--time-limit", type=shared.seconds, metavar="SECONDS", help="then take the best so far")
     add("--workers", type=count, metavar="N", help="processes (default: one for each core)")
     return parser
