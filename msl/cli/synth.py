@@ -1,9 +1,11 @@
 """`mslc synth`: from a collective and a machine to verified XML."""
 
 import argparse
+import errno
 import json
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from msl.advice import network_hazard
@@ -69,8 +71,26 @@ def _refuse_early(
     trace = empty._trace(check_result=False)
     check_hard_limits(trace, TARGETS[options.target])
     list(network_hazard(trace))
-    if options.output and not options.frontier:
-        os.stat(os.path.dirname(options.output) or os.curdir)
+    if options.output:
+        _check_output(options.output, is_folder=options.frontier)
+
+
+def _check_output(path: str, is_folder: bool) -> None:
+    if os.path.exists(path) and os.path.isdir(path) != is_folder:
+        number = errno.ENOTDIR if is_folder else errno.EISDIR
+        raise OSError(number, os.strerror(number), path)
+    if not is_folder:
+        os.stat(os.path.dirname(path) or os.curdir)
+
+
+def _odd_chunks(result: Synthesized) -> Iterator[Diagnostic]:
+    """The runtime would pass the file over without a word, so `-q` must not hide this."""
+    if result.chunks.bit_count() > 1:
+        remedy = "--chunks with a power of two serves those, at some cost in bandwidth"
+        if result.collective == "allreduce" and result.topology.ranks.bit_count() > 1:
+            remedy = f"pad the buffer to a multiple of {result.chunks} elements"
+        message = f"with {result.chunks} chunks, a file serves no count that is a power of two"
+        yield warning("odd-chunks", message, None, remedy)
 
 
 def _compile(result: Synthesized, options: argparse.Namespace) -> Compiled:
@@ -89,6 +109,8 @@ def _compile(result: Synthesized, options: argparse.Namespace) -> Compiled:
 def _deliver(result: Synthesized, options: argparse.Namespace) -> None:
     compiled = _compile(result, options)
     warn([_OUT_OF_TIME] * result.timed_out + [*compiled.warnings])
+    if options.chunks is None:
+        warn(_odd_chunks(result))
     if options.output or not options.json:
         write_result(compiled.xml, options.output)
     if options.json:
@@ -105,6 +127,7 @@ def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
         warn([_OUT_OF_TIME if found.timed_out else warning("not-proved", _NOT_PROVED)])
     if options.output:
         warn(dict.fromkeys(problem for each in compiled for problem in each.warnings))
+        warn(problem for point in found.points for problem in _odd_chunks(point))
         os.makedirs(options.output, exist_ok=True)
     reports = []
     for point, each in zip(found.points, compiled, strict=True):

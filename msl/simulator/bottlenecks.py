@@ -9,7 +9,7 @@ import numpy as np
 from msl.diagnostics import spans
 from msl.simulator.capacity import Arcs, CapacityGraph
 from msl.simulator.certificate import Certificate
-from msl.simulator.cuts import Cut, Deliveries, Enclosures, slowest_cut
+from msl.simulator.cuts import Cut, Deliveries, Enclosures, slowest_cut, typical_sinks
 from msl.simulator.distances import arrivals, hop_lengths
 
 _MOST_THRESHOLDS = 6
@@ -19,7 +19,7 @@ _MOST_LINKS_TO_PART = 64
 
 def spreading(graph: CapacityGraph, way: Arcs, sources: Sequence[int]) -> Certificate:
     """Each source's share of the size must reach every rank, along the arcs of `way`."""
-    cut = slowest_cut(way, sources, _typical_sinks(graph, sources))
+    cut = slowest_cut(way, sources, typical_sinks(graph.ranks, graph.block, sources))
     outside = len(set(sources).difference(cut.ranks))
     found = _of_cut(graph, way, cut, Fraction(outside, len(sources)))
     if graph.size == graph.ranks:
@@ -71,15 +71,6 @@ def alltoall(graph: CapacityGraph) -> Iterator[Certificate]:
             reason = f"even by the shortest ways, {_amount(traffic)} must travel"
             links = tuple(wire for wire, used in zip(graph.wires, lengths, strict=True) if used)
             yield Certificate("distance", reason, (), links, traffic)
-
-
-def _typical_sinks(graph: CapacityGraph, sources: Sequence[int]) -> list[int]:
-    """Ranks that stand for all, if the sources are one rank or every rank."""
-    if len(sources) > 1:
-        return list(range(graph.block))
-    first = sources[0] - sources[0] % graph.block
-    ranks = ((first + place) % graph.ranks for place in range(min(2 * graph.block, graph.ranks)))
-    return [rank for rank in ranks if rank != sources[0]]
 
 
 def _of_cut(graph: CapacityGraph, way: Arcs, cut: Cut, traffic: Fraction) -> Certificate:

@@ -50,12 +50,7 @@ def lower_bound(collective: str, topology: Topology, *, root: int = 0, pcie: boo
     if kind is None:
         problem = f"there is no bound for {collective!r}; use {', '.join(COLLECTIVES)}"
         raise bad_call("bad-argument", problem)
-    if not isinstance(topology, Topology):
-        problem = f"topology must be a Topology, not {topology!r}"
-        raise bad_call("bad-argument", problem, "load_topology makes one from a name or a file")
-    if topology.ranks == 1:
-        problem = f"{topology.name} has one rank, so nothing crosses a link and there is no bound"
-        raise bad_call("bad-argument", problem)
+    check_topology(topology)
     start = (
         kind(topology.ranks, root=whole_number(root, "root")).root
         if issubclass(kind, Rooted)
@@ -66,6 +61,15 @@ def lower_bound(collective: str, topology: Topology, *, root: int = 0, pcie: boo
         ("bound", kind.name, start, bool(pcie)),
         lambda: _bound(kind.name, capacity_graph(topology, pcie=pcie), start),
     )
+
+
+def check_topology(topology: object) -> None:
+    """Bounds and synthesis both need links to reason about."""
+    if not isinstance(topology, Topology):
+        problem = f"topology must be a Topology, not {topology!r}"
+        raise bad_call("bad-argument", problem, "load_topology makes one from a name or a file")
+    if topology.ranks == 1:
+        raise bad_call("bad-argument", f"{topology.name} has one rank, so nothing crosses a link")
 
 
 def _bound(name: str, graph: CapacityGraph, root: int | None) -> Bound:

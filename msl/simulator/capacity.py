@@ -115,12 +115,6 @@ def capacity_graph(topology: Topology, *, pcie: bool = False) -> CapacityGraph:
     return remembered(topology, ("capacity graph", bool(pcie)), build)
 
 
-def usable_pairs(topology: Topology, *, pcie: bool = False) -> list[tuple[int, int]]:
-    """Each (source, destination) whose route lies in `capacity_graph`."""
-    graph, ranks = capacity_graph(topology, pcie=pcie), range(topology.ranks)
-    return [(src, dst) for src in ranks for dst in ranks if graph.route(src, dst)]
-
-
 def remembered(topology: Topology, key: object, compute: Callable[[], T]) -> T:
     """Results live on the topology, as its `graph` does, so that they go when it goes."""
     results: dict[object, T] = vars(topology).setdefault("_results", {})

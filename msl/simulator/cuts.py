@@ -23,6 +23,19 @@ def cut_into(graph: Arcs, inside: Collection[int]) -> Cut:
     return Cut(ranks, tuple(arcs), sum(graph.capacities[arc] for arc in arcs))
 
 
+def typical_sinks(ranks: int, period: int, sources: Sequence[int]) -> list[int]:
+    """Ranks that stand for all, in a graph that stays the same when ranks shift by `period`.
+
+    The sources are one rank or every rank. A lone source that can feed its own period and its
+    next image can feed every rank, as that image can do the same in turn.
+    """
+    if len(sources) > 1:
+        return list(range(period))
+    first = sources[0] - sources[0] % period
+    near = ((first + place) % ranks for place in range(min(2 * period, ranks)))
+    return [rank for rank in near if rank != sources[0]]
+
+
 def slowest_cut(graph: Arcs, sources: Collection[int], sinks: Sequence[int]) -> Cut:
     """The cut round one of `sinks` that has least capacity for each of the `sources` outside it.
 

@@ -57,8 +57,7 @@ def _rounded(
         plans = shortest.refined(count), rounder.plan(count)
         return max(plans, key=lambda plan: problem.algbw(plan, network))
 
-    plans = map(with_chunks, [chunks] if chunks else _CHUNK_COUNTS)
-    return fewest_chunks(problem, network, plans, goal)
+    return fewest_chunks(problem, network, [chunks] if chunks else _CHUNK_COUNTS, with_chunks, goal)
 
 
 def _by_flow(symmetry: Symmetry, spare: Shares, clock: Clock) -> tuple[Shares, float]:

@@ -8,7 +8,7 @@ from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.collectives import COLLECTIVES, collective_called
 from msl.ir.targets import MAX_ELEMENTS
 from msl.quantities import whole_number
-from msl.topology import Topology
+from msl.simulator.bounds import check_topology
 
 COPIES_OF = {
     "allgather": "allgather",
@@ -44,11 +44,7 @@ def checked_collective(collective: object, topology: object) -> str:
     if kind is None or kind.name not in COPIES_OF:
         problem = f"msl cannot synthesize {collective!r}; use {', '.join(COPIES_OF)}"
         raise bad_call("bad-argument", problem)
-    if not isinstance(topology, Topology):
-        problem = f"topology must be a Topology, not {topology!r}"
-        raise bad_call("bad-argument", problem, "load_topology makes one from a name or a file")
-    if topology.ranks == 1:
-        raise bad_call("bad-argument", f"{topology.name} has one rank, so there is nothing to send")
+    check_topology(topology)
     return kind.name
 
 

@@ -54,6 +54,7 @@ class Exact:
         self.least_steps = int(self.network.hops[problem.origins].max())
         self.proved = True
         self._relaxed: dict[int, float] = {}
+        self._refuted: set[tuple[int, int, int]] = set()
 
     @cached_property
     def symmetries(self) -> list[Symmetry]:
@@ -63,6 +64,15 @@ class Exact:
             if found.order > 1:
                 return [found, no_symmetry(self.network)]
         return [no_symmetry(self.network)]
+
+    @cached_property
+    def _steps_can_be_cut(self) -> bool:
+        """Whether a step of several rounds can always be made steps of one.
+
+        A link of width 1.5 carries three chunks in a step of two rounds, but two in two steps.
+        """
+        network = self.network
+        return network.has_whole_widths and network.routes.nnz == len(network.src)
 
     def least_rounds(self, chunks: int) -> int:
         size = len(self.problem.origins) * chunks
@@ -76,7 +86,7 @@ class Exact:
             yield self.network.time(plan.src[rows], plan.dst[rows]) * self.network.unit
 
     def solve(self, chunks: int, steps: int, rounds: int, effort: int | None = None) -> Plan:
-        """A plan within these figures; raises Impossible, Undecided or OutOfTime otherwise."""
+        """A plan with at most these figures; or raises Impossible, Undecided or OutOfTime."""
         self._check_steps(steps)
         repeats = self.problem.repeats
         if rounds < (least := self.least_rounds(chunks)):
@@ -85,7 +95,7 @@ class Exact:
         if self.rounds_of(plain) <= rounds and plain.steps == steps:
             return plain
         try:
-            plan = self._search(chunks, steps, min(rounds, self.rounds_of(plain) + steps), effort)
+            plan = self._at_most(chunks, steps, min(rounds, self.rounds_of(plain) + steps), effort)
         except (Undecided, OutOfTime):
             if self.rounds_of(plain) > rounds:
                 raise
@@ -102,14 +112,14 @@ class Exact:
         self, chunks: int, steps: int, most_rounds: int, effort: int = EFFORT
     ) -> Plan | None:
         """The same, if it has no more than `most_rounds`."""
-        best, low, high = None, max(steps, self.least_rounds(chunks)), most_rounds
+        best, low, high = None, max(self.least_steps, self.least_rounds(chunks)), most_rounds
         for attempt in count():
             if low > high:
                 break
             # The likeliest answers are that nothing is to be gained, and that the bound is met.
             rounds = high if best is None else low if attempt < 2 else (low + high) // 2
             try:
-                best = self.solve(chunks, steps, rounds, effort)
+                best = self.solve(chunks, min(steps, rounds), rounds, effort)
                 high = min(rounds, self.rounds_of(best)) - 1
             except (Impossible, Undecided, OutOfTime) as failure:
                 self.proved &= isinstance(failure, Impossible)
@@ -122,7 +132,6 @@ class Exact:
                 return self.solve(chunks, steps, rounds, EFFORT)
             except (Impossible, Undecided) as failure:
                 self.proved &= isinstance(failure, Impossible)
-        # A step of several rounds can be cut into steps of one, so this is the easiest to meet.
         return self.solve(chunks, rounds, rounds)
 
     def shortest_plan(self, chunks: int) -> Plan:
@@ -150,7 +159,16 @@ class Exact:
             needed = plural(least * self.problem.repeats, "round")
             raise Impossible(f"even with chunks cut at will, so few steps need {needed}")
 
-    def _search(self, chunks: int, steps: int, rounds: int, effort: int | None) -> Plan:
+    def _at_most(self, chunks: int, steps: int, rounds: int, effort: int | None) -> Plan:
+        """A formula gives each of its steps a round, so fewer steps may succeed where it fails."""
+        for fewer in [steps] if self._steps_can_be_cut else range(steps, self.least_steps - 1, -1):
+            if (point := (chunks, fewer, rounds)) not in self._refuted:
+                if (plan := self._search(*point, effort)) is not None:
+                    return plan
+                self._refuted.add(point)
+        raise Impossible("the solver refuted every way to share out the rounds")
+
+    def _search(self, chunks: int, steps: int, rounds: int, effort: int | None) -> Plan | None:
         """Takes turns between the models, in slices of conflicts, so that runs are repeatable."""
         problem, point = self.problem, (chunks, steps, rounds)
         sizes = {model: formula_size(problem, model, *point) for model in self.symmetries}
@@ -182,7 +200,7 @@ class Exact:
                 elif answer is False and model.order > 1:  # which proves nothing of the full model
                     models.remove(model)
                 elif answer is False:
-                    raise Impossible("the solver refuted every way to share out the rounds")
+                    return None
         raise Undecided("the solver gave up")
 
 

@@ -1,7 +1,6 @@
 """Allgather and broadcast by greedy matching over time: several seeded runs, and the best one."""
 
 import random
-from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -31,8 +30,11 @@ def greedy_plan(problem: Problem, chunks: int | None, *, hurried: bool = False) 
     matcher = _Matcher(problem)
     if chunks or hurried:
         return matcher.best_of(1 if hurried else _MOST_RUNS, chunks or 1)
-    goal = float(problem.bound.algbw)
-    return fewest_chunks(problem, matcher.network, matcher.with_more_chunks(), goal)
+    most = max(1, _MOST_SENDS_WORTH_MORE_CHUNKS // matcher.sends_a_chunk)
+    counts = [count for count in _CHUNK_COUNTS if count <= most]
+    return fewest_chunks(
+        problem, matcher.network, counts, matcher.trial, float(problem.bound.algbw)
+    )
 
 
 class _Matcher:
@@ -47,11 +49,8 @@ class _Matcher:
         self.sends_a_chunk = len(problem.origins) * (problem.ranks - 1)
         self.has_answer = False
 
-    def with_more_chunks(self) -> Iterator[Plan]:
-        for chunks in _CHUNK_COUNTS:
-            if chunks > 1 and chunks * self.sends_a_chunk > _MOST_SENDS_WORTH_MORE_CHUNKS:
-                return
-            yield self.best_of(_MOST_RUNS if chunks == 1 else _RUNS_TO_JUDGE_A_CHUNK_COUNT, chunks)
+    def trial(self, chunks: int) -> Plan:
+        return self.best_of(_MOST_RUNS if chunks == 1 else _RUNS_TO_JUDGE_A_CHUNK_COUNT, chunks)
 
     def best_of(self, runs: int, chunks: int) -> Plan:
         problem, network = self.problem, self.network

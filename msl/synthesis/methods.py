@@ -15,7 +15,7 @@ from msl.synthesis.exact import Exact, Impossible
 from msl.synthesis.greedy import greedy_plan
 from msl.synthesis.pareto import pareto_plans
 from msl.synthesis.plan import Plan
-from msl.synthesis.problem import Problem
+from msl.synthesis.problem import NEAR_ENOUGH, Problem
 from msl.synthesis.programs import LEAST_TO_LAND_APART, Phases
 from msl.synthesis.result import Frontier, Synthesized
 from msl.synthesis.tree_packing import pack_trees
@@ -23,6 +23,8 @@ from msl.synthesis.tree_packing import pack_trees
 _MOST_UNLIKE_RANKS_FOR_TREES = 100
 _MOST_RANKS_FOR_TREES = 256
 _MOST_CHUNKS_FOR_SUMS = 8
+_WORTH_A_RIVAL = 0.1
+"""Trees that are best for each half of an allreduce may load the same links in both."""
 
 
 class Synthesis:
@@ -51,18 +53,22 @@ class Synthesis:
         if self.problem.clock.deadline is not None:
             with suppress(OutOfTime):
                 in_hand = [self._by("greedy", _hurried_greedy_plan, figures.chunks)]
-        trees = self._by("trees", _tree_plan, figures.chunks)
-        if not trees.timed_out:
-            return trees
-        best = max([trees, *in_hand], key=lambda result: result.algbw)
-        best.timed_out = True
+        best = self._by("trees", _tree_plan, figures.chunks)
+        if best.timed_out:
+            best = max([best, *in_hand], key=lambda result: result.algbw)
+        elif method is None and self.collective == "allreduce" and best.gap > _WORTH_A_RIVAL:
+            with suppress(OutOfTime):
+                rival = self._by("greedy", greedy_plan, figures.chunks)
+                best = rival if rival.algbw * NEAR_ENOUGH > best.algbw else best
+        best.timed_out = self.problem.clock.cut_short
         return best
 
     def frontier(self, most_chunks: int, most_steps: int | None) -> Frontier:
         first, *others = self.problems
         least = max(Exact(problem).least_steps for problem in self.problems)
         if most_steps is not None and most_steps < least:
-            raise Impossible(f"the farthest ranks need {plural(least * first.repeats, 'step')}")
+            reason = f"the farthest ranks need {plural(least * first.repeats, 'step')}"
+            raise self._impossible(Figures(None, most_steps, None), reason)
         plans, proved = pareto_plans(first, most_chunks, most_steps)
         points = []
         for plan in plans:
@@ -87,13 +93,20 @@ class Synthesis:
         return self._result("exact", plans)
 
     def _impossible(self, figures: Figures, reason: str) -> MslError:
-        what, units = self.collective, (1, 1, 1)
+        """Says what the proof covers: the halves of an allreduce, and the links in use."""
+        what, units, topology = self.collective, (1, 1, 1), self.problem.topology
+        details = [reason]
         if what == "allreduce":
-            what, units = "reduce-scatter followed by an allgather", (self.problem.ranks, 2, 2)
+            what, units = "allreduce of two equal halves", (topology.ranks, 2, 2)
+            if len(self.problems) > 1 and figures.rounds:
+                details.append("links differ by direction: without --rounds, the halves may differ")
+        used = capacity_graph(topology, pcie=self.problem.pcie)
+        if used is not capacity_graph(topology, pcie=True):
+            details.append("this leaves out the PCIe paths, which --pcie allows")
         named = zip(figures, units, ("chunk", "step", "round"), strict=True)
         asked = ", ".join(plural(figure * unit, noun) for figure, unit, noun in named if figure)
-        message = f"no {what} on {self.problem.topology.name} has {asked}"
-        return MslError(Diagnostic("impossible", message, None, (reason,)))
+        message = f"no {what} on {topology.name} has {asked}"
+        return MslError(Diagnostic("impossible", message, None, tuple(details)))
 
     def _by(
         self, method: str, find: Callable[[Problem, int | None], Plan], chunks: int | None
@@ -112,11 +125,8 @@ class Synthesis:
         rounds = None
         if method == "exact":
             rounds = sum(Exact(half).rounds_of(plan_for[half]) for half in halves if half)
-        topology, root, late = (
-            self.problem.topology,
-            self.problem.root,
-            self.problem.clock.cut_short,
-        )
+        topology, root = self.problem.topology, self.problem.root
+        late = self.problem.clock.cut_short
         return Synthesized(
             self.collective, topology, root, method, phases, rounds, self.bound, late
         )

@@ -84,6 +84,10 @@ class Network:
         """The chunks that each wire carries in a round."""
         return self.bandwidth / self.unit
 
+    @property
+    def has_whole_widths(self) -> bool:
+        return bool(np.abs(np.rint(self.width) - self.width).max() <= TOLERANCE)
+
     def load(self, src: Ints, dst: Ints) -> Floats:
         """The chunks on each wire, if one goes from each of `src` to its `dst`."""
         load: Floats = np.bincount(self.pair[src, dst], minlength=len(self.src)) @ self.routes

@@ -7,10 +7,8 @@ from itertools import count
 from math import ceil, gcd
 from typing import NamedTuple
 
-import numpy as np
-
 from msl.synthesis.exact import EFFORT, Exact
-from msl.synthesis.network import TOLERANCE, Network
+from msl.synthesis.network import Network
 from msl.synthesis.plan import Plan
 from msl.synthesis.problem import Problem
 
@@ -73,7 +71,6 @@ def _unbeaten(found: list[_Point]) -> list[Plan]:
 
 def _in_widest_unit(network: Network) -> Network:
     """Where all links are bundles of cables, shorter rounds need no more chunks to fill them."""
-    widths = np.rint(network.width)
-    if np.abs(widths - network.width).max() > TOLERANCE:
+    if not network.has_whole_widths:
         return network
-    return replace(network, unit=network.unit * gcd(*map(int, widths)))
+    return replace(network, unit=network.unit * gcd(*map(round, network.width.tolist())))

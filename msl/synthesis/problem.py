@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Self
 
@@ -17,8 +18,10 @@ from msl.synthesis.network import Network
 from msl.synthesis.plan import Plan
 from msl.topology import Topology, reverse_topology
 
-CLOSE_ENOUGH = 0.02
-"""More chunks are not worth their steps for less bandwidth than this."""
+NEAR_ENOUGH = Fraction(98, 100)
+"""More chunks are not worth their steps once this part of the bandwidth is reached."""
+WORTH_A_POWER_OF_TWO = Fraction(95, 100)
+"""A runtime selects a file only for counts that its chunks divide, so this part will do."""
 
 _STEPS_FOR_EACH_END = 2
 """A send or a receive may need a `nop` or a local reduce beside it."""
@@ -85,24 +88,42 @@ class Problem:
         return steps <= room and len(self.origins) * plan.chunks <= MAX_BUFFER_CHUNKS
 
 
-def fewest_chunks(problem: Problem, network: Network, plans: Iterable[Plan], goal: float) -> Plan:
-    """Of plans with ever more chunks, the first near the algbw `goal`, or else near the best.
+def fewest_chunks(
+    problem: Problem,
+    network: Network,
+    counts: Iterable[int],
+    plan_with: Callable[[int], Plan],
+    goal: float,
+) -> Plan:
+    """Of the plans for rising `counts`, the first near the algbw `goal`, or else near the best.
 
-    The search ends where plans stop fitting the target, and when time is up.
+    A power of two is preferred. The search ends where plans stop fitting the target, and when
+    time is up.
     """
     found: list[tuple[float, Plan]] = []
+    is_near = False
     try:
-        for plan in plans:
+        for count in counts:
+            if is_near and count.bit_count() > 1:
+                continue
+            plan = plan_with(count)
             if found and not problem.surely_fits(plan):
                 break
             found.append((problem.algbw(plan, network), plan))
-            if found[-1][0] >= goal * (1 - CLOSE_ENOUGH) or problem.clock.is_up():
+            is_near |= found[-1][0] >= goal * NEAR_ENOUGH
+            if (is_near and _preferred(found).chunks.bit_count() == 1) or problem.clock.is_up():
                 break
     except OutOfTime:
         if not found:
             raise
+    return _preferred(found)
+
+
+def _preferred(found: list[tuple[float, Plan]]) -> Plan:
     best = max(algbw for algbw, _ in found)
-    return next(plan for algbw, plan in found if algbw >= best * (1 - CLOSE_ENOUGH))
+    powers = [(algbw, plan) for algbw, plan in found if plan.chunks.bit_count() == 1]
+    choices = (powers, NEAR_ENOUGH), (powers, WORTH_A_POWER_OF_TWO), (found, NEAR_ENOUGH)
+    return next(plan for plans, part in choices for algbw, plan in plans if algbw >= best * part)
 
 
 def _linked(topology: Topology, pcie: bool) -> Flags:

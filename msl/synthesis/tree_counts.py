@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from msl.ir.targets import MAX_ELEMENTS, Target
+from msl.synthesis.problem import NEAR_ENOUGH, WORTH_A_POWER_OF_TWO
 from msl.synthesis.tree_demand import Pair
 from msl.synthesis.tree_switches import RankGraph, SwitchRemoval
 
@@ -11,8 +12,6 @@ _MOST_TREES = 32
 _BUSHY_TREES = 8
 _STEPS_FOR_A_CHUNK = 8
 """An allreduce sends and receives each chunk twice on the average rank; as much again is spare."""
-_NEAR_ENOUGH = Fraction(98, 100)
-_WORTH_A_POWER_OF_TWO = Fraction(95, 100)
 
 
 class TreeCounts:
@@ -24,20 +23,17 @@ class TreeCounts:
         self._graphs: dict[int, RankGraph] = {}
 
     def choose(self, target: Target) -> int:
-        """The fewest trees that come near the best rate, and a power of two if that costs little.
-
-        A runtime selects a file only for sizes that its chunks divide.
-        """
+        """The fewest trees that come near the best rate, a power of two if that costs little."""
         demand = self.removal.demand
         counts = range(1, self._most(target) + 1)
-        powers = [count for count in counts if (count * len(demand.roots)).bit_count() == 1]
-        if found := self._first(powers or counts, demand.best_rate * _NEAR_ENOUGH):
+        powers = [count for count in counts if count.bit_count() == 1]
+        if found := self._first(powers, demand.best_rate * NEAR_ENOUGH):
             return found
         best = self._best_rate(counts)
         found = (
-            self._first(powers, best * _NEAR_ENOUGH)
-            or self._first(powers, best * _WORTH_A_POWER_OF_TWO)
-            or self._first(counts, best * _NEAR_ENOUGH)
+            self._first(powers, best * NEAR_ENOUGH)
+            or self._first(powers, best * WORTH_A_POWER_OF_TWO)
+            or self._first(counts, best * NEAR_ENOUGH)
         )
         assert found
         return found

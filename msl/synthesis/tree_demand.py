@@ -4,14 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import chain, pairwise
-from math import gcd
 
-from msl.diagnostics import bad_call, spans
 from msl.simulator.capacity import Arcs, CapacityGraph
-from msl.simulator.cuts import Deliveries, cut_into, first_starved, slowest_cut
+from msl.simulator.cuts import Deliveries, cut_into, first_starved, slowest_cut, typical_sinks
 from msl.simulator.distances import farthest, hop_lengths
 from msl.simulator.maxflow import Flow
-from msl.synthesis.tree_forest import members_of, rotated
 
 Pair = tuple[int, int]
 Arc = tuple[int, int, int]
@@ -19,7 +16,7 @@ Arc = tuple[int, int, int]
 
 
 class Demand:
-    """Each of `roots` sends to all ranks over `wires`.
+    """Each of `roots`, which are one rank or all, sends to all ranks over `wires`.
 
     A scale turns a wire's capacity into the trees that may cross it, by multiplying and rounding
     down. With k trees a root, the rate of each root is k / scale.
@@ -31,7 +28,6 @@ class Demand:
         self._routes: dict[Pair, tuple[int, ...]] = {}
         self._crossings: dict[tuple[Pair, int], Counter[int]] = {}
         typical = roots[: wires.block] if len(roots) == wires.ranks else roots
-        self._check_routes(typical)
         self.graph = _without_false_turns(wires)
         self.hops = farthest(self.graph, hop_lengths(self.graph), typical)
         cut = slowest_cut(self.graph, roots, self.sinks(wires.block))
@@ -64,10 +60,7 @@ class Demand:
         return sum(dst in ranks and src not in ranks for src, dst in self.images(pair, period))
 
     def sinks(self, period: int) -> Sequence[int]:
-        """The ranks to test, in a graph that stays the same when ranks shift by `period`."""
-        if len(self.roots) == self.wires.ranks:
-            return range(period)
-        return [rank for rank in range(self.wires.ranks) if [rank] != list(self.roots)]
+        return typical_sinks(self.wires.ranks, period, self.roots)
 
     def starved(self, arcs: Iterable[Arc], trees: int, period: int) -> Collection[int]:
         """Vertices into which too few trees can come; none if the trees exist (Edmonds)."""
@@ -89,23 +82,6 @@ class Demand:
                 scale = next_scale(counts, scale)
         return scale
 
-    def _check_routes(self, roots: Iterable[int]) -> None:
-        """Wires may join two ranks that no chain of routes does."""
-        ranks, block, topology = self.wires.ranks, self.wires.block, self.wires.topology
-        peers = [
-            sum(1 << dst for dst in topology.destinations(src) if self.route((src, dst)))
-            for src in range(block)
-        ]
-        for root in roots:
-            queue, missed = [root], (1 << ranks) - 1 - (1 << root)
-            for rank in queue:
-                found = rotated(peers[rank % block], rank - rank % block, ranks) & missed
-                missed ^= found
-                queue += members_of(found)
-            if missed:
-                problem = f"no links lead from rank {root} to: {spans(members_of(missed))}"
-                raise bad_call("no-link", f"no tree spans {topology.name}: {problem}")
-
     def _too_narrow(self, trees: int, room: list[int]) -> tuple[Sequence[int], int] | None:
         """Some wires that lack room, and the trees that must cross them."""
         graph, deliveries = self.graph, self._deliveries
@@ -119,11 +95,6 @@ class Demand:
             return None
         cut = deliveries.served_by(cut_into(graph, flow.sink_side))
         return cut.arcs, each * len(cut.ranks)
-
-    @property
-    def exact_trees(self) -> int:
-        """A number of trees at which no capacity is rounded, so that it reaches `best_rate`."""
-        return (gcd(*self.graph.capacities) / self.best_rate).denominator
 
     def roots_outside(self, ranks: Collection[int]) -> int:
         return len(set(self.roots).difference(ranks))

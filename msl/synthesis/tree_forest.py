@@ -62,6 +62,7 @@ class Forest:
         self.round = 0
         self.room: list[dict[int, int]] = [{} for _ in range(ranks)]
         self.parents = [0] * ranks
+        self._exits: dict[int, int] = {}
         self.pairs = Flow(ranks)
         self.arc = {pair: self.pairs.add_arc(*pair, 0) for pair in links}
         self.refill()
@@ -89,6 +90,8 @@ class Forest:
             self._widen(parent, child, amount)
 
     def _widen(self, parent: int, child: int, amount: int) -> None:
+        if amount > 0:
+            self._exits.clear()
         room = self.room[child][parent] = self.room[child].get(parent, 0) + amount
         self.pairs.room[2 * self.arc[parent, child]] = room
         self.parents[child] |= 1 << parent
@@ -98,11 +101,12 @@ class Forest:
 
     def next_round(self) -> None:
         self.round += 1
+        self._exits.clear()
         for tree in self.trees:
             tree.ready = tree.members
 
     def shifted(self, ranks: int, shift: int) -> int:
-        return rotated(ranks, shift, self.ranks)
+        return (ranks << shift | ranks >> (self.ranks - shift)) & ((1 << self.ranks) - 1)
 
     def lacking(self, child: int) -> Iterator[tuple[Tree, int]]:
         """Each tree and shift whose image has yet to reach `child`."""
@@ -116,9 +120,12 @@ class Forest:
         return any(self.shifted(tree.ready, s) & parents for tree, s in self.lacking(child))
 
     def exits(self, members: int) -> int:
-        """The members that have room towards a rank outside."""
-        bits = f"{members:0{self.ranks}b}"[::-1]
-        return members & reduce(or_, compress(self.parents, map("0".__eq__, bits)), 0)
+        """The members that have room towards a rank outside, or had it earlier in this round."""
+        if members not in self._exits:
+            bits = f"{members:0{self.ranks}b}"[::-1]
+            outward = reduce(or_, compress(self.parents, map("0".__eq__, bits)), 0)
+            self._exits[members] = members & outward
+        return self._exits[members]
 
     def add(self, graft: Graft) -> None:
         tree, shift, parent, child = graft
@@ -180,10 +187,6 @@ def least_period(ranks: int, links: Mapping[tuple[int, int], int]) -> int:
         )
 
     return next(shift for shift in range(1, ranks + 1) if ranks % shift == 0 and keeps(shift))
-
-
-def rotated(members: int, shift: int, ranks: int) -> int:
-    return (members << shift | members >> (ranks - shift)) & ((1 << ranks) - 1)
 
 
 def members_of(ranks: int) -> Iterator[int]:

@@ -3,11 +3,9 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from fractions import Fraction
 
-from msl.diagnostics import bad_call, spans
+from msl.diagnostics import bad_call
 from msl.ir.targets import Target
-from msl.quantities import whole_number
 from msl.simulator.capacity import capacity_graph, remembered
 from msl.synthesis.plan import Plan
 from msl.synthesis.tree_counts import TreeCounts
@@ -40,9 +38,10 @@ def pack_trees(
 ) -> Plan:
     """Spreads the input of each of `roots` to all ranks, each chunk along a tree of its own.
 
-    A root has `trees` trees; by default few, that come near the bound and fit `target`. Once
-    `time.monotonic` passes `deadline`, the trees are finished with no more search. `advance` is
-    called with 1 for each step of the search.
+    The roots are one rank or all, and routes must lead to every rank. A root has `trees` trees;
+    by default few, that come near the bound and fit `target`. Once `time.monotonic` passes
+    `deadline`, the trees are finished with no more search. `advance` is called with 1 for each
+    step of the search.
     """
 
     def tick() -> None:
@@ -51,12 +50,9 @@ def pack_trees(
         if deadline is not None and time.monotonic() >= deadline:
             raise _TimeIsUp
 
-    ranks, roots = topology.ranks, _checked_roots(topology, roots)
     if trees is not None:
-        _check_size(whole_number(trees, "trees", least=1), len(roots), ranks)
-    if ranks == 1:
-        return Plan.of(trees or 1, [])
-    demand = _demand(topology, roots, pcie)
+        _check_size(trees, len(roots), topology.ranks)
+    demand = _demand(topology, tuple(roots), pcie)
     removal = SwitchRemoval(demand, target.max_threadblocks // 2, tick)
     counts = TreeCounts(removal)
     try:
@@ -74,25 +70,6 @@ def pack_trees(
             tick()
             forest = bushy if 2 * bushy.height <= forest.height else forest
     return forest.plan()
-
-
-def optimal_trees(topology: Topology, roots: Sequence[int], *, pcie: bool = False) -> int:
-    """A number of trees for each root at which the wires allow the best throughput exactly."""
-    return _demand(topology, _checked_roots(topology, roots), pcie).exact_trees
-
-
-def rank_bandwidths(topology: Topology, *, pcie: bool = False) -> dict[Pair, Fraction]:
-    """GB/s for pairs of ranks, which their routes can carry all at once, with no switch left.
-
-    The shares are chosen so that allgather loses no throughput.
-    """
-    if topology.ranks == 1:
-        return {}
-    demand = _demand(topology, tuple(range(topology.ranks)), pcie)
-    trees = min(demand.exact_trees, 1024)
-    graph = TreeCounts(SwitchRemoval(demand, topology.ranks, lambda: None)).graph(trees)
-    unit = demand.wires.unit / graph.scale
-    return {pair: amount * unit for pair, amount in sorted(graph.links.items())}
 
 
 def _grown(demand: Demand, links: dict[Pair, int], trees: int, tick: Callable[[], None]) -> Forest:
@@ -115,15 +92,7 @@ def _demand(topology: Topology, roots: tuple[int, ...], pcie: bool) -> Demand:
     )
 
 
-def _checked_roots(topology: Topology, roots: Sequence[int]) -> tuple[int, ...]:
-    given = {whole_number(root, "a root") for root in roots}
-    if not given or not given.issubset(range(topology.ranks)):
-        problem = f"the roots must be among the ranks of {topology.name}, 0 to {topology.ranks - 1}"
-        raise bad_call("bad-rank", f"{problem}, but are {spans(given) or 'none'}")
-    return tuple(sorted(given))
-
-
 def _check_size(trees: int, roots: int, ranks: int) -> None:
-    if (sends := trees * roots * max(1, ranks - 1)) > MAX_SENDS:
+    if (sends := trees * roots * (ranks - 1)) > MAX_SENDS:
         problem = f"{trees:,} trees a root make {sends:,} transfers, over msl's {MAX_SENDS:,}"
         raise bad_call("limit", problem, "use fewer chunks")

@@ -22,7 +22,8 @@ def test_xml_is_the_output_and_the_score_is_a_note(mslc):
 
 
 def test_json_is_the_report_and_the_file_verifies(mslc):
-    outcome = mslc("synth", "alltoall", *ON_DGX1, "--target", "rccl", "--json", "-o", "a.xml")
+    options = "--chunks", 3, "--target", "rccl", "--json", "-o", "a.xml"
+    outcome = mslc("synth", "alltoall", *ON_DGX1, *options)
     report = json.loads(outcome.out)
     assert (report["method"], report["gap"], report["file"]) == ("flow", 0, "a.xml")
     assert report["algbw"] == pytest.approx(report["bound"]["algbw"]) == 75
@@ -64,6 +65,20 @@ def test_a_failure_leaves_the_output_alone(mslc, workdir, options, code):
     assert (workdir / "old.xml").read_text() == "old"
 
 
+@pytest.mark.parametrize(
+    ("arguments", "warnings"),
+    [
+        ("broadcast --topology mi300x", 1),
+        ("broadcast --topology mi300x --chunks 7", 0),
+        ("allreduce --topology ring(5)", 1),
+        ("allgather --topology ring(5)", 0),
+        ("allgather --topology dgx1 --frontier -o points", 1),
+    ],
+)
+def test_a_file_that_common_counts_pass_over_is_warned_of(mslc, workdir, arguments, warnings):
+    assert mslc("synth", *arguments.split(), "-q").codes("warning").count("odd-chunks") == warnings
+
+
 def test_the_best_so_far_comes_with_a_warning(mslc):
     outcome = mslc("synth", "allgather", *ON_DGX1, "--time-limit", "1e-9", "-q")
     assert outcome.header["coll"] == "allgather" and outcome.codes("warning") == ["time-limit"]
@@ -71,10 +86,16 @@ def test_the_best_so_far_comes_with_a_warning(mslc):
 
 @pytest.mark.parametrize(
     ("arguments", "code"),
-    [("reduce --nodes 2 --protocol Simple", "hangs-across-nodes"), ("reduce -o no/a.xml", "io")],
+    [
+        ("reduce --nodes 2 --protocol Simple", "hangs-across-nodes"),
+        ("reduce -o no/a.xml", "io"),
+        ("reduce -o .", "io"),
+        (f"reduce --frontier -o {os.devnull}", "io"),
+    ],
 )
 def test_a_file_that_cannot_be_written_is_not_searched_for(mslc, monkeypatch, arguments, code):
     monkeypatch.setattr("msl.cli.synth.synthesize", None)
+    monkeypatch.setattr("msl.cli.synth.frontier", None)
     assert mslc("synth", *arguments.split(), *ON_DGX1).codes("error") == [code]
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from msl import MslError
 from msl.ir.collectives import COLLECTIVES
 from msl.simulator.bounds import lower_bound
-from msl.simulator.capacity import usable_pairs
+from msl.simulator.capacity import capacity_graph
 from msl.topology import (
     Topology,
     fully_connected,
@@ -215,6 +215,11 @@ def test_many_identical_nodes_are_bounded_by_their_network():
     assert lower_bound("allreduce", topology).algbw == Fraction(200 * 32, 62)
     assert lower_bound("alltoall", topology).algbw == Fraction(200 * 256, 8 * 248)
     assert lower_bound("reduce", topology, root=255).algbw == 200
+
+
+def usable_pairs(topology, pcie=False):
+    graph = capacity_graph(topology, pcie=pcie)
+    return [pair for pair in permutations(range(topology.ranks), 2) if graph.route(*pair)]
 
 
 def test_pcie_counts_only_when_asked_for_or_needed():

@@ -7,7 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from msl import MslError, compile_program, dgx1, hub_and_spoke, line, load_topology, mesh_2d, ring
+from msl import (
+    MslError,
+    Topology,
+    compile_program,
+    dgx1,
+    hub_and_spoke,
+    line,
+    load_topology,
+    mesh_2d,
+    ring,
+)
 from msl.synthesis import exact, frontier, synthesize
 from msl.synthesis.relaxation import least_rounds_a_chunk
 from msl.synthesis.symmetry import Symmetry, no_symmetry
@@ -104,6 +114,33 @@ def test_no_schedule_with_the_symmetry_proves_nothing():
     assert rounds_taken(solver.solve(2, 2, 3), ring(4)) == 3
 
 
+def test_a_schedule_with_fewer_steps_is_not_called_impossible():
+    topology = Topology("uneven", [[0, 1.5, 1], [1.5, 0, 0], [1.5, 0, 0]])
+    assert figures(ask("broadcast", topology, (3, 2, 2))) == (3, 1, 2)
+
+
+@settings(max_examples=25)
+@given(connected_topologies(4, widths=(0, 1, 1.5, 2.5)), st.sampled_from(list(SATISFIABLE)))
+def test_allowing_more_steps_never_loses_a_schedule(topology, kind):
+    least = synthesize(kind, topology, method="exact", chunks=3)
+    result = ask(kind, topology, (3, least.rounds, least.rounds))
+    check_plan(result._phases.copies, topology, kind)
+    assert result.rounds <= least.rounds
+
+
+def test_impossible_says_what_the_proof_covers():
+    lopsided = Topology("lopsided", [[0, 1, 1], [3, 0, 0], [3, 0, 0]])
+    assert figures(synthesize("allreduce", lopsided, chunks=9, steps=4)) == (9, 4, 10)
+    message = str(error_of("allreduce", lopsided, (9, 4, 10)))
+    assert "two equal halves" in message and "without --rounds" in message
+    assert "--pcie" not in message
+    machine = load_topology("dgx1")
+    assert "--pcie" in str(error_of("allgather", machine, (1, 1, 7)))
+    assert ask("allgather", machine, (1, 1, 99), pcie=True).steps == 1
+    with pytest.raises(MslError, match="no allgather on DGX1 has 1 step"):
+        frontier("allgather", machine, steps=1)
+
+
 def test_a_switch_port_is_shared_by_all_peers():
     assert error_of("allgather", hub_and_spoke(4), (1, 1, 2)).code == "impossible"
     assert error_of("broadcast", hub_and_spoke(4), (1, 1, 2)).code == "impossible"
@@ -148,6 +185,8 @@ def test_a_false_symmetry_is_not_trusted_with_a_proof():
     ("given_figures", "found"),
     [
         ({}, (1, 2, 2)),
+        ({"steps": 5}, (1, 2, 2)),
+        ({"chunks": 2, "steps": 12}, (2, 3, 3)),
         ({"chunks": 3, "steps": 2}, (3, 2, 5)),
         ({"chunks": 6, "rounds": 7}, (6, 3, 7)),
     ],

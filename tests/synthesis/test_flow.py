@@ -30,24 +30,24 @@ def rate_on(topology, symmetric=True):
 
 
 @pytest.mark.parametrize(
-    ("machine", "nodes", "rate"),
+    ("machine", "nodes", "rate", "chunks"),
     [
-        ("dgx1", 1, "75/8"),
-        ("dgx2", 1, "10"),
-        ("dgx_a100", 1, "300/7"),
-        ("dgx_a100", 2, "25/8"),
-        ("dgx_a100", 4, "25/24"),
-        ("dgx_h100", 2, "25/4"),
-        ("dgx_h100", 4, "25/12"),
-        ("mi300x", 1, "64"),
-        ("mi250", 1, "75/16"),
-        ("mi250", 2, "1"),
+        ("dgx1", 1, "75/8", 3),
+        ("dgx2", 1, "10", None),
+        ("dgx_a100", 1, "300/7", None),
+        ("dgx_a100", 2, "25/8", None),
+        ("dgx_a100", 4, "25/24", None),
+        ("dgx_h100", 2, "25/4", None),
+        ("dgx_h100", 4, "25/12", None),
+        ("mi300x", 1, "64", None),
+        ("mi250", 1, "75/16", 3),
+        ("mi250", 2, "1", None),
     ],
 )
-def test_the_program_and_its_rounding_reach_the_best_rate(machine, nodes, rate):
+def test_the_program_and_its_rounding_reach_the_best_rate(machine, nodes, rate, chunks):
     topology, rate = load_topology(machine, nodes), float(Fraction(rate))
     assert rate_on(topology) == pytest.approx(rate)
-    result = synthesize("alltoall", topology)
+    result = synthesize("alltoall", topology, chunks=chunks)
     check_plan(result._phases.copies, topology, "alltoall")
     assert (result.method, result.algbw) == ("flow", pytest.approx(rate * topology.ranks))
 
@@ -77,9 +77,9 @@ def test_peeled_paths_carry_each_whole_block_within_the_links(topology):
     assert max(used / (25 * topology.link(*hop)) for hop, used in load.items()) == pytest.approx(1)
 
 
-def test_the_least_chunk_count_that_comes_near_is_chosen():
-    assert synthesize("alltoall", dgx1()).chunks == 3
-    assert synthesize("alltoall", dgx1(), chunks=4).algbw == pytest.approx(8 * 4 * 25 / 11)
+def test_a_power_of_two_that_comes_near_is_chosen():
+    result = synthesize("alltoall", dgx1())
+    assert (result.chunks, result.algbw) == (2, pytest.approx(8 * 4 * 25 / 11))
 
 
 def test_a_solver_that_runs_out_of_time_leaves_the_greedy_routes(monkeypatch):

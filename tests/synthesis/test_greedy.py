@@ -33,6 +33,10 @@ def test_a_failed_link_is_avoided(workdir, mslc):
     result = greedy(load_topology("failed.toml"))
     assert not {(0, 3), (3, 0)} & {row[3:] for row in rows(result._phases.copies)}
     assert result.bound.algbw == pytest.approx(800 / 7) and result.gap <= 0.02
+    chosen, trees = (
+        synthesize("allreduce", result.topology, method=method) for method in (None, "trees")
+    )
+    assert chosen.method == "greedy" and chosen.algbw > 1.1 * trees.algbw
 
 
 def test_a_chunk_crosses_the_network_once_for_each_node():

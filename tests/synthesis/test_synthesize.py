@@ -66,6 +66,13 @@ def test_the_method_suits_the_machine(collective, topology, method):
     assert synthesize(collective, topology).method == method
 
 
+@pytest.mark.parametrize("method", ["trees", "greedy"])
+@pytest.mark.parametrize("topology", [DGX1, load_topology("torus(3, 4)"), mesh_2d(2, 3)], ids=str)
+def test_the_default_chunks_divide_a_count_that_is_a_power_of_two(topology, method):
+    result = synthesize("allgather", topology, method=method)
+    assert result.chunks.bit_count() == 1 and result.gap < 0.05
+
+
 def test_adjacent_chunks_move_as_one_range():
     result = synthesize("allgather", load_topology("mi300x"), chunks=4)
     assert result.program()._trace().moves.count.tolist() == [4] * 56

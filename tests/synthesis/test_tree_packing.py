@@ -1,6 +1,7 @@
 import time
 from collections import Counter
 from fractions import Fraction
+from math import gcd
 
 import pytest
 from hypothesis import given, settings
@@ -9,8 +10,10 @@ from hypothesis import strategies as st
 from msl import MslError
 from msl.ir.targets import AZURE, MSCCL, RCCL
 from msl.simulator.bounds import lower_bound
-from msl.synthesis import tree_growth, tree_packing
-from msl.synthesis.tree_packing import optimal_trees, pack_trees, rank_bandwidths
+from msl.simulator.capacity import capacity_graph
+from msl.synthesis import synthesize, tree_growth, tree_packing
+from msl.synthesis.tree_demand import Demand
+from msl.synthesis.tree_packing import pack_trees
 from msl.topology import Topology, distributed_hub_and_spoke, fully_connected, load_topology, torus
 from tests.support.known_bounds import KNOWN, known_machine
 from tests.support.random_topologies import direct_topologies, topologies
@@ -32,6 +35,12 @@ def rate_of(plan, topology, roots=None):
         arrival[origin, index, dst] = step
     assert len(arrival) == len(roots) * plan.chunks * topology.ranks
     return plan.chunks * rate_by_link_load(topology, Counter(send[2:4] for send in sends(plan)))
+
+
+def optimal_trees(topology, roots):
+    """A number of trees at which no capacity is rounded."""
+    demand = Demand(capacity_graph(topology), roots)
+    return (gcd(*demand.graph.capacities) / demand.best_rate).denominator
 
 
 def allgather(topology, target=MSCCL, **options):
@@ -146,8 +155,9 @@ def test_gpus_that_share_a_nic_share_its_bandwidth():
 
 @settings(max_examples=40)
 @given(direct_topologies(), st.data())
-def test_without_switches_any_roots_get_their_optimum(topology, data):
-    roots = sorted(data.draw(st.sets(st.integers(0, topology.ranks - 1), min_size=1)))
+def test_without_switches_one_root_or_all_get_their_optimum(topology, data):
+    every = range(topology.ranks)
+    roots = data.draw(st.just(every) | st.sampled_from([[rank] for rank in every]))
 
     plan = pack_trees(topology, roots, MSCCL, trees=optimal_trees(topology, roots))
 
@@ -208,22 +218,20 @@ def test_trees_that_cannot_go_on_alike_go_on_singly(monkeypatch):
     assert rate_of(allgather(topology), topology) == KNOWN["dgx_h100*2"].shard
 
 
-@settings(max_examples=30)
-@given(topologies)
-def test_the_switch_free_graph_fits_the_wires_all_at_once(topology):
-    assert rate_by_link_load(topology, rank_bandwidths(topology)) >= 1
+@settings(max_examples=100)
+@given(st.integers(1, 3), st.integers(3, 5), st.integers(1, 4), st.data())
+def test_a_lone_root_is_judged_by_two_periods_as_by_all_ranks(period, copies, trees, data):
+    ranks = period * copies
+    ends = st.tuples(st.integers(0, period - 1), st.integers(0, ranks - 1), st.integers(1, 4))
+    arcs = [
+        (src + shift, (dst + shift) % ranks, width)
+        for src, dst, width in data.draw(st.lists(ends, min_size=period, max_size=4 * period))
+        for shift in range(0, ranks, period)
+    ]
+    demand = Demand(capacity_graph(fully_connected(ranks)), [data.draw(st.integers(0, ranks - 1))])
 
-
-@pytest.mark.parametrize("key", ["boxes*2", "dgx1*1", "dgx_a100*2", "dgx_h100*4", "mi250*2"])
-def test_the_switch_free_graph_loses_no_throughput(key):
-    topology = known_machine(key)
-    links = [{} for _ in range(topology.ranks)]
-    for (src, dst), bandwidth in rank_bandwidths(topology).items():
-        links[dst][src] = float(bandwidth) / 25
-
-    bound = lower_bound("allgather", Topology("Direct", links))
-
-    assert float(bound.algbw) == pytest.approx(float(KNOWN[key].shard * topology.ranks))
+    assert len(demand.sinks(period)) == 2 * period - 1
+    assert bool(demand.starved(arcs, trees, period)) == bool(demand.starved(arcs, trees, ranks))
 
 
 @pytest.mark.parametrize("roots", [range(16), [5]])
@@ -255,17 +263,12 @@ def test_results_repeat():
     assert sends(first) == sends(second)
 
 
-def test_one_rank_sends_nothing():
-    assert len(allgather(fully_connected(1))) == 0
-    assert rank_bandwidths(fully_connected(1)) == {}
-
-
 def test_ranks_that_only_wires_join_are_refused():
-    links = [[0, 0, 0, 0], [1, 0, 0, 0], [0, 0, 0, 0], [0, 0, 1, 0]]
+    links = [[0, 0, 0, 0], [1, 0, 0, 0], [0, 0, 0, 1], [0, 0, 1, 0]]
     topology = Topology("Apart", links, [([0, 2], [1, 3], 1, "shared")])
 
-    with pytest.raises(MslError, match="no links lead from rank 0 to: 2-3"):
-        pack_trees(topology, [0], MSCCL)
+    with pytest.raises(MslError, match="links do not join rank 0 with: 2-3"):
+        synthesize("broadcast", topology, method="trees")
 
 
 def test_ranks_joined_only_through_another_node_are_served():
@@ -274,12 +277,6 @@ def test_ranks_joined_only_through_another_node_are_served():
     assert rate_of(allgather(topology), topology) == Fraction(25, 6)
 
 
-@pytest.mark.parametrize(
-    ("roots", "trees", "code"),
-    [([], 1, "bad-rank"), ([4], 1, "bad-rank"), ([0], 0, "bad-argument"), ([0], 10**9, "limit")],
-)
-def test_bad_arguments_are_refused(roots, trees, code):
-    with pytest.raises(MslError) as error:
-        pack_trees(fully_connected(4), roots, MSCCL, trees=trees)
-
-    assert error.value.code == code
+def test_too_many_trees_are_refused():
+    with pytest.raises(MslError, match="use fewer chunks"):
+        pack_trees(fully_connected(4), [0], MSCCL, trees=10**9)
