@@ -1,16 +1,20 @@
-"""Times whole `mslc synth` processes, compiling and verifying included: CPU seconds and memory.
+"""Times whole `mslc synth` processes, compiling and verifying included, and the bounds alone.
 
-It fails if a point of DGX-1 does not get its known answer.
+It fails if a point of DGX-1 does not get its known answer, or if enough trees miss the bound.
 """
 
 import argparse
 import json
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from msl.ir.collectives import COLLECTIVES
+from msl.simulator import lower_bound
+from msl.topology import load_topology
 from tools.peer import MSLC, errors_of, measure
 
 Point = tuple[int, int, int]
@@ -29,11 +33,21 @@ UNSATISFIABLE: dict[str, list[Point]] = {
     "alltoall": [(1, 2, 2)],
     "broadcast": [(1, 1, 8)],
 }
+BOUNDED = [("dgx1", 1), ("mi300x", 64), ("dgx_a100", 128), ("torus(32, 32)", 1)]
 SEARCHES = {
     "frontier": [f"{name} --topology dgx1 --frontier" for name in SATISFIABLE],
     "trees": [
         *(f"allgather --topology {machine}" for machine in ("dgx1", "mi300x", "mi250")),
         *(f"allgather --topology dgx_a100 --nodes {nodes}" for nodes in (2, 4, 32)),
+        "allgather --topology mi300x --nodes 32 --target rccl",
+        "broadcast --topology dgx_a100 --nodes 128",
+    ],
+    "optimal": [
+        f"allgather --topology {machine} --chunks {trees}"
+        for machine, trees in [
+            *[("dgx1", 6), ("dgx2", 1), ("mi250", 3), ("dgx_a100 --nodes 2", 13)],
+            *[("dgx_h100 --nodes 2", 2), ("dgx_h100 --nodes 4", 10)],
+        ]
     ],
     "greedy": [
         *(
@@ -55,18 +69,26 @@ SEARCHES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["exact", *SEARCHES], help="run one group")
+    groups = ["exact", *SEARCHES, "bounds"]
+    parser.add_argument(
+        "--only", choices=groups, nargs="+", default=groups, help="run these groups"
+    )
     only = parser.parse_args().only
+    if only != ["bounds"]:
+        processes(only)
+    if "bounds" in only:
+        bounds()
+
+
+def processes(only: list[str]) -> None:
     runs = [
         (f"{name} --topology dgx1 --chunks {c} --steps {s} --rounds {r}", possible)
         for possible, table in ((True, SATISFIABLE), (False, UNSATISFIABLE))
         for name, points in table.items()
         for c, s, r in points
-        if only in (None, "exact")
+        if "exact" in only
     ]
-    runs += [
-        (line, True) for group in SEARCHES if only in (None, group) for line in SEARCHES[group]
-    ]
+    runs += [(line, True) for group in SEARCHES if group in only for line in SEARCHES[group]]
     print("| `mslc synth` | Answer: chunks, steps, rounds; gap by link load | CPU s | MB |")
     print("|---|---|---:|---:|")
     wrong = []
@@ -79,10 +101,20 @@ def main() -> None:
             answer = failure if run.status else described(report)
             print(f"| `{line}` | {answer} | {run.cpu_seconds:.2f} | {run.peak_megabytes:.0f} |")
             sys.stdout.flush()
-            if bool(run.status) if possible else answer != "impossible":
+            falls_short = line in SEARCHES["optimal"] and not answer.endswith("; 0.0%")
+            if (run.status or falls_short) if possible else answer != "impossible":
                 wrong.append(line)
     if wrong:
         sys.exit("\n".join(["These got the wrong answer:", *wrong]))
+
+
+def bounds() -> None:
+    print("\n| Machine | Ranks | All bounds, CPU s |\n|---|---:|---:|")
+    for name, nodes in BOUNDED:
+        topology, start = load_topology(name, nodes), time.process_time()
+        for collective in COLLECTIVES:
+            lower_bound(collective, topology)
+        print(f"| {topology.name} | {topology.ranks:,} | {time.process_time() - start:.2f} |")
 
 
 def described(report: Path) -> str:
