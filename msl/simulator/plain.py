@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import pairwise, permutations
+from itertools import pairwise, permutations, product
 from math import inf
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from msl.simulator.placed import Placed
 from msl.simulator.results import Baseline
 from msl.simulator.work import BYTES_PER_MICROSECOND, Prices
 from msl.topology import Topology, disjoint_rings
-from msl.topology.wiring import Wire
+from msl.topology.wiring import CopiesWiring, Wire
 
 _SHAPES = {
     "allreduce": "ring",
@@ -117,24 +117,25 @@ def transfer_time(topology: Topology, src: int, dst: int, size: int) -> float:
 
 def _traffic(collective: str, topology: Topology) -> _Traffic | None:
     ranks, shape = topology.ranks, _SHAPES[collective]
-    pairs: Iterable[tuple[int, int]]
+    pairs: Iterable[tuple[int, int, int]]
     if shape == "direct":
         others = range(1, ranks)
-        rooted = [(0, r) if collective == "scatter" else (r, 0) for r in others]
-        pairs = permutations(range(ranks), 2) if collective == "alltoall" else rooted
+        rooted = [(0, r, 1) if collective == "scatter" else (r, 0, 1) for r in others]
+        pairs = _all_pairs(topology) if collective == "alltoall" else rooted
         share, sent = 1 / ranks, (ranks - 1) / ranks
     else:
         rings = _rings(topology)
         laps = 2 if collective == "allreduce" else 1
         sent = 1.0 if shape == "chain" else laps * (ranks - 1) / ranks
-        pairs = [pair for ring in rings for pair in pairwise([*ring, ring[0]])]
+        pairs = [(*pair, 1) for ring in rings for pair in pairwise([*ring, ring[0]])]
         share = sent / max(1, len(rings))
     crossings: Counter[Wire] = Counter()
     hops: Counter[tuple[float, bool]] = Counter()
-    for pair in pairs:
-        if not (path := topology._wires(*pair)):
+    for src, dst, alike in pairs:
+        if not (path := topology._wires(src, dst)):
             return None
-        crossings.update(path)
+        for wire in path:
+            crossings[wire] += alike
         hops[_hop(path)] += 1
     if not hops:
         return None
@@ -144,6 +145,18 @@ def _traffic(collective: str, topology: Topology) -> _Traffic | None:
         hops = Counter({hop: laps * count // len(rings) for hop, count in hops.items()})
     narrowest = {(w.kind, w.bandwidth, n): w for w, n in crossings.items()}
     return _Traffic({wire: key[2] * share for key, wire in narrowest.items()}, sent, hops)
+
+
+def _all_pairs(topology: Topology) -> Iterator[tuple[int, int, int]]:
+    """Pairs, and how many each stands for. Of equal nodes on one switch, two show every load."""
+    wiring = topology._wiring
+    if not (isinstance(wiring, CopiesWiring) and wiring.uplinks and wiring.copies > 1):
+        yield from ((*pair, 1) for pair in permutations(range(topology.ranks), 2))
+        return
+    size, others = wiring.local.ranks, wiring.copies - 1
+    yield from ((*pair, 1) for pair in permutations(range(size), 2))
+    for here, there in product(range(size), range(size, 2 * size)):
+        yield from ((here, there, others), (there, here, others))
 
 
 def _hop(path: list[Wire]) -> tuple[float, bool]:
