@@ -14,7 +14,7 @@ from msl.ir.targets import TARGETS
 from tools.peer import MSLC, errors_of, measure
 
 JOBS = Path(__file__).resolve().parents[1] / "docs" / "jobs"
-PLANNED = "dense-70b", "mixtral", "experts-256"
+PLANNED = "dense-70b", "mixtral", "experts-256", "small-8b"
 SEARCHED = "search-1024"
 
 

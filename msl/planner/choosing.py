@@ -1,6 +1,6 @@
 """Chooses the files of a job's bundle: those that save the most time in a step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -104,10 +104,10 @@ def _lookalikes(lane: Lane, choice: Choice) -> Iterator[str]:
     for demand in lane.demands:
         if served := choice.served.get(demand.call):
             by_entry.setdefault(served.entry, []).append(demand)
+    yield from _bystanders(lane, by_entry)
     is_shared = False
     for entry, demands in by_entry.items():
         own = list(dict.fromkeys(demand.call.group for demand in demands))
-        yield from _bystanders(lane, entry, demands)
         if len(own) > 1:
             is_shared = True
             yield (
@@ -135,16 +135,21 @@ def _losses(demands: Sequence[Demand], choice: Choice) -> Iterator[str]:
             yield f"; {call.group}'s call of {size} takes {ratio:.2f} times its stock time"
 
 
-def _bystanders(lane: Lane, entry: Entry, served: Sequence[Demand]) -> Iterator[str]:
-    """Groups that have no planned call for the file, but would suffer if they made one."""
-    largest = max(served, key=lambda demand: demand.call.size)
-    size, users = largest.call.size, {demand.call.group for demand in served}
-    for group, ways in lane.peers.items():
-        if group not in users and set(ways) - set(largest.topologies):
-            ratio = lane.slowdown(entry.recipe, ways, size, largest.element_bytes)
-            if ratio > _MUCH_SLOWER:
-                yield (
-                    f"the {group} groups would select {entry.path} too, by a call in its range; "
-                    f"none is planned, and it would be sound but take {ratio:.1f} times the "
-                    "stock time"
-                )
+def _bystanders(lane: Lane, served: Mapping[Entry, Sequence[Demand]]) -> Iterator[str]:
+    """Groups that have no planned call for a file, but would suffer if they made one."""
+    slowed: dict[str, float] = {}
+    for entry, demands in served.items():
+        largest = max(demands, key=lambda demand: demand.call.size)
+        size, users = largest.call.size, {demand.call.group for demand in demands}
+        for group, ways in lane.peers.items():
+            if group not in users and set(ways) - set(largest.topologies):
+                ratio = lane.slowdown(entry.recipe, ways, size, largest.element_bytes)
+                if ratio > slowed.get(group, _MUCH_SLOWER):
+                    slowed[group] = ratio
+    if slowed:
+        recipe = next(iter(served)).recipe
+        yield (
+            f"an unplanned {recipe.placement} {recipe.collective} by the {' or '.join(slowed)} "
+            f"groups could select another group's file for {recipe.topology.ranks} ranks; it would "
+            f"be sound, but take up to {max(slowed.values()):.1f} times the stock time"
+        )

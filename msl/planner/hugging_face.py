@@ -20,7 +20,7 @@ SPELLINGS = {
     "tied_embeddings": ("tie_word_embeddings",),
     "experts": ("num_local_experts", "n_routed_experts", "num_experts"),
     "top_k": ("num_experts_per_tok",),
-    "expert_width": ("moe_intermediate_size", "intermediate_size"),
+    "expert_width": ("moe_intermediate_size",),
     "shared_width": ("shared_expert_intermediate_size",),
 }
 _UNTIED_FAMILIES = "llama", "mistral", "mixtral", "qwen", "deepseek"
@@ -42,8 +42,8 @@ class _Config:
         return whole(self.get(*keys) or 0, 0, 1 << 30)
 
 
-def read_config(file: str, refusal: Refusal) -> dict[str, Any]:
-    """The keys of [model] that the file settles."""
+def read_config(file: str, refusal: Refusal, knows_experts: bool) -> dict[str, Any]:
+    """The keys of [model] that the file settles. `knows_experts` is whether the job gives those."""
     text = read_text(file, "a config.json", refusal)
     try:
         table = json.loads(text)
@@ -59,14 +59,14 @@ def read_config(file: str, refusal: Refusal) -> dict[str, Any]:
         start = max(0, text.find('"text_config"'))
     config = _Config(table)
     try:
-        return _figures(config)
+        return _figures(config, knows_experts)
     except Mistake as mistake:
         found = re.compile(f'"{config.key}"').search(text, start)
         site = Site(file, line_at(text, found.start()) if found else 0)
         raise refusal(f"{shown(config.key)} {mistake}", site) from None
 
 
-def _figures(config: _Config) -> dict[str, Any]:
+def _figures(config: _Config, knows_experts: bool) -> dict[str, Any]:
     figures = {
         key: TABLES["model"][key](value)
         for key, spellings in SPELLINGS.items()
@@ -83,11 +83,25 @@ def _figures(config: _Config) -> dict[str, Any]:
         figures["kv_heads"] = 1
     if config.number("kv_lora_rank") and {"width", "heads"} <= figures.keys():
         figures |= _latent_attention(config, figures["width"], figures["heads"])
+    if "experts" not in figures and not knows_experts:
+        _refuse_unread_experts(config)
     if not figures.get("experts"):
         return {key: value for key, value in figures.items() if key not in EXPERT_KEYS}
+    if config.get("intermediate_size_mlp"):  # then the usual key is an expert's width
+        figures.setdefault("expert_width", config.number("intermediate_size"))
     if shared := config.number("n_shared_experts") or family.startswith("llama4"):
-        figures["shared_width"] = shared * figures.get("expert_width", 0)
+        figures["shared_width"] = shared * figures.get("expert_width", figures.get("ffn_width", 0))
     return figures | {"dense_layers": _dense_layers(config)}
+
+
+def _refuse_unread_experts(config: _Config) -> None:
+    """Or a model whose experts are spelt another way would be planned as a dense one."""
+    for key in config.table:
+        if re.fullmatch(r"\w*experts|moe_intermediate_size", key) and config.get(key):
+            raise Mistake(
+                "describes experts in a spelling that msl does not read; give experts, top_k "
+                "and expert_width in [model], or experts = 0 for a dense model"
+            )
 
 
 def _latent_attention(config: _Config, width: int, heads: int) -> dict[str, int]:

@@ -146,7 +146,10 @@ def _refuse_key(key: str, table: str | None) -> None:
     if key in TABLE_OF:
         raise Mistake(f"belongs in [{TABLE_OF[key]}]")
     others = OTHER_NAMES | {name: own for own in reversed(SPELLINGS) for name in SPELLINGS[own]}
-    if own := others.get(key):
+    if key == "edp":
+        raise Mistake("is not a key: it is the ranks divided by etp, ep and pp")
+    short = re.sub("_model(?=_parallel)|_(size|degree)$", "", key)
+    if own := others.get(key) or others.get(short):
         where = "" if TABLE_OF[own] == table else f" in [{TABLE_OF[own]}]"
         raise Mistake(f"is not a key here; did you mean {own!r}{where}?")
     known_key(key, TABLES[table] if table else ("version", *TABLES))
@@ -167,8 +170,9 @@ def _model(own: dict[str, Any], folder: str, places: Places) -> Model:
         config = os.path.join(config, "config.json") if os.path.isdir(config) else config
         with places.blaming("config"):
             if not os.path.isfile(config):
-                raise Mistake(f"names {config}, which is no file; paths start at the job file")
-        figures = read_config(config, bad_job) | own
+                where = "paths start at the job file, and no model is downloaded"
+                raise Mistake(f"names {config}, which is no file; {where}")
+        figures = read_config(config, bad_job, "experts" in own) | own
     _require(figures, places, "layers", "width", "heads", "vocabulary", config=config)
     layers, width, heads = figures["layers"], figures["width"], figures["heads"]
     with places.blaming("heads"):

@@ -149,6 +149,10 @@ OTHER_NAMES = {
     "data_parallel": "dp",
     "context_parallel": "cp",
     "expert_parallel": "ep",
+    "expert_tensor_parallel": "etp",
+    "virtual_pipeline_parallel": "interleave",
+    "vpp": "interleave",
     "zero_stage": "zero",
+    "gradient_checkpointing": "recompute",
 }
 """What other tools call some keys. They are suggested, not accepted."""

@@ -1,6 +1,7 @@
 """Calls that a runtime can tell apart by size alone, and what each candidate does for them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from math import inf
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.catalogue import Effort
 from msl.tuner.judging import Verdict, judge, score
 from msl.tuner.recipes import Recipe
-from msl.tuner.search import search
+from msl.tuner.search import Scores, search
 
 _EFFORT = Effort(recipes=20, messages=100_000)
 _KEPT_FOR_EACH_SIZE = 2
@@ -36,10 +37,16 @@ class Demand(NamedTuple):
 
 
 class Lane:
-    """The planned calls of one collective, rank count and placement, whatever their group."""
+    """The planned calls of one collective, rank count and placement, whatever their group.
 
-    def __init__(self, demands: Sequence[Demand], target: Target) -> None:
-        self.demands = demands
+    `peers` has the ways in which each kind of group of that many ranks lies. Any of them selects a
+    file by a call that the plan did not foresee, so a file must be sound on all.
+    """
+
+    def __init__(
+        self, demands: Sequence[Demand], target: Target, peers: Mapping[str, Sequence[Topology]]
+    ) -> None:
+        self.demands, self.peers = demands, peers
         self.sizes = sorted({demand.call.size for demand in demands})
         first, sizes = demands[0].call, dict[_Where, set[int]]()
         for demand in demands:
@@ -51,6 +58,7 @@ class Lane:
             for (on, element), own in sizes.items()
         }
         self._verdicts: dict[tuple[Recipe, _Where], Verdict] = {}
+        self._soundness: dict[Recipe, bool] = {}
 
     def candidates(self) -> list[Recipe]:
         """The best few for each group's own part of the machine."""
@@ -59,7 +67,8 @@ class Lane:
             scores = search(calls, effort=_EFFORT)
             self._verdicts |= {(recipe, where): each for recipe, each in scores.verdicts.items()}
             for size in calls.sizes:
-                recipes += (each.recipe for each in scores.ranked(size)[:_KEPT_FOR_EACH_SIZE])
+                sound = filter(self._is_sound, _best_first(scores, size))
+                recipes += islice(sound, _KEPT_FOR_EACH_SIZE)
         return list(dict.fromkeys(recipes))
 
     def time(self, recipe: Recipe, demand: Demand) -> float | None:
@@ -79,14 +88,24 @@ class Lane:
         timed = ((demand, self.time(recipe, demand)) for demand in there)
         return sum(d.per_step * (d.stock_us - time) for d, time in timed if time is not None)
 
-    def wins_at(self, recipe: Recipe, demand: Demand, size: int) -> bool:
-        """Whether the recipe would beat the stock library if the call had another size."""
-        for topology in demand.topologies:
-            calls = self.calls[topology, demand.element_bytes]._replace(sizes=(size,))
-            stock = baseline(calls.collective, topology, size, calls.target)
-            if score(recipe, calls)[0] >= stock.time_us:
-                return False
-        return True
+    def slowdown(self, recipe: Recipe, on: Sequence[Topology], size: int, element: int) -> float:
+        """The recipe's time over the stock library's for a call, where that is greatest."""
+        ratios = []
+        for topology in on:
+            calls = self._calls_on(topology)._replace(sizes=(size,), element_bytes=element)
+            stock = baseline(calls.collective, topology, size, calls.target).time_us
+            ratios.append(score(recipe, calls)[0] / stock if stock < inf else 0.0)
+        return max(ratios)
+
+    def _calls_on(self, topology: Topology) -> Calls:
+        return next(iter(self.calls.values()))._replace(topology=topology, sizes=(*self.sizes,))
+
+    def _is_sound(self, recipe: Recipe) -> bool:
+        if recipe not in self._soundness:
+            others = (on for ways in self.peers.values() for on in ways if on != recipe.topology)
+            verdicts = (judge(recipe, self._calls_on(on), {}) for on in others)
+            self._soundness[recipe] = not any(verdict.refusal for verdict in verdicts)
+        return self._soundness[recipe]
 
     def _verdict(self, recipe: Recipe, where: _Where, size: int) -> Verdict:
         calls, known = self.calls[where], self._verdicts.get((recipe, where))
@@ -99,14 +118,23 @@ class Lane:
         return known
 
 
+def _best_first(scores: Scores, size: int) -> Iterator[Recipe]:
+    """Those that were only bounded come last, in case the faster ones are unsound elsewhere."""
+    yield from (each.recipe for each in scores.ranked(size))
+    floors = {r: each.floors[size] for r, each in scores.verdicts.items() if size in each.floors}
+    yield from sorted(floors, key=floors.__getitem__)
+
+
 def lanes_of(traffic: Sequence[Traffic], pricer: Pricer, target: Target) -> Iterator[Lane]:
     """Sends are left out: a send or receive file would capture the calls to every peer."""
-    demands: dict[tuple[str, int, bool], list[Demand]] = {}
+    demands: dict[tuple[int, str, bool], list[Demand]] = {}
+    peers: dict[int, dict[str, tuple[Topology, ...]]] = {}
     for group in traffic:
         topologies = tuple(part.topology for part in group.parts)
+        peers.setdefault(group.ranks, {})[group.name] = topologies
         for call, counts in group.counts.items():
             if call.collective != SEND:
                 stock = max(pricer.price(topology, call).time_us for topology in topologies)
                 demand = Demand(call, max(counts), topologies, stock)
-                demands.setdefault((call.collective, group.ranks, call.inplace), []).append(demand)
-    return (Lane(each, target) for each in demands.values())
+                demands.setdefault((group.ranks, call.collective, call.inplace), []).append(demand)
+    return (Lane(each, target, peers[ranks]) for (ranks, _, _), each in demands.items())

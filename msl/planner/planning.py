@@ -15,13 +15,15 @@ from msl.planner.pricing import Pricer, Traffic
 from msl.planner.remedies import Check, changes_text, run_checks
 from msl.planner.results import File, Group, Plan, PlannedCall
 from msl.planner.traffic import SEND, Call
-from msl.simulator.costs import calibration_of
+from msl.simulator.costs import calibration_of, runtime_of
 from msl.topology import Topology
 from msl.topology.parts import Part
 from msl.tuner.bundle import write_bundle
 from msl.tuner.storage import check_destination
 
 NOT_MODELLED = "compute, overlap and pipeline bubbles are not modelled: this is not the step's time"
+
+_MOST_RANKS_TUNED = 256
 
 Folder = str | os.PathLike[str]
 
@@ -65,9 +67,17 @@ def plan_layout(job: Job, places: Places, output: Folder | None, tune: bool, sho
     groups = [_group(job, pricer, each, None) for each in traffic]  # fails where links are lacking
     choice, lanes = Choice([], {}, []), []
     if tune:
-        lanes = list(lanes_of(traffic, pricer, target_named(job.target)))
+        tuned = [each for each in traffic if output is not None or each.ranks <= _MOST_RANKS_TUNED]
+        lanes = list(lanes_of(tuned, pricer, target_named(job.target)))
         choice = choose_files(job, lanes, shown)
-        groups = [_group(job, pricer, each, choice.served) for each in traffic]
+        for number, each in enumerate(traffic):
+            if each in tuned:
+                groups[number] = _group(job, pricer, each, choice.served)
+            else:
+                choice.notes.append(
+                    f"the {each.name} groups were not tuned: above {_MOST_RANKS_TUNED} ranks that "
+                    "takes minutes, so it is done only for a bundle"
+                )
     notes = [*choice.notes, *_caveats(job, traffic, choice.served, tune)]
     if output is not None:
         if not choice.entries:
@@ -87,7 +97,7 @@ def plan_layout(job: Job, places: Places, output: Folder | None, tune: bool, sho
         memory=peak_memory(job),
         groups=tuple(groups),
         stock_us=sum(group.stock_us for group in groups),
-        tuned_us=sum(group.tuned_us or 0 for group in groups) if tune else None,
+        tuned_us=sum(group.tuned_us or group.stock_us for group in groups) if tune else None,
         costliest=max(groups, key=lambda group: group.stock_us).name if groups else None,
         files=tuple(File(e.path, str(e.recipe), e.min_bytes, e.max_bytes) for e in choice.entries),
         notes=tuple(notes),
@@ -102,16 +112,25 @@ def passed_checks(job: Job, places: Places) -> list[Check]:
     keys = {rule.name: rule.keys for rule in (POSITIVE, *RULES)}
     diagnostics = []
     for check in (check for check in checks if not check):
-        mending = (key for changes in check.nearest for key in changes)
-        key = "memory" if check.name == "memory" else next(mending, keys[check.name][0])
-        nearest = "; ".join(map(changes_text, check.nearest))
-        advice = f"nearest that pass: {nearest}" if nearest else "no layout on this machine passes"
+        own = keys[check.name]
+        mending = (key for changes in check.nearest for key in changes if key in own)
+        key = "memory" if check.name == "memory" else next(mending, own[0])
         problem = f"{check.name}: {check.message}"
         site = places.site(key)
-        diagnostics.append(Diagnostic("bad-layout", problem, site, (advice,), quotes_source=False))
+        diagnostics.append(
+            Diagnostic("bad-layout", problem, site, _advice(check), quotes_source=False)
+        )
     error = FailedChecks(*diagnostics)
     error.checks = checks
     raise error
+
+
+def _advice(check: Check) -> tuple[str, ...]:
+    nearest = "; ".join(map(changes_text, check.nearest))
+    if check.is_enough:
+        return (f"nearest that pass: {nearest}",)
+    partly = [f"nearest that pass this check alone: {nearest}"] if nearest else []
+    return *partly, "no degrees on this machine pass every check"
 
 
 def _group(
@@ -152,6 +171,8 @@ def _caveats(
 ) -> Iterator[str]:
     if idle := job.gpus - job.ranks:
         yield f"the layout leaves {plural(idle, 'GPU')} idle"
+    if tune and (usual := runtime_of(job.topology)) not in (None, job.target):
+        yield f'this machine runs {usual}, not {job.target}: set target = "{usual}"'
     for group in traffic:
         if (sharers := max(part.sharers for part in group.parts)) > 1:
             yield f"up to {sharers} {group.name} groups share a NIC or link, in equal parts"

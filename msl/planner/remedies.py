@@ -3,33 +3,32 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, partial
 from itertools import permutations
 from typing import Any, NamedTuple
 
-from msl.planner.checks import (
-    MEMORY_RULES,
-    POSITIVE,
-    RULES,
-    SHAPE_RULES,
-    Rule,
-    failed,
-    not_positive,
-    passes,
-)
+from msl.planner.checks import POSITIVE, RULES, SHAPE_RULES, Rule, failed, not_positive, passes
 from msl.planner.job import DEFAULT_ORDER, DEGREES, RECOMPUTATIONS, Job
 from msl.planner.layouts import layouts
 from msl.quantities import MAX_RANKS
 
 Changes = Mapping[str, Any]
 
+_MOST_COMBINED = 2
+"""Of the remedies that need several keys."""
+
 
 class Check(NamedTuple):
-    """Each of `nearest` is a dict of job keys whose new values together make the check pass."""
+    """Each of `nearest` is a dict of job keys whose new values together pass every check.
+
+    If none was found, they are values that mend this check alone, and `is_enough` is false.
+    """
 
     name: str
     passed: bool
     message: str
     nearest: tuple[Changes, ...] = ()
+    is_enough: bool = True
 
     def __bool__(self) -> bool:
         return self.passed
@@ -37,13 +36,29 @@ class Check(NamedTuple):
 
 def run_checks(job: Job) -> list[Check]:
     if low := not_positive(job):
-        return [Check(POSITIVE.name, *POSITIVE.judge(job), (_least_positive(job, low),))]
+        least = _least_positive(job, low)
+        return [_failure(job, POSITIVE, [least], lambda: _any_remedy(job, least))]
+    last_resort = cache(lambda: _any_remedy(job, {}))
     checks = []
     for rule in POSITIVE, *RULES:
         passed, message = rule.judge(job)
-        nearest = () if passed else tuple(map(_as_written, _nearest(job, rule)))
-        checks.append(Check(rule.name, passed, message, nearest))
+        if passed:
+            checks.append(Check(rule.name, True, message))
+        else:
+            checks.append(_failure(job, rule, _mending(job, rule), last_resort))
     return checks
+
+
+def _failure(
+    job: Job, rule: Rule, starts: list[Changes], last_resort: Callable[[], list[Changes]]
+) -> Check:
+    """Each of `starts` mends the rule, but may need further changes to pass the other rules."""
+    enough = [start for start in starts if passes(job.changed(start))]
+    if not enough:
+        ends = (end for start in starts if passes(job.changed(end := _continued(job, start))))
+        enough = sorted(ends, key=partial(_distance, job))[:_MOST_COMBINED] or last_resort()
+    distinct = {frozenset(each.items()): _as_written(each) for each in enough or starts}
+    return Check(rule.name, *rule.judge(job), tuple(distinct.values()), bool(enough))
 
 
 def changes_text(changes: Changes) -> str:
@@ -60,21 +75,49 @@ def _least_positive(job: Job, low: Iterable[str]) -> Changes:
     return ones | ({"dp": job.changed(ones | {"dp": None}).data_ranks} if "dp" in ones else {})
 
 
-def _nearest(job: Job, rule: Rule) -> list[Changes]:
-    """Changes of one key that leave no fault of shape; failing that, the best that there is."""
-    if found := _one_key_changes(job, rule, SHAPE_RULES):
-        return found
-    others = set(failed(job, SHAPE_RULES)) - {rule}
-    if rule in MEMORY_RULES:  # any large degree saves memory, but few can run
-        sound = tuple(each for each in SHAPE_RULES if each not in others)
-        return _one_key_changes(job, rule, sound) or nearest_layout(job)
-    alone = _one_key_changes(job, rule, ())
-    return alone if alone and others else nearest_layout(job) or alone
+def _mending(job: Job, rule: Rule) -> list[Changes]:
+    """Changes of one key that pass every check, or else that break no rule of shape."""
+    faults = set(failed(job, SHAPE_RULES))
+    holding = tuple(each for each in SHAPE_RULES if each not in faults)
+    return _one_key_changes(job, rule, RULES) or _one_key_changes(job, rule, holding)
+
+
+def _continued(job: Job, changes: Changes) -> Changes:
+    """Adds a change for each other failure, for as long as one key mends it."""
+    for rule in RULES:
+        now = job.changed(changes)
+        if not passes(now, (rule,)) and (further := _mending(now, rule)):
+            changes = _merged(job, changes, min(further, key=partial(_distance, now)))
+    return changes
+
+
+def _any_remedy(job: Job, start: Changes) -> list[Changes]:
+    """Other degrees, before or after the mending of what no degrees can, such as the order."""
+    for changes in start, _continued(job, start):
+        if found := nearest_layout(job.changed(changes)):
+            return [_merged(job, changes, found[0])]
+    return []
+
+
+def _distance(job: Job, changes: Changes) -> float:
+    """In doublings. A change of anything but a positive number counts as one."""
+    derived = {"dp": job.data_ranks, "etp": job.expert_split} if not not_positive(job) else {}
+    pairs = ((derived.get(key, getattr(job, key)), new) for key, new in changes.items())
+    return sum(
+        abs(math.log2(new / old)) if type(old) is int and old > 0 else 1 for old, new in pairs
+    )
+
+
+def _merged(job: Job, first: Changes, second: Changes) -> Changes:
+    return {key: value for key, value in {**first, **second}.items() if value != getattr(job, key)}
 
 
 def _one_key_changes(job: Job, rule: Rule, kept: tuple[Rule, ...]) -> list[Changes]:
+    others = tuple(each for each in kept if each is not rule)
+    rules = (rule, *others) if rule in SHAPE_RULES else (*others, rule)  # memory is slow to judge
+
     def is_good(changes: Changes) -> bool:
-        return passes(job.changed(changes), (*kept, rule))
+        return passes(job.changed(changes), rules)
 
     return [
         changes
@@ -127,17 +170,24 @@ def _swaps(order: tuple[str, ...], given: tuple[str, ...]) -> int:
     return sum(a > b for at, a in enumerate(places) for b in places[at:])
 
 
+def _chosen(job: Job) -> dict[str, int]:
+    """A dense model's ep is among them, as it may have been given wrongly."""
+    return {key: value for key, value in job.degrees.items() if key in DEGREES} | {"ep": job.ep}
+
+
 def nearest_layout(job: Job) -> list[Changes]:
     """Other degrees that pass every check; failing that, with all the ways to save memory too."""
-    now = {key: value for key, value in job.degrees.items() if key in DEGREES}
+    now = _chosen(job)
 
     def distance(other: Job) -> float:
-        return sum(abs(math.log(other.degrees[key] / now[key])) for key in now)
+        return _distance(job, _chosen(other))
 
     thrifty = {"recompute": "full", "micro_batch": 1}
     for extra in {}, thrifty, thrifty | {"zero": 3}:
-        if found := list(filter(passes, layouts(job.changed(extra), {}))):
-            best = min(found, key=distance).degrees
+        if found := next(
+            filter(passes, sorted(layouts(job.changed(extra), {}), key=distance)), None
+        ):
+            best = _chosen(found)
             follows_tp = job.etp is None and best.get("etp") != best["tp"]
             changes = {k: best[k] for k in now if best[k] != now[k] or (k == "etp" and follows_tp)}
             return [changes | {k: v for k, v in extra.items() if v != getattr(job, k)}]

@@ -1,19 +1,22 @@
 """A plan, or a search's ranking, as text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
+from msl.diagnostics import spans
 from msl.planner.results import Group, Plan, PlannedCall, Ranking
 from msl.planner.units import gibibytes, milliseconds, rounded_size
 from msl.tables import table_text
 
 LAYOUTS_SHOWN = 10
+_LEAST_GAIN = 0.01
+"""A smaller share of the time is well within the error of the predictions."""
 
 
 def plan_text(plan: Plan) -> str:
     degrees = ", ".join(f"{name} {size}" for name, size in plan.degrees.items())
     microbatches = f"{plan.microbatches:,} microbatch{'es' * (plan.microbatches > 1)}"
     memory = plan.memory
-    checks = [("check", "passed"), *((check.name, check.message) for check in plan.checks)]
+    checks = [("check", "why it passes"), *((check.name, check.message) for check in plan.checks)]
     sections = [
         f"{_count(plan.parameters)} parameters on {plan.machine}: "
         f"{degrees}, ZeRO {plan.zero}, {microbatches}",
@@ -25,49 +28,68 @@ def plan_text(plan: Plan) -> str:
 
 
 def _traffic(plan: Plan) -> Iterator[str]:
-    has_tuned = plan.tuned_us is not None
+    hidden = ["stages"] * (plan.degrees["pp"] == 1)
+    hidden += ["tuned ms", "tuned us", "file"] * (plan.tuned_us is None)
     numbers = {file.path: str(number) for number, file in enumerate(plan.files, 1)}
     groups = [["group", "ranks", "groups", "lies", "first group", "sent", "stock ms", "tuned ms"]]
     groups += map(_group_row, plan.groups)
-    yield _table(groups, "<>><<>>>", 0 if has_tuned else 1)
-    calls = [["group", "collective", "of", "size", "per step", "stock us", "tuned us", "file"]]
+    yield _table(groups, "<>><<>>>", hidden)
+    heading = "group", "collective", "of", "size", "per step", "stages", "stock us", "tuned us"
+    calls = [[*heading, "file"]]
     calls += (
         [group.name, *_call_row(call), numbers.get(call.file or "", "-")]
         for group in plan.groups
         for call in group.calls
     )
-    yield _table(calls, "<<<>>>>>", 0 if has_tuned else 2)
+    yield _table(calls, "<<<>><>>>", hidden)
     if plan.files:
         files = [(numbers[file.path], file.path, file.algorithm) for file in plan.files]
         yield table_text([("file", f"for {plan.target}", "algorithm"), *files], "><<")
+    yield "\n".join(_summary(plan))
+
+
+def _summary(plan: Plan) -> Iterator[str]:
     tuned = "" if plan.tuned_us is None else f", {milliseconds(plan.tuned_us)} ms tuned"
+    yield f"predicted communication per step: {milliseconds(plan.stock_us)} ms stock{tuned}"
     share = max(group.stock_us for group in plan.groups) / plan.stock_us
+    yield f"{plan.costliest} costs most: {share:.0%} of the stock time"
+    if plan.tuned_us is not None:
+        gain = 1 - plan.tuned_us / plan.stock_us
+        left = ", ".join(group.name for group in plan.groups if group.tuned_us is None)
+        yield f"the tuned time counts {left} at its stock time" if left else _verdict(gain)
     baselines = dict.fromkeys(call.baseline for group in plan.groups for call in group.calls)
-    yield (
-        f"predicted communication per step: {milliseconds(plan.stock_us)} ms stock{tuned}\n"
-        f"{plan.costliest} costs most: {share:.0%} of the stock time\n"
-        f"stock times are from: {'; '.join(baselines)}"
-    )
+    yield f"stock times are from: {'; '.join(baselines)}"
 
 
-def _table(rows: Sequence[Sequence[str]], alignment: str, left_out: int) -> str:
-    width = len(alignment) - left_out
-    return table_text([row[:width] for row in rows], alignment[:width])
+def _verdict(gain: float) -> str:
+    if gain >= _LEAST_GAIN:
+        return f"tuning is predicted to save {gain:.0%} of the stock time"
+    saved = f"less than {_LEAST_GAIN:.0%}" if gain > 0 else "none"
+    return f"tuning does not help here: it is predicted to save {saved} of the stock time"
+
+
+def _table(rows: Sequence[Sequence[str]], alignment: str, hidden: Collection[str]) -> str:
+    shown = [column for column, heading in enumerate(rows[0]) if heading not in hidden]
+    cells = [[row[column] for column in shown] for row in rows]
+    return table_text(cells, "".join(alignment[column] for column in shown))
 
 
 def _group_row(group: Group) -> list[str]:
     first = list(map(str, group.members[0]))
     members = ", ".join(first if len(first) <= 4 else [*first[:3], "...", first[-1]])
-    times = milliseconds(group.stock_us), milliseconds(group.tuned_us or 0)
+    tuned = "-" if group.tuned_us is None else milliseconds(group.tuned_us)
+    times = milliseconds(group.stock_us), tuned
     where = str(group.ranks), str(len(group.members)), group.placement, members
     return [group.name, *where, rounded_size(group.sent_bytes), *times]
 
 
 def _call_row(call: PlannedCall) -> list[str]:
-    least, most = min(call.counts), max(call.counts)
+    made = {stage: count for stage, count in enumerate(call.counts) if count}
+    least, most = min(made.values()), max(made.values())
     count = f"{most:,}" if least == most else f"{least:,} to {most:,}"
-    times = f"{call.stock_us:,.1f}", f"{call.tuned_us or 0:,.1f}"
-    return [call.collective, call.purpose, rounded_size(call.bytes), count, *times]
+    stages = spans(made, 4) if len(made) < len(call.counts) else "all"
+    times = f"{call.stock_us:,.1f}", "-" if call.tuned_us is None else f"{call.tuned_us:,.1f}"
+    return [call.collective, call.purpose, rounded_size(call.bytes), count, stages, *times]
 
 
 def _count(number: int) -> str:
@@ -77,7 +99,9 @@ def _count(number: int) -> str:
 def ranking_text(ranking: Ranking, top: int = LAYOUTS_SHOWN) -> str:
     passed, dropped = len(ranking.layouts), sum(ranking.dropped.values())
     causes = ", ".join(f"{count:,} by {name}" for name, count in ranking.dropped.items())
-    rows = [[*ranking.layouts[0].degrees, "zero", "microbatches", "memory", "stock ms", "most in"]]
+    rows = [
+        [*ranking.layouts[0].degrees, "zero", "microbatches", "memory", "stock ms", "costs most"]
+    ]
     for layout in ranking.layouts[:top]:
         figures = *layout.degrees.values(), layout.zero, layout.microbatches
         costs = gibibytes(layout.memory.total), milliseconds(layout.stock_us)
@@ -92,5 +116,10 @@ def ranking_text(ranking: Ranking, top: int = LAYOUTS_SHOWN) -> str:
         "",
         "ranked by predicted communication per step; "
         "compute, overlap and pipeline bubbles are not modelled",
+        *(
+            ["", "the bundle is for the first layout", *_summary(ranking.plan)]
+            if ranking.plan
+            else []
+        ),
     ]
     return "\n".join(lines)

@@ -62,6 +62,7 @@ def test_a_search_can_write_the_best_layouts_bundle(mslc, script, workdir):
     data = json.loads(mslc("plan", file, "--search", "-o", "out", "--json").out)
     assert data["plan"]["degrees"] == data["layouts"][0]["degrees"]
     assert (workdir / "out" / data["plan"]["files"][0]["path"]).exists()
+    assert " ms tuned\n" in mslc("plan", file, "--search", "-o", "out").out
 
 
 def test_a_search_shows_its_progress_on_a_terminal(mslc, script, monkeypatch):

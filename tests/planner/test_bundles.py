@@ -29,6 +29,14 @@ def bundle(request, tmp_path_factory):
     return folder, plan_job(tables(**SMALL), output=folder, target=request.param)
 
 
+def lane_of(demands, target, **others):
+    return Lane(demands, target, {d.call.group: d.topologies for d in demands} | others)
+
+
+def pair_of(machine):
+    return Parts(load_topology(machine)).of([[0, 1]])[0].topology
+
+
 def run(group, call):
     """Makes the call on small whole numbers, whose sums are exact, and checks its result."""
     ranks, dtype = group.size(), np.dtype(TYPES[call.precision])
@@ -107,19 +115,51 @@ def test_groups_of_equal_size_are_kept_apart_or_share_a_file(bundle):
 
 def test_a_file_that_is_unsafe_on_one_of_two_groups_serves_neither():
     """LL128 is safe over NVLink, but not over PCIe."""
-    nvlink, pcie = (
-        Parts(load_topology(name)).of([[0, 1]])[0].topology for name in ("dgx_a100", "pcie8")
-    )
+    nvlink, pcie = pair_of("dgx_a100"), pair_of("pcie8")
     tp, dp = (
         Demand(Call(group, "allreduce", 1 << 18, "bf16", True, ""), 1, (topology,), 1e6)
         for group, topology in (("tp", nvlink), ("dp", pcie))
     )
-    alone, both = Lane([tp], AZURE), Lane([tp, dp], AZURE)
+    alone, both = lane_of([tp], AZURE), lane_of([tp, dp], AZURE)
     recipe = next(each for each in alone.candidates() if "LL128" in str(each))
     assert alone.saving(recipe, 1 << 18) > 0 > -1e30 > both.saving(recipe, 1 << 18)
     choice = choose_files(job(target="azure"), [both], False)
     assert choice.served[tp.call].entry == choice.served[dp.call].entry
     assert "LL128" not in str(choice.entries[0].recipe)
+
+
+def test_a_file_is_sound_even_on_a_group_that_plans_no_call_for_it():
+    tp = Demand(Call("tp", "allreduce", 1 << 19, "bf16", True, ""), 1, (pair_of("dgx_a100"),), 1e6)
+    [alone], [beside_pcie] = (
+        choose_files(job(target="azure"), [lane_of([tp], AZURE, **others)], False).entries
+        for others in ({}, {"pp": [pair_of("pcie8")]})
+    )
+    assert "LL128" in str(alone.recipe) and "LL128" not in str(beside_pcie.recipe)
+
+
+def test_a_group_that_a_file_would_slow_is_named():
+    """All pairs suit one node, but send most blocks over the network where there are two."""
+    call = Call("tp", "allgather", 1 << 23, "bf16", False, "")
+    tp = Demand(call, 1, (load_topology("mi300x"),), 1e6)
+    two_nodes = Parts(load_topology("mi300x", 2)).of([[0, 1, 2, 3, 8, 9, 10, 11]])[0].topology
+    quiet, warned = (
+        choose_files(job(), [lane_of([tp], MSCCL, dp=[topology])], False).notes
+        for topology in (tp.topologies[0], two_nodes)
+    )
+    assert quiet == []
+    assert "an unplanned out-of-place allgather by the dp groups could" in warned[0]
+
+
+def test_a_shared_file_that_slows_one_of_its_groups_says_so():
+    tp, dp = (
+        Demand(Call(group, "allreduce", 1024, "bf16", True, ""), 1, (fully_connected(2),), stock)
+        for group, stock in (("tp", 1e6), ("dp", 1.0))
+    )
+    choice = choose_files(job(), [lane_of([tp, dp], MSCCL)], False)
+    ratio = choice.served[dp.call].time_us
+    assert choice.notes[0].endswith(
+        f"time; dp's call of 1 KiB takes {ratio:.2f} times its stock time"
+    )
 
 
 def test_groups_of_equal_size_get_a_range_each_and_buckets_may_overshoot():
@@ -128,7 +168,7 @@ def test_groups_of_equal_size_get_a_range_each_and_buckets_may_overshoot():
         Demand(Call(group, "allreduce", size, "bf16", True, ""), 1, (topology,), stock)
         for group, size, stock in (("dp", 1024, 1e6), ("tp", 1536, 0))
     )
-    choice = choose_files(job(), [Lane([tp, dp], MSCCL)], False)
+    choice = choose_files(job(), [lane_of([tp, dp], MSCCL)], False)
     assert [(entry.min_bytes, entry.max_bytes) for entry in choice.entries] == [(1024, 1535)]
     assert "only size keeps their files apart" in choice.notes[0]
 
@@ -147,7 +187,7 @@ def test_a_job_without_collectives_has_no_bundle(tmp_path):
 
 def test_where_the_stock_library_wins_everything_the_plan_says_so():
     calls = (Call("tp", "allreduce", size, "bf16", True, "") for size in (1 << 10, 1 << 24))
-    lane = Lane([Demand(call, 1, (fully_connected(2),), 0.1) for call in calls], MSCCL)
+    lane = lane_of([Demand(call, 1, (fully_connected(2),), 0.1) for call in calls], MSCCL)
     choice = choose_files(job(), [lane], False)
     assert [entry.max_bytes for entry in choice.entries] == [1 << 10]
     assert "predicted to win every call" in choice.notes[0]

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from msl.planner import check_job
-from msl.planner.checks import failed
-from tests.planner.jobs import EXPERTS, job, tables
+from msl import MslError
+from msl.planner import check_job, plan_job
+from tests.planner.jobs import EXPERTS, tables
 
 
 def failures(**keys):
@@ -93,17 +93,45 @@ def test_where_no_one_key_is_enough_a_whole_layout_is_named():
 
 
 def test_a_model_too_large_for_any_layout_has_no_remedy():
-    assert failures(layers=4096, width=65536, zero=3)["memory"].nearest == ()
+    keys = {"layers": 4096, "width": 65536, "zero": 3, "batch": 60}
+    found = failures(**keys)
+    assert (found["memory"].nearest, found["memory"].is_enough) == ((), False)
+    assert not found["batch_split"].is_enough
+    with pytest.raises(MslError, match=r"this check alone: batch = 56; batch = 64\n.*no degrees"):
+        plan_job(tables(**keys))
 
 
-DEGREE = st.integers(1, 6)
+def test_a_value_that_runs_out_of_memory_is_not_named():
+    assert failures(layers=32, zero=0, tp=2, dp=8)["device_limit"].nearest == (
+        {"dp": 4},
+        {"nodes": 2},
+    )
+
+
+def test_a_remedy_for_memory_passes_the_stage_check_and_the_other_way_round():
+    keys = EXPERTS | {"layers": 16, "kv_heads": 8}
+    assert {"pp": 2} not in failures(**keys, nodes=2, cp=2)["memory"].nearest
+    assert {"pp": 1} not in failures(**keys, nodes=4, pp=2)["ep_pp_stage_feasibility"].nearest
+
+
+def test_unrelated_faults_are_mended_together():
+    assert failures(ep=2, batch=60)["batch_split"].nearest == (
+        {"batch": 64, "ep": 1},
+        {"batch": 56, "ep": 1},
+    )
+    nearest = failures(layers=13, pp=8, batch=8, micro_batch=3)["batch_split"].nearest
+    assert nearest[0] == {"batch": 9, "uneven_stages": True}
+
+
+DEGREE = st.integers(0, 6)
 
 
 @settings(max_examples=25)
-@given(DEGREE, DEGREE, DEGREE, DEGREE, st.none() | DEGREE, st.none() | DEGREE)
-def test_each_remedy_mends_its_check(tp, cp, pp, ep, etp, dp):
-    keys = EXPERTS | {"tp": tp, "cp": cp, "pp": pp, "ep": ep, "etp": etp, "dp": dp}
-    for name, check in failures(**keys).items():
-        assert check.nearest
+@given(st.booleans(), DEGREE, DEGREE, DEGREE, DEGREE, st.none() | DEGREE, st.sampled_from([60, 64]))
+def test_each_remedy_passes_every_check(has_experts, tp, cp, pp, ep, dp, batch):
+    keys = (EXPERTS if has_experts else {"layers": 32, "zero": 0}) | {"batch": batch}
+    keys |= {"tp": tp, "cp": cp, "pp": pp, "ep": ep, "dp": dp}
+    for check in failures(**keys).values():
+        assert check.nearest and check.is_enough
         for changes in check.nearest:
-            assert name not in [rule.name for rule in failed(job(**keys | changes))]
+            assert not failures(**keys | changes)

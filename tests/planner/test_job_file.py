@@ -49,6 +49,9 @@ def test_defaults():
         ("layers =", "Layres =", "'layres' is not a key here; did you mean 'layers'?"),
         ("width = 4096", "hidden_size = 4096", "did you mean 'width'?"),
         ("heads = 32", "seq_len = 32", "did you mean 'sequence' in [training]?"),
+        ("tp = 2", "tensor_model_parallel_size = 2", "did you mean 'tp'?"),
+        ("tp = 2", "expert_tensor_parallel_size = 2", "did you mean 'etp'?"),
+        ("tp = 2", "edp = 2", "it is the ranks divided by etp, ep and pp"),
         ("batch = 64", "pp = 2", "'pp' belongs in [parallel]"),
         ("[model]", "pp = 2\n[model]", "'pp' belongs in [parallel]"),
         ("[parallel]", "[paralel]", "did you mean 'parallel'?"),
@@ -195,6 +198,24 @@ def test_the_job_overrides_its_config(configured):
 def test_a_mistake_in_a_config_json_is_blamed_on_that(configured, config, line, words):
     error = refusal(configured(config))
     assert (error.site, words in error.message) == (("jobs/model/config.json", line), True)
+
+
+def test_ffn_width_overrides_a_config_whose_experts_have_no_width_of_their_own(configured):
+    mixtral = (EXAMPLES / "mixtral.json").read_text()
+    assert figures(configured(mixtral, ffn_width=1024)).model.expert_width == 1024
+
+
+def test_llama_4_has_two_widths_and_a_shared_expert(configured):
+    scout = spelt(48, 5120, 40, 8, 8192, 202048, "llama4_text", intermediate_size_mlp=16384)
+    model = figures(configured(scout | {"num_local_experts": 16, "num_experts_per_tok": 1})).model
+    assert (model.ffn_width, model.expert_width, model.shared_width) == (16384, 8192, 8192)
+
+
+def test_experts_in_an_unknown_spelling_are_not_taken_for_a_dense_model(configured):
+    config = LLAMA | {"moe_num_experts": 64, "moe_k": 6}
+    assert "'moe_num_experts' describes experts in a" in refusal(configured(config)).message
+    assert figures(configured(config, **EXPERTS)).model.experts == 8
+    assert figures(configured(config, experts=0)).model.experts == 0
 
 
 def test_a_figure_that_neither_file_has(configured):

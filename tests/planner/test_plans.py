@@ -1,12 +1,13 @@
-from itertools import product
+import re
+from itertools import permutations, product
 
 import pytest
 
 from msl import MslError
 from msl.planner import check_job, plan_job, search_layouts
-from msl.simulator.baseline import baseline
+from msl.simulator.baseline import baseline, quick_baseline
 from msl.topology import load_topology
-from tests.planner.jobs import EXAMPLES, EXPERTS, MIB, tables
+from tests.planner.jobs import EXAMPLES, EXPERTS, MIB, TINY, tables
 
 
 def plan(**keys):
@@ -25,6 +26,62 @@ def test_the_examples(name, costliest, placements):
     planned = plan_job(EXAMPLES / f"{name}.toml", tune=False)
     assert [group.placement for group in planned.groups] == placements
     assert (planned.costliest, planned.tuned_us, planned.files) == (costliest, None, ())
+
+
+def test_the_small_example_is_predicted_to_gain_from_tuning():
+    planned = plan_job(EXAMPLES / "small-8b.toml")
+    assert planned.tuned_us < 0.9 * planned.stock_us
+    assert not any("set target" in note for note in planned.notes)
+
+
+@pytest.mark.parametrize(
+    ("share", "words"),
+    [
+        (0.75, "tuning is predicted to save 25% of"),
+        (0.999, "tuning does not help here: it is predicted to save less than 1% of"),
+        (1.001, "tuning does not help here: it is predicted to save none of"),
+    ],
+)
+def test_the_report_says_whether_tuning_helps(share, words):
+    planned = plan_job(tables(**TINY, pp=2, dp=1))
+    assert words in str(planned._replace(tuned_us=share * planned.stock_us))
+
+
+def test_the_report_names_the_stages_that_make_a_call():
+    report = str(plan(tp=2, pp=4))
+    assert re.search(r"vocabulary +32 MiB +64  0, 3 ", report)
+    assert re.search(r"activations +16 MiB +64 to 128  all ", report)
+    assert "stages" not in str(plan(tp=2))
+
+
+def test_very_large_groups_are_tuned_only_for_a_bundle(monkeypatch, tmp_path):
+    monkeypatch.setattr("msl.planner.planning._MOST_RANKS_TUNED", 4)
+    quick, full = plan_job(tables(**TINY)), plan_job(tables(**TINY), output=tmp_path / "bundle")
+    assert quick.files == () != full.files
+    assert "the dp groups were not tuned: above 4 ranks" in quick.notes[0]
+    assert (quick.groups[0].tuned_us, quick.tuned_us) == (None, quick.stock_us)
+    assert "counts dp at its stock time" in str(quick) and "does not help" not in str(quick)
+    assert not any("not tuned" in note for note in full.notes)
+
+
+def test_a_runtime_that_the_machine_does_not_run_is_noted():
+    notes = plan_job(tables(topology="mi300x", pp=8)).notes
+    assert 'this machine runs rccl, not msccl: set target = "rccl"' in notes
+
+
+@pytest.mark.parametrize(("name", "nodes"), [("dgx_a100", 4), ("pcie8", 3), ("ring(3)", 3)])
+def test_two_nodes_stand_for_all_in_a_quick_alltoall(monkeypatch, name, nodes):
+    def times():
+        machine = load_topology(name).joined(nodes)
+        return [quick_baseline("alltoall", machine, size, "msccl") for size in (1024, 64 * MIB)]
+
+    def every_pair(topology):
+        return ((*pair, 1) for pair in permutations(range(topology.ranks), 2))
+
+    quick = times()
+    monkeypatch.setattr("msl.simulator.plain._all_pairs", every_pair)
+    monkeypatch.setattr("msl.simulator.plain.remembered", lambda topology, key, make: make())
+    assert quick == times()
 
 
 def test_a_groups_time_is_its_calls_on_its_own_part_of_the_machine():
