@@ -20,17 +20,18 @@ SEARCHED = "search-1024"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", choices=list(TARGETS), default="msccl")
+    parser.add_argument("--target", choices=list(TARGETS), help="replaces each job's own")
     target = parser.parse_args().target
+    flags = ["--target", target] if target else []
     print("| Job | CPU s | MB | With -o, CPU s | Sound files | Predicted ms: stock | Tuned |")
     print("|---|---:|---:|---:|---:|---:|---:|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for job in PLANNED:
-            plan, seconds, megabytes = run(job, folder, "--target", target)
-            _, writing, _ = run(job, folder, "--target", target, "-o", str(folder / job))
+            plan, seconds, megabytes = run(job, folder, *flags)
+            _, writing, _ = run(job, folder, *flags, "-o", str(folder / job))
             files = sorted((folder / job / "xml").iterdir())
-            sound = sum(bool(verify_file(str(file), target=target).sound_on) for file in files)
+            sound = sum(bool(verify_file(str(f), target=plan["target"]).sound_on) for f in files)
             print(
                 f"| {job} | {seconds:.1f} | {megabytes:,.0f} | {writing:.1f} "
                 f"| {sound} of {len(files)} "
