@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -17,9 +17,11 @@ from msl import load_topology
 from msl.activation import MANIFEST
 from msl.ir.selection import collective_name, placements, why_not_selected
 from msl.quantities import format_size
+from msl.simulator.baseline import baseline
 from msl.simulator.model import Simulator
 from msl.sources import Loaded, load_schedule
 from msl.tuner.calls import served
+from msl.tuner.request import MAX_BYTES
 from tools.peer import MSLC, errors_of, measure
 
 MACHINES = {"rccl": "mi300x", "azure": "dgx_a100"}
@@ -27,6 +29,13 @@ COLLECTIVES = "allreduce", "allgather", "reduce_scatter", "alltoall"
 _RANKS, _ELEMENT_BYTES = 8, 4
 
 Manifest = dict[str, Any]
+
+
+class Comparison(NamedTuple):
+    ratio: float
+    """The vendor's time over the bundle's."""
+    size: int
+    is_stock: bool
 
 
 def main() -> int:
@@ -41,21 +50,25 @@ def main() -> int:
     bundles = {(t, c): tuned(t, c) for t in options.targets for c in options.collectives}
     if not options.vendor:
         return 0
-    print("\n| Vendor's file | Sizes | Its time over the bundle's: least | At | Most |")
-    print("|---|---:|---:|---:|---:|")
-    lost = 0
+    print("\n| Vendor's file | Sizes | Left to stock | Its time over ours: least | At | Most |")
+    print("|---|---:|---:|---:|---:|---:|")
+    every: list[Comparison] = []
     for target in options.targets:
         for path in sorted(options.vendor.glob(f"{target}-*")):
             file = load_schedule(path, target)
             bundle = bundles.get((target, collective_name(file.schedule.coll)))
             if bundle and file.schedule.ranks == _RANKS:
-                ratios = sorted(compared(file, bundle)) or [(1.0, 0)]
-                (least, size), (most, _) = ratios[0], ratios[-1]
-                cells = f"{len(ratios)} | {least:.3f} | {format_size(size)} | {most:.3f}"
-                print(f"| {path.name} | {cells if size else 'none | | |'} |", flush=True)
-                lost += sum(ratio < 1 for ratio, _ in ratios)
-    print(f"\nSizes at which a vendor's file is predicted faster: {lost}")
-    return int(lost > 0)
+                rows = sorted(compared(file, bundle))
+                counts, span = f"{len(rows)} | {sum(row.is_stock for row in rows)}", "- | - | -"
+                if rows:
+                    least, most = rows[0], rows[-1]
+                    span = f"{least.ratio:.3f} | {format_size(least.size)} | {most.ratio:.3f}"
+                print(f"| {path.name} | {counts} | {span} |", flush=True)
+                every += rows
+    lost, stock = sum(row.ratio < 1 for row in every), sum(row.is_stock for row in every)
+    print(f"\nA vendor's file is predicted faster at {lost} of {len(every)} sizes.")
+    print(f"At {stock} of them the bundle has no file, and its time is the baseline's.")
+    return int(lost > 0 or not every)
 
 
 def tuned(target: str, collective: str) -> Manifest:
@@ -74,14 +87,24 @@ def tuned(target: str, collective: str) -> Manifest:
     return manifest
 
 
-def compared(file: Loaded, bundle: Manifest) -> Iterator[tuple[float, int]]:
-    """The file's time over the bundle's, at each power of two for which the runtime selects it."""
-    simulator = Simulator(file, load_topology(MACHINES[file.target.name]))
-    for calls in bundle["predictions"]:
-        if served(calls["placement"])[0] in placements(file.schedule, file.target):
-            for row in calls["sizes"]:
-                if not why_not_selected(file.schedule, file.target, row["bytes"], _ELEMENT_BYTES):
-                    yield round(simulator.time(row["bytes"]), 3) / row["time_us"], row["bytes"]
+def compared(file: Loaded, bundle: Manifest) -> Iterator[Comparison]:
+    """At each power of two that selects the file. One that was not tuned for is left to stock."""
+    schedule, target = file.schedule, file.target
+    topology = load_topology(MACHINES[target.name])
+    simulator = Simulator(file, topology)
+    for inplace in placements(schedule, target):
+        rows = {
+            row["bytes"]: row
+            for calls in bundle["predictions"]
+            if inplace in served(calls["placement"])
+            for row in calls["sizes"]
+        }
+        for size in (1 << power for power in range(MAX_BYTES.bit_length())):
+            if not why_not_selected(schedule, target, size, _ELEMENT_BYTES):
+                stock = baseline(collective_name(schedule.coll), topology, size, target).time_us
+                row = rows.get(size, {"file": None, "time_us": round(stock, 3)})
+                ratio = round(simulator.time(size), 3) / row["time_us"]
+                yield Comparison(ratio, size, not row["file"])
 
 
 if __name__ == "__main__":
