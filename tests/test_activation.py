@@ -66,10 +66,19 @@ def test_a_runtime_that_reads_a_folder_gets_it_only_if_nothing_else_is_there(wor
     assert msl.activate("b") == {
         "MSCCL_ALGO_DIR": f"{workdir}/b/xml",
         "RCCL_MSCCL_FORCE_ENABLE": "1",
+        "RCCL_MSCCL_ENABLE": "1",
     }
     (workdir / "b/xml/.DS_Store").touch()
     with refused("bad-bundle", "the runtime would load it"):
         msl.activate("b")
+
+
+def test_a_runtime_that_was_switched_off_is_switched_on(workdir, environment):
+    write_bundle("b", [entry(target="azure")])
+    environment["NCCL_MSCCL_ENABLE"] = "0"
+    with pytest.warns(RuntimeWarning, match="replaces NCCL_MSCCL_ENABLE=0"):
+        msl.activate("b")
+    assert environment["NCCL_MSCCL_ENABLE"] == "1"
 
 
 def test_earlier_settings_give_way_with_a_warning(folder, environment):

@@ -10,7 +10,7 @@ from typing import Any
 from msl.cli import options as shared
 from msl.cli.output import prints_to_stderr, show, warn
 from msl.diagnostics import plural, warning
-from msl.ir.targets import PROTOCOLS
+from msl.ir.targets import PROTOCOLS, target_named
 from msl.tables import table_text
 from msl.tuner.driver import tune
 from msl.tuner.page import SIZE_COLUMNS, basis, size_rows
@@ -53,7 +53,7 @@ def _report(manifest: dict[str, Any]) -> str:
     return "\n\n".join(
         f"{calls['title']}, for {manifest['target']}\n"
         f"{table_text([SIZE_COLUMNS, *size_rows(calls, manifest['files'])], '><>>>')}\n"
-        f"Predicted: {basis(calls)}."
+        f"{basis(calls)}"
         for calls in manifest["predictions"]
     )
 
@@ -63,10 +63,12 @@ def _usage(manifest: dict[str, Any], folder: str) -> str:
         shlex.quote(os.path.join(folder, name)) for name in (ENVIRONMENT, CONFIRM, PAGE)
     )
     files = manifest["files"]
+    hidden = "  while it is in use, the runtime loads none of the files that came with it\n"
     return (
         f"wrote {plural(len(files), 'verified file')} for {manifest['target']}; {page} charts it\n"
         f"  use it with `source {environment}`, or msl.activate({folder!r}) before NCCL starts\n"
         f"  every group of {files[0]['ranks']} ranks will select these files, wherever it lies\n"
+        f"{hidden * target_named(manifest['target']).reads_folder}"
         f"  the times are predicted; {confirm} measures them with nccl-tests or rccl-tests"
     )
 

@@ -19,6 +19,8 @@ class Calls(NamedTuple):
     sizes: tuple[int, ...]
     element_bytes: int = 4
     root: int | None = None
+    reach: int = 0
+    """The size up to which a file's range may run, where that is above all of `sizes`."""
 
     def divides(self, size: int, chunks: int) -> bool:
         """Whether a call of `size` can select a file of that many chunks."""

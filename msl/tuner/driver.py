@@ -10,6 +10,7 @@ from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.targets import PROTOCOLS, target_named
 from msl.progress import progress
 from msl.quantities import format_size, whole_number
+from msl.simulator.costs import runtime_of
 from msl.topology import Topology, load_topology
 from msl.tuner import deployment
 from msl.tuner.boundaries import entries_for
@@ -69,7 +70,7 @@ def tune(
     own = [Script(s) for s in ([scripts] if isinstance(scripts, str | os.PathLike) else scripts)]
     suited = {script: script.suited(every) for script in own}
 
-    notes: list[str] = []
+    notes = _wrong_runtime(machine, runtime.name)
     searches = []
     for calls in every:
         library = library_candidates(calls, QUICK if quick else THOROUGH, protocols)
@@ -79,6 +80,8 @@ def tune(
         searches.append(Scores(calls, _merged(library, others), protocols))
     with judges(every, workers) as judge:
         _search(searches, judge, deadline, show_progress)
+        if quick:
+            searches = [_deepened(scores, protocols, judge, deadline) for scores in searches]
         entries = entries_for(choose(searches, most_files, judge, deadline), *bounds, judge)
     notes += _cut_short(searches)
     entries = entries or [_least_bad(searches, notes)]
@@ -107,6 +110,13 @@ def _machine(topology: Topology | PathLike, nodes: int | None) -> tuple[Topology
     return machine, ["--topology", name, *["--nodes", str(nodes)] * (nodes not in (None, 1))]
 
 
+def _wrong_runtime(machine: Topology, target: str) -> list[str]:
+    own = runtime_of(machine)
+    if own in (None, target):
+        return []
+    return [f"{target} does not run on the GPUs of {machine.name}; for them, give --target {own}"]
+
+
 def _check_protocols(protocols: Sequence[str], every: Sequence[Calls]) -> None:
     if isinstance(protocols, str) or not protocols or not set(protocols) <= set(PROTOCOLS):
         problem = f"protocols must list some of {', '.join(PROTOCOLS)}, not {protocols!r}"
@@ -130,6 +140,17 @@ def _search(searches: Sequence[Scores], judge: Judge, deadline: float, shown: bo
         running = {scores: scores.waves(judge, advance, deadline) for scores in searches}
         while running:
             running = {scores: waves for scores, waves in running.items() if next(waves, False)}
+
+
+def _deepened(scores: Scores, protocols: Sequence[str], judge: Judge, deadline: float) -> Scores:
+    """A full search of the library, if the machine suits none of the likeliest few."""
+    verdicts = scores.verdicts.values()
+    if not verdicts or not all(verdict.refusal for verdict in verdicts):
+        return scores
+    library = library_candidates(scores.calls, THOROUGH, protocols)
+    deeper = Scores(scores.calls, _merged(library, [*scores.candidates]), protocols)
+    _search([deeper], judge, deadline, False)
+    return deeper
 
 
 def _cut_short(searches: Sequence[Scores]) -> list[str]:

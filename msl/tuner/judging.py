@@ -49,7 +49,8 @@ def judge(
     `explore` asks for `intact_up_to`, which takes a few more builds.
     """
     try:
-        most = min(max(calls.sizes), recipe.limit or max(calls.sizes))
+        most = max(*calls.sizes, calls.reach)
+        most = min(most, recipe.limit or most)
         loaded, was_repaired = _built(recipe, most)
         _check_fit(loaded, calls)
         simulator = Simulator(loaded, calls.topology)

@@ -46,8 +46,10 @@ def size_rows(calls: Json, files: Sequence[Json]) -> list[list[str]]:
 
 def basis(calls: Json) -> str:
     """What the predictions rest on."""
-    baselines = ", ".join(dict.fromkeys(row["baseline"] for row in calls["sizes"]))
-    return f"the simulator is {calls['calibration']} for this machine; stock is {baselines}"
+    names = dict.fromkeys(row["baseline"] for row in calls["sizes"] if row["baseline_us"])
+    baseline = ", ".join(names) or "none is known, so any file that fits is taken"
+    status = calls["calibration"]
+    return f"Predicted: the simulator is {status} for this machine. Baseline: {baseline}."
 
 
 def _chart(calls: Json, files: Sequence[Json]) -> Section:
@@ -69,5 +71,5 @@ def _chart(calls: Json, files: Sequence[Json]) -> Section:
         ],
         SIZE_COLUMNS,
         size_rows(calls, files),
-        [f"Predicted: {basis(calls)}."],
+        [basis(calls)],
     )

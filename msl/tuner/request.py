@@ -63,9 +63,9 @@ def calls_to_tune(
     for name in names:
         own_root = root if name in rooted else None
         lower_bound(name, topology, root=own_root or 0)  # refuses a machine that is in pieces
-        samples = _samples(name, topology.ranks, sizes, bounds, element_bytes)
+        samples = _samples(name, topology, sizes, bounds, element_bytes)
         for each in _placements(name, target, placement, name in rooted):
-            yield Calls(name, topology, target, each, samples, element_bytes, own_root)
+            yield Calls(name, topology, target, each, samples, element_bytes, own_root, bounds[1])
 
 
 def _called(name: str, target: Target) -> str:
@@ -83,15 +83,33 @@ def _called(name: str, target: Target) -> str:
 
 
 def _samples(
-    name: str, ranks: int, sizes: Sequence[int] | None, bounds: tuple[int, int], element_bytes: int
+    name: str,
+    topology: Topology,
+    sizes: Sequence[int] | None,
+    bounds: tuple[int, int],
+    element_bytes: int,
 ) -> tuple[int, ...]:
+    """Common sizes fill what `sizes` leave of the range, so that no file reaches far untested."""
+    ranks = topology.ranks
     unit = size_unit(name, ranks, element_bytes)
-    samples = common_sizes(unit, *bounds) if sizes is None else tuple(sorted({*map(int, sizes)}))
+    samples = common_sizes(unit, *bounds)
+    if name == "allreduce" and ranks.bit_count() > 1 and _lacks_links(topology):
+        # Only rings and packed trees fit such a machine, and they give each rank a share.
+        samples = common_sizes(unit * ranks, *bounds) or samples
+    if sizes is not None:
+        beyond = (size for size in samples if not min(sizes) <= size <= max(sizes))
+        samples = tuple(sorted({*map(int, sizes), *beyond}))
     if samples and not any(size % unit for size in samples):
         return samples
     odd = next((f"of {size} bytes" for size in samples if size % unit), "in that range")
     rule = f"with elements of {plural(element_bytes, 'byte')}, its sizes are multiples of {unit}"
     raise bad_call("bad-size-range", f"no {name} on {ranks} ranks is {odd}", rule)
+
+
+def _lacks_links(topology: Topology) -> bool:
+    """Judged by the first rank and the last, as all pairs would take long on many ranks."""
+    ranks = range(topology.ranks)
+    return not all(topology.link(a, b) for a in (0, ranks[-1]) for b in ranks if a != b)
 
 
 def _placements(name: str, target: Target, wanted: str | None, is_rooted: bool) -> list[str]:

@@ -1,11 +1,9 @@
 """Candidates from the user's own scripts and XML files."""
 
 import ast
-import io
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -36,7 +34,10 @@ class Script:
             raise bad_call("bad-argument", f"cannot split {self.name!r}: {error}") from None
         if not words or not os.path.isfile(words[0]):
             hint = ["the library is searched anyway"] if {*words[:1]} & {*library_names()} else []
-            raise bad_call("no-input", f"the script {(words or [''])[0]!r} is not a file", *hint)
+            problem = f"the script {self.name!r} is not a file"
+            if words[1:]:
+                problem += f", nor is its first word {words[0]!r}"
+            raise bad_call("no-input", problem, *hint)
         self.path, self.arguments = os.path.abspath(words[0]), tuple(words[1:])
         self.is_xml = is_schedule(self.path)
         if self.is_xml and self.arguments:
@@ -44,7 +45,7 @@ class Script:
         self._parameters = set() if self.is_xml else _algorithm_parameters(self.path)
 
     def suited(self, every: Sequence[Calls]) -> list[Calls]:
-        """The calls that are of its collective. A mistake in it is raised here."""
+        """The calls that are of its collective. Only this run of it may print, or raise."""
         recipe = self._recipe(every[0], ())
         if self.is_xml:
             from msl.xml.reader import read_file
@@ -53,8 +54,7 @@ class Script:
             name, ranks = collective_name(schedule.coll), schedule.ranks
             recipe.build(0, max(every[0].sizes[-1], schedule.chunks_per_loop))
         else:
-            with redirect_stdout(io.StringIO()):  # MSCCLang scripts print their XML
-                made = recipe.program()._trace(True).collective
+            made = recipe.traced(0, every[0].sizes[-1])[0].collective
             name, ranks = made.name, made.ranks
         wanted = every[0].topology.ranks
         if suited := [calls for calls in every if (calls.collective, wanted) == (name, ranks)]:

@@ -19,6 +19,8 @@ def environment(target: Target, files: Sequence[str]) -> dict[str, Any]:
     places = {"{file}": list(files), "{folder}": [SCHEDULES]}
     settings = [setting.split("=") for setting in target.environment.split()]
     values = {name: value for name, value in settings if value not in places}
+    if target.switch:  # left at 0, it would make the runtime ignore the bundle in silence
+        values[target.switch] = "1"
     if target.needs_nccl_algo:
         values["NCCL_ALGO"] = "MSCCL,RING,TREE"
     paths = {name: places[value] for name, value in settings if value in places}

@@ -50,7 +50,7 @@ def test_confirm_sh_runs_nccl_tests_under_the_bundle(workdir, script):
     os.chmod(script('#!/bin/sh\necho "$MSCCL_ALGO_DIR" "$@"\n', "bin/mpirun"), 0o755)
     environment = {"PATH": f"{workdir}/bin:{os.defpath}"}
     printed = subprocess.check_output(["b/confirm.sh", "-v"], env=environment, text=True)
-    start = f"{workdir}/b/xml -v -np 2 -x MSCCL_ALGO_DIR all_reduce_perf"
+    start = f"{workdir}/b/xml -v -np 2 -x MSCCL_ALGO_DIR -x NCCL_MSCCL_ENABLE all_reduce_perf"
     spans = "-b 256 -e 1024", "-b 8 -e 8", "-b 24 -e 24"
     assert printed.splitlines() == [f"{start} {span} -f 2 -g 1 -d float" for span in spans]
 

@@ -13,10 +13,11 @@ import pytest
 import msl
 from msl.simulator.results import Baseline
 from msl.tuner import predictions, search, tune
+from msl.tuner.catalogue import Candidate
 from tests.support.command import program_text
 from tests.support.interpreter import explain
 from tests.support.language import refused
-from tests.tuner.conftest import contents, manifest_of
+from tests.tuner.conftest import contents, manifest_of, recipe
 
 SMALL = "--topology", "fully_connected(2)", "--sizes", "1K,1M", "-o", "b"
 FOUR = "fully_connected(4)"
@@ -128,6 +129,51 @@ def test_no_file_as_written_is_predicted_slower_than_the_stock_library(workdir):
     assert all(row["time_us"] <= row["baseline_us"] for row in rows)
 
 
+def test_a_range_wider_than_the_given_sizes_ends_where_the_file_stops_winning(mslc):
+    options = {"target": "azure", "placement": "in-place", "quick": True, "max_files": 1}
+    manifest = tune("allreduce", "dgx_a100", "b", sizes=[1 << 19], max_bytes=1 << 30, **options)
+    [file] = manifest["files"]
+    flags = "--topology", "dgx_a100", "--sizes", file["max_bytes"], "--json"
+    [end] = json.loads(mslc("simulate", f"b/{file['path']}", *flags).out)
+    assert end["time_us"] < 1.05 * end["baseline_us"]
+
+
+def test_a_file_is_judged_as_it_will_be_written(workdir, monkeypatch, slow_stock):
+    """Its threadblocks are changed, and slower, if its range runs past 32 MiB."""
+    options = {"protocol": "Simple", "shards": 8, "paired": True}
+
+    def only(calls, *_):
+        return [Candidate(recipe(topology=calls.topology, target="rccl", **options), calls.sizes)]
+
+    def row(most):
+        asked = {"target": "rccl", "placement": "in-place", "quick": True, "workers": 1}
+        return rows_of(tune("allreduce", "mi300x", "b", sizes=[32 << 20], max_bytes=most, **asked))
+
+    monkeypatch.setattr("msl.tuner.driver.library_candidates", only)
+    assert row(63 << 20) == row(32 << 20)
+
+
+def test_a_quick_search_goes_on_if_the_machine_suits_none_of_its_few(workdir):
+    options = {"target": "rccl", "placement": "in-place", "quick": True, "sizes": [1 << 20]}
+    assert tune("allreduce", "dgx1", "b", **options)["files"]
+
+
+def test_an_allreduce_on_a_ring_of_six_is_tuned_for_sizes_that_its_files_divide(workdir):
+    options = {"placement": "in-place", "quick": True, "min_bytes": 1 << 20, "max_bytes": 1 << 22}
+    manifest = tune("allreduce", "ring(6)", "b", **options)
+    assert [row["bytes"] for row in rows_of(manifest)] == [3 << 19, 3 << 20]
+    assert any(row["file"] for row in rows_of(manifest))
+
+
+@pytest.mark.parametrize("target", ["msccl", "rccl"])
+def test_the_notes_say_what_the_runtime_will_not_do(mslc, target):
+    flags = "--topology", "mi300x", "--target", target, "--sizes", "1K", "--quick", "-o", "b"
+    outcome = mslc("tune", "allgather", *flags)
+    assert ("for them, give --target rccl" in outcome.err) == (target == "msccl")
+    assert ("none of the files that came with it" in outcome.err) == (target == "rccl")
+    assert "Baseline: stock RCCL" in outcome.out
+
+
 def test_if_it_wins_everywhere_the_best_file_is_written_with_a_note(mslc, monkeypatch):
     monkeypatch.setattr(search, "baseline", lambda *_: Baseline(1e-3, "made up"))
     outcome = mslc("tune", "allreduce", *SMALL, "--quick")
@@ -175,7 +221,7 @@ class TestScripts:
     def test_a_script_s_own_parameters_are_varied(self, mslc, script, check_recipes):
         script(PARAMETERS, "my script.py", encoding="utf-16", newline="\r\n")
         outcome = mslc("tune", "allgather", *SMALL, "--script", "'my script.py' --label=ours")
-        assert "building" not in outcome.out + outcome.err
+        assert "building" not in outcome.out and outcome.err.count("building") == 1
         files = manifest_of("b")["files"]
         assert {file["placement"] for file in files} == {"in-place", "out-of-place"}
         assert {file["protocol"] for file in files} == {"LL", "Simple"}
@@ -251,6 +297,7 @@ def test_a_rooted_file_serves_both_placements_and_warns(
         (["allreduce", "--protocols", "LL128"], 1, "safe only over NVLink"),
         (["allreduce", "--topology", "fully_connected(1)"], 1, "nothing to tune"),
         (["allreduce", "--script", "absent.py"], 1, "'absent.py' is not a file"),
+        (["allreduce", "--script", "my absent.py"], 1, "'my absent.py' is not a file, nor"),
         (["allreduce", "-o", "/dev/null/b"], 1, "Not a directory"),
         (["allreduce", "--protocols", "fast"], 2, "is none of Simple"),
         (["allreduce", "--time-limit", "nan"], 2, "seconds above 0"),
