@@ -134,10 +134,9 @@ class Synthesis:
     def _suits_trees(self) -> bool:
         """Packing takes long where many roots have no twin in another node."""
         problem = self.problem
-        unlike = min(
-            capacity_graph(problem.topology, pcie=problem.pcie).block, len(problem.origins)
-        )
-        return unlike <= _MOST_UNLIKE_RANKS_FOR_TREES and problem.ranks <= _MOST_RANKS_FOR_TREES
+        unlike = capacity_graph(problem.topology, pcie=problem.pcie).block
+        is_small = unlike <= _MOST_UNLIKE_RANKS_FOR_TREES and problem.ranks <= _MOST_RANKS_FOR_TREES
+        return is_small or problem.kind == "broadcast"
 
     def _check_links(self) -> None:
         """The bound has found a way over the wires, but a transfer needs a pair's own route."""

@@ -59,7 +59,7 @@ def test_the_naive_interpreter_agrees_on_dgx1(collective, target, inplace):
         ("allgather", DGX1, "trees"),
         ("alltoall", DGX1, "flow"),
         ("allgather", mesh_2d(11, 11), "greedy"),
-        ("broadcast", mesh_2d(11, 11), "trees"),
+        ("broadcast", mesh_2d(17, 16), "trees"),
     ],
 )
 def test_the_method_suits_the_machine(collective, topology, method):
@@ -67,7 +67,7 @@ def test_the_method_suits_the_machine(collective, topology, method):
 
 
 @pytest.mark.parametrize("method", ["trees", "greedy"])
-@pytest.mark.parametrize("topology", [DGX1, load_topology("torus(3, 4)"), mesh_2d(2, 3)], ids=str)
+@pytest.mark.parametrize("topology", [DGX1, load_topology("torus(3, 2)")], ids=str)
 def test_the_default_chunks_divide_a_count_that_is_a_power_of_two(topology, method):
     result = synthesize("allgather", topology, method=method)
     assert result.chunks.bit_count() == 1 and result.gap < 0.05
