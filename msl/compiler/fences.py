@@ -9,7 +9,8 @@ import numpy as np
 
 from msl.compiler.analysis import Analysis
 from msl.compiler.ordering import Ordered
-from msl.ir.columns import Ints, distinct, ints, sort_order
+from msl.compiler.sync import fusable_reduces
+from msl.ir.columns import Ints, distinct, earliest, ints, sort_order
 
 _SENDS_PER_PASS = 8192
 
@@ -50,17 +51,22 @@ def barrier_steps(steps: Ordered, send: Ints, writer: Ints) -> Ints:
         (steps.dst_buffer.tolist(), steps.dst_offset.tolist()),
     ]
     src_buffer, src_offset = operands[0]
+    # The loader may make one operation of a run of reduces, so all of it must leave the source be.
+    run_end = (earliest(np.append(~fusable_reduces(steps)[0][1:], True)) + 1).tolist()
 
     def barrier(sender: int, overwriter: int) -> int:
         low, high = src_offset[sender], src_offset[sender] + count[sender]
-        for step in range(sender + 1, len(block)):
-            if block[step] != block[sender] or moment[step] >= moment[overwriter]:
-                break
+        step = sender + 1
+        while (
+            step < len(block) and block[step] == block[sender] and moment[step] < moment[overwriter]
+        ):
             if not any(
-                buffer[step] == src_buffer[sender] and low - count[step] < offset[step] < high
+                buffer[each] == src_buffer[sender] and low - count[each] < offset[each] < high
+                for each in range(step, run_end[step])
                 for buffer, offset in operands
             ):
                 return step
+            step = run_end[step]
         return -1
 
     return ints([barrier(*pair) for pair in zip(send.tolist(), writer.tolist(), strict=True)])

@@ -27,7 +27,7 @@ def synchronize(steps: Ordered, rank: Ints, earlier: Ints, later: Ints, hoist: b
     """
     crossing = steps.block[earlier] != steps.block[later]
     awaited, waiter = earlier[crossing], later[crossing]
-    loader_may_fuse, may_fuse = _fusable_reduces(steps)
+    loader_may_fuse, may_fuse = fusable_reduces(steps)
     if hoist and may_fuse.any():
         joins = may_fuse & ~shifted(_marked(awaited, len(steps)), False)
         starts = ~joins | _overlong(joins)
@@ -65,7 +65,7 @@ def _overlong(joins: Flags) -> Flags:
     return np.equal((np.arange(len(joins)) - latest(~joins)) % SAFE_REDUCE_RUN, 0)
 
 
-def _fusable_reduces(steps: Ordered) -> tuple[Flags, Flags]:
+def fusable_reduces(steps: Ordered) -> tuple[Flags, Flags]:
     """The steps that the loader could fuse with the one before, and those where that is right."""
     adds = steps.type == ADD
     if not adds.any():

@@ -107,6 +107,19 @@ def test_rccl_gets_plain_steps_and_one_temporary_for_a_ring():
     assert figures.chain_hops == 14
 
 
+def test_a_reduce_is_no_barrier_if_the_loader_fuses_it_with_one_that_reads_the_source():
+    with program(AllGather(2, 2, inplace=True), protocol="LL") as built:
+        saved = chunk(0, IN, 0).copy(0, "saved", sendtb=0)
+        total = chunk(0, IN, 1).copy(0, "total", sendtb=0)
+        chunk(0, IN, 0).copy(1, sendtb=0)
+        total = total.reduce(chunk(0, IN, 1), sendtb=0).reduce(chunk(0, IN, 0), sendtb=0)
+        total.copy(0, IN, 0, sendtb=0)
+        saved.copy(0, IN, 0)
+        chunk(0, IN, 1).copy(1)
+        chunk(1, IN, 0, 2).copy(0)
+    assert sound(built, "rccl")[0].target == "rccl"
+
+
 def test_an_ll_send_on_rccl_is_fenced_before_its_source_is_overwritten():
     built = one_shot_allreduce(3, "LL")
     for_azure = compile_program(built, target="azure")
