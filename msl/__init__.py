@@ -1,5 +1,6 @@
 """A language and a verifying compiler for GPU collective algorithms."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +47,10 @@ if TYPE_CHECKING:
     from msl.verifier import Finding
 
 __version__ = "0.1.0"
+
+# In a checkout, msl.algorithms and msl.topologies lie beside this package rather than in it.
+if not os.path.isdir(os.path.join(__path__[0], "topologies")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 __all__ = [
     "AllGather",

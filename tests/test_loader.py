@@ -1,6 +1,9 @@
 import os
+import subprocess
 import sys
+from pathlib import Path
 
+import numpy
 import pytest
 
 from msl import compile_program, load_program
@@ -154,3 +157,15 @@ def test_a_script_inside_an_installed_package_still_gets_its_lines(script, workd
 def test_a_script_that_prints_its_own_xml_gives_the_same_program(script, capsys):
     text = program_text().replace("):\n", ") as p:\n", 1) + "print(compile_program(p).xml, end='')"
     assert compile_program(load_program(script(text))).xml == capsys.readouterr().out
+
+
+def test_a_checkout_works_without_being_installed():
+    """As it must, where it hides an installed copy because Python was started in it."""
+    code = (
+        "import sys; sys.path += sys.argv[1:]; import msl; "
+        "print(msl.load_program('allgather_ring', ['--topology', 'dgx1']).name)"
+    )
+    packages = Path(numpy.__file__).parents[1]
+    command = [sys.executable, "-S", "-c", code, packages]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.stdout == "allgather_ring\n", done.stderr
