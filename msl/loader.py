@@ -4,8 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
-from importlib.util import decode_source, find_spec
+from importlib.util import decode_source
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -15,8 +14,8 @@ from msl.flags import UsageError, flags_as_arguments, takes_flags
 from msl.lang import Program
 from msl.lang.algorithm import Algorithm, is_algorithm
 from msl.lang.program import collecting_programs, current_program
+from msl.library.names import library_algorithm, library_names
 
-_LIBRARY = "msl.algorithms"
 _Item = TypeVar("_Item", bound=Program | Algorithm)
 
 
@@ -77,18 +76,6 @@ def load_program(
             return _call(algorithms[0], source, arguments, program)
         function = _pick([(f.__name__, f) for f in algorithms], program, source)
         return _call(function, source, arguments, None)
-
-
-def library_names() -> list[str]:
-    spec = find_spec(_LIBRARY)
-    folders = (spec and spec.submodule_search_locations) or []
-    files = (name for folder in folders if os.path.isdir(folder) for name in os.listdir(folder))
-    return sorted(name[:-3] for name in files if name.endswith(".py") and name[0] != "_")
-
-
-def library_algorithm(name: str) -> Algorithm:
-    function: Algorithm = getattr(import_module(f"{_LIBRARY}.{name}"), name)
-    return function
 
 
 def _unused(arguments: list[str], source: str) -> Diagnostic:

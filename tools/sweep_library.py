@@ -15,7 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from msl.ir import TARGETS
-from msl.loader import library_names
+from msl.library.names import library_names
 from tests.support import sweep
 
 _FAILED = "FAILED"

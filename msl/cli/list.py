@@ -4,7 +4,7 @@ import inspect
 import json
 
 from msl.cli.options import command_parser
-from msl.loader import library_algorithm, library_names
+from msl.library.names import library_algorithm, library_names
 from msl.topology.machines import built_in_machine, machine_names
 
 

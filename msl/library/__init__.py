@@ -1,1 +1,1 @@
-"""What the library's algorithms share. None of it is public."""
+"""What the library's algorithms share, and how they are found. None of it is public."""

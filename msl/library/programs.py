@@ -9,6 +9,7 @@ from types import TracebackType
 from msl import MslError, Program, Topology, fully_connected
 from msl.diagnostics import bad_call, plural, spans, warning
 from msl.ir import Collective
+from msl.library.names import library_algorithm, library_names
 from msl.quantities import MAX_RANKS, whole_number
 
 _looking_for_others = ContextVar("looking_for_others", default=False)
@@ -106,8 +107,6 @@ def _collective_of(algorithm: str) -> str:
 
 
 def _others_that_work(name: str, collective: Collective, topology: Topology) -> list[str]:
-    from msl.loader import library_algorithm, library_names
-
     root = {} if collective.root is None else {"root": collective.root}
     token, working = _looking_for_others.set(True), []
     try:

@@ -11,7 +11,7 @@ from msl.compiler.header import Request
 from msl.diagnostics import MslError
 from msl.ir.operations import fold
 from msl.ir.targets import MSCCL, Target
-from msl.loader import library_algorithm
+from msl.library.names import library_algorithm
 from msl.simulator.capacity import remembered
 from msl.simulator.costs import costs_of
 from msl.simulator.placed import Placed

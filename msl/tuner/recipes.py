@@ -14,7 +14,8 @@ from msl.compiler.header import Request
 from msl.ir.targets import Target, target_named
 from msl.ir.trace import Trace
 from msl.lang import Program
-from msl.loader import library_algorithm, load_program
+from msl.library.names import library_algorithm
+from msl.loader import load_program
 from msl.pipeline import Compiled, command_options, compile_trace, lift_file
 from msl.synthesis import Synthesized, synthesize
 from msl.topology import Topology

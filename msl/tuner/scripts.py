@@ -10,7 +10,7 @@ from typing import Any
 
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call
 from msl.ir.selection import collective_name
-from msl.loader import library_names
+from msl.library.names import library_names
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import Calls
 from msl.tuner.catalogue import INSTANCES, Candidate, call_options

@@ -14,7 +14,7 @@ from msl.algorithms.allreduce_one_shot import allreduce_one_shot
 from msl.algorithms.allreduce_ring import allreduce_ring
 from msl.algorithms.allreduce_swing import allreduce_swing
 from msl.algorithms.alltoall_two_step import alltoall_two_step
-from msl.loader import library_algorithm, library_names
+from msl.library.names import library_algorithm, library_names
 from tests.algorithms.costs_symmetric import COSTS
 from tests.support.interpreter import explain
 from tests.support.language import refused

@@ -7,7 +7,7 @@ import pytest
 from msl import Topology, compile_program, fully_connected, line, ring
 from msl.algorithms.alltoall_three_step import alltoall_three_step
 from msl.algorithms.sendrecv_next_node import sendrecv_next_node
-from msl.loader import library_algorithm
+from msl.library.names import library_algorithm
 from msl.topology import hypercube
 from tests.support.interpreter import faults
 from tests.support.language import refused

@@ -7,7 +7,7 @@ import pytest
 
 from msl import Topology, compile_program, ring
 from msl.ir.targets import RCCL
-from msl.loader import library_algorithm, library_names
+from msl.library.names import library_algorithm, library_names
 from tests.support import sweep
 from tests.support.interpreter import explain
 from tests.support.language import refused

@@ -4,7 +4,7 @@ import inspect
 from itertools import cycle
 
 from msl import compile_program
-from msl.loader import library_algorithm, library_names
+from msl.library.names import library_algorithm, library_names
 
 NAMES = library_names()
 _VARIANTS = [
