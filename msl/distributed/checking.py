@@ -19,6 +19,7 @@ from msl.emulator.arithmetic import Array, differing
 from msl.emulator.contract import Inputs
 from msl.emulator.samples import orderless_input, sample_input
 from msl.emulator.schedules import run_listing
+from msl.ir.collectives import bus_factor
 from msl.ir.selection import COUNTED_FOR_ALL_RANKS
 
 MOST_EMULATED_BYTES = 1 << 30
@@ -97,11 +98,7 @@ def _digest(array: Array) -> int:
 def _row(trial: Trial, nanoseconds: int, wrong: int, same_bits: bool | None) -> RunRow:
     name, ranks = trial.listing.contract.name, trial.listing.contract.ranks
     for_all = name in COUNTED_FOR_ALL_RANKS
-    share = (
-        2 * (ranks - 1) / ranks if name == "allreduce" else (ranks - 1) / ranks if for_all else 1
-    )
-    if name in ("gather", "scatter"):  # their size is one rank's block
-        share = ranks - 1
+    blocks = ranks if name in ("gather", "scatter") else 1  # their size is one rank's block
     algbw = trial.size / max(1, nanoseconds)
     return RunRow(
         size=trial.size,
@@ -109,7 +106,7 @@ def _row(trial: Trial, nanoseconds: int, wrong: int, same_bits: bool | None) -> 
         inplace=trial.listing.inplace,
         time_us=nanoseconds / 1000,
         algbw=algbw,
-        busbw=algbw * share,
+        busbw=algbw * blocks * bus_factor(name, ranks),
         wrong=wrong,
         same_bits=same_bits,
     )

@@ -297,3 +297,10 @@ def collective_called(name: str) -> type[Collective] | None:
     """The collective that a user means by `name`, whatever its case, `-` and `_`."""
     plain = name.lower().replace("-", "").replace("_", "")
     return next((kind for n, kind in COLLECTIVES.items() if n.replace("_", "") == plain), None)
+
+
+def bus_factor(collective: str, ranks: int) -> float:
+    """Bus bandwidth over algorithm bandwidth, as nccl-tests defines it."""
+    if collective in ("broadcast", "reduce") or collective not in COLLECTIVES:
+        return 1.0
+    return (ranks - 1) / ranks * (2 if collective == "allreduce" else 1)

@@ -136,10 +136,9 @@ class Machine:
     def from_topology(topology: "Topology | Path", *, nodes: int | None = None) -> "Machine":
         """What NCCL's search would plausibly find on an NVIDIA machine. Its rings may differ."""
         from msl.nccl.search import searched_machine
-        from msl.topology import Topology, load_topology
+        from msl.topology.loading import as_topology
 
-        if not isinstance(topology, Topology):
-            topology = load_topology(topology)
+        topology = as_topology(topology)
         machine = searched_machine(topology.joined(1 if nodes is None else nodes))
         if machine is None:
             problem = f"{topology.name} is not a machine of NVIDIA GPUs that a ring can pass"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msl.ir.collectives import bus_factor
 from msl.planner.job import PRECISIONS, Job
 from msl.planner.layout import replica_group
 from msl.planner.stages import Stage, Weights, dense_weights, expert_weights, parameters_in
@@ -23,9 +24,7 @@ class Call(NamedTuple):
 
     def bytes_sent(self, ranks: int) -> float:
         """By each of the group's `ranks`."""
-        if self.collective == SEND:
-            return self.size
-        return self.size * (2 if self.collective == "allreduce" else 1) * (ranks - 1) / ranks
+        return self.size * bus_factor(self.collective, ranks)
 
 
 Counted = Iterator[tuple[Call, int]]

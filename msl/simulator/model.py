@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from math import inf, lcm
 
-from msl.ir.collectives import COLLECTIVES
+from msl.ir.collectives import COLLECTIVES, bus_factor
 from msl.ir.schedule import NEEDS_FUSED_KERNEL
 from msl.ir.selection import placements, why_not_selected
 from msl.simulator.baseline import baseline
@@ -131,10 +131,3 @@ def default_sizes(simulators: Sequence[Simulator], element_bytes: int) -> list[i
     """Powers of two from 1 KiB to 1 GiB, each raised until it divides into every file's chunks."""
     unit = element_bytes * lcm(*(each.placed.chunks_in_size for each in simulators))
     return sorted({-(-(1 << power) // unit) * unit for power in range(10, 31)})
-
-
-def bus_factor(collective: str, ranks: int) -> float:
-    """Bus bandwidth over algorithm bandwidth, as nccl-tests defines it."""
-    if collective in ("broadcast", "reduce") or collective not in COLLECTIVES:
-        return 1.0
-    return (ranks - 1) / ranks * (2 if collective == "allreduce" else 1)

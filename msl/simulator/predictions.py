@@ -10,12 +10,11 @@ from msl.simulator.model import ELEMENT_BYTES, Simulator, default_sizes
 from msl.simulator.perfetto import trace_text
 from msl.simulator.results import Prediction
 from msl.sources import Loaded, Source, load_schedule
-from msl.topology import Topology, load_topology
+from msl.topology import Topology
+from msl.topology.loading import MachineLike, as_topology
 from msl.xml.source import is_schedule
 
 MAX_SIZE = 1 << 50
-
-MachineLike = Topology | str | os.PathLike[str]
 
 
 def simulate(
@@ -76,7 +75,7 @@ def load_all(
 def _simulator(
     source: Source, topology: MachineLike, target: str | None, arguments: Sequence[str]
 ) -> Simulator:
-    machine = topology if isinstance(topology, Topology) else load_topology(topology)
+    machine = as_topology(topology)
     return Simulator(load_all([source], target, arguments, machine)[0], machine)
 
 

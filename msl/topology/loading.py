@@ -10,6 +10,8 @@ from msl.topology.machine import Machine, bad_topology, printable
 from msl.topology.machines import built_in_machine, machine_names
 from msl.topology.physical import MachineTopology
 
+MachineLike = Topology | str | os.PathLike[str]
+
 
 def load_topology(machine: str | os.PathLike[str], nodes: int | None = None) -> Topology:
     """A built-in machine, a generator call such as `ring(4)`, or a file, joined `nodes` times.
@@ -31,6 +33,11 @@ def load_topology(machine: str | os.PathLike[str], nodes: int | None = None) -> 
     else:
         raise bad_topology(f"{text[:200]!r} is no machine and no file", None, *_advice(text))
     return topology if nodes is None else topology.joined(nodes)
+
+
+def as_topology(machine: MachineLike) -> Topology:
+    """For calls that take a topology, or whatever `load_topology` does."""
+    return machine if isinstance(machine, Topology) else load_topology(machine)
 
 
 def built_in_name(text: str) -> str | None:

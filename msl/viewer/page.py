@@ -8,7 +8,8 @@ from msl.diagnostics import bad_call
 from msl.files import write_whole
 from msl.simulator.predictions import checked_size, load_all
 from msl.sources import Loaded, Source
-from msl.topology import Topology, load_topology
+from msl.topology import Topology
+from msl.topology.loading import as_topology
 from msl.viewer.excerpt import Excerpt
 from msl.viewer.markup import asset, document, element
 from msl.viewer.predictions import predicted
@@ -61,9 +62,7 @@ def view(
     if topology is None and (size is not None or sizes is not None):
         raise bad_call("bad-argument", "sizes are for predictions, which need a topology")
     wanted = None if show is None else wanted_ranks(show)
-    machine = load_topology(topology) if isinstance(topology, str | os.PathLike) else topology
-    if not isinstance(machine, Topology | None):
-        raise bad_call("bad-argument", f"topology must be a Topology or a name, not {topology!r}")
+    machine = None if topology is None else as_topology(topology)
     return page_of(load_all(sources, target, arguments, machine), wanted, machine, size, sizes)
 
 
