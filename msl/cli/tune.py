@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> int:
             topology if is_file else options.topology,
             options.output,
             nodes=None if is_file else options.nodes,
-            show_progress=not options.quiet,
+            progress=not options.quiet,
             **{name: getattr(options, name) for name in _PASSED_ON},
         )
     warn(warning("fixed-root", hazard) for hazard in manifest["hazards"])

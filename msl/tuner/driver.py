@@ -8,7 +8,7 @@ from typing import Any
 
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.targets import PROTOCOLS, target_named
-from msl.progress import progress
+from msl.progress import progress as progress_bar
 from msl.quantities import format_size, whole_number
 from msl.simulator.costs import runtime_of
 from msl.topology import Topology, load_topology
@@ -48,7 +48,7 @@ def tune(
     quick: bool = False,
     time_limit: float | None = None,
     workers: int | None = None,
-    show_progress: bool = False,
+    progress: bool = False,
 ) -> dict[str, Any]:
     """Writes the bundle of the files that are predicted fastest, and returns its manifest.
 
@@ -79,7 +79,7 @@ def tune(
             others += synthesized_candidates(calls, protocols, deadline, notes)
         searches.append(Scores(calls, _merged(library, others), protocols))
     with judges(every, workers) as judge:
-        _search(searches, judge, deadline, show_progress)
+        _search(searches, judge, deadline, progress)
         if quick:
             searches = [_deepened(scores, protocols, judge, deadline) for scores in searches]
         entries = entries_for(choose(searches, most_files, judge, deadline), *bounds, judge)
@@ -90,7 +90,7 @@ def tune(
     provenance = Provenance({machine: flags} if flags else {})
     notes = list(dict.fromkeys(notes))
     return write_bundle(
-        folder, entries, every, notes=notes, provenance=provenance, show_progress=show_progress
+        folder, entries, every, notes=notes, provenance=provenance, show_progress=progress
     )
 
 
@@ -136,7 +136,7 @@ def _merged(library: list[Candidate], others: list[Candidate]) -> list[Candidate
 def _search(searches: Sequence[Scores], judge: Judge, deadline: float, shown: bool) -> None:
     """The searches take turns, so that a time limit cuts them all alike."""
     total = sum(len(scores.candidates) for scores in searches)
-    with progress("tuning", total, shown) as advance:
+    with progress_bar("tuning", total, shown) as advance:
         running = {scores: scores.waves(judge, advance, deadline) for scores in searches}
         while running:
             running = {scores: waves for scores, waves in running.items() if next(waves, False)}
