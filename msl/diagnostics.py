@@ -76,6 +76,12 @@ def bad_call(code: str, message: str, *details: str) -> ArgumentError:
     return ArgumentError(Diagnostic(code, message, script_site(), details))
 
 
+def unreadable(file: str, error: OSError) -> ArgumentError:
+    return ArgumentError(
+        Diagnostic("no-input", f"cannot read the file: {error.strerror}", Site(file))
+    )
+
+
 def warning(code: str, message: str, site: Site | None = None, *details: str) -> Diagnostic:
     return Diagnostic(code, message, site, details, severity="warning")
 

@@ -9,7 +9,16 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from msl import compat
-from msl.diagnostics import Diagnostic, MslError, Site, is_script, plural, register_script, warning
+from msl.diagnostics import (
+    Diagnostic,
+    MslError,
+    Site,
+    is_script,
+    plural,
+    register_script,
+    unreadable,
+    warning,
+)
 from msl.flags import UsageError, flags_as_arguments, takes_flags
 from msl.lang import Program
 from msl.lang.algorithm import Algorithm, is_algorithm
@@ -89,13 +98,13 @@ def _read(path: str) -> bytes | str:
         with open(path, "rb") as file:
             code = file.read()
     except OSError as error:
+        if not isinstance(error, FileNotFoundError):
+            raise unreadable(path, error) from None
         from difflib import get_close_matches
 
         stem = os.path.basename(path).removesuffix(".py")
         hints = [f"did you mean {name}?" for name in get_close_matches(stem, library_names(), 1)]
-        message = f"cannot read {path}: {error.strerror}"
-        if isinstance(error, FileNotFoundError):
-            message = f"{path} is neither a file nor a library algorithm (see `mslc list`)"
+        message = f"{path} is neither a file nor a library algorithm (see `mslc list`)"
         raise MslError(Diagnostic("no-input", message, None, tuple(hints))) from None
     if code.startswith((b"\xff\xfe", b"\xfe\xff")):  # as Windows shells write redirected text
         text = code.decode("utf-16", errors="replace").replace("\r\n", "\n").replace("\r", "\n")

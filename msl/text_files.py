@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 
-from msl.diagnostics import MslError, Site
+from msl.diagnostics import MslError, Site, unreadable
 
 MAX_TEXT_BYTES = 1 << 20
 
@@ -29,7 +29,7 @@ def read_text(file: str, kind: str, refusal: Refusal) -> str:
             with open(file, "rb") as stream:
                 data = stream.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
-        raise refusal(f"this file cannot be read: {error.strerror}", Site(file)) from None
+        raise unreadable(file, error) from None
     if len(data) > MAX_TEXT_BYTES:
         raise refusal(f"{kind} has at most {MAX_TEXT_BYTES >> 20} MiB", Site(file))
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")

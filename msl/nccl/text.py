@@ -4,7 +4,7 @@ import codecs
 import io
 from collections.abc import Iterator
 
-from msl.diagnostics import Site
+from msl.diagnostics import Site, unreadable
 from msl.nccl.limits import refusal
 from msl.quantities import format_size
 
@@ -24,4 +24,4 @@ def lines_of(path: str, most_bytes: int) -> Iterator[str]:
                     raise refusal("limit", problem, Site(path))
                 yield line.replace("\xa0", " ")  # as pasted from a web page
     except OSError as error:
-        raise refusal("no-input", f"cannot read the file: {error.strerror}", Site(path)) from None
+        raise unreadable(path, error) from None

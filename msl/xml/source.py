@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import IO, cast
 
-from msl.diagnostics import Diagnostic, MslError, Site
+from msl.diagnostics import Diagnostic, MslError, Site, unreadable
 from msl.quantities import format_size
 
 MAX_FILE_BYTES = 1 << 30
@@ -48,7 +48,7 @@ def read_bytes(path: str) -> bytes:
                 _check_size(os.fstat(file.fileno()).st_size, name)
                 data = b"".join(_pieces(file, name))
     except OSError as error:
-        raise refusal("no-input", f"cannot read the file: {error.strerror}", name) from None
+        raise unreadable(name, error) from None
     return _decompressed(data, name) if data.startswith((_GZIP, _XZ)) else data
 
 

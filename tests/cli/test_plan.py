@@ -95,4 +95,4 @@ def test_the_manuals_job_gives_what_the_manual_shows(mslc, script):
 
 
 def test_a_missing_file(mslc):
-    assert mslc("plan", "absent.toml").codes("error") == ["bad-job"]
+    assert mslc("plan", "absent.toml").codes("error") == ["no-input"]
