@@ -15,6 +15,8 @@ from msl.lang.algorithm import Algorithm
 from msl.quantities import MAX_RANKS
 from msl.topology import Topology, load_topology
 
+NODES_HELP = "join N copies of the machine over a network"
+MACHINE_HELP = "a machine from `mslc list`, a call such as 'ring(8)', or a file"
 _SEQUENCES = {list: list, tuple: tuple, Sequence: list, Iterable: list}
 
 
@@ -85,10 +87,10 @@ def _load_topologies(
         given.update((p.name, offered) for p in parameters if p.default is None)
 
 
-def node_count(text: str) -> int:
-    """The value of a `--nodes` flag."""
-    if not (text.isdecimal() and len(text) < 10 and int(text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+def count(text: str, least: int = 1) -> int:
+    """The value of a flag such as `--nodes`."""
+    if not (text.isdecimal() and len(text) < 20 and int(text) >= least):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
     return int(text)
 
 
@@ -117,8 +119,7 @@ def _parser(function: Algorithm, command: str) -> argparse.ArgumentParser:
             **_reading(_kind(function, parameter)),
         )
     if _gets_nodes_flag(function):
-        joins = "join N copies of the machine over a network"
-        parser.add_argument("--nodes", type=node_count, metavar="N", help=joins)
+        parser.add_argument("--nodes", type=count, metavar="N", help=NODES_HELP)
     return parser
 
 
@@ -128,7 +129,7 @@ def _help(function: Algorithm, parameter: inspect.Parameter) -> str:
     words = "required" if default is parameter.empty else words
     kind = _kind(function, parameter)
     if Topology in (kind, *typing.get_args(kind)):
-        return f"a machine from `mslc list`, a call such as 'ring(8)', or a file; {words}"
+        return f"{MACHINE_HELP}; {words}"
     return words
 
 

@@ -24,7 +24,7 @@ def shared():
     """The folder of reference data beside the checkout."""
     folder = Path(__file__).resolve().parents[2] / "shared"
     if not (folder / "corpus").is_dir():
-        pytest.skip("needs the reference corpus in ../shared")
+        pytest.skip("needs the corpus of published files beside the checkout")
     return folder
 
 

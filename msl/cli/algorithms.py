@@ -1,13 +1,14 @@
 """Tells a command's own arguments from those of the algorithm that it runs."""
 
 import argparse
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
+from msl.cli.options import SIZES_HELP
 from msl.xml.source import is_schedule
 
+FILE_HELP = "XML, a Python script or a name from `mslc list`; - is XML on standard input"
 EPILOG = (
-    "FILE is XML, a Python script or a name from `mslc list`. Flags that are not listed here, and "
-    "all arguments after --, go to the algorithm."
+    "Flags that are not listed here, and all arguments after --, go to the algorithm. " + SIZES_HELP
 )
 
 
@@ -48,6 +49,12 @@ def parse_with_algorithm(
     if theirs and all(map(is_schedule, files)):
         parser.error(f"XML takes no arguments, but got {' '.join(theirs)}")
     return options, theirs
+
+
+def machines_in(arguments: list[str]) -> list[str]:
+    """The values of `--topology` among an algorithm's arguments."""
+    words = [part for word in arguments for part in word.split("=", word.startswith("--"))]
+    return [value for flag, value in pairwise(words) if flag == "--topology"]
 
 
 def _is_flag(word: str) -> bool:

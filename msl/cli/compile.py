@@ -2,13 +2,20 @@
 
 import argparse
 import os
-import sys
 from contextvars import copy_context
 from itertools import takewhile
 
-from msl.cli.algorithms import own_and_rest
-from msl.cli.options import add_target, command_parser, positive_size, size
-from msl.cli.output import prints_to_stderr, write_result
+from msl.cli.algorithms import machines_in, own_and_rest
+from msl.cli.options import (
+    SIZES_HELP,
+    add_size_range,
+    add_target,
+    check_size_range,
+    command_parser,
+    output_name,
+    protect_inputs,
+)
+from msl.cli.output import note, prints_to_stderr, warn, write_result
 from msl.diagnostics import Diagnostic
 from msl.loader import load_program
 from msl.pipeline import command_options, compile_trace, lift_file, make_request
@@ -53,14 +60,12 @@ def main(arguments: list[str]) -> int:
         _deliver(compiled.warnings, "\n".join(compiled._schedule.lines()) + "\n", output)
         return 0
     _deliver(compiled.warnings, compiled.xml, output)
-    if not options.quiet:
-        print(f"mslc: note: {compiled._note(output)}", file=sys.stderr)
+    note(compiled._note(output), options.quiet)
     return 0
 
 
 def _deliver(warnings: tuple[Diagnostic, ...], text: str, output: str | None) -> None:
-    for warning in warnings:
-        print(warning, file=sys.stderr)
+    warn(warnings)
     write_result(text, output)
 
 
@@ -70,14 +75,18 @@ def _parser() -> argparse.ArgumentParser:
     parser.epilog = (
         "ALGO is a Python script, a name from `mslc list`, or XML to repair, which keeps its own "
         "size range by default. Arguments that are not listed here, "
-        "and all after --, go to it; `mslc compile ALGO --help` shows them. "
-        "Sizes are bytes, or such as 64KiB, 1M or '2 GB' (all powers of 1024)."
+        "and all after --, go to it; `mslc compile ALGO --help` shows them. " + SIZES_HELP
     )
     add = parser.add_argument
-    add("-o", "--output", metavar="FILE", help="write here instead of to standard output")
-    add_target(parser, writes=True)
-    add("--min-bytes", type=size, metavar="SIZE", help="smallest call (default: 0)")
-    add("--max-bytes", type=positive_size, metavar="SIZE", help="largest call (default: 128MiB)")
+    add(
+        "-o",
+        "--output",
+        type=output_name,
+        metavar="FILE",
+        help="write here instead of to standard output",
+    )
+    add_target(parser, "msccl")
+    add_size_range(add, "128MiB")
     add("--program", metavar="NAME_OR_NUMBER", help="which of a script's programs, from 1")
     add("--emit", choices=["xml", "trace", "schedule"], default="xml", help="the stage to print")
     add("--skip-result-check", action="store_true", help="let a partial program through")
@@ -97,9 +106,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, str, list[str]]:
         parser.exit()
     if not rest or (rest[0].startswith("-") and rest[0] != "-"):
         parser.error(f"unknown option {rest[0]}, before ALGO" if rest else "ALGO is required")
-    if options.max_bytes is not None and (options.min_bytes or 0) > options.max_bytes:
-        parser.error("--min-bytes is above --max-bytes")
-    replaces = options.output and os.path.realpath(options.output) == os.path.realpath(rest[0])
-    if replaces and os.path.isfile(rest[0]) and not is_schedule(rest[0]):
-        parser.error("the output would replace the script; name another file")
+    check_size_range(parser, options)
+    script = None if is_schedule(rest[0]) else rest[0]  # XML may be repaired in place
+    protect_inputs(parser, options.output, [script, *machines_in(rest)])
     return options, rest[0], rest[1:]

@@ -1,19 +1,20 @@
 """`mslc emulate`: a schedule on real numbers in one process, against the exact result."""
 
 import argparse
-import json
+import math
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from msl.cli.executing import diagnostic_records, json_number, parse, schedule_parser
-from msl.cli.options import positive_size, protect_inputs
-from msl.cli.output import prints_to_stderr, show, warn
+from msl.cli.executing import parse, schedule_parser
+from msl.cli.options import output_folder, positive_size, protect_inputs
+from msl.cli.output import diagnostic_record, prints_to_stderr, show, show_json, warn
 from msl.diagnostics import plural
 from msl.emulator import npy
 from msl.emulator.emulation import Emulation, emulate
 from msl.emulator.verdict import Verdict
+from msl.flags import count
 from msl.quantities import format_size
 
 
@@ -42,17 +43,20 @@ def main(arguments: list[str]) -> int:
         npy.write_arrays(options.save, seeded | {"output": emulation.outputs})
     warn(emulation.diagnostics, options.quiet)
     if options.json:
-        show(json.dumps(_record(emulation, verdict), indent=2))
+        show_json(_record(emulation, verdict))
     else:
         show("\n".join(_lines(emulation, verdict)))
     return 0 if passed else 1
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = schedule_parser("emulate", "the inputs', or float32", "the first that the file serves")
-    parser.epilog = "The exit status is 1 if the file is faulty or the observed result is an error."
+    remarks = "The exit status is 1 if the file is faulty or the observed result is an error."
+    parser = schedule_parser(
+        "emulate", "the inputs', or float32", "the first that the file serves", remarks
+    )
     add = parser.add_mutually_exclusive_group().add_argument
-    words = "the call's bytes, as nccl-tests prints them (default: about 1MiB, if admitted)"
+    words = "the call's bytes: a rank's larger buffer, or a block of a gather or scatter "
+    words += "(default: about 1MiB, if admitted)"
     add("--size", type=positive_size, metavar="SIZE", help=words)
     add("--count", type=positive_size, metavar="N", help="the call's `count`, in elements")
     words = "a file for each rank, or one whose first axis is the rank (default: seeded data)"
@@ -60,8 +64,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     words = "a result to judge: a file for each rank, or one file"
     add("--observed", nargs="+", default=[], metavar="NPY", help=words)
-    add("--save", metavar="DIR", help="write each rank's output, and seeded input, there")
-    add("--threads", type=positive_size, metavar="N", help="a block's threads, if not the default")
+    add(
+        "--save",
+        type=output_folder,
+        metavar="DIR",
+        help="write each rank's output, and seeded input, there",
+    )
+    add("--threads", type=count, metavar="N", help="a block's threads, if not the default")
     words = "whether float16 sums stop at 65504 (default: as the target does)"
     add("--clamp-half", action=argparse.BooleanOptionalAction, help=words)
     options = parse(parser, arguments)
@@ -87,9 +96,14 @@ def _lines(emulation: Emulation, verdict: Verdict | None) -> Iterator[str]:
 
 def _record(emulation: Emulation, verdict: Verdict | None) -> dict[str, object]:
     observed = verdict and asdict(verdict) | {
-        "max_ulps": json_number(verdict.max_ulps),
+        "max_ulps": _json_number(verdict.max_ulps),
         "first_wrong": [
-            {"rank": rank, "position": at, "found": json_number(found), "exact": json_number(exact)}
+            {
+                "rank": rank,
+                "position": at,
+                "found": _json_number(found),
+                "exact": _json_number(exact),
+            }
             for rank, at, found, exact in verdict.first_wrong
         ],
     }
@@ -102,8 +116,13 @@ def _record(emulation: Emulation, verdict: Verdict | None) -> dict[str, object]:
         "op": emulation.op,
         "bytes": emulation.size,
         "inplace": emulation.inplace,
-        "max_ulps": json_number(emulation.max_ulps),
+        "max_ulps": _json_number(emulation.max_ulps),
         "ranks_agree": emulation.ranks_agree,
         "observed": observed,
-        "diagnostics": diagnostic_records(emulation.diagnostics),
+        "diagnostics": list(map(diagnostic_record, emulation.diagnostics)),
     }
+
+
+def _json_number(value: float) -> float | str:
+    """JSON has no infinity or NaN, so they become text."""
+    return value if math.isfinite(value) else str(value)

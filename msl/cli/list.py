@@ -1,16 +1,16 @@
 """`mslc list`: the library's algorithms and machines."""
 
 import inspect
-import json
 
-from msl.cli.options import command_parser
+from msl.cli.options import add_json, command_parser
+from msl.cli.output import show_json
 from msl.library.names import library_algorithm, library_names
 from msl.topology.machines import built_in_machine, machine_names
 
 
 def main(arguments: list[str]) -> int:
     parser = command_parser("list")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_json(parser)
     options = parser.parse_args(arguments)
     sections = {
         "algorithms": {
@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> int:
             title: [{"name": name, "summary": summary} for name, summary in summaries.items()]
             for title, summaries in sections.items()
         }
-        print(json.dumps(listed, indent=2))
+        show_json(listed)
     else:
         print(_columns(sections["algorithms"]))
         print(f"\nMachines, for --topology and `mslc topo`:\n{_columns(sections['machines'])}")

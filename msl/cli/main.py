@@ -91,9 +91,14 @@ def _without_command(word: str | None) -> int:
     if word == "--version":
         print(f"mslc {__version__}")
         return 0
-    if word in ("-h", "--help"):
+    if word in ("-h", "--help", "help"):
         print(f"{_USAGE}\n\n{commands}\n\n`mslc COMMAND --help` describes a command.")
         return 0
     problem = "a command is required" if word is None else f"unknown command {word!r}"
+    from difflib import get_close_matches
+
+    problem += "".join(
+        f"; did you mean {name}?" for name in get_close_matches(word or "", COMMANDS, 1)
+    )
     print(f"{_USAGE}\n\n{commands}\n\nmslc: error: {problem}", file=sys.stderr)
     return 2

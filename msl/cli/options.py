@@ -7,11 +7,13 @@ from contextlib import suppress
 
 from msl.cli.main import COMMANDS
 from msl.cli.output import warn
-from msl.flags import node_count
+from msl.flags import MACHINE_HELP, NODES_HELP, count
 from msl.ir.collectives import COLLECTIVES, collective_called
-from msl.ir.targets import TARGETS
+from msl.ir.targets import PROTOCOLS, TARGETS
 from msl.quantities import parse_size
 from msl.topology import Topology, load_topology
+
+SIZES_HELP = "Sizes are bytes, or such as 64KiB, 1M or '2 GB' (all powers of 1024)."
 
 
 def command_parser(
@@ -25,7 +27,9 @@ def command_parser(
         allow_abbrev=False,
         add_help=add_help,
     )
-    parser.add_argument("-q", "--quiet", action="store_true", help="leave out notes")
+    parser.add_argument(
+        "-q", "--quiet", action="store_true", help="leave out notes and progress bars"
+    )
     parser.add_argument("--debug", action="store_true", help="show tracebacks")
     return parser
 
@@ -34,11 +38,25 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def add_target(parser: argparse.ArgumentParser, *, writes: bool) -> None:
-    """Commands that write XML default to msccl, and those that read it let the file decide."""
-    default = "msccl" if writes else None
-    words = f"the runtime (default: {default or 'the first that accepts the file'})"
-    parser.add_argument("--target", choices=list(TARGETS), default=default, help=words)
+def add_target(
+    parser: argparse.ArgumentParser,
+    default: str | None = None,
+    otherwise: str = "the first that accepts the file",
+) -> None:
+    """`otherwise` says what the command does if there is no `default`."""
+    words = f"the runtime (default: {default or otherwise})"
+    parser.add_argument("--target", choices=TARGETS, type=str.lower, default=default, help=words)
+
+
+def add_size_range(add_argument: Callable[..., object], largest: str) -> None:
+    add_argument("--min-bytes", type=size, metavar="SIZE", help="smallest call (default: 0)")
+    words = f"largest call (default: {largest})"
+    add_argument("--max-bytes", type=positive_size, metavar="SIZE", help=words)
+
+
+def check_size_range(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if options.max_bytes is not None and (options.min_bytes or 0) > options.max_bytes:
+        parser.error("--min-bytes is above --max-bytes")
 
 
 def add_placement(add_argument: Callable[..., object], default: str) -> None:
@@ -52,9 +70,12 @@ def add_placement(add_argument: Callable[..., object], default: str) -> None:
 
 
 def add_machine(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
-    words = "a name from `mslc list`, a call such as 'ring(8)', or a file"
-    parser.add_argument("--topology", metavar="MACHINE", required=required, help=words)
-    parser.add_argument("--nodes", type=node_count, metavar="N", help="join N copies of it")
+    parser.add_argument("--topology", metavar="MACHINE", required=required, help=MACHINE_HELP)
+    add_nodes(parser)
+
+
+def add_nodes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nodes", type=count, metavar="N", help=NODES_HELP)
 
 
 def machine(options: argparse.Namespace) -> Topology:
@@ -71,6 +92,29 @@ def protect_inputs(
         for path in inputs:
             if path and os.path.isfile(path) and os.path.samefile(path, output):
                 parser.error(f"the output would replace {path}; name another file")
+
+
+def output_name(text: str) -> str:
+    if not text:  # as from a shell variable that is not set
+        raise argparse.ArgumentTypeError("the name is empty")
+    return text
+
+
+def output_folder(text: str) -> str:
+    if text == "-":
+        raise argparse.ArgumentTypeError("a folder cannot go to standard output")
+    return output_name(text)
+
+
+def protocol(text: str) -> str:
+    for name in PROTOCOLS:
+        if name.lower() == text.strip().lower():
+            return name
+    raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(PROTOCOLS)}")
+
+
+def seed(text: str) -> int:
+    return count(text, least=0)
 
 
 def collective(text: str) -> str:

@@ -1,9 +1,11 @@
 """Keeps standard output for the result alone."""
 
+import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from typing import Any
 
 from msl.diagnostics import Diagnostic
 from msl.files import in_slices, write_whole
@@ -41,6 +43,30 @@ def show(text: str) -> None:
     """Prints a report, which may hold names that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def show_json(value: object) -> None:
+    show(json.dumps(value, indent=2))
+
+
+def diagnostic_record(diagnostic: Diagnostic) -> dict[str, Any]:
+    """A diagnostic as every command's JSON holds it."""
+    return {
+        "code": diagnostic.code,
+        "severity": diagnostic.severity,
+        "line": diagnostic.site.line or None if diagnostic.site else None,
+        "message": diagnostic.message,
+        "details": list(diagnostic.details),
+        "related": [
+            {"line": site and site.line, "message": text} for site, text in diagnostic.notes
+        ],
+    }
+
+
+def note(text: object, quiet: bool) -> None:
+    """Says what a command did, unless `-q` was given."""
+    if not quiet:
+        print(f"mslc: note: {text}", file=sys.stderr)
 
 
 def warn(diagnostics: Iterable[Diagnostic], quiet: bool = False) -> None:

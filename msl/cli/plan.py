@@ -1,13 +1,12 @@
 """`mslc plan`: checks a training job's layout, predicts its traffic, and tunes for it."""
 
 import argparse
-import json
 from collections.abc import Sequence
 
-from msl.cli.options import add_json, command_parser
-from msl.cli.output import show, warn
+from msl.cli.options import add_json, add_target, command_parser, output_folder
+from msl.cli.output import note, show, show_json, warn
 from msl.diagnostics import Diagnostic, plural
-from msl.ir.targets import TARGETS
+from msl.flags import count
 from msl.planner import plan_job, search_layouts
 from msl.planner.planning import FailedChecks
 from msl.planner.report import LAYOUTS_SHOWN, ranking_text
@@ -20,16 +19,15 @@ def main(arguments: list[str]) -> int:
     add = parser.add_argument
     add("job", metavar="JOB.toml", help="the job file; - is standard input")
     add("--search", action="store_true", help="rank the layouts that the job leaves open")
-    add("--top", type=_count, metavar="N", help=f"show N layouts (default: {LAYOUTS_SHOWN})")
-    add("-o", "--output", metavar="DIR", help="write the bundle; with --search, the best layout's")
-    add("--target", choices=list(TARGETS), help="the runtime (default: the job's, or msccl)")
+    add("--top", type=count, metavar="N", help=f"show N layouts (default: {LAYOUTS_SHOWN})")
+    words = "write the bundle; with --search, the best layout's"
+    add("-o", "--output", type=output_folder, metavar="DIR", help=words)
+    add_target(parser, otherwise="the job's, or msccl")
     add("--no-tune", action="store_true", help="predict the stock library's times only")
     add_json(parser)
     options = parser.parse_args(arguments)
     if options.output is not None and options.no_tune:
         parser.error("-o writes tuned files, so it cannot go with --no-tune")
-    if options.output in ("", "-"):
-        parser.error("-o needs a folder")
     if options.top and not options.search:
         parser.error("--top needs --search")
     common = {"output": options.output, "target": options.target, "progress": not options.quiet}
@@ -40,21 +38,23 @@ def main(arguments: list[str]) -> int:
             _print_plan(plan_job(options.job, tune=not options.no_tune, **common), options)
     except FailedChecks as failure:
         if options.json:
-            verdict = {"version": FORMAT_VERSION, "passed": False, "checks": plain(failure.checks)}
-            print(json.dumps(verdict))
+            show_json({"version": FORMAT_VERSION, "passed": False, "checks": plain(failure.checks)})
         raise
     return 0
 
 
 def _print_plan(plan: Plan, options: argparse.Namespace) -> None:
-    show(json.dumps(plan.as_dict()) if options.json else str(plan))
+    if options.json:
+        show_json(plan.as_dict())
+    else:
+        show(str(plan))
     _print_notes(plan.warnings, plan.notes, plan, options)
 
 
 def _print_ranking(ranking: Ranking, options: argparse.Namespace) -> None:
     best = ranking.plan
     if options.json:
-        show(json.dumps(ranking._replace(layouts=ranking.layouts[: options.top]).as_dict()))
+        show_json(ranking._replace(layouts=ranking.layouts[: options.top]).as_dict())
     else:
         show(ranking_text(ranking, options.top or LAYOUTS_SHOWN))
     _print_notes(ranking.warnings, best.notes if best else (), best, options)
@@ -69,10 +69,6 @@ def _print_notes(
     if plan and options.output:
         written = f"wrote {plural(len(plan.files), 'file')} for {plan.target} in {options.output}"
         notes = [*notes, f"{written}; its env.sh loads them"]
-    warn([*warnings, *(Diagnostic("plan", note, severity="note") for note in notes)], options.quiet)
-
-
-def _count(text: str) -> int:
-    if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
+    warn(warnings, options.quiet)
+    for text in notes:
+        note(text, options.quiet)

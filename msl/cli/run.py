@@ -1,11 +1,10 @@
 """`mslc run`: a schedule on real processes, checked against the backend and the emulator."""
 
-import json
 from dataclasses import asdict
 
-from msl.cli.executing import diagnostic_records, parse, schedule_parser
+from msl.cli.executing import parse, schedule_parser
 from msl.cli.options import seconds, sizes
-from msl.cli.output import prints_to_stderr, show, warn
+from msl.cli.output import diagnostic_record, prints_to_stderr, show, show_json, warn
 from msl.distributed import RunReport, run
 from msl.distributed.settings import (
     DEFAULT_TIMEOUT,
@@ -15,11 +14,11 @@ from msl.distributed.settings import (
 
 
 def main(arguments: list[str]) -> int:
-    parser = schedule_parser("run", "float32", "each that the file serves")
-    parser.epilog = (
+    remarks = (
         "Starts the ranks on this machine, or under torchrun joins its job. "
         "This checks results; it does not time the GPU runtime."
     )
+    parser = schedule_parser("run", "float32", "each that the file serves", remarks)
     add = parser.add_argument
     add(
         "--sizes", type=sizes, metavar="S,S,...", help="bytes (default: a few that the file admits)"
@@ -41,7 +40,10 @@ def main(arguments: list[str]) -> int:
         )
     if not under_launcher() or launcher_number("RANK") == 0:
         warn(report.diagnostics, options.quiet)
-        show(json.dumps(_record(report), indent=2) if options.json else str(report))
+        if options.json:
+            show_json(_record(report))
+        else:
+            show(str(report))
     return 0 if report.ok else 1
 
 
@@ -56,5 +58,5 @@ def _record(report: RunReport) -> dict[str, object]:
         "type": report.dtype,
         "op": report.op,
         "rows": [{"bytes": row.pop("size"), **row} for row in rows],
-        "diagnostics": diagnostic_records(report.diagnostics),
+        "diagnostics": list(map(diagnostic_record, report.diagnostics)),
     }

@@ -1,21 +1,21 @@
 """`mslc simulate`: predicted times by size."""
 
-import json
 import os
 
-from msl.cli.algorithms import EPILOG, parse_with_algorithm
+from msl.cli.algorithms import EPILOG, FILE_HELP, machines_in, parse_with_algorithm
 from msl.cli.options import (
     add_json,
     add_machine,
     add_target,
     command_parser,
     machine,
-    positive_size,
+    output_name,
     protect_inputs,
     sizes,
 )
-from msl.cli.output import prints_to_stderr, show, warn, write_result
+from msl.cli.output import prints_to_stderr, show, show_json, warn, write_result
 from msl.diagnostics import Diagnostic
+from msl.flags import count
 from msl.simulator.model import ELEMENT_BYTES, Simulator, default_sizes
 from msl.simulator.predictions import checked_size, load_all, traced
 from msl.simulator.report import report_text
@@ -26,25 +26,22 @@ _TRACED_SIZE = 1 << 20
 def main(arguments: list[str]) -> int:
     usage = "mslc simulate FILE... [THEIR ARGS] --topology MACHINE [options]"
     parser = command_parser("simulate", usage=usage)
-    parser.epilog = (
-        f"{EPILOG} Sizes are as nccl-tests prints them: the whole output of an allgather, and "
-        "otherwise one rank's buffer."
-    )
+    parser.epilog = f"{EPILOG} A call's size is a rank's larger buffer, as in nccl-tests."
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE")
+    add("files", nargs="+", metavar="FILE", help=FILE_HELP)
     add_machine(parser)
-    add_target(parser, writes=False)
+    add_target(parser)
     add("--sizes", type=sizes, metavar="S,S,...", help="default: doubling from 1KiB to 1GiB")
     words = "decides which sizes divide into a file's chunks (default: 4)"
-    add("--element-bytes", type=positive_size, default=ELEMENT_BYTES, metavar="N", help=words)
+    add("--element-bytes", type=count, default=ELEMENT_BYTES, metavar="N", help=words)
     words = "write a timeline for Perfetto, of the last of --sizes or else of 1MiB"
-    add("--trace", metavar="FILE", help=words)
+    add("--trace", type=output_name, metavar="FILE", help=words)
     add("--bound", action="store_true", help="also print the cut that gives the lower bound")
     add_json(parser)
     options, theirs = parse_with_algorithm(parser, arguments)
     if options.trace == "-":
         parser.error("--trace needs a file, as the table goes to standard output")
-    protect_inputs(parser, options.trace, [*options.files, options.topology])
+    protect_inputs(parser, options.trace, [*options.files, options.topology, *machines_in(theirs)])
 
     topology = machine(options)
     # Resolved now, as a script may change directory.
@@ -67,7 +64,7 @@ def main(arguments: list[str]) -> int:
             for column, cut in zip(columns, cuts, strict=True)
             for each in column
         ]
-        print(json.dumps(records, indent=2))
+        show_json(records)
     else:
         show("\n\n".join([report_text(simulators, columns), *dict.fromkeys(filter(None, cuts))]))
     return 0

@@ -2,17 +2,16 @@
 
 import argparse
 import errno
-import json
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from msl.advice import network_hazard
 from msl.cli import options as shared
-from msl.cli.output import show, warn, write_result
+from msl.cli.output import note, show, show_json, warn, write_result
 from msl.compiler.limits import check_hard_limits
 from msl.diagnostics import Diagnostic, MslError, warning
+from msl.flags import count
 from msl.ir.collectives import COLLECTIVES
 from msl.ir.targets import PROTOCOLS, TARGETS
 from msl.lang import Program
@@ -79,8 +78,8 @@ def _check_output(path: str, is_folder: bool) -> None:
     if os.path.exists(path) and os.path.isdir(path) != is_folder:
         number = errno.ENOTDIR if is_folder else errno.EISDIR
         raise OSError(number, os.strerror(number), path)
-    if not is_folder:
-        os.stat(os.path.dirname(path) or os.curdir)
+    if not is_folder and not os.path.isdir(os.path.dirname(path) or os.curdir):
+        raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), path)
 
 
 def _odd_chunks(result: Synthesized) -> Iterator[Diagnostic]:
@@ -100,7 +99,7 @@ def _compile(result: Synthesized, options: argparse.Namespace) -> Compiled:
     return compile_program(
         program,
         target=options.target,
-        min_bytes=options.min_bytes,
+        min_bytes=options.min_bytes or 0,
         max_bytes=options.max_bytes,
         one_placement=options.one_placement,
     )
@@ -114,11 +113,10 @@ def _deliver(result: Synthesized, options: argparse.Namespace) -> None:
     if options.output or not options.json:
         write_result(compiled.xml, options.output)
     if options.json:
-        show(json.dumps(_report(result, compiled, options.output), indent=2))
-    if not options.quiet:
-        print(f"mslc: note: {result}", file=sys.stderr)
-        if options.output or not options.json:
-            print(f"mslc: note: {compiled._note(options.output)}", file=sys.stderr)
+        show_json(_report(result, compiled, options.output))
+    note(result, options.quiet)
+    if options.output or not options.json:
+        note(compiled._note(options.output), options.quiet)
 
 
 def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
@@ -136,7 +134,7 @@ def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
             write_result(each.xml, path)
         reports.append(_report(point, each, path))
     if options.json:
-        show(json.dumps(found._asdict() | {"points": reports}, indent=2))
+        show_json(found._asdict() | {"points": reports})
         return
     rows = [
         ["chunks", "steps", "rounds", "GB/s by link load", "gap", "file" * bool(options.output)]
@@ -146,7 +144,7 @@ def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
         rows.append([*figures, f"{point.algbw:.5g}", f"{point.gap:.1%}", report["file"] or ""])
     show(table_text(rows, ">>>>><"))
     bound = str(found.points[0].bound).splitlines()[0]
-    warn([Diagnostic("bound", bound, severity="note")], options.quiet)
+    note(bound, options.quiet)
 
 
 def _report(result: Synthesized, compiled: Compiled, path: str | None) -> dict[str, Any]:
@@ -156,33 +154,41 @@ def _report(result: Synthesized, compiled: Compiled, path: str | None) -> dict[s
 
 def _parser() -> argparse.ArgumentParser:
     parser = shared.command_parser("synth")
+    parser.epilog = shared.SIZES_HELP
     add = parser.add_argument
     add("collective", type=shared.collective, metavar="COLLECTIVE", help=", ".join(COPIES_OF))
     shared.add_machine(parser)
-    shared.add_target(parser, writes=True)
-    add("-o", "--output", metavar="FILE", help="write here; with --frontier, a folder")
+    shared.add_target(parser, "msccl")
+    words = "write here instead of to standard output; with --frontier, a folder"
+    add("-o", "--output", type=shared.output_name, metavar="FILE", help=words)
     shared.add_json(parser)
 
     add = parser.add_argument_group("the search").add_argument
     add(
         "--method", choices=METHODS, help="default: exact with --steps or --rounds, else by machine"
     )
-    add("--chunks", type=_count, metavar="C", help="for each source; of an allreduce, in all")
-    add("--steps", type=_count, metavar="S", help="most steps")
-    add("--rounds", type=_count, metavar="R", help="most rounds, over all steps")
+    add("--chunks", type=count, metavar="C", help="for each source; of an allreduce, in all")
+    add("--steps", type=count, metavar="S", help="most steps")
+    add("--rounds", type=count, metavar="R", help="most rounds, over all steps")
     add("--frontier", action="store_true", help="list every best trade of steps for bandwidth")
     add("--root", type=int, default=0, metavar="RANK", help="of broadcast and reduce (default: 0)")
     add("--pcie", action="store_true", help="also use PCIe in nodes that have faster links")
-    add("--time-limit", type=_seconds, metavar="SECONDS", help="then take the best so far")
-    add("--seed", type=int, default=0, metavar="N", help="for the greedy method (default: 0)")
+    add("--time-limit", type=shared.seconds, metavar="SECONDS", help="then take the best so far")
+    add(
+        "--seed",
+        type=shared.seed,
+        default=0,
+        metavar="N",
+        help="for the greedy method (default: 0)",
+    )
 
     add = parser.add_argument_group("the file").add_argument
-    add("--protocol", choices=PROTOCOLS, help="default: Simple, or LL128 where that could hang")
-    add("--instances", type=_count, default=1, metavar="N", help="parallel copies (default: 1)")
+    words = "default: Simple, or LL128 where that could hang"
+    add("--protocol", choices=PROTOCOLS, type=shared.protocol, help=words)
+    add("--instances", type=count, default=1, metavar="N", help="parallel copies (default: 1)")
     add("--inplace", action=argparse.BooleanOptionalAction, help="default: yes, but for alltoall")
     add("--one-placement", action="store_true", help="do not also serve in-place calls")
-    add("--min-bytes", type=shared.size, default=0, metavar="SIZE", help="smallest call")
-    add("--max-bytes", type=shared.positive_size, metavar="SIZE", help="largest (default: 128MiB)")
+    shared.add_size_range(add, "128MiB")
     return parser
 
 
@@ -190,8 +196,8 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Na
     options = parser.parse_args(arguments)
     if options.collective not in COPIES_OF:
         parser.error(f"{options.collective} is not synthesized; use {', '.join(COPIES_OF)}")
-    if options.max_bytes is not None and options.min_bytes > options.max_bytes:
-        parser.error("--min-bytes is above --max-bytes")
+    shared.check_size_range(parser, options)
+    shared.protect_inputs(parser, options.output, [options.topology])
     if options.frontier and (options.rounds or options.method not in (None, "exact")):
         parser.error("--frontier uses the exact method, and finds the rounds itself")
     if options.output == "-":
@@ -199,18 +205,3 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Na
             parser.error("standard output holds the report, so -o must name a place for the XML")
         options.output = None
     return options
-
-
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    try:
-        if float(text) > 0:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")

@@ -1,15 +1,15 @@
 """`mslc tune`: a machine to a bundle with the best file for each size range."""
 
 import argparse
-import json
 import os
 import shlex
-import sys
 from typing import Any
 
 from msl.cli import options as shared
-from msl.cli.output import prints_to_stderr, show, warn
+from msl.cli.output import note, prints_to_stderr, show, show_json, warn
 from msl.diagnostics import plural, warning
+from msl.flags import count
+from msl.ir.collectives import COLLECTIVES
 from msl.ir.targets import PROTOCOLS, target_named
 from msl.tables import table_text
 from msl.tuner.driver import tune
@@ -26,10 +26,7 @@ _PASSED_ON = (
 def main(arguments: list[str]) -> int:
     parser = _parser()
     options = parser.parse_intermixed_args(arguments)
-    if options.output in ("", "-"):
-        parser.error("a bundle is a folder, so -o needs a folder's name")
-    if options.max_bytes is not None and (options.min_bytes or 0) > options.max_bytes:
-        parser.error("--min-bytes is above --max-bytes")
+    shared.check_size_range(parser, options)
     topology = shared.machine(options)
     # A name goes into the recipes; a file may be a pipe, which cannot be read again.
     is_file = getattr(topology, "file", None)
@@ -43,9 +40,12 @@ def main(arguments: list[str]) -> int:
             **{name: getattr(options, name) for name in _PASSED_ON},
         )
     warn(warning("fixed-root", hazard) for hazard in manifest["hazards"])
-    show(json.dumps(manifest, indent=2) if options.json else _report(manifest))
-    for note in [] if options.quiet else [*manifest["notes"], _usage(manifest, options.output)]:
-        print(f"mslc: note: {note}", file=sys.stderr)
+    if options.json:
+        show_json(manifest)
+    else:
+        show(_report(manifest))
+    for text in *manifest["notes"], _usage(manifest, options.output):
+        note(text, options.quiet)
     return 0
 
 
@@ -74,31 +74,27 @@ def _usage(manifest: dict[str, Any], folder: str) -> str:
 
 
 def _protocols(text: str) -> list[str]:
-    known = {protocol.lower(): protocol for protocol in PROTOCOLS}
-    try:
-        return [known[word.strip().lower()] for word in text.split(",")]
-    except KeyError as error:
-        raise argparse.ArgumentTypeError(f"{error} is none of {', '.join(PROTOCOLS)}") from None
+    return [shared.protocol(word) for word in text.split(",")]
 
 
 def _parser() -> argparse.ArgumentParser:
-    from msl.flags import node_count as count
-
     parser = shared.command_parser("tune")
-    parser.epilog = "Sizes are bytes, or such as 64KiB, 1M or '2 GB' (all powers of 1024)."
+    parser.epilog = shared.SIZES_HELP
     add = parser.add_argument
-    add("collectives", nargs="+", type=shared.collective, metavar="COLLECTIVE")
+    words = ", ".join(COLLECTIVES)
+    add("collectives", nargs="+", type=shared.collective, metavar="COLLECTIVE", help=words)
     shared.add_machine(parser)
-    shared.add_target(parser, writes=True)
-    add("-o", "--output", metavar="DIR", required=True, help="the bundle's folder")
+    shared.add_target(parser, "msccl")
+    words = "the bundle's folder"
+    add("-o", "--output", type=shared.output_folder, metavar="DIR", required=True, help=words)
     shared.add_json(parser)
 
     add = parser.add_argument_group("the calls").add_argument
-    add("--min-bytes", type=shared.size, metavar="SIZE", help="smallest call (default: 0)")
-    add("--max-bytes", type=shared.positive_size, metavar="SIZE", help="largest (default: 1GiB)")
+    shared.add_size_range(add, "1GiB")
     add("--sizes", type=shared.sizes, metavar="S,S,...", help="tune for these, not powers of two")
     shared.add_placement(add, "both")
-    add("--element-bytes", type=int, choices=ELEMENT_BYTES, default=4, help="(default: 4)")
+    words = "decides which sizes divide into a file's chunks (default: 4)"
+    add("--element-bytes", type=count, choices=ELEMENT_BYTES, default=4, help=words)
     add("--root", type=int, metavar="RANK", help="the root that every rooted call will have")
 
     add = parser.add_argument_group("the search").add_argument

@@ -1,26 +1,24 @@
 """`mslc verify`: a verdict on anyone's MSCCL XML."""
 
-import json
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from msl.cli.options import command_parser, positive_size
-from msl.cli.output import show
-from msl.diagnostics import Diagnostic, MslError
-from msl.ir.targets import TARGETS
+from msl.cli.options import SIZES_HELP, add_json, add_target, command_parser, positive_size
+from msl.cli.output import diagnostic_record, show, show_json
+from msl.diagnostics import MslError
 from msl.pipeline import Report, verify_file
 from msl.verifier import Finding
 
 
 def main(arguments: list[str]) -> int:
     parser = command_parser("verify")
-    parser.epilog = "The exit status is 0 if every file is sound on at least one target."
+    parser.epilog = f"{SIZES_HELP} The exit status is 0 if every file is sound on some target."
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help="XML, plain or as .gz or .xz; - is standard input")
-    add("--target", choices=list(TARGETS), help="the runtime (default: each in turn)")
+    add_target(parser, otherwise="each in turn")
     add("--max-bytes", type=positive_size, metavar="SIZE", help="replaces the file's own bound")
-    add("--json", action="store_true", help="print JSON")
+    add_json(parser)
     options = parser.parse_intermixed_args(arguments)
     records = []
     for path in options.files:
@@ -28,13 +26,14 @@ def main(arguments: list[str]) -> int:
             report = verify_file(path, target=options.target, max_bytes=options.max_bytes)
         except MslError as error:
             print(error, file=sys.stderr)
-            records.append(_record(Report(path, {})) | {"error": _fields(error.diagnostics[0])})
+            cause = diagnostic_record(error.diagnostics[0])
+            records.append(_record(Report(path, {})) | {"error": cause})
             continue
         records.append(_record(report))
         if not options.json:
             show("\n".join(_lines(report, options.quiet)))
     if options.json:
-        print(json.dumps(records, indent=2))
+        show_json(records)
     return 0 if all(record["sound"] for record in records) else 1
 
 
@@ -55,7 +54,11 @@ def _lines(report: Report, quiet: bool) -> Iterator[str]:
 
 def _record(report: Report) -> dict[str, Any]:
     findings = [
-        {"target": target, **_fields(finding.diagnostic), "safe_bytes": finding.safe_bytes}
+        {
+            "target": target,
+            **diagnostic_record(finding.diagnostic),
+            "safe_bytes": finding.safe_bytes,
+        }
         for target, found in report.findings.items()
         for finding in found
     ]
@@ -65,17 +68,4 @@ def _record(report: Report) -> dict[str, Any]:
         "targets": {target: target in report.sound_on for target in report.findings},
         "findings": [fields for fields in findings if fields["severity"] == "error"],
         "notes": [fields for fields in findings if fields["severity"] != "error"],
-    }
-
-
-def _fields(diagnostic: Diagnostic) -> dict[str, Any]:
-    return {
-        "code": diagnostic.code,
-        "severity": diagnostic.severity,
-        "line": diagnostic.site.line or None if diagnostic.site else None,
-        "message": diagnostic.message,
-        "details": list(diagnostic.details),
-        "related": [
-            {"line": site and site.line, "message": text} for site, text in diagnostic.notes
-        ],
     }

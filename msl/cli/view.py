@@ -2,19 +2,19 @@
 
 import argparse
 import os
-import sys
 
-from msl.cli.algorithms import EPILOG, parse_with_algorithm
+from msl.cli.algorithms import EPILOG, FILE_HELP, machines_in, parse_with_algorithm
 from msl.cli.options import (
     add_machine,
     add_target,
     command_parser,
     machine,
+    output_name,
     positive_size,
     protect_inputs,
     sizes,
 )
-from msl.cli.output import prints_to_stderr, warn, write_result
+from msl.cli.output import note, prints_to_stderr, warn, write_result
 from msl.diagnostics import plural, spans
 from msl.simulator.predictions import load_all
 from msl.sources import Loaded
@@ -33,8 +33,7 @@ def main(arguments: list[str]) -> int:
     write_result(page.html, output)
     for loaded in files:
         warn(loaded.warnings, options.quiet)
-        if not options.quiet:
-            print(f"mslc: note: {_note(loaded, options.show)}", file=sys.stderr)
+        note(_note(loaded, options.show), options.quiet)
     return 0
 
 
@@ -58,9 +57,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = command_parser("view", usage="mslc view FILE... [THEIR ARGS] [options] -o PAGE")
     parser.epilog = f"{EPILOG} Faults are drawn, and the exit status is 0 all the same."
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE")
-    add("-o", "--output", metavar="PAGE", required=True, help="the HTML file; - is standard output")
-    add_target(parser, writes=False)
+    add("files", nargs="+", metavar="FILE", help=FILE_HELP)
+    words = "the HTML file; - is standard output"
+    add("-o", "--output", type=output_name, metavar="PAGE", required=True, help=words)
+    add_target(parser)
     add("--show", type=_ranks, metavar="RANKS", help="such as 0-3,8 (default: all, or a few)")
     add_machine(parser, required=False)
     add("--size", type=positive_size, help="the call to draw in time (default: about 1MiB)")
@@ -75,5 +75,5 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
         theirs += ["--nodes", str(options.nodes)]
     if (options.size or options.sizes) and not options.topology:
         parser.error("--size and --sizes are for predictions, which need --topology")
-    protect_inputs(parser, options.output, [*options.files, options.topology])
+    protect_inputs(parser, options.output, [*options.files, options.topology, *machines_in(theirs)])
     return options, theirs
