@@ -37,9 +37,7 @@ def run() -> NoReturn:
     if sys.argv[1:2] == ["compile"]:
         import_module("msl.cli.compile")
         gc.freeze()  # spares the scan of every module at exit
-    if sys.stderr is None:  # closed by the shell; print() would fall back to standard output
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        sys.stderr = os.fdopen(2, "w")
+    _reopen_closed_streams()
     status = main(sys.argv[1:])
     with suppress(OSError):
         sys.stdout.flush()
@@ -47,16 +45,29 @@ def run() -> NoReturn:
     sys.exit(status)
 
 
+def _reopen_closed_streams() -> None:
+    """Python sets a stream that the shell closed to None, and the next file would take its number.
+
+    Input is then empty and errors are dropped, but writing a result fails, as it should.
+    """
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_WRONLY if number == 2 else os.O_RDONLY), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, os.fdopen(number, "w" if number else "r"))
+
+
 def main(arguments: Sequence[str]) -> int:
     """Runs `mslc` with `arguments`, and returns its exit status."""
     arguments = list(arguments)
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
     name = next((word for word in own if word not in ("--debug", "-q", "--quiet")), None)
-    if name not in COMMANDS:
-        return _without_command(name)
-    arguments.remove(name)
     try:
-        status: int = import_module(f"msl.cli.{name}").main(arguments)
+        if name in COMMANDS:
+            arguments.remove(name)
+            status: int = import_module(f"msl.cli.{name}").main(arguments)
+        else:
+            status = _without_command(name)
         sys.stdout.flush()
     except SystemExit as stop:
         return stop.code if isinstance(stop.code, int) else int(bool(stop.code))

@@ -9,18 +9,20 @@ from tokenize import TokenError
 
 import numpy as np
 
-from msl.diagnostics import Diagnostic, MslError, Site, warning
+from msl.diagnostics import Diagnostic, MslError, Site, unreadable, warning
 from msl.emulator.arithmetic import Array, element_type
 
 
 def read_array(path: str, type_name: str | None) -> Array:
     """The format has no bfloat16: it is saved as two raw bytes, or as 16-bit integers."""
-    with open(path, "rb") as file:
-        try:
+    try:
+        with open(path, "rb") as file:
             source = file if file.seekable() else io.BytesIO(file.read())
             array: Array = np.lib.format.read_array(source, allow_pickle=False)
-        except (ValueError, SyntaxError, TokenError, OverflowError) as error:
-            raise _bad_file(path, f"not an array that numpy.save wrote: {error}") from None
+    except (ValueError, SyntaxError, TokenError, OverflowError) as error:
+        raise _bad_file(path, f"not an array that numpy.save wrote: {error}") from None
+    except OSError as error:
+        raise unreadable(path, error) from None
     kind = array.dtype
     if kind.itemsize == 2 and kind.kind == "V" and not kind.names:
         return array.view(element_type("bfloat16"))

@@ -16,6 +16,8 @@ from msl.tuner.calls import Calls
 from msl.tuner.judging import Verdict, judge
 from msl.tuner.recipes import Recipe
 
+_MOST_ON_A_CORE = 4
+
 Task = tuple[Recipe, Calls, dict[int, float], bool]
 """A candidate, its calls, the time for it to beat at each size, and whether it is new."""
 Judge = Callable[[Sequence[Task]], Iterator[Verdict]]
@@ -45,6 +47,7 @@ def judges(every: Sequence[Calls], workers: int) -> Iterator[Judge]:
     if workers < 2 or not can_fork or multiprocessing.current_process().daemon:
         yield lambda tasks: (_judge(*task) for task in tasks)
         return
+    workers = min(workers, _MOST_ON_A_CORE * available_cores())  # all are forked at once
     lifeline = os.pipe()
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(workers, context, _start, (every, *lifeline))

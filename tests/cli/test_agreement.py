@@ -2,10 +2,15 @@
 
 import json
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from msl.cli.main import COMMANDS
+
+CHECKOUT = Path(__file__).resolve().parents[2]
 
 WRITERS = [
     "compile allreduce_ring --topology lab.toml -o",
@@ -51,7 +56,7 @@ def test_a_folder_cannot_go_to_standard_output(mslc, workdir, command):
     assert list(workdir.iterdir()) == []
 
 
-@pytest.mark.parametrize("command", [*READERS, "topo", "plan"])
+@pytest.mark.parametrize("command", [*READERS, "topo", "plan", "emulate allreduce_ring --inputs"])
 def test_an_unreadable_file_gets_one_error(mslc, workdir, command):
     (workdir / "folder").mkdir()
     error = "folder: error[no-input]: cannot read the file: Is a directory\n"
@@ -88,3 +93,25 @@ def test_a_misspelt_command_gets_a_suggestion(mslc):
     status, out, err = mslc("verfiy")
     assert (status, out) == (2, "")
     assert err.endswith("did you mean verify?\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "error"),
+    [
+        ("list >&-", "error[io]: the output: "),
+        ("--help >&-", "error[io]: the output: "),
+        ("compile allreduce_ring >&-", "error[io]: the output: "),
+        ("compile allreduce_ring -q -o /dev/null >&- <&-", ""),
+        ("topo - <&-", "this file is empty"),
+    ],
+)
+def test_a_closed_stream_is_an_ordinary_error(command, error):
+    words = ["sh", "-c", f'"$0" -m msl {command}', sys.executable]
+    done = subprocess.run(words, capture_output=True, text=True, cwd=CHECKOUT)
+    assert (done.returncode, bool(done.stderr)) == (int(bool(error)), bool(error))
+    assert error in done.stderr and "Traceback" not in done.stderr
+
+
+def test_any_number_of_workers_gives_the_same_report(mslc):
+    command = shlex.split("tune allgather --topology ring(2) --quick --sizes 1K -q -o b --workers")
+    assert mslc(*command, 10**18) == mslc(*command, 1)
