@@ -37,6 +37,8 @@ def load_topology(machine: str | os.PathLike[str], nodes: int | None = None) -> 
 
 def as_topology(machine: MachineLike) -> Topology:
     """For calls that take a topology, or whatever `load_topology` does."""
+    if not isinstance(machine, Topology | str | os.PathLike):
+        raise bad_call("bad-argument", f"topology must be a Topology or a name, not {machine!r}")
     return machine if isinstance(machine, Topology) else load_topology(machine)
 
 
