@@ -36,7 +36,7 @@ def workdir(tmp_path, monkeypatch):
     before = set(sys.modules)
     yield tmp_path
     for name in set(sys.modules) - before:
-        file = str(vars(sys.modules[name]).get("__file__"))
+        file = str(getattr(sys.modules[name], "__dict__", {}).get("__file__"))
         if name.partition(".")[0] == "msccl" or file.startswith(str(tmp_path)):
             del sys.modules[name]
 

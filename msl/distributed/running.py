@@ -40,10 +40,10 @@ def run(
     torchrun it joins that job, and otherwise it starts the ranks on this machine. Raises MslError
     if a rank dies, or keeps the others waiting for over `timeout` seconds.
     """
-    how.require_torch()
     settings, seed = how.make_settings(backend, device, timeout), whole_number(seed, "the seed", 0)
     loaded = load_schedule(source, target, arguments)
     trials, found = plan_trials(loaded, sizes, element_type(dtype), op, inplace)
+    how.require_torch()  # last, so that nobody installs it only to hear of a faulty file
     ranks, work = loaded.schedule.ranks, partial(_check, trials, seed)
     dist = sys.modules.get("torch.distributed")
     if group is not None or (dist and dist.is_initialized()):
