@@ -99,14 +99,16 @@ __all__ = [
     "verify_file",
 ]
 
-_HOMES = "diagnostics", "activation", "topology", "ir", "lang", "pipeline", "loader"
+_HOMES = "diagnostics", "topology", "ir", "lang", "pipeline", "loader"
+# Scripts should not pay for this module, nor its callers for the others.
+_OWN_HOMES = {"activate": ("activation",)}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         # Names load on first use, so that the command line decides when NumPy is imported.
         if name in __all__:
-            for home in _HOMES:
+            for home in _OWN_HOMES.get(name, _HOMES):
                 module = import_module(f"msl.{home}")
                 if hasattr(module, name):
                     return globals().setdefault(name, getattr(module, name))

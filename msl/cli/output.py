@@ -1,6 +1,5 @@
 """Keeps standard output for the result alone."""
 
-import json
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -46,6 +45,8 @@ def show(text: str) -> None:
 
 
 def show_json(value: object) -> None:
+    import json  # late, as `compile` never needs it
+
     show(json.dumps(value, indent=2))
 
 
