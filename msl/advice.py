@@ -76,11 +76,10 @@ def selection_note(
     largest = format_size(target.largest_size(schedule.max_bytes) or 0)
     call = "ncclCustomCollective" if name == "custom" else schedule.coll
     otherwise = "is an error" if name == "custom" else "silently uses NCCL"
-    most_blocks = int(totals(schedule.blocks.rank, schedule.ranks).max())
     return (
         f"wrote {schedule.name!r} for {target.name}, verified: {schedule.protocol}, "
         f"{plural(len(schedule.steps), 'step')}, {plural(schedule.channels, 'channel')}, "
-        f"up to {plural(most_blocks, 'threadblock')} a rank\n"
+        f"up to {plural(schedule.most_blocks(), 'threadblock')} a rank\n"
         f"  selected for {call} on {plural(schedule.ranks, 'rank')}, {placement}, "
         f"{format_size(schedule.min_bytes)} to {largest}{divisible}; any other call {otherwise}\n"
         f"  run with {_environment(schedule, target, path)}\n"

@@ -32,7 +32,7 @@ class ChainPlacer:
         self._hint, self._level, self._count = channel, level, moves.count
         self._any_crowded = bool(plan.crowded.any())
         self._pieces: Counter[tuple[int, Pair, int]] = Counter()
-        spreads = plan.spread and bool((channel[analysis.levels.forwards != UNSET] == UNSET).any())
+        spreads = analysis.trace.spread and UNSET in channel[analysis.levels.forwards != UNSET]
         self._spreader = Spreader(analysis, plan, wiring) if spreads else None
         self.lane_of: dict[int, int] = {}
         """The lane of each move that stays in a chain."""

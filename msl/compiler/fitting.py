@@ -35,10 +35,6 @@ class Fitted:
     max_bytes: int
     warnings: list[Diagnostic] = field(default_factory=list)
 
-    @property
-    def most_blocks(self) -> int:
-        return int(self.schedule.blocks.id.max(initial=-1)) + 1
-
 
 class Fitter:
     def __init__(

@@ -66,7 +66,7 @@ class LocalPlacer:
                     break
             else:
                 block = self._any_block(rank, room)
-            if self._plan.spread and not run_level and block.load and self._has_spare(rank):
+            if analysis.trace.spread and not run_level and block.load and self._has_spare(rank):
                 block = self._open(rank)  # it needs no data, so it can run ahead of the others
             block.load += cost
             self._busy_level[block.number] = run_level

@@ -40,7 +40,6 @@ class Plan:
     """Unfused steps, in one global order in every threadblock: this cannot deadlock."""
     one_at_a_time: bool = False
     """Serial, and each step waits for its rank's previous one alone, so that none needs a `nop`."""
-    spread: bool = False
     cost: Ints = field(init=False)
     """The steps, `nop`s included, that each end of each move is expected to take."""
     crowded: Flags = field(init=False)

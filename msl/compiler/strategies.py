@@ -39,7 +39,7 @@ def first_that_fits(trace: Trace, header: Schedule, request: Request, max_bytes:
             with suppress(Unfit):
                 frugal = replace(plan, fusion_channels=1)
                 other = Fitter(analysis, header, frugal, request, max_bytes).fit()
-                found = other if other.most_blocks <= plan.resident_blocks else found
+                found = other if other.schedule.most_blocks() <= plan.resident_blocks else found
         if hang_warning and plan.keep_labels:
             found.warnings.append(hang_warning)
         found.warnings += _losses(trace, plan, failures)
@@ -53,7 +53,7 @@ def _fusion_may_crowd(found: Fitted, analysis: Analysis, plan: Plan) -> bool:
     if plan.keep_labels or plan.fusion_channels <= 1 or found.schedule.channels == 1:
         return False
     fuses = bool((analysis.levels.forwards != UNSET).any())
-    return fuses and found.most_blocks > plan.resident_blocks
+    return fuses and found.schedule.most_blocks() > plan.resident_blocks
 
 
 def _strategies(
@@ -76,7 +76,6 @@ def _strategies(
             keep_channels=choices.get("keep_channels", True),
             serial=choices.get("serial", False),
             one_at_a_time=choices.get("one_at_a_time", False),
-            spread=analysis.trace.spread,
         )
 
     unset = filled(len(trace.moves), UNSET)

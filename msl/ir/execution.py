@@ -9,8 +9,8 @@ import numpy as np
 from msl.ir.columns import Ints, filled, grouped
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, Schedule
-from msl.ir.selection import packed_bytes
-from msl.ir.targets import MAX_COUNT, MAX_ITERATIONS, PIECES_IN_FLIGHT, Target
+from msl.ir.selection import cut_into_pieces, packed_bytes
+from msl.ir.targets import MAX_ITERATIONS, PIECES_IN_FLIGHT, Target
 
 RUNNABLE, NEEDS_DATA, NEEDS_ROOM, NEEDS_FLAG, FINISHED = range(5)
 _RECEIVES, _SENDS = 1, 2
@@ -224,7 +224,7 @@ def first_hang(
     payload = packed_bytes(schedule, target)
     per_loop = schedule.chunks_per_loop
     most, fewest = (
-        min(MAX_COUNT, max(1, payload // max(1, chunk_bytes)))
+        cut_into_pieces(schedule, target, chunk_bytes).chunks_per_piece
         for chunk_bytes in (-(-sizes[0] // per_loop), sizes[1] // per_loop)
     )
     counts = sorted(set(operations.count.tolist()))

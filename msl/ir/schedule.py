@@ -110,6 +110,10 @@ class Schedule:
         """Each rank's first threadblock, and last the number of threadblocks."""
         return np.searchsorted(self.blocks.rank, np.arange(self.ranks + 1))
 
+    def most_blocks(self) -> int:
+        """The threadblocks of the rank that has most."""
+        return int(np.diff(self.first_blocks()).max())
+
     def block_name(self, block: int) -> str:
         return f"rank {self.blocks.rank[block]}, threadblock {self.blocks.id[block]}"
 

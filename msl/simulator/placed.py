@@ -31,7 +31,7 @@ class Placed:
         # For these two the runtime goes by one rank's block, and nccl-tests by all of them.
         self.blocks_in_size = schedule.ranks if self.collective in ("gather", "scatter") else 1
         self.chunks_in_size = schedule.chunks_per_loop * self.blocks_in_size
-        self.most_blocks = int(schedule.blocks.id.max(initial=-1)) + 1
+        self.most_blocks = schedule.most_blocks()
         is_chain = is_simple_chain(schedule.protocol, schedule.coll)
         self._stalls_proxy = is_chain and bool(self.routes.leaves_node.any())
         self.price_with(costs_of(topology))

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from msl.diagnostics import Diagnostic
 from msl.ir.collectives import OUTPUT, SCRATCH, Collective
 from msl.ir.execution import startup_scratch
@@ -42,7 +40,7 @@ def _texts(
         yield "large-scratch", allocation
     if schedule.coll in target.uncalled:
         yield "never-selected", f"no {schedule.coll} call selects a file; mscclRunAlgo can run it"
-    if (blocks := int(np.diff(schedule.first_blocks()).max())) > RESIDENT_THREADBLOCKS:
+    if (blocks := schedule.most_blocks()) > RESIDENT_THREADBLOCKS:
         yield "resident-threadblocks", f"all {blocks} threadblocks of a rank must fit on its GPU"
     if target.channels < schedule.channels <= target.most_channels:
         yield "channels", f"only some GPUs have more than {target.channels} channels"
