@@ -59,8 +59,7 @@ def limiting_resource(placed: Placed, size: int) -> str:
         advice = "fewer hops" if placed.schedule.protocol == "LL" else "LL or fewer hops"
         return f"latency-bound: an empty call takes {short_figure(empty)} us; {advice} would help"
     busiest = next(iter(link_loads(placed, size)), None)
-    unshared = placed.prices.call(placed.unshared.time(placed.cut(size)))
-    if busiest and (busiest.busy >= _FULL or time - unshared >= unshared - empty):
+    if busiest and (busiest.busy >= _FULL or _is_mostly_sharing(placed, size)):
         load = f"{plural(busiest.flows, 'flow')}, and is full {busiest.busy:.0%} of the time"
         return f"link-bound: {wire_name(busiest.tail, busiest.head)} carries {load}"
     has_room = (
@@ -72,6 +71,12 @@ def limiting_resource(placed: Placed, size: int) -> str:
         return "threadblock-bound: more instances would help"
     remedy = "" if placed.schedule.protocol == "Simple" else "; Simple moves more in each"
     return f"threadblock-bound: there is no room for twice the instances{remedy}"
+
+
+def _is_mostly_sharing(placed: Placed, size: int) -> bool:
+    """Whether sharing wires adds more than the threadblocks' own work. It takes a second run."""
+    unshared = placed.prices.call(placed.unshared.time(placed.cut(size)))
+    return placed.time(size) - unshared >= unshared - placed.time(1)
 
 
 def wire_name(tail: Vertex, head: Vertex) -> str:

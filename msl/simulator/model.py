@@ -9,10 +9,10 @@ from msl.ir.schedule import NEEDS_FUSED_KERNEL
 from msl.ir.selection import placements, why_not_selected
 from msl.simulator.baseline import baseline
 from msl.simulator.bounds import Bound, lower_bound
-from msl.simulator.limits import limiting_resource, link_loads
+from msl.simulator.limits import limiting_resource
 from msl.simulator.placed import Placed
 from msl.simulator.results import Prediction, Timeline
-from msl.simulator.timeline import timed_operations
+from msl.simulator.timeline import timeline_of
 from msl.sources import Loaded
 from msl.topology import Topology
 from msl.topology.calibration import CALIBRATED, ROUGHLY_FITTED
@@ -61,16 +61,9 @@ class Simulator:
 
     def timeline(self, size: int) -> Timeline | None:
         """None if the call hangs."""
-        if (time := self.time(size)) == inf:
+        if self.time(size) == inf:
             return None
-        return Timeline(
-            size,
-            time,
-            limiting_resource(self.placed, size),
-            self.placed.cut(size).iterations,
-            *timed_operations(self.placed, self.loaded.execution().sender, size),
-            link_loads(self.placed, size),
-        )
+        return timeline_of(self.placed, self.loaded.execution().sender, size)
 
     def default_sizes(self) -> list[int]:
         return default_sizes([self], ELEMENT_BYTES)

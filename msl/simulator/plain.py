@@ -45,8 +45,9 @@ def simulated_plain(
     key = "plain", collective, target.name
     variants = remembered(topology, key, lambda: list(_variants(collective, topology, target)))
     best = inf
-    for variant in sorted(variants, key=lambda variant: variant.floor(size)):
-        if variant.floor(size) < best:
+    floors = {variant: variant.floor(size) for variant in variants}
+    for variant in sorted(variants, key=floors.__getitem__):
+        if floors[variant] < best:
             best = min(best, variant.time(size))
     return Baseline(best, f"simulated {_name(collective)}") if best < inf else None
 

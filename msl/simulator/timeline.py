@@ -1,13 +1,12 @@
 """The time of every operation in a call, and its critical path."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from msl.ir.columns import Ints, expand, ints, offsets, totals
 from msl.ir.schedule import NOBODY, SENDS
+from msl.simulator.limits import limiting_resource, link_loads
 from msl.simulator.placed import Placed
-from msl.simulator.results import Floats
+from msl.simulator.results import Floats, Timeline
 from msl.simulator.work import Task
 
 _MOST_ROWS = 200_000
@@ -15,23 +14,14 @@ _MOST_ITERATIONS = 8
 _SLACK = 1e-6
 
 
-class TimedOperations(NamedTuple):
-    """The middle fields of a Timeline."""
-
-    shown_iterations: int
-    operation: Ints
-    iteration: Ints
-    start: Floats
-    end: Floats
-    critical: Ints
-
-
-def timed_operations(placed: Placed, sender: Ints, size: int) -> TimedOperations:
-    operations, cut = placed.operations, placed.cut(size)
+def timeline_of(placed: Placed, sender: Ints, size: int) -> Timeline:
+    """For a call that does not hang."""
+    operations, whole, time_us = placed.operations, placed.cut(size), placed.time(size)
     room = max(1, _MOST_ROWS // max(1, len(operations)))
-    shown = min(cut.iterations, placed.timing.simulated_iterations, _MOST_ITERATIONS, room)
-    if shown < cut.iterations:
-        cut = cut._replace(iterations=shown, last_chunk_bytes=cut.chunk_bytes)
+    shown = min(whole.iterations, placed.timing.simulated_iterations, _MOST_ITERATIONS, room)
+    cut = whole
+    if shown < whole.iterations:
+        cut = whole._replace(iterations=shown, last_chunk_bytes=whole.chunk_bytes)
     call, classes = placed.timing.call(cut), placed.lumped.class_of_block[operations.block]
     lengths = totals(operations.block, len(placed.schedule.blocks))
     position = expand(lengths)[1]
@@ -40,13 +30,24 @@ def timed_operations(placed: Placed, sender: Ints, size: int) -> TimedOperations
     place = (firsts[classes] + position)[operation] + iteration * lengths[operations.block][
         operation
     ]
-    launch = placed.time(size) - placed.timing.time(placed.cut(size))
+    launch = time_us - placed.timing.time(whole)
     start, end = (
         np.array([time for times in each for time in times])[place] + launch
         for each in (call.starts, call.ends)
     )
-    critical = _CriticalPath(placed, sender, start, end, call.iterations).rows()
-    return TimedOperations(shown, operation, iteration, start, end, critical)
+    return Timeline(
+        bytes=size,
+        time_us=time_us,
+        limit=limiting_resource(placed, size),
+        iterations=whole.iterations,
+        shown_iterations=shown,
+        operation=operation,
+        iteration=iteration,
+        start=start,
+        end=end,
+        critical=_CriticalPath(placed, sender, start, end, call.iterations).rows(),
+        links=link_loads(placed, size),
+    )
 
 
 class _CriticalPath:
