@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import linprog
 from scipy.sparse.csgraph import dijkstra
 
 from msl.diagnostics import Diagnostic, MslError
@@ -44,6 +43,8 @@ def best_flow(symmetry: Symmetry, clock: Clock) -> tuple[float, Floats]:
 
 def minimum(costly: Any, fits: Any, arrives: Any, most_time: float, clock: Clock) -> Floats:
     """The x of least `costly @ x` with `fits @ x <= 0`, `arrives @ x == 1` and a capped end."""
+    from scipy.optimize import linprog  # slow to import, and most runs solve no linear program
+
     clock.check()
     bounds = np.full((len(costly), 2), [0, np.inf])
     bounds[-1, 1] = most_time
