@@ -92,12 +92,13 @@ class Exact:
         if rounds < (least := self.least_rounds(chunks)):
             raise Impossible(f"the bandwidth bound needs {plural(least * repeats, 'round')}")
         plain = self.shortest_plan(chunks)
-        if self.rounds_of(plain) <= rounds and plain.steps == steps:
+        plain_rounds = self.rounds_of(plain)
+        if plain_rounds <= rounds and plain.steps == steps:
             return plain
         try:
-            plan = self._at_most(chunks, steps, min(rounds, self.rounds_of(plain) + steps), effort)
+            plan = self._at_most(chunks, steps, min(rounds, plain_rounds + steps), effort)
         except (Undecided, OutOfTime):
-            if self.rounds_of(plain) > rounds:
+            if plain_rounds > rounds:
                 raise
             return plain
         return plan if self.problem.kind == "alltoall" else plan.tidied()
