@@ -96,8 +96,6 @@ class Script:
         where = calls.collective, calls.topology, calls.target.name, calls.placement
         if self.is_xml:
             return Recipe("xml", self.path, (), *where)
-        if self._parameters.issuperset(dict(tuned)):
-            return Recipe("script", self.path, known + tuned, *where, self.arguments)
         own = tuple((k, v) for k, v in tuned if k in self._parameters)
         late = tuple((k, v) for k, v in tuned if k not in self._parameters)
         return Recipe("script", self.path, known + own, *where, self.arguments, late)
