@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.diagnostics import plural
+from msl.ir.targets import target_named
 from msl.planner.job import Job
 from msl.planner.lanes import Demand, Lane
 from msl.planner.traffic import Call
@@ -55,7 +56,7 @@ def _spans(
 ) -> list[list[Span]]:
     if not lanes:
         return []
-    most = next(iter(lanes[0].calls.values())).target.most_files
+    most = target_named(job.target).most_files
     spans, unlimited = best_spans(tables, most), best_spans(tables, 1 << 16)
     if (wanted := sum(map(len, unlimited))) > most:
         lost = _saving(tables, unlimited) - _saving(tables, spans)
