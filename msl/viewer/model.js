@@ -18,21 +18,20 @@ const FAMILIES = {
 // In the order of the schedule's step types.
 const KINDS = [
   ["nop", "nop", "", () => "Only waits, on behalf of the next step."],
-  ["s", "send", "rs", (s) => `Sends ${s.src} to rank ${s.to}.`],
+  ["s", "send", "s", (s) => `Sends ${s.src} to rank ${s.to}.`],
   ["r", "receive", "gw", (s) => `Receives from rank ${s.from} into ${s.dst}.`],
   ["rcs", "forward", "gws", (s) => `Receives from rank ${s.from} into ${s.dst}, and forwards that to rank ${s.to}.`],
-  ["rrs", "add", "grs", (s) => `Adds ${s.src} to what rank ${s.from} sends, and sends the sum to rank ${s.to} without storing it.`],
-  ["rrc", "add", "grw", (s) => `Adds ${s.src} to what rank ${s.from} sends, and stores the sum in ${s.dst}.`],
-  ["rrcs", "add", "grws", (s) => `Adds ${s.src} to what rank ${s.from} sends, stores the sum in ${s.dst} and sends it to rank ${s.to}.`],
-  ["cpy", "copy", "rw", (s) => `Copies ${s.src} to ${s.dst}.`],
-  ["re", "reduce", "rw", (s) => `Adds ${s.src} to ${s.dst}.`],
+  ["rrs", "add", "gs", (s) => `Adds ${s.src} to what rank ${s.from} sends, and sends the sum to rank ${s.to} without storing it.`],
+  ["rrc", "add", "gw", (s) => `Adds ${s.src} to what rank ${s.from} sends, and stores the sum in ${s.dst}.`],
+  ["rrcs", "add", "gws", (s) => `Adds ${s.src} to what rank ${s.from} sends, stores the sum in ${s.dst} and sends it to rank ${s.to}.`],
+  ["cpy", "copy", "w", (s) => `Copies ${s.src} to ${s.dst}.`],
+  ["re", "reduce", "w", (s) => `Adds ${s.src} to ${s.dst}.`],
 ].map(([name, family, does, sentence]) => ({
   name,
   family: FAMILIES[family],
   sentence,
   receives: does.includes("g"),
   sends: does.includes("s"),
-  reads: does.includes("r"),
   writes: does.includes("w"),
 }));
 
@@ -137,7 +136,7 @@ class Schedule {
     }
     const steps = [...new Set([...nodes].map((n) => this.stepOfNode[n]))].filter((s) => s !== NOBODY);
     steps.sort((a, b) => this.steps.column[a] - this.steps.column[b] || a - b);
-    return { steps, hops: [...hops.values()], nodes };
+    return { steps, hops: [...hops.values()] };
   }
 
   blocksOf(finding) {
