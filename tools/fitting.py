@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares, nnls
 
-from msl.simulator.results import Floats
+from msl.ir.columns import Floats
 from msl.topology.calibration import Calibration, Segment
 from tools.measured import Point, Programs
 

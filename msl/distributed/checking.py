@@ -20,7 +20,7 @@ from msl.emulator.contract import Inputs
 from msl.emulator.samples import orderless_input, sample_input
 from msl.emulator.schedules import run_listing
 from msl.ir.collectives import bus_factor
-from msl.ir.selection import COUNTED_FOR_ALL_RANKS
+from msl.ir.selection import COUNTED_FOR_ALL_RANKS, blocks_in_size
 
 MOST_EMULATED_BYTES = 1 << 30
 """Of all ranks' buffers together, which rank 0 must hold to emulate a call."""
@@ -98,7 +98,7 @@ def _digest(array: Array) -> int:
 def _row(trial: Trial, nanoseconds: int, wrong: int, same_bits: bool | None) -> RunRow:
     name, ranks = trial.listing.contract.name, trial.listing.contract.ranks
     for_all = name in COUNTED_FOR_ALL_RANKS
-    blocks = ranks if name in ("gather", "scatter") else 1  # their size is one rank's block
+    blocks = blocks_in_size(name, ranks)
     algbw = trial.size / max(1, nanoseconds)
     return RunRow(
         size=trial.size,

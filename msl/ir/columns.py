@@ -7,6 +7,7 @@ import numpy as np
 
 # Spelled out, because importing numpy.typing would add to every start-up.
 Ints = np.ndarray[Any, np.dtype[np.int64]]
+Floats = np.ndarray[Any, np.dtype[np.float64]]
 Flags = np.ndarray[Any, np.dtype[np.bool_]]
 Column = np.ndarray[Any, np.dtype[Any]]
 

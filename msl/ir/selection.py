@@ -40,6 +40,11 @@ def collective_name(coll: str) -> str:
     return "sendrecv" if coll == "recv" else next(filter(None, names), "custom")
 
 
+def blocks_in_size(collective: str, ranks: int) -> int:
+    """nccl-tests' size over the runtime's, which for these two goes by one rank's block."""
+    return ranks if collective in ("gather", "scatter") else 1
+
+
 def placements(schedule: Schedule, target: Target) -> list[bool]:
     """For each kind of call that selects the file, whether it is in place."""
     if schedule.coll == "alltoall" and not target.inplace_alltoall:

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.diagnostics import plural
+from msl.ir.columns import Floats
 from msl.ir.targets import target_named
 from msl.planner.job import Job
 from msl.planner.lanes import Demand, Lane
 from msl.planner.traffic import Call
 from msl.planner.units import rounded_size
 from msl.progress import progress
-from msl.simulator.results import Floats
 from msl.tuner.bundle import Entry
 from msl.tuner.ranges import Span, best_spans
 from msl.tuner.recipes import Recipe

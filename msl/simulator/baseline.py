@@ -5,7 +5,7 @@ from math import inf
 from msl.ir.targets import Target, target_named
 from msl.nccl.estimate import estimate
 from msl.simulator.costs import costs_of
-from msl.simulator.plain import estimated_plain, simulated_plain, transfer_time
+from msl.simulator.plain import estimated_plain, simulated_plain
 from msl.simulator.results import Baseline
 from msl.topology import Topology
 from msl.topology.calibration import Segment
@@ -30,11 +30,6 @@ def quick_baseline(
     """As `baseline`, but a plain algorithm is estimated from its link loads. Any target will do."""
     known = _stock(collective, topology, size)
     return known or estimated_plain(collective, topology, size) or NO_BASELINE
-
-
-def point_to_point(topology: Topology, src: int, dst: int, size: int) -> float:
-    """The time of one send and its receive, with no other traffic; infinite without a link."""
-    return transfer_time(topology, src, dst, size)
 
 
 def curve_time(curve: tuple[Segment, ...], size: int) -> float:

@@ -5,7 +5,7 @@ from math import inf
 from msl.ir.execution import connect
 from msl.ir.operations import Operations
 from msl.ir.schedule import Schedule
-from msl.ir.selection import Pieces, collective_name, cut_into_pieces
+from msl.ir.selection import Pieces, blocks_in_size, collective_name, cut_into_pieces
 from msl.ir.targets import MAX_ITERATIONS, Target, is_simple_chain
 from msl.simulator.costs import costs_of
 from msl.simulator.lumping import lump
@@ -28,8 +28,7 @@ class Placed:
         self.connections = connect(schedule)
         self.routes = find_routes(schedule, operations, topology)
         self.lumped = lump(operations, self.connections, self.routes)
-        # For these two the runtime goes by one rank's block, and nccl-tests by all of them.
-        self.blocks_in_size = schedule.ranks if self.collective in ("gather", "scatter") else 1
+        self.blocks_in_size = blocks_in_size(self.collective, schedule.ranks)
         self.chunks_in_size = schedule.chunks_per_loop * self.blocks_in_size
         self.most_blocks = schedule.most_blocks()
         is_chain = is_simple_chain(schedule.protocol, schedule.coll)

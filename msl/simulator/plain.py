@@ -110,7 +110,8 @@ def estimated_plain(collective: str, topology: Topology, size: int) -> Baseline 
     return traffic and Baseline(_time(traffic, topology, size), name)
 
 
-def transfer_time(topology: Topology, src: int, dst: int, size: int) -> float:
+def point_to_point(topology: Topology, src: int, dst: int, size: int) -> float:
+    """The time of one send and its receive, with no other traffic; infinite without a link."""
     if not (path := topology._wires(src, dst)):
         return inf
     return _time(_Traffic(dict.fromkeys(path, 1.0), 1.0, Counter([_hop(path)])), topology, size)

@@ -1,13 +1,9 @@
 """What the simulator reports."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from msl.ir.columns import Ints
+from msl.ir.columns import Floats, Ints
 from msl.topology.wiring import Vertex
-
-Floats = np.ndarray[Any, np.dtype[np.float64]]
 
 
 class LinkLoad(NamedTuple):

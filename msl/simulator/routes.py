@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.diagnostics import Diagnostic, MslError, plural
-from msl.ir.columns import Flags, Ints, expand, grouped, ints, offsets
+from msl.ir.columns import Flags, Floats, Ints, expand, grouped, ints, offsets
 from msl.ir.operations import Operations
 from msl.ir.schedule import SENDS, Schedule
-from msl.simulator.results import Floats
 from msl.topology import Topology
 from msl.topology.wiring import Wire
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from msl.ir.columns import Ints, expand, ints, offsets, totals
+from msl.ir.columns import Floats, Ints, expand, ints, offsets, totals
 from msl.ir.schedule import NOBODY, SENDS
 from msl.simulator.limits import limiting_resource, link_loads
 from msl.simulator.placed import Placed
-from msl.simulator.results import Floats, Timeline
+from msl.simulator.results import Timeline
 from msl.simulator.work import Task
 
 _MOST_ROWS = 200_000

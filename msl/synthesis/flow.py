@@ -9,8 +9,9 @@ from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
 from msl.diagnostics import Diagnostic, MslError
+from msl.ir.columns import Floats
 from msl.synthesis.clock import Clock, OutOfTime
-from msl.synthesis.network import Floats, path_to
+from msl.synthesis.network import path_to
 from msl.synthesis.symmetry import Symmetry
 
 Path = tuple[int, ...]

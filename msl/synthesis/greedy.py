@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse.csgraph import connected_components
 
-from msl.ir.columns import Ints, totals
+from msl.ir.columns import Floats, Ints, totals
 from msl.synthesis.clock import OutOfTime
 from msl.synthesis.matching import Links, match_over_time
-from msl.synthesis.network import TOLERANCE, Floats, Network
+from msl.synthesis.network import TOLERANCE, Network
 from msl.synthesis.plan import Plan
 from msl.synthesis.problem import Problem, fewest_chunks
 from msl.synthesis.thinning import node_of_ranks, on_rails, with_few_peers

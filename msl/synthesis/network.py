@@ -8,12 +8,10 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import shortest_path
 
-from msl.ir.columns import Flags, Ints, ints
+from msl.ir.columns import Flags, Floats, Ints, ints
 from msl.synthesis.clock import Clock
 from msl.topology import Topology
 from msl.topology.wiring import Wire
-
-Floats = np.ndarray[Any, np.dtype[np.float64]]
 
 UNREACHABLE = 1 << 20
 TOLERANCE = 1e-9

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from msl.ir.selection import COUNTED_FOR_ALL_RANKS
+from msl.ir.selection import COUNTED_FOR_ALL_RANKS, blocks_in_size
 from msl.ir.targets import Target
 from msl.topology import Topology
 
@@ -29,7 +29,7 @@ class Calls(NamedTuple):
 
     def printed(self, size: int) -> int:
         """The size as nccl-tests and the simulator count it: with all blocks of a gather."""
-        return size * (self.topology.ranks if self.collective in ("gather", "scatter") else 1)
+        return size * blocks_in_size(self.collective, self.topology.ranks)
 
     def __str__(self) -> str:
         placement = "" if self.placement == EITHER else f", {self.placement.replace('-', ' ')}"

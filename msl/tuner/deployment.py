@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from itertools import permutations
 
-import numpy as np
-
 from msl.ir.execution import largest_size
 from msl.ir.schedule import NOBODY, Schedule
 from msl.ir.targets import PROTOCOLS, RESIDENT_THREADBLOCKS, Target, is_simple_chain
@@ -28,7 +26,7 @@ def safe_protocols(calls: Calls, wanted: Sequence[str]) -> list[str]:
 def why_unsafe(schedule: Schedule, calls: Calls) -> str | None:
     """Why the file could hang or corrupt data on this machine; None if it is fit for it."""
     topology = calls.topology
-    blocks, resident = threadblocks(schedule), resident_threadblocks(topology)
+    blocks, resident = schedule.most_blocks(), resident_threadblocks(topology)
     if blocks > resident:
         return f"it has {blocks} threadblocks on a rank, and only {resident} can be resident"
     if hazard := protocol_hazard(schedule.protocol, calls):
@@ -43,11 +41,6 @@ def why_unsafe(schedule: Schedule, calls: Calls) -> str | None:
         if schedule.protocol == "LL128" and is_local and not topology.is_fast(src, dst):
             return f"LL128 is not safe over PCIe, as from rank {src} to rank {dst}"
     return None
-
-
-def threadblocks(schedule: Schedule) -> int:
-    """Those of the rank that has most."""
-    return int(np.diff(schedule.first_blocks()).max())
 
 
 def scratch_bytes(schedule: Schedule, size: int) -> int:

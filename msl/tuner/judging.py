@@ -13,7 +13,7 @@ from msl.pipeline import unverified_schedule
 from msl.simulator.model import Simulator
 from msl.sources import Loaded
 from msl.tuner.calls import Calls, served
-from msl.tuner.deployment import largest_admissible, resident_threadblocks, threadblocks, why_unsafe
+from msl.tuner.deployment import largest_admissible, resident_threadblocks, why_unsafe
 from msl.tuner.recipes import Recipe
 from msl.verifier import Verifier
 
@@ -117,7 +117,7 @@ def _check_fit(loaded: Loaded, calls: Calls) -> None:
     else:
         problem = why_unsafe(schedule, calls)
     if problem:
-        is_crowded = threadblocks(schedule) > resident_threadblocks(calls.topology)
+        is_crowded = schedule.most_blocks() > resident_threadblocks(calls.topology)
         raise MslError(Diagnostic("limit" if is_crowded else "unfit", problem))
 
 

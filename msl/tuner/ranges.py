@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.simulator.results import Floats
+from msl.ir.columns import Floats
 from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores
 from msl.tuner.workers import Judge
