@@ -76,6 +76,7 @@ def write_bundle(
         "version": VERSION,
         "written_by": f"mslc {__version__}",
         "target": target.name,
+        "baseline": f"Speedups are over the library of {target.name} with no file loaded.",
         "notes": list(notes),
         "hazards": list(dict.fromkeys(hazards)),
         "environment": environment,

@@ -25,13 +25,15 @@ def predictions(calls: Calls, files: Mapping[str, Loaded]) -> dict[str, Any]:
         path = next((path for path in files if _selects(calls, size, files[path])), None)
         if path and path not in simulators:
             simulators[path] = Simulator(files[path], topology)
+        time = simulators[path].time(printed) if path else stock.time_us
         rows.append(
             {
                 "bytes": size,
                 "file": path,
-                "time_us": _rounded(simulators[path].time(printed) if path else stock.time_us),
+                "time_us": _rounded(time),
                 "baseline_us": _rounded(stock.time_us),
                 "baseline": stock.name,
+                "speedup": _rounded(stock.time_us / time),
                 "bound_us": _rounded(bound.time_us(printed)),
             }
         )

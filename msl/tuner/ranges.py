@@ -12,6 +12,9 @@ from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores
 from msl.tuner.workers import Judge
 
+MIN_GAIN = 1.03
+"""The speedup that a file must give over what would otherwise serve its range."""
+
 _COST_OF_A_FILE = 1e-9
 """Settles ties in favour of fewer files."""
 _LOSS = -1e6
