@@ -2,14 +2,14 @@ from collections.abc import Iterator
 
 from msl import AllReduce, Buffer, Program, Topology, algorithm, chunk
 from msl.library.hypercube import dimensions
-from msl.library.programs import library_program, machine
+from msl.library.programs import DEFAULT_LL128, library_program, machine
 
 
 @algorithm
 def allreduce_double_binary_tree(
     ranks: int | None = None,
     instances: int = 1,
-    protocol: str = "LL128",
+    protocol: str = DEFAULT_LL128,
     inplace: bool = True,
     topology: Topology | None = None,
 ) -> Program:

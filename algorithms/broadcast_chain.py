@@ -1,6 +1,6 @@
 from msl import Broadcast, Buffer, Program, Topology, algorithm, chunk
 from msl.library.orders import chain_from
-from msl.library.programs import library_program, machine
+from msl.library.programs import DEFAULT_LL128, library_program, machine
 from msl.phases import broadcast
 from msl.quantities import whole_number
 
@@ -9,7 +9,7 @@ from msl.quantities import whole_number
 def broadcast_chain(
     ranks: int | None = None,
     instances: int = 1,
-    protocol: str = "LL128",
+    protocol: str = DEFAULT_LL128,
     root: int = 0,
     chunks: int = 4,
     inplace: bool = True,

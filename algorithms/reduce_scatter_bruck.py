@@ -1,5 +1,5 @@
 from msl import Buffer, Program, ReduceScatter, Topology, algorithm
-from msl.library.programs import library_program, machine
+from msl.library.programs import DEFAULT_LL128, library_program, machine
 from msl.library.ranges import on_each
 from msl.phases import reduce_scatter
 
@@ -8,7 +8,7 @@ from msl.phases import reduce_scatter
 def reduce_scatter_bruck(
     ranks: int | None = None,
     instances: int = 1,
-    protocol: str = "LL128",
+    protocol: str = DEFAULT_LL128,
     inplace: bool = True,
     topology: Topology | None = None,
 ) -> Program:

@@ -1,5 +1,5 @@
 from msl import Buffer, Program, ReduceScatter, Topology, algorithm
-from msl.library.programs import library_program
+from msl.library.programs import DEFAULT_LL128, library_program
 from msl.library.ranges import blocks_of, on_each
 from msl.library.rings import channel_of, machine_and_rings
 from msl.phases import reduce_scatter
@@ -9,7 +9,7 @@ from msl.phases import reduce_scatter
 def reduce_scatter_ring(
     ranks: int | None = None,
     instances: int = 1,
-    protocol: str = "LL128",
+    protocol: str = DEFAULT_LL128,
     rings: int | None = None,
     inplace: bool = True,
     topology: Topology | None = None,

@@ -5,9 +5,11 @@ import inspect
 import os
 import sys
 import typing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
+from functools import partial
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal
 
@@ -22,6 +24,83 @@ _SEQUENCES = {list: list, tuple: tuple, Sequence: list, Iterable: list}
 
 offered_topology: ContextVar[Topology | None] = ContextVar("offered_topology", default=None)
 """The machine of the running command, for an algorithm that takes one and is not given any."""
+
+
+class YieldingFlags:
+    """Flags of mslc that stand among an algorithm's arguments, and are its own if it has them.
+
+    A release of mslc may add a flag whose name some algorithm already uses. `offered` holds the
+    words of each such flag that was given; `declined` gains those that the algorithm lacks.
+    """
+
+    def __init__(self, offered: Sequence[Sequence[str]] = ()) -> None:
+        self.offered = [list(words) for words in offered]
+        self._accepted: list[list[str]] = []
+        self._declined: list[list[str]] = []
+
+    @property
+    def declined(self) -> list[list[str]]:
+        return [words for words in self._declined if words not in self._accepted]
+
+    @property
+    def undecided(self) -> list[list[str]]:
+        """The flags that no parser has been asked about."""
+        return [words for words in self.offered if words not in self._accepted + self._declined]
+
+    def offer(self, arguments: Sequence[str], knows: Callable[[str], bool]) -> list[str]:
+        """`arguments` without the offered flags that a parser, which `knows` its own, lacks."""
+        kept = list(arguments)
+        for words in self.offered:
+            if (start := _position(words, kept)) is None:
+                continue
+            if knows(words[0].partition("=")[0]):
+                self._accepted.append(words)
+            else:
+                self._declined.append(words)
+                del kept[start : start + len(words)]
+        return kept
+
+    def without_offered(self, arguments: Sequence[str]) -> list[str]:
+        return YieldingFlags(self.offered).offer(arguments, lambda flag: False)
+
+    @contextmanager
+    def offered_to_argparse(self) -> Iterator[None]:
+        """Makes every parser that a script builds pass over the offered flags that it lacks."""
+        parse = argparse.ArgumentParser.parse_known_args
+
+        def parse_own(
+            parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None
+        ) -> Any:
+            words = sys.argv[1:] if args is None else args
+            return parse(parser, self.offer(words, partial(_has_flag, parser)), namespace)
+
+        if self.offered:
+            argparse.ArgumentParser.parse_known_args = parse_own  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            argparse.ArgumentParser.parse_known_args = parse  # type: ignore[method-assign]
+
+
+def _position(words: list[str], arguments: list[str]) -> int | None:
+    starts = range(len(arguments))
+    return next((i for i in starts if arguments[i : i + len(words)] == words), None)
+
+
+def _has_flag(parser: argparse.ArgumentParser, flag: str) -> bool:
+    for action in parser._actions:
+        commands = action.choices.values() if isinstance(action, argparse._SubParsersAction) else ()
+        if any(_has_flag(command, flag) for command in commands):
+            return True
+        if any(
+            name == flag or (parser.allow_abbrev and name.startswith(flag))
+            for name in action.option_strings
+        ):
+            return True
+    return False
+
+
+yielding_flags: ContextVar[YieldingFlags | None] = ContextVar("yielding_flags", default=None)
 
 
 class UsageError(SystemExit):
@@ -48,6 +127,7 @@ def takes_flags(function: Algorithm, flags: list[str]) -> bool:
     known = ["-h", "--help", *["--nodes"] * _gets_nodes_flag(function)]
     for parameter in _parameters(function):
         known += [*_spellings(parameter.name), "--no-" + parameter.name.replace("_", "-")]
+    flags = (yielding_flags.get() or YieldingFlags()).without_offered(flags) or flags
     return flags[0].partition("=")[0] in known
 
 

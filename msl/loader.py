@@ -19,7 +19,7 @@ from msl.diagnostics import (
     unreadable,
     warning,
 )
-from msl.flags import UsageError, flags_as_arguments, takes_flags
+from msl.flags import UsageError, YieldingFlags, flags_as_arguments, takes_flags, yielding_flags
 from msl.lang import Program
 from msl.lang.algorithm import Algorithm, is_algorithm
 from msl.lang.program import collecting_programs, current_program
@@ -78,8 +78,10 @@ def load_program(
         has_flags = bool(arguments) and any(takes_flags(f, arguments) for f in algorithms)
         if built and not (names_algorithm or has_flags):
             chosen = _pick([(p.name, p) for p in built], program, source)
-            if arguments and not argv.was_read:
-                chosen._warnings.append(_unused(arguments, source))
+            if not argv.was_read:
+                offered = yielding_flags.get() or YieldingFlags()
+                if unused := offered.offer(arguments, lambda flag: False):
+                    chosen._warnings.append(_unused(unused, source))
             return chosen
         if len(algorithms) == 1 and not names_algorithm:
             return _call(algorithms[0], source, arguments, program)

@@ -2,19 +2,22 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from msl import advice
 from msl.compiler import schedule_trace
 from msl.compiler.aliasing import also_holds_in_place, for_either_placement
 from msl.compiler.header import Request
 from msl.compiler.plan import Unfit
 from msl.diagnostics import Diagnostic, MslError, bad_call, warning
+from msl.hazards import file_hazards, network_hang, protocol_hazards
 from msl.ir import TARGETS, Schedule, Target, Trace
 from msl.ir.targets import MSCCL, target_named
 from msl.lang import Program
+from msl.note import custom_call_warnings, selection_note
 from msl.quantities import whole_number
 from msl.verifier import Finding, Verifier
 from msl.xml import to_xml
@@ -24,7 +27,8 @@ if TYPE_CHECKING:
 
 _NOTES_IN_OTHERS_FILES = "iterations", "unfenced-send", "fused-count"
 """msl's own files avoid these hazards, but a file that has them can still work."""
-
+_MAX_LL_BYTES = 1 << 20
+"""Up to this bound LL stands in for a protocol that cannot be used; above it Simple does."""
 
 command_options = ContextVar("command_options", default=(Request(MSCCL), True))
 """The request and `check_result` for scripts that ask for their own XML; mslc sets its flags."""
@@ -55,7 +59,7 @@ class Compiled:
         return self._note(None)
 
     def _note(self, path: str | None) -> str:
-        return advice.selection_note(self._schedule, TARGETS[self.target], self.accepted_by, path)
+        return selection_note(self._schedule, TARGETS[self.target], self.accepted_by, path)
 
 
 class Report(NamedTuple):
@@ -79,17 +83,23 @@ def compile_program(
     check_result: bool = True,
     one_placement: bool = False,
     recv_side: bool = False,
+    max_channels: int | None = None,
+    keep_protocol: bool = False,
 ) -> Compiled:
     """Checks, schedules and verifies `program`; raises MslError if any of that fails.
 
     Both size bounds are inclusive. `max_bytes` defaults to 128 MiB, or to less if a manual
     placement would hang before that. `check_result=False` lets a partial program through.
     `one_placement` keeps an out-of-place program from also serving in-place calls. `recv_side`
-    gives the `recv` file of a send/recv instead of its `send` file.
+    gives the `recv` file of a send/recv instead of its `send` file. `max_channels` is for a job
+    that lowers NCCL_MAX_NCHANNELS. `keep_protocol` keeps LL128 on `rccl`, where it is wrong at
+    some sizes.
     """
     if not isinstance(program, Program):
         raise bad_call("bad-argument", f"compile_program takes a Program, not {program!r}")
-    request = make_request(target, min_bytes, max_bytes, one_placement, recv_side)
+    request = make_request(
+        target, min_bytes, max_bytes, one_placement, recv_side, max_channels, keep_protocol
+    )
     return compile_trace(program._trace(check_result), request)
 
 
@@ -102,9 +112,13 @@ def repair_file(
     check_result: bool = True,
     one_placement: bool = False,
     recv_side: bool = False,
+    max_channels: int | None = None,
+    keep_protocol: bool = False,
 ) -> Compiled:
     """Compiles an XML file again. The size bounds default to the file's own."""
-    request = make_request(target, min_bytes or 0, max_bytes, one_placement, recv_side)
+    request = make_request(
+        target, min_bytes or 0, max_bytes, one_placement, recv_side, max_channels, keep_protocol
+    )
     return compile_trace(*lift_file(os.fspath(path), request, min_bytes, check_result))
 
 
@@ -138,15 +152,29 @@ def judge_document(
 
     found = [*map(Finding, text_faults(document, target)), *verifier.faults(target, max_bytes)]
     found = [f.as_note() if f.code in _NOTES_IN_OTHERS_FILES else f for f in found]
-    return (*found, *(() if any(f.is_fault for f in found) else verifier.caveats(target)))
+    if any(finding.is_fault for finding in found):
+        return tuple(found)
+    # Nothing is known of the machine or the calls, so only what is unsafe regardless is a warning.
+    for hazard in file_hazards(verifier.schedule, verifier.collective(target), target, None):
+        finding = Finding(hazard.diagnostic._replace(quotes_source=False))
+        found.append(finding if hazard.is_unsafe else finding.as_note())
+    return tuple(found)
 
 
 def make_request(
-    target: str, min_bytes: int, max_bytes: int | None, one_placement: bool, recv_side: bool
+    target: str,
+    min_bytes: int,
+    max_bytes: int | None,
+    one_placement: bool,
+    recv_side: bool,
+    max_channels: int | None = None,
+    keep_protocol: bool = False,
 ) -> Request:
     low = whole_number(min_bytes, "min_bytes", least=0)
     high = None if max_bytes is None else whole_number(max_bytes, "max_bytes", least=1)
-    return Request(target_named(target), low, high, one_placement, recv_side)
+    channels = None if max_channels is None else whole_number(max_channels, "max_channels", least=1)
+    request = Request(target_named(target), low, high, one_placement, recv_side)
+    return request._replace(max_channels=channels, keep_protocol=bool(keep_protocol))
 
 
 def lift_file(
@@ -160,21 +188,73 @@ def lift_file(
 
 def compile_trace(trace: Trace, request: Request) -> Compiled:
     target = request.target
-    warnings = [*trace.warnings, *advice.network_hazard(trace)]
-    schedule, placing = unverified_schedule(trace, request)
+    check_network_hang(trace, target)
+    schedule, scheduling_warnings = unverified_schedule(trace, request)
     verifier = Verifier(schedule)
     if findings := list(verifier.faults(target)):
         raise _compiler_bug(trace, findings)
     accepted_by = tuple(
         name
         for name, other in TARGETS.items()
-        if other is target or not any(verifier.faults(other))
+        if schedule.protocol != other.alignment_bound_protocol
+        and (other is target or not any(verifier.faults(other)))
     )
-    warnings += [*placing, *advice.hazards(trace, schedule, target)]
-    return Compiled(schedule, target.name, tuple(warnings), accepted_by)
+    hazards = file_hazards(schedule, trace.collective, target, trace.topology)
+    warnings = (
+        *trace.warnings,
+        *scheduling_warnings,
+        *custom_call_warnings(trace, schedule, target),
+        *(hazard.diagnostic for hazard in hazards if hazard.diagnostic.severity == "warning"),
+    )
+    return Compiled(schedule, target.name, warnings, accepted_by)
+
+
+def check_network_hang(trace: Trace, target: Target) -> None:
+    """Raises MslError if the topology has several nodes, and the protocol hangs across them."""
+    if trace.topology and (trace.topology.node_count or 1) > 1:
+        name = trace.collective.name
+        for hazard in protocol_hazards(trace.protocol, name, target, trace.topology):
+            if hazard.diagnostic.code == "hangs-across-nodes":
+                raise MslError(hazard.diagnostic._replace(severity="error", site=trace.site))
 
 
 def unverified_schedule(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
+    """Schedules `trace`, with another protocol if the target gets its own wrong."""
+    if trace.protocol != request.target.alignment_bound_protocol or request.keep_protocol:
+        return _schedule_placements(trace, request)
+    *preferred, last = _other_protocols(trace, request)
+    for protocol in preferred:
+        with suppress(Unfit):
+            return _schedule_with(protocol, trace, request)
+    return _schedule_with(last, trace, request)
+
+
+def _other_protocols(trace: Trace, request: Request) -> list[str]:
+    """The protocols that may stand in for the trace's, best first."""
+    is_one_node = trace.topology is not None and trace.topology.node_count == 1
+    if network_hang("Simple", trace.collective.name) and not is_one_node:
+        return ["LL"]
+    if request.max_bytes is not None and request.max_bytes <= _MAX_LL_BYTES:
+        return ["LL", "Simple"]
+    return ["Simple", "LL"]
+
+
+def _schedule_with(
+    protocol: str, trace: Trace, request: Request
+) -> tuple[Schedule, list[Diagnostic]]:
+    schedule, warnings = _schedule_placements(replace(trace, protocol=protocol), request)
+    if trace.protocol_is_default:
+        return schedule, warnings
+    message = (
+        f"{request.target.name} returns wrong data with {trace.protocol} at some sizes, "
+        f"so the file uses {protocol}"
+    )
+    remedy = "--keep-protocol keeps it, for jobs whose chunks are all a multiple of 16 bytes"
+    return schedule, [warning("protocol-changed", message, trace.site, remedy), *warnings]
+
+
+def _schedule_placements(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
+    """Schedules `trace` for calls of both placements where it can serve them, or else for one."""
     if request.target.both_placements and not request.one_placement and also_holds_in_place(trace):
         try:
             return schedule_trace(for_either_placement(trace), request)

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import copy_context
 from typing import NamedTuple
 
 from msl.compiler.header import Request
 from msl.diagnostics import Diagnostic, MslError, bad_call
 from msl.flags import offered_topology
+from msl.hazards import MACHINE_HAZARDS, Hazard, file_hazards
 from msl.ir.schedule import Schedule
 from msl.ir.targets import TARGETS, Target, target_named
 from msl.lang import Program
@@ -36,6 +38,23 @@ class Loaded(NamedTuple):
     def faults(self) -> tuple[Finding, ...]:
         return tuple(finding for finding in self.findings if finding.is_fault)
 
+    def hazards(self, topology: Topology | None) -> list[Hazard]:
+        collective = self.verifier.collective(self.target)
+        return file_hazards(self.schedule, collective, self.target, topology)
+
+    def diagnostics(self, topology: Topology | None) -> tuple[Diagnostic, ...]:
+        """Every warning and note but the faults, as they hold on `topology`; warnings first."""
+        hazards = [] if self.verifier.fatal else [h.diagnostic for h in self.hazards(topology)]
+        # What the compiler or the verifier said of a hazard is outdated by knowing the machine.
+        outdated = {hazard.code for hazard in hazards} | (MACHINE_HAZARDS if topology else set())
+        earlier = [*self.warnings, *(f.diagnostic for f in self.findings if not f.is_fault)]
+        if topology is None:
+            known = {diagnostic.code for diagnostic in self.warnings}
+            hazards = [hazard for hazard in hazards if hazard.code not in known]
+            outdated -= known
+        kept = [diagnostic for diagnostic in earlier if diagnostic.code not in outdated]
+        return tuple(sorted([*kept, *hazards], key=lambda found: found.severity != "warning"))
+
     def execution(self) -> Execution:
         """One way in which the schedule runs to its end; raises MslError if there is none."""
         if self.verifier.execution is None:
@@ -58,9 +77,8 @@ def load_schedule(
     """
     if isinstance(source, Compiled):
         return _judged(source._schedule.name, source, target)
-    request = Request(target_named(target or preferred or "msccl"))
     if isinstance(source, Program):
-        return _judged(source.name, compile_trace(source._trace(True), request), None)
+        return _compile(source.name, source, target, preferred)
     if not isinstance(source, str | os.PathLike):
         expected = "a path, a library name, a Program or a compiled file"
         raise bad_call("bad-argument", f"a schedule must be {expected}, not {source!r}")
@@ -69,11 +87,21 @@ def load_schedule(
         if arguments:
             raise bad_call("bad-argument", f"XML takes no arguments, but got {' '.join(arguments)}")
         return _read(path, [target] if target else sorted(TARGETS, key=lambda t: t != preferred))
+    request = Request(target_named(target or preferred or "msccl"))
     context = copy_context()
     context.run(command_options.set, (request, True))
     context.run(offered_topology.set, topology)
     program = context.run(load_program, path, arguments)
-    return _judged(path, compile_trace(program._trace(True), request), None)
+    return _compile(path, program, target, preferred)
+
+
+def _compile(name: str, program: Program, target: str | None, preferred: str | None) -> Loaded:
+    """For `target`; without one, for `preferred` if that can run the program."""
+    trace = program._trace(True)
+    if target is None and preferred and preferred != "msccl":
+        with suppress(MslError):
+            return _judged(name, compile_trace(trace, Request(target_named(preferred))), None)
+    return _judged(name, compile_trace(trace, Request(target_named(target or "msccl"))), None)
 
 
 def _judged(name: str, compiled: Compiled, target: str | None) -> Loaded:

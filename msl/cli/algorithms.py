@@ -1,7 +1,9 @@
 """Tells a command's own arguments from those of the algorithm that it runs."""
 
 import argparse
+from collections.abc import Collection
 from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 from msl.cli.options import SIZES_HELP
 from msl.xml.source import is_schedule
@@ -12,35 +14,55 @@ EPILOG = (
 )
 
 
-def own_and_rest(
-    parser: argparse.ArgumentParser, words: list[str]
-) -> tuple[list[str], list[str], list[str]]:
-    """The parser's options with their values, the other words before `--`, and those after it.
+class SortedArguments(NamedTuple):
+    """A command line, sorted by whom each word is for."""
 
-    They are sorted here because argparse would take a script's `-ordered` for `-o rdered`.
+    own: list[str]
+    """The command's options, with their values."""
+    rest: list[str]
+    """The other words before `--`."""
+    after: list[str]
+    offered: list[list[str]]
+    """The words of each option in `rest` that is the command's unless the algorithm has it."""
+
+
+def sort_arguments(
+    parser: argparse.ArgumentParser, words: list[str], yielding: Collection[str] = ()
+) -> SortedArguments:
+    """Sorts `words` here, because argparse would take a script's `-ordered` for `-o rdered`.
+
+    The options in `yielding` are the command's only before the first word that is not.
     """
     end = words.index("--") if "--" in words else len(words)
-    own, rest = [], []
+    own: list[str] = []
+    rest: list[str] = []
+    offered = []
     wanted: int | str | None = None
-    for word in words[:end]:
-        action = parser._option_string_actions.get(word.partition("=")[0])
+    for position, word in enumerate(words[:end]):
+        flag = word.partition("=")[0]
+        action = parser._option_string_actions.get(flag)
         if wanted == 1 or (wanted == "+" and not _is_flag(word)):
             own.append(word)
             wanted = None if wanted == 1 else wanted
-        elif action:
+        elif action and not (rest and flag in yielding):
             own.append(word)
             wanted = None if "=" in word else 1 if action.nargs is None else action.nargs
         else:
             rest.append(word)
             wanted = None
-    return own, rest, words[end + 1 :]
+            if action:
+                following = words[position + 1 : end][:1]
+                has_value = action.nargs is None and "=" not in word
+                values = [value for value in following if has_value and not _is_flag(value)]
+                offered.append([word, *values])
+    return SortedArguments(own, rest, words[end + 1 :], offered)
 
 
 def parse_with_algorithm(
     parser: argparse.ArgumentParser, arguments: list[str]
 ) -> tuple[argparse.Namespace, list[str]]:
     """The command's options and FILEs, and the arguments of the FILEs that are programs."""
-    own, rest, after = own_and_rest(parser, arguments)
+    own, rest, after, _ = sort_arguments(parser, arguments)
     takes_several = any(a.nargs == "+" and not a.option_strings for a in parser._actions)
     files = list(takewhile(lambda word: not _is_flag(word), rest if takes_several else rest[:1]))
     if rest and not files and not {"-h", "--help"} & {*own}:

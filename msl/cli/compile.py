@@ -2,10 +2,11 @@
 
 import argparse
 import os
+from collections.abc import Callable
 from contextvars import copy_context
 from itertools import takewhile
 
-from msl.cli.algorithms import machines_in, own_and_rest
+from msl.cli.algorithms import machines_in, sort_arguments
 from msl.cli.options import (
     SIZES_HELP,
     add_size_range,
@@ -16,23 +17,21 @@ from msl.cli.options import (
     protect_inputs,
 )
 from msl.cli.output import note, prints_to_stderr, warn, write_result
-from msl.diagnostics import Diagnostic
+from msl.compiler.header import Request
+from msl.diagnostics import Diagnostic, Site, warning
+from msl.flags import YieldingFlags, count, yielding_flags
 from msl.loader import load_program
 from msl.pipeline import command_options, compile_trace, lift_file, make_request
 from msl.xml.source import is_schedule
 
 _HELP = "-h", "--help"
+_YIELDING = "--max-channels", "--keep-protocol"
+"""After ALGO, these are the algorithm's if it has them. Every new flag must be listed here."""
 
 
 def main(arguments: list[str]) -> int:
-    options, source, theirs = _parse(arguments)
-    request = make_request(
-        options.target,
-        options.min_bytes or 0,
-        options.max_bytes,
-        options.one_placement,
-        options.recv_side,
-    )
+    options, source, theirs, offered = _parse(arguments)
+    request = _request(options)
     # Resolved now, as the script may change directory.
     output = None if options.output in (None, "-") else os.path.abspath(options.output)
     check_result = not options.skip_result_check
@@ -48,9 +47,14 @@ def main(arguments: list[str]) -> int:
         with prints_to_stderr():
             script_context = copy_context()
             script_context.run(command_options.set, (request, check_result))
-            program = script_context.run(load_program, source, theirs, options.program)
+            script_context.run(yielding_flags.set, offered)
+            with offered.offered_to_argparse():
+                program = script_context.run(load_program, source, theirs, options.program)
             trace = program._trace(check_result)
         del program  # its symbolic buffers are as large as the verifier's
+        warn(_taken_by_script(words[0], source) for words in offered.undecided)
+        declined = [word for words in offered.declined for word in words]
+        request = _request(_parser().parse_args(declined, options))
 
     if options.emit == "trace":
         _deliver(trace.warnings, "\n".join(trace.lines()) + "\n", output)
@@ -62,6 +66,32 @@ def main(arguments: list[str]) -> int:
     _deliver(compiled.warnings, compiled.xml, output)
     note(compiled._note(output), options.quiet)
     return 0
+
+
+def add_runtime_conditions(add_argument: Callable[..., object]) -> None:
+    words = "use at most N channels, for a job that sets NCCL_MAX_NCHANNELS"
+    add_argument("--max-channels", type=count, metavar="N", help=words)
+    words = "keep LL128 on rccl, which gets it wrong unless chunks are a multiple of 16 bytes"
+    add_argument("--keep-protocol", action="store_true", help=words)
+
+
+def _request(options: argparse.Namespace) -> Request:
+    return make_request(
+        options.target,
+        options.min_bytes or 0,
+        options.max_bytes,
+        options.one_placement,
+        options.recv_side,
+        options.max_channels,
+        options.keep_protocol,
+    )
+
+
+def _taken_by_script(flag: str, source: str) -> Diagnostic:
+    message = f"the script reads its own arguments, so {flag} went to it and not to mslc"
+    return warning(
+        "shared-flag", message, Site(source), f"to give it to mslc, put it before {source}"
+    )
 
 
 def _deliver(warnings: tuple[Diagnostic, ...], text: str, output: str | None) -> None:
@@ -92,13 +122,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--skip-result-check", action="store_true", help="let a partial program through")
     add("--one-placement", action="store_true", help="do not also serve in-place calls")
     add("--recv-side", action="store_true", help="for send/recv: write the receiver's file")
+    add_runtime_conditions(add)
     return parser
 
 
-def _parse(arguments: list[str]) -> tuple[argparse.Namespace, str, list[str]]:
-    """mslc's options, the algorithm, and the algorithm's arguments."""
+def _parse(arguments: list[str]) -> tuple[argparse.Namespace, str, list[str], YieldingFlags]:
+    """mslc's options, the algorithm, its arguments, and those of them that may be mslc's."""
     parser = _parser()
-    own, rest, after = own_and_rest(parser, arguments)
+    own, rest, after, offered = sort_arguments(parser, arguments, _YIELDING)
+    if rest and is_schedule(rest[0]):  # XML has no parameters to yield to
+        own, rest, after, offered = sort_arguments(parser, arguments)
     rest += after
     options = parser.parse_args(own)
     if rest and rest[0] in _HELP:
@@ -109,4 +142,4 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, str, list[str]]:
     check_size_range(parser, options)
     script = None if is_schedule(rest[0]) else rest[0]  # XML may be repaired in place
     protect_inputs(parser, options.output, [script, *machines_in(rest)])
-    return options, rest[0], rest[1:]
+    return options, rest[0], rest[1:], YieldingFlags(offered)

@@ -73,12 +73,15 @@ def main(arguments: list[str]) -> int:
 def _doubts(simulator: Simulator) -> list[Diagnostic]:
     """A faulty file still gets a time, but not in silence."""
     loaded = simulator.loaded
+    found = loaded.diagnostics(simulator.topology)
+    warnings = [diagnostic for diagnostic in found if diagnostic.severity == "warning"]
     if not loaded.faults:
-        return list(loaded.warnings)
+        return warnings
     message = f"the file is faulty on {loaded.target.name}: {loaded.faults[0].diagnostic.message}"
     advice = ("`mslc verify` lists its faults",)
     return [
         loaded.faults[0].diagnostic._replace(
             message=message, details=advice, notes=(), severity="warning"
-        )
+        ),
+        *warnings,
     ]

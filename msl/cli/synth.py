@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from msl.advice import network_hazard
 from msl.cli import options as shared
+from msl.cli.compile import add_runtime_conditions
 from msl.cli.output import note, show, show_json, warn, write_result
 from msl.compiler.limits import check_hard_limits
 from msl.diagnostics import Diagnostic, MslError, warning
@@ -15,7 +15,7 @@ from msl.flags import count
 from msl.ir.collectives import COLLECTIVES
 from msl.ir.targets import PROTOCOLS, TARGETS
 from msl.lang import Program
-from msl.pipeline import Compiled, compile_program
+from msl.pipeline import Compiled, check_network_hang, compile_program
 from msl.synthesis import Frontier, Synthesized, frontier, synthesize
 from msl.synthesis.arguments import (
     COPIES_OF,
@@ -68,8 +68,9 @@ def _refuse_early(
     collective = COLLECTIVES[name](topology.ranks)
     empty = Program(name, topology, collective, options.instances, options.protocol or "LL")
     trace = empty._trace(check_result=False)
-    check_hard_limits(trace, TARGETS[options.target])
-    list(network_hazard(trace))
+    target = TARGETS[options.target]
+    check_hard_limits(trace, target.with_max_channels(options.max_channels))
+    check_network_hang(trace, target)
     if options.output:
         _check_output(options.output, is_folder=options.frontier)
 
@@ -102,6 +103,8 @@ def _compile(result: Synthesized, options: argparse.Namespace) -> Compiled:
         min_bytes=options.min_bytes or 0,
         max_bytes=options.max_bytes,
         one_placement=options.one_placement,
+        max_channels=options.max_channels,
+        keep_protocol=options.keep_protocol,
     )
 
 
@@ -189,6 +192,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--inplace", action=argparse.BooleanOptionalAction, help="default: yes, but for alltoall")
     add("--one-placement", action="store_true", help="do not also serve in-place calls")
     shared.add_size_range(add, "128MiB")
+    add_runtime_conditions(add)
     return parser
 
 

@@ -42,7 +42,7 @@ def _lines(report: Report, quiet: bool) -> Iterator[str]:
     targets_of: dict[Finding, list[str]] = {}
     for target, findings in report.findings.items():
         for finding in findings:
-            if finding.is_fault or not quiet:
+            if finding.diagnostic.severity != "note" or not quiet:
                 targets_of.setdefault(finding, []).append(target)
     for finding, targets in sorted(targets_of.items(), key=lambda item: not item[0].is_fault):
         where = f" (on {', '.join(targets)})" if len(report.findings) > 1 else ""

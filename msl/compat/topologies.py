@@ -93,4 +93,5 @@ def _adopted(topology: native.Topology) -> Topology:
         topology.name, topology.links, topology.switches, node_count=topology.node_count
     )
     adopted.multiprocessors, adopted._wiring = topology.multiprocessors, topology._wiring
+    adopted.architecture = topology.architecture
     return adopted

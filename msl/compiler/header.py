@@ -24,6 +24,9 @@ class Request(NamedTuple):
     """For send/recv, whether the file is the one that the receiver's call selects."""
     is_unbounded: bool = False
     """Whether `max_bytes` merely stands for "any size"."""
+    max_channels: int | None = None
+    keep_protocol: bool = False
+    """Whether to keep a protocol that the target gets wrong at some sizes."""
 
 
 def make_header(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:

@@ -5,7 +5,7 @@ import numpy as np
 from msl.compiler.plan import Plan, Unfit
 from msl.diagnostics import Diagnostic, plural
 from msl.ir.columns import Ints, distinct, totals
-from msl.ir.targets import MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, Target
+from msl.ir.targets import MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, TARGETS, Target
 from msl.ir.trace import Trace
 from msl.quantities import MAX_BUFFER_CHUNKS
 
@@ -16,11 +16,8 @@ _FEWER_STEPS = "move the data in fewer, wider ranges"
 def check_hard_limits(trace: Trace, target: Target) -> None:
     """Refuses at once what no placement of these transfers can fit."""
     if trace.instances > target.channels:
-        problem = (
-            f"{trace.instances} instances need a channel each, "
-            f"but {target.name} has {target.channels} channels"
-        )
-        raise _unfit(trace, problem, f"use at most {target.channels} instances")
+        problem = f"{trace.instances} instances need a channel each, but {_channel_limit(target)}"
+        raise _unfit(trace, problem, f"use at most {plural(target.channels, 'instance')}")
     moves, ranks = trace.moves, trace.collective.ranks
     pairs = distinct(moves.src_rank, moves.dst_rank)
     pairs = pairs[moves.remote[pairs]]
@@ -33,6 +30,12 @@ def check_hard_limits(trace: Trace, target: Target) -> None:
         "threadblocks, one for each peer",
         _FEWER_PEERS,
     )
+
+
+def _channel_limit(target: Target) -> str:
+    if target.channels < TARGETS[target.name].channels:
+        return f"--max-channels is {target.channels}"
+    return f"{target.name} has {target.channels} channels"
 
 
 def has_room_for_steps(trace: Trace) -> bool:

@@ -25,6 +25,7 @@ from msl.quantities import format_size
 
 def schedule_trace(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
     """Places `trace` on the target, or raises MslError if it cannot fit."""
+    request = request._replace(target=request.target.with_max_channels(request.max_channels))
     header, warnings = make_header(trace, request)
     max_bytes = _size_bound(header, request, warnings)
     if is_labelled(trace):

@@ -14,7 +14,7 @@ from msl.compiler.plan import Plan, Unfit
 from msl.diagnostics import Diagnostic, warning
 from msl.ir.columns import filled
 from msl.ir.schedule import Schedule
-from msl.ir.targets import PIECES_IN_FLIGHT, RESIDENT_THREADBLOCKS, Target
+from msl.ir.targets import PIECES_IN_FLIGHT, Target, resident_threadblocks
 from msl.ir.trace import UNSET, Trace
 
 _MOST_MERGE_ROUNDS = 8
@@ -68,7 +68,7 @@ def _strategies(
             moves=len(analysis.moves),
             channels=channels,
             blocks=target.max_threadblocks // trace.instances,
-            resident_blocks=(trace.multiprocessors or RESIDENT_THREADBLOCKS) // trace.instances,
+            resident_blocks=resident_threadblocks(trace.topology) // trace.instances,
             block_length=target.max_steps,
             pieces_in_flight=PIECES_IN_FLIGHT[trace.protocol],
             fusion_channels=fusion_channels if fuses else 0,

@@ -26,7 +26,7 @@ class TensorArithmetic:
     def combine(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         if self._op in ("sum", "prod"):
             result = (torch.add if self._op == "sum" else torch.mul)(a, b, out=out)
-            return result.clamp_(-HALF_MAX, HALF_MAX) if self._clamps else result
+            return result.nan_to_num_(-HALF_MAX, HALF_MAX, -HALF_MAX) if self._clamps else result
         first, second = self._ordinals(a), self._ordinals(b)
         b_wins = second < first if self._op == "min" else second > first
         if self.dtype.is_floating_point:

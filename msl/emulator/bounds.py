@@ -138,10 +138,11 @@ def _sum_allowed(case: _Case) -> Array:
         below, above = (np.maximum(reach - grid.largest, 0) + bound for reach in (most, least))
         is_near = all_finite & (-below <= error) & (error <= above)
         # An infinite input counts as the largest number, which the other terms can only lessen.
-        peak = grid.largest - len(terms) * (edge - grid.largest)
-        is_near |= (has_up & (found >= peak - least)) | (has_down & (found <= most - peak))
-        is_near |= has_up & has_down
-        allowed |= (goes_up | goes_down) & ~has_nan & np.isfinite(found) & is_near
+        # A NaN counts as the lowest.
+        peak, sinks = grid.largest - len(terms) * (edge - grid.largest), has_down | has_nan
+        is_near |= (has_up & (found >= peak - least)) | (sinks & (found <= most - peak))
+        is_near |= has_up & sinks
+        allowed |= (goes_up | goes_down | has_nan) & np.isfinite(found) & is_near
     is_up, is_down = _infinities(found)
     allowed |= ~has_nan & ((is_up & goes_up & ~has_down) | (is_down & goes_down & ~has_up))
     allowed |= np.isnan(found) & (has_nan | (goes_up & goes_down))

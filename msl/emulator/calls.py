@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from msl.diagnostics import Diagnostic, MslError, bad_call
+from msl.diagnostics import Diagnostic, MslError, bad_call, warning
 from msl.emulator.arithmetic import ElementType, element_type, operator_named
 from msl.emulator.instructions import defined_data
 from msl.emulator.kernel import Stretch
+from msl.hazards import corrupts_call
 from msl.ir.execution import connect, largest_size
 from msl.ir.selection import collective_name, cut_into_pieces, placements
 from msl.ir.targets import MAX_ITERATIONS
@@ -68,6 +69,21 @@ def make_call(
     clamps = target.clamps_half if clamp_half is None else bool(clamp_half)
     clamps = clamps and op == "sum" and kernel_type.name == "float16"
     return Call(op, dtype, kernel_type, chunk_bytes, stretches, clamps)
+
+
+def corruption_warnings(loaded: Loaded, chunk_bytes: int) -> list[Diagnostic]:
+    """A warning if the real kernel would spoil this call, which the emulation does not imitate."""
+    schedule, target = loaded.schedule, loaded.target
+    if not corrupts_call(schedule, target, chunk_bytes):
+        return []
+    message = (
+        f"{target.name} would return wrong data for this call: its {schedule.protocol} kernel "
+        f"mishandles chunks of {chunk_bytes:,} bytes, and the result here is that of a sound kernel"
+    )
+    remedy = f"use a size that is a multiple of {16 * schedule.chunks_per_loop:,} bytes"
+    return [
+        warning("wrong-at-this-size", message, schedule.site, remedy)._replace(quotes_source=False)
+    ]
 
 
 def standing_faults(loaded: Loaded, inplace: bool) -> list[Diagnostic]:

@@ -8,7 +8,13 @@ from msl.emulator import samples
 from msl.emulator.arithmetic import Array, element_type, operator_named
 from msl.emulator.arrays import ArrayLike
 from msl.emulator.bounds import Rules
-from msl.emulator.calls import chosen_placement, counts_bytes, make_call, standing_faults
+from msl.emulator.calls import (
+    chosen_placement,
+    corruption_warnings,
+    counts_bytes,
+    make_call,
+    standing_faults,
+)
 from msl.emulator.comparison import Comparison
 from msl.emulator.contract import Contract, Inputs, checked_inputs
 from msl.emulator.instructions import list_instructions
@@ -116,6 +122,7 @@ def emulate(
     spans = list_spans(contract, given.chunk_bytes, kind.itemsize)
     comparison = Comparison(spans, given.arrays, outputs, Rules(op, call.clamps, searches=False))
     notes += samples.selection_notes(loaded, kind, size, listing.inplace)
+    notes += corruption_warnings(loaded, given.chunk_bytes)
     return Emulation(
         name=loaded.name,
         target=loaded.target.name,

@@ -89,8 +89,9 @@ class _Arithmetic:
 
     def combine(self, a: Array, b: Array, out: Array | None = None) -> Array:
         result = combine(self._op, a, b, out)
-        if self._clamps and (infinite := np.isinf(result)).any():
-            result[infinite] = np.copysign(HALF_MAX, result[infinite])
+        if self._clamps and (beyond := ~np.isfinite(result)).any():
+            # The kernel takes a maximum first, which turns a NaN into the lowest number.
+            result[beyond] = np.where(result[beyond] == np.inf, HALF_MAX, -HALF_MAX)
         return result
 
     def copy(self, values: Array) -> Array:

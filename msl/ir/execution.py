@@ -14,7 +14,6 @@ from msl.ir.targets import MAX_ITERATIONS, PIECES_IN_FLIGHT, Target
 
 RUNNABLE, NEEDS_DATA, NEEDS_ROOM, NEEDS_FLAG, FINISHED = range(5)
 _RECEIVES, _SENDS = 1, 2
-_LARGE_SCRATCH_GIB = 4
 
 
 class Connections(NamedTuple):
@@ -196,16 +195,6 @@ class Run:
 def largest_size(schedule: Schedule, target: Target) -> int:
     """The largest call whose loop iterations the runtime can count."""
     return MAX_ITERATIONS * target.piece_bytes[schedule.protocol] * schedule.chunks_per_loop
-
-
-def startup_scratch(schedule: Schedule, target: Target) -> str | None:
-    """Words of warning, if the target allocates a great deal of scratch before any call."""
-    if not target.scratch_follows_max_bytes:
-        return None
-    chunk_bytes = ((target.largest_size(schedule.max_bytes) or 0) + 1) // schedule.chunks_per_loop
-    size = chunk_bytes * int(schedule.gpus.scratch_chunks.max()) / (1 << 30)
-    words = f"{target.name} will allocate {size:,.1f} GiB of scratch on a GPU as soon as it starts"
-    return words if size > _LARGE_SCRATCH_GIB else None
 
 
 def first_hang(

@@ -9,6 +9,8 @@ from msl.quantities import format_size
 COUNTED_FOR_ALL_RANKS = "allgather", "reduce_scatter", "alltoall"
 """Collectives whose size is the call's `count` times the number of ranks."""
 
+MAX_SIGNED_COUNT = (1 << 31) - 1
+
 
 class Pieces(NamedTuple):
     """Every threadblock repeats its program `iterations` times, each on a part of every chunk."""
@@ -73,6 +75,12 @@ def why_not_selected(
     unit, noun = (1, "bytes") if in_bytes else (element_bytes, "elements")
     if size % (unit * schedule.chunks_per_loop):
         return f"its {noun} do not divide into {schedule.chunks_per_loop} chunks"
+    if target.has_32_bit_count and _as_int32(size // unit) % schedule.chunks_per_loop:
+        return f"{target.name} counts its {noun} in 32 bits, and that count does not divide"
     if inplace is not None and inplace not in placements(schedule, target):
         return f"the file does not serve calls {'in' if inplace else 'out of'} place"
     return None
+
+
+def _as_int32(count: int) -> int:
+    return (count + (1 << 31)) % (1 << 32) - (1 << 31)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from msl.diagnostics import bad_call
+from msl.topology import Topology
 
 PROTOCOLS = "Simple", "LL", "LL128"
 DEFAULT_MAX_BYTES = 128 << 20
@@ -20,10 +21,13 @@ SAFE_REDUCE_RUN = 15
 """Fused `re` steps that every runtime and protocol sums correctly."""
 MOST_FOLDED_OPERANDS = 16
 """A kernel that adds a run's destination last leaves it out after this many sources."""
-RESIDENT_THREADBLOCKS = 108
-"""One for each multiprocessor of an A100."""
+_A100_MULTIPROCESSORS = 108
 
 _SAME_EVERYWHERE = {n: n for n in ("allreduce", "allgather", "alltoall", "broadcast", "reduce")}
+
+
+class DefaultProtocol(str):
+    """A protocol that msl chose and the user did not, so that it may be replaced in silence."""
 
 
 class Target(NamedTuple):
@@ -46,6 +50,8 @@ class Target(NamedTuple):
     longest_reduce_run: Mapping[str, int]
     threads: Mapping[str, int]
     """A block's threads by default. A piece with fewer elements than that is small."""
+    library: str
+    """The project whose library loads the files."""
     environment: str
     """How to load the file `{file}` of folder `{folder}`."""
     reads_folder: bool = True
@@ -80,11 +86,29 @@ class Target(NamedTuple):
     """The protocol in which a run of `re` adds its sources first, in pieces that are not small."""
     clamps_half: bool = False
     """Whether float16 sums stop at the largest finite number, in a default build on an A100."""
+    architecture_family: str = "sm"
+    """How the names of the GPU architectures that it has kernels for begin."""
+    newest_compute_capability: int | None = None
+    alignment_bound_protocol: str | None = None
+    """The protocol that returns wrong data for some chunks that are no multiple of 16 bytes."""
+    bypassed_by_pytorch: Mapping[str, str] = {}
+    """Collectives that PyTorch makes from sends, each with the function that selects a file."""
+    ships_files: bool = False
+    """Whether it comes with files of its own, and uses them by default."""
+    shares_scratch: bool = True
+    """Whether the communicators of a process share one scratch buffer and one set of flags."""
+    loads_once_per_thread: bool = False
+    unloads_on_destroy: bool = False
+    has_32_bit_count: bool = False
 
     @property
     def colls(self) -> list[str]:
         """Every value of `coll` that loads."""
         return [*self.spellings.values(), *sorted(self.other_spellings)]
+
+    def with_max_channels(self, channels: int | None) -> "Target":
+        """This runtime in a job whose NCCL_MAX_NCHANNELS is `channels`."""
+        return self._replace(channels=min(self.channels, channels or self.channels))
 
     def largest_size(self, max_bytes: int | None) -> int | None:
         """The largest call that the attribute `maxBytes` admits; None if it has no limit."""
@@ -106,6 +130,14 @@ class Target(NamedTuple):
 
 
 _MSCCL_ATTRIBUTES = "name", "proto", "nchannels", "nchunksperloop", "ngpus", "coll", "inplace"
+_OWN_ALLTOALL = {"alltoall": "ncclAllToAll"}
+_BUILT_IN_SELECTOR = "MSCCL_SCHEDULER=/dev/null/none"
+"""No file can have this path, which keeps out a selector plug-in that would take averages too."""
+
+
+def resident_threadblocks(topology: Topology | None) -> int:
+    """The threadblocks that are taken to fit on a GPU at once: one for each multiprocessor."""
+    return (topology and topology.multiprocessors) or _A100_MULTIPROCESSORS
 
 
 def is_simple_chain(protocol: str, collective: str) -> bool:
@@ -127,6 +159,7 @@ MSCCL = Target(
     piece_bytes={"Simple": 2097152, "LL": 32768, "LL128": 576000},
     longest_reduce_run={"Simple": 15, "LL": 17, "LL128": 17},
     threads={"Simple": 544, "LL": 512, "LL128": 640},
+    library="microsoft/msccl",
     environment="MSCCL_XML_FILES={file}",
     reads_folder=False,
     most_files=4,
@@ -141,6 +174,10 @@ MSCCL = Target(
     gates_protocols=True,
     reserved_alltoall_name="2D",
     clamps_half=True,
+    newest_compute_capability=89,
+    bypassed_by_pytorch=_OWN_ALLTOALL,
+    shares_scratch=False,
+    has_32_bit_count=True,
 )
 
 AZURE = Target(
@@ -159,8 +196,12 @@ AZURE = Target(
     piece_bytes=MSCCL.piece_bytes,
     longest_reduce_run=MSCCL.longest_reduce_run,
     threads={"Simple": 544, "LL": 640, "LL128": 640},
-    environment="MSCCL_ALGO_DIR={folder}",
+    library="Azure/msccl-executor-nccl",
+    environment=f"MSCCL_ALGO_DIR={{folder}} {_BUILT_IN_SELECTOR}",
     switch="NCCL_MSCCL_ENABLE",
+    newest_compute_capability=90,
+    bypassed_by_pytorch=_OWN_ALLTOALL,
+    unloads_on_destroy=True,
 )
 
 RCCL = AZURE._replace(
@@ -172,13 +213,21 @@ RCCL = AZURE._replace(
     piece_bytes={"Simple": 2097152, "LL": 16384, "LL128": 50176},
     longest_reduce_run=dict.fromkeys(PROTOCOLS, 64),
     threads=dict.fromkeys(PROTOCOLS, 256),
-    environment="MSCCL_ALGO_DIR={folder} RCCL_MSCCL_FORCE_ENABLE=1",
+    library="ROCm/rccl",
+    environment=f"{AZURE.environment} RCCL_MSCCL_FORCE_ENABLE=1",
     has_file_order=False,
     switch="RCCL_MSCCL_ENABLE",
     runs_fused_steps=False,
     unfenced_protocol="LL",
     fences_follow_operands=True,
     destination_last_protocol=None,
+    architecture_family="gfx",
+    newest_compute_capability=None,
+    alignment_bound_protocol="LL128",
+    bypassed_by_pytorch={},
+    ships_files=True,
+    loads_once_per_thread=True,
+    unloads_on_destroy=False,
 )
 
 TARGETS = {target.name: target for target in (MSCCL, AZURE, RCCL)}

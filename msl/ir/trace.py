@@ -9,6 +9,7 @@ import numpy as np
 from msl.diagnostics import Diagnostic, Site
 from msl.ir.collectives import BUFFER_NAMES, SCRATCH, Collective
 from msl.ir.columns import Flags, Ints, Table, filled
+from msl.topology import Topology
 
 UNSET = -1
 
@@ -95,8 +96,10 @@ class Trace:
     """Whether to spend spare channels and threadblocks on steps that would otherwise take turns."""
     either_placement: bool = False
     """Whether this out-of-place trace is also right in place, and is to be scheduled for both."""
-    node_count: int | None = None
-    multiprocessors: int | None = None
+    protocol_is_default: bool = False
+    """Whether msl chose the protocol, rather than the user."""
+    topology: Topology | None = None
+    """None for a trace that was lifted from a file."""
     site: Site | None = None
     warnings: tuple[Diagnostic, ...] = ()
 

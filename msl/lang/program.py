@@ -19,7 +19,7 @@ from msl.diagnostics import (
 )
 from msl.ir import values
 from msl.ir.collectives import OUTPUT, Collective, check_buffer_size
-from msl.ir.targets import PROTOCOLS
+from msl.ir.targets import PROTOCOLS, DefaultProtocol
 from msl.ir.trace import UNSET, Moves, Sites, Trace
 from msl.lang import checker
 from msl.lang.memory import CALLER_BUFFERS, Buffer, Memory, Store, unwritten
@@ -133,7 +133,8 @@ class Program:
             collective=collective,
             moves=moves,
             sites=sites,
-            protocol=self.protocol,
+            protocol=str(self.protocol),
+            protocol_is_default=isinstance(self.protocol, DefaultProtocol),
             instances=self.instances,
             after=tuple(self._after),
             pinned=self._pinned,
@@ -141,8 +142,7 @@ class Program:
             fuse=self._fuse,
             chain_reduces=self._chain_reduces,
             spread=self._spread,
-            node_count=self.topology.node_count,
-            multiprocessors=self.topology.multiprocessors,
+            topology=self.topology,
             site=self._site,
             warnings=(*self._warnings, *doubts, *warnings),
         )

@@ -9,8 +9,11 @@ from types import TracebackType
 from msl import MslError, Program, Topology, fully_connected
 from msl.diagnostics import bad_call, plural, spans, warning
 from msl.ir import Collective
+from msl.ir.targets import DefaultProtocol
 from msl.library.names import library_algorithm, library_names
 from msl.quantities import MAX_RANKS, whole_number
+
+DEFAULT_LL128 = DefaultProtocol("LL128")
 
 _looking_for_others = ContextVar("looking_for_others", default=False)
 

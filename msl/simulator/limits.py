@@ -5,7 +5,6 @@ from math import inf
 from msl.diagnostics import plural
 from msl.ir.columns import totals
 from msl.ir.schedule import SENDS
-from msl.ir.targets import RESIDENT_THREADBLOCKS
 from msl.quantities import short_figure
 from msl.simulator.placed import Placed
 from msl.simulator.results import LinkLoad
@@ -63,8 +62,7 @@ def limiting_resource(placed: Placed, size: int) -> str:
         load = f"{plural(busiest.flows, 'flow')}, and is full {busiest.busy:.0%} of the time"
         return f"link-bound: {wire_name(busiest.tail, busiest.head)} carries {load}"
     has_room = (
-        2 * placed.most_blocks
-        <= min(placed.multiprocessors or RESIDENT_THREADBLOCKS, placed.target.max_threadblocks)
+        2 * placed.most_blocks <= min(placed.resident_blocks, placed.target.max_threadblocks)
         and 2 * placed.schedule.channels <= placed.target.channels
     )
     if has_room:

@@ -71,13 +71,15 @@ class Simulator:
     @cached_property
     def doubt(self) -> str | None:
         """Why the file may not run, or not compute its collective, whatever the size."""
-        loaded, resident = self.loaded, self.topology.multiprocessors
+        loaded = self.loaded
         for fault in loaded.faults:
             if fault.code != "deadlock":
                 return f"faulty on {loaded.target.name}: {fault.diagnostic.message}"
-        if resident and self.placed.most_blocks > resident:
-            blocks = f"{self.placed.most_blocks} threadblocks on {resident} multiprocessors"
-            return f"may hang: {blocks} may not all be resident"
+        for hazard in loaded.hazards(self.topology):
+            if hazard.diagnostic.code == "resident-threadblocks" and self.topology.multiprocessors:
+                blocks, resident = self.placed.most_blocks, self.placed.resident_blocks
+                crowd = f"{blocks} threadblocks on {resident} multiprocessors"
+                return f"may hang: {crowd} may not all be resident"
         return None
 
     def _not_selected(self, size: int, element_bytes: int) -> str | None:

@@ -1,5 +1,6 @@
 """Writes timelines in the Trace Event format, which Perfetto and chrome://tracing open."""
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,10 +16,11 @@ def trace_text(timelines: Sequence[tuple[Loaded, Timeline]]) -> str:
     """A process for each rank of each file, and a thread for each threadblock."""
     events: list[_Event] = []
     first_process = 1
+    flow_ids = itertools.count(1)  # Perfetto drops an arrow whose id is not a number
     for loaded, timeline in timelines:
         prefix = f"{loaded.name}: " * (len(timelines) > 1)
         events += _names(loaded, first_process, prefix)
-        events += _slices(loaded, timeline, first_process)
+        events += _slices(loaded, timeline, first_process, flow_ids)
         first_process += loaded.schedule.ranks
     about = [
         {"file": loaded.name, "bytes": t.bytes, "predicted_us": t.time_us, "limit": t.limit}
@@ -53,7 +55,9 @@ def _names(loaded: Loaded, first_process: int, prefix: str) -> Iterator[_Event]:
         yield named("thread", first_process + rank, _thread(first_process + rank, number), name)
 
 
-def _slices(loaded: Loaded, timeline: Timeline, first_process: int) -> Iterator[_Event]:
+def _slices(
+    loaded: Loaded, timeline: Timeline, first_process: int, flow_ids: Iterator[int]
+) -> Iterator[_Event]:
     schedule, execution = loaded.schedule, loaded.execution()
     operations, critical = execution.operations, set(timeline.critical.tolist())
     process = (schedule.blocks.rank[operations.block] + first_process).tolist()
@@ -89,7 +93,7 @@ def _slices(loaded: Loaded, timeline: Timeline, first_process: int) -> Iterator[
             "args": details,
         }
         if sender[op] != NOBODY:
-            message = {"name": "message", "cat": "message", "id": f"{first_process}.{row}"}
+            message = {"name": "message", "cat": "message", "id": next(flow_ids)}
             yield at(sender[op], start[row - op + sender[op]]) | message | {"ph": "s"}
             yield at(op, start[row]) | message | {"ph": "f", "bp": "e"}
 

@@ -2,11 +2,12 @@
 
 from math import inf
 
+from msl.hazards import network_hang
 from msl.ir.execution import connect
 from msl.ir.operations import Operations
 from msl.ir.schedule import Schedule
 from msl.ir.selection import Pieces, blocks_in_size, collective_name, cut_into_pieces
-from msl.ir.targets import MAX_ITERATIONS, Target, is_simple_chain
+from msl.ir.targets import MAX_ITERATIONS, Target, resident_threadblocks
 from msl.simulator.costs import costs_of
 from msl.simulator.lumping import lump
 from msl.simulator.routes import find_routes
@@ -24,15 +25,15 @@ class Placed:
     ) -> None:
         self.schedule, self.operations, self.target = schedule, operations, target
         self.collective = collective_name(schedule.coll)
-        self.multiprocessors = topology.multiprocessors
+        self.resident_blocks = resident_threadblocks(topology)
         self.connections = connect(schedule)
         self.routes = find_routes(schedule, operations, topology)
         self.lumped = lump(operations, self.connections, self.routes)
         self.blocks_in_size = blocks_in_size(self.collective, schedule.ranks)
         self.chunks_in_size = schedule.chunks_per_loop * self.blocks_in_size
         self.most_blocks = schedule.most_blocks()
-        is_chain = is_simple_chain(schedule.protocol, schedule.coll)
-        self._stalls_proxy = is_chain and bool(self.routes.leaves_node.any())
+        crosses_nodes = bool(self.routes.leaves_node.any())
+        self._network_hang = crosses_nodes and network_hang(schedule.protocol, schedule.coll)
         self.price_with(costs_of(topology))
 
     def price_with(self, calibration: Calibration) -> None:
@@ -48,9 +49,7 @@ class Placed:
         """Why the call hangs, if for a cause that the simulation does not see."""
         if self.cut(size).iterations > MAX_ITERATIONS and len(self.operations.wait_owner):
             return f"it needs over {MAX_ITERATIONS:,} loop iterations"
-        if self._stalls_proxy:
-            return f"a {self.collective} with protocol Simple cannot cross nodes"
-        return None
+        return self._network_hang or None
 
     def time(self, size: int) -> float:
         return inf if self.other_hang(size) else self.prices.call(self.timing.time(self.cut(size)))

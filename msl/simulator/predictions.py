@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Sequence
 
 from msl.diagnostics import bad_call
+from msl.hazards import default_target
 from msl.quantities import format_size, whole_number
-from msl.simulator.costs import runtime_of
 from msl.simulator.model import ELEMENT_BYTES, Simulator, default_sizes
 from msl.simulator.perfetto import trace_text
 from msl.simulator.results import Prediction
@@ -65,7 +65,8 @@ def load_all(
     if arguments and not any(runs):
         problem = f"only scripts and library algorithms take arguments: {' '.join(arguments)}"
         raise bad_call("bad-argument", problem)
-    usual = runtime_of(machine) if machine else None
+    runtime = default_target(machine) if machine else None
+    usual = runtime.name if runtime else None
     return [
         load_schedule(source, target, arguments if takes else (), preferred=usual, topology=machine)
         for source, takes in zip(sources, runs, strict=True)

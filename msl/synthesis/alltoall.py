@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from msl.ir.targets import RESIDENT_THREADBLOCKS
+from msl.ir.targets import resident_threadblocks
 from msl.synthesis.clock import Clock, OutOfTime
 from msl.synthesis.flow import Shares, balanced_paths, best_flow, peeled
 from msl.synthesis.network import TOLERANCE, Network
@@ -71,7 +71,7 @@ def _by_flow(symmetry: Symmetry, spare: Shares, clock: Clock) -> tuple[Shares, f
 def _network(problem: Problem) -> Network:
     """Each peer takes a threadblock, and all threadblocks must be resident."""
     topology, linked = problem.topology, problem.linked
-    most = min(problem.target.max_threadblocks, topology.multiprocessors or RESIDENT_THREADBLOCKS)
+    most = min(problem.target.max_threadblocks, resident_threadblocks(topology))
     if linked.sum(axis=1).max() <= most:
         return problem.network
     if len(nodes := topology.node_ranks or ()) > 1:

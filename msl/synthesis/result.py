@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msl.diagnostics import plural
 from msl.ir.collectives import COLLECTIVES, Collective, Rooted
-from msl.ir.targets import is_simple_chain
+from msl.ir.targets import DefaultProtocol, is_simple_chain
 from msl.lang import Program
 from msl.synthesis.programs import Phases, build_program
 from msl.topology import Topology
@@ -65,7 +65,7 @@ class Synthesized:
         """
         if protocol is None:
             may_hang = is_simple_chain("Simple", self.collective) and self.topology.node_count != 1
-            protocol = "LL128" if may_hang else "Simple"
+            protocol = DefaultProtocol("LL128") if may_hang else "Simple"
         collective = self._collective(self.collective != "alltoall" if inplace is None else inplace)
         name = f"{self.collective}_{self.method}_c{self.chunks}_s{self.steps}"
         return build_program(name, self.topology, collective, self._phases, instances, protocol)

@@ -97,6 +97,7 @@ def reverse_topology(topology: Topology) -> Topology:
         topology.multiprocessors,
         ReversedWiring(topology._wiring),
     )
+    turned.architecture = topology.architecture
     return turned
 
 

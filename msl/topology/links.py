@@ -55,6 +55,7 @@ class Topology:
         self.switches = [Switch(*switch) for switch in switches]
         self.node_count = None if node_count is None else whole_number(node_count, "node_count", 1)
         self.multiprocessors: int | None = None
+        self.architecture: str | None = None
         self.warnings: tuple[Diagnostic, ...] = ()
         self._wiring: Wiring = TableWiring(self)
         for switch in self.switches:
@@ -159,6 +160,7 @@ def copies_of(local: Topology, name: str, wiring: CopiesWiring, remote: float) -
     node_count = local.node_count if copies == 1 else copies * (local.node_count or 1)
     copied = Topology(name, links, switches, node_count=node_count)
     copied.multiprocessors, copied.warnings = local.multiprocessors, local.warnings
+    copied.architecture = local.architecture
     copied._wiring = wiring if copies > 1 else local._wiring
     return copied
 

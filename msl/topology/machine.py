@@ -11,6 +11,10 @@ MAX_NICS = 1024
 MAX_WIDTH = 1024
 NETWORK_KEYS = "nics", "nic_bandwidth", "network_latency"
 
+_NVIDIA_ARCHITECTURES = {80: "sm_70", 108: "sm_80", 114: "sm_90", 132: "sm_90"}
+_NVIDIA_ARCHITECTURES |= {148: "sm_100", 152: "sm_100"}
+"""By the number of multiprocessors, for the GPUs that have NVLink."""
+
 Status = Literal["source", "unconfirmed", "assumed", "unknown"]
 
 
@@ -38,6 +42,7 @@ class Machine(NamedTuple):
     summary: str = ""
     nodes: int = 1
     multiprocessors: int | None = None
+    architecture: str | None = None
     fabric: str | None = None
     switch_links: tuple[int, ...] = ()
     links: tuple[tuple[int, int, int], ...] = ()
@@ -57,6 +62,15 @@ class Machine(NamedTuple):
         """This machine with an origin for `key`, and with `value` for it if one is given."""
         changes: dict[str, Any] = {} if value is None else {key: value}
         return self._replace(origins={**self.origins, key: Origin(status, text)}, **changes)
+
+    @property
+    def known_architecture(self) -> str | None:
+        """`architecture`, or as much of it as the fabric and the multiprocessors give away."""
+        if self.architecture:
+            return self.architecture
+        if self.fabric == "nvlink":
+            return _NVIDIA_ARCHITECTURES.get(self.multiprocessors or 0, "sm")
+        return "gfx" if self.fabric == "xgmi" else None
 
     @property
     def lists_links(self) -> bool:

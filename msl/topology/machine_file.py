@@ -1,5 +1,6 @@
 """Reads a machine file, and says by key and line what is wrong with one."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, get_args
@@ -76,6 +77,12 @@ def _for_each_gpu(value: Any, gpus: int, most: int) -> tuple[int, ...]:
     return tuple(whole(n, 0, most) for n in listed(each, f"{gpus} numbers, one for each GPU", gpus))
 
 
+def _architecture(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"sm_\d{2,3}|gfx[0-9a-f]*", value.lower()):
+        raise Mistake(f'is {shown(value)}; it must be a name such as "sm_90" or "gfx942"')
+    return value.lower()
+
+
 def _fabric(value: Any) -> str:
     if not isinstance(value, str) or value.lower() not in _FABRICS:
         raise Mistake(f"is {shown(value)}; choose from {', '.join(_FABRICS)}")
@@ -135,6 +142,7 @@ _READERS: dict[str, Callable[[Any, dict[str, Any]], object]] = {
     "gpus": lambda value, _: whole(value, 1, MAX_RANKS),
     "nodes": lambda value, fields: whole(value, 1, MAX_RANKS // fields["gpus"]),
     "multiprocessors": lambda value, _: whole(value, 1, 1 << 16),
+    "architecture": lambda value, _: _architecture(value),
     "switch_links": lambda value, fields: _for_each_gpu(value, fields["gpus"], MAX_WIDTH),
     "links": lambda value, fields: _links(value, fields["gpus"]),
     "fabric": lambda value, _: _fabric(value),

@@ -95,7 +95,17 @@ def _machine(root: Element, name: str) -> Machine:
         machine = machine.noting("multiprocessors", "source", _SOURCE, min(filter(None, counts)))
     else:
         machine = machine.noting("multiprocessors", "unknown", "the file does not count them")
+    if architecture := _architecture(gpus[0]):
+        machine = machine.noting("architecture", "source", _SOURCE, architecture)
     return _with_nics(_with_pcie(machine, places), root, places)
+
+
+def _architecture(gpu: Element) -> str | None:
+    """Such as `sm_90` or `gfx942`. The bare number of an old RCCL dump shows only the maker."""
+    if gcn := _word(gpu, "gcn").partition(":")[0].lower():
+        return gcn if re.fullmatch(r"gfx[0-9a-f]+", gcn) else "gfx"
+    capability = _word(gpu, "sm")
+    return f"sm_{capability}" if re.fullmatch(r"\d{2,3}", capability) else None
 
 
 def _noting_classes(machine: Machine, listed: list[Element], gpus: list[Element]) -> Machine:

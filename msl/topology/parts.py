@@ -190,6 +190,7 @@ def _subset(whole: Topology, groups: Sequence[Group], users: Mapping[Edge, int])
     links = [[whole.link(src, dst) for src in group] for dst in group]
     part = Topology(f"{len(group)} ranks of {whole.name}", links, node_count=nodes)
     part.multiprocessors, part._wiring = whole.multiprocessors, _SubsetWiring(whole, group, users)
+    part.architecture = whole.architecture
     sharers = max((users[edge] for edge in _edges(whole, group)), default=1)
     return Part(part, tuple(groups), sharers)
 

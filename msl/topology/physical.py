@@ -26,6 +26,7 @@ class MachineTopology(Topology):
         super().__init__(whole.name, whole.links, node_count=machine.nodes)
         self._wiring = whole._wiring
         self.multiprocessors = machine.multiprocessors
+        self.architecture = machine.known_architecture
         self.warnings = _doubts(machine, file) + _bypassed_switch(machine, file)
 
     def _on_network(self, nodes: int) -> Topology:

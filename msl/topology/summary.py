@@ -58,6 +58,8 @@ def _machine_facts(machine: Machine) -> Iterator[tuple[str, str]]:
     if machine.summary:
         yield "machine", machine.summary
     yield "multiprocessors", str(machine.multiprocessors or "unknown")
+    if machine.architecture:
+        yield "architecture", machine.architecture
     yield from _fabric_facts(machine)
     if machine.pcie_bandwidth:
         shared = "; ".join(map(spans, machine.pcie_switches))

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from msl.ir.collectives import Collective
 from msl.ir.execution import Connections, Run, connect, largest_size
 from msl.ir.operations import Operations, fold
 from msl.ir.schedule import Schedule
@@ -12,7 +13,6 @@ from msl.ir.selection import placements
 from msl.ir.targets import MAX_ITERATIONS, Target
 from msl.quantities import format_size
 from msl.verifier import progress
-from msl.verifier.caveats import caveats
 from msl.verifier.data import DataChecks
 from msl.verifier.findings import Finding, fault
 from msl.verifier.loading import LoadingRules
@@ -70,10 +70,12 @@ class Verifier:
             )
         yield from self._data_faults(target)
 
-    def caveats(self, target: Target) -> Iterator[Finding]:
-        """Notes on what `faults` cannot know."""
+    def collective(self, target: Target) -> Collective | None:
+        """What the schedule is to compute: as its program declared, or as its header claims."""
+        if self.schedule.collective and self.schedule.coll != "custom":
+            return self.schedule.collective
         data = self.data(placements(self.schedule, target)[0])
-        return caveats(self.schedule, data.collective if data else None, target)
+        return data.collective if data else None
 
     def data(self, inplace: bool) -> DataChecks | None:
         has_every_rank = np.diff(self.schedule.first_blocks()).all()

@@ -30,7 +30,7 @@ def run_in_pieces(xml, target, inputs, inplace, threads=None):
         with np.errstate(all="ignore"):
             total = a + b
         clamps = target == "msccl" and dtype == np.float16
-        return np.clip(total, dtype.type(-65504), dtype.type(65504)) if clamps else total
+        return np.fmin(np.fmax(total, dtype.type(-65504)), dtype.type(65504)) if clamps else total
 
     def reduce_run(old, sources):
         is_regrouped = algorithm.protocol == "Simple" and target != "rccl" and old.size >= threads
