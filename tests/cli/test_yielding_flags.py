@@ -1,0 +1,47 @@
+"""A flag that mslc has gained stays the algorithm's, if the algorithm has one of that name."""
+
+import pytest
+
+BUILD = """
+from msl import *
+def build(name):
+    with Program(str(name), fully_connected(2), AllReduce(2, inplace=True), 2) as program:
+        chunk(0, Buffer.input, 0).reduce(chunk(1, Buffer.input, 0)).copy(1)
+    return program
+"""
+PARSER = "import argparse\nparser = argparse.ArgumentParser()\n"
+OWNERS = {
+    "function": "@algorithm\ndef f(max_channels: int = 9):\n    return build(max_channels)",
+    "argparse": PARSER
+    + "parser.add_argument('--max-channels')\nbuild(parser.parse_args().max_channels)",
+    "abbreviation": PARSER
+    + "parser.add_argument('--max-channels-a-rank', dest='n')\nbuild(parser.parse_args().n)",
+    "argv": "import sys\nbuild(sys.argv[2])",
+}
+OTHERS = {
+    "function": "@algorithm\ndef f(ranks: int = 2):\n    return build(ranks)",
+    "argparse": PARSER + "parser.add_argument('n', nargs='?')\nbuild(parser.parse_args().n)",
+    "bare": "build('bare')",
+}
+
+
+@pytest.mark.parametrize("kind", OWNERS)
+def test_the_algorithm_keeps_its_own_flag(mslc, script, kind):
+    outcome = mslc("compile", script(BUILD + OWNERS[kind]), "--max-channels", "1")
+    assert (outcome.header["name"], outcome.header["nchannels"]) == ("1", "2")
+    assert outcome.codes("warning") == (["shared-flag"] if kind == "argv" else [])
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_otherwise_the_flag_is_mslcs(mslc, script, kind):
+    name = script(BUILD + OTHERS[kind])
+    assert "--max-channels is 1" in mslc("compile", name, "--max-channels", "1").err
+    fitting = mslc("compile", name, "--max-channels=2", "--keep-protocol")
+    assert (fitting.status, fitting.codes("warning")) == (0, [])
+    assert mslc("compile", name, "--max-channels", "none").status == 2
+
+
+def test_before_the_algorithm_it_is_always_mslcs(mslc, script):
+    name = script(BUILD + OWNERS["function"])
+    assert "--max-channels is 1" in mslc("compile", "--max-channels", "1", name).err
+    assert mslc("compile", "--max-channels", "2", name, "--max-channels", "1").header["name"] == "1"
