@@ -1,7 +1,9 @@
 """Opens a bundle and points the runtime at it. Training jobs import this, so it stays light."""
 
+import ctypes
 import hashlib
 import json
+import logging
 import os
 import re
 import sys
@@ -9,42 +11,70 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from msl import shared_libraries
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call
+from msl.shared_libraries import RUNTIMES, Runtime
 
 FORMAT = "msl-bundle"
 VERSION = 1
 MANIFEST = "manifest.json"
 SCHEDULES = "xml"
+LIBRARY_VARIABLE = "MSL_LIBRARY"
+
+ALGO_LEFT_OUT = "NCCL_ALGO is left out, since naming MSCCL there stops NCCL 2.24 and later"
+MSCCLPP_NOTE = (
+    "on MI300X this RCCL may give graph-captured allreduces and allgathers up to 1 MiB to MSCCL++ "
+    "before the bundle; RCCL_MSCCLPP_ENABLE=0 turns that off, and 1 keeps it"
+)
 
 _MAX_MANIFEST_BYTES = 16 << 20
 _VARIABLE = r"(MSCCL|NCCL|RCCL)_[A-Z_]+"
 _PART = r"\w[\w.-]*(/\w[\w.-]*)?"
 
 
-def activate(bundle: str | os.PathLike[str]) -> dict[str, str]:
+def activate(
+    bundle: str | os.PathLike[str], library: str | os.PathLike[str] | None = None
+) -> dict[str, str]:
     """Sets the environment that makes the runtime load `bundle`, and returns what it set.
 
-    Call it in every process before NCCL starts. If the bundle is not as it was written, this
-    raises MslError and sets nothing.
+    Call it in every process, before torch is imported. `library`, by default $MSL_LIBRARY, is the
+    runtime's shared library, which is checked and loaded; without it, this warns if the library in
+    use is another. If the bundle is not as it was written, or `library` is not the runtime that it
+    needs, this raises MslError and sets nothing.
     """
     if not isinstance(bundle, str | os.PathLike):
         raise bad_call("bad-argument", f"a bundle is named by its folder, not by {bundle!r}")
+    if not isinstance(library, str | os.PathLike | None):
+        raise bad_call("bad-argument", f"a library is named by its path, not by {library!r}")
     folder = Path(bundle).resolve()
     manifest = read_manifest(folder)
     _check_schedules(folder, manifest)
-    environment = manifest["environment"]
-    settings: dict[str, str] = dict(environment["values"])
-    for name, parts in environment["paths"].items():
-        if ":" in str(folder) and parts != [SCHEDULES]:
-            problem = f"{name} is a list that colons divide, and this path has one"
-            raise bad_bundle(folder, problem, "move the bundle")
-        settings[name] = ":".join(str(folder / part) for part in parts)
-    for message in *_clashes(settings, environment["unset"]), *manifest["hazards"]:
+    settings, unset = _settings(folder, manifest), list(manifest["environment"]["unset"])
+    runtime = RUNTIMES[manifest["target"]]
+
+    messages, preloading = [], {}
+    if named := library or os.environ.get(LIBRARY_VARIABLE):
+        path = Path(named).parent.resolve() / Path(named).name
+        _load(path, runtime)
+        messages += _torch_conflicts(path)
+        preloading = _preloading(path)
+    elif mismatch := _check_library_in_use(runtime):
+        if algorithms := settings.pop("NCCL_ALGO", None):
+            mismatch += f". {ALGO_LEFT_OUT}"
+            if os.environ.get("NCCL_ALGO") == algorithms:
+                unset.append("NCCL_ALGO")
+        messages.append(mismatch)
+    messages += _clashes(settings, unset) + _too_few_channels(manifest) + manifest["hazards"]
+    for message in messages:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    os.environ.update(settings)
-    for name in environment["unset"]:
+    os.environ.update(settings | preloading)
+    for name in unset:
         os.environ.pop(name, None)
-    return settings
+    return settings | preloading
+
+
+def channels_needed(manifest: dict[str, Any]) -> int:
+    return max(int(file["channels"]) for file in manifest["files"])
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -103,6 +133,12 @@ def _malformed_field(manifest: dict[str, Any]) -> str | None:
     paths, known = list(environment["paths"].values()), {SCHEDULES, *checksums}
     if not (paths and all(texts(parts, list) and known.issuperset(parts) for parts in paths)):
         return "environment.paths"
+    if not (isinstance(target := manifest.get("target"), str) and target in RUNTIMES):
+        return "target"
+    if not (isinstance(files := manifest.get("files"), list) and files):
+        return "files"
+    if not all(isinstance(file, dict) and isinstance(file.get("channels"), int) for file in files):
+        return "files"
     return None
 
 
@@ -123,6 +159,97 @@ def _check_schedules(folder: Path, manifest: dict[str, Any]) -> None:
             if is_read and f"{SCHEDULES}/{path.name}" not in listed:
                 problem = "this is no part of the bundle, but the runtime would load it"
                 raise bad_bundle(path, problem, f"move it out of {SCHEDULES}/")
+
+
+def _settings(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
+    settings: dict[str, str] = dict(manifest["environment"]["values"])
+    for name, parts in manifest["environment"]["paths"].items():
+        if ":" in str(folder) and parts != [SCHEDULES]:
+            problem = f"{name} is a list that colons divide, and this path has one"
+            raise bad_bundle(folder, problem, "move the bundle")
+        settings[name] = ":".join(str(folder / part) for part in parts)
+    return settings
+
+
+def _load(library: Path, runtime: Runtime) -> None:
+    """Loads it for the whole process, so that whatever needs NCCL later gets this one."""
+
+    def error(problem: str, *details: str) -> MslError:
+        return MslError(Diagnostic("bad-library", problem, Site(str(library)), details))
+
+    if not (os.path.isfile(library) and os.access(library, os.R_OK)):
+        remedy = f"name the file {runtime.soname} of {runtime.description}"
+        raise error("this is not a file that can be read", remedy)
+    if not shared_libraries.holds(library, *runtime.marks):
+        found = shared_libraries.describe(library)
+        raise error(f"the bundle needs {runtime.description}, but this is {found}")
+    if re.search(r"[\s:]", str(library)):
+        raise error("LD_PRELOAD cannot hold a path with a space or a colon", "move the library")
+    loaded = shared_libraries.loaded_library(library)
+    if loaded and not loaded.samefile(library):
+        problem = f"this process has already loaded {loaded}, which would be used instead"
+        remedy = "call msl.activate before importing torch, and keep that library out of LD_PRELOAD"
+        raise error(problem, remedy)
+    try:
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    except OSError as cause:
+        raise error(f"this library cannot be loaded: {cause}") from None
+    _note_mscclpp(library)
+
+
+def _preloading(library: Path) -> dict[str, str]:
+    """Child processes inherit the bundle's variables, so they must get its library too."""
+    others = [entry for entry in shared_libraries.preloads() if entry != str(library)]
+    return {LIBRARY_VARIABLE: str(library), "LD_PRELOAD": ":".join([str(library), *others])}
+
+
+def _torch_conflicts(library: Path) -> list[str]:
+    if not (torch := shared_libraries.torch_binary()):
+        return []
+    if shared_libraries.has_own_copy(torch):
+        return [f"{torch} has NCCL linked in statically, so {library} may not replace it"]
+    if missing := ", ".join(shared_libraries.missing_functions(torch, library)):
+        return [
+            f"{library} lacks {missing}, so the installed PyTorch cannot be imported with it; "
+            "use a PyTorch that was built for this version of NCCL"
+        ]
+    return []
+
+
+def _check_library_in_use(runtime: Runtime) -> str | None:
+    """Why the library in use is the wrong one, if it can be seen to be."""
+    needs = f"the bundle needs {runtime.description}"
+    remedy = f"set {LIBRARY_VARIABLE}, or msl.activate's `library`, to the right {runtime.soname}"
+    if not (seen := shared_libraries.library_in_use(runtime)):
+        _note(f"{needs}, and no library was found to check; {remedy}")
+        return None
+    if shared_libraries.holds(seen.path, *runtime.marks):
+        _note_mscclpp(seen.path)
+        return None
+    found = shared_libraries.describe(seen.path)
+    return f"{needs}, but {seen.origin} {seen.path}, which is {found}; {remedy}"
+
+
+def _note_mscclpp(library: Path) -> None:
+    is_decided = os.environ.get("RCCL_MSCCLPP_ENABLE")
+    if not is_decided and shared_libraries.holds(library, shared_libraries.MSCCLPP_MARK):
+        _note(MSCCLPP_NOTE)
+
+
+def _note(text: str) -> None:
+    """Not a Python warning: nothing is known to be wrong, and a job may make warnings errors."""
+    logging.getLogger("msl").warning("msl.activate: note: %s", text)
+
+
+def _too_few_channels(manifest: dict[str, Any]) -> list[str]:
+    name = "NCCL_MAX_NCHANNELS" if os.environ.get("NCCL_MAX_NCHANNELS") else "NCCL_MAX_NRINGS"
+    limit, needed = os.environ.get(name, ""), channels_needed(manifest)
+    if not (limit.isdecimal() and max(1, int(limit)) < needed):
+        return []
+    return [
+        f"{name}={limit} is below the {needed} channels that the bundle needs, so the runtime "
+        "will skip files or fail to start; raise it, or tune again with --max-channels"
+    ]
 
 
 def _clashes(settings: dict[str, str], unset: list[str]) -> list[str]:

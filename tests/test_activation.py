@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import msl
+from msl.shared_libraries import RUNTIMES, library_in_use
 from msl.tuner.bundle import write_bundle
 from tests.support.language import refused
 from tests.tuner.conftest import bundle, entry, manifest_of  # noqa: F401
@@ -23,6 +24,8 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
+    if any(map(library_in_use, RUNTIMES.values())):
+        pytest.skip("needs a machine without NCCL or RCCL, which activate would warn about")
     clean = {name: value for name, value in os.environ.items() if "CCL" not in name}
     monkeypatch.setattr(os, "environ", clean)
     return clean
@@ -65,6 +68,7 @@ def test_a_runtime_that_reads_a_folder_gets_it_only_if_nothing_else_is_there(wor
     write_bundle("b", [entry(target="rccl")])
     assert msl.activate("b") == {
         "MSCCL_ALGO_DIR": f"{workdir}/b/xml",
+        "MSCCL_SCHEDULER": "/dev/null/none",
         "RCCL_MSCCL_FORCE_ENABLE": "1",
         "RCCL_MSCCL_ENABLE": "1",
     }
@@ -125,6 +129,8 @@ def test_files_as_windows_saves_them_change_nothing(folder, encoding):
         (lambda b: edit(b, version=2), "has version 2, but this release reads version 1"),
         (lambda b: edit(b, checksums={"../elsewhere": ""}), "'checksums'"),
         (lambda b: edit(b, hazards=None), "'hazards'"),
+        (lambda b: edit(b, target=["msccl"]), "'target'"),
+        (lambda b: edit(b, files=[{}]), "'files'"),
         (lambda b: edit(b, environment={"paths": {"PATH": ["xml"]}}), "'environment.paths'"),
         (lambda b: (b / FILES[1]).unlink(), "cannot be read"),
         (lambda b: os.truncate(b / FILES[1], 100), "has changed since it was verified"),
@@ -157,7 +163,8 @@ def test_env_sh_agrees_with_activate_after_a_move_to_an_awkward_name(workdir, en
 
 
 def test_a_path_with_a_colon_cannot_go_in_a_list_of_files(workdir):
-    write_bundle("a:b", [entry(target="msccl")])
+    write_bundle("b", [entry(target="msccl")])
+    os.rename("b", "a:b")
     assert sourced("bash", "a:b/env.sh", workdir) == {}
     with refused("bad-bundle", "colons divide"):
         msl.activate("a:b")

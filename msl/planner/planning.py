@@ -61,7 +61,7 @@ def plan_layout(job: Job, places: Places, output: Folder | None, tune: bool, sho
         raise bad_call("bad-argument", "a bundle cannot be written without tuning")
     checks = passed_checks(job, places)
     if output is not None:
-        check_destination(output)
+        check_destination(output, target_named(job.target))
     pricer = Pricer(job)
     traffic = pricer.traffic(job)
     groups = [_group(job, pricer, each, None) for each in traffic]  # fails where links are lacking

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from msl.diagnostics import Diagnostic, MslError, Site
+from msl.ir.targets import target_named
 from msl.planner.checks import failed, not_positive
 from msl.planner.job import DEGREES, Job
 from msl.planner.job_file import JobFile, JobSource, read_job
@@ -34,7 +35,7 @@ def search_layouts(
     """
     read = read_job(job, target)
     if output is not None:
-        check_destination(output)
+        check_destination(output, target_named(read.job.target))
     ranking = _ranked(read, progress)
     if output is None:
         return ranking

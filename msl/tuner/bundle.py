@@ -50,8 +50,8 @@ def write_bundle(
 ) -> dict[str, Any]:
     """Writes the bundle whole or not at all, and returns its manifest."""
     _check_entries(entries)
-    storage.check_destination(folder)
     target, provenance = entries[0].recipe.target, provenance or Provenance()
+    storage.check_destination(folder, target)
     parts: dict[str, bytes] = {}
     schedules: dict[str, Loaded] = {}
     files, hazards = [], []
@@ -83,10 +83,11 @@ def write_bundle(
         "files": files,
         "predictions": [predictions(each, schedules) for each in calls],
         "confirm": commands,
+        "unmeasured": shell.unmeasured(calls),
     }
     texts = {
-        storage.ENVIRONMENT: shell.environment_script(environment, entries[0].path),
-        storage.CONFIRM: shell.confirm_script(commands),
+        storage.ENVIRONMENT: shell.environment_script(manifest),
+        storage.CONFIRM: shell.confirm_script(manifest),
         storage.PAGE: page(manifest),
     }
     parts |= provenance.parts | {n: text.encode(errors="replace") for n, text in texts.items()}

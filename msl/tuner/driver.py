@@ -66,7 +66,7 @@ def tune(
         most_files = min(most_files, whole_number(max_files, "max_files", least=1))
     workers = available_cores() if workers is None else whole_number(workers, "workers", least=1)
     _check_protocols(protocols, every)
-    check_destination(folder)
+    check_destination(folder, runtime)
     own = [Script(s) for s in ([scripts] if isinstance(scripts, str | os.PathLike) else scripts)]
     suited = {script: script.suited(every) for script in own}
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msl.activation import MANIFEST, SCHEDULES, checksum, read_manifest
 from msl.diagnostics import Diagnostic, MslError, Site
+from msl.ir.targets import Target
 
 ENVIRONMENT, CONFIRM, PAGE, SOURCES = "env.sh", "confirm.sh", "report.html", "sources"
 
@@ -17,9 +18,13 @@ _ENTRIES = SCHEDULES, SOURCES, ENVIRONMENT, CONFIRM, PAGE, MANIFEST
 _NEW, _OLD = ".mslc-new", ".mslc-old"
 
 
-def check_destination(folder: str | os.PathLike[str]) -> None:
-    """Raises an error unless a bundle can be written there at no loss."""
+def check_destination(folder: str | os.PathLike[str], target: Target) -> None:
+    """Raises an error unless a bundle can be written there at no loss, and loaded from there."""
     path = Path(folder)
+    if not target.reads_folder and ":" in (resolved := os.path.realpath(path)):
+        problem = f"{target.name} cannot load files from a path with a colon"
+        details = "it takes them as a list that colons divide", "name another folder"
+        raise MslError(Diagnostic("bad-argument", problem, Site(resolved), details))
     existing = next(place for place in (path, *path.parents) if os.path.lexists(place))
     if not existing.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(existing))
@@ -34,18 +39,40 @@ def check_destination(folder: str | os.PathLike[str]) -> None:
 def store(folder: str | os.PathLike[str], parts: Mapping[str, bytes]) -> None:
     """Writes everything aside first, and then swaps it in by a few renames."""
     path = Path(folder)
-    path.mkdir(parents=True, exist_ok=True)
-    with _locked(path):
+    with _created(path), _locked(path), _uninterrupted():
         _settle(path)
         _check_ownership(path)
         try:
             for name, data in parts.items():
-                _write(path / _NEW / name, data)
-            with _uninterrupted():
+                with _errors_naming(path / name):
+                    _write(path / _NEW / name, data)
+            with _errors_naming(path):
                 _swap(path)
         finally:
-            with _uninterrupted():
-                _settle(path)
+            _settle(path)
+
+
+@contextmanager
+def _created(folder: Path) -> Iterator[None]:
+    """Makes the folder and its parents, and removes those again if they stay empty."""
+    missing = [place for place in (folder, *folder.parents) if not os.path.lexists(place)]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for place in missing:
+            with suppress(OSError):
+                place.rmdir()
+        raise
+
+
+@contextmanager
+def _errors_naming(path: Path) -> Iterator[None]:
+    """A failed write names no file, and other failures name a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def _write(path: Path, data: bytes) -> None:

@@ -1,5 +1,6 @@
 """Writing a bundle: what it refuses, what it keeps, and what an interruption leaves."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -50,7 +51,8 @@ def test_confirm_sh_runs_nccl_tests_under_the_bundle(workdir, script):
     os.chmod(script('#!/bin/sh\necho "$MSCCL_ALGO_DIR" "$@"\n', "bin/mpirun"), 0o755)
     environment = {"PATH": f"{workdir}/bin:{os.defpath}"}
     printed = subprocess.check_output(["b/confirm.sh", "-v"], env=environment, text=True)
-    start = f"{workdir}/b/xml -v -np 2 -x MSCCL_ALGO_DIR -x NCCL_MSCCL_ENABLE all_reduce_perf"
+    passed = "-x MSCCL_ALGO_DIR -x MSCCL_SCHEDULER -x NCCL_MSCCL_ENABLE"
+    start = f"{workdir}/b/xml -v -np 2 {passed} all_reduce_perf"
     spans = "-b 256 -e 1024", "-b 8 -e 8", "-b 24 -e 24"
     assert printed.splitlines() == [f"{start} {span} -f 2 -g 1 -d float" for span in spans]
 
@@ -145,7 +147,35 @@ def test_an_interruption_at_any_step_leaves_the_earlier_bundle(bundle, monkeypat
             except KeyboardInterrupt:
                 pass
         if killed:
-            storage.check_destination(f"killed{last}")
+            storage.check_destination(f"killed{last}", recipe().target)
         assert contents(f"killed{last}" if killed else bundle) == before
     assert last > 2 * len(os.listdir("fresh"))
     assert contents(bundle) == parts
+
+
+@pytest.mark.parametrize("folder", ["run-12:30", "link/b"])
+def test_a_folder_that_the_runtime_cannot_load_from_is_refused_before_the_search(
+    mslc, monkeypatch, folder
+):
+    os.mkdir("a:b")
+    os.symlink("a:b", "link")
+    monkeypatch.setattr("msl.tuner.driver.library_candidates", pytest.fail)
+    arguments = "allreduce", "--topology", "fully_connected(2)", "--target", "msccl"
+    outcome = mslc("tune", *arguments, "-o", folder)
+    assert outcome.status == 1 and "cannot load files from a path with a colon" in outcome.err
+    assert not os.path.exists(folder)
+
+
+def test_a_runtime_that_reads_a_folder_may_have_a_colon_in_it(workdir):
+    assert write_bundle("run-12:30", [entry(target="azure")]) == manifest_of("run-12:30")
+
+
+def test_a_failed_write_names_the_path_and_the_cause_and_leaves_nothing(workdir, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space left") as caught:
+        write_bundle("runs/b", [entry()])
+    assert caught.value.filename == f"runs/b/{entry().path}"
+    assert os.listdir() == []
