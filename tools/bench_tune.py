@@ -1,5 +1,6 @@
 """Tunes one node of two machines, and holds each bundle against the vendors' files for it.
 
+With --against, it also tunes MI300X against the files that RCCL ships, for the README's figure.
 The vendors' files are never candidates. Every time but the tuner's own is predicted.
 """
 
@@ -7,7 +8,7 @@ import argparse
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from msl.simulator.baseline import baseline
 from msl.simulator.model import Simulator
 from msl.sources import Loaded, load_schedule
 from msl.tuner.calls import served
+from msl.tuner.ranges import MIN_GAIN
 from msl.tuner.request import MAX_BYTES
 from tools.peer import MSLC, errors_of, measure
 
@@ -42,19 +44,53 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     words = "a folder of the vendors' XML, whose names begin with `azure-` and `rccl-`"
     parser.add_argument("--vendor", type=Path, help=words)
+    words = "RCCL's msccl-algorithms folder"
+    parser.add_argument("--against", type=Path, help=words)
     parser.add_argument("--targets", nargs="+", choices=list(MACHINES), default=list(MACHINES))
     parser.add_argument("--collectives", nargs="+", choices=COLLECTIVES, default=COLLECTIVES)
     options = parser.parse_args()
-    print("| Machine | Target | Collective | Files | Seconds | CPU s | Best predicted speedup |")
+    print(
+        "| Machine | Target | Collective | Files | Seconds | CPU s | Best predicted speedup |"
+    )
     print("|---|---|---|---:|---:|---:|---:|")
-    bundles = {(t, c): tuned(t, c) for t in options.targets for c in options.collectives}
-    if not options.vendor:
-        return 0
+    bundles = {(t, c): over_library(t, c) for t in options.targets for c in options.collectives}
+    is_sound = True
+    if options.against:
+        is_sound &= over_shipped(options.against, options.collectives)
+    if options.vendor:
+        is_sound &= beside_vendors(options.vendor, options.targets, bundles)
+    return int(not is_sound)
+
+
+def over_shipped(folder: Path, collectives: Sequence[str]) -> bool:
+    """Prints the speedups over RCCL as it ships, and says whether none is below 1."""
+    manifest, _ = tuned("rccl", [*collectives, "--against", str(folder)])
+    print("\n| Calls | Sizes that select a shipped file | Speedup there | At the other sizes |")
+    print("|---|---:|---:|---:|")
+    every = []
+    for calls in manifest["predictions"]:
+        shipped = [row["speedup"] for row in calls["sizes"] if row["baseline_file"]]
+        others = [row["speedup"] for row in calls["sizes"] if not row["baseline_file"]]
+        print(f"| {calls['title']} | {len(shipped)} | {extent(shipped)} | {extent(others)} |")
+        every += shipped + others
+    carried = sum("carried_from" in file for file in manifest["files"])
+    print(f"\nThe bundle has {len(manifest['files'])} files, of which {carried} are carried.")
+    return bool(min(every) >= 1)
+
+
+def extent(speedups: Sequence[float]) -> str:
+    return f"{min(speedups):.2f} to {max(speedups):.2f}" if speedups else "-"
+
+
+def beside_vendors(
+    folder: Path, targets: Sequence[str], bundles: Mapping[tuple[str, str], Manifest]
+) -> bool:
+    """Prints each vendor's file beside its bundle, and says whether none is clearly faster."""
     print("\n| Vendor's file | Sizes | Left to stock | Its time over ours: least | At | Most |")
     print("|---|---:|---:|---:|---:|---:|")
     every: list[Comparison] = []
-    for target in options.targets:
-        for path in sorted(options.vendor.glob(f"{target}-*")):
+    for target in targets:
+        for path in sorted(folder.glob(f"{target}-*")):
             file = load_schedule(path, target)
             bundle = bundles.get((target, collective_name(file.schedule.coll)))
             if bundle and file.schedule.ranks == _RANKS:
@@ -65,25 +101,32 @@ def main() -> int:
                     span = f"{least.ratio:.3f} | {format_size(least.size)} | {most.ratio:.3f}"
                 print(f"| {path.name} | {counts} | {span} |", flush=True)
                 every += rows
-    lost, stock = sum(row.ratio < 1 for row in every), sum(row.is_stock for row in every)
-    print(f"\nA vendor's file is predicted faster at {lost} of {len(every)} sizes.")
+    lost = sum(row.ratio * MIN_GAIN <= 1 for row in every)
+    stock = sum(row.is_stock for row in every)
+    print(f"\nA vendor's file is predicted 3% faster or more at {lost} of {len(every)} sizes.")
     print(f"At {stock} of them the bundle has no file, and its time is the baseline's.")
-    return int(lost > 0 or not every)
+    return bool(every) and not lost
 
 
-def tuned(target: str, collective: str) -> Manifest:
-    machine = MACHINES[target]
+def tuned(target: str, arguments: Sequence[str]) -> tuple[Manifest, str]:
+    """The manifest, and the seconds that it took as two cells of a table."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report")
-        flags = ["--topology", machine, "--target", target, "-o", folder]
-        taken = measure([MSLC, "tune", collective, *flags], report)
+        flags = ["--topology", MACHINES[target], "--target", target, "-o", folder]
+        taken = measure([MSLC, "tune", *arguments, *flags], report)
         if taken.status:
             sys.exit(errors_of(report).read_text())
         manifest: Manifest = json.loads(Path(folder, MANIFEST).read_text())
+    return manifest, f"{taken.wall_seconds:.1f} | {taken.cpu_seconds:.1f}"
+
+
+def over_library(target: str, collective: str) -> Manifest:
+    manifest, seconds = tuned(target, [collective])
     rows = [row for calls in manifest["predictions"] for row in calls["sizes"]]
-    speedup = max(row["baseline_us"] / row["time_us"] for row in rows)
-    cost = f"{len(manifest['files'])} | {taken.wall_seconds:.1f} | {taken.cpu_seconds:.1f}"
-    print(f"| {machine} | {target} | {collective} | {cost} | {speedup:.2f}x |", flush=True)
+    speedups = [row["speedup"] for row in rows if row["speedup"]]
+    best = f"{max(speedups):.2f}x" if speedups else "none for PyTorch"
+    cost = f"{len(manifest['files'])} | {seconds}"
+    print(f"| {MACHINES[target]} | {target} | {collective} | {cost} | {best} |", flush=True)
     return manifest
 
 

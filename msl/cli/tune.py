@@ -19,7 +19,8 @@ from msl.tuner.storage import CONFIRM, ENVIRONMENT, PAGE
 
 _PASSED_ON = (
     *("target", "min_bytes", "max_bytes", "sizes", "placement", "element_bytes", "root"),
-    *("scripts", "protocols", "max_files", "quick", "time_limit", "workers"),
+    *("scripts", "protocols", "against", "max_files", "max_channels"),
+    *("quick", "time_limit", "workers"),
 )
 
 
@@ -39,7 +40,7 @@ def main(arguments: list[str]) -> int:
             progress=not options.quiet,
             **{name: getattr(options, name) for name in _PASSED_ON},
         )
-    warn(warning("fixed-root", hazard) for hazard in manifest["hazards"])
+    warn(map(warning, manifest["hazard_codes"], manifest["hazards"]))
     if options.json:
         show_json(manifest)
     else:
@@ -50,12 +51,13 @@ def main(arguments: list[str]) -> int:
 
 
 def _report(manifest: dict[str, Any]) -> str:
-    return "\n\n".join(
+    tables = (
         f"{calls['title']}, for {manifest['target']}\n"
         f"{table_text([SIZE_COLUMNS, *size_rows(calls, manifest['files'])], '><>>>')}\n"
         f"{basis(calls)}"
         for calls in manifest["predictions"]
     )
+    return "\n\n".join([*tables, manifest["baseline"]])
 
 
 def _usage(manifest: dict[str, Any], folder: str) -> str:
@@ -84,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     words = ", ".join(COLLECTIVES)
     add("collectives", nargs="+", type=shared.collective, metavar="COLLECTIVE", help=words)
     shared.add_machine(parser)
-    shared.add_target(parser, "msccl")
+    shared.add_target(parser, otherwise="the first that runs on the machine's GPUs")
     words = "the bundle's folder"
     add("-o", "--output", type=shared.output_folder, metavar="DIR", required=True, help=words)
     shared.add_json(parser)
@@ -101,7 +103,11 @@ def _parser() -> argparse.ArgumentParser:
     words = "also try a script, with any arguments in the same quotes, or XML; may be repeated"
     add("--script", dest="scripts", action="append", default=[], metavar="FILE", help=words)
     add("--protocols", type=_protocols, default=PROTOCOLS, metavar="P,P", help="only these")
-    add("--max-files", type=count, metavar="N", help="write at most N files")
+    words = "the runtime's own folder of XML: beat its files, and carry those that are not beaten"
+    add("--against", metavar="DIR", help=words)
+    add("--max-files", type=count, metavar="N", help="tune at most N files")
+    words = "use at most N channels, as under NCCL_MAX_NCHANNELS=N"
+    add("--max-channels", type=count, metavar="N", help=words)
     add("--quick", action="store_true", help="try only the likeliest few, and synthesize nothing")
     add("--time-limit", type=shared.seconds, metavar="SECONDS", help="then take the best so far")
     add("--workers", type=count, metavar="N", help="processes (default: one for each core)")

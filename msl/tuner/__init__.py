@@ -16,7 +16,8 @@
   max_bytes, notes)`s of any collectives and rank counts for one target, and returns the manifest.
   Both bounds are inclusive. It refuses overlapping entries, more than `Target.most_files`, and
   a range above `deployment.largest_admissible`. `calls` are those that its page and its nccl-tests
-  commands show. `storage.check_destination(folder, target)` fails early where it would.
+  commands show, and `warnings` join its hazards. `storage.check_destination(folder, target)`
+  fails early where it would.
 - `ranges.best_spans(tables, most)` picks the best few files from tables of gains by size.
 """
 

@@ -2,25 +2,28 @@
 
 import json
 import os
-import tempfile
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from itertools import combinations
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from msl import __version__
 from msl.activation import FORMAT, MANIFEST, SCHEDULES, VERSION, checksum
-from msl.diagnostics import Diagnostic, MslError, bad_call, plural
-from msl.ir.selection import placements
+from msl.diagnostics import Diagnostic, MslError, bad_call, plural, warning
+from msl.hazards import runtime_hazards, why_frameworks_skip
+from msl.ir.selection import collective_name, placements
+from msl.ir.targets import Target
 from msl.progress import progress
 from msl.quantities import format_size
-from msl.sources import Loaded, load_schedule
+from msl.sources import Loaded
+from msl.topology import Topology
 from msl.tuner import deployment, shell, storage
-from msl.tuner.calls import Calls, served
+from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls, served
 from msl.tuner.page import page
-from msl.tuner.predictions import predictions
+from msl.tuner.predictions import baseline_sentence, predictions
 from msl.tuner.provenance import Provenance
 from msl.tuner.recipes import Recipe
+from msl.tuner.shipped import ANY_SIZE, Shipped, ShippedFile, load_xml
 from msl.tuner.workers import silenced
 
 
@@ -39,23 +42,47 @@ class Entry(NamedTuple):
         return f"{SCHEDULES}/{kind}-{bounds}.xml"
 
 
+class Carried(NamedTuple):
+    """A part of a shipped file's range to keep. `number` is the file's place in its folder."""
+
+    file: ShippedFile
+    number: int
+    min_bytes: int
+    max_bytes: int
+
+    @property
+    def path(self) -> str:
+        """It sorts after every Entry's, and keeps the order that the shipped files had."""
+        stem = re.sub(r"(\.xml)?(\.gz|\.xz)?$", "", self.file.name)
+        plain = re.sub(r"[^\w.-]", "_", stem[:80], flags=re.ASCII)
+        return f"{SCHEDULES}/shipped-{self.number:04}-{plain}-from-{self.min_bytes}.xml"
+
+
 def write_bundle(
     folder: str | os.PathLike[str],
     entries: Sequence[Entry],
     calls: Sequence[Calls] = (),
     *,
     notes: Sequence[str] = (),
+    warnings: Sequence[Diagnostic] = (),
+    shipped: Shipped | None = None,
+    carried: Sequence[Carried] = (),
     provenance: Provenance | None = None,
     show_progress: bool = False,
 ) -> dict[str, Any]:
-    """Writes the bundle whole or not at all, and returns its manifest."""
-    _check_entries(entries)
-    target, provenance = entries[0].recipe.target, provenance or Provenance()
+    """Writes the bundle whole or not at all, and returns its manifest.
+
+    `shipped` is what the predictions are compared with, and `carried` what is kept of it.
+    """
+    target, provenance = _common_target(entries, carried), provenance or Provenance()
+    _check_overlaps(entries)
     storage.check_destination(folder, target)
     parts: dict[str, bytes] = {}
     schedules: dict[str, Loaded] = {}
-    files, hazards = [], []
-    with progress("writing", len(entries), show_progress) as advance:
+    files = []
+    machines = [entry.recipe.topology for entry in entries] + [each.topology for each in calls]
+    found = [hazard for machine in machines for hazard in runtime_hazards(target, machine)]
+    with progress("writing", len(entries) + len(carried), show_progress) as advance:
         for entry in entries:
             with silenced():
                 compiled = entry.recipe.build(entry.min_bytes, entry.max_bytes)
@@ -63,11 +90,20 @@ def write_bundle(
                     entry.recipe, entry.min_bytes, entry.max_bytes, compiled
                 )
             parts[entry.path] = compiled.xml.encode()
-            schedules[entry.path] = _verified(entry, parts[entry.path])
-            files.append(_description(entry, schedules[entry.path], command))
-            rooted = (doubt for doubt in compiled.warnings if doubt.code == "fixed-root")
-            hazards += ["; ".join([doubt.message, *doubt.details]) for doubt in rooted]
+            loaded = schedules[entry.path] = _verified(entry, parts[entry.path])
+            files.append(_entry_record(entry, loaded, command))
+            found += loaded.diagnostics(entry.recipe.topology)
             advance(1)
+        for part in carried:
+            parts[part.path] = part.file.with_range(part.min_bytes, part.max_bytes)
+            loaded = schedules[part.path] = _verified_part(part, parts[part.path])
+            files.append(_carried_record(part, loaded))
+            found += _carried_hazards(part, loaded)
+            advance(1)
+    found += _unreachable_gains([each.recipe.collective for each in entries], target)
+    found += warnings
+    hazards = {_sentence(each): each.code for each in found if each.severity != "note"}
+    notes = [*notes, *(_sentence(each) for each in found if each.severity == "note")]
 
     environment = shell.environment(target, list(schedules))
     commands = shell.measuring_commands(calls, environment)
@@ -76,12 +112,13 @@ def write_bundle(
         "version": VERSION,
         "written_by": f"mslc {__version__}",
         "target": target.name,
-        "baseline": f"Speedups are over the library of {target.name} with no file loaded.",
-        "notes": list(notes),
-        "hazards": list(dict.fromkeys(hazards)),
+        "baseline": baseline_sentence(target, shipped),
+        "notes": [note for note in dict.fromkeys(notes) if note not in hazards],
+        "hazards": list(hazards),
+        "hazard_codes": list(hazards.values()),
         "environment": environment,
         "files": files,
-        "predictions": [predictions(each, schedules) for each in calls],
+        "predictions": [predictions(each, schedules, shipped) for each in calls],
         "confirm": commands,
         "unmeasured": shell.unmeasured(calls),
     }
@@ -96,12 +133,19 @@ def write_bundle(
     return manifest
 
 
-def _check_entries(entries: Sequence[Entry]) -> None:
-    if len({entry.recipe.target_name for entry in entries}) != 1:
+def _common_target(entries: Sequence[Entry], carried: Sequence[Carried]) -> Target:
+    """The runtime that all the files are for, if it can load so many."""
+    targets = [entry.recipe.target for entry in entries]
+    targets += [part.file.loaded.target for part in carried]
+    if len({target.name for target in targets}) != 1:
         raise bad_call("bad-argument", "a bundle needs at least one file, and all for one target")
-    target = entries[0].recipe.target
-    if len(entries) > (most := target.most_files):
-        raise bad_call("limit", f"{target.name} loads {plural(most, 'file')}, not {len(entries)}")
+    target = targets[0]
+    if len(targets) > (most := target.most_files):
+        raise bad_call("limit", f"{target.name} loads {plural(most, 'file')}, not {len(targets)}")
+    return target
+
+
+def _check_overlaps(entries: Sequence[Entry]) -> None:
     for one, other in combinations(entries, 2):
         calls = [
             {(r.collective, r.topology.ranks, inplace) for inplace in served(r.placement)}
@@ -115,10 +159,7 @@ def _check_entries(entries: Sequence[Entry]) -> None:
 def _verified(entry: Entry, data: bytes) -> Loaded:
     """The file as read back from its own bytes, if it is sound, safe and what was asked for."""
     recipe = entry.recipe
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, os.path.basename(entry.path))
-        path.write_bytes(data)
-        loaded = load_schedule(path, recipe.target_name)
+    loaded = load_xml(data, entry.path, recipe.target)
     if loaded.faults:
         raise MslError(*(fault.diagnostic for fault in loaded.faults))
     schedule, target = loaded.schedule, recipe.target
@@ -134,22 +175,71 @@ def _verified(entry: Entry, data: bytes) -> Loaded:
     return loaded
 
 
-def _description(entry: Entry, loaded: Loaded, command: str | None) -> dict[str, Any]:
-    recipe, schedule = entry.recipe, loaded.schedule
+def _verified_part(part: Carried, data: bytes) -> Loaded:
+    target = part.file.loaded.target
+    loaded = load_xml(data, part.path, target)
+    written = ShippedFile(part.path, data, loaded, part.file.topology)
+    problem = next((fault.diagnostic.message for fault in loaded.faults), None)
+    if (written.min_bytes, written.max_bytes) != (part.min_bytes, part.max_bytes):
+        problem = "its range could not be changed"
+    if problem:
+        raise MslError(Diagnostic("unfit", f"{part.file.name} cannot be {part.path}: {problem}"))
+    return loaded
+
+
+def _carried_hazards(part: Carried, loaded: Loaded) -> Iterator[Diagnostic]:
+    """A file of another rank count runs on GPUs whose links are not known."""
+    file = part.file
+    for found in loaded.diagnostics(file.topology if file.ranks == file.topology.ranks else None):
+        is_own = found.severity == "warning" and found.code != "wrong-gpu"
+        yield found._replace(message=f"{file.name}: {found.message}") if is_own else found
+
+
+def _unreachable_gains(collectives: Sequence[str], target: Target) -> Iterator[Diagnostic]:
+    for collective in collectives:
+        if reason := why_frameworks_skip(collective, target):
+            yield warning("never-selected", reason)
+
+
+def _sentence(diagnostic: Diagnostic) -> str:
+    return "; ".join([diagnostic.message, *diagnostic.details])
+
+
+def _entry_record(entry: Entry, loaded: Loaded, command: str | None) -> dict[str, Any]:
+    recipe = entry.recipe
+    return _record(entry, loaded, recipe.placement, recipe.topology, str(recipe)) | {
+        "recipe": command,
+        "notes": list(entry.notes),
+    }
+
+
+def _carried_record(part: Carried, loaded: Loaded) -> dict[str, Any]:
+    file = part.file
+    kinds = IN_PLACE, OUT_OF_PLACE, EITHER
+    placement = next(kind for kind in kinds if set(served(kind)) == file.placements)
+    return _record(part, loaded, placement, file.topology, f"shipped {file.name}") | {
+        "recipe": None,
+        "notes": ["its range has no upper limit"] if part.max_bytes == ANY_SIZE else [],
+        "carried_from": file.name,
+    }
+
+
+def _record(
+    file: Entry | Carried, loaded: Loaded, placement: str, topology: Topology, algorithm: str
+) -> dict[str, Any]:
+    schedule = loaded.schedule
     return {
-        "path": entry.path,
-        "collective": recipe.collective,
+        "path": file.path,
+        "collective": collective_name(schedule.coll),
         "ranks": schedule.ranks,
-        "placement": recipe.placement,
-        "min_bytes": entry.min_bytes,
-        "max_bytes": entry.max_bytes,
-        "machine": recipe.topology.name,
-        "algorithm": str(recipe),
+        "placement": placement,
+        "min_bytes": file.min_bytes,
+        "max_bytes": file.max_bytes,
+        "machine": topology.name,
+        "algorithm": algorithm,
         "protocol": schedule.protocol,
         "chunks": schedule.chunks_per_loop,
         "channels": schedule.channels,
         "threadblocks": schedule.most_blocks(),
-        "scratch_bytes": deployment.scratch_bytes(schedule, entry.max_bytes),
-        "recipe": command,
-        "notes": list(entry.notes),
+        "scratch_bytes": deployment.scratch_bytes(schedule, file.max_bytes),
     }

@@ -21,6 +21,8 @@ class Calls(NamedTuple):
     root: int | None = None
     reach: int = 0
     """The size up to which a file's range may run, where that is above all of `sizes`."""
+    max_channels: int | None = None
+    """The channels that the job's communicators have, if fewer than the target allows."""
 
     def divides(self, size: int, chunks: int) -> bool:
         """Whether a call of `size` can select a file of that many chunks."""

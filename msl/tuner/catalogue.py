@@ -10,6 +10,7 @@ from msl.tuner.deployment import resident_threadblocks, safe_protocols
 from msl.tuner.estimates import Estimator
 from msl.tuner.families import Family, families
 from msl.tuner.recipes import Options, Recipe
+from msl.tuner.shipped import Incumbents
 
 INSTANCES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
 
@@ -37,13 +38,21 @@ class _Outline(NamedTuple):
     protocol: str
     instances: int
 
+    @property
+    def chunks(self) -> int:
+        return self.family.chunks * self.instances
+
     def messages(self, ranks: int) -> int:
         return ranks * self.instances * sum(stage.messages for stage in self.family.stages)
 
 
 def library_candidates(
-    calls: Calls, effort: Effort, protocols: Sequence[str] = PROTOCOLS
+    calls: Calls,
+    effort: Effort,
+    protocols: Sequence[str] = PROTOCOLS,
+    incumbents: Incumbents | None = None,
 ) -> list[Candidate]:
+    incumbents = incumbents or Incumbents(calls)
     safe = safe_protocols(calls, protocols)
     every = product(families(calls.collective, calls.topology), safe, INSTANCES)
     outlines = [outline for outline in map(_Outline._make, every) if _may_fit(outline, calls)]
@@ -51,7 +60,12 @@ def library_candidates(
     sizes: dict[int, list[int]] = {}
     standing: dict[int, int] = {}
     for size in calls.sizes:
-        for place, number in enumerate(_shortlist(outlines, calls, size, estimator, effort)):
+        usable = {
+            number: outline
+            for number, outline in enumerate(outlines)
+            if calls.divides(size, outline.chunks) and incumbents.admits(outline.chunks, size)
+        }
+        for place, number in enumerate(_shortlist(usable, calls, size, estimator, effort)):
             sizes.setdefault(number, []).append(size)
             standing[number] = min(place, standing.get(number, place))
     return [
@@ -69,29 +83,24 @@ def call_options(calls: Calls) -> Options:
 def _recipe(outline: _Outline, calls: Calls) -> Recipe:
     family, protocol, instances = outline
     tuned = *family.options.items(), ("protocol", protocol), ("instances", instances)
-    where = calls.collective, calls.topology, calls.target.name, calls.placement
-    return Recipe("library", family.name, (*call_options(calls), *tuned), *where)
+    return Recipe.for_calls(calls, "library", family.name, (*call_options(calls), *tuned))
 
 
 def _may_fit(outline: _Outline, calls: Calls) -> bool:
     family, instances, target = outline.family, outline.instances, calls.target
     blocks = instances * sum(stage.partners for stage in set(family.stages))
     return (
-        family.channels * instances <= target.channels
+        family.channels * instances <= min(target.channels, calls.max_channels or target.channels)
         and blocks <= min(target.max_threadblocks, resident_threadblocks(calls.topology))
         and outline.messages(1) < MAX_ELEMENTS
     )
 
 
 def _shortlist(
-    outlines: list[_Outline], calls: Calls, size: int, estimator: Estimator, effort: Effort
+    outlines: dict[int, _Outline], calls: Calls, size: int, estimator: Estimator, effort: Effort
 ) -> Iterator[int]:
     """A family's further variants give way to other families, as the estimates are rough."""
-    times = {
-        number: estimator.time(*outline, size)
-        for number, outline in enumerate(outlines)
-        if calls.divides(size, outline.family.chunks * outline.instances)
-    }
+    times = {number: estimator.time(*outline, size) for number, outline in outlines.items()}
     cost = {number: outlines[number].messages(calls.topology.ranks) for number in times}
     # One that is over the whole budget is tried alone, and only if no cheaper one is near it.
     for number in times:

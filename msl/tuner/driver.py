@@ -7,26 +7,31 @@ from math import inf
 from typing import Any
 
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
-from msl.ir.targets import PROTOCOLS, target_named
+from msl.hazards import default_target
+from msl.ir.targets import PROTOCOLS, Target, target_named
 from msl.progress import progress as progress_bar
 from msl.quantities import format_size, whole_number
-from msl.simulator.costs import runtime_of
 from msl.topology import Topology, load_topology
 from msl.tuner import deployment
 from msl.tuner.boundaries import entries_for
 from msl.tuner.bundle import Entry, write_bundle
 from msl.tuner.calls import Calls
+from msl.tuner.carrying import carried_parts, outcomes, unordered_overlaps
 from msl.tuner.catalogue import QUICK, THOROUGH, Candidate, library_candidates
 from msl.tuner.provenance import Provenance
-from msl.tuner.ranges import choose
+from msl.tuner.ranges import MIN_GAIN, choose
 from msl.tuner.request import calls_to_tune, size_range
 from msl.tuner.scripts import Script
 from msl.tuner.search import Scores
+from msl.tuner.shipped import Incumbents, read_shipped
 from msl.tuner.storage import check_destination
 from msl.tuner.synthesized import synthesized_candidates
 from msl.tuner.workers import Judge, available_cores, judges
 
 PathLike = str | os.PathLike[str]
+
+_LIBRARY_WINS = "the stock library is predicted to win at every size"
+_NO_GAIN = f"no candidate is predicted to gain {MIN_GAIN - 1:.0%} at any size"
 
 
 def tune(
@@ -35,7 +40,7 @@ def tune(
     folder: PathLike,
     *,
     nodes: int | None = None,
-    target: str = "msccl",
+    target: str | None = None,
     min_bytes: int | None = None,
     max_bytes: int | None = None,
     sizes: Sequence[int] | None = None,
@@ -44,7 +49,9 @@ def tune(
     root: int | None = None,
     scripts: Sequence[PathLike] = (),
     protocols: Sequence[str] = PROTOCOLS,
+    against: PathLike | None = None,
     max_files: int | None = None,
+    max_channels: int | None = None,
     quick: bool = False,
     time_limit: float | None = None,
     workers: int | None = None,
@@ -55,12 +62,16 @@ def tune(
     The options are those of `mslc tune`. If this raises, an earlier bundle is as it was.
     """
     deadline = time.monotonic() + _seconds(time_limit)
-    runtime, folder = target_named(target), os.path.abspath(folder)
+    folder = os.path.abspath(folder)
     machine, flags = _machine(topology, nodes)
+    runtime = _runtime(target, machine)
     bounds = size_range(sizes, min_bytes, max_bytes)
     names = [collectives] if isinstance(collectives, str) else collectives
     asked = sizes, bounds, placement, element_bytes, root
     every = list(calls_to_tune(names, machine, runtime, *asked))
+    if max_channels is not None:
+        max_channels = whole_number(max_channels, "max_channels", least=1)
+        every = [calls._replace(max_channels=max_channels) for calls in every]
     most_files = runtime.most_files
     if max_files is not None:
         most_files = min(most_files, whole_number(max_files, "max_files", least=1))
@@ -69,28 +80,40 @@ def tune(
     check_destination(folder, runtime)
     own = [Script(s) for s in ([scripts] if isinstance(scripts, str | os.PathLike) else scripts)]
     suited = {script: script.suited(every) for script in own}
+    shipped = None if against is None else read_shipped(against, every[0])
+    shipped_files = shipped.files if shipped else ()
 
-    notes = _wrong_runtime(machine, runtime.name)
+    notes: list[str] = []
     searches = []
     for calls in every:
-        library = library_candidates(calls, QUICK if quick else THOROUGH, protocols)
+        incumbents = Incumbents(calls, shipped_files, bounds[0])
+        library = library_candidates(calls, QUICK if quick else THOROUGH, protocols, incumbents)
         others = [c for s in own if calls in suited[s] for c in s.candidates(calls, protocols)]
         if not quick:
             others += synthesized_candidates(calls, protocols, deadline, notes)
-        searches.append(Scores(calls, _merged(library, others), protocols))
-    with judges(every, workers) as judge:
+        searches.append(Scores(calls, _merged(library, others), protocols, incumbents))
+    with judges([scores.calls for scores in searches], workers) as judge:
         _search(searches, judge, deadline, progress)
         if quick:
             searches = [_deepened(scores, protocols, judge, deadline) for scores in searches]
         entries = entries_for(choose(searches, most_files, judge, deadline), *bounds, judge)
     notes += _cut_short(searches)
-    entries = entries or [_least_bad(searches, notes)]
+    carried = carried_parts(shipped_files, entries, searches)
+    if not entries and not carried:
+        entries = [_least_bad(searches, notes)]
     notes += _left_out(searches, entries, most_files)
     notes += (note for script in own for note in script.outcome(searches, entries))
-    provenance = Provenance({machine: flags} if flags else {})
-    notes = list(dict.fromkeys(notes))
+    notes += outcomes(shipped_files, carried, every)
     return write_bundle(
-        folder, entries, every, notes=notes, provenance=provenance, show_progress=progress
+        folder,
+        entries,
+        every,
+        notes=notes,
+        warnings=[*shipped.warnings, *unordered_overlaps(carried)] if shipped else [],
+        shipped=shipped,
+        carried=carried,
+        provenance=Provenance({machine: flags} if flags else {}),
+        show_progress=progress,
     )
 
 
@@ -110,11 +133,13 @@ def _machine(topology: Topology | PathLike, nodes: int | None) -> tuple[Topology
     return machine, ["--topology", name, *["--nodes", str(nodes)] * (nodes not in (None, 1))]
 
 
-def _wrong_runtime(machine: Topology, target: str) -> list[str]:
-    own = runtime_of(machine)
-    if own in (None, target):
-        return []
-    return [f"{target} does not run on the GPUs of {machine.name}; for them, give --target {own}"]
+def _runtime(target: str | None, machine: Topology) -> Target:
+    runtime = default_target(machine) if target is None else target_named(target)
+    if runtime is None:
+        problem = f"no runtime that loads MSCCL XML has kernels for the GPUs of {machine.name}"
+        remedy = "to write a bundle anyway, as for a port of your own, name one with --target"
+        raise bad_call("wrong-gpu", problem, remedy)
+    return runtime
 
 
 def _check_protocols(protocols: Sequence[str], every: Sequence[Calls]) -> None:
@@ -147,8 +172,9 @@ def _deepened(scores: Scores, protocols: Sequence[str], judge: Judge, deadline: 
     verdicts = scores.verdicts.values()
     if not verdicts or not all(verdict.refusal for verdict in verdicts):
         return scores
-    library = library_candidates(scores.calls, THOROUGH, protocols)
-    deeper = Scores(scores.calls, _merged(library, [*scores.candidates]), protocols)
+    calls = scores.calls._replace(sizes=scores.samples)
+    library = library_candidates(calls, THOROUGH, protocols, scores.incumbents)
+    deeper = Scores(calls, _merged(library, scores.candidates), protocols, scores.incumbents)
     _search([deeper], judge, deadline, False)
     return deeper
 
@@ -166,16 +192,17 @@ def _least_bad(searches: Sequence[Scores], notes: list[str]) -> Entry:
     best = [
         (ranked[0].time_us / scores.stock[size], size, ranked[0].recipe)
         for scores in searches
-        for size in scores.calls.sizes
+        for size in scores.samples
         if (ranked := scores.ranked(size))
     ]
     if not best:
         problem = f"no candidate fits {searches[0].calls} at any of the sizes"
         raise MslError(Diagnostic("no-candidate", problem, None, searches[0].obstacles()))
     ratio, size, recipe = min(best, key=lambda option: option[0])
+    outcome = _NO_GAIN if ratio < 1 else _LIBRARY_WINS
     notes.append(
-        "the stock library is predicted to win at every size; the best file is written all the "
-        f"same, for {format_size(size)} alone, where it takes {ratio:.2f} times as long"
+        f"{outcome}; the best file is written all the same, for {format_size(size)} alone, "
+        f"where it takes {ratio:.2f} times as long"
     )
     return Entry(recipe, size, size)
 
@@ -186,12 +213,21 @@ def _left_out(searches: Sequence[Scores], entries: Sequence[Entry], most_files: 
         calls = scores.calls
         if any(entry.recipe in scores.verdicts for entry in entries):
             continue
-        best = {size: ranked[0].time_us for size in calls.sizes if (ranked := scores.ranked(size))}
-        if not best:
+        speedups = [
+            scores.stock[size] / ranked[0].time_us
+            for size in scores.samples
+            if (ranked := scores.ranked(size))
+        ]
+        if not speedups:
             reason = f"no candidate fits: {'; '.join(scores.obstacles())}"
-        elif any(time < scores.stock[size] for size, time in best.items()):
+        elif max(speedups) >= MIN_GAIN and len(entries) == most_files:
             reason = f"others gain more from the {plural(most_files, 'file')} allowed"
+        elif max(speedups) >= MIN_GAIN:
+            reason = "the faster ones would miss calls that a shipped file serves"
+        elif max(speedups) > 1 or scores.incumbents.files:
+            reason = _NO_GAIN
         else:
-            reason = "the stock library is predicted to win at every size"
-        notes.append(f"{calls} has no file, as {reason}")
+            reason = _LIBRARY_WINS
+        kind = "tuned file" if scores.incumbents.files else "file"
+        notes.append(f"{calls} has no {kind}, as {reason}")
     return notes

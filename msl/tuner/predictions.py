@@ -1,39 +1,46 @@
-"""What a bundle is predicted to do, judged from its files as they are written."""
+"""What a bundle is predicted to do, worked out from its files as they are written."""
 
 from collections.abc import Mapping
 from math import inf
 from typing import Any
 
+from msl.diagnostics import plural
+from msl.hazards import why_frameworks_skip
 from msl.ir.selection import collective_name, why_not_selected
+from msl.ir.targets import Target
 from msl.simulator.baseline import baseline
 from msl.simulator.bounds import lower_bound
 from msl.simulator.costs import calibration_of
 from msl.simulator.model import Simulator
 from msl.sources import Loaded
 from msl.tuner.calls import Calls, served
+from msl.tuner.shipped import Shipped
 
 
-def predictions(calls: Calls, files: Mapping[str, Loaded]) -> dict[str, Any]:
-    """For each size, the file that the runtime would select; without one, the stock library."""
+def predictions(
+    calls: Calls, files: Mapping[str, Loaded], shipped: Shipped | None = None
+) -> dict[str, Any]:
+    """For each size, what the runtime would select with the bundle, and what without it."""
     topology, target = calls.topology, calls.target
     bound = lower_bound(calls.collective, topology, root=calls.root or 0)
-    simulators: dict[str, Simulator] = {}
+    bundle = _Selector(calls, dict(sorted(files.items())))
+    displaced = _Selector(calls, {f.name: f.loaded for f in shipped.files} if shipped else {})
+    unreachable = why_frameworks_skip(calls.collective, target)
     rows = []
     for size in calls.sizes:
         printed = calls.printed(size)
-        stock = baseline(calls.collective, topology, printed, target)
-        path = next((path for path in files if _selects(calls, size, files[path])), None)
-        if path and path not in simulators:
-            simulators[path] = Simulator(files[path], topology)
-        time = simulators[path].time(printed) if path else stock.time_us
+        library = baseline(calls.collective, topology, printed, target)
+        time, path = bundle.select(size) or (library.time_us, None)
+        baseline_time, shipped_name = displaced.select(size) or (library.time_us, None)
         rows.append(
             {
                 "bytes": size,
                 "file": path,
                 "time_us": _rounded(time),
-                "baseline_us": _rounded(stock.time_us),
-                "baseline": stock.name,
-                "speedup": _rounded(stock.time_us / time),
+                "baseline_us": _rounded(baseline_time),
+                "baseline": f"the files that {target.name} ships" if shipped_name else library.name,
+                "baseline_file": shipped_name,
+                "speedup": None if unreachable else _rounded(baseline_time / time),
                 "bound_us": _rounded(bound.time_us(printed)),
             }
         )
@@ -44,16 +51,58 @@ def predictions(calls: Calls, files: Mapping[str, Loaded]) -> dict[str, Any]:
         "placement": calls.placement,
         "machine": topology.name,
         "calibration": calibration_of(topology),
+        **({"unreachable": unreachable} if unreachable else {}),
         "sizes": rows,
     }
 
 
-def _selects(calls: Calls, size: int, file: Loaded) -> bool:
-    schedule, inplace = file.schedule, served(calls.placement)[0]
-    if (collective_name(schedule.coll), schedule.ranks) != (calls.collective, calls.topology.ranks):
-        return False
-    return not why_not_selected(schedule, calls.target, size, calls.element_bytes, inplace)
+def baseline_sentence(target: Target, shipped: Shipped | None) -> str:
+    """What the speedups are over."""
+    if shipped and shipped.files:
+        return (
+            f"Speedups are over {target.name} as it ships: the {plural(len(shipped.files), 'file')}"
+            " given with --against, and the library for calls that select none."
+        )
+    if shipped:
+        return (
+            f"Speedups are over the library with the files that {target.name} ships turned off, "
+            "as none of those given with --against is usable."
+        )
+    if target.ships_files:
+        return (
+            f"Speedups are over the library with the files that {target.name} ships turned off, "
+            "though they are on by default; `mslc tune --against DIR` compares with them."
+        )
+    return "Speedups are over the stock library, with no file loaded."
 
 
-def _rounded(time_us: float) -> float | None:
-    return round(time_us, 3) if time_us < inf else None
+class _Selector:
+    """A runtime's choice among some files, which are given in the order of their names."""
+
+    def __init__(self, calls: Calls, files: Mapping[str, Loaded]) -> None:
+        self._calls, self._files = calls, files
+        self._simulators: dict[str, Simulator] = {}
+
+    def select(self, size: int) -> tuple[float, str] | None:
+        """The file's time and name. If the runtime's order is not known, it is the fastest."""
+        names = [name for name, file in self._files.items() if self._matches(size, file)]
+        if self._calls.target.has_file_order:
+            names = names[:1]
+        return min(((self._time(name, size), name) for name in names), default=None)
+
+    def _matches(self, size: int, file: Loaded) -> bool:
+        calls, schedule = self._calls, file.schedule
+        kind = collective_name(schedule.coll), schedule.ranks
+        if kind != (calls.collective, calls.topology.ranks):
+            return False
+        inplace = served(calls.placement)[0]
+        return not why_not_selected(schedule, calls.target, size, calls.element_bytes, inplace)
+
+    def _time(self, name: str, size: int) -> float:
+        if name not in self._simulators:
+            self._simulators[name] = Simulator(self._files[name], self._calls.topology)
+        return self._simulators[name].time(self._calls.printed(size))
+
+
+def _rounded(value: float) -> float | None:
+    return round(value, 3) if value < inf else None

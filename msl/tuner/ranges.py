@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.ir.columns import Floats
+from msl.hazards import why_frameworks_skip
+from msl.ir.columns import Flags, Floats
 from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores
 from msl.tuner.workers import Judge
@@ -18,6 +19,7 @@ MIN_GAIN = 1.03
 _COST_OF_A_FILE = 1e-9
 """Settles ties in favour of fewer files."""
 _LOSS = -1e6
+_MINOR = 1e-3
 
 
 class Span(NamedTuple):
@@ -39,24 +41,71 @@ class Choice(NamedTuple):
 def choose(
     every: Sequence[Scores], most_files: int, judge: Judge, deadline: float = inf
 ) -> list[Choice]:
-    """The files with the greatest product of speedups, of which none loses to the stock library.
+    """The fewest files that come within MIN_GAIN, at every size, of the best `most_files`.
 
+    The best have the greatest product of speedups, and none loses to what would otherwise run.
     A bound stands in for each time that is not known, until the choice rests on none. With few
     files, that can be a candidate which is the fastest nowhere. Past `deadline`, only the times
     that are known count.
     """
+    weights = [_weights(scores) for scores in every]
+    sampled = [np.isin(scores.calls.sizes, scores.samples) for scores in every]
+    widened: set[Recipe] = set()
     while True:
         if monotonic() > deadline:
             for scores in every:
                 scores.stop()
-        spans = best_spans([_gains(scores) for scores in every], most_files)
-        chosen = [
-            Choice(scores, list(scores.verdicts)[row], scores.calls.sizes[first : last + 1])
-            for scores, own in zip(every, spans, strict=True)
-            for row, first, last in own
-        ]
-        if not simulate_missing(chosen, judge):
+        tables = [_gains(scores) for scores in every]
+        weighted = [np.where(t > 0, t * w, t) for t, w in zip(tables, weights, strict=True)]
+        earning = [_earns(table, own) for table, own in zip(tables, sampled, strict=True)]
+        best = best_spans(weighted, most_files, earning)
+        winners = _choices(every, best)
+        if simulate_missing(winners, judge):
+            continue
+        if untried := [c for c in winners if c.recipe not in widened and not c.scores.timed_out]:
+            widened.update(choice.recipe for choice in untried)
+            _try_at_other_sizes(untried, judge)
+            continue
+        fewest = [fewest_spans(*each) for each in zip(tables, best, sampled, strict=True)]
+        if not simulate_missing(chosen := _choices(every, fewest), judge):
             return chosen
+
+
+def _choices(every: Sequence[Scores], spans: Sequence[Sequence[Span]]) -> list[Choice]:
+    return [
+        Choice(scores, list(scores.verdicts)[row], scores.calls.sizes[first : last + 1])
+        for scores, own in zip(every, spans, strict=True)
+        for row, first, last in own
+    ]
+
+
+def _try_at_other_sizes(winners: Sequence[Choice], judge: Judge) -> None:
+    """A winner may make its neighbour's file needless, at sizes for which it was not listed."""
+    tasks = []
+    for scores, recipe in dict.fromkeys((choice.scores, choice.recipe) for choice in winners):
+        known = scores.verdicts[recipe]
+        to_beat = {
+            size: MIN_GAIN * min([stock, *(each.time_us for each in scores.ranked(size))])
+            for size, stock in scores.stock.items()
+            if size not in known.times | known.floors
+            and (known.intact_up_to or 0) < size <= known.largest
+            and scores.calls.divides(size, known.chunks)
+        }
+        if to_beat:
+            tasks.append((scores, recipe, to_beat))
+    _simulate(tasks, judge)
+
+
+def _weights(scores: Scores) -> Floats:
+    """Gains at checkpoints, and those that no framework gets, only settle what the rest leave."""
+    calls = scores.calls
+    weight = _MINOR if why_frameworks_skip(calls.collective, calls.target) else 1.0
+    return np.where(np.isin(calls.sizes, scores.samples), weight, weight * _MINOR)
+
+
+def _earns(table: Floats, sampled: Flags) -> Flags:
+    """The cells whose gain is worth a file."""
+    return (table >= log(MIN_GAIN)) & sampled
 
 
 def simulate_missing(wanted: Sequence[Choice], judge: Judge) -> bool:
@@ -66,18 +115,28 @@ def simulate_missing(wanted: Sequence[Choice], judge: Judge) -> bool:
         for scores, recipe, sizes in wanted
         if (unknown := [size for size in sizes if size in scores.verdicts[recipe].floors])
     ]
-    verdicts = judge([(recipe, scores.calls, sizes, False) for scores, recipe, sizes in missing])
-    for (scores, recipe, _), verdict in zip(missing, verdicts, strict=True):
-        scores.record(recipe, verdict)
+    _simulate(missing, judge)
     return bool(missing)
 
 
-def best_spans(tables: Sequence[Floats], most: int) -> list[list[Span]]:
-    """For each table, disjoint spans: at most `most` in all, and with the greatest sum."""
+def _simulate(tasks: Sequence[tuple[Scores, Recipe, dict[int, float]]], judge: Judge) -> None:
+    verdicts = judge([(recipe, scores.calls, to_beat, False) for scores, recipe, to_beat in tasks])
+    for (scores, recipe, _), verdict in zip(tasks, verdicts, strict=True):
+        scores.record(recipe, verdict)
+
+
+def best_spans(
+    tables: Sequence[Floats], most: int, earning: Sequence[Flags] | None = None
+) -> list[list[Span]]:
+    """For each table, disjoint spans: at most `most` in all, and with the greatest sum.
+
+    If `earning` marks some cells of each table, every span holds one of them.
+    """
     best: dict[int, tuple[float, list[list[Span]]]] = {0: (0.0, [])}
-    for table in tables:
+    for number, table in enumerate(tables):
         combined: dict[int, tuple[float, list[list[Span]]]] = {}
-        for gain, spans in _best_of_each_count(table, most):
+        marked = table > 0 if earning is None else earning[number]
+        for gain, spans in _best_of_each_count(table, marked, most):
             for used, (total, earlier) in best.items():
                 count = used + len(spans)
                 if count <= most and total + gain > combined.get(count, (-inf,))[0]:
@@ -86,15 +145,47 @@ def best_spans(tables: Sequence[Floats], most: int) -> list[list[Span]]:
     return max(best.values(), key=lambda option: option[0])[1]
 
 
-def _best_of_each_count(table: Floats, most: int) -> list[tuple[float, list[Span]]]:
+def fewest_spans(table: Floats, best: Sequence[Span], sampled: Flags) -> list[Span]:
+    """The fewest spans that lose less than MIN_GAIN to `best` in each sampled column.
+
+    Of those, they have the greatest sum. `table` holds the logarithms of speedups.
+    """
+    columns = table.shape[1]
+    reference = np.zeros(columns)
+    for row, first, last in best:
+        reference[first : last + 1] = table[row, first : last + 1]
+    floor = np.where(sampled, reference - log(MIN_GAIN), -inf)
+    gains = np.where(table > 0, np.where(sampled, table, table * _MINOR), table)
+    ending = _spans_by_end(np.where(table > floor, gains, _LOSS), _earns(table, sampled))
+    # plans[c] is the best use of the first c columns: its files, its gain negated, and its spans.
+    plans: list[tuple[float, float, list[Span]]] = [(0, 0.0, [])]
+    for column in range(columns):
+        options = [plans[column] if floor[column] < 0 else (inf, 0.0, [])]
+        for gain, span in ending[column]:
+            files, loss, spans = plans[span.first]
+            options.append((files + 1, loss - gain, [*spans, span]))
+        plans.append(min(options, key=lambda plan: plan[:2]))
+    return plans[-1][2]
+
+
+def _spans_by_end(table: Floats, earning: Flags) -> list[list[tuple[float, Span]]]:
+    """For each column, the best span that ends there from each start, and its gain."""
     rows, columns = table.shape
-    worthwhile: list[list[tuple[float, Span]]] = [[] for _ in range(columns)]
+    ending: list[list[tuple[float, Span]]] = [[] for _ in range(columns)]
     for first in range(columns if rows else 0):
-        sums = np.cumsum(table[:, first:], axis=1)
+        rest = table[:, first:]
+        is_allowed = np.logical_or.accumulate(earning[:, first:], axis=1)
+        is_allowed &= (rest > 0) & (rest[:, :1] > 0)
+        sums = np.where(is_allowed, np.cumsum(rest, axis=1), 0)
         for last, row in enumerate(sums.argmax(axis=0).tolist(), first):
-            if table[row, first] > 0 < table[row, last] and sums[row, last - first] > 0:
-                gain = float(sums[row, last - first]) - _COST_OF_A_FILE
-                worthwhile[last].append((gain, Span(row, first, last)))
+            if (total := float(sums[row, last - first])) > 0:
+                ending[last].append((total - _COST_OF_A_FILE, Span(row, first, last)))
+    return ending
+
+
+def _best_of_each_count(table: Floats, earning: Flags, most: int) -> list[tuple[float, list[Span]]]:
+    columns = table.shape[1]
+    worthwhile = _spans_by_end(table, earning)
     nothing: tuple[float, list[Span]] = 0.0, []
     before, results = [nothing] * (columns + 1), [nothing]
     for _ in range(min(most, columns)):
@@ -117,6 +208,8 @@ def _gains(scores: Scores) -> Floats:
     table = np.full((len(scores.verdicts), len(calls.sizes)), _LOSS)
     for row, verdict in enumerate(scores.verdicts.values()):
         for column, size in enumerate(calls.sizes if not verdict.refusal else ()):
+            if not scores.incumbents.admits(verdict.chunks, size):
+                continue
             time, stock = verdict.times.get(size, verdict.floors.get(size, inf)), scores.stock[size]
             if time < stock:
                 table[row, column] = log(min(stock, 1e15) / max(time, 1e-9))

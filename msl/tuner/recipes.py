@@ -20,9 +20,10 @@ from msl.pipeline import Compiled, command_options, compile_trace, lift_file
 from msl.synthesis import Synthesized, synthesize
 from msl.topology import Topology
 from msl.topology.writing import machine_file_text
-from msl.tuner.calls import OUT_OF_PLACE
+from msl.tuner.calls import OUT_OF_PLACE, Calls
 
 Options = tuple[tuple[str, Any], ...]
+Kind = Literal["library", "synthesized", "script", "xml"]
 VARY = Path(__file__).with_name("vary.py")
 
 
@@ -33,7 +34,7 @@ class Recipe(NamedTuple):
     the user's own, and `overrides` are set on the program of a script that has no such parameter.
     """
 
-    kind: Literal["library", "synthesized", "script", "xml"]
+    kind: Kind
     source: str
     options: Options
     collective: str
@@ -44,6 +45,12 @@ class Recipe(NamedTuple):
     overrides: Options = ()
     limit: int | None = None
     """If set, it is only for sizes up to this, above which its threadblocks would be changed."""
+    max_channels: int | None = None
+
+    @classmethod
+    def for_calls(cls, calls: Calls, kind: Kind, source: str, options: Options) -> "Recipe":
+        where = calls.collective, calls.topology, calls.target.name, calls.placement
+        return cls(kind, source, options, *where, max_channels=calls.max_channels)
 
     @property
     def target(self) -> Target:
@@ -64,7 +71,10 @@ class Recipe(NamedTuple):
         return compile_trace(*self.traced(min_bytes, max_bytes))
 
     def traced(self, min_bytes: int, max_bytes: int) -> tuple[Trace, Request]:
-        request = Request(self.target, min_bytes, max_bytes, self.placement == OUT_OF_PLACE)
+        one_placement = self.placement == OUT_OF_PLACE
+        request = Request(
+            self.target, min_bytes, max_bytes, one_placement, max_channels=self.max_channels
+        )
         if self.kind == "xml":
             return lift_file(self.source, request, min_bytes, True)
         context = copy_context()
@@ -86,6 +96,8 @@ class Recipe(NamedTuple):
         own += ["--max-bytes", str(max_bytes)]
         if self.placement == OUT_OF_PLACE and self.target.both_placements:
             own.append("--one-placement")
+        if self.max_channels:
+            own += ["--max-channels", str(self.max_channels)]
         flags = self._flags(machine)
         if self.kind == "synthesized":
             words = ["synth", self.collective, "--method", self.source, *flags, *own]

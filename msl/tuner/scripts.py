@@ -93,12 +93,12 @@ class Script:
         if "topology" not in self._parameters:
             told.append(("ranks", calls.topology.ranks))
         known = tuple((k, v) for k, v in told if k in self._parameters and not self._is_given(k))
-        where = calls.collective, calls.topology, calls.target.name, calls.placement
         if self.is_xml:
-            return Recipe("xml", self.path, (), *where)
+            return Recipe.for_calls(calls, "xml", self.path, ())
         own = tuple((k, v) for k, v in tuned if k in self._parameters)
         late = tuple((k, v) for k, v in tuned if k not in self._parameters)
-        return Recipe("script", self.path, known + own, *where, self.arguments, late)
+        recipe = Recipe.for_calls(calls, "script", self.path, known + own)
+        return recipe._replace(arguments=self.arguments, overrides=late)
 
     def _is_given(self, name: str) -> bool:
         flags = {word.partition("=")[0] for word in self.arguments}

@@ -13,6 +13,7 @@ from msl.tuner.calls import Calls
 from msl.tuner.catalogue import QUICK, Candidate, Effort, library_candidates
 from msl.tuner.judging import Verdict, implied_floor
 from msl.tuner.recipes import Recipe
+from msl.tuner.shipped import Incumbents
 from msl.tuner.workers import Judge, judges
 
 _FIRST_WAVE, _LARGEST_WAVE = 4, 32
@@ -24,19 +25,41 @@ class Scored(NamedTuple):
 
 
 class Scores:
-    """What is known so far of the candidates for some calls."""
+    """What is known so far of the candidates for some calls.
+
+    `samples` are the sizes asked for. `calls` also has the incumbents' checkpoints, at which a
+    file must not lose, but cannot earn its place.
+    """
 
     def __init__(
-        self, calls: Calls, candidates: Sequence[Candidate], protocols: Sequence[str] = PROTOCOLS
+        self,
+        calls: Calls,
+        candidates: Sequence[Candidate],
+        protocols: Sequence[str] = PROTOCOLS,
+        incumbents: Incumbents | None = None,
     ) -> None:
-        self.calls, self.candidates, self._protocols = calls, candidates, protocols
+        self.incumbents = incumbents or Incumbents(calls)
+        checkpoints = self.incumbents.checkpoints
+        self.samples = calls.sizes
+        self.calls = calls._replace(sizes=tuple(sorted({*calls.sizes, *checkpoints})))
+        self.candidates = [
+            Candidate(recipe, tuple(sorted({*sizes, *checkpoints}))) for recipe, sizes in candidates
+        ]
+        self._protocols = protocols
         self.verdicts: dict[Recipe, Verdict] = {}
         self.timed_out = False
 
     @cached_property
     def stock(self) -> dict[int, float]:
+        """The time to beat at each size: the library's, or a shipped file's if that is less."""
         name, topology, target, *_ = calls = self.calls
-        return {s: baseline(name, topology, calls.printed(s), target).time_us for s in calls.sizes}
+        return {
+            size: min(
+                baseline(name, topology, calls.printed(size), target).time_us,
+                self.incumbents.time(size),
+            )
+            for size in calls.sizes
+        }
 
     def ranked(self, size: int) -> list[Scored]:
         """The recipes that were simulated at `size`, fastest first; of equals, the first tried."""

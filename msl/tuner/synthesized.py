@@ -44,11 +44,10 @@ def _plans(
 ) -> Iterator[tuple[Recipe, Synthesized]]:
     """The method's own choice, its fewest chunks, and the powers of two beside an odd choice."""
     unit = calls.topology.ranks if calls.collective == "allreduce" else 1
-    where = calls.collective, calls.topology, calls.target.name, calls.placement
     wanted: list[int | None] = [None]
     for chunks in wanted:
         given: Options = () if chunks is None else (("chunks", chunks * unit),)
-        recipe = Recipe("synthesized", method, call_options(calls) + given, *where)
+        recipe = Recipe.for_calls(calls, "synthesized", method, call_options(calls) + given)
         seconds = None if deadline == inf else max(0, deadline - monotonic()) * _SHARE_OF_THE_TIME
         try:
             found = recipe.synthesized(seconds) if seconds != 0 else None

@@ -2,6 +2,7 @@ import json
 import shlex
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -21,6 +22,22 @@ def contents(folder):
 
 def manifest_of(folder):
     return json.loads(Path(folder, "manifest.json").read_text())
+
+
+def selected(folder, target, collective, inplace, size):
+    """The files that match a call of floats, by a reading of the runtimes that is not msl's."""
+    found = []
+    for path in sorted(Path(folder, "xml").iterdir()):
+        header = next(ElementTree.iterparse(path, ["start"]))[1].attrib
+        low, high, chunks = (int(header[k]) for k in ("minBytes", "maxBytes", "nchunksperloop"))
+        placed = header["inplace" if inplace else "outofplace"] == "1"
+        if target == "msccl":
+            high, placed = high - 1, header["inplace"] == str(int(inplace))
+        unit = 1 if (target, collective) == ("msccl", "allgather") else 4
+        named = header["coll"].replace("_", "") == collective.replace("_", "")
+        if named and placed and low <= size <= high and size % (unit * chunks) == 0:
+            found.append(f"xml/{path.name}")
+    return found
 
 
 def recipe(name="allreduce_allpairs", topology=PAIR, target="azure", placement=IN_PLACE, **options):
@@ -47,6 +64,8 @@ def check_recipes(mslc, monkeypatch):
         with monkeypatch.context() as patch:
             patch.chdir(folder)
             for file in manifest_of(".")["files"]:
+                if "carried_from" in file:
+                    continue
                 command, *arguments = shlex.split(file["recipe"])
                 outcome = mslc(*arguments)
                 assert (command, outcome.status) == ("mslc", 0), outcome.err

@@ -1,7 +1,7 @@
 """The choice of files is held to an exhaustive search."""
 
-from itertools import product
-from math import inf
+from itertools import groupby, product
+from math import inf, log
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from msl.tuner.boundaries import crossing
 from msl.tuner.calls import common_sizes
-from msl.tuner.ranges import Span, best_spans
+from msl.tuner.ranges import MIN_GAIN, Span, best_spans, fewest_spans
 
 LOSS = -1e6
 
@@ -39,6 +39,43 @@ def test_the_spans_are_the_best_that_the_limit_allows_and_the_fewest_such(one, o
     assert len({(n, column) for n, _, column in cells}) == len(cells)
     gain = sum((one, other)[n][row, column] for n, row, column in cells)
     assert (gain, -sum(map(len, chosen))) == best
+
+
+def runs_of(owners):
+    """The (row, columns) of each file, given each column's row or None."""
+    runs = groupby(range(len(owners)), key=owners.__getitem__)
+    return [(row, list(columns)) for row, columns in runs if row is not None]
+
+
+@given(st.lists(st.sampled_from([0.9, 1.01, 1.02, 1.045, 1.06, 1.2]), min_size=12, max_size=12))
+def test_the_fewest_files_each_gain_enough_and_lose_little_to_the_best(speedups):
+    speedups = np.array(speedups).reshape(3, 4)
+    table = np.where(speedups > 1, np.log(speedups), LOSS)
+    [best] = best_spans([table], 4, [speedups >= MIN_GAIN])
+
+    def owners_of(spans):
+        return [next((s.row for s in spans if s.first <= c <= s.last), None) for c in range(4)]
+
+    def achieved(owners):
+        return np.array([1 if row is None else speedups[row, c] for c, row in enumerate(owners)])
+
+    def is_allowed(owners):
+        earns = all(speedups[row, columns].max() >= MIN_GAIN for row, columns in runs_of(owners))
+        is_near = (achieved(owners) * MIN_GAIN > achieved(owners_of(best))).all()
+        return earns and is_near and achieved(owners).min() >= 1
+
+    chosen = fewest_spans(table, best, np.ones(4, bool))
+
+    allowed = filter(is_allowed, product([None, 0, 1, 2], repeat=4))
+    assert is_allowed(owners_of(chosen))
+    assert len(chosen) == min(len(runs_of(owners)) for owners in allowed)
+
+
+@pytest.mark.parametrize(("gain", "files"), [(1.029, 1), (1.031, 2)])
+def test_a_second_file_must_gain_three_percent_over_the_first(gain, files):
+    table = np.array([[log(2), log(2)], [LOSS, log(2 * gain)]])
+    [best] = best_spans([table], 4)
+    assert (len(best), len(fewest_spans(table, best, np.ones(2, bool)))) == (2, files)
 
 
 def test_a_lone_file_can_be_one_that_is_the_fastest_nowhere():

@@ -86,7 +86,7 @@ def test_ll128_may_not_fall_back_on_pcie():
 def test_every_threadblock_must_be_resident():
     small = MachineTopology(A100.machine._replace(multiprocessors=20))
     calls = Calls("allreduce", small, AZURE, IN_PLACE, (1 << 26,))
-    assert "only 20 can be" in judge(recipe(topology=small, instances=4), calls, {}).refusal
+    assert "has 20" in judge(recipe(topology=small, instances=4), calls, {}).refusal
     ranked = search(calls, effort=Effort(12, 1 << 20)).ranked(1 << 26)
     assert ranked
     for each, _ in ranked:

@@ -6,18 +6,19 @@ import os
 from itertools import count
 from math import prod
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 
 import msl
+from msl.hazards import runtime_hazards
+from msl.ir.targets import target_named
 from msl.simulator.results import Baseline
 from msl.tuner import predictions, search, tune
 from msl.tuner.catalogue import Candidate
 from tests.support.command import program_text
 from tests.support.interpreter import explain
 from tests.support.language import refused
-from tests.tuner.conftest import contents, manifest_of, recipe
+from tests.tuner.conftest import contents, manifest_of, recipe, selected
 
 SMALL = "--topology", "fully_connected(2)", "--sizes", "1K,1M", "-o", "b"
 FOUR = "fully_connected(4)"
@@ -33,22 +34,6 @@ def mine(topology: Topology, protocol="Simple", instances=1, inplace=True, label
                 chunk(rank, Buffer.input, 0).copy(other, Buffer.output, rank)
     return program
 """
-
-
-def selected(folder, target, collective, inplace, size):
-    """The files that match a call of floats, by a reading of the runtimes that is not msl's."""
-    found = []
-    for path in sorted(Path(folder, "xml").iterdir()):
-        header = next(ElementTree.iterparse(path, ["start"]))[1].attrib
-        low, high, chunks = (int(header[k]) for k in ("minBytes", "maxBytes", "nchunksperloop"))
-        placed = header["inplace" if inplace else "outofplace"] == "1"
-        if target == "msccl":
-            high, placed = high - 1, header["inplace"] == str(int(inplace))
-        unit = 1 if (target, collective) == ("msccl", "allgather") else 4
-        named = header["coll"].replace("_", "") == collective.replace("_", "")
-        if named and placed and low <= size <= high and size % (unit * chunks) == 0:
-            found.append(f"xml/{path.name}")
-    return found
 
 
 def rows_of(manifest):
@@ -169,9 +154,85 @@ def test_an_allreduce_on_a_ring_of_six_is_tuned_for_sizes_that_its_files_divide(
 def test_the_notes_say_what_the_runtime_will_not_do(mslc, target):
     flags = "--topology", "mi300x", "--target", target, "--sizes", "1K", "--quick", "-o", "b"
     outcome = mslc("tune", "allgather", *flags)
-    assert ("for them, give --target rccl" in outcome.err) == (target == "msccl")
+    assert outcome.codes("warning") == (["wrong-gpu"] if target == "msccl" else [])
+    assert ("the files that rccl ships turned off" in outcome.out) == (target == "rccl")
+    assert manifest_of("b")["baseline"] in outcome.out
     assert ("none of the files that came with it" in outcome.err) == (target == "rccl")
     assert "Baseline: stock RCCL" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("machine", "target"), [("dgx_a100", "msccl"), ("dgx_h100", "azure"), ("mi300x", "rccl")]
+)
+def test_the_default_runtime_runs_on_the_machine_s_gpus(workdir, machine, target):
+    manifest = tune("allgather", machine, "b", sizes=[1024], quick=True, workers=1)
+    assert (manifest["target"], manifest["hazards"]) == (target, [])
+
+
+def test_a_machine_that_no_runtime_runs_on_needs_a_target(mslc):
+    flags = "--topology", "dgx_b200", "--sizes", "1K", "--quick", "-o", "b"
+    outcome = mslc("tune", "allgather", *flags)
+    assert (outcome.codes("error"), os.listdir()) == (["wrong-gpu"], [])
+    assert "--target" in outcome.err
+    outcome = mslc("tune", "allgather", *flags, "--target", "azure", "-q")
+    assert (outcome.status, outcome.codes("warning")) == (0, ["wrong-gpu"])
+
+
+@pytest.mark.parametrize("target", ["msccl", "azure", "rccl"])
+def test_the_manifest_and_the_terminal_give_each_of_the_runtime_s_hazards(mslc, target):
+    outcome = mslc("tune", "allreduce", *SMALL, "--quick", "--target", target)
+    manifest = manifest_of("b")
+    for hazard in runtime_hazards(target_named(target), msl.fully_connected(2)):
+        assert hazard.message in outcome.err
+        assert hazard.message in "\n".join(manifest["hazards"] + manifest["notes"])
+
+
+@pytest.mark.parametrize("target", ["msccl", "azure", "rccl"])
+def test_an_alltoall_that_pytorch_never_selects_has_no_speedup(mslc, slow_stock, target):
+    outcome = mslc("tune", "alltoall", *SMALL, "--quick", "--target", target)
+    manifest, is_skipped = manifest_of("b"), target != "rccl"
+    assert ("unreachable" in manifest["predictions"][0]) == is_skipped
+    assert {row["speedup"] is None for row in rows_of(manifest)} == {is_skipped}
+    assert outcome.codes("warning") == (["never-selected"] if is_skipped else [])
+    cells = [line.split()[-1] for line in outcome.out.splitlines() if "KiB" in line.split()[:2]]
+    assert [cell == "-" for cell in cells] == [is_skipped]
+
+
+def test_an_unreachable_gain_takes_no_file_from_a_reachable_one(workdir, slow_stock):
+    options = {"sizes": [1024], "placement": "out-of-place", "quick": True, "max_files": 1}
+    [file] = tune(["alltoall", "allreduce"], FOUR, "b", workers=1, **options)["files"]
+    assert file["collective"] == "allreduce"
+
+
+@pytest.mark.parametrize(("gain", "is_earned"), [(1.02, False), (1.04, True)])
+def test_a_file_must_gain_three_percent(workdir, monkeypatch, slow_stock, gain, is_earned):
+    options = {"sizes": [1024], "placement": "in-place", "quick": True, "workers": 1}
+    [row] = rows_of(tune("allgather", FOUR, "b", **options))
+
+    def stock(collective, *_):
+        return Baseline(gain * row["time_us"] if collective == "allgather" else 1e6, "made up")
+
+    monkeypatch.setattr(search, "baseline", stock)
+    manifest = tune(["allgather", "allreduce"], FOUR, "b", **options)
+    assert any(file["collective"] == "allgather" for file in manifest["files"]) == is_earned
+    assert any("predicted to gain 3%" in note for note in manifest["notes"]) != is_earned
+
+
+def test_one_file_serves_the_smallest_sizes_on_an_h100(workdir):
+    options = {"max_bytes": 64, "placement": "in-place", "quick": True, "workers": 1}
+    manifest = tune("allreduce", "dgx_h100", "b", **options)
+    assert len(manifest["files"]) == 1 and all(row["file"] for row in rows_of(manifest))
+
+
+def test_no_file_has_more_channels_than_allowed(mslc, check_recipes, slow_stock):
+    def channels(*flags):
+        asked = "--topology", "dgx_a100", "--sizes", "16M", "--placement", "in-place", "-o", "b"
+        assert mslc("tune", "allgather", *asked, "--protocols", "Simple", *flags).status == 0
+        return max(file["channels"] for file in manifest_of("b")["files"])
+
+    assert channels("--quick") > 2 >= channels("--max-channels", 2)
+    assert all("--max-channels 2" in file["recipe"] for file in manifest_of("b")["files"])
+    check_recipes("b")
 
 
 def test_if_it_wins_everywhere_the_best_file_is_written_with_a_note(mslc, monkeypatch):
@@ -220,11 +281,12 @@ def test_a_time_limit_gives_the_best_so_far(workdir, monkeypatch):
 class TestScripts:
     def test_a_script_s_own_parameters_are_varied(self, mslc, script, check_recipes):
         script(PARAMETERS, "my script.py", encoding="utf-16", newline="\r\n")
-        outcome = mslc("tune", "allgather", *SMALL, "--script", "'my script.py' --label=ours")
+        flags = "--sizes", "1K", "--script", "'my script.py' --label=ours"
+        outcome = mslc("tune", "allgather", *SMALL, *flags)
         assert "building" not in outcome.out and outcome.err.count("building") == 1
         files = manifest_of("b")["files"]
         assert {file["placement"] for file in files} == {"in-place", "out-of-place"}
-        assert {file["protocol"] for file in files} == {"LL", "Simple"}
+        assert {file["protocol"] for file in files} == {"LL"}
         assert 'name="ours"' in Path("b", files[0]["path"]).read_text()
         check_recipes("b")
 
@@ -232,6 +294,12 @@ class TestScripts:
         mslc("tune", "allreduce", *SMALL, "--sizes", "1K", "--script", script(program_text()))
         [file] = manifest_of("b")["files"]
         assert (file["protocol"], file["placement"]) == ("LL", "in-place")
+        check_recipes("b")
+
+    def test_a_script_is_held_to_the_channels_allowed(self, mslc, script, check_recipes):
+        flags = "--sizes", "16M", "--max-channels", 1, "--script", script(program_text())
+        assert mslc("tune", "allreduce", *SMALL, *flags).status == 0
+        assert [file["channels"] for file in manifest_of("b")["files"]] == [1]
         check_recipes("b")
 
     def test_xml_competes_and_the_bundle_keeps_it(self, mslc, check_recipes):
@@ -314,7 +382,10 @@ def test_a_bad_request_is_explained_and_writes_nothing(mslc, arguments, status, 
 
 @pytest.mark.parametrize(
     "options",
-    [{"sizes": []}, {"sizes": [1.5]}, {"placement": "in"}, {"protocols": "LL"}, {"time_limit": 0}],
+    [
+        *({"sizes": []}, {"sizes": [1.5]}, {"placement": "in"}, {"protocols": "LL"}),
+        *({"time_limit": 0}, {"max_channels": 0}, {"against": 3, "target": "rccl"}),
+    ],
 )
 def test_the_python_call_checks_its_options(workdir, options):
     with refused("bad-argument", ""):

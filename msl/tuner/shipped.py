@@ -1,0 +1,197 @@
+"""The files that come with a runtime, which a bundle displaces and so has to match."""
+
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
+from math import inf
+from pathlib import Path
+from typing import NamedTuple
+
+from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural, warning
+from msl.ir.selection import blocks_in_size, collective_name, placements
+from msl.ir.targets import Target
+from msl.simulator.model import Simulator
+from msl.sources import Loaded, load_schedule
+from msl.topology import Topology
+from msl.tuner import deployment
+from msl.tuner.calls import Calls, served
+from msl.xml.source import read_bytes
+
+ANY_SIZE = (1 << 63) - 1
+"""Where the range of a file without an upper limit ends."""
+
+_ATTRIBUTE = re.compile(rb""" ([^ =>]*)(?:=["'][^"]*")?""")
+_COMMENT_OR_HEADER = re.compile(rb"<!--.*?-->|<algo(?:%b)*" % _ATTRIBUTE.pattern, re.DOTALL)
+
+
+class ShippedFile:
+    """A verified file of the runtime's own. Both bounds of its range are inclusive."""
+
+    def __init__(self, name: str, data: bytes, loaded: Loaded, topology: Topology) -> None:
+        self.name, self.data, self.loaded, self.topology = name, data, loaded, topology
+        schedule, target = loaded.schedule, loaded.target
+        self.collective, self.ranks = collective_name(schedule.coll), schedule.ranks
+        self.kind = schedule.coll, schedule.ranks
+        self.chunks = schedule.chunks_per_loop
+        self.placements = frozenset(placements(schedule, target))
+        self.min_bytes = max(0, schedule.min_bytes)
+        self.max_bytes = target.largest_size(schedule.max_bytes) or ANY_SIZE
+        self._times: dict[int, float] = {}
+
+    def serves(self, calls: Calls) -> bool:
+        """Whether such calls select it at some sizes."""
+        if (self.collective, self.ranks) != (calls.collective, calls.topology.ranks):
+            return False
+        return not self.placements.isdisjoint(served(calls.placement))
+
+    def is_replaced_by(self, chunks: int, other_placements: Sequence[bool]) -> bool:
+        """Whether, within one range, every call that selects it would select such a file too."""
+        return self.chunks % chunks == 0 and self.placements.issubset(other_placements)
+
+    def selected_span(self, element_bytes: int, least: int, most: int) -> range:
+        """The sizes from `least` to `most` that select it."""
+        step = self.chunks * element_bytes
+        first = -(-max(1, least, self.min_bytes) // step) * step
+        return range(first, min(most, self.max_bytes) + 1, step)
+
+    def time(self, size: int) -> float:
+        """Its predicted time. Only a file of the machine's own rank count has one."""
+        if size not in self._times:
+            printed = max(size, self.chunks) * blocks_in_size(self.collective, self.ranks)
+            self._times[size] = self._simulator.time(printed)
+        return self._times[size]
+
+    @cached_property
+    def _simulator(self) -> Simulator:
+        return Simulator(self.loaded, self.topology)
+
+    def with_range(self, min_bytes: int, max_bytes: int) -> bytes:
+        """Its text, in which only `minBytes` and `maxBytes` differ, and only if they must."""
+        changes = {}
+        if min_bytes != self.min_bytes:
+            changes[b"minBytes"] = min_bytes
+        if max_bytes != self.max_bytes:
+            changes[b"maxBytes"] = self.loaded.target.max_bytes_attribute(max_bytes)
+
+        def changed(attribute: re.Match[bytes]) -> bytes:
+            name = attribute[1]
+            return b' %b="%d"' % (name, changes[name]) if name in changes else attribute[0]
+
+        tags = _COMMENT_OR_HEADER.finditer(self.data)
+        header = next(tag for tag in tags if tag[0].startswith(b"<algo"))
+        before, after = self.data[: header.start()], self.data[header.end() :]
+        return before + _ATTRIBUTE.sub(changed, header[0]) + after
+
+
+class Shipped(NamedTuple):
+    """What a runtime's own folder holds: the usable files by name, and why others are not."""
+
+    files: tuple[ShippedFile, ...]
+    warnings: tuple[Diagnostic, ...]
+
+
+def read_shipped(folder: str | os.PathLike[str], calls: Calls) -> Shipped:
+    """Reads every file as the runtime would, whatever its name. `calls` give the machine."""
+    if not isinstance(folder, str | os.PathLike):
+        raise bad_call("bad-argument", f"against must name a folder, not {folder!r}")
+    folder, target = os.fspath(folder), calls.target
+    if not target.reads_folder:
+        problem = f"{target.name} loads no folder of its own, so there is none to tune against"
+        raise bad_call("bad-argument", problem, "give files of your own with --script")
+    remedy = "name the runtime's msccl-algorithms folder, beside its library or under share/"
+    try:
+        with os.scandir(folder) as listing:
+            names = sorted((entry.name for entry in listing if not entry.is_dir()), key=os.fsencode)
+    except OSError as error:
+        problem = f"the folder to tune against cannot be read: {error.strerror}"
+        raise MslError(Diagnostic("no-input", problem, Site(folder), (remedy,))) from None
+    if len(names) > target.most_files:
+        problem = f"it has {len(names):,} files, and {target.name} loads {target.most_files:,}"
+        raise MslError(Diagnostic("limit", problem, Site(folder), (remedy,)))
+
+    files, warnings = [], []
+    has_xml = False
+    for name in names:
+        try:
+            files.append(_usable_file(os.path.join(folder, name), calls))
+            has_xml = True
+        except MslError as error:
+            has_xml |= error.code not in ("not-xml", "no-input")
+            reason = error.diagnostics[0].message
+            message = f"{name} is left out of the baseline and the bundle: {reason}"
+            warnings.append(warning("not-carried", message))
+    if not has_xml:
+        problem = "the folder to tune against holds no XML file"
+        raise MslError(Diagnostic("no-input", problem, Site(folder), (remedy,)))
+    return Shipped(tuple(files), tuple(warnings))
+
+
+def _usable_file(path: str, calls: Calls) -> ShippedFile:
+    if not os.path.isfile(path):  # reading a pipe would never end
+        raise bad_call("no-input", "it is not a regular file")
+    name, data = os.path.basename(path), read_bytes(path)
+    loaded = load_xml(data, name, calls.target)
+    if loaded.faults:
+        fault = loaded.faults[0].diagnostic
+        raise bad_call("unfit", f"it is faulty on {calls.target.name}, as {fault.message}")
+    file = ShippedFile(name, data, loaded, calls.topology)
+    schedule, own_calls = loaded.schedule, calls._replace(collective=file.collective)
+    if file.ranks == calls.topology.ranks:
+        problem = deployment.why_unsafe(schedule, own_calls)
+    else:  # which links its ranks have is not known
+        problem = deployment.protocol_hazard(schedule.protocol, own_calls)
+    if calls.max_channels and schedule.channels > calls.max_channels:
+        needed = plural(schedule.channels, "channel")
+        problem = f"it needs {needed}, and --max-channels is {calls.max_channels}"
+    if problem:
+        raise bad_call("unfit", problem)
+    return file
+
+
+def load_xml(data: bytes, name: str, target: Target) -> Loaded:
+    """Reads and verifies `data` as XML, even if `name` is that of a script."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "schedule.xml")
+        path.write_bytes(data)
+        return load_schedule(path, target.name)._replace(name=name)
+
+
+class Incumbents:
+    """The shipped files that serve one kind of call, as rivals of the candidates."""
+
+    def __init__(self, calls: Calls, files: Sequence[ShippedFile] = (), least: int = 0) -> None:
+        self._calls = calls
+        most = max(*calls.sizes, calls.reach)
+        self._spans = {
+            file: span
+            for file in files
+            if file.serves(calls) and (span := file.selected_span(calls.element_bytes, least, most))
+        }
+        self.files = tuple(self._spans)
+        ends = {size for span in self._spans.values() for size in (span[0], span[-1])}
+        self.checkpoints = tuple(sorted(ends.difference(calls.sizes)))
+        """The ends of their ranges, where the time to beat jumps, unless sampled anyway."""
+
+    def time(self, size: int) -> float:
+        """The best time among those whose range holds `size`; infinite if there is none.
+
+        A size that selects no file counts too, as it stands for its neighbours that do.
+        """
+        holding = (file for file, span in self._spans.items() if span[0] <= size <= span[-1])
+        return min((file.time(size) for file in holding), default=inf)
+
+    def admits(self, chunks: int, size: int) -> bool:
+        """Whether a file of that many chunks can take over the range around `size` at no loss.
+
+        Where files are tried in order, a shipped one stays behind it for the calls that it misses.
+        """
+        if self._calls.target.has_file_order:
+            return True
+        own = served(self._calls.placement)
+        return all(
+            file.is_replaced_by(chunks, own)
+            for file in self._spans
+            if file.min_bytes <= size <= file.max_bytes
+        )
