@@ -22,7 +22,11 @@ def main(arguments: list[str]) -> int:
     add("--top", type=count, metavar="N", help=f"show N layouts (default: {LAYOUTS_SHOWN})")
     words = "write the bundle; with --search, the best layout's"
     add("-o", "--output", type=output_folder, metavar="DIR", help=words)
-    add_target(parser, otherwise="the job's, or msccl")
+    add_target(parser, otherwise="the job's, or one that runs on its GPUs")
+    words = "the folder of the files that the runtime ships: the baseline, and kept where they win"
+    add("--against", metavar="DIR", help=words)
+    words = "use at most N channels, as under NCCL_MAX_NCHANNELS=N"
+    add("--max-channels", type=count, metavar="N", help=words)
     add("--no-tune", action="store_true", help="predict the stock library's times only")
     add_json(parser)
     options = parser.parse_args(arguments)
@@ -30,7 +34,11 @@ def main(arguments: list[str]) -> int:
         parser.error("-o writes tuned files, so it cannot go with --no-tune")
     if options.top and not options.search:
         parser.error("--top needs --search")
-    common = {"output": options.output, "target": options.target, "progress": not options.quiet}
+    is_for_files = options.against is not None or options.max_channels
+    if options.search and options.output is None and is_for_files:
+        parser.error("with --search, --against and --max-channels need -o")
+    common = {key: getattr(options, key) for key in ("output", "target", "against", "max_channels")}
+    common["progress"] = not options.quiet
     try:
         if options.search:
             _print_ranking(search_layouts(options.job, **common), options)
@@ -57,7 +65,7 @@ def _print_ranking(ranking: Ranking, options: argparse.Namespace) -> None:
         show_json(ranking._replace(layouts=ranking.layouts[: options.top]).as_dict())
     else:
         show(ranking_text(ranking, options.top or LAYOUTS_SHOWN))
-    _print_notes(ranking.warnings, best.notes if best else (), best, options)
+    _print_notes((best or ranking).warnings, best.notes if best else (), best, options)
 
 
 def _print_notes(

@@ -11,6 +11,7 @@ DEFAULT_ORDER = "tp", "cp", "ep", "dp", "pp"
 PRECISIONS = {"bf16": 2, "fp16": 2, "fp32": 4}
 RECOMPUTATIONS = "none", "selective", "full"
 CONTEXT_METHODS = "ring", "gather", "ulysses"
+REDUCTIONS = "sum", "average"
 
 
 class Job(NamedTuple):
@@ -24,7 +25,8 @@ class Job(NamedTuple):
     batch: int
     nodes: int = 1
     reserve: int = 4 << 30
-    target: str = "msccl"
+    target: str | None = None
+    """Once the file is read, None means that no runtime runs on the machine's GPUs."""
     micro_batch: int = 1
     precision: str = "bf16"
     gradients: str | None = None
@@ -45,6 +47,9 @@ class Job(NamedTuple):
     split_vocabulary: bool = True
     context: str = "ring"
     bucket: int | None = None
+    reduction: str | None = None
+    coalesced: bool = False
+    overlap: bool = True
 
     def changed(self, changes: Mapping[str, Any]) -> "Job":
         return self._replace(**changes)
@@ -104,6 +109,13 @@ class Job(NamedTuple):
     @property
     def gradient_precision(self) -> str:
         return self.gradients or self.precision
+
+    @property
+    def averages_gradients(self) -> bool:
+        """By default as FSDP2 does, which sums only float16. Megatron and DDP sum."""
+        if self.reduction is None:
+            return self.zero == 3 and self.gradient_precision != "fp16"
+        return self.reduction == "average"
 
     @property
     def vocabulary_split(self) -> int:

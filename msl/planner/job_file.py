@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site, bad_call, plural
+from msl.hazards import default_target
 from msl.ir.targets import target_named
 from msl.planner.hugging_face import SPELLINGS, read_config
 from msl.planner.job import DEGREES, Job
@@ -94,9 +95,9 @@ def read_job(source: JobSource, target: str | None = None) -> JobFile:
     with places.blaming("etp"):
         if not model.experts and max(choices.get("etp", (1,))) > 1:
             raise Mistake("splits experts, but the model has none")
-    return JobFile(
-        job if target is None else job._replace(target=target_named(target).name), choices, places
-    )
+    named = job.target if target is None else target
+    runtime = default_target(job.topology) if named is None else target_named(named)
+    return JobFile(job._replace(target=runtime.name if runtime else None), choices, places)
 
 
 def _lowered_flag(match: re.Match[str]) -> str:

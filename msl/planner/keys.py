@@ -6,7 +6,14 @@ from functools import partial
 from typing import Any
 
 from msl.ir.targets import TARGETS
-from msl.planner.job import CONTEXT_METHODS, DEFAULT_ORDER, DEGREES, PRECISIONS, RECOMPUTATIONS
+from msl.planner.job import (
+    CONTEXT_METHODS,
+    DEFAULT_ORDER,
+    DEGREES,
+    PRECISIONS,
+    RECOMPUTATIONS,
+    REDUCTIONS,
+)
 from msl.quantities import MAX_RANKS, parse_size
 from msl.topology.file_values import Mistake, shown, text_line, whole
 
@@ -116,6 +123,8 @@ TABLES: dict[str, dict[str, Callable[[Any], Any]]] = {
         "split_vocabulary": _flag,
         "context": partial(_one_of, choices=CONTEXT_METHODS),
         "bucket": partial(_size, example="256 MiB", least=1 << 10),
+        "reduction": partial(_one_of, choices=REDUCTIONS),
+        **dict.fromkeys(("coalesced", "overlap"), _flag),
     },
 }
 
@@ -153,6 +162,7 @@ OTHER_NAMES = {
     "virtual_pipeline_parallel": "interleave",
     "vpp": "interleave",
     "zero_stage": "zero",
+    "average_in_collective": "reduction",
     "gradient_checkpointing": "recompute",
 }
 """What other tools call some keys. They are suggested, not accepted."""

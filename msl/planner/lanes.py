@@ -1,21 +1,24 @@
 """Calls that a runtime can tell apart by size alone, and what each candidate does for them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from math import inf
 from typing import NamedTuple
 
 from msl.ir.targets import Target
-from msl.planner.job import PRECISIONS
+from msl.planner.eligibility import why_ineligible, why_never_selects
+from msl.planner.job import PRECISIONS, Job
 from msl.planner.pricing import Pricer, Traffic
-from msl.planner.traffic import SEND, Call
+from msl.planner.traffic import Call
 from msl.simulator.baseline import baseline
+from msl.simulator.results import Baseline
 from msl.topology import Topology
 from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.catalogue import Effort
 from msl.tuner.judging import Verdict, judge, score
 from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores, search
+from msl.tuner.shipped import Incumbents, ShippedFile
 
 _EFFORT = Effort(recipes=20, messages=100_000)
 _KEPT_FOR_EACH_SIZE = 2
@@ -24,12 +27,22 @@ _Where = tuple[Topology, int]
 """A part of the machine, and the bytes of an element."""
 
 
+class _Selector(NamedTuple):
+    """What a runtime looks at in a call, besides its size."""
+
+    ranks: int
+    collective: str
+    inplace: bool
+
+
 class Demand(NamedTuple):
     call: Call
     per_step: int
     topologies: tuple[Topology, ...]
     """Each way in which its groups lie on the machine."""
     stock_us: float
+    shipped_saving_us: float = 0.0
+    """What a shipped file, if `stock_us` is its time, saves over the library."""
 
     @property
     def element_bytes(self) -> int:
@@ -40,23 +53,34 @@ class Lane:
     """The planned calls of one collective, rank count and placement, whatever their group.
 
     `peers` has the ways in which each kind of group of that many ranks lies. Any of them selects a
-    file by a call that the plan did not foresee, so a file must be sound on all.
+    file by a call that the plan did not foresee, so a file must be sound on all. `barred` are the
+    sizes of calls that would select a file, but must get none.
     """
 
     def __init__(
-        self, demands: Sequence[Demand], target: Target, peers: Mapping[str, Sequence[Topology]]
+        self,
+        demands: Sequence[Demand],
+        target: Target,
+        peers: Mapping[str, Sequence[Topology]],
+        barred: Collection[int] = (),
+        shipped: Sequence[ShippedFile] = (),
+        max_channels: int | None = None,
     ) -> None:
-        self.demands, self.peers = demands, peers
-        self.sizes = sorted({demand.call.size for demand in demands})
+        self.demands, self.peers, self.barred = demands, peers, barred
+        self.sizes = sorted({*barred, *(demand.call.size for demand in demands)})
         first, sizes = demands[0].call, dict[_Where, set[int]]()
         for demand in demands:
             for topology in demand.topologies:
                 sizes.setdefault((topology, demand.element_bytes), set()).add(demand.call.size)
         placement = IN_PLACE if first.inplace else OUT_OF_PLACE
         self.calls = {
-            (on, element): Calls(first.collective, on, target, placement, (*sorted(own),), element)
+            (on, element): Calls(
+                first.collective, on, target, placement, (*sorted(own),), element
+            )._replace(max_channels=max_channels)
             for (on, element), own in sizes.items()
         }
+        self.rivals = [file for file in shipped if any(map(file.serves, self.calls.values()))]
+        self.searches: list[Scores] = []
         self._verdicts: dict[tuple[Recipe, _Where], Verdict] = {}
         self._soundness: dict[Recipe, bool] = {}
 
@@ -65,6 +89,7 @@ class Lane:
         recipes: list[Recipe] = []
         for where, calls in self.calls.items():
             scores = search(calls, effort=_EFFORT)
+            self.searches.append(scores)
             self._verdicts |= {(recipe, where): each for recipe, each in scores.verdicts.items()}
             for size in calls.sizes:
                 sound = filter(self._is_sound, _best_first(scores, size))
@@ -79,14 +104,24 @@ class Lane:
             verdict = self._verdict(recipe, where, size)
             if not verdict.refusal and not self.calls[where].divides(size, verdict.chunks):
                 return None
-            times.append(verdict.times.get(size, inf))
+            may_replace = Incumbents(self.calls[where], self.rivals).admits(verdict.chunks, size)
+            times.append(verdict.times.get(size, inf) if may_replace else inf)
         return max(times)
 
     def saving(self, recipe: Recipe, size: int) -> float:
         """Microseconds in a step, if the recipe's file covers `size`."""
-        there = (demand for demand in self.demands if demand.call.size == size)
-        timed = ((demand, self.time(recipe, demand)) for demand in there)
+        if size in self.barred:
+            return -inf
+        timed = ((demand, self.time(recipe, demand)) for demand in self.demands_at(size))
         return sum(d.per_step * (d.stock_us - time) for d, time in timed if time is not None)
+
+    def replaced_us(self, recipe: Recipe, size: int) -> float:
+        """The stock time in a step of the calls of `size` that select the recipe's file."""
+        selecting = (d for d in self.demands_at(size) if self.time(recipe, d) is not None)
+        return sum(demand.per_step * demand.stock_us for demand in selecting)
+
+    def demands_at(self, size: int) -> list[Demand]:
+        return [demand for demand in self.demands if demand.call.size == size]
 
     def slowdown(self, recipe: Recipe, on: Sequence[Topology], size: int, element: int) -> float:
         """The recipe's time over the stock library's for a call, where that is greatest."""
@@ -125,16 +160,31 @@ def _best_first(scores: Scores, size: int) -> Iterator[Recipe]:
     yield from sorted(floors, key=floors.__getitem__)
 
 
-def lanes_of(traffic: Sequence[Traffic], pricer: Pricer, target: Target) -> Iterator[Lane]:
-    """Sends are left out: a send or receive file would capture the calls to every peer."""
-    demands: dict[tuple[int, str, bool], list[Demand]] = {}
+def lanes_of(
+    job: Job,
+    traffic: Sequence[Traffic],
+    pricer: Pricer,
+    target: Target,
+    shipped: Sequence[ShippedFile],
+    shipped_prices: Mapping[Call, Baseline],
+    max_channels: int | None,
+) -> list[Lane]:
+    demands: dict[_Selector, list[Demand]] = {}
+    barred: dict[_Selector, set[int]] = {}
     peers: dict[int, dict[str, tuple[Topology, ...]]] = {}
     for group in traffic:
         topologies = tuple(part.topology for part in group.parts)
         peers.setdefault(group.ranks, {})[group.name] = topologies
         for call, counts in group.counts.items():
-            if call.collective != SEND:
-                stock = max(pricer.price(topology, call).time_us for topology in topologies)
-                demand = Demand(call, max(counts), topologies, stock)
-                demands.setdefault((group.ranks, call.collective, call.inplace), []).append(demand)
-    return (Lane(each, target, peers[ranks]) for (ranks, _, _), each in demands.items())
+            selector = _Selector(group.ranks, call.collective, call.inplace)
+            if not why_ineligible(job, call):
+                library = max(pricer.price(topology, call).time_us for topology in topologies)
+                stock = shipped_prices[call].time_us if call in shipped_prices else library
+                demand = Demand(call, max(counts), topologies, stock, library - stock)
+                demands.setdefault(selector, []).append(demand)
+            elif not why_never_selects(job, call):
+                barred.setdefault(selector, set()).add(call.size)
+    return [
+        Lane(each, target, peers[selector.ranks], barred.get(selector, ()), shipped, max_channels)
+        for selector, each in demands.items()
+    ]

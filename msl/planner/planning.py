@@ -1,31 +1,29 @@
 """From one layout to its plan and its bundle."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
-from msl.ir.targets import target_named
+from msl.ir.targets import TARGETS, target_named
 from msl.planner.checks import POSITIVE, RULES
-from msl.planner.choosing import Choice, Served, choose_files
+from msl.planner.eligibility import why_ineligible
 from msl.planner.job import Job
 from msl.planner.job_file import JobSource, Places, read_job
-from msl.planner.lanes import lanes_of
 from msl.planner.memory import peak_memory
 from msl.planner.pricing import Pricer, Traffic
 from msl.planner.remedies import Check, changes_text, run_checks
-from msl.planner.results import File, Group, Plan, PlannedCall
-from msl.planner.traffic import SEND, Call
-from msl.simulator.costs import calibration_of, runtime_of
+from msl.planner.report import stock_reasons
+from msl.planner.results import Group, Plan, PlannedCall
+from msl.planner.traffic import Call
+from msl.planner.tuning import Folder, Settings, Tuning
+from msl.quantities import whole_number
+from msl.simulator.costs import calibration_of
 from msl.topology import Topology
 from msl.topology.parts import Part
-from msl.tuner.bundle import write_bundle
 from msl.tuner.storage import check_destination
 
 NOT_MODELLED = "compute, overlap and pipeline bubbles are not modelled: this is not the step's time"
 
 _MOST_RANKS_TUNED = 256
-
-Folder = str | os.PathLike[str]
 
 
 class FailedChecks(MslError):
@@ -44,48 +42,53 @@ def plan_job(
     *,
     output: Folder | None = None,
     target: str | None = None,
+    against: Folder | None = None,
+    max_channels: int | None = None,
     tune: bool = True,
     progress: bool = False,
 ) -> Plan:
     """Plans a job file, or a dict of its tables; raises MslError if a check fails.
 
     With `output`, the job's bundle is written there. Without `tune`, only the stock library's
-    times are predicted. `target` replaces the job's own.
+    times are predicted. `target` replaces the job's own. `against` is the folder of the files that
+    the runtime ships, and `max_channels` the job's NCCL_MAX_NCHANNELS.
     """
     read = read_job(job, target)
-    return plan_layout(read.single_job(), read.places, output, tune, progress)
+    settings = Settings(output, against, max_channels, tune, progress)
+    return plan_layout(read.single_job(), read.places, settings)
 
 
-def plan_layout(job: Job, places: Places, output: Folder | None, tune: bool, shown: bool) -> Plan:
-    if output is not None and not tune:
-        raise bad_call("bad-argument", "a bundle cannot be written without tuning")
+def plan_layout(job: Job, places: Places, settings: Settings) -> Plan:
     checks = passed_checks(job, places)
-    if output is not None:
-        check_destination(output, target_named(job.target))
+    check_settings(job, places, settings)
     pricer = Pricer(job)
     traffic = pricer.traffic(job)
-    groups = [_group(job, pricer, each, None) for each in traffic]  # fails where links are lacking
-    choice, lanes = Choice([], {}, []), []
-    if tune:
-        tuned = [each for each in traffic if output is not None or each.ranks <= _MOST_RANKS_TUNED]
-        lanes = list(lanes_of(tuned, pricer, target_named(job.target)))
-        choice = choose_files(job, lanes, shown)
-        for number, each in enumerate(traffic):
-            if each in tuned:
-                groups[number] = _group(job, pricer, each, choice.served)
-            else:
-                choice.notes.append(
-                    f"the {each.name} groups were not tuned: above {_MOST_RANKS_TUNED} ranks that "
-                    "takes minutes, so it is done only for a bundle"
-                )
-    notes = [*choice.notes, *_caveats(job, traffic, choice.served, tune)]
-    if output is not None:
-        if not choice.entries:
-            cause = "no schedule fits its calls" if lanes else "it calls no collective"
+    for each in traffic:
+        for call in each.counts:
+            pricer.slowest(job, call, each.parts)  # fails where links are lacking
+    tuning = Tuning(job, pricer, traffic, settings)
+    tuned: list[Traffic] = []
+    if settings.tune:
+        tuned = [g for g in traffic if settings.output is not None or _is_quick_to_tune(job, g)]
+        tuning.tune(tuned)
+    groups = [_group(job, pricer, each, tuning, each in tuned) for each in traffic]
+    notes = tuning.notes()
+    notes += (
+        f"the {each.name} groups were not tuned: above {_MOST_RANKS_TUNED} ranks that "
+        "takes minutes, so it is done only for a bundle"
+        for each in traffic
+        if settings.tune and each not in tuned
+    )
+    notes += _caveats(job, traffic, tuning.selections)
+    if settings.output is not None:
+        reasons = tuple(stock_reasons(groups))
+        if not tuning.files():
+            cause = "none of its calls can have a file" if reasons else "it makes no call"
             problem = f"there is no bundle to write for this job, as {cause}"
-            raise MslError(Diagnostic("nothing-to-tune", problem))
-        calls = [each for lane in lanes for each in lane.calls.values()]
-        write_bundle(output, choice.entries, calls, notes=notes)
+            raise MslError(Diagnostic("nothing-to-tune", problem, None, reasons))
+        left = [f"left to the stock library: {reason}" for reason in reasons]
+        tuning.write(settings.output, [*notes, *left])
+    tuned_us = sum(group.tuned_us or group.stock_us for group in groups)
     return Plan(
         machine=pricer.whole.name,
         target=job.target,
@@ -97,12 +100,35 @@ def plan_layout(job: Job, places: Places, output: Folder | None, tune: bool, sho
         memory=peak_memory(job),
         groups=tuple(groups),
         stock_us=sum(group.stock_us for group in groups),
-        tuned_us=sum(group.tuned_us or group.stock_us for group in groups) if tune else None,
+        tuned_us=tuned_us if settings.tune else None,
         costliest=max(groups, key=lambda group: group.stock_us).name if groups else None,
-        files=tuple(File(e.path, str(e.recipe), e.min_bytes, e.max_bytes) for e in choice.entries),
+        files=tuning.files(),
         notes=tuple(notes),
-        warnings=pricer.whole.warnings,
+        warnings=(*pricer.whole.warnings, *tuning.warnings()),
+        baseline=tuning.baseline(),
     )
+
+
+def _is_quick_to_tune(job: Job, group: Traffic) -> bool:
+    has_no_lane = all(why_ineligible(job, call) for call in group.counts)
+    return group.ranks <= _MOST_RANKS_TUNED or has_no_lane
+
+
+def check_settings(job: Job, places: Places, settings: Settings) -> None:
+    if settings.output is not None and not settings.tune:
+        raise bad_call("bad-argument", "a bundle cannot be written without tuning")
+    if settings.max_channels is not None:
+        whole_number(settings.max_channels, "max_channels", least=1)
+    if job.target is None and (settings.output is not None or settings.against is not None):
+        problem = (
+            f"none of {', '.join(TARGETS)} runs on the GPUs of {job.topology.name}, "
+            "so nothing there could load a file"
+        )
+        advice = "leave out -o and --against, or name a target if you have a build for these GPUs"
+        site = places.site("topology")
+        raise MslError(Diagnostic("wrong-gpu", problem, site, (advice,), quotes_source=False))
+    if job.target and settings.output is not None:
+        check_destination(settings.output, target_named(job.target))
 
 
 def passed_checks(job: Job, places: Places) -> list[Check]:
@@ -133,15 +159,17 @@ def _advice(check: Check) -> tuple[str, ...]:
     return *partly, "no degrees on this machine pass every check"
 
 
-def _group(
-    job: Job, pricer: Pricer, traffic: Traffic, served: Mapping[Call, Served] | None
-) -> Group:
+def _group(job: Job, pricer: Pricer, traffic: Traffic, tuning: Tuning, is_tuned: bool) -> Group:
     calls = {}
     for call, counts in traffic.counts.items():
-        stock, own = pricer.slowest(job, call, traffic.parts), (served or {}).get(call)
-        tuned = None if served is None else own.time_us if own else stock.time_us
-        path = own.entry.path if own else None
-        calls[call] = PlannedCall(*call[1:], tuple(counts), stock.name, stock.time_us, tuned, path)
+        library = pricer.slowest(job, call, traffic.parts)
+        stock = tuning.shipped_prices.get(call, library)
+        planned = PlannedCall(*call[1:], tuple(counts), stock.name, stock.time_us, None, None)
+        if own := tuning.selections.get(call):
+            planned = planned._replace(tuned_us=own.time_us, file=own.path)
+        elif is_tuned:
+            planned = planned._replace(tuned_us=library.time_us, why_stock=tuning.why_stock(call))
+        calls[call] = planned
     tuned_us = traffic.total({call: each.tuned_us or 0.0 for call, each in calls.items()})
     return Group(
         traffic.name,
@@ -151,7 +179,7 @@ def _group(
         tuple(calls.values()),
         round(traffic.total({call: call.bytes_sent(traffic.ranks) for call in calls})),
         traffic.total({call: each.stock_us for call, each in calls.items()}),
-        None if served is None else tuned_us,
+        tuned_us if is_tuned else None,
     )
 
 
@@ -161,31 +189,26 @@ def _placement(whole: Topology, parts: Sequence[Part]) -> str:
     size = len(whole.node_ranks[0])
     spread = sorted({len({r // size for r in group}) for part in parts for group in part.groups})
     across = [count for count in spread if count > 1]
-    ways = ["inside a node"] * (spread[0] == 1)
-    ways += [f"across {' or '.join(map(str, across))} nodes"] * bool(across)
+    ways = ["inside a node"] if spread[0] == 1 else []
+    if across:
+        ways.append(f"across {' or '.join(map(str, across))} nodes")
     return ", or ".join(ways)
 
 
-def _caveats(
-    job: Job, traffic: Sequence[Traffic], served: Mapping[Call, object], tune: bool
-) -> Iterator[str]:
+def _caveats(job: Job, traffic: Sequence[Traffic], served: Mapping[Call, object]) -> Iterator[str]:
     if idle := job.gpus - job.ranks:
         yield f"the layout leaves {plural(idle, 'GPU')} idle"
-    if tune and (usual := runtime_of(job.topology)) not in (None, job.target):
-        yield f'this machine runs {usual}, not {job.target}: set target = "{usual}"'
     for group in traffic:
         if (sharers := max(part.sharers for part in group.parts)) > 1:
             yield f"up to {sharers} {group.name} groups share a NIC or link, in equal parts"
         if len(group.parts) > 1:
             has_file = any(call in served for call in group.counts)
             ways = f"the {group.name} groups lie in {len(group.parts)} ways; the slowest is shown"
-            yield ways + ", and their files are sound on all" * has_file
+            yield f"{ways}, and their files are sound on all" if has_file else ways
     calls = [call for group in traffic for call in group.counts]
-    if tune and any(call.collective == SEND for call in calls):
-        yield "sends stay with the stock library, as a file for them would capture every peer"
     if any(call.group == "ep" for call in calls):
         has_file = any(call.group == "ep" for call in served)
-        padding = "; its file runs only if experts are padded to equal splits" * has_file
+        padding = "; its file runs only if experts are padded to equal splits" if has_file else ""
         yield f"ep's alltoall is sized for balanced routing{padding}"
     trust: dict[str, list[str]] = {}
     for group in traffic:

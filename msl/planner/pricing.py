@@ -7,6 +7,7 @@ from operator import mul
 from typing import NamedTuple
 
 from msl.diagnostics import Diagnostic, MslError, spans
+from msl.ir.targets import MSCCL
 from msl.planner.job import Job
 from msl.planner.layout import Axes, group_axes
 from msl.planner.stages import stages_of
@@ -42,7 +43,8 @@ class Pricer:
 
     def __init__(self, job: Job, quick: bool = False) -> None:
         self.whole = job.topology.joined(job.nodes)
-        self._target, self._baseline = job.target, quick_baseline if quick else baseline
+        self._target = job.target or MSCCL.name  # any gives the piece sizes of a plain algorithm
+        self._baseline = quick_baseline if quick else baseline
         self._cutter = Parts(self.whole, evened=quick)
         self._parts: dict[Axes, list[Part]] = {}
         self._hops: dict[tuple[Topology, bool], list[tuple[int, int]]] = {}

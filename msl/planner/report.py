@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from msl.diagnostics import spans
+from msl.diagnostics import plural, spans
 from msl.planner.results import Group, Plan, PlannedCall, Ranking
 from msl.planner.units import gibibytes, milliseconds, rounded_size
 from msl.tables import table_text
@@ -14,7 +14,7 @@ _LEAST_GAIN = 0.01
 
 def plan_text(plan: Plan) -> str:
     degrees = ", ".join(f"{name} {size}" for name, size in plan.degrees.items())
-    microbatches = f"{plan.microbatches:,} microbatch{'es' * (plan.microbatches > 1)}"
+    microbatches = f"{plan.microbatches:,} microbatch{'es' if plan.microbatches > 1 else ''}"
     memory = plan.memory
     checks = [("check", "why it passes"), *((check.name, check.message) for check in plan.checks)]
     sections = [
@@ -28,9 +28,12 @@ def plan_text(plan: Plan) -> str:
 
 
 def _traffic(plan: Plan) -> Iterator[str]:
-    hidden = ["stages"] * (plan.degrees["pp"] == 1)
-    hidden += ["tuned ms", "tuned us", "file"] * (plan.tuned_us is None)
-    numbers = {file.path: str(number) for number, file in enumerate(plan.files, 1)}
+    hidden = ["stages"] if plan.degrees["pp"] == 1 else []
+    if plan.tuned_us is None:
+        hidden += ["tuned ms", "tuned us", "file"]
+    paths = {call.file for group in plan.groups for call in group.calls}
+    used = [file for file in plan.files if file.path in paths]
+    numbers = {file.path: str(number) for number, file in enumerate(used, 1)}
     groups = [["group", "ranks", "groups", "lies", "first group", "sent", "stock ms", "tuned ms"]]
     groups += map(_group_row, plan.groups)
     yield _table(groups, "<>><<>>>", hidden)
@@ -42,10 +45,38 @@ def _traffic(plan: Plan) -> Iterator[str]:
         for call in group.calls
     )
     yield _table(calls, "<<<>><>>>", hidden)
-    if plan.files:
-        files = [(numbers[file.path], file.path, file.algorithm) for file in plan.files]
+    if used:
+        files = [(numbers[file.path], file.path, file.algorithm) for file in used]
         yield table_text([("file", f"for {plan.target}", "algorithm"), *files], "><<")
+    if unused := len(plan.files) - len(used):
+        yield f"the bundle also carries {plural(unused, 'shipped file')} for calls not in the plan"
+    if reasons := list(stock_reasons(plan.groups)):
+        yield "\n  ".join(["left to the stock library:", *reasons])
     yield "\n".join(_summary(plan))
+
+
+def stock_reasons(groups: Sequence[Group]) -> Iterator[str]:
+    """A line for each reason why calls have no file, which names those calls."""
+    left: dict[str, dict[str, list[PlannedCall]]] = {}
+    for group in groups:
+        for call in group.calls:
+            if call.why_stock:
+                left.setdefault(call.why_stock, {}).setdefault(group.name, []).append(call)
+    by_name = {group.name: group for group in groups}
+    for reason, calls in left.items():
+        named = (_calls_text(by_name[name], own) for name, own in calls.items())
+        yield f"{'; '.join(named)}: {reason}"
+
+
+def _calls_text(group: Group, calls: Sequence[PlannedCall]) -> str:
+    """Gives sizes only where the group's other calls of that collective fare differently."""
+    names = []
+    for collective in dict.fromkeys(call.collective for call in calls):
+        alike = [call for call in group.calls if call.collective == collective]
+        sizes = [rounded_size(call.bytes) for call in alike if call in calls]
+        is_all = len(sizes) == len(alike)
+        names.append(collective if is_all else f"{collective} of {' and '.join(sizes)}")
+    return f"{group.name} {', '.join(names)}"
 
 
 def _summary(plan: Plan) -> Iterator[str]:
@@ -56,12 +87,17 @@ def _summary(plan: Plan) -> Iterator[str]:
     if plan.tuned_us is not None:
         gain = 1 - plan.tuned_us / plan.stock_us
         left = ", ".join(group.name for group in plan.groups if group.tuned_us is None)
-        yield f"the tuned time counts {left} at its stock time" if left else _verdict(gain)
+        yield f"the tuned time counts {left} at its stock time" if left else _verdict(plan, gain)
     baselines = dict.fromkeys(call.baseline for group in plan.groups for call in group.calls)
+    yield f"stock is {plan.baseline}"
     yield f"stock times are from: {'; '.join(baselines)}"
 
 
-def _verdict(gain: float) -> str:
+def _verdict(plan: Plan, gain: float) -> str:
+    if plan.target is None:
+        return "tuning cannot help here: no runtime that loads files runs on these GPUs"
+    if any(warning.code == "wrong-gpu" for warning in plan.warnings):
+        return f"tuning cannot help here: {plan.target} does not run on these GPUs"
     if gain >= _LEAST_GAIN:
         return f"tuning is predicted to save {gain:.0%} of the stock time"
     saved = f"less than {_LEAST_GAIN:.0%}" if gain > 0 else "none"

@@ -24,6 +24,8 @@ class PlannedCall(NamedTuple):
     stock_us: float
     tuned_us: float | None
     file: str | None
+    why_stock: str | None = None
+    """Why a tuned plan has no file for it."""
 
 
 class Group(NamedTuple):
@@ -52,7 +54,8 @@ class Plan(NamedTuple):
     """A job's groups and traffic. Times are predicted, for one step."""
 
     machine: str
-    target: str
+    target: str | None
+    """None if the job names no runtime, and none runs on its GPUs."""
     parameters: int
     degrees: Mapping[str, int]
     zero: int
@@ -66,6 +69,9 @@ class Plan(NamedTuple):
     files: tuple[File, ...]
     notes: tuple[str, ...]
     warnings: tuple[Diagnostic, ...]
+    """With the runtime's hazards, of which some are notes."""
+    baseline: str = ""
+    """What the stock times stand for."""
 
     def as_dict(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, "passed": True, **plain(self)}

@@ -2,19 +2,18 @@
 
 from collections import Counter
 
-from msl.diagnostics import Diagnostic, MslError, Site
-from msl.ir.targets import target_named
+from msl.diagnostics import Diagnostic, MslError, Site, bad_call
 from msl.planner.checks import failed, not_positive
 from msl.planner.job import DEGREES, Job
 from msl.planner.job_file import JobFile, JobSource, read_job
 from msl.planner.layouts import layouts
 from msl.planner.memory import peak_memory
-from msl.planner.planning import NOT_MODELLED, Folder, passed_checks, plan_layout
+from msl.planner.planning import NOT_MODELLED, check_settings, passed_checks, plan_layout
 from msl.planner.pricing import Pricer
 from msl.planner.remedies import changes_text, nearest_layout
 from msl.planner.results import Layout, Ranking
+from msl.planner.tuning import Folder, Settings
 from msl.progress import progress as progress_bar
-from msl.tuner.storage import check_destination
 
 _NOTES = (
     "times are predicted for the stock library, and are rougher than those of a single plan",
@@ -27,22 +26,27 @@ def search_layouts(
     *,
     output: Folder | None = None,
     target: str | None = None,
+    against: Folder | None = None,
+    max_channels: int | None = None,
     progress: bool = False,
 ) -> Ranking:
     """Tries the degrees that the job omits or lists; raises MslError if no layout passes.
 
     With `output`, the best layout is planned in full, and its bundle is written there.
+    `against` and `max_channels` are for that plan, as in `plan_job`.
     """
     read = read_job(job, target)
-    if output is not None:
-        check_destination(output, target_named(read.job.target))
+    if output is None and (against is not None or max_channels is not None):
+        raise bad_call("bad-argument", "a search uses against and max_channels only for a bundle")
+    settings = Settings(output, against, max_channels, show_progress=progress)
+    check_settings(read.job, read.places, settings)
     ranking = _ranked(read, progress)
     if output is None:
         return ranking
     best = ranking.layouts[0]
     degrees = {key: value for key, value in best.degrees.items() if key in DEGREES}
     chosen = read.job.changed(degrees | {"zero": best.zero})
-    return ranking._replace(plan=plan_layout(chosen, read.places, output, True, progress))
+    return ranking._replace(plan=plan_layout(chosen, read.places, settings))
 
 
 def _ranked(read: JobFile, show_progress: bool) -> Ranking:

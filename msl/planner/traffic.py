@@ -10,6 +10,8 @@ from msl.planner.layout import replica_group
 from msl.planner.stages import Stage, Weights, dense_weights, expert_weights, parameters_in
 
 SEND = "sendrecv"
+REPLICA_GROUPS = "dp", "dp-cp", "edp"
+"""The groups whose ranks hold the same weights."""
 
 
 class Call(NamedTuple):
@@ -47,6 +49,13 @@ def stage_calls(job: Job, stage: Stage) -> dict[Call, int]:
     return counts
 
 
+def stream_of(job: Job, call: Call) -> str:
+    """Calls on one stream never overlap. FSDP2 gathers on one and reduces on another."""
+    if job.zero == 3 and call.group in REPLICA_GROUPS:
+        return f"{call.group} {call.collective}"
+    return call.group
+
+
 def bucket_parameters(job: Job, ranks: int) -> int:
     """Megatron's default, unless the job gives a size."""
     if job.bucket is None:
@@ -62,7 +71,8 @@ def weight_calls(job: Job, group: str, ranks: int, weights: list[Weights]) -> Co
     if job.zero == 3:
         for parameters, count in weights:
             padded = _rounded_up(parameters, ranks)
-            yield _call(group, "allgather", padded, job.precision, "weights"), 2 * count * m
+            gather = _call(group, "allgather", padded, job.precision, "weights")
+            yield gather._replace(inplace=True), 2 * count * m  # FSDP2 copies its shard in first
             yield _call(group, "reduce_scatter", padded, gradients, "gradients"), count * m
         return
     unit = math.lcm(ranks, 128) if job.zero else 1  # shards of a bucket are padded

@@ -80,7 +80,15 @@ def test_a_search_shows_its_progress_on_a_terminal(mslc, script, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--top", "3"], ["--search", "--top", "0"], ["-o", "x", "--no-tune"], ["-o", "-"]]
+    "flags",
+    [
+        ["--top", "3"],
+        ["--search", "--top", "0"],
+        ["-o", "x", "--no-tune"],
+        ["-o", "-"],
+        ["--max-channels", "0"],
+        ["--search", "--against", "x"],
+    ],
 )
 def test_wrong_usage(mslc, small, flags):
     assert mslc("plan", small, *flags).status == 2
@@ -92,6 +100,13 @@ def test_the_manuals_job_gives_what_the_manual_shows(mslc, script):
     assert matches(report, mslc("plan", script(job, "job.toml"), "--no-tune").out)
     assert matches(failure, mslc("plan", script(job.replace("tp = 4", "tp = 3"), "job.toml")).err)
     assert [key for key in TABLE_OF if f"`{key}`" not in page] == []
+
+
+def test_without_a_runtime_for_the_gpus_only_a_bundle_is_refused(mslc, script):
+    file = script(toml(**TINY, topology="dgx_b200"), "job.toml")
+    assert mslc("plan", file).status == 0
+    assert mslc("plan", file, "-o", "out").codes("error") == ["wrong-gpu"]
+    assert mslc("plan", file, "--no-tune", "--target", "azure").codes("warning") == ["wrong-gpu"]
 
 
 def test_a_missing_file(mslc):

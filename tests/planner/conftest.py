@@ -1,1 +1,1 @@
-from tests.planner.jobs import brief_tuning  # noqa: F401
+from tests.planner.jobs import brief_tuning, slow_library  # noqa: F401

@@ -7,6 +7,7 @@ import pytest
 
 from msl.planner.job_file import read_job
 from msl.planner.keys import TABLE_OF
+from msl.simulator.baseline import baseline
 from msl.tuner.catalogue import Effort
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "docs" / "jobs"
@@ -33,6 +34,17 @@ def brief_tuning():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("msl.planner.lanes._EFFORT", Effort(recipes=3, messages=200))
         yield
+
+
+@pytest.fixture
+def slow_library(monkeypatch):
+    """Makes every file a gain, so that only the rule under test can leave a call without one."""
+
+    def slowed(*call):
+        stock = baseline(*call)
+        return stock._replace(time_us=10 * stock.time_us)
+
+    monkeypatch.setattr("msl.planner.pricing.baseline", slowed)
 
 
 def tables(**keys):

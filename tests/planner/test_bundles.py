@@ -8,7 +8,7 @@ import pytest
 
 from msl import MslError, verify_file
 from msl.emulator import ProcessGroup
-from msl.ir.targets import AZURE, MSCCL
+from msl.ir.targets import AZURE, MSCCL, RCCL
 from msl.planner import plan_job
 from msl.planner.choosing import choose_files
 from msl.planner.lanes import Demand, Lane
@@ -20,6 +20,7 @@ from tests.planner.jobs import TINY, job, tables
 TYPES = {"bf16": ml_dtypes.bfloat16, "fp32": np.float32}
 SMALL = TINY | {"topology": "fully_connected(4)", "nodes": 4, "tp": 4, "dp": 4, "batch": 8}
 SMALL |= {"gradients": "fp32", "zero": 3, "experts": 4, "top_k": 2, "ep": 4, "etp": 1}
+SMALL |= {"reduction": "sum", "overlap": False}
 """tp and ep lie inside a node, and dp and edp across nodes. All have four ranks."""
 
 
@@ -31,6 +32,10 @@ def bundle(request, tmp_path_factory):
 
 def lane_of(demands, target, **others):
     return Lane(demands, target, {d.call.group: d.topologies for d in demands} | others)
+
+
+def choose(target, lanes, **keys):
+    return choose_files(job(target=target.name, **{"overlap": False} | keys), target, lanes, False)
 
 
 def pair_of(machine):
@@ -70,7 +75,7 @@ def test_each_planned_collective_selects_its_file_and_is_right(bundle):
             assert (record.size, record.file) == (call.bytes, call.file and str(folder / call.file))
             selected.add(call.file)
     assert selected - {None} == {file.path for file in plan.files}
-    assert len(plan.files) >= 4
+    assert len(plan.files) >= 3
 
 
 def test_the_files_verify_and_are_predicted_to_help(bundle):
@@ -91,14 +96,19 @@ def test_the_manifest_predicts_what_the_plan_does(bundle):
         for row in each["sizes"]
     }
     for call in (call for group in plan.groups for call in group.calls):
-        assert (call.collective, call.bytes, call.file, round(call.tuned_us, 3)) in predicted
-    assert manifest["notes"] == list(plan.notes)
+        if call.collective != "alltoall":
+            assert (call.collective, call.bytes, call.file, round(call.tuned_us, 3)) in predicted
+    assert manifest["notes"][: len(plan.notes)] == list(plan.notes)
+    assert any(note.startswith("left to the stock library: ep all") for note in manifest["notes"])
 
 
-def test_only_msccl_is_held_to_four_files(bundle):
-    _, plan = bundle
-    is_said = any("loads at most 4 files" in note for note in plan.notes)
-    assert (len(plan.files) == 4) == is_said == (plan.target == "msccl")
+@pytest.mark.parametrize(("target", "files"), [(MSCCL, 4), (AZURE, 5)])
+def test_only_msccl_is_held_to_four_files(target, files):
+    demands = [tp_allreduce(1024 << shift, 1e6) for shift in range(5)]
+    choice = choose(target, [lane_of([demand], target) for demand in demands])
+    assert len(choice.entries) == files
+    assert any("loads at most 4 files" in note for note in choice.notes) == (files == 4)
+    assert list(choice.why_stock.values()) == ["the runtime loads no more files"][: 5 - files]
 
 
 def test_groups_of_equal_size_are_kept_apart_or_share_a_file(bundle):
@@ -123,7 +133,7 @@ def test_a_file_that_is_unsafe_on_one_of_two_groups_serves_neither():
     alone, both = lane_of([tp], AZURE), lane_of([tp, dp], AZURE)
     recipe = next(each for each in alone.candidates() if "LL128" in str(each))
     assert alone.saving(recipe, 1 << 18) > 0 > -1e30 > both.saving(recipe, 1 << 18)
-    choice = choose_files(job(target="azure"), [both], False)
+    choice = choose(AZURE, [both])
     assert choice.served[tp.call].entry == choice.served[dp.call].entry
     assert "LL128" not in str(choice.entries[0].recipe)
 
@@ -131,7 +141,7 @@ def test_a_file_that_is_unsafe_on_one_of_two_groups_serves_neither():
 def test_a_file_is_sound_even_on_a_group_that_plans_no_call_for_it():
     tp = Demand(Call("tp", "allreduce", 1 << 19, "bf16", True, ""), 1, (pair_of("dgx_a100"),), 1e6)
     [alone], [beside_pcie] = (
-        choose_files(job(target="azure"), [lane_of([tp], AZURE, **others)], False).entries
+        choose(AZURE, [lane_of([tp], AZURE, **others)]).entries
         for others in ({}, {"pp": [pair_of("pcie8")]})
     )
     assert "LL128" in str(alone.recipe) and "LL128" not in str(beside_pcie.recipe)
@@ -143,7 +153,7 @@ def test_a_group_that_a_file_would_slow_is_named():
     tp = Demand(call, 1, (load_topology("mi300x"),), 1e6)
     two_nodes = Parts(load_topology("mi300x", 2)).of([[0, 1, 2, 3, 8, 9, 10, 11]])[0].topology
     quiet, warned = (
-        choose_files(job(), [lane_of([tp], MSCCL, dp=[topology])], False).notes
+        choose(MSCCL, [lane_of([tp], MSCCL, dp=[topology])]).notes
         for topology in (tp.topologies[0], two_nodes)
     )
     assert quiet == []
@@ -155,7 +165,7 @@ def test_a_shared_file_that_slows_one_of_its_groups_says_so():
         Demand(Call(group, "allreduce", 1024, "bf16", True, ""), 1, (fully_connected(2),), stock)
         for group, stock in (("tp", 1e6), ("dp", 1.0))
     )
-    choice = choose_files(job(), [lane_of([tp, dp], MSCCL)], False)
+    choice = choose(MSCCL, [lane_of([tp, dp], MSCCL)])
     ratio = choice.served[dp.call].time_us
     assert choice.notes[0].endswith(
         f"time; dp's call of 1 KiB takes {ratio:.2f} times its stock time"
@@ -168,7 +178,7 @@ def test_groups_of_equal_size_get_a_range_each_and_buckets_may_overshoot():
         Demand(Call(group, "allreduce", size, "bf16", True, ""), 1, (topology,), stock)
         for group, size, stock in (("dp", 1024, 1e6), ("tp", 1536, 0))
     )
-    choice = choose_files(job(), [lane_of([tp, dp], MSCCL)], False)
+    choice = choose(MSCCL, [lane_of([tp, dp], MSCCL)])
     assert [(entry.min_bytes, entry.max_bytes) for entry in choice.entries] == [(1024, 1535)]
     assert "only size keeps their files apart" in choice.notes[0]
 
@@ -180,14 +190,79 @@ def test_sends_get_no_file():
 
 
 def test_a_job_without_collectives_has_no_bundle(tmp_path):
-    with pytest.raises(MslError, match="it calls no collective"):
+    with pytest.raises(
+        MslError, match=r"none of its calls can have a file\n +pp sendrecv: a file for"
+    ):
         plan_job(tables(**TINY, pp=2, dp=1), output=tmp_path / "bundle")
     assert not (tmp_path / "bundle").exists()
 
 
-def test_where_the_stock_library_wins_everything_the_plan_says_so():
-    calls = (Call("tp", "allreduce", size, "bf16", True, "") for size in (1 << 10, 1 << 24))
-    lane = lane_of([Demand(call, 1, (fully_connected(2),), 0.1) for call in calls], MSCCL)
-    choice = choose_files(job(), [lane], False)
+def tp_allreduce(size, stock_us, group="tp"):
+    return Demand(
+        Call(group, "allreduce", size, "bf16", True, ""), 1, (fully_connected(2),), stock_us
+    )
+
+
+@pytest.mark.parametrize(("gain", "files"), [(0.9, 0), (1.0, 0), (1.029, 0), (1.031, 1)])
+def test_a_file_is_kept_only_for_a_gain_of_three_percent(gain, files):
+    [best] = choose(MSCCL, [lane_of([tp_allreduce(1024, 1e6)], MSCCL)]).served.values()
+    choice = choose(MSCCL, [lane_of([tp_allreduce(1024, gain * best.time_us)], MSCCL)])
+    assert len(choice.entries) == files
+    assert list(choice.why_stock.values()) == ([] if files else ["no file is predicted to gain 3%"])
+
+
+class TimedLane(Lane):
+    """A lane whose two candidates take given times at its two sizes."""
+
+    def __init__(self, times):
+        super().__init__([tp_allreduce(size, 100) for size in (1024, 2048)], MSCCL, {})
+        self.times = dict(zip(super().candidates()[:2], times, strict=True))
+
+    def candidates(self):
+        return list(self.times)
+
+    def time(self, recipe, demand):
+        return self.times[recipe][self.sizes.index(demand.call.size)]
+
+
+@pytest.mark.parametrize(
+    ("times", "ranges"),
+    [
+        ([(10, 20.5), (15, 20)], [(1024, 2048)]),
+        ([(10, 30), (10.2, 20)], [(1024, 2048)]),
+        ([(10, 20.7), (10.4, 20)], [(1024, 1024), (2048, 2048)]),
+    ],
+)
+def test_a_file_must_also_gain_on_its_neighbour(times, ranges):
+    entries = choose(MSCCL, [TimedLane(times)]).entries
+    assert [(entry.min_bytes, entry.max_bytes) for entry in entries] == ranges
+
+
+@pytest.mark.parametrize("target", [AZURE, RCCL])
+def test_a_size_that_two_overlapping_groups_call_gets_no_file(target):
+    demands = [tp_allreduce(size, 1e6) for size in (1024, 2048, 4096)]
+    lane = lane_of([*demands, tp_allreduce(2048, 1e6, "dp")], target)
+    choice = choose(target, [lane], overlap=True)
+    assert [(e.min_bytes, e.max_bytes) for e in choice.entries] == [(1024, 1024), (4096, 4096)]
+    assert len(choose(target, [lane], overlap=False).served) == 4
+
+
+def test_no_range_covers_a_barred_size():
+    demands = [tp_allreduce(size, 1e6, "dp") for size in (1024, 1536, 4096)]
+    choice = choose(AZURE, [Lane(demands, AZURE, {}, barred=[1536])])
+    assert [(e.min_bytes, e.max_bytes) for e in choice.entries] == [(1024, 1024), (4096, 4096)]
+    assert "coalesced" in choice.why_stock[demands[1].call]
+
+
+@pytest.mark.parametrize(("target", "is_served"), [(MSCCL, False), (AZURE, True)])
+def test_no_file_reaches_a_count_that_msccl_would_wrap(target, is_served):
+    call = Call("dp", "allgather", 3 << 30, "bf16", True, "")
+    lane = lane_of([Demand(call, 1, (fully_connected(6),), 1e12)], target)
+    assert (call in choose(target, [lane]).served) == is_served
+
+
+def test_where_nothing_gains_a_bundle_has_the_nearest_file_and_says_so():
+    lane = lane_of([tp_allreduce(size, 0.1) for size in (1 << 10, 1 << 24)], MSCCL)
+    choice = choose_files(job(), MSCCL, [lane], False, needs_file=True)
     assert [entry.max_bytes for entry in choice.entries] == [1 << 10]
-    assert "predicted to win every call" in choice.notes[0]
+    assert "no file is predicted to gain 3% on any call" in choice.notes[0]

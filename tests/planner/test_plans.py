@@ -31,7 +31,6 @@ def test_the_examples(name, costliest, placements):
 def test_the_small_example_is_predicted_to_gain_from_tuning():
     planned = plan_job(EXAMPLES / "small-8b.toml")
     assert planned.tuned_us < 0.9 * planned.stock_us
-    assert not any("set target" in note for note in planned.notes)
 
 
 @pytest.mark.parametrize(
@@ -62,11 +61,6 @@ def test_very_large_groups_are_tuned_only_for_a_bundle(monkeypatch, tmp_path):
     assert (quick.groups[0].tuned_us, quick.tuned_us) == (None, quick.stock_us)
     assert "counts dp at its stock time" in str(quick) and "does not help" not in str(quick)
     assert not any("not tuned" in note for note in full.notes)
-
-
-def test_a_runtime_that_the_machine_does_not_run_is_noted():
-    notes = plan_job(tables(topology="mi300x", pp=8)).notes
-    assert 'this machine runs rccl, not msccl: set target = "rccl"' in notes
 
 
 @pytest.mark.parametrize(("name", "nodes"), [("dgx_a100", 4), ("pcie8", 3), ("ring(3)", 3)])

@@ -1,0 +1,111 @@
+"""The files that a runtime ships, as a job's baseline and as part of its bundle."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from msl.diagnostics import warning
+from msl.ir.targets import Target
+from msl.planner.eligibility import why_ineligible, why_never_selects
+from msl.planner.job import PRECISIONS, Job
+from msl.planner.pricing import Traffic
+from msl.planner.traffic import Call, stream_of
+from msl.simulator.model import Simulator
+from msl.simulator.results import Baseline
+from msl.topology import Topology
+from msl.tuner.bundle import Carried
+from msl.tuner.calls import EITHER, Calls
+from msl.tuner.deployment import why_unsafe
+from msl.tuner.shipped import Shipped, ShippedFile, read_shipped
+
+
+def read_for_job(
+    folder: str | os.PathLike[str],
+    job: Job,
+    target: Target,
+    traffic: Sequence[Traffic],
+    max_channels: int | None,
+) -> Shipped:
+    """The usable files that are also safe on every group that could select them."""
+    node = Calls("allreduce", job.topology, target, EITHER, (), max_channels=max_channels)
+    shipped = read_shipped(folder, node)
+    files, warnings = [], list(shipped.warnings)
+    for file in shipped.files:
+        ways = [part.topology for g in traffic if g.ranks == file.ranks for part in g.parts]
+        ways.sort(key=lambda way: not fills_nodes(job, way))
+        calls = (node._replace(collective=file.collective, topology=way) for way in ways)
+        problems = (why_unsafe(file.loaded.schedule, each) for each in calls)
+        if problem := next(filter(None, problems), None):
+            message = f"{file.name} is left out of the baseline and the bundle: {problem}"
+            warnings.append(warning("not-carried", message))
+        else:
+            files.append(ShippedFile(file.name, file.data, file.loaded, ways[0]) if ways else file)
+    return Shipped(tuple(files), tuple(warnings))
+
+
+def fills_nodes(job: Job, way: Topology) -> bool:
+    """Left to itself, the runtime uses its files only for groups that have whole nodes."""
+    return way.ranks == (way.node_count or 1) * job.topology.ranks // (job.topology.node_count or 1)
+
+
+def shipped_prices(job: Job, traffic: Sequence[Traffic], shipped: Shipped) -> dict[Call, Baseline]:
+    """For the calls that select a shipped file when no bundle is loaded."""
+    whole = [Carried(file, 0, file.min_bytes, file.max_bytes) for file in shipped.files]
+    prices = {}
+    for group in traffic:
+        for call in group.counts:
+            if _runs_as_shipped(job, group, call) and (own := selected(whole, group, call)):
+                prices[call] = Baseline(own[0], f"the files that {job.target} ships")
+    return prices
+
+
+def selected(parts: Sequence[Carried], group: Traffic, call: Call) -> tuple[float, str] | None:
+    """The time on the group that lies worst, and the path, of the file that the call selects.
+
+    If the runtime's order is not known, it is taken to be the fastest that matches.
+    """
+    matches = [part for part in parts if _matches(part, group, call)]
+    if matches and matches[0].file.loaded.target.has_file_order:
+        del matches[1:]
+    return min(((_time(part.file, group, call), part.path) for part in matches), default=None)
+
+
+def without_unsafe_sizes(
+    job: Job, traffic: Sequence[Traffic], parts: Sequence[Carried], only_stream: str | None
+) -> list[Carried]:
+    """Cuts out the planned calls that a bundle must not start to give, or go on giving, a file.
+
+    A bundle turns files on for every group, and `only_stream` alone may run them, if it is given.
+    """
+    for group in traffic:
+        for call in group.counts:
+            may_run = only_stream in (None, stream_of(job, call))
+            may_run = may_run and _runs_as_shipped(job, group, call)
+            if not may_run and not why_never_selects(job, call):
+                parts = [piece for part in parts for piece in _around(part, group, call)]
+    return list(parts)
+
+
+def _runs_as_shipped(job: Job, group: Traffic, call: Call) -> bool:
+    has_whole_nodes = all(fills_nodes(job, part.topology) for part in group.parts)
+    return has_whole_nodes and not why_ineligible(job, call)
+
+
+def _matches(part: Carried, group: Traffic, call: Call) -> bool:
+    file = part.file
+    if (file.collective, file.ranks) != (call.collective, group.ranks):
+        return False
+    sizes = file.selected_span(PRECISIONS[call.precision], part.min_bytes, part.max_bytes)
+    return call.inplace in file.placements and call.size in sizes
+
+
+def _time(file: ShippedFile, group: Traffic, call: Call) -> float:
+    return max(Simulator(file.loaded, part.topology).time(call.size) for part in group.parts)
+
+
+def _around(part: Carried, group: Traffic, call: Call) -> Iterator[Carried]:
+    if not _matches(part, group, call):
+        yield part
+        return
+    for piece in part._replace(max_bytes=call.size - 1), part._replace(min_bytes=call.size + 1):
+        if part.file.selected_span(1, piece.min_bytes, piece.max_bytes):
+            yield piece

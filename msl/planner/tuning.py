@@ -1,0 +1,145 @@
+"""From a job's traffic to the files of its bundle, and the file that each call selects."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msl.diagnostics import Diagnostic
+from msl.ir.targets import target_named
+from msl.planner.choosing import Choice, choose_files
+from msl.planner.eligibility import why_ineligible
+from msl.planner.job import Job
+from msl.planner.job_hazards import job_hazards
+from msl.planner.lanes import Lane, lanes_of
+from msl.planner.pricing import Pricer, Traffic
+from msl.planner.results import File
+from msl.planner.shipping import (
+    fills_nodes,
+    read_for_job,
+    selected,
+    shipped_prices,
+    without_unsafe_sizes,
+)
+from msl.planner.traffic import Call
+from msl.simulator.results import Baseline
+from msl.tuner.bundle import Carried, write_bundle
+from msl.tuner.carrying import carried_parts, unordered_overlaps
+from msl.tuner.shipped import Shipped
+
+Folder = str | os.PathLike[str]
+
+
+class Settings(NamedTuple):
+    """The options of `plan_job` that a job file does not hold."""
+
+    output: Folder | None = None
+    against: Folder | None = None
+    max_channels: int | None = None
+    tune: bool = True
+    show_progress: bool = False
+
+
+class Selection(NamedTuple):
+    """The file that a call selects."""
+
+    time_us: float
+    path: str
+
+
+class Tuning:
+    """A job's baseline and, once `tune` has run, its files."""
+
+    def __init__(
+        self, job: Job, pricer: Pricer, traffic: Sequence[Traffic], settings: Settings
+    ) -> None:
+        self._job, self._pricer, self._traffic, self._settings = job, pricer, traffic, settings
+        self._target = target_named(job.target) if job.target else None
+        self._shipped: Shipped | None = None
+        self.shipped_prices: dict[Call, Baseline] = {}
+        if self._target and settings.against is not None:
+            self._shipped = read_for_job(
+                settings.against, job, self._target, traffic, settings.max_channels
+            )
+            self.shipped_prices = shipped_prices(job, traffic, self._shipped)
+        self._lanes: list[Lane] = []
+        self._choice = Choice([], {}, {}, [])
+        self._carried: list[Carried] = []
+        self.selections: dict[Call, Selection] = {}
+
+    def tune(self, groups: Sequence[Traffic]) -> None:
+        if self._target is None:
+            return
+        job, settings, target = self._job, self._settings, self._target
+        shipped = self._shipped.files if self._shipped else ()
+        self._lanes = lanes_of(
+            job, groups, self._pricer, target, shipped, self.shipped_prices, settings.max_channels
+        )
+        needs_file = settings.output is not None and not shipped
+        choice = choose_files(job, target, self._lanes, settings.show_progress, needs_file)
+        searches = [scores for lane in self._lanes for scores in lane.searches]
+        parts = carried_parts(shipped, choice.entries, searches)
+        self._choice = choice
+        self._carried = without_unsafe_sizes(job, self._traffic, parts, choice.only_stream)
+        for group in groups:
+            for call in group.counts:
+                if own := choice.served.get(call):
+                    self.selections[call] = Selection(own.time_us, own.entry.path)
+                elif not why_ineligible(job, call) and (
+                    kept := selected(self._carried, group, call)
+                ):
+                    self.selections[call] = Selection(*kept)
+
+    def why_stock(self, call: Call) -> str:
+        """For a call of a tuned group that selects no file."""
+        return why_ineligible(self._job, call) or self._choice.why_stock[call]
+
+    def files(self) -> tuple[File, ...]:
+        tuned = (
+            File(e.path, str(e.recipe), e.min_bytes, e.max_bytes) for e in self._choice.entries
+        )
+        carried = (
+            File(part.path, f"shipped {part.file.name}", part.min_bytes, part.max_bytes)
+            for part in self._carried
+        )
+        return (*tuned, *carried)
+
+    def notes(self) -> list[str]:
+        return list(self._choice.notes)
+
+    def baseline(self) -> str:
+        """What the stock times stand for."""
+        name = self._job.target
+        if self._shipped and self._shipped.files:
+            return f"{name} as it ships, with the files given by --against"
+        if self._target and self._target.ships_files:
+            advice = "" if self._shipped else "; --against DIR compares with them"
+            return f"the library with the files that {name} ships turned off{advice}"
+        return "the library with no file loaded"
+
+    def warnings(self) -> list[Diagnostic]:
+        ranks = {entry.recipe.topology.ranks for entry in self._choice.entries}
+        ranks |= {part.file.ranks for part in self._carried}
+        return [
+            *job_hazards(self._job, self._traffic, self.selections, ranks),
+            *(self._shipped.warnings if self._shipped else ()),
+            *unordered_overlaps(self._carried),
+        ]
+
+    def write(self, folder: Folder, notes: Sequence[str]) -> None:
+        # A manifest's predictions take any shipped file that matches to be the baseline.
+        calls = [
+            each
+            for lane in self._lanes
+            for each in lane.calls.values()
+            if not lane.rivals or fills_nodes(self._job, each.topology)
+        ]
+        write_bundle(
+            folder,
+            self._choice.entries,
+            calls,
+            notes=notes,
+            # A job has many calls and groups, so even the runtime's notes are hazards here.
+            warnings=[each._replace(severity="warning") for each in self.warnings()],
+            shipped=self._shipped,
+            carried=self._carried,
+        )

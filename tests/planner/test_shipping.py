@@ -1,0 +1,68 @@
+"""Plans against the files that a runtime ships."""
+
+import pytest
+
+from msl import MslError
+from msl.ir.targets import RCCL
+from msl.planner import plan_job
+from msl.topology import fully_connected
+from msl.tuner.calls import IN_PLACE, Calls
+from msl.tuner.search import search
+from tests.planner.jobs import MIB, TINY, tables
+
+pytestmark = pytest.mark.usefixtures("slow_library")
+
+ALLREDUCES = TINY | {"topology": "fully_connected(2)", "batch": 8, "zero": 0, "target": "rccl"}
+ALLREDUCES |= {"sequence_parallel": False, "split_vocabulary": False}
+LAYER_BYTES = 4096
+
+
+@pytest.fixture(scope="module")
+def shipped(tmp_path_factory):
+    """One allreduce for two ranks, which nothing beats at the size of a layer's calls."""
+    folder = tmp_path_factory.mktemp("shipped")
+    calls = Calls("allreduce", fully_connected(2), RCCL, IN_PLACE, (LAYER_BYTES,), 2)
+    best = search(calls).ranked(LAYER_BYTES)[0].recipe
+    (folder / "own.xml").write_text(best.build(0, MIB).xml)
+    return folder
+
+
+def test_the_report_says_which_baseline_a_saving_is_over(shipped):
+    job = tables(**ALLREDUCES, tp=2)
+    without, against = plan_job(job), plan_job(job, against=shipped)
+    assert "stock is the library with the files that rccl ships turned off" in str(without)
+    assert "tuning is predicted to save" in str(without)
+    assert "stock is rccl as it ships" in str(against) and "does not help" in str(against)
+    assert against.tuned_us == against.stock_us < without.stock_us
+    assert plan_job(job, against=shipped, tune=False).stock_us == against.stock_us
+
+
+def test_a_file_that_is_not_beaten_is_carried_unchanged(shipped, tmp_path):
+    plan = plan_job(tables(**ALLREDUCES, tp=2), against=shipped, output=tmp_path / "bundle")
+    [file], [call] = plan.files, plan.groups[0].calls
+    assert (call.file, call.why_stock) == (file.path, None)
+    assert (tmp_path / "bundle" / file.path).read_bytes() == (shipped / "own.xml").read_bytes()
+
+
+def test_a_second_stream_selects_no_carried_file(shipped, tmp_path):
+    job = tables(**ALLREDUCES, tp=2, nodes=2, bucket="64 KiB")
+    plan = plan_job(job, against=shipped, output=tmp_path / "bundle")
+    tp, dp = plan.groups
+    assert all(call.file for call in tp.calls) and len(plan.files) > 1
+    for call in dp.calls:
+        assert call.bytes < MIB and "ships" not in call.baseline
+        assert not any(file.min_bytes <= call.bytes <= file.max_bytes for file in plan.files)
+
+
+def test_an_average_gains_nothing_from_a_shipped_file(shipped):
+    summed, averaged = (
+        plan_job(tables(**ALLREDUCES, reduction=name, bucket="64 KiB"), against=shipped, tune=False)
+        for name in ("sum", "average")
+    )
+    assert "ships" in summed.groups[0].calls[0].baseline
+    assert "ships" not in averaged.groups[0].calls[0].baseline
+
+
+def test_a_missing_folder_is_an_error(tmp_path):
+    with pytest.raises(MslError, match="cannot be read"):
+        plan_job(tables(**ALLREDUCES), against=tmp_path / "absent")
