@@ -19,7 +19,7 @@ from msl.diagnostics import plural, spans
 from msl.simulator.predictions import load_all
 from msl.sources import Loaded
 from msl.viewer.page import page_of
-from msl.viewer.ranks import parse_ranks, shown_ranks
+from msl.viewer.ranks import absent_ranks, parse_ranks, shown_ranks
 
 
 def main(arguments: list[str]) -> int:
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
     page = page_of(files, options.show, topology, options.size, options.sizes)
     write_result(page.html, output)
     for loaded in files:
-        warn(loaded.warnings, options.quiet)
+        warn([*loaded.diagnostics(topology), *absent_ranks(loaded, options.show)], options.quiet)
         note(_note(loaded, options.show), options.quiet)
     return 0
 
@@ -43,7 +43,7 @@ def _note(loaded: Loaded, wanted: list[int] | None) -> str:
     words = f"drew {loaded.name}: {plural(count, 'rank') if len(ranks) == count else part}"
     codes = ", ".join(dict.fromkeys(fault.code for fault in loaded.faults))
     faults = f", with {plural(len(loaded.faults), 'fault')} on {loaded.target.name}: {codes}"
-    return words + faults * bool(codes)
+    return words + faults if codes else words
 
 
 def _ranks(text: str) -> list[int]:

@@ -16,7 +16,7 @@ class App {
       const step = target.closest("[data-step]")?.dataset.step;
       if (this.figure && target !== pane) this.select(step === undefined ? {} : { step: Number(step) });
     });
-    pane.addEventListener("scroll", () => this.pinLabels());
+    pane.addEventListener("scroll", () => this.pin());
     byId("ranks").addEventListener("input", () => this.drawFigure());
     for (const id of ["channel", "rows"]) byId(id).addEventListener("change", () => this.drawFigure());
     byId("zoom-in").addEventListener("click", () => this.zoomBy(1.5));
@@ -37,21 +37,21 @@ class App {
 
   openFile(number) {
     const schedule = this.schedules[number];
-    const { name, program, facts, faults, target, ranks, rankCount } = schedule;
+    const { name, program, facts, faults, verdict, ranks, rankCount } = schedule;
     Object.assign(this, { number, schedule, selection: faults.length ? { finding: faults[0] } : {} });
     this.inspector = new Inspector(schedule, (selection) => this.select(selection));
-    tabs("files", this.schedules.map((each) => each.name), number, (n) => this.openFile(n));
+    tabs("files", this.schedules.map(fileTab), number, (n) => this.openFile(n));
     byId("files").hidden = this.schedules.length === 1;
     show(byId("title"), program);
-    show(byId("verdict"), `${faults.length ? plural(faults.length, "fault") : "verified"} on ${target}`);
-    byId("verdict").classList.toggle("fault", faults.length > 0);
+    show(byId("verdict"), verdict.headline);
+    byId("verdict").className = verdict.level;
     const part = ranks.length < rankCount && `this page holds ranks ${spans(runsOf(ranks))}`;
     show(byId("facts"), [name !== program && name, ...facts, part].filter(Boolean).join(" · "));
     show(byId("summary"), schedule.summary);
     const channels = [...new Set(schedule.blocks.channel)].sort((a, b) => a - b);
     show(byId("channel"), ["all", ...channels].map((channel) => html("option", {}, String(channel))));
     byId("ranks").value = "";
-    byId("rows").value = !faults.length && fitsOnlyPacked(schedule, 1.3 * window.innerHeight) ? "ranks" : "threadblocks";
+    byId("rows").value = !faults.length && isWorthPacking(schedule, 1.3 * window.innerHeight) ? "ranks" : "threadblocks";
     this.inspector.draw(this.selection);
     this.openView(this.views().includes(this.view) ? this.view : VIEWS[0]);
   }
@@ -62,9 +62,32 @@ class App {
     tabs("views", views.map((each) => each.name), views.indexOf(view), (n) => this.openView(views[n]));
     byId("side").hidden = byId("filters").hidden = !view.draw;
     byId("figure").classList.toggle("fixed", !view.draw);
+    this.drawConcerns();
     this.drawFigure();
     byId("figure").scrollTo(0, 0);
     this.reveal();
+  }
+
+  // The numbers of the files that the view shows, the open one first.
+  filesInView() {
+    return [...new Set([this.number, ...(this.view.id === "sizes" ? this.schedule.compared : [])])];
+  }
+
+  drawConcerns() {
+    const numbers = this.filesInView();
+    const row = (number, finding) => {
+      const open = () => {
+        if (number !== this.number) this.openFile(number);
+        if (!this.view.draw) this.openView(VIEWS[0]);
+        this.select({ finding });
+      };
+      const file = numbers.length > 1 && `${this.schedules[number].name}: `;
+      return html("button", { class: finding.level, click: open }, file, html("code", {}, labelOf(finding)), ` ${finding.message}`);
+    };
+    const rowsOf = (level) => numbers.map((number) => {
+      return this.schedules[number].concerns.filter((finding) => finding.level === level).map((finding) => row(number, finding));
+    });
+    show(byId("concerns"), rowsOf("fault"), rowsOf("warning"));
   }
 
   drawFigure() {
@@ -72,28 +95,58 @@ class App {
     this.figure = null;
     if (!this.view.draw) return show(pane, byId(`${this.view.id}-${this.number}`).content.cloneNode(true));
     const blocks = this.chosenBlocks();
-    if (!blocks.length) return show(pane, note("No threadblock on this page is of these ranks and this channel."));
+    if (!blocks.length) {
+      this.dropHiddenSelection();
+      return show(pane, note("No threadblock on this page is of these ranks and this channel."));
+    }
     // The margin leaves room for a scroll bar.
     const room = { width: Math.max(480, pane.offsetWidth - 16), height: pane.offsetHeight - 16 };
     this.figure = this.view.draw(this.schedule, blocks, { ...room, zoom: this.zoom, packed: byId("rows").value === "ranks" });
+    this.dropHiddenSelection();
     highlight(this.figure, this.selection);
     show(pane, this.figure.svg);
-    this.pinLabels();
+    this.pin();
   }
 
-  chosenBlocks() {
-    const { rank, channel } = this.schedule.blocks;
+  dropHiddenSelection() {
+    if (this.selection.step === undefined || this.figure?.boxes.has(this.selection.step)) return;
+    this.selection = {};
+    this.inspector.draw(this.selection);
+  }
+
+  // Widens the filters, and if need be leaves the timeline, so that a selection is in the figure.
+  uncover({ step, finding }) {
+    const { schedule } = this;
+    const steps = (finding?.steps ?? [step]).filter((each) => each >= 0);
+    const needed = [...steps.map((each) => schedule.blockOf[each]), ...(finding ? schedule.blocksOf(finding) : [])];
+    const { hasRank, hasChannel } = this.filters();
+    const ranks = [...new Set(needed.map((block) => schedule.blocks.rank[block]))].filter((rank) => !hasRank(rank));
+    const isOffChannel = needed.some((block) => !hasChannel(schedule.blocks.channel[block]));
+    if (ranks.length) byId("ranks").value += `,${ranks.join(",")}`;
+    if (isOffChannel) byId("channel").value = "all";
+    if (ranks.length || isOffChannel) this.drawFigure();
+    if (steps.some((each) => !this.figure.boxes.has(each))) this.openView(VIEWS[0]);
+  }
+
+  filters() {
     const words = byId("ranks").value.split(",").filter((word) => word.trim());
     const runs = words.map((word) => word.match(/^\s*(\d+)\s*(?:-\s*(\d+)\s*)?$/));
     const isValid = runs.every(Boolean);
     byId("ranks").setAttribute("aria-invalid", !isValid);
     const hasRank = (r) => !isValid || !runs.length || runs.some(([, low, high]) => r >= Number(low) && r <= Number(high ?? low));
     const hasChannel = (c) => ["all", String(c)].includes(byId("channel").value);
+    return { hasRank, hasChannel };
+  }
+
+  chosenBlocks() {
+    const { rank, channel } = this.schedule.blocks;
+    const { hasRank, hasChannel } = this.filters();
     return range(rank.length).filter((block) => hasRank(rank[block]) && hasChannel(channel[block]));
   }
 
   select(selection) {
     const focused = document.activeElement;
+    this.uncover(selection);
     this.selection = selection;
     this.inspector.draw(selection);
     // The panel was drawn anew, which must not cost a keyboard user their place.
@@ -115,29 +168,36 @@ class App {
       ...lanes.map((block) => this.figure.stripOf(block)),
     ].filter(Boolean);
     const inColumns = ({ x }) => x >= pane.scrollLeft + this.figure.gutter && x + 30 <= pane.scrollLeft + pane.clientWidth;
-    const inRows = ({ y, height }) => y >= pane.scrollTop && y + height <= pane.scrollTop + pane.clientHeight;
+    const inRows = ({ y, height }) => y >= pane.scrollTop + this.figure.covered && y + height <= pane.scrollTop + pane.clientHeight;
     if (!boxes.length || boxes.some((box) => inColumns(box) && inRows(box))) return;
     if (!inColumns(boxes[0])) pane.scrollLeft = boxes[0].x - (this.figure.gutter + pane.clientWidth) / 2;
-    if (!inRows(boxes[0])) pane.scrollTop = boxes[0].y - pane.clientHeight / 2;
+    if (!inRows(boxes[0])) pane.scrollTop = boxes[0].y - (this.figure.covered + pane.clientHeight) / 2;
   }
 
-  pinLabels() {
-    this.figure?.labels.setAttribute("transform", `translate(${byId("figure").scrollLeft} 0)`);
+  pin() {
+    this.figure?.pin(byId("figure").scrollLeft, byId("figure").scrollTop);
   }
 
+  // What is at the top left of the pane stays there.
   zoomBy(factor) {
     const pane = byId("figure");
     const zoom = clamp(this.zoom * factor, 0.08, 60);
     const left = (pane.scrollLeft * zoom) / this.zoom;
+    const lanesHeight = () => (this.figure ? this.figure.bottom - this.figure.top : 1);
+    const share = pane.scrollTop / lanesHeight();
     this.zoom = zoom;
     this.drawFigure();
-    pane.scrollLeft = left;
+    pane.scrollTo(left, share * lanesHeight());
     this.reveal();
   }
 
   save() {
     const picture = byId("figure").querySelector("svg");
-    if (picture) saveSvg(picture, `${this.schedule.program.replace(/[^\w-]+/g, "_").slice(0, 80)}-${this.view.id}.svg`);
+    if (!picture) return;
+    const caption = this.filesInView().flatMap((number) => captionOf(this.schedules[number]));
+    this.figure?.pin(0, 0);
+    saveSvg(picture, caption, `${this.schedule.program.replace(/[^\w-]+/g, "_").slice(0, 80)}-${this.view.id}.svg`);
+    this.pin();
   }
 
   press(event) {
@@ -146,12 +206,18 @@ class App {
     const view = /^[1-9]$/.test(key) && this.views()[key - 1];
     const factor = this.figure && { "+": 1.5, "=": 1.5, "-": 1 / 1.5 }[key];
     const selection = this.figure && selectionAfter(key, this.figure, this.selection);
-    if (view) this.openView(view);
+    const help = byId("help");
+    if (key === "?" || (key === "Escape" && help.open)) help.open = !help.open;
+    else if (view) this.openView(view);
     else if (factor) this.zoomBy(factor);
     else if (selection) this.select(selection);
     else return;
     event.preventDefault();
   }
+}
+
+function fileTab({ name, verdict }) {
+  return [name, verdict.codes && html("span", { class: `verdict ${verdict.level}` }, verdict.codes)];
 }
 
 function tabs(id, names, current, open) {

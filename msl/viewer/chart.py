@@ -6,7 +6,22 @@ from itertools import cycle, groupby
 from typing import Literal, NamedTuple
 
 from msl.quantities import format_size
-from msl.viewer.markup import INK, MUTED, asset, document, element, escaped, label, picture
+from msl.viewer.markup import (
+    INK,
+    LEVEL_COLOURS,
+    LINE_HEIGHT,
+    MUTED,
+    asset,
+    document,
+    element,
+    escaped,
+    label,
+    picture,
+    shortened,
+    text_block,
+    text_width,
+    wrapped,
+)
 
 _GRID, _SHADES = "#e4e8ee", ("#edf3fa", "#faf4e8")
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
@@ -18,6 +33,7 @@ _MARKERS = (
     "m0-4.4l4.4 4.4l-4.4 4.4l-4.4-4.4z",
     "m0 4.4l4.2-7.4h-8.4z",
 )
+_CROSS = "m-4-4l8 8m0-8l-8 8"
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 880, 78, 850, 30, 400
 _LETTER, _LEGEND_ROW = 7, 22
 
@@ -32,6 +48,10 @@ class Series(NamedTuple):
     role: Literal["schedule", "baseline", "bound"] = "schedule"
     hollow: Collection[int] = ()
     """Sizes to mark as ones at which the runtime would not select the file."""
+    caveat: str = ""
+    """What is wrong with the file. The legend gives it in full, however long the name is."""
+    is_faulty: bool = False
+    """Draws the line broken and with crosses, so that it cannot pass for a result."""
 
 
 class SizeRange(NamedTuple):
@@ -91,15 +111,18 @@ def time_chart(
     x, y = _log_scale(low, high, _LEFT, _RIGHT), _log_scale(fastest, slowest, _BOTTOM, _TOP)
     styles = list(_styles(series))
     legend, height = _legend(series, styles)
+    heading = wrapped(title, _RIGHT - _LEFT)
+    headroom = LINE_HEIGHT * len(heading[1:])
     parts = [
-        label(title, _LEFT, _TOP - 12, "start", font_weight=600),
+        text_block(heading, _LEFT, _TOP - 12 - headroom, font_weight=600),
         *_shades(ranges, low, high, x),
         *_size_axis(low, high, x),
         *_time_axis(fastest, slowest, y),
         *reversed([_line(line, style, x, y) for line, style in zip(series, styles, strict=True)]),
         legend,
     ]
-    return picture("\n".join(parts), _WIDTH, height, "Predicted time against size", "chart")
+    description = "Predicted time against size"
+    return picture("\n".join(parts), _WIDTH, height, description, "chart", headroom)
 
 
 def format_time(time_us: float) -> str:
@@ -121,7 +144,7 @@ def _styles(series: Sequence[Series]) -> Iterator[_Style]:
     for line in series:
         if line.role == "schedule":
             colour, marker = next(own)
-            yield _Style(colour, None, marker)
+            yield _Style(colour, "2 6", _CROSS) if line.is_faulty else _Style(colour, None, marker)
         else:
             yield (
                 _Style(INK, "7 4", None) if line.role == "baseline" else _Style(MUTED, "1 4", None)
@@ -141,8 +164,7 @@ def _paragraph(text: str) -> str:
 
 
 def _shortened(text: str, width: float) -> str:
-    most = int(width // _LETTER)
-    return text if len(text) <= most else text[: max(0, most - 1)] + "\u2026"
+    return shortened(text, int(width // _LETTER))
 
 
 def _shades(ranges: Sequence[SizeRange], low: float, high: float, x: Scale) -> Iterator[str]:
@@ -207,6 +229,7 @@ def _line(line: Series, style: _Style, x: Scale, y: Scale) -> str:
         for number, (size, time) in enumerate(run):
             path += f"{'L' if number else 'M'}{x(size):.1f} {y(time):.1f}"
             words = f"{line.name}: {format_time(time)} at {format_size(size)}"
+            words += f" ({line.caveat})" if line.caveat else ""
             fill = style.colour if style.marker or len(run) == 1 else "transparent"
             fill = "#fff" if size in line.hollow else fill
             markers.append(_marker(x(size), y(time), style, fill, element("title", escaped(words))))
@@ -215,17 +238,27 @@ def _line(line: Series, style: _Style, x: Scale, y: Scale) -> str:
 
 def _legend(series: Sequence[Series], styles: Sequence[_Style]) -> tuple[str, int]:
     """The legend under the axes, and the chart's height with it."""
-    entries = [(line.name, style, style.colour) for line, style in zip(series, styles, strict=True)]
+    entries = list(zip(series, styles, strict=True))
+    fills = [style.colour for style in styles]
     if any(line.hollow for line in series):
-        entries.append(("not selected at this size", _Style(MUTED, None, _MARKERS[0]), "#fff"))
-    parts, left, top = [], _LEFT, _BOTTOM + 70
-    for name, style, fill in entries:
-        text = _shortened(name, _RIGHT - _LEFT - 40)
-        width = 52 + len(text) * _LETTER
+        entries.append((Series("not selected at this size", ()), _Style(MUTED, None, _MARKERS[0])))
+        fills.append("#fff")
+    parts, left, top, bottom = [], _LEFT, _BOTTOM + 70, _BOTTOM + 70
+    for (line, style), fill in zip(entries, fills, strict=True):
+        text, colour = _shortened(line.name, _RIGHT - _LEFT - 40), None
+        if line.caveat:
+            text += f" ({line.caveat})"
+            colour = LEVEL_COLOURS["fault" if line.is_faulty else "warning"]
+        rows = wrapped(text, _RIGHT - _LEFT - 40)
+        width = 46 + round(max(map(text_width, rows), default=0))
         if left > _LEFT and left + width > _WIDTH:
-            left, top = _LEFT, top + _LEGEND_ROW
+            left, top = _LEFT, bottom + _LEGEND_ROW
         parts.append(_stroke(f"M{left} {top}h26", style))
         parts += [_marker(left + 13, top, style, fill)] if style.marker else []
-        parts.append(label(text, left + 34, top + 4.5, "start"))
+        if len(rows) > 1:
+            parts.append(text_block(rows, left + 34, top + 4.5, fill=colour))
+        else:
+            parts.append(label(text, left + 34, top + 4.5, "start", fill=colour))
         left += width
-    return element("g", "".join(parts), class_="legend"), top + 18
+        bottom = max(bottom, top + LINE_HEIGHT * len(rows[1:]))
+    return element("g", "".join(parts), class_="legend"), bottom + 18

@@ -13,11 +13,13 @@ from msl.ir import values
 from msl.ir.columns import Ints, filled
 from msl.ir.schedule import NOBODY, Schedule
 from msl.sources import Loaded
+from msl.topology import Topology
 from msl.verifier import Finding
 from msl.viewer.flow import Flow, flow_of
-from msl.viewer.markup import legal
+from msl.viewer.markup import legal, shortened
 from msl.viewer.provenance import Provenance, provenance_of
 from msl.viewer.ranks import named_places, ranks_of
+from msl.viewer.verdict import Verdict
 
 ELSEWHERE = -2
 """In place of a row, for a step of a rank that is not shown."""
@@ -28,8 +30,11 @@ Json = dict[str, Any]
 
 
 class Excerpt:
-    def __init__(self, loaded: Loaded, ranks: list[int]) -> None:
+    """Some ranks of a file, and the verdict on all of it."""
+
+    def __init__(self, loaded: Loaded, ranks: list[int], topology: Topology | None = None) -> None:
         self.loaded, self.ranks = loaded, ranks
+        self.verdict = Verdict(loaded, topology)
         self.flow: Flow = flow_of(schedule := loaded.schedule)
         is_shown = np.isin(schedule.blocks.rank, ranks)
         self._blocks = np.flatnonzero(is_shown)
@@ -47,8 +52,13 @@ class Excerpt:
         return {
             "name": legal(loaded.name),
             "program": legal(schedule.name),
+            "shortName": legal(shortened(schedule.name)),
             "facts": _facts(loaded),
-            "target": loaded.target.name,
+            "verdict": {
+                "level": self.verdict.level,
+                "headline": self.verdict.headline,
+                "codes": self.verdict.codes,
+            },
             "rankCount": schedule.ranks,
             "ranks": self.ranks,
             "blocks": {k: v.tolist() for k, v in vars(schedule.blocks.take(self._blocks)).items()},
@@ -56,7 +66,7 @@ class Excerpt:
             "isXml": is_xml,
             **_places(list(sites), quote=not is_xml),
             "data": provenance and _data(provenance),
-            "findings": [self._finding(finding) for finding in loaded.findings],
+            "findings": [self._finding(finding) for finding in self.verdict.findings],
         }
 
     def _step_columns(self, sites: "_Numbering[Site]", provenance: Provenance | None) -> Json:
@@ -88,7 +98,7 @@ class Excerpt:
         diagnostic = finding.diagnostic
         return {
             "code": diagnostic.code,
-            "isFault": finding.is_fault,
+            "level": "fault" if finding.is_fault else diagnostic.severity,
             "isCycle": diagnostic.code == "deadlock" and len(finding.steps) > 1,
             "message": legal(diagnostic.message),
             "site": diagnostic.site and _place_name(diagnostic.site),

@@ -21,11 +21,9 @@ function drawGraph(schedule, blocks, layout) {
     [loose.some((end) => !end.isLost), stub(6, 0, 1, false), "peer not drawn"],
     [loose.some((end) => end.isLost), stub(6, 0, 1, true), "no other end"],
     [steps.some((step) => stuck[step]), swatch(STUCK), "never runs"],
-    [schedule.faults.some((fault) => fault.isCycle), sample("fault"), "is blocked by"],
-    [schedule.faults.some((fault) => fault.code === "race"), zigzag(2, 0, 24, 0), "race"],
   ].flatMap(([isNeeded, ...entry]) => (isNeeded ? [entry] : []));
-  const title = `${schedule.program}: steps in order of dependence`;
-  figure.frame(title, used.length * pitch + 24, [...figure.familiesOf(steps), ...legend]);
+  const title = `${schedule.shortName}: steps in order of dependence`;
+  figure.frame(title, used.length * pitch + 24, [...figure.familiesOf(steps), ...legend], 52);
 
   const left = (step) => figure.gutter + 14 + placeOf.get(column[step]) * pitch + (pitch - width) / 2;
   const rails = blocks.map((block) => {
@@ -50,7 +48,8 @@ function drawGraph(schedule, blocks, layout) {
   return figure;
 }
 
-function fitsOnlyPacked(schedule, height) {
+// Whether a row for each threadblock is too high, and packing makes it fit or at least halves it.
+function isWorthPacking(schedule, height) {
   const [inColumn, lanes] = [new Map(), new Map()];
   schedule.steps.column.forEach((column, step) => {
     const rank = schedule.rank(step);
@@ -59,7 +58,8 @@ function fitsOnlyPacked(schedule, height) {
     lanes.set(rank, Math.max(count, lanes.get(rank) ?? 0));
   });
   const packed = [...lanes.values()].reduce((sum, count) => sum + count, 0);
-  return schedule.blocks.id.length * READABLE_LANE > height && packed * 7 < height;
+  const unpacked = schedule.blocks.id.length * READABLE_LANE;
+  return unpacked > height && packed * READABLE_PACKED_LANE < Math.max(height, unpacked / 2);
 }
 
 const STUCK = { fill: "#fff", stroke: MUTED, "stroke-dasharray": "3 2" };

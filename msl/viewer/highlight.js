@@ -35,6 +35,15 @@ function litBy(schedule, { step, node, finding }) {
   return { steps: finding?.steps ?? [], lines: [], fading: 0.5 };
 }
 
+// The legend's entries for the marks that this file's faults leave on a figure.
+function faultLegend({ faults }) {
+  return [
+    faults.some((fault) => fault.steps.length + fault.places.length > 0) && [swatch({ fill: "none", ...LINES.fault }), "at fault"],
+    faults.some((fault) => fault.isCycle) && [arrow("M2 0H24", "fault"), "is blocked by"],
+    faults.some((fault) => fault.code === "race") && [zigzag(2, 0, 24, 0), "race"],
+  ].filter(Boolean);
+}
+
 function ring(figure, step, stroke) {
   const box = figure.boxes.get(step);
   if (!box) return null;
@@ -47,6 +56,7 @@ function marksOf(figure, finding) {
   const pairs = boxes.map((box, n) => [box, boxes[(n + 1) % boxes.length]]);
   const links = (finding.isCycle ? pairs : pairs.slice(0, -1)).filter(([a, b]) => a && b && a !== b);
   const strips = figure.schedule.blocksOf(finding).map((block) => figure.stripOf(block));
+  const stroke = finding.level === "fault" ? FAULT : LEVEL_COLOURS[finding.level];
   const clash = (a, b) => {
     const [upper, lower] = a.y <= b.y ? [a, b] : [b, a];
     return zigzag(upper.x + upper.width / 2, upper.y + upper.height + 2, lower.x + lower.width / 2, lower.y - 2);
@@ -54,9 +64,9 @@ function marksOf(figure, finding) {
   return svg(
     "g",
     { class: "finding" },
-    strips.map((strip) => strip && svg("rect", { ...strip, rx: 5, fill: "none", ...LINES.fault, class: "strip" })),
+    strips.map((strip) => strip && svg("rect", { ...strip, rx: 5, fill: "none", ...LINES.fault, stroke, class: "strip" })),
     links.map(([a, b]) => (finding.isCycle ? arrow(blockedBy(a, b), "fault") : clash(a, b))),
-    finding.steps.map((step) => ring(figure, step, FAULT)),
+    finding.steps.map((step) => ring(figure, step, stroke)),
     boxes.map((box, n) => box && badge(box, boxes.length > 1 ? n + 1 : "!")),
   );
 }

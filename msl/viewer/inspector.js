@@ -1,15 +1,38 @@
 // The side panel: words for what is selected, the findings, and the chunks to choose from.
 
-const MOST_LISTED = 40;
-const MOST_CELLS = 256;
+const LISTED_AT_ONCE = 500;
+const MAX_CELLS = 256;
 
 const capital = (words) => words[0].toUpperCase() + words.slice(1);
 const note = (words) => html("p", { class: "note" }, words);
 
+// A very long list grows on request, as drawing all of it would stall the page.
 function listed(items, render, attributes = {}) {
-  const more = items.length > MOST_LISTED && note(`and ${items.length - MOST_LISTED} more`);
-  const rows = items.slice(0, MOST_LISTED).map((item, n) => html("li", {}, render(item, n)));
-  return [html("ul", attributes, rows), more];
+  const list = html("ul", attributes);
+  const more = html("button", { class: "link more", click: () => grow().querySelector("button")?.focus() });
+  function grow() {
+    const first = list.childElementCount;
+    fill(list, {}, items.slice(first, first + LISTED_AT_ONCE).map((item, n) => html("li", {}, render(item, first + n))));
+    const rest = items.length - list.childElementCount;
+    more.hidden = rest === 0;
+    show(more, rest > 0 && `Show more (${rest.toLocaleString("en")} left)`);
+    return list.children[first];
+  }
+  grow();
+  return [list, more];
+}
+
+// A grid of chunks is one stop for Tab, and the arrow keys move within it.
+function moveAmongCells(event) {
+  const cells = [...event.currentTarget.children];
+  const inRow = cells.filter((cell) => cell.offsetTop === cells[0].offsetTop).length;
+  const move = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -inRow, ArrowDown: inRow, Home: -Infinity, End: Infinity }[event.key];
+  if (!move) return;
+  const next = cells[clamp(cells.indexOf(event.target) + move, 0, cells.length - 1)];
+  for (const cell of cells) cell.tabIndex = cell === next ? 0 : -1;
+  next.focus();
+  event.preventDefault();
+  event.stopPropagation();
 }
 
 class Inspector {
@@ -26,7 +49,7 @@ class Inspector {
     show(byId("selection"), words);
     const others = this.schedule.findings.filter((other) => other !== finding);
     show(byId("findings"), others.length > 0 && html("h3", {}, finding ? "Other findings" : "Findings"), others.map((f) => this.card(f)));
-    if (step !== undefined) this.rank = this.schedule.rank(step);
+    this.rank = this.schedule.rankOfSelection(selection) ?? this.rank;
     this.chunks(node);
   }
 
@@ -137,7 +160,7 @@ class Inspector {
     };
     const unlisted = notes.some((words) => words.startsWith("rank ")) ? [] : steps.filter((step) => step >= 0);
     return [
-      html("h2", { class: finding.isFault ? "fault" : null }, `${finding.isFault ? "Fault" : "Note"}: ${finding.code}`),
+      html("h2", { class: finding.level }, `${capital(finding.level)}: ${finding.code}`),
       html("p", {}, `${capital(finding.message)}.`),
       finding.site && html("p", {}, html("code", {}, finding.site)),
       finding.details.map(note),
@@ -148,7 +171,7 @@ class Inspector {
   }
 
   card(finding) {
-    const code = html("code", { class: finding.isFault ? "fault" : null }, `${finding.isFault ? "error" : "note"}[${finding.code}]`);
+    const code = html("code", { class: finding.level }, labelOf(finding));
     return html("button", { class: "card", click: () => this.select({ finding }) }, code, finding.message);
   }
 
@@ -156,33 +179,42 @@ class Inspector {
     const { schedule } = this;
     const heading = html("h3", {}, "Chunks");
     if (!schedule.data) return show(byId("chunks"), heading, note("The data cannot be followed, as the file's buffers are faulty."));
-    const options = schedule.ranks.map((rank) => html("option", { selected: rank === this.rank ? "" : null }, String(rank)));
+    const option = (rank) => {
+      const words = schedule.wrongChunks(rank).length ? `${rank} (wrong output)` : String(rank);
+      return html("option", { value: rank, selected: rank === this.rank ? "" : null }, words);
+    };
+    const options = schedule.ranks.map(option);
     const rows = html("div");
-    const draw = () => show(rows, ["input", "output"].map((buffer) => this.buffer(buffer, chosen)));
+    const draw = () => {
+      show(rows, ["input", "output"].map((buffer) => this.buffer(buffer, chosen)));
+      for (const cell of rows.querySelectorAll('[tabindex="0"]')) cell.parentNode.scrollTo(0, cell.offsetTop - cell.parentNode.offsetTop - 40);
+    };
     const change = (event) => {
       this.rank = Number(event.target.value);
       draw();
     };
-    draw();
     const placement = ` in a call ${schedule.data.inplace ? "in" : "out of"} place`;
     show(byId("chunks"), heading, html("label", {}, "Of rank ", html("select", { id: "chunk-rank", change }, options), placement), rows);
-    const cell = rows.querySelector('[aria-current="true"]');
-    cell?.parentNode.scrollTo(0, cell.offsetTop - cell.parentNode.offsetTop - 40);
+    draw();
   }
 
   buffer(buffer, chosen) {
     const { schedule } = this;
     const [first, count] = schedule.data.buffers[schedule.ranks.indexOf(this.rank)][buffer];
-    const cells = range(Math.min(count, MOST_CELLS), first).map((node) => {
-      const state = { class: schedule.chunkAt(node).isWrong ? "fault" : null, "aria-current": node === chosen };
+    const wrong = new Set(buffer === "output" ? schedule.wrongChunks(this.rank) : []);
+    // The chosen chunk and the wrong ones get a cell however late in the buffer they are.
+    const notable = [chosen, ...wrong].filter((node) => node >= first && node < first + count).slice(0, MAX_CELLS);
+    const nodes = [...new Set([...range(Math.min(count, MAX_CELLS), first), ...notable])].sort((a, b) => a - b);
+    const cells = nodes.map((node) => {
+      const state = { class: wrong.has(node) ? "fault" : null, "aria-current": node === chosen, tabindex: node === (notable[0] ?? first) ? 0 : -1 };
       const about = { id: `${buffer}-${node - first}`, title: schedule.describe(schedule.data.held[node]) };
       return html("button", { ...state, ...about, click: () => this.select({ node }) }, String(node - first));
     });
     const change = ({ target }) => target.value && target.checkValidity() && this.select({ node: first + Number(target.value) });
     const any = html("input", { id: `${buffer}-index`, type: "number", min: 0, max: count - 1, placeholder: `0-${count - 1}`, change });
     return [
-      html("p", {}, `${capital(buffer)} `, count > MOST_CELLS && html("label", {}, "by index ", any)),
-      html("div", { class: "cells" }, cells),
+      html("p", {}, `${capital(buffer)} `, count > MAX_CELLS && html("label", {}, "by index ", any)),
+      html("div", { class: "cells", keydown: moveAmongCells }, cells),
     ];
   }
 }

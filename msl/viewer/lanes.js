@@ -1,6 +1,8 @@
 // A figure with a band of lanes for each rank. Paint is in attributes, so that a saved copy has it.
 
 const READABLE_LANE = 17;
+const READABLE_PACKED_LANE = 14;
+const RULER_HEIGHT = 22;
 const STEP_FONT = { "font-size": 11, "text-anchor": "middle", "font-family": "Menlo, Consolas, Liberation Mono, monospace" };
 const LINES = {
   message: { stroke: "#7d8898", "stroke-width": 1.1 },
@@ -49,6 +51,8 @@ class Lanes {
     this.content = svg("g", { class: "content" });
     this.overlay = svg("g", { class: "overlay" });
     this.labels = svg("g", { class: "labels", "font-size": 11.5, fill: MUTED, "text-anchor": "end" });
+    this.ruler = svg("g", { class: "ruler", "font-size": 11, fill: MUTED, "text-anchor": "middle" });
+    this.head = svg("g", { class: "head" });
     this.svg = svg("svg", { "font-family": getComputedStyle(document.body).fontFamily, "font-size": 12, fill: INK, role: "img" });
   }
 
@@ -71,15 +75,17 @@ class Lanes {
   rankOf(block) { return this.schedule.blocks.rank[block] ?? ELSEWHERE; }
   bandOf(block) { return this.bands.get(this.rankOf(block)); }
 
-  // Draws everything but the steps. `legend` is a list of [mark, words].
-  frame(title, width, legend) {
+  // Draws everything but the steps. `legend` is a list of [mark, words]. Zooming in stops making
+  // lanes higher at `highestLane`.
+  frame(title, width, legend, highestLane) {
     const { gutter, layout } = this;
     this.width = Math.max(gutter + width, layout.width);
-    const key = this.legend(legend);
+    this.drawHead(title, legend);
     const lanes = [...this.bands.values()].reduce((sum, band) => sum + band.lanes, 0);
     const padding = layout.packed ? 4 : 8;
     const fitting = Math.floor((layout.height - this.top - 12 - this.bands.size * padding) / lanes * 2) / 2;
-    this.laneHeight = clamp(fitting, layout.packed ? 4 : READABLE_LANE, 64);
+    const unzoomed = clamp(fitting, layout.packed ? READABLE_PACKED_LANE : READABLE_LANE, 64);
+    this.laneHeight = clamp(unzoomed * layout.zoom, 3, Math.max(unzoomed, highestLane));
     const bands = svg("g");
     let y = this.top;
     for (const [rank, band] of this.bands) {
@@ -92,8 +98,6 @@ class Lanes {
       y += height;
     }
     this.bottom = y;
-    this.labels.prepend(svg("rect", { y: this.top - 22, width: gutter - 6, height: 22, fill: "#fff" }));
-    if (!layout.packed) this.cells(["tb", "ch", "from", "to"], this.top - 7);
     const [wide, high] = [Math.floor(this.width), y + 12];
     const heads = Object.entries(LINES).map(([kind, { stroke }]) => {
       const size = kind === "fault" ? 11 : 7.5;
@@ -101,18 +105,53 @@ class Lanes {
       const marker = { id: `${kind}-head`, orient: "auto", markerUnits: "userSpaceOnUse", ...shape };
       return svg("marker", marker, svg("path", { d: "M0 .6L8 4L0 7.4z", fill: stroke }));
     });
-    this.axis = svg("g", { "font-size": 11, fill: MUTED, "text-anchor": "middle" });
+    this.grid = svg("g");
     fill(this.svg, { width: wide, height: high, viewBox: `0 0 ${wide} ${high}`, "aria-label": title }, [
       svg("defs", {}, heads),
       svg("rect", { width: wide, height: high, fill: "#fff" }),
-      text(title, 20, 25, { "font-size": 13, "font-weight": 600 }),
-      [key, bands, this.axis, this.content, this.overlay, this.labels],
+      [bands, this.grid, this.content, this.overlay, this.ruler, this.labels, this.head],
     ]);
   }
 
-  legend(entries) {
+  // The title, what is wrong with the file, the legend and the headings of the columns.
+  drawHead(title, legend) {
+    const { gutter, layout, schedule: { verdict } } = this;
+    const heading = paragraph(title, 20, 25, layout.width - 40, { "font-weight": 600 });
+    let y = 25 + heading.childElementCount * LINE_HEIGHT;
+    const caveat = verdict.codes && paragraph(verdict.codes, 20, y, layout.width - 40, { fill: LEVEL_COLOURS[verdict.level] });
+    if (caveat) y += caveat.childElementCount * LINE_HEIGHT;
+    const key = fill(this.legend([...legend, ...faultLegend(this.schedule)], y + 4), {}, [caveat]);
+    const rulerTop = this.top - RULER_HEIGHT;
+    // It stops short of the lanes, as a fault's number stands out above the first.
+    const paper = { y: rulerTop, height: RULER_HEIGHT - 4, fill: "#fff" };
+    const columns = !layout.packed && this.cells(["tb", "ch", "from", "to"], this.top - 7);
+    fill(this.head, {}, [
+      svg("rect", { width: this.width, height: rulerTop + 1, fill: "#fff" }),
+      svg("rect", { ...paper, width: gutter - 6 }),
+      heading,
+      key,
+      svg("g", { class: "columns", "font-size": 11.5, fill: MUTED, "text-anchor": "end" }, columns),
+    ]);
+    this.ruler.append(svg("rect", { ...paper, width: this.width }));
+  }
+
+  // How much of the pane's top is kept for the head. In a low pane, only the ruler is.
+  get covered() { return this.top < this.layout.height / 3 ? this.top : RULER_HEIGHT; }
+
+  // Keeps the head, the ruler and each rank's name in sight when the pane is scrolled this far.
+  pin(left, top) {
+    const down = Math.max(0, top + this.covered - this.top);
+    this.labels.setAttribute("transform", `translate(${left} 0)`);
+    this.ruler.setAttribute("transform", `translate(0 ${down})`);
+    this.head.setAttribute("transform", `translate(${left} ${down})`);
+    for (const { name, nameY, top: first, lanes } of this.bands.values()) {
+      name.setAttribute("y", clamp(this.top + down + 13, nameY, first + lanes * this.laneHeight - 4));
+    }
+  }
+
+  legend(entries, firstRow) {
     const group = svg("g", { class: "legend", fill: MUTED });
-    let [x, y] = [16, 46];
+    let [x, y] = [16, firstRow];
     for (const [mark, words] of entries) {
       const width = 48 + words.length * 5.8;
       if (x > 16 && x + width > this.layout.width) [x, y] = [16, y + 20];
@@ -127,15 +166,17 @@ class Lanes {
     const { id, channel, recv_peer: from, send_peer: to } = this.schedule.blocks;
     const middle = (lane) => band.top + (lane + 0.5) * this.laneHeight + 4;
     const bold = { "text-anchor": "start", "font-size": 12, "font-weight": 600, fill: INK };
-    const y = middle(this.layout.packed ? (band.lanes - 1) / 2 : 0);
-    this.labels.append(text(rank === ELSEWHERE ? "other ranks" : `rank ${rank}`, 12, y, bold));
-    if (rank === ELSEWHERE || this.layout.packed) return;
+    const isCentred = this.layout.packed && band.lanes * this.laneHeight < 100;
+    band.nameY = middle(isCentred ? (band.lanes - 1) / 2 : 0);
+    band.name = text(rank === ELSEWHERE ? "other ranks" : `rank ${rank}`, 12, band.nameY, bold);
+    this.labels.append(band.name);
+    if (rank === ELSEWHERE || this.layout.packed || this.laneHeight < 11) return;
     const peer = (number) => (number === NOBODY ? "–" : number);
-    band.blocks.forEach((b, lane) => this.cells([id[b], channel[b], peer(from[b]), peer(to[b])], middle(lane)));
+    fill(this.labels, {}, band.blocks.map((b, lane) => this.cells([id[b], channel[b], peer(from[b]), peer(to[b])], middle(lane))));
   }
 
   cells(words, y) {
-    words.forEach((word, n) => this.labels.append(text(word, [86, 107, 138, 164][n], y)));
+    return words.map((word, n) => text(word, [86, 107, 140, 164][n], y));
   }
 
   boxOf(span, x, width, tallest) {

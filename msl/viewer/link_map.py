@@ -3,19 +3,33 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from msl.diagnostics import spans
 from msl.simulator.results import LinkLoad
 from msl.topology import Topology
 from msl.topology.wiring import Device, Vertex
-from msl.viewer.markup import INK, MUTED, element, escaped, label, picture
+from msl.viewer.markup import (
+    INK,
+    LEVEL_COLOURS,
+    LINE_HEIGHT,
+    MUTED,
+    element,
+    escaped,
+    label,
+    picture,
+    text_block,
+    wrapped,
+)
+from msl.viewer.verdict import Verdict
 
-MOST_GPUS = 32
+MAX_GPUS = 32
 _RAMP = "#f3c94f", "#e8912d", "#cf5446", "#932b6b", "#3d1a62"
 """Lightness falls steadily, so the order shows without colour too."""
 _IDLE = "#d3d9e1"
-_PITCH, _NODE_GAP, _LEVEL, _MARGIN = 58, 36, 92, 34
+_NODE_GAP, _LEVEL, _MARGIN = 36, 92, 34
+_WIDE_PITCH, _NARROW_PITCH = 76, 58
 _GPU_HALF, _BAR_HALF = 20, 14
 _MIN_WIDTH = 640
 
@@ -27,7 +41,21 @@ class _Box(NamedTuple):
     half_height: float
 
 
-Loads = dict[tuple[Vertex, Vertex], LinkLoad]
+class _Curve(NamedTuple):
+    """A cubic curve; each point is x + y * 1j."""
+
+    start: complex
+    leaving: complex
+    arriving: complex
+    end: complex
+
+    @property
+    def middle(self) -> complex:
+        return (self.start + 3 * self.leaving + 3 * self.arriving + self.end) / 8
+
+
+Edge = tuple[Vertex, Vertex]
+Loads = dict[Edge, LinkLoad]
 
 
 def vertex_name(vertex: Vertex) -> str:
@@ -39,47 +67,78 @@ def format_bytes(size: float) -> str:
     return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def link_map(topology: Topology, links: Sequence[LinkLoad], ranks: list[int], title: str) -> str:
+def link_map(
+    topology: Topology,
+    links: Sequence[LinkLoad],
+    ranks: list[int],
+    title: str,
+    verdict: Verdict | None = None,
+) -> str:
     """Draws the nodes that hold `ranks`, or if they are too large, those ranks alone."""
     nodes = topology.node_ranks or (tuple(range(topology.ranks)),)
     gpus = [gpu for node in nodes if set(node) & set(ranks) for gpu in node]
-    gpus = gpus if len(gpus) <= MOST_GPUS else ranks[:MOST_GPUS]
+    if len(gpus) > MAX_GPUS:
+        gpus = [gpu for gpu in gpus if gpu in ranks[:MAX_GPUS]]
     loads = _loads(topology, links, gpus)
     node_of = {gpu: number for number, node in enumerate(nodes) for gpu in node}
     is_mesh = all(isinstance(end, int) for edge in loads for end in edge)
     on_circle = is_mesh and len(gpus) > 2 and node_of[gpus[0]] == node_of[gpus[-1]]
-    boxes = _circle(gpus) if on_circle else _layers(gpus, node_of, loads)
-    curves = {edge: _curve(boxes[edge[0]], boxes[edge[1]], on_circle) for edge in loads}
-    top = min([b.y - b.half_height for b in boxes.values()] + [c.top for c in curves.values()])
-    bottom = max(box.y + box.half_height for box in boxes.values())
+    if on_circle:
+        boxes = _circle(gpus)
+        curves = {edge: _chord(boxes[edge[0]], boxes[edge[1]]) for edge in loads}
+    else:
+        boxes = _with_room_for_arcs(_layers(gpus, node_of, loads), loads)
+        arcs = _arcs(boxes, loads)
+        curves = {e: arcs.get(e) or _upright(boxes[e[0]], boxes[e[1]]) for e in loads}
+    heights = [box.y + side * box.half_height for box in boxes.values() for side in (-1, 1)]
+    heights += [curve.middle.imag for curve in curves.values()]
+    top, bottom = min(heights), max(heights)
     right = max(box.x + box.half_width for box in boxes.values())
     busiest = max((load.busy for load in links), default=0)
     full = next((share for share in (0.05, 0.1, 0.25, 0.5) if busiest <= share), 1.0)
     in_order = sorted(loads, key=lambda edge: loads[edge].busy)
     drawing = [
-        *(_frames(boxes, node_of, top) if len(nodes) > 1 else ()),
-        *(_arrow(curves[edge], loads[edge], full) for edge in in_order),
+        *(_frames(boxes, curves, node_of, top) if len(nodes) > 1 else ()),
         *(_vertex(vertex, box) for vertex, box in boxes.items()),
+        # Last, so that a link that has to cross a bar is still seen.
+        *(_arrow(curves[edge], loads[edge], full) for edge in in_order),
     ]
     width = max(_MIN_WIDTH, right + 2 * _MARGIN)
     shift = f"translate({(width - right) / 2:.1f} {128 - top:.1f})"
     part = "" if len(gpus) == topology.ranks else f", GPUs {spans(gpus)} of {topology.ranks}"
-    heading = label(title + part, 14, 24, "start", font_weight=600)
+    heading, headroom = _heading(title + part, verdict, width - 28)
     body = heading + _legend(full) + element("g", "\n".join(drawing), transform=shift)
-    return picture(body, width, bottom - top + 160, "Predicted load of each link", "link-map")
+    description = "Predicted load of each link"
+    return picture(body, width, bottom - top + 160, description, "link-map", headroom)
+
+
+def _heading(title: str, verdict: Verdict | None, width: float) -> tuple[str, int]:
+    """The title and what is wrong with the file, and how far they reach above one line."""
+    lines, caveat = wrapped(title, width), wrapped(verdict.codes if verdict else "", width)
+    headroom = LINE_HEIGHT * len([*lines, *caveat][1:])
+    heading = text_block(lines, 14, 24 - headroom, font_weight=600)
+    if verdict and caveat:
+        y = 24 - headroom + LINE_HEIGHT * len(lines)
+        heading += text_block(caveat, 14, y, fill=LEVEL_COLOURS[verdict.level])
+    return heading, headroom
+
+
+def _serving(topology: Topology, gpus: list[int]) -> list[Vertex]:
+    """`gpus`, and each device that has one of them among its nearest GPUs."""
+    import networkx
+
+    from_drawn = networkx.bfs_layers(topology.graph, gpus)
+    from_any = networkx.bfs_layers(topology.graph, list(range(topology.ranks)))
+    serving: set[Vertex] = set()
+    for near_drawn, near_any in zip(from_drawn, from_any, strict=False):
+        serving |= set(near_drawn) & set(near_any)
+    return [*gpus, *(v for v in topology.graph if isinstance(v, Device) and v in serving)]
 
 
 def _loads(topology: Topology, links: Sequence[LinkLoad], gpus: list[int]) -> Loads:
     """The links of `gpus` and of the devices that serve them, idle ones included."""
     graph, known = topology.graph, {(link.tail, link.head): link for link in links}
-    drawn: dict[Vertex, None] = dict.fromkeys(gpus)
-    frontier = list(drawn)
-    homes = {graph.nodes[gpu]["node"] for gpu in gpus} | {None}
-    while frontier:
-        for other in graph.successors(frontier.pop()):
-            if isinstance(other, Device) and other.node in homes and other not in drawn:
-                drawn[other] = None
-                frontier.append(other)
+    drawn = dict.fromkeys(_serving(topology, gpus))
     loads: Loads = {}
     for tail in drawn:
         for head in filter(drawn.__contains__, graph.successors(tail)):
@@ -110,8 +169,9 @@ def _circle(gpus: list[int]) -> dict[Vertex, _Box]:
 def _layers(gpus: list[int], node_of: dict[int, int], loads: Loads) -> dict[Vertex, _Box]:
     """GPUs in a row, NICs and the network below, the rest above; a bar spans what it serves."""
     gaps = {node: n * _NODE_GAP for n, node in enumerate(dict.fromkeys(map(node_of.get, gpus)))}
+    pitch = _WIDE_PITCH if len(gpus) <= MAX_GPUS // 2 else _NARROW_PITCH
     boxes: dict[Vertex, _Box] = {
-        gpu: _Box(_PITCH / 2 + place * _PITCH + gaps[node_of[gpu]], 0, _GPU_HALF, _GPU_HALF)
+        gpu: _Box((place + 0.5) * pitch + gaps[node_of[gpu]], 0, pitch / 2 - 9, _GPU_HALF)
         for place, gpu in enumerate(gpus)
     }
     rows: dict[int, list[_Box]] = defaultdict(list)
@@ -125,8 +185,8 @@ def _layers(gpus: list[int], node_of: dict[int, int], loads: Loads) -> dict[Vert
         for device, below in served.items():
             is_nic = isinstance(device, Device) and device.kind == "nic"
             way = 1 if is_nic or below[0].y > 0 else -1
-            left = min(box.x - max(box.half_width, _PITCH / 2 - 4) for box in below)
-            right = max(box.x + max(box.half_width, _PITCH / 2 - 4) for box in below)
+            left = min(box.x - max(box.half_width, pitch / 2 - 4) for box in below)
+            right = max(box.x + max(box.half_width, pitch / 2 - 4) for box in below)
             row = round(max(abs(box.y) for box in below) / _LEVEL + 1) * way
             while any(left < b.x + b.half_width and b.x - b.half_width < right for b in rows[row]):
                 row += way
@@ -134,36 +194,74 @@ def _layers(gpus: list[int], node_of: dict[int, int], loads: Loads) -> dict[Vert
             rows[row].append(boxes[device])
 
 
-class _Curve(NamedTuple):
-    """A quadratic curve; each point is x + y * 1j."""
-
-    start: complex
-    control: complex
-    end: complex
-
-    @property
-    def top(self) -> float:
-        return ((self.start + 2 * self.control + self.end) / 4).imag
+def _arc_side(y: float, boxes: dict[Vertex, _Box]) -> int:
+    """Where the links within the row at `y` go: 1 is below it and -1 above."""
+    if y == 0:
+        return -1 if any(box.y > 0 for box in boxes.values()) else 1
+    return 1 if y > 0 else -1
 
 
-def _curve(tail: _Box, head: _Box, on_circle: bool) -> _Curve:
-    """The two directions of a link lie side by side."""
+def _arc_height(tail: _Box, head: _Box) -> float:
+    """The arc to the right encloses the one that comes back."""
+    span = abs(head.x - tail.x)
+    return 3 * math.sqrt(span) + 0.2 * span + (8 if head.x > tail.x else 0)
+
+
+def _with_room_for_arcs(boxes: dict[Vertex, _Box], loads: Loads) -> dict[Vertex, _Box]:
+    """Moves the rows apart until each clears the arcs of the one before it."""
+    highest: dict[tuple[float, int], float] = defaultdict(float)
+    for tail, head in ((boxes[tail], boxes[head]) for tail, head in loads):
+        if tail.y == head.y:
+            row = tail.y, _arc_side(tail.y, boxes)
+            highest[row] = max(highest[row], _arc_height(tail, head))
+    moved = {0.0: 0.0}
+    for side in 1, -1:
+        rows = sorted({box.y for box in boxes.values() if box.y * side >= 0}, key=abs)
+        for inner, outer in pairwise(rows):
+            moved[outer] = moved[inner] + side * max(_LEVEL, highest[inner, side] + 54)
+    return {vertex: box._replace(y=moved[box.y]) for vertex, box in boxes.items()}
+
+
+def _arcs(boxes: dict[Vertex, _Box], loads: Loads) -> dict[Edge, _Curve]:
+    """The links within a row. Each end has its own place on its box, so that arcs nest."""
+    edges = [(tail, head) for tail, head in loads if boxes[tail].y == boxes[head].y]
+    ends: dict[Vertex, list[tuple[bool, float, bool, int]]] = defaultdict(list)
+    for number, (tail, head) in enumerate(edges):
+        for own, other in (tail, head), (head, tail):
+            ends[own].append((boxes[other].x > boxes[own].x, -boxes[other].x, own == head, number))
+    ports: dict[tuple[int, bool], complex] = {}
+    for vertex, in_order in ends.items():
+        box = boxes[vertex]
+        gap = min(12, 2 * box.half_width / len(in_order))
+        y = box.y + _arc_side(box.y, boxes) * (box.half_height + 2)
+        for place, (_, _, is_head, number) in enumerate(sorted(in_order)):
+            ports[number, is_head] = complex(box.x + gap * (place - (len(in_order) - 1) / 2), y)
+    arcs = {}
+    for number, (tail, head) in enumerate(edges):
+        start, end = ports[number, False], ports[number, True]
+        # A cubic curve gets three quarters of the way to its control points.
+        rise = _arc_side(boxes[tail].y, boxes) * _arc_height(boxes[tail], boxes[head]) * 4j / 3
+        arcs[tail, head] = _Curve(start, start + rise, end + rise, end)
+    return arcs
+
+
+def _chord(tail: _Box, head: _Box) -> _Curve:
+    """A link across the circle. Its two directions lie side by side."""
     start, end = complex(tail.x, tail.y), complex(head.x, head.y)
-    if on_circle:
-        way = (end - start) / abs(end - start)
-        start, end = start + way * (28 + 4j), end - way * (28 - 4j)
-    elif tail.y == head.y:
-        way, inset = math.copysign(1, head.x - tail.x), 12 * (head.x > tail.x)
-        rise = 26 + 0.42 * abs(end - start) - 14 * (head.x > tail.x)
-        start, end = (point - (tail.half_height + 1) * 1j for point in (start, end))
-        start, end = start + way * inset, end - way * inset
-        return _Curve(start, (start + end) / 2 - rise * 1j, end)
-    else:
-        way, narrow = math.copysign(1, head.y - tail.y), min(tail, head, key=lambda b: b.half_width)
-        x = narrow.x + 8 * way
-        start = complex(x, tail.y + way * (tail.half_height + 2))
-        end = complex(x, head.y - way * (head.half_height + 2))
-    return _Curve(start, (start + end) / 2, end)
+    way = (end - start) / abs(end - start)
+    return _straight(start + way * (28 + 4j), end - way * (28 - 4j))
+
+
+def _upright(tail: _Box, head: _Box) -> _Curve:
+    """A link between rows. Its two directions lie side by side."""
+    way, narrow = math.copysign(1, head.y - tail.y), min(tail, head, key=lambda b: b.half_width)
+    x = narrow.x + 8 * way
+    start = complex(x, tail.y + way * (tail.half_height + 2))
+    return _straight(start, complex(x, head.y - way * (head.half_height + 2)))
+
+
+def _straight(start: complex, end: complex) -> _Curve:
+    return _Curve(start, (start + end) / 2, (start + end) / 2, end)
 
 
 def _point(point: complex) -> str:
@@ -174,10 +272,10 @@ def _arrow(curve: _Curve, load: LinkLoad, full: float) -> str:
     share = min(0.999, load.busy / full)
     colour = _RAMP[int(share * len(_RAMP))] if load.bytes else _IDLE
     width = 2.2 + 2.6 * share if load.bytes else 1.0
-    way = (curve.end - curve.control) / abs(curve.end - curve.control)
+    way = (curve.end - curve.arriving) / abs(curve.end - curve.arriving)
     neck = curve.end - way * (5 + width)
     wings = (_point(neck + way * side * (2 + width * 0.7)) for side in (1j, -1j))
-    path = f"M{_point(curve.start)}Q{_point(curve.control)} {_point(neck)}"
+    path = f"M{_point(curve.start)}C{_point(curve.leaving)} {_point(curve.arriving)} {_point(neck)}"
     use = f"{format_bytes(load.bytes)}, predicted {load.busy:.1%} busy" if load.bytes else "idle"
     parts = (
         element("title", escaped(f"{vertex_name(load.tail)} to {vertex_name(load.head)}: {use}")),
@@ -192,10 +290,10 @@ def _vertex(vertex: Vertex, box: _Box) -> str:
     if isinstance(vertex, int):
         text = label(str(vertex), box.x, box.y + 12, fill="#fff", font_size=15, font_weight=600)
         text += label("GPU", box.x, box.y - 5, fill="#c3ccd8", font_size=9)
-        return element("g", hint + _rectangle(box, 7, fill=INK) + text)
-    name = vertex.name if len(vertex.name) * 6 < 2 * box.half_width else vertex.kind
+        return element("g", hint + _rectangle(box, 7, fill=INK) + text, class_="gpu")
+    name = vertex.name if len(vertex.name) * 7 < 2 * box.half_width else vertex.kind
     shape = _rectangle(box, 5, fill="#fff", stroke=MUTED)
-    return element("g", hint + shape + label(name, box.x, box.y + 4, font_size=12))
+    return element("g", hint + shape + label(name, box.x, box.y + 4, font_size=12), class_="device")
 
 
 def _rectangle(box: _Box, radius: int, **paint: str) -> str:
@@ -204,17 +302,21 @@ def _rectangle(box: _Box, radius: int, **paint: str) -> str:
     return element("rect", x=x - across, y=y - down, rx=radius, **size, **paint)
 
 
-def _frames(boxes: dict[Vertex, _Box], node_of: dict[int, int], top: float) -> Iterator[str]:
-    members: dict[int, list[_Box]] = defaultdict(list)
+def _frames(
+    boxes: dict[Vertex, _Box], curves: dict[Edge, _Curve], node_of: dict[int, int], top: float
+) -> Iterator[str]:
+    members: dict[int, dict[Vertex, _Box]] = defaultdict(dict)
     for vertex, box in boxes.items():
         if (node := node_of[vertex] if isinstance(vertex, int) else vertex.node) is not None:
-            members[node].append(box)
+            members[node][vertex] = box
     for node, inside in members.items():
-        left = min(box.x - box.half_width for box in inside) - 12
-        right = max(box.x + box.half_width for box in inside) + 12
-        high, low = top - 34, max(box.y + box.half_height for box in inside) + 14
+        left = min(box.x - box.half_width for box in inside.values()) - 12
+        right = max(box.x + box.half_width for box in inside.values()) + 12
+        depths = [box.y + box.half_height for box in inside.values()]
+        depths += [curve.middle.imag for edge, curve in curves.items() if inside.keys() >= {*edge}]
+        high, low = top - 34, max(depths) + 14
         frame = _Box((left + right) / 2, (high + low) / 2, (right - left) / 2, (low - high) / 2)
-        yield _rectangle(frame, 10, fill="#f3f5f9")
+        yield _rectangle(frame, 10, fill="#f3f5f9", class_="node")
         yield label(f"node {node}", left + 12, high + 21, "start", fill=MUTED, font_weight=600)
 
 

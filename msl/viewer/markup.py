@@ -4,9 +4,13 @@ import base64
 import hashlib
 import html
 import re
+import textwrap
+import unicodedata
 from importlib.resources import files
 
 INK, MUTED = "#1b2430", "#5b6675"
+LEVEL_COLOURS = {"fault": "#b83a00", "warning": "#7d5400"}
+LINE_HEIGHT = 17
 _FONT = "Inter, 'Helvetica Neue', Helvetica, Arial, 'Liberation Sans', sans-serif"
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -34,14 +38,48 @@ def label(text: str, x: float, y: float, anchor: str = "middle", **attributes: o
     return element("text", escaped(text), x=x, y=y, text_anchor=anchor, **attributes)
 
 
-def picture(markup: str, width: float, height: float, description: str, kind: str) -> str:
-    """An `svg` element that needs no style sheet, so that it can also be saved as a file."""
-    width, height = round(width), round(height)
+def shortened(text: str, letters: int = 120) -> str:
+    return text if len(text) <= letters else text[: max(0, letters - 1)] + "\u2026"
+
+
+def text_width(text: str) -> float:
+    """A generous estimate at the pictures' font size, as the reader's font is not known."""
+    wide = sum(unicodedata.east_asian_width(letter) in "WF" or letter in "MWmw@" for letter in text)
+    capitals = sum(letter.isupper() or letter.isdigit() for letter in text)
+    return 7.2 * len(text) + 6 * wide + 2.5 * capitals
+
+
+def wrapped(text: str, width: float) -> list[str]:
+    """Lines no wider than `width`, which joined give `text` again."""
+    for columns in range(int(width / 7), 1, -1):
+        lines = textwrap.wrap(text, columns, drop_whitespace=False, break_on_hyphens=False)
+        if all(text_width(line) <= width for line in lines):
+            return lines
+    return list(text)
+
+
+def text_block(lines: list[str], x: float, y: float, **attributes: object) -> str:
+    """`y` is the first line's."""
+    rows = (
+        element("tspan", escaped(line), x=x, y=y + number * LINE_HEIGHT)
+        for number, line in enumerate(lines)
+    )
+    return element("text", "".join(rows), **attributes)
+
+
+def picture(
+    markup: str, width: float, height: float, description: str, kind: str, headroom: int = 0
+) -> str:
+    """An `svg` element that needs no style sheet, so that it can also be saved as a file.
+
+    It reaches `headroom` above y = 0, for a heading of several lines.
+    """
+    width, height = round(width), round(height) + headroom
     return element(
         "svg",
-        element("rect", width=width, height=height, fill="#fff") + markup,
+        element("rect", y=-headroom, width=width, height=height, fill="#fff") + markup,
         xmlns="http://www.w3.org/2000/svg",
-        viewBox=f"0 0 {width} {height}",
+        viewBox=f"0 {-headroom} {width} {height}",
         width=width,
         height=height,
         class_=kind,

@@ -49,6 +49,9 @@ function runsOf(sorted) {
   return runs;
 }
 
+// As the terminal writes it.
+const labelOf = ({ level, code }) => `${level === "fault" ? "error" : level}[${code}]`;
+
 class Schedule {
   constructor(record) {
     Object.assign(this, record);
@@ -59,7 +62,8 @@ class Schedule {
     this.steps.node.forEach((first, step) => {
       if (first !== NOBODY) this.stepOfNode.fill(step, first, first + this.steps.moved[step]);
     });
-    this.faults = this.findings.filter((finding) => finding.isFault);
+    this.faults = this.findings.filter((finding) => finding.level === "fault");
+    this.concerns = this.findings.filter((finding) => finding.level !== "note");
   }
 
   kind(step) { return KINDS[this.steps.type[step]]; }
@@ -112,6 +116,21 @@ class Schedule {
       }
     }
     return null;
+  }
+
+  // The nodes of a rank's output that do not end as they should.
+  wrongChunks(rank) {
+    const { output: [first, count], expected } = this.data.buffers[this.ranks.indexOf(rank)];
+    return range(count, first).filter((node) => ![NOBODY, this.data.held[node]].includes(expected[node - first]));
+  }
+
+  // The rank on this page that a selection is about, if there is one.
+  rankOfSelection({ step, node, finding }) {
+    if (step !== undefined) return this.rank(step);
+    if (node !== undefined) return this.chunkAt(node)?.rank ?? this.rank(this.stepOfNode[node]);
+    if (!finding) return undefined;
+    const named = [...finding.steps.map((each) => this.rank(each)), ...finding.places.map(([rank]) => rank)];
+    return named.find((rank) => this.ranks.includes(rank));
   }
 
   // All that a chunk was made from, and all that is made from it.

@@ -13,9 +13,20 @@ from msl.topology.loading import as_topology
 from msl.viewer.excerpt import Excerpt
 from msl.viewer.markup import asset, document, element
 from msl.viewer.predictions import predicted
-from msl.viewer.ranks import shown_ranks, wanted_ranks
+from msl.viewer.ranks import absent_ranks, check_ranks, shown_ranks, wanted_ranks
 
-_SCRIPTS = "dom", "model", "lanes", "graph", "timeline", "highlight", "inspector", "keys", "app"
+_SCRIPTS = (
+    "dom",
+    "model",
+    "lanes",
+    "graph",
+    "timeline",
+    "highlight",
+    "inspector",
+    "keys",
+    "saving",
+    "app",
+)
 _DATA_VERSION = 1
 
 
@@ -75,9 +86,14 @@ def page_of(
 ) -> Page:
     size = None if size is None else checked_size(size)
     sweep = None if sizes is None else sorted(set(map(checked_size, sizes)))
-    chosen = [shown_ranks(loaded, wanted) for loaded in files]
-    excerpts = list(map(Excerpt, _without_folders(files), chosen))
+    check_ranks(files, wanted)
+    excerpts = [
+        Excerpt(named, shown_ranks(loaded, wanted), machine)
+        for loaded, named in zip(files, _without_folders(files), strict=True)
+    ]
     records, templates = [excerpt.as_json() for excerpt in excerpts], []
+    for record, loaded in zip(records, files, strict=True):
+        record["facts"] += [absent.message for absent in absent_ranks(loaded, wanted)]
     if machine is not None:
         for number, (fields, views) in enumerate(predicted(excerpts, machine, size, sweep)):
             records[number] |= fields
@@ -86,9 +102,14 @@ def page_of(
     # With no `<` in it, nothing in the data can end its element or open a comment.
     block = element("script", data.replace("<", "\\u003c"), type="application/json", id="data")
     script = "\n".join(['"use strict";', *(asset(f"{name}.js") for name in _SCRIPTS)])
-    title = ", ".join(dict.fromkeys(loaded.schedule.name for loaded in files))
+    title = ", ".join(dict.fromkeys(map(_title, excerpts)))
     body = "\n".join([asset("body.html"), *templates, block])
     return Page(document(title, body, asset("base.css") + asset("viewer.css"), script))
+
+
+def _title(excerpt: Excerpt) -> str:
+    name, codes = excerpt.loaded.schedule.name, excerpt.verdict.codes
+    return f"{name} ({codes})" if codes else name
 
 
 def _without_folders(files: Sequence[Loaded]) -> list[Loaded]:

@@ -18,7 +18,7 @@ from msl.topology import Topology
 from msl.viewer.chart import Series, format_time, table, time_chart
 from msl.viewer.excerpt import Excerpt, Json
 from msl.viewer.link_map import format_bytes, link_map, vertex_name
-from msl.viewer.markup import element, escaped, legal
+from msl.viewer.markup import element, escaped, legal, shortened
 
 _USUAL_SIZE = 1 << 20
 _MOST_STEPS_SWEPT_FINELY = 100_000
@@ -44,12 +44,16 @@ def predicted(
             words = f"No time is predicted on {topology.name}: this file cannot run to its end."
             results.append(Predicted({"summary": legal(words)}, {}))
             continue
-        alike = [sweeps[n] for n in sweeps if _is_same_call(files[n], files[number])]
+        alike = [n for n, other in enumerate(files) if _is_same_call(other, files[number])]
+        lines = [_series(excerpts[n], sweeps.get(n, [])) for n in alike]
         simulator, sweep = simulators[number], sweeps[number]
         prediction = simulator.predict(size or _typical_size(sweep))
         machine = f"{topology.name} ({prediction.calibration})"
-        json = {"summary": legal(_summary(prediction, machine))}
-        result = Predicted(json, {"sizes": _sizes_view(sweep, alike, machine)})
+        summary = _summary(prediction, machine)
+        if excerpt.verdict.faults:
+            summary = f"This file is faulty, so do not rely on its times. {summary}"
+        json = {"summary": legal(summary), "compared": alike}
+        result = Predicted(json, {"sizes": _sizes_view(sweep, lines, machine)})
         if timeline := simulator.timeline(prediction.bytes):
             call = f"{_rounded(timeline.bytes)} on {machine}"
             result.json["timeline"] = _bars(timeline, excerpt) | {"call": legal(call)}
@@ -129,23 +133,28 @@ def _links_view(timeline: Timeline, topology: Topology, excerpt: Excerpt, call: 
         (*load, len(links), f"{vertex_name(links[0].tail)} to {vertex_name(links[0].head)}")
         for load, links in islice(alike.items(), _BUSIEST_LINKS)
     ]
-    title = f"{excerpt.loaded.schedule.name}, {call}"
+    title = f"{shortened(excerpt.loaded.schedule.name)}, {call}"
     heading = f"The busiest of {plural(len(used), 'link')} in use"
     columns = "Carries", "Connections", "Predicted busy", "Links", "Such as"
     busiest = element("div", element("h2", escaped(heading)) + table(columns, rows))
-    return link_map(topology, timeline.links, excerpt.ranks, title) + busiest
+    return link_map(topology, timeline.links, excerpt.ranks, title, excerpt.verdict) + busiest
 
 
-def _sizes_view(own: list[Prediction], alike: list[list[Prediction]], machine: str) -> str:
+def _series(excerpt: Excerpt, sweep: list[Prediction]) -> Series:
+    """A file that cannot run has no points, but keeps its place in the legend."""
+    verdict = excerpt.verdict
+    return Series(
+        excerpt.loaded.name,
+        [(row.bytes, row.time_us) for row in sweep],
+        hollow=[row.bytes for row in sweep if row.not_selected],
+        caveat=verdict.codes if sweep else f"{verdict.codes}; no time is predicted",
+        is_faulty=bool(verdict.faults),
+    )
+
+
+def _sizes_view(own: list[Prediction], alike: list[Series], machine: str) -> str:
     """The chart has every file of the same collective and ranks; the table has this one."""
-    series = [
-        Series(
-            sweep[0].file,
-            [(row.bytes, row.time_us) for row in sweep],
-            hollow=[row.bytes for row in sweep if row.not_selected],
-        )
-        for sweep in alike
-    ]
+    series = list(alike)
     for name in dict.fromkeys(row.baseline for row in own if row.baseline):
         points = [(row.bytes, row.baseline_us) for row in own if row.baseline == name]
         series.append(Series(f"baseline: {name}", points, "baseline"))

@@ -1,12 +1,12 @@
 """Which ranks a page holds."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 import numpy as np
 
-from msl.diagnostics import bad_call, plural, spans
+from msl.diagnostics import Diagnostic, Site, bad_call, plural, spans, warning
 from msl.ir.columns import Ints, totals
 from msl.ir.schedule import Schedule
 from msl.quantities import MAX_RANKS, whole_number
@@ -46,14 +46,45 @@ def wanted_ranks(show: str | Iterable[int]) -> list[int]:
     return sorted({whole_number(rank, "a rank to show", least=0) for rank in ranks})
 
 
+def check_ranks(files: Sequence[Loaded], wanted: list[int] | None) -> None:
+    """Raises MslError unless every rank that is wanted is in some file."""
+    if wanted == []:
+        raise bad_call("bad-rank", "the list of ranks to show is empty")
+    largest = max(files, key=lambda loaded: loaded.schedule.ranks)
+    if absent := _absent(largest, wanted):
+        which = largest.name if len(files) == 1 else f"the largest file, {largest.name},"
+        count = plural(largest.schedule.ranks, "rank")
+        raise bad_call("bad-rank", f"cannot show {absent}: {which} has {count}, numbered from 0")
+
+
+def absent_ranks(loaded: Loaded, wanted: list[int] | None) -> list[Diagnostic]:
+    """A warning if the file lacks ranks that are wanted of the others."""
+    if not (absent := _absent(loaded, wanted)):
+        return []
+    count, shown = plural(loaded.schedule.ranks, "rank"), _named(shown_ranks(loaded, wanted))
+    return [
+        warning(
+            "absent-rank",
+            f"a file of {count} has no {absent}, so its tab shows {shown}",
+            Site(loaded.name),
+        )
+    ]
+
+
+def _absent(loaded: Loaded, wanted: list[int] | None) -> str:
+    ranks = [rank for rank in wanted or () if rank >= loaded.schedule.ranks]
+    return _named(ranks) if ranks else ""
+
+
+def _named(ranks: list[int]) -> str:
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {spans(ranks)}"
+
+
 def shown_ranks(loaded: Loaded, wanted: list[int] | None) -> list[int]:
-    """Those of `wanted` that the file has; or all, or a few that begin with its findings'."""
+    """Those of `wanted` that the file has; else all, or a few that begin with its findings'."""
     count, cost = loaded.schedule.ranks, _costs(loaded.schedule)
-    if wanted is not None:
-        ranks = [rank for rank in wanted if rank < count]
-        if not ranks:
-            problem = f"{loaded.name} has {plural(count, 'rank')}, and none of those to show"
-            raise bad_call("bad-rank", f"{problem} ({spans(wanted) or 'none'})")
+    if present := [rank for rank in wanted or () if rank < count]:
+        ranks = present
     elif count <= MOST_RANKS_SHOWN_WHOLE and cost.sum() <= COMFORTABLE_STEPS:
         ranks = list(range(count))
     else:

@@ -21,24 +21,26 @@ function drawTimeline(schedule, blocks, layout) {
   const strip = origin > 0 ? 30 : 0;
   const x = (time) => figure.gutter + 12 + strip + ((time - origin) / (last - origin)) * (width - strip);
   const part = isWhole ? "" : `, the first ${line.shownIterations} of ${plural(line.iterations, "loop iteration")}`;
-  figure.frame(`${schedule.program}: predicted ${formatTime(line.time, 3)} for ${line.call}${part}`, width + 44, [
+  figure.frame(`${schedule.shortName}: predicted ${formatTime(line.time, 3)} for ${line.call}${part}`, width + 44, [
     ...figure.familiesOf(own.map((span) => span.step)),
     [swatch({ fill: "none", ...LINES.chosen }), "critical path"],
     ...(layout.packed ? [] : [[svg("path", { d: "M3 0H23", stroke: "#c5ccd6" }), "waiting"]]),
-  ]);
+  ], 28);
 
   const rough = ((last - origin) / width) * 90;
   const tick = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(rough))).find((n) => n >= rough);
   for (let n = Math.ceil(origin / tick); n * tick <= last; n += 1) {
     const at = x(n * tick);
     const rule = { x1: at, x2: at, y1: figure.top - 3, y2: figure.bottom, stroke: "#dde2e9" };
-    figure.axis.append(svg("line", rule), text(formatTime(n * tick, 7), at, figure.top - 7));
+    figure.grid.append(svg("line", rule));
+    figure.ruler.append(text(formatTime(n * tick, 7), at, figure.top - 7));
   }
   if (strip) {
     const [left, high] = [figure.gutter + 12, figure.bottom - figure.top];
-    const turn = `translate(${left + 16} ${figure.top + Math.min(high, layout.height) / 2}) rotate(-90)`;
+    const turn = `translate(${left + 16} ${figure.top + Math.min(high, layout.height - figure.top) / 2}) rotate(-90)`;
     const words = high > 190 ? `launch: ${formatTime(origin)}, not to scale` : "launch";
-    figure.axis.append(svg("rect", { x: left, y: figure.top, width: 24, height: high, fill: "#e1e6ed" }), text(words, 0, 0, { transform: turn }));
+    figure.grid.append(svg("rect", { x: left, y: figure.top, width: 24, height: high, fill: "#e1e6ed" }));
+    figure.ruler.append(text(words, 0, 0, { transform: turn }));
   }
 
   const boxOf = (span) => figure.boxOf(span, x(span.start), Math.max(1.5, x(span.end) - x(span.start)), 30);

@@ -1,5 +1,6 @@
 import gzip
 import os
+import re
 import subprocess
 import sys
 
@@ -44,8 +45,29 @@ def test_other_arguments_go_to_the_algorithms(mslc, script, words, ranks):
     assert [record["rankCount"] for record in pages.files_in(out)] == ranks
 
 
+@pytest.mark.parametrize(("show", "ranks"), [("1,5", [[1], [1, 5]]), ("5", [[0, 1], [5]])])
+def test_a_rank_that_only_some_files_have_gets_a_warning(mslc, script, show, ranks):
+    file = script(pages.WRONG, "a.xml")
+    status, out, err = mslc("view", "-q", file, "allreduce_ring", "--show", show, "-o", "-")
+    assert status == 0 and err.count("absent-rank") == 1
+    assert "a.xml: warning[absent-rank]: a file of 2 ranks has no rank 5" in err
+    small, large = pages.files_in(out)
+    assert [small["ranks"], large["ranks"]] == ranks and "no rank 5" in small["facts"][-1]
+
+
+def test_the_terminal_and_the_page_have_the_same_warnings(mslc, script):
+    file = script(mslc("compile", "allreduce_allpairs", "--instances", "16").out, "a.xml")
+    words = "view", file, "--sizes", "1M", "--show", "0", "-o", "-", "--topology"
+    for machine, is_crowded in ("dgx_a100", True), ("dgx_h100", False):
+        _, out, err = mslc(*words, machine)
+        [record] = pages.files_in(out)
+        listed = [(finding["level"], finding["code"]) for finding in record["findings"]]
+        assert listed == re.findall(r"(warning|note)\[([\w-]+)\]", err)
+        assert (("warning", "resident-threadblocks") in listed) == is_crowded
+
+
 def test_the_note_says_which_ranks_are_shown(mslc):
-    _, out, err = mslc("view", "allreduce_ring", "--show", "6-9, 1", "-o", "-")
+    _, out, err = mslc("view", "allreduce_ring", "--show", "6-7, 1", "-o", "-")
     assert "ranks 1, 6-7 of 8" in err and pages.files_in(out)[0]["ranks"] == [1, 6, 7]
 
 
@@ -62,6 +84,8 @@ def test_the_note_says_which_ranks_are_shown(mslc):
         ("a.xml -o a.xml", 2, "would replace a.xml"),
         ("a.xml missing.xml -o page.html", 1, "error[no-input]"),
         ("a.xml --show 2 -o page.html", 1, "error[bad-rank]"),
+        ("a.xml --show 0,99 -o page.html", 1, "cannot show rank 99: a.xml has 2 ranks"),
+        ("a.xml allreduce_ring --show 7-9 -o page.html", 1, "ranks 8-9: the largest file, allr"),
         ("a.xml --topology ring(4) -o page.html", 1, "error[rank-mismatch]"),
     ],
 )

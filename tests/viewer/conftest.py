@@ -2,6 +2,8 @@ import shutil
 
 import pytest
 
+from tests.viewer import pages
+
 OFFLINE = (
     "--disable-gpu",
     "--disable-quic",
@@ -26,7 +28,7 @@ def browser():
 @pytest.fixture(scope="session")
 def watched_tab(browser):
     """One tab for all tests, with what it has complained of and asked for."""
-    tab, trouble, requests = browser.new_page(viewport={"width": 1280, "height": 720}), [], []
+    tab, trouble, requests = browser.new_page(viewport={"width": 1440, "height": 900}), [], []
     tab.on("console", lambda message: trouble.append(message.text))
     tab.on("pageerror", lambda error: trouble.append(error.stack))
     tab.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
@@ -52,3 +54,9 @@ def visit(watched_tab, tmp_path):
     yield open_page
     assert trouble == []
     assert requests == opened
+
+
+@pytest.fixture
+def ring(script):
+    """Each rank has one threadblock of seven steps, so rank r's step s is row 7r + s."""
+    return script(pages.RING, "ring.py")

@@ -1,8 +1,5 @@
 """The page in headless Chromium, used with the mouse and the keyboard."""
 
-import pytest
-from lxml import etree
-
 from msl import compile_program
 from msl.loader import load_program
 from msl.simulator.model import Simulator
@@ -12,40 +9,9 @@ from msl.viewer import view
 from msl.viewer.chart import format_time
 from tests.support.handmade import block, local, swap_and_add
 from tests.viewer import pages
+from tests.viewer.browsing import click_step, count, heading, rows, saved_svg, step
 
 MARKUP = "</script><!--<img src=x onerror=alert(1)>\u2028&amp;"
-
-
-def step(tab, row):
-    return tab.locator(f'.content [data-step="{row}"]').first
-
-
-def click_step(tab, row):
-    """With the mouse, as a lit step is covered by its copy."""
-    step(tab, row).scroll_into_view_if_needed()
-    box = step(tab, row).bounding_box()
-    tab.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-
-
-def rows(tab, selector, attribute="data-step"):
-    found = tab.eval_on_selector_all(
-        selector, f"all => all.map(e => e.getAttribute('{attribute}'))"
-    )
-    return sorted(map(int, found))
-
-
-def heading(tab):
-    return tab.text_content("#selection h2")
-
-
-def count(tab, selector):
-    return tab.locator(selector).count()
-
-
-@pytest.fixture
-def ring(script):
-    """Each rank has one threadblock of seven steps, so rank r's step s is row 7r + s."""
-    return script(pages.RING, "ring.py")
 
 
 def test_every_step_is_drawn_after_the_send_that_feeds_it(visit, ring):
@@ -209,7 +175,8 @@ def test_markup_in_names_and_lines_stays_text(visit, script):
     name = MARKUP.replace("\u2028&amp;", "")
     xml = script(swap_and_add(name=name, proto=name, coll=name), "<b>.xml")
     tab = visit(view(xml, file).html)
-    assert tab.locator("#files button").all_text_contents() == ["<b>.xml", file]
+    names = tab.eval_on_selector_all("#files button", "all => all.map(e => e.firstChild.data)")
+    assert names == ["<b>.xml", file]
     assert tab.text_content("#title") == name and tab.title().startswith(name)
     assert name in tab.text_content("#facts") and name in tab.text_content("#side")
     assert (count(tab, "img, b"), count(tab, "script")) == (0, 2)
@@ -226,9 +193,7 @@ def test_every_view_is_saved_as_svg_in_which_markup_stays_text(visit, ring):
     tab = visit(view(compiled, topology=machine, sizes=[1024, 4096]).html)
     for key in "1234":
         tab.keyboard.press(key)
-        with tab.expect_download() as saved:
-            tab.click("#save")
-        picture = etree.parse(saved.value.path()).getroot()
+        picture = saved_svg(tab)
         assert picture.tag == "{http://www.w3.org/2000/svg}svg"
         assert "".join(picture.itertext()).count(MARKUP) >= (1 if key == "1" else 2)
         assert count(tab, "img") == 0

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from lxml import etree, html
 
 from msl.viewer.chart import Section, Series, SizeRange, chart_page, format_time, time_chart
+from msl.viewer.markup import text_width, wrapped
 
 SVG = {"s": "http://www.w3.org/2000/svg"}
 MARKUP = '</svg><img src=x onerror="alert(1)"><!-- & \x00\ud800'
@@ -56,6 +57,18 @@ def test_any_points_stay_inside_a_well_formed_chart(points, name):
     [line] = lines(chart)
     assert len(line) == sum(bool(size and time) for size, time in points)
     assert all(78 <= float(x) <= 850 and 20 <= float(y) <= 400 for _, x, y in line)
+
+
+@given(st.text(st.characters(exclude_categories=["Cc"]), max_size=300), st.integers(40, 900))
+def test_wrapping_loses_nothing_and_every_line_fits(text, width):
+    rows = wrapped(text, width)
+    assert "".join(rows) == text and all(text_width(row) <= width for row in rows)
+
+
+def test_the_legend_keeps_the_caveat_of_a_long_name():
+    chart = time_chart([Series("x" * 300, [(1, 1.0)], caveat="fault: race", is_faulty=True)])
+    [legend] = etree.fromstring(chart).xpath("s:g[@class='legend']", namespaces=SVG)
+    assert "".join(legend.itertext()).endswith("x\u2026 (fault: race)")
 
 
 def test_markup_stays_text_on_a_page():

@@ -107,8 +107,10 @@ def test_any_file_that_the_verifier_can_judge_is_drawn_with_its_findings(tmp_pat
         loaded = load_schedule(path)
     except MslError:
         return
-    [record] = pages.files_in(view(path, show=range(5)).html)
-    assert [f["code"] for f in record["findings"]] == [f.code for f in loaded.findings]
+    [record] = pages.files_in(view(path).html)
+    expected = [*loaded.faults, *loaded.diagnostics(None)]
+    assert [f["code"] for f in record["findings"]] == [f.code for f in expected]
+    assert (record["verdict"]["level"] == "fault") == bool(loaded.faults)
     assert not (loaded.verifier.execution and any(record["steps"]["stuck"]))
     if not loaded.verifier.fatal and not loaded.verifier.execution:
         assert any(record["steps"]["stuck"])
@@ -123,7 +125,7 @@ def test_a_deadlock_keeps_the_data_of_the_steps_before_it(script):
     assert record["steps"]["stuck"] == [0, 1, 1]
     first, *others = record["steps"]["node"]
     assert values.origin(held(record["data"], first)) == (1, 0) and others == [-1, -1]
-    [finding] = record["findings"]
+    [finding] = [each for each in record["findings"] if each["level"] == "fault"]
     assert (finding["steps"], finding["missingRanks"]) == ([ELSEWHERE] * 2, [0])
 
 

@@ -1,6 +1,10 @@
-from itertools import combinations
+import re
+from itertools import combinations, pairwise
 
+import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from lxml import etree
 
 from msl import Topology
@@ -36,6 +40,27 @@ def test_every_link_is_drawn_and_no_device_covers_another(machine, nodes):
     assert len(boxes(picture)) == len(topology.graph)
     for (x, y, width, height), (x2, y2, width2, height2) in combinations(boxes(picture), 2):
         assert x + width <= x2 or x2 + width2 <= x or y + height <= y2 or y2 + height2 <= y
+
+
+@given(
+    st.sampled_from(["dgx1", "dgx2", "dgx_a100", "mi250", "mi300x", "amd4", "amd8", "pcie8"]),
+    st.sampled_from([1, 2, 6]),
+    st.sets(st.integers(0, 95), min_size=1, max_size=10),
+)
+@example("dgx_a100", 6, {0, 9, 18, 27, 36})
+def test_whatever_is_shown_links_miss_the_boxes_and_nodes_do_not_overlap(machine, nodes, ranks):
+    topology = load_topology(machine, nodes)
+    picture = drawn(topology, ranks=sorted({rank % topology.ranks for rank in ranks}))
+    paths = picture.xpath("//s:g[contains(@class, 'wire')]/s:path[1]/@d", namespaces=SVG)
+    controls = np.array([re.findall(r"-?[\d.]+", path) for path in paths], float).reshape(-1, 4, 2)
+    t = np.linspace(0, 1, 60)
+    weights = np.stack([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t**2 * (1 - t), t**3], axis=1)
+    points = (weights @ controls).reshape(-1, 2)
+    for x, y, width, height in boxes(picture):
+        assert not ((points > (x, y)) & (points < (x + width, y + height))).all(axis=1).any()
+    frames = picture.xpath("//s:rect[@class='node']", namespaces=SVG)
+    for left, right in pairwise(frames):
+        assert float(left.get("x")) + float(left.get("width")) < float(right.get("x"))
 
 
 def test_a_busier_link_is_darker():
