@@ -19,7 +19,7 @@ from msl.diagnostics import (
 )
 from msl.ir import values
 from msl.ir.collectives import OUTPUT, Collective, check_buffer_size
-from msl.ir.targets import PROTOCOLS, DefaultProtocol
+from msl.ir.targets import MAX_COUNT, MAX_ELEMENTS, PROTOCOLS, DefaultProtocol
 from msl.ir.trace import UNSET, Moves, Sites, Trace
 from msl.lang import checker
 from msl.lang.memory import CALLER_BUFFERS, Buffer, Memory, Store, unwritten
@@ -32,9 +32,13 @@ from msl.topology import Topology
 MAX_STATEMENTS = 1 << 23
 """Twice the steps of the largest file that loads, so a runaway loop stops before memory ends."""
 
+MAX_REDUCED_CHUNKS = MAX_ELEMENTS * MAX_COUNT
+"""What all the steps that one rank can load could reduce."""
+
 current_program: ContextVar["Program | None"] = ContextVar("current_program", default=None)
 _finished: ContextVar["list[Program] | None"] = ContextVar("finished_programs", default=None)
 _INPUT = Buffer.input
+_FEWER_CHUNKS = "use fewer, larger chunks"
 
 
 class Program:
@@ -90,6 +94,9 @@ class Program:
         self._windows = self._memory.windows
         self._recording = Recording()
         self._statement_ranks: list[int] = []
+        self._moved_chunks = 0
+        self._unmoved_chunks = 0
+        self._irregular_sums = [0] * collective.ranks
         self._checked_links: set[int] = set()
         self._after: list[tuple[int, int]] = []
         self._warnings: list[Diagnostic] = []
@@ -124,7 +131,7 @@ class Program:
         )
         if (moved := int(moves.count.sum()) * self.instances) > MAX_MOVED_CHUNKS:
             message = f"the program moves {moved:,} chunks, over the limit of {MAX_MOVED_CHUNKS:,}"
-            raise MslError(Diagnostic("limit", message, self._site, ("use fewer, larger chunks",)))
+            raise MslError(Diagnostic("limit", message, self._site, (_FEWER_CHUNKS,)))
         moves, collective, doubts = self._promise(moves, sites, check_result)
         moves, warnings = stage_borrowed_chunks(moves, sites, collective)
         warnings = [] if self._stage_input else warnings
@@ -226,6 +233,8 @@ class Program:
             if len(addends) < size or not all(addends):
                 raise unwritten(store, start, size)
             moved = values.add_ranges(addends, moved)
+            if type(moved[0]) is not int:
+                self._count_irregular_sums(store.rank, size)
         elif origin is store and first == start:
             return self._unmoved(source, after)
         recording, frame = self._recording, _getframe(2)
@@ -251,6 +260,11 @@ class Program:
         if after is not None:
             earlier = self._awaited(after, {origin.rank, store.rank})
             self._after += [(other, statement) for other in earlier]
+        # `instances` may still change, so `_trace` is left to multiply by it.
+        self._moved_chunks += size
+        if self._moved_chunks > MAX_MOVED_CHUNKS:
+            problem = f"the program moves more chunks than the limit of {MAX_MOVED_CHUNKS:,}"
+            raise bad_call("limit", problem, _FEWER_CHUNKS)
         if origin is store and 0 < abs(first - start) < size:
             # Threads of one step would race on a shifted overlap, so it goes through scratch.
             spare = self._memory.spare(store.rank, sendtb, size)
@@ -264,6 +278,18 @@ class Program:
         links.append(link)
         return Ref(self, store, start, size, statement)
 
+    def _count_irregular_sums(self, rank: int, chunks: int) -> None:
+        """Sums that repeat an input or mix indices are slow to add, so they have a lower limit.
+
+        An endless loop of reduces makes them, and would take minutes to pass MAX_MOVED_CHUNKS.
+        """
+        self._irregular_sums[rank] += chunks
+        if self._irregular_sums[rank] > MAX_REDUCED_CHUNKS:
+            problem = f"rank {rank} reduces over {MAX_REDUCED_CHUNKS:,} chunks"
+            raise bad_call(
+                "limit", f"{problem}, more than any runtime has steps for", _FEWER_CHUNKS
+            )
+
     def _check_link(self, src: int, dst: int) -> None:
         if src != dst and not self.topology.link(src, dst):
             reachable = list(self.topology.destinations(src))
@@ -276,6 +302,10 @@ class Program:
 
     def _unmoved(self, source: Ref, after: Ref | Iterable[Ref] | None) -> Ref:
         """The result of a copy onto itself, as in-place programs make: `after=` sees through it."""
+        self._unmoved_chunks += source.size
+        if self._unmoved_chunks > MAX_MOVED_CHUNKS:
+            problem = f"the program copies over {MAX_MOVED_CHUNKS:,} chunks onto themselves"
+            raise bad_call("limit", problem)
         earlier = _as_tuple(source._statement)
         if after is not None:
             earlier += tuple(self._awaited(after, {source.rank}))

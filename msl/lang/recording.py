@@ -33,8 +33,16 @@ class Recording:
 
     def call_place(self, frame: FrameType | None) -> int:
         """The innermost script frame's place. Calls from `code` are at `code_key + f_lasti`."""
-        if frame is not None and not is_script(frame.f_code.co_filename):
-            frame = script_frame(frame)
+        # Most calls come through msl's own helpers from the same code as the last one did.
+        caller = frame if self.code else None
+        while caller is not None:
+            code = caller.f_code
+            if code is self.code:
+                return self.code_key + caller.f_lasti
+            if is_script(code.co_filename):
+                break
+            caller = caller.f_back
+        frame = script_frame(frame)
         if frame is None:
             return _NO_CALLER
         self.code = frame.f_code
