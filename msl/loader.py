@@ -19,12 +19,18 @@ from msl.diagnostics import (
     unreadable,
     warning,
 )
+from msl.files import record_input, record_script_inputs
 from msl.flags import UsageError, YieldingFlags, flags_as_arguments, takes_flags, yielding_flags
 from msl.lang import Program
 from msl.lang.algorithm import Algorithm, is_algorithm
 from msl.lang.program import collecting_programs, current_program
 from msl.library.names import library_algorithm, library_names
+from msl.quantities import format_size
 
+MAX_SCRIPT_BYTES = 64 << 20
+"""Python needs gigabytes to compile a script of this size."""
+
+_PIECE = 1 << 20
 _Item = TypeVar("_Item", bound=Program | Algorithm)
 
 
@@ -67,6 +73,7 @@ def load_program(
     if source in library_names() and not os.path.isfile(source):
         return _call(library_algorithm(source), source, arguments, program)
     code, argv = _read(source), _Arguments([source, *arguments])
+    record_script_inputs()
     with _as_main(source, argv) as module:
         with _located(source), collecting_programs() as built:
             exec(compile(code, source, "exec", dont_inherit=True), vars(module))
@@ -95,10 +102,13 @@ def _unused(arguments: list[str], source: str) -> Diagnostic:
     return warning("unused-arguments", message, Site(source), hint)
 
 
-def _read(path: str) -> bytes | str:
+def read_script(path: str) -> bytes:
+    record_input(path)
+    code = bytearray()
     try:
         with open(path, "rb") as file:
-            code = file.read()
+            while len(code) <= MAX_SCRIPT_BYTES and (piece := file.read(_PIECE)):
+                code += piece
     except OSError as error:
         if not isinstance(error, FileNotFoundError):
             raise unreadable(path, error) from None
@@ -108,6 +118,14 @@ def _read(path: str) -> bytes | str:
         hints = [f"did you mean {name}?" for name in get_close_matches(stem, library_names(), 1)]
         message = f"{path} is neither a file nor a library algorithm (see `mslc list`)"
         raise MslError(Diagnostic("no-input", message, None, tuple(hints))) from None
+    if len(code) > MAX_SCRIPT_BYTES:
+        message = f"the script is over the limit of {format_size(MAX_SCRIPT_BYTES)}"
+        raise MslError(Diagnostic("limit", message, Site(path), quotes_source=False))
+    return bytes(code)
+
+
+def _read(path: str) -> bytes | str:
+    code = read_script(path)
     if code.startswith((b"\xff\xfe", b"\xfe\xff")):  # as Windows shells write redirected text
         text = code.decode("utf-16", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
         register_script(path, text)

@@ -19,6 +19,7 @@ from msl.cli.options import (
 from msl.cli.output import note, prints_to_stderr, warn, write_result
 from msl.compiler.header import Request
 from msl.diagnostics import Diagnostic, Site, warning
+from msl.files import is_compressed_name, release_input
 from msl.flags import YieldingFlags, count, yielding_flags
 from msl.loader import load_program
 from msl.pipeline import command_options, compile_trace, lift_file, make_request
@@ -63,7 +64,9 @@ def main(arguments: list[str]) -> int:
     if options.emit == "schedule":
         _deliver(compiled.warnings, "\n".join(compiled._schedule.lines()) + "\n", output)
         return 0
-    _deliver(compiled.warnings, compiled.xml, output)
+    if is_schedule(source):  # XML may be repaired in place
+        release_input(source)
+    _deliver((*compiled.warnings, *compression_warnings(output)), compiled.xml, output)
     note(compiled._note(output), options.quiet)
     return 0
 
@@ -73,6 +76,13 @@ def add_runtime_conditions(add_argument: Callable[..., object]) -> None:
     add_argument("--max-channels", type=count, metavar="N", help=words)
     words = "keep LL128 on rccl, which gets it wrong unless chunks are a multiple of 16 bytes"
     add_argument("--keep-protocol", action="store_true", help=words)
+
+
+def compression_warnings(output: str | None) -> list[Diagnostic]:
+    if not (output and is_compressed_name(output)):
+        return []
+    message = "the output is compressed, as its name says, and no runtime loads a compressed file"
+    return [warning("compressed", message, None, "decompress it before you deploy it")]
 
 
 def _request(options: argparse.Namespace) -> Request:

@@ -22,6 +22,8 @@ def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     warn([*npy.order_warnings(options.inputs), *npy.order_warnings(options.observed)])
     inputs = npy.read_inputs(options.inputs, options.type) if options.inputs else None
+    # Resolved now, as a script may change directory.
+    folder = options.save and os.path.abspath(options.save)
     with prints_to_stderr():
         emulation = emulate(
             options.file,
@@ -38,9 +40,9 @@ def main(arguments: list[str]) -> int:
         arrays = [npy.read_array(path, emulation.dtype) for path in options.observed]
         verdict = emulation.diagnose(arrays if len(arrays) > 1 else arrays[0])
     passed = emulation.ok and not (verdict and verdict.kind == "error")
-    if options.save and passed:
+    if folder and passed:
         seeded = {} if options.inputs else {"input": emulation.inputs}
-        npy.write_arrays(options.save, seeded | {"output": emulation.outputs})
+        npy.write_arrays(folder, seeded | {"output": emulation.outputs})
     warn(emulation.diagnostics, options.quiet)
     if options.json:
         show_json(_record(emulation, verdict))

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from msl import __version__
 from msl.diagnostics import Diagnostic, MslError
+from msl.files import separate_inputs
 
 COMMANDS = {
     "compile": "compile a script, a library algorithm or old XML to verified MSCCL XML",
@@ -65,7 +66,8 @@ def main(arguments: Sequence[str]) -> int:
     try:
         if name in COMMANDS:
             arguments.remove(name)
-            status: int = import_module(f"msl.cli.{name}").main(arguments)
+            with separate_inputs():
+                status: int = import_module(f"msl.cli.{name}").main(arguments)
         else:
             status = _without_command(name)
         sys.stdout.flush()

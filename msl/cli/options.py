@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from msl.cli.main import COMMANDS
 from msl.cli.output import warn
+from msl.files import check_output, names_folder, note_existing_output
 from msl.flags import MACHINE_HELP, NODES_HELP, count
 from msl.ir.collectives import COLLECTIVES, collective_called
 from msl.ir.targets import PROTOCOLS, TARGETS
@@ -88,22 +89,35 @@ def machine(options: argparse.Namespace) -> Topology:
 def protect_inputs(
     parser: argparse.ArgumentParser, output: str | None, inputs: Iterable[str | None]
 ) -> None:
-    if output and os.path.isfile(output):
+    """Refuses at once to replace one of `inputs` or a read-only file.
+
+    What the command turns out to read later is refused when the output is written.
+    """
+    if output and output != "-" and os.path.isfile(output):
         for path in inputs:
             if path and os.path.isfile(path) and os.path.samefile(path, output):
                 parser.error(f"the output would replace {path}; name another file")
+        check_output(output)
+        note_existing_output()
 
 
-def output_name(text: str) -> str:
+def output_path(text: str) -> str:
     if not text:  # as from a shell variable that is not set
         raise argparse.ArgumentTypeError("the name is empty")
     return text
 
 
+def output_name(text: str) -> str:
+    # Callers make the path absolute, which drops the slash; a folder that exists stays one.
+    if names_folder(text) and not os.path.isdir(text):
+        raise argparse.ArgumentTypeError(f"{text!r} names a folder, but the output is a file")
+    return output_path(text)
+
+
 def output_folder(text: str) -> str:
     if text == "-":
         raise argparse.ArgumentTypeError("a folder cannot go to standard output")
-    return output_name(text)
+    return output_path(text)
 
 
 def protocol(text: str) -> str:

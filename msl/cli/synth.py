@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from msl.cli import options as shared
-from msl.cli.compile import add_runtime_conditions
+from msl.cli.compile import add_runtime_conditions, compression_warnings
 from msl.cli.output import note, show, show_json, warn, write_result
 from msl.compiler.limits import check_hard_limits
 from msl.diagnostics import Diagnostic, MslError, warning
@@ -114,6 +114,7 @@ def _deliver(result: Synthesized, options: argparse.Namespace) -> None:
     if options.chunks is None:
         warn(_odd_chunks(result))
     if options.output or not options.json:
+        warn(compression_warnings(options.output))
         write_result(compiled.xml, options.output)
     if options.json:
         show_json(_report(result, compiled, options.output))
@@ -163,7 +164,7 @@ def _parser() -> argparse.ArgumentParser:
     shared.add_machine(parser)
     shared.add_target(parser, "msccl")
     words = "write here instead of to standard output; with --frontier, a folder"
-    add("-o", "--output", type=shared.output_name, metavar="FILE", help=words)
+    add("-o", "--output", type=shared.output_path, metavar="FILE", help=words)
     shared.add_json(parser)
 
     add = parser.add_argument_group("the search").add_argument
@@ -201,6 +202,11 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Na
     if options.collective not in COPIES_OF:
         parser.error(f"{options.collective} is not synthesized; use {', '.join(COPIES_OF)}")
     shared.check_size_range(parser, options)
+    if options.output and not options.frontier:
+        try:
+            shared.output_name(options.output)
+        except argparse.ArgumentTypeError as error:
+            parser.error(str(error))
     shared.protect_inputs(parser, options.output, [options.topology])
     if options.frontier and (options.rounds or options.method not in (None, "exact")):
         parser.error("--frontier uses the exact method, and finds the rounds itself")

@@ -1,26 +1,44 @@
 """Ranks' arrays in `.npy` files."""
 
-import io
 import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from tokenize import TokenError
+from typing import IO
 
 import numpy as np
 
 from msl.diagnostics import Diagnostic, MslError, Site, unreadable, warning
 from msl.emulator.arithmetic import Array, element_type
+from msl.files import check_output, record_input, termination_deferred
+
+_MAX_READ = 1 << 20
+
+
+class _Stream:
+    """A file that NumPy reads in pieces and never seeks in, so that it may be an endless pipe."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def read(self, size: int = _MAX_READ) -> bytes:
+        if size > _MAX_READ:  # NumPy would read all of a header before it checks the length
+            raise ValueError(f"it declares a header or an element of {size:,} bytes")
+        return self._file.read(size)
 
 
 def read_array(path: str, type_name: str | None) -> Array:
     """The format has no bfloat16: it is saved as two raw bytes, or as 16-bit integers."""
+    record_input(path)
     try:
         with open(path, "rb") as file:
-            source = file if file.seekable() else io.BytesIO(file.read())
-            array: Array = np.lib.format.read_array(source, allow_pickle=False)
+            array: Array = np.lib.format.read_array(_Stream(file), allow_pickle=False)
     except (ValueError, SyntaxError, TokenError, OverflowError) as error:
         raise _bad_file(path, f"not an array that numpy.save wrote: {error}") from None
+    except MemoryError:
+        problem = "the array that this file declares does not fit in memory"
+        raise MslError(Diagnostic("limit", problem, Site(path), quotes_source=False)) from None
     except OSError as error:
         raise unreadable(path, error) from None
     kind = array.dtype
@@ -53,14 +71,19 @@ def order_warnings(paths: Sequence[str]) -> list[Diagnostic]:
 
 def write_arrays(folder: str, arrays: Mapping[str, Sequence[Array]]) -> None:
     """Writes `NAME_RANK.npy`, padded so as to sort by rank. None is replaced until all are made."""
+    files = {
+        f"{name}_{rank:0{len(str(len(of_ranks) - 1))}}.npy": array
+        for name, of_ranks in arrays.items()
+        for rank, array in enumerate(of_ranks)
+    }
+    for file in files:
+        check_output(os.path.join(folder, file))
     os.makedirs(folder, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".mslc-", dir=folder) as staging:
-        for name, of_ranks in arrays.items():
-            digits = len(str(len(of_ranks) - 1))
-            for rank, array in enumerate(of_ranks):
-                np.save(os.path.join(staging, f"{name}_{rank:0{digits}}.npy"), array)
-        for file in os.listdir(staging):
-            os.replace(os.path.join(staging, file), os.path.join(folder, file))
+    with termination_deferred(), tempfile.TemporaryDirectory(prefix=".mslc-", dir=folder) as stage:
+        for file, array in files.items():
+            np.save(os.path.join(stage, file), array)
+        for file in files:
+            os.replace(os.path.join(stage, file), os.path.join(folder, file))
 
 
 def _bad_file(path: str, problem: str) -> MslError:

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from typing import IO, cast
 
 from msl.diagnostics import Diagnostic, MslError, Site, unreadable
+from msl.files import record_input
 from msl.quantities import format_size
+from msl.text_files import GZIP_MAGIC, XZ_MAGIC, spooled
 
 MAX_FILE_BYTES = 1 << 30
 """After decompression; twice the largest file that a runtime loads."""
 
-_GZIP, _XZ = b"\x1f\x8b", b"\xfd7zXZ\x00"
+_COMPRESSED = GZIP_MAGIC, XZ_MAGIC
 BEFORE_MARKUP = b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n"
 _PIECE = 1 << 22
 _KEPT_UNMEASURED = 1 << 27
@@ -35,21 +37,30 @@ def is_schedule(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         start = file.read(4096)
-    return start.startswith((_GZIP, _XZ)) or start.lstrip(BEFORE_MARKUP).startswith(b"<")
+    return start.startswith(_COMPRESSED) or start.lstrip(BEFORE_MARKUP).startswith(b"<")
 
 
 def read_bytes(path: str) -> bytes:
     name = display_name(path)
+    record_input(path)
     try:
         if path == "-":
-            data = b"".join(_pieces(sys.stdin.buffer, name))
+            data = _whole(sys.stdin.buffer, name)
         else:
             with open(path, "rb") as file:
                 _check_size(os.fstat(file.fileno()).st_size, name)
-                data = b"".join(_pieces(file, name))
+                data = _whole(file, name)
     except OSError as error:
         raise unreadable(name, error) from None
-    return _decompressed(data, name) if data.startswith((_GZIP, _XZ)) else data
+    return _decompressed(data, name) if data.startswith(_COMPRESSED) else data
+
+
+def _whole(stream: IO[bytes], name: str) -> bytes:
+    """A stream may be endless, so a long one is measured before it is kept in memory."""
+    if stream.seekable():
+        return b"".join(_pieces(stream, name))
+    with spooled(_pieces(stream, name)) as spool:
+        return spool.read()
 
 
 def _decompressed(data: bytes, name: str) -> bytes:
@@ -58,7 +69,7 @@ def _decompressed(data: bytes, name: str) -> bytes:
     import zlib
 
     def pieces() -> Iterator[bytes]:
-        opener = gzip.open if data.startswith(_GZIP) else lzma.open
+        opener = gzip.open if data.startswith(GZIP_MAGIC) else lzma.open
         with opener(io.BytesIO(data)) as stream:
             yield from _pieces(cast(IO[bytes], stream), name)
 
@@ -77,7 +88,7 @@ def _decompressed(data: bytes, name: str) -> bytes:
 def _pieces(stream: IO[bytes], name: str) -> Iterator[bytes]:
     size = 0
     while piece := stream.read(_PIECE):
-        if not size and not piece.startswith((_GZIP, _XZ)):
+        if not size and not piece.startswith(_COMPRESSED):
             start = piece.lstrip(BEFORE_MARKUP)
             if (start and not start.startswith(b"<")) or piece.startswith(bytes(4)):
                 raise refusal("not-xml", "this is not XML: it does not begin with a tag", name, 1)
