@@ -3,13 +3,13 @@
 import errno
 import os
 import shutil
-import signal
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msl.activation import MANIFEST, SCHEDULES, checksum, read_manifest
 from msl.diagnostics import Diagnostic, MslError, Site
+from msl.files import termination_deferred
 from msl.ir.targets import Target
 
 ENVIRONMENT, CONFIRM, PAGE, SOURCES = "env.sh", "confirm.sh", "report.html", "sources"
@@ -37,9 +37,9 @@ def check_destination(folder: str | os.PathLike[str], target: Target) -> None:
 
 
 def store(folder: str | os.PathLike[str], parts: Mapping[str, bytes]) -> None:
-    """Writes everything aside first, and then swaps it in by a few renames."""
+    """Writes everything aside first, and then swaps it in by a few renames. Signals wait."""
     path = Path(folder)
-    with _created(path), _locked(path), _uninterrupted():
+    with _created(path), _locked(path), termination_deferred():
         _settle(path)
         _check_ownership(path)
         try:
@@ -138,14 +138,4 @@ def _locked(folder: Path) -> Iterator[None]:
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    with ExitStack() as stack:
-        if hasattr(signal, "pthread_sigmask"):
-            stopping = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, stopping)
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield

@@ -3,7 +3,9 @@
 import errno
 import os
 import shutil
+import signal
 import subprocess
+import sys
 from itertools import count
 from pathlib import Path
 
@@ -179,3 +181,26 @@ def test_a_failed_write_names_the_path_and_the_cause_and_leaves_nothing(workdir,
         write_bundle("runs/b", [entry()])
     assert caught.value.filename == f"runs/b/{entry().path}"
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize("step", ["os.fsync", "os.rename"])
+def test_sigterm_leaves_a_whole_bundle_and_nothing_else(bundle, step):
+    """The process has a second thread, as NumPy gives it, which a signal mask would not cover."""
+    code = f"""if True:
+        import os, signal, threading, time
+        from msl.tuner import bundle
+        from tests.tuner.conftest import entry
+        threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+        def terminated(*arguments, original={step}):
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.01)
+            return original(*arguments)
+        {step} = terminated
+        bundle.write_bundle("bundle", [entry()])
+    """
+    write_bundle("fresh", [entry()])
+    variables = {"PYTHONPATH": str(Path(__file__).parents[2])}
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | variables)
+    assert done.returncode == -signal.SIGTERM
+    assert contents(bundle) == contents("fresh")
+    assert list(bundle.glob(".*")) == []
