@@ -63,7 +63,7 @@ def file_hazards(
 def runtime_hazards(target: Target, topology: Topology | None) -> list[Diagnostic]:
     """The hazards of deploying any file on `target`. Only the wrong GPU is a warning."""
     found = list(_wrong_gpu(target, topology)) if topology else []
-    message = "an average never selects a file, nor do several calls in one group"
+    message = "an average never selects a file, and several calls in one group rarely do"
     found.append(_note("never-selected", message))
     if target.shares_scratch:
         message = (
@@ -73,8 +73,9 @@ def runtime_hazards(target: Target, topology: Topology | None) -> list[Diagnosti
         found.append(_note("shared-scratch", message))
     if target.loads_once_per_thread:
         message = (
-            f"{target.name} loads files once for each thread, so a process that has another rank "
-            "number in a second communicator lacks the files that its peers there run, and hangs"
+            f"{target.name} loads files once for each thread, so a thread that calls "
+            "ncclCommInitRank again, with another rank number, lacks the files that its peers "
+            "run, and hangs"
         )
         found.append(_note("second-communicator", message))
     if target.unloads_on_destroy:
@@ -137,9 +138,9 @@ def protocol_hazards(
     """The hazards of any file with this protocol and collective."""
     nodes = topology and topology.node_count
     if nodes != 1 and (message := network_hang(protocol, coll)):
-        remedy = "keep it to one node, or use LL"
+        remedy = "keep it to one node, or use LL or LL128"
         if nodes:
-            message, remedy = f"{message}, and the topology has {nodes}", "use LL"
+            message, remedy = f"{message}, and the topology has {nodes}", "use LL or LL128"
         elif topology:
             message += ", and the topology does not say how many it has"
         yield Hazard(warning("hangs-across-nodes", message, None, remedy), topology is not None)
@@ -402,7 +403,7 @@ def _assumptions(
 
 
 def _note(code: str, message: str) -> Diagnostic:
-    return Diagnostic(code, message, severity="note")
+    return Diagnostic(code, message, severity="note", quotes_source=False)
 
 
 def _placed_at(hazard: Hazard, site: Site | None) -> Hazard:

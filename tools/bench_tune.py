@@ -49,9 +49,7 @@ def main() -> int:
     parser.add_argument("--targets", nargs="+", choices=list(MACHINES), default=list(MACHINES))
     parser.add_argument("--collectives", nargs="+", choices=COLLECTIVES, default=COLLECTIVES)
     options = parser.parse_args()
-    print(
-        "| Machine | Target | Collective | Files | Seconds | CPU s | Best predicted speedup |"
-    )
+    print("| Machine | Target | Collective | Files | Seconds | CPU s | Best predicted speedup |")
     print("|---|---|---|---:|---:|---:|---:|")
     bundles = {(t, c): over_library(t, c) for t in options.targets for c in options.collectives}
     is_sound = True

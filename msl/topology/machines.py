@@ -3,6 +3,7 @@
 import os
 from importlib import import_module
 
+from msl.files import record_input
 from msl.topology.links import Topology
 from msl.topology.machine import Machine
 from msl.topology.physical import MachineTopology
@@ -39,6 +40,7 @@ def built_in_machine(name: str) -> Machine:
     from msl.topology.machine_file import read_machine_file
 
     path = os.path.join(_FOLDER, f"{name}.toml")
+    record_input(path)
     with open(path, encoding="utf-8") as file:
         return read_machine_file(file.read(), path, name)
 

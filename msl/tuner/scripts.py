@@ -5,12 +5,12 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call
 from msl.ir.selection import collective_name
 from msl.library.names import library_names
+from msl.loader import read_script
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import Calls
 from msl.tuner.catalogue import INSTANCES, Candidate, call_options
@@ -107,7 +107,7 @@ class Script:
 
 def _algorithm_parameters(path: str) -> set[str]:
     """Those that all of the script's @algorithm functions have, found without running it."""
-    data = Path(path).read_bytes()
+    data = read_script(path)
     try:
         tree = ast.parse(data.decode("utf-16") if data[:2] in (b"\xff\xfe", b"\xfe\xff") else data)
     except (SyntaxError, ValueError):  # running it will say what is wrong, and where
