@@ -66,7 +66,10 @@ def choose(
             widened.update(choice.recipe for choice in untried)
             _try_at_other_sizes(untried, judge)
             continue
-        fewest = [fewest_spans(*each) for each in zip(tables, best, sampled, strict=True)]
+        fewest = [
+            fewest_spans(_substitutes(scores, table, spans), spans, own)
+            for scores, table, spans, own in zip(every, tables, best, sampled, strict=True)
+        ]
         if not simulate_missing(chosen := _choices(every, fewest), judge):
             return chosen
 
@@ -94,6 +97,20 @@ def _try_at_other_sizes(winners: Sequence[Choice], judge: Judge) -> None:
         if to_beat:
             tasks.append((scores, recipe, to_beat))
     _simulate(tasks, judge)
+
+
+def _substitutes(scores: Scores, table: Floats, best: Sequence[Span]) -> Floats:
+    """`table` without the files that would miss a round size nearby which the best one serves."""
+    calls, table = scores.calls, table.copy()
+    chunks = [verdict.chunks for verdict in scores.verdicts.values()]
+    for row, first, last in best:
+        for column, size in enumerate(calls.sizes[first : last + 1], first):
+            nearby = (size * quarters // 4 for quarters in (5, 6, 7))
+            selected = [near for near in nearby if calls.divides(near, chunks[row])]
+            for other in np.flatnonzero(table[:, column] > 0).tolist():
+                if not all(calls.divides(near, chunks[other]) for near in selected):
+                    table[other, column] = _LOSS
+    return table
 
 
 def _weights(scores: Scores) -> Floats:

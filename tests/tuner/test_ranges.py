@@ -8,9 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from msl.ir.targets import AZURE
 from msl.tuner.boundaries import crossing
-from msl.tuner.calls import common_sizes
-from msl.tuner.ranges import MIN_GAIN, Span, best_spans, fewest_spans
+from msl.tuner.calls import IN_PLACE, Calls, common_sizes
+from msl.tuner.judging import Verdict
+from msl.tuner.ranges import MIN_GAIN, Span, best_spans, choose, fewest_spans
+from msl.tuner.search import Scores
+from tests.tuner.conftest import PAIR, recipe
 
 LOSS = -1e6
 
@@ -76,6 +80,16 @@ def test_a_second_file_must_gain_three_percent_over_the_first(gain, files):
     table = np.array([[log(2), log(2)], [LOSS, log(2 * gain)]])
     [best] = best_spans([table], 4)
     assert (len(best), len(fewest_spans(table, best, np.ones(2, bool)))) == (2, files)
+
+
+@pytest.mark.parametrize(("chunks", "files"), [(4, 1), (16, 2)])
+def test_no_file_is_saved_by_giving_up_the_round_sizes_beside_a_sample(chunks, files):
+    """A call of 80 bytes divides into 4 chunks, but not into 16."""
+    scores = Scores(Calls("allreduce", PAIR, AZURE, IN_PLACE, (64, 4096)), [])
+    scores.stock = {64: 100.0, 4096: 100.0}
+    scores.verdicts[recipe(instances=1)] = Verdict({64: 10.0, 4096: 50.0}, {}, chunks=2)
+    scores.verdicts[recipe(instances=2)] = Verdict({64: 10.1, 4096: 20.0}, {}, chunks=chunks)
+    assert len(choose([scores], 4, lambda tasks: iter(()))) == files
 
 
 def test_a_lone_file_can_be_one_that_is_the_fastest_nowhere():
