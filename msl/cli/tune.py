@@ -5,12 +5,14 @@ import os
 import shlex
 from typing import Any
 
+from msl.activation import LIBRARY_VARIABLE
 from msl.cli import options as shared
 from msl.cli.output import note, prints_to_stderr, show, show_json, warn
 from msl.diagnostics import plural, warning
 from msl.flags import count
 from msl.ir.collectives import COLLECTIVES
 from msl.ir.targets import PROTOCOLS, target_named
+from msl.shared_libraries import RUNTIMES
 from msl.tables import table_text
 from msl.tuner.driver import tune
 from msl.tuner.page import SIZE_COLUMNS, basis, size_rows
@@ -45,7 +47,8 @@ def main(arguments: list[str]) -> int:
         show_json(manifest)
     else:
         show(_report(manifest))
-    for text in *manifest["notes"], _usage(manifest, options.output):
+    usage = _usage(manifest, options.output, options.against is not None)
+    for text in *manifest["notes"], usage:
         note(text, options.quiet)
     return 0
 
@@ -60,19 +63,27 @@ def _report(manifest: dict[str, Any]) -> str:
     return "\n\n".join([*tables, manifest["baseline"]])
 
 
-def _usage(manifest: dict[str, Any], folder: str) -> str:
+def _usage(manifest: dict[str, Any], folder: str, is_against: bool) -> str:
     environment, confirm, page = (
         shlex.quote(os.path.join(folder, name)) for name in (ENVIRONMENT, CONFIRM, PAGE)
     )
-    files = manifest["files"]
-    hidden = "  while it is in use, the runtime loads none of the files that came with it\n"
-    return (
-        f"wrote {plural(len(files), 'verified file')} for {manifest['target']}; {page} charts it\n"
-        f"  use it with `source {environment}`, or msl.activate({folder!r}) before NCCL starts\n"
-        f"  every group of {files[0]['ranks']} ranks will select these files, wherever it lies\n"
-        f"{hidden * target_named(manifest['target']).reads_folder}"
-        f"  the times are predicted; {confirm} measures them with nccl-tests or rccl-tests"
-    )
+    files, target = manifest["files"], manifest["target"]
+    carried = sum("carried_from" in file for file in files)
+    written = plural(len(files), "verified file") + (f" ({carried} carried)" if carried else "")
+    ranks = " or ".join(map(str, sorted({file["ranks"] for file in files})))
+    lines = [
+        f"wrote {written} for {target}; {page} charts it",
+        f"it needs {RUNTIMES[target].description}; set {LIBRARY_VARIABLE} to its path",
+        f"use it with `source {environment}`, or msl.activate({folder!r}) before importing torch",
+        f"every group of {ranks} ranks will select these files, wherever it lies",
+    ]
+    if target_named(target).reads_folder and not is_against:
+        lines.append(
+            "while it is in use, the runtime loads none of the files that came with it; "
+            "--against keeps their gains"
+        )
+    lines.append(f"the times are predicted; {confirm} measures them with nccl-tests or rccl-tests")
+    return "\n  ".join(lines)
 
 
 def _protocols(text: str) -> list[str]:
