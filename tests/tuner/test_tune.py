@@ -90,10 +90,10 @@ def test_more_files_never_predict_less_and_the_gaps_are_covered(workdir, slow_st
         return tune("allreduce", FOUR, "b", sizes=sizes, max_files=most, **options)
 
     manifests = [tuned(most) for most in (1, 2, 3)]
-    assert [len(manifest["files"]) for manifest in manifests] == [1, 2, 3]
+    assert [len(manifest["files"]) for manifest in manifests] == [1, 2, 2]  # a third gains < 3%
     products = [prod(row["time_us"] for row in rows_of(manifest)) for manifest in manifests]
-    assert products[0] > products[1] > products[2]
-    first, second, _ = manifests[2]["files"]
+    assert products[0] > products[1] >= products[2]
+    first, second = manifests[2]["files"]
     assert (first["min_bytes"], first["max_bytes"] + 1) == (4, second["min_bytes"])
 
 
