@@ -47,18 +47,19 @@ def wanted_ranks(show: str | Iterable[int]) -> list[int]:
 
 
 def check_ranks(files: Sequence[Loaded], wanted: list[int] | None) -> None:
-    """Raises MslError unless every rank that is wanted is in some file."""
+    """Raises MslError if no file has any of the ranks that are wanted."""
     if wanted == []:
         raise bad_call("bad-rank", "the list of ranks to show is empty")
     largest = max(files, key=lambda loaded: loaded.schedule.ranks)
-    if absent := _absent(largest, wanted):
+    if wanted and min(wanted) >= largest.schedule.ranks:
+        absent = _absent(largest, wanted)
         which = largest.name if len(files) == 1 else f"the largest file, {largest.name},"
         count = plural(largest.schedule.ranks, "rank")
         raise bad_call("bad-rank", f"cannot show {absent}: {which} has {count}, numbered from 0")
 
 
 def absent_ranks(loaded: Loaded, wanted: list[int] | None) -> list[Diagnostic]:
-    """A warning if the file lacks ranks that are wanted of the others."""
+    """A warning if the file lacks ranks that are wanted."""
     if not (absent := _absent(loaded, wanted)):
         return []
     count, shown = plural(loaded.schedule.ranks, "rank"), _named(shown_ranks(loaded, wanted))

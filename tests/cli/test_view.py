@@ -84,8 +84,8 @@ def test_the_note_says_which_ranks_are_shown(mslc):
         ("a.xml -o a.xml", 2, "would replace a.xml"),
         ("a.xml missing.xml -o page.html", 1, "error[no-input]"),
         ("a.xml --show 2 -o page.html", 1, "error[bad-rank]"),
-        ("a.xml --show 0,99 -o page.html", 1, "cannot show rank 99: a.xml has 2 ranks"),
-        ("a.xml allreduce_ring --show 7-9 -o page.html", 1, "ranks 8-9: the largest file, allr"),
+        ("a.xml --show 99 -o page.html", 1, "cannot show rank 99: a.xml has 2 ranks"),
+        ("a.xml allreduce_ring --show 8-9 -o page.html", 1, "ranks 8-9: the largest file, allr"),
         ("a.xml --topology ring(4) -o page.html", 1, "error[rank-mismatch]"),
     ],
 )
@@ -117,3 +117,9 @@ def test_equal_input_gives_equal_bytes_in_any_locale():
         return subprocess.run(command, env=environment, capture_output=True, check=True).stdout
 
     assert page("1") == page("2", PYTHONIOENCODING="ascii")
+
+
+def test_a_rank_that_the_file_lacks_is_named_and_the_others_are_drawn(mslc):
+    outcome = mslc("view", "allreduce_ring", "--show", "0,99", "-o", "page.html")
+    assert (outcome.status, outcome.codes("warning")) == (0, ["absent-rank"])
+    assert "has no rank 99, so its tab shows rank 0" in outcome.err
