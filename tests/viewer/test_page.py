@@ -79,7 +79,7 @@ def test_a_chart_compares_only_files_of_one_collective():
         ({"show": "3-1"}, "such as 0-3,8"),
         ({"show": [1.5]}, "whole number"),
         ({"show": [8]}, "has 8 ranks"),
-        ({"show": [0, 99]}, "cannot show rank 99"),
+        ({"show": [99]}, "cannot show rank 99"),
         ({"show": []}, "is empty"),
         ({"size": 4096}, "need a topology"),
         ({"topology": "ring(8)", "size": 0}, "at least 1"),
