@@ -5,7 +5,7 @@ from msl.library.pairs import sent, sum_at_owners
 from msl.library.programs import library_program, machine
 from msl.library.ranges import on_each
 from msl.phases import allreduce
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 
 @algorithm

@@ -2,7 +2,7 @@ from msl import Broadcast, Buffer, Program, Topology, algorithm, chunk
 from msl.library.orders import chain_from
 from msl.library.programs import DEFAULT_LL128, library_program, machine
 from msl.phases import broadcast
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 
 @algorithm

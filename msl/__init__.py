@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     )
     from msl.lang import Buffer, Program, Ref, chunk
     from msl.lang.algorithm import algorithm
-    from msl.loader import load_program
+    from msl.loader.scripts import load_program
     from msl.pipeline import Compiled, Report, compile_program, repair_file, verify_file
     from msl.topology import (
         Topology,

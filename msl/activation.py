@@ -11,9 +11,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from msl import shared_libraries
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call
-from msl.shared_libraries import RUNTIMES, Runtime
+from msl.support import shared_libraries
+from msl.support.shared_libraries import RUNTIMES, Runtime
 
 FORMAT = "msl-bundle"
 VERSION = 1

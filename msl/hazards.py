@@ -16,7 +16,7 @@ from msl.ir.execution import largest_size
 from msl.ir.schedule import ADD, NOBODY, READS_SRC, WRITES_DST, Schedule
 from msl.ir.selection import MAX_SIGNED_COUNT, collective_name, cut_into_pieces, placements
 from msl.ir.targets import TARGETS, Target, is_simple_chain, resident_threadblocks
-from msl.quantities import format_size
+from msl.support.units import format_size
 from msl.topology import Topology
 from msl.topology.physical import MachineTopology
 

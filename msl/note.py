@@ -11,7 +11,7 @@ from msl.ir.schedule import Schedule
 from msl.ir.selection import COUNTED_FOR_ALL_RANKS, placements
 from msl.ir.targets import TARGETS, Target
 from msl.ir.trace import Trace
-from msl.quantities import format_size
+from msl.support.units import format_size
 
 
 def selection_note(

@@ -18,7 +18,7 @@ from msl.ir import TARGETS, Schedule, Target, Trace
 from msl.ir.targets import MSCCL, target_named
 from msl.lang import Program
 from msl.note import custom_call_warnings, selection_note
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 from msl.verifier import Finding, Verifier
 from msl.xml import to_xml
 
@@ -129,8 +129,8 @@ def verify_file(
 
     Raises MslError if the file cannot be read as XML at all.
     """
+    from msl.support.inputs import display_name
     from msl.xml.reader import read_file
-    from msl.xml.source import display_name
 
     targets = list(TARGETS.values()) if target is None else [target_named(target)]
     bound = None if max_bytes is None else whole_number(max_bytes, "max_bytes", least=1)

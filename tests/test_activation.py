@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import msl
-from msl.shared_libraries import RUNTIMES, library_in_use
+from msl.support.shared_libraries import RUNTIMES, library_in_use
 from msl.tuner.bundle import write_bundle
 from tests.support.language import refused
 from tests.tuner.conftest import bundle, entry, manifest_of  # noqa: F401

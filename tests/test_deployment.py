@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from msl import fully_connected
 from msl.ir.targets import TARGETS
-from msl.shared_libraries import RUNTIMES, library_in_use
+from msl.support.shared_libraries import RUNTIMES, library_in_use
 from msl.tuner import shell
 from msl.tuner.bundle import write_bundle
 from msl.tuner.calls import OUT_OF_PLACE, Calls

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msl import compile_program, load_program
-from msl.files import write_whole
+from msl.support.outputs import write_whole
 from msl.viewer import view
 from tests.support.command import program_text
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import pytest
 
-from msl.flags import UsageError, flags_as_arguments
+from msl.loader.flags import UsageError, flags_as_arguments
 
 
 class Order(Enum):

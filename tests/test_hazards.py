@@ -12,8 +12,8 @@ from msl.emulator import emulate
 from msl.hazards import corrupts_call, default_target, runs_on, runtime_hazards
 from msl.ir.targets import RCCL, TARGETS
 from msl.library.names import library_names
+from msl.loader.sources import load_schedule
 from msl.simulator import simulate, timeline_trace
-from msl.sources import load_schedule
 from tests.support.command import program_text
 
 

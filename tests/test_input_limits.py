@@ -13,15 +13,15 @@ import pytest
 from msl import AllReduce, Buffer, MslError, Program, chunk, fully_connected, load_program
 from msl.emulator.npy import read_array
 from msl.lang import program as program_module
-from msl.nccl.text import lines_of
 from msl.planner import plan_job
+from msl.support import inputs
+from msl.support.inputs import lines_of
 from msl.topology import load_topology
-from msl.xml import source
 from tests.support.command import program_text
 
 READERS = {
     "script": load_program,
-    "xml": source.read_bytes,
+    "xml": inputs.read_bytes,
     "machine": load_topology,
     "job": plan_job,
     "log": lambda path: list(lines_of(path, 100 << 20)),
@@ -99,7 +99,7 @@ def test_pipes_within_the_limits_are_read_whole():
         assert list(lines_of(pipe, 100)) == ["one\n", "two"]
     xml = b"<algo>" + b" " * (40 << 20) + b"</algo>"
     with pipe_of(xml) as pipe:
-        assert source.read_bytes(pipe) == xml
+        assert inputs.read_bytes(pipe) == xml
 
 
 @pytest.mark.parametrize("destination", ["1, 'spare', 0", "0"])

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from msl.quantities import format_size, parse_size, rank_count, whole_number
+from msl.support.units import format_size, parse_size, rank_count, whole_number
 from tests.support.language import refused
 
 

@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from msl.emulator import ProcessGroup
 from msl.emulator.arithmetic import Array, element_type
-from msl.quantities import parse_size
+from msl.support.units import parse_size
 
 FORCED = [(a, p) for a in ("Ring", "Tree") for p in ("Simple", "LL128", "LL")]
 

@@ -17,10 +17,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from msl import load_topology
 from msl.activation import MANIFEST
 from msl.ir.selection import collective_name, placements, why_not_selected
-from msl.quantities import format_size
+from msl.loader.sources import Loaded, load_schedule
 from msl.simulator.baseline import baseline
 from msl.simulator.model import Simulator
-from msl.sources import Loaded, load_schedule
+from msl.support.units import format_size
 from msl.tuner.calls import served
 from msl.tuner.ranges import MIN_GAIN
 from msl.tuner.request import MAX_BYTES

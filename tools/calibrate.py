@@ -14,9 +14,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from msl.files import write_whole
 from msl.ir.collectives import bus_factor
 from msl.simulator.baseline import curve_time
+from msl.support.outputs import write_whole
 from msl.topology import load_topology
 from msl.topology.calibration import CALIBRATED, ROUGHLY_FITTED, Calibration, ProtocolCosts
 from msl.topology.writing import calibration_text

@@ -11,9 +11,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from msl.quantities import format_size
+from msl.loader.sources import load_schedule
 from msl.simulator.model import Simulator
-from msl.sources import load_schedule
+from msl.support.units import format_size
 from msl.topology import load_topology
 from msl.topology.parts import Parts
 from tools.compare_examples import example_lists, judge, mslc_options

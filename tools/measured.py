@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msl.loader.sources import load_schedule
 from msl.simulator.placed import Placed
-from msl.sources import load_schedule
 from msl.topology import Topology
 from msl.topology.calibration import Calibration
 

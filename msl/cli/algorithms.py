@@ -6,7 +6,7 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from msl.cli.options import SIZES_HELP
-from msl.xml.source import is_schedule
+from msl.support.inputs import is_schedule
 
 FILE_HELP = "XML, a Python script or a name from `mslc list`; - is XML on standard input"
 EPILOG = (

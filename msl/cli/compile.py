@@ -19,11 +19,11 @@ from msl.cli.options import (
 from msl.cli.output import note, prints_to_stderr, warn, write_result
 from msl.compiler.header import Request
 from msl.diagnostics import Diagnostic, Site, warning
-from msl.files import is_compressed_name, release_input
-from msl.flags import YieldingFlags, count, yielding_flags
-from msl.loader import load_program
+from msl.loader.flags import YieldingFlags, count, yielding_flags
+from msl.loader.scripts import load_program
 from msl.pipeline import command_options, compile_trace, lift_file, make_request
-from msl.xml.source import is_schedule
+from msl.support.inputs import is_schedule
+from msl.support.outputs import is_compressed_name, release_input
 
 _HELP = "-h", "--help"
 _YIELDING = "--max-channels", "--keep-protocol"

@@ -14,8 +14,8 @@ from msl.diagnostics import plural
 from msl.emulator import npy
 from msl.emulator.emulation import Emulation, emulate
 from msl.emulator.verdict import Verdict
-from msl.flags import count
-from msl.quantities import format_size
+from msl.loader.flags import count
+from msl.support.units import format_size
 
 
 def main(arguments: list[str]) -> int:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from msl import __version__
 from msl.diagnostics import Diagnostic, MslError
-from msl.files import separate_inputs
+from msl.support.outputs import separate_inputs
 
 COMMANDS = {
     "compile": "compile a script, a library algorithm or old XML to verified MSCCL XML",

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from msl.cli.main import COMMANDS
 from msl.cli.output import warn
-from msl.files import check_output, names_folder, note_existing_output
-from msl.flags import MACHINE_HELP, NODES_HELP, count
 from msl.ir.collectives import COLLECTIVES, collective_called
 from msl.ir.targets import PROTOCOLS, TARGETS
-from msl.quantities import parse_size
+from msl.loader.flags import MACHINE_HELP, NODES_HELP, count
+from msl.support.outputs import check_output, names_folder, note_existing_output
+from msl.support.units import parse_size
 from msl.topology import Topology, load_topology
 
 SIZES_HELP = "Sizes are bytes, or such as 64KiB, 1M or '2 GB' (all powers of 1024)."

@@ -7,7 +7,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from msl.diagnostics import Diagnostic
-from msl.files import in_slices, write_whole
+from msl.support.outputs import in_slices, write_whole
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msl.cli.options import add_json, add_target, command_parser, output_folder
 from msl.cli.output import note, show, show_json, warn
 from msl.diagnostics import Diagnostic, plural
-from msl.flags import count
+from msl.loader.flags import count
 from msl.planner import plan_job, search_layouts
 from msl.planner.planning import FailedChecks
 from msl.planner.report import LAYOUTS_SHOWN, ranking_text

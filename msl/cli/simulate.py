@@ -15,7 +15,7 @@ from msl.cli.options import (
 )
 from msl.cli.output import prints_to_stderr, show, show_json, warn, write_result
 from msl.diagnostics import Diagnostic
-from msl.flags import count
+from msl.loader.flags import count
 from msl.simulator.model import ELEMENT_BYTES, Simulator, default_sizes
 from msl.simulator.predictions import checked_size, load_all, traced
 from msl.simulator.report import report_text

@@ -11,11 +11,12 @@ from msl.cli.compile import add_runtime_conditions, compression_warnings
 from msl.cli.output import note, show, show_json, warn, write_result
 from msl.compiler.limits import check_hard_limits
 from msl.diagnostics import Diagnostic, MslError, warning
-from msl.flags import count
 from msl.ir.collectives import COLLECTIVES
 from msl.ir.targets import PROTOCOLS, TARGETS
 from msl.lang import Program
+from msl.loader.flags import count
 from msl.pipeline import Compiled, check_network_hang, compile_program
+from msl.support.console import table_text
 from msl.synthesis import Frontier, Synthesized, frontier, synthesize
 from msl.synthesis.arguments import (
     COPIES_OF,
@@ -24,7 +25,6 @@ from msl.synthesis.arguments import (
     checked_method,
     checked_root,
 )
-from msl.tables import table_text
 from msl.topology import Topology
 
 _OUT_OF_TIME = warning("time-limit", "the time limit ended the search, so this is the best so far")

@@ -12,7 +12,7 @@ from msl.cli.options import (
     protect_inputs,
 )
 from msl.cli.output import show_json, write_result
-from msl.flags import MACHINE_HELP
+from msl.loader.flags import MACHINE_HELP
 from msl.topology.summary import summary_data, summary_text
 from msl.topology.writing import machine_file_text
 

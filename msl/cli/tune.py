@@ -9,11 +9,11 @@ from msl.activation import LIBRARY_VARIABLE
 from msl.cli import options as shared
 from msl.cli.output import note, prints_to_stderr, show, show_json, warn
 from msl.diagnostics import plural, warning
-from msl.flags import count
 from msl.ir.collectives import COLLECTIVES
 from msl.ir.targets import PROTOCOLS, target_named
-from msl.shared_libraries import RUNTIMES
-from msl.tables import table_text
+from msl.loader.flags import count
+from msl.support.console import table_text
+from msl.support.shared_libraries import RUNTIMES
 from msl.tuner.driver import tune
 from msl.tuner.page import SIZE_COLUMNS, basis, size_rows
 from msl.tuner.request import ELEMENT_BYTES

@@ -3,7 +3,7 @@
 from itertools import permutations, product
 
 from msl.lang import Buffer, chunk
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 
 def allreduce_ring(size: int, channels: int) -> None:

@@ -20,7 +20,7 @@ from msl.ir.execution import NEEDS_ROOM, Run, Stall, connect, first_hang
 from msl.ir.operations import Operations, fold
 from msl.ir.schedule import NOBODY, Schedule
 from msl.ir.trace import UNSET
-from msl.quantities import format_size
+from msl.support.units import format_size
 
 _MOST_LENGTH_REPAIRS = 5
 _MOST_DEADLOCK_REPAIRS = 5

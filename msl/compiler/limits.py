@@ -7,7 +7,7 @@ from msl.diagnostics import Diagnostic, plural
 from msl.ir.columns import Ints, distinct, totals
 from msl.ir.targets import MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, TARGETS, Target
 from msl.ir.trace import Trace
-from msl.quantities import MAX_BUFFER_CHUNKS
+from msl.support.units import MAX_BUFFER_CHUNKS
 
 _FEWER_PEERS = "let each rank talk to fewer peers, as a hierarchical algorithm does"
 _FEWER_STEPS = "move the data in fewer, wider ranges"

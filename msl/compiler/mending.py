@@ -9,7 +9,7 @@ from msl.ir.columns import Flags, changes, filled, totals
 from msl.ir.execution import connect
 from msl.ir.operations import fold
 from msl.ir.schedule import NOBODY, NOP, RECEIVES, SENDS, WRITES_DST, Schedule
-from msl.quantities import MAX_BUFFER_CHUNKS
+from msl.support.units import MAX_BUFFER_CHUNKS
 
 
 def as_meant(schedule: Schedule) -> Schedule:

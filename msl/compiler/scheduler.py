@@ -20,7 +20,7 @@ from msl.ir.execution import largest_size
 from msl.ir.schedule import Schedule
 from msl.ir.targets import DEFAULT_MAX_BYTES
 from msl.ir.trace import Trace
-from msl.quantities import format_size
+from msl.support.units import format_size
 
 
 def schedule_trace(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:

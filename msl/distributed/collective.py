@@ -11,7 +11,7 @@ from msl.emulator.arrays import is_tensor
 from msl.emulator.calls import Call, chosen_placement, counts_bytes, make_call, standing_faults
 from msl.emulator.contract import bytes_per_chunk
 from msl.emulator.instructions import list_instructions
-from msl.sources import Source, load_schedule
+from msl.loader.sources import Source, load_schedule
 
 
 class ScheduledCollective:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from msl.diagnostics import Diagnostic, plural
-from msl.tables import table_text
+from msl.support.console import table_text
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from msl.distributed.report import RunReport, RunRow
 from msl.distributed.trials import Trial, plan_trials
 from msl.emulator.arithmetic import element_type
 from msl.emulator.samples import refuse_beyond_memory
-from msl.quantities import format_size, whole_number
-from msl.sources import Source, load_schedule
+from msl.loader.sources import Source, load_schedule
+from msl.support.units import format_size, whole_number
 
 _COPIES_OF_THE_BUFFERS = 3
 """A rank also holds its input, its messages and the backend's result."""

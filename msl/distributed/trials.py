@@ -9,7 +9,7 @@ from msl.emulator.arithmetic import ElementType
 from msl.emulator.calls import Call, chosen_placement, counts_bytes, make_call, standing_faults
 from msl.emulator.instructions import Listing, list_instructions
 from msl.ir.selection import placements
-from msl.sources import Loaded
+from msl.loader.sources import Loaded
 
 _DEFAULT_SIZES = 1 << 10, 32 << 10, None
 

@@ -10,8 +10,8 @@ from msl.hazards import corrupts_call
 from msl.ir.execution import connect, largest_size
 from msl.ir.selection import collective_name, cut_into_pieces, placements
 from msl.ir.targets import MAX_ITERATIONS
-from msl.quantities import format_size, whole_number
-from msl.sources import Loaded
+from msl.loader.sources import Loaded
+from msl.support.units import format_size, whole_number
 from msl.verifier.progress import deadlock
 
 

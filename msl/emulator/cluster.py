@@ -11,7 +11,7 @@ from msl.diagnostics import bad_call, plural, spans
 from msl.emulator.runtime import Runtime, Schedules
 from msl.nccl.limits import check_size
 from msl.nccl.machine import Machine, Nodes, Path, equal_nodes
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 Machines = Machine | Callable[[list[int]], Machine]
 """That of all the ranks, or a function that gives that of any group from its global ranks."""

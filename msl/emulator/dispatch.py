@@ -10,10 +10,10 @@ from msl.emulator.arithmetic import TYPES, Array
 from msl.emulator.cluster import Cluster
 from msl.emulator.runtime import Request
 from msl.emulator.schedules import execute
+from msl.loader.sources import Loaded
 from msl.nccl.communicator import Communicator, Plan
 from msl.nccl.machine import Machine
-from msl.quantities import format_size
-from msl.sources import Loaded
+from msl.support.units import format_size
 
 Blocks = Sequence[Sequence[Array]]
 

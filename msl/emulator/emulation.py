@@ -23,8 +23,8 @@ from msl.emulator.schedules import run_listing
 from msl.emulator.spans import list_spans
 from msl.emulator.verdict import Verdict, judge_observed, verdict_on
 from msl.ir.selection import COUNTED_FOR_ALL_RANKS, collective_name
-from msl.quantities import whole_number
-from msl.sources import Loaded, Source, load_schedule
+from msl.loader.sources import Loaded, Source, load_schedule
+from msl.support.units import whole_number
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -9,7 +9,7 @@ from msl.emulator.contract import Contract, contract_of
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
 from msl.ir.schedule import NOBODY, READS_SRC, WRITES_DST
 from msl.ir.targets import MOST_FOLDED_OPERANDS
-from msl.sources import Loaded
+from msl.loader.sources import Loaded
 from msl.verifier.data import DataChecks
 from msl.verifier.progress import Execution
 

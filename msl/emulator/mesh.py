@@ -15,7 +15,7 @@ from msl.emulator.group import ProcessGroup
 from msl.emulator.runtime import Schedules
 from msl.nccl.limits import check_size
 from msl.parallel import NamedSharding
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 Dim = int | str
 """A dimension of a mesh, by place or by name."""

@@ -15,7 +15,7 @@ from msl.emulator.arrays import ArrayLike, kind_of, like
 from msl.emulator.buffers import Slots, blocks_in, hand_back, numbers_in, separate
 from msl.emulator.group import ProcessGroup, TreeStructure
 from msl.emulator.mesh import DeviceMesh, Dim, by_rank, chosen_mesh
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 
 def mesh_all_reduce(

@@ -11,7 +11,7 @@ import numpy as np
 
 from msl.diagnostics import Diagnostic, MslError, Site, unreadable, warning
 from msl.emulator.arithmetic import Array, element_type
-from msl.files import check_output, record_input, termination_deferred
+from msl.support.outputs import check_output, record_input, termination_deferred
 
 _MAX_READ = 1 << 20
 

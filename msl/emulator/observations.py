@@ -7,7 +7,7 @@ from msl.emulator.arithmetic import Array, element_type, is_float
 from msl.emulator.arrays import ArrayLike, as_array
 from msl.emulator.contract import Contract, Inputs, converted
 from msl.emulator.floats import grid_of
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 
 def results_per_rank(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msl.emulator.arithmetic import operator_named
 from msl.emulator.group import GROUP_OPERATORS
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 
 @dataclass(frozen=True)

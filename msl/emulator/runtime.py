@@ -10,10 +10,10 @@ from msl.activation import MANIFEST, SCHEDULES, read_manifest
 from msl.diagnostics import MslError, bad_call, plural
 from msl.ir.selection import why_not_selected
 from msl.ir.targets import target_named
+from msl.loader.sources import Loaded, Source, load_schedule
 from msl.nccl.communicator import Communicator
 from msl.nccl.settings import whole_setting
 from msl.nccl.tuning import protocol_is_enabled
-from msl.sources import Loaded, Source, load_schedule
 
 Schedules = Source | Iterable[Source]
 

@@ -9,8 +9,8 @@ from msl.diagnostics import Diagnostic, bad_call, plural
 from msl.emulator.arithmetic import Array, ElementType, is_float
 from msl.emulator.floats import grid_of
 from msl.ir.selection import why_not_selected
-from msl.quantities import format_size, whole_number
-from msl.sources import Loaded
+from msl.loader.sources import Loaded
+from msl.support.units import format_size, whole_number
 
 _DEFAULT_BYTES = 1 << 20
 _DEFAULT_BYTES_IN_ALL = 64 << 20

@@ -11,7 +11,7 @@ from msl.emulator.contract import Inputs, checked_inputs
 from msl.emulator.instructions import Layout, Listing, list_instructions
 from msl.emulator.kernel import HALF_MAX, Stretch, perform
 from msl.ir.collectives import INPUT, SCRATCH
-from msl.sources import Loaded
+from msl.loader.sources import Loaded
 
 _TILE_BYTES = 1 << 17
 """This much of every chunk is run at a time, so that messages and scratch stay in the cache."""

@@ -15,7 +15,7 @@ from msl.emulator.contract import Contract, Inputs, checked_inputs, contract_of,
 from msl.emulator.observations import results_per_rank, slack_of
 from msl.emulator.spans import Span, list_spans
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
-from msl.tables import table_text
+from msl.support.console import table_text
 
 
 @dataclass(frozen=True, kw_only=True)

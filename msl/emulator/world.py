@@ -8,7 +8,7 @@ from msl.emulator.group import ProcessGroup
 from msl.emulator.runtime import Schedules
 from msl.nccl.limits import VERSION, check_size
 from msl.nccl.machine import Path
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 
 def init_process_group(

@@ -7,7 +7,7 @@ from typing import Self
 from msl.diagnostics import bad_call, plural
 from msl.ir import values
 from msl.ir.values import Contents
-from msl.quantities import MAX_BUFFER_CHUNKS, MAX_TOTAL_CHUNKS, rank_count, whole_number
+from msl.support.units import MAX_BUFFER_CHUNKS, MAX_TOTAL_CHUNKS, rank_count, whole_number
 
 INPUT, OUTPUT, SCRATCH = range(3)
 BUFFER_NAMES = "input", "output", "scratch"

@@ -9,7 +9,7 @@ from msl.diagnostics import bad_call, plural
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT, Collective, check_buffer_size
 from msl.ir.values import Contents, Term, Value
-from msl.quantities import rank_count, whole_number
+from msl.support.units import rank_count, whole_number
 
 
 class Tabulated(Collective):

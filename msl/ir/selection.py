@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msl.ir.schedule import Schedule
 from msl.ir.targets import MAX_COUNT, TARGETS, Target, is_simple_chain
-from msl.quantities import format_size
+from msl.support.units import format_size
 
 COUNTED_FOR_ALL_RANKS = "allgather", "reduce_scatter", "alltoall"
 """Collectives whose size is the call's `count` times the number of ranks."""

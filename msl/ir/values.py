@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from msl.diagnostics import spans
-from msl.quantities import MAX_RANKS
+from msl.support.units import MAX_RANKS
 
 Term = tuple[int, int]
 Value = int | frozenset[tuple[Term, int]]

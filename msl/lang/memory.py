@@ -7,7 +7,7 @@ from msl.diagnostics import ArgumentError, Diagnostic, bad_call, plural, script_
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
 from msl.ir.trace import index_name
 from msl.ir.values import Contents
-from msl.quantities import MAX_BUFFER_CHUNKS, MAX_MOVED_CHUNKS, whole_number
+from msl.support.units import MAX_BUFFER_CHUNKS, MAX_MOVED_CHUNKS, whole_number
 
 
 class Buffer(Enum):

@@ -26,7 +26,7 @@ from msl.lang.memory import CALLER_BUFFERS, Buffer, Memory, Store, unwritten
 from msl.lang.recording import Recording, pack_row
 from msl.lang.ref import Ref, Statements
 from msl.lang.staging import stage_borrowed_chunks
-from msl.quantities import MAX_MOVED_CHUNKS, MAX_RANKS, whole_number
+from msl.support.units import MAX_MOVED_CHUNKS, MAX_RANKS, whole_number
 from msl.topology import Topology
 
 MAX_STATEMENTS = 1 << 23

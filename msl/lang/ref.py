@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from msl.diagnostics import bad_call, plural
 from msl.ir import values
 from msl.lang.memory import Store, address_name, unwritten
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 if TYPE_CHECKING:
     from msl.lang.program import Program

@@ -11,7 +11,7 @@ from msl.diagnostics import bad_call, plural, spans, warning
 from msl.ir import Collective
 from msl.ir.targets import DefaultProtocol
 from msl.library.names import library_algorithm, library_names
-from msl.quantities import MAX_RANKS, whole_number
+from msl.support.units import MAX_RANKS, whole_number
 
 DEFAULT_LL128 = DefaultProtocol("LL128")
 

@@ -6,7 +6,7 @@ from msl import MslError, Topology
 from msl.diagnostics import bad_call, plural
 from msl.ir.targets import MAX_ELEMENTS, TARGETS
 from msl.library.programs import machine
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 from msl.topology import disjoint_rings
 
 _CHANNELS = min(target.channels for target in TARGETS.values())

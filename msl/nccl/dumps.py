@@ -9,7 +9,7 @@ from lxml import etree
 from msl.diagnostics import ArgumentError, Site, spans
 from msl.nccl.graphs import BadField, Graph, NodeGraphs, checked_graph
 from msl.nccl.limits import VERSION, check_version, refusal
-from msl.nccl.text import lines_of
+from msl.support.inputs import lines_of
 
 _MAX_BYTES = 4 << 20
 _RING, _TREE, _NVLS = "0", "1", "3"

@@ -7,7 +7,7 @@ from typing import Any
 
 from msl.diagnostics import Site
 from msl.nccl.limits import check_version, refusal
-from msl.nccl.text import lines_of
+from msl.support.inputs import lines_of
 
 _MAX_BYTES = 1 << 30
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")

@@ -8,7 +8,7 @@ from msl.nccl.limits import MAX_CHANNELS, check_size, refusal
 from msl.nccl.log_lines import LoggedCommunicator, logged_communicators
 from msl.nccl.machine import Machine, Nodes
 from msl.nccl.trees import Channel, Tree
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 _WITH_GRAPH = "run with NCCL_DEBUG_SUBSYS=INIT,GRAPH,ENV"
 

@@ -19,7 +19,7 @@ from msl.nccl.graphs import (
 )
 from msl.nccl.limits import VERSION, check_size, check_version
 from msl.nccl.trees import Channel
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 if TYPE_CHECKING:
     from msl.topology import Topology

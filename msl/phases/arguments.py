@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msl.diagnostics import bad_call, plural
 from msl.lang.ref import Ref
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 
 Groups = Iterable[Iterable[int]]
 Data = Mapping[int, Ref] | Sequence[Ref]

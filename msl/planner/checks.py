@@ -8,7 +8,7 @@ from msl.planner.job import PRECISIONS, Job
 from msl.planner.layout import dense_sizes, expert_sizes, stride
 from msl.planner.memory import peak_memory
 from msl.planner.stages import stages_of
-from msl.planner.units import gibibytes
+from msl.support.units import gibibytes
 
 Verdict = tuple[bool, str]
 

@@ -12,8 +12,8 @@ from msl.ir.targets import Target
 from msl.planner.job import Job
 from msl.planner.lanes import Demand, Lane
 from msl.planner.traffic import REPLICA_GROUPS, Call, stream_of
-from msl.planner.units import rounded_size
-from msl.progress import progress
+from msl.support.console import progress
+from msl.support.units import rounded_size
 from msl.tuner.bundle import Entry
 from msl.tuner.ranges import MIN_GAIN, Span, best_spans
 from msl.tuner.recipes import Recipe

@@ -6,8 +6,8 @@ from typing import Any
 
 from msl.diagnostics import Site
 from msl.planner.keys import EXPERT_KEYS, MAX_LAYERS, TABLES
-from msl.text_files import Refusal, line_at, read_text
-from msl.topology.file_values import Mistake, shown, whole
+from msl.support.inputs import Refusal, line_at, read_text
+from msl.support.toml import Mistake, shown, whole
 
 SPELLINGS = {
     "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),

@@ -13,12 +13,11 @@ from msl.planner.hugging_face import SPELLINGS, read_config
 from msl.planner.job import DEGREES, Job
 from msl.planner.keys import EXPERT_KEYS, OTHER_NAMES, REQUIRED, TABLE_OF, TABLES
 from msl.planner.model import Model
-from msl.quantities import MAX_RANKS
-from msl.text_files import read_text
+from msl.support.inputs import read_text
+from msl.support.toml import Mistake, check_version, key_line, known_key, parse_toml, shown
+from msl.support.units import MAX_RANKS
 from msl.topology import Topology, load_topology
-from msl.topology.file_values import Mistake, known_key, shown
 from msl.topology.loading import built_in_name
-from msl.topology.toml_file import check_version, key_line, parse_toml
 
 VERSION = 1
 

@@ -14,8 +14,8 @@ from msl.planner.job import (
     RECOMPUTATIONS,
     REDUCTIONS,
 )
-from msl.quantities import MAX_RANKS, parse_size
-from msl.topology.file_values import Mistake, shown, text_line, whole
+from msl.support.toml import Mistake, shown, text_line, whole
+from msl.support.units import MAX_RANKS, parse_size
 
 MAX_LAYERS = 4096
 _LARGEST = 1 << 30

@@ -15,8 +15,8 @@ from msl.planner.report import stock_reasons
 from msl.planner.results import Group, Plan, PlannedCall
 from msl.planner.traffic import Call
 from msl.planner.tuning import Folder, Settings, Tuning
-from msl.quantities import whole_number
 from msl.simulator.costs import calibration_of
+from msl.support.units import whole_number
 from msl.topology import Topology
 from msl.topology.parts import Part
 from msl.tuner.storage import check_destination

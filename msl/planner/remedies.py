@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msl.planner.checks import POSITIVE, RULES, SHAPE_RULES, Rule, failed, not_positive, passes
 from msl.planner.job import DEFAULT_ORDER, DEGREES, RECOMPUTATIONS, Job
 from msl.planner.layouts import layouts
-from msl.quantities import MAX_RANKS
+from msl.support.units import MAX_RANKS
 
 Changes = Mapping[str, Any]
 

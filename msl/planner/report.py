@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from msl.diagnostics import plural, spans
 from msl.planner.results import Group, Plan, PlannedCall, Ranking
-from msl.planner.units import gibibytes, milliseconds, rounded_size
-from msl.tables import table_text
+from msl.support.console import table_text
+from msl.support.units import gibibytes, milliseconds, rounded_size
 
 LAYOUTS_SHOWN = 10
 _LEAST_GAIN = 0.01

@@ -13,7 +13,7 @@ from msl.planner.pricing import Pricer
 from msl.planner.remedies import changes_text, nearest_layout
 from msl.planner.results import Layout, Ranking
 from msl.planner.tuning import Folder, Settings
-from msl.progress import progress as progress_bar
+from msl.support.console import progress as progress_bar
 
 _NOTES = (
     "times are predicted for the stock library, and are rougher than those of a single plan",

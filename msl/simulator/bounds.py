@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from msl.diagnostics import bad_call, plural, spans
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
-from msl.quantities import whole_number
 from msl.simulator import bottlenecks
 from msl.simulator.capacity import Arcs, CapacityGraph, capacity_graph, remembered, whole_multiples
 from msl.simulator.certificate import Certificate
 from msl.simulator.distances import farthest, hop_lengths
+from msl.support.units import whole_number
 from msl.topology.links import Topology
 
 _RUN_BACKWARDS = "reduce_scatter", "reduce", "gather"

@@ -5,9 +5,9 @@ from math import inf
 from msl.diagnostics import plural
 from msl.ir.columns import totals
 from msl.ir.schedule import SENDS
-from msl.quantities import short_figure
 from msl.simulator.placed import Placed
 from msl.simulator.results import LinkLoad
+from msl.support.units import short_figure
 from msl.topology.wiring import Device, Vertex
 
 _FULL = 0.8

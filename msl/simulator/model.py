@@ -7,13 +7,13 @@ from math import inf, lcm
 from msl.ir.collectives import COLLECTIVES, bus_factor
 from msl.ir.schedule import NEEDS_FUSED_KERNEL
 from msl.ir.selection import placements, why_not_selected
+from msl.loader.sources import Loaded
 from msl.simulator.baseline import baseline
 from msl.simulator.bounds import Bound, lower_bound
 from msl.simulator.limits import limiting_resource
 from msl.simulator.placed import Placed
 from msl.simulator.results import Prediction, Timeline
 from msl.simulator.timeline import timeline_of
-from msl.sources import Loaded
 from msl.topology import Topology
 from msl.topology.calibration import CALIBRATED, ROUGHLY_FITTED
 

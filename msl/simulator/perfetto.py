@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msl.ir.schedule import NOBODY, STEP_TYPES
+from msl.loader.sources import Loaded
 from msl.simulator.results import Timeline
-from msl.sources import Loaded
 
 _Event = dict[str, Any]
 

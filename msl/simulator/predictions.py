@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 
 from msl.diagnostics import bad_call
 from msl.hazards import default_target
-from msl.quantities import format_size, whole_number
+from msl.loader.sources import Loaded, Source, load_schedule
 from msl.simulator.model import ELEMENT_BYTES, Simulator, default_sizes
 from msl.simulator.perfetto import trace_text
 from msl.simulator.results import Prediction
-from msl.sources import Loaded, Source, load_schedule
+from msl.support.inputs import is_schedule
+from msl.support.units import format_size, whole_number
 from msl.topology import Topology
 from msl.topology.loading import MachineLike, as_topology
-from msl.xml.source import is_schedule
 
 MAX_SIZE = 1 << 50
 

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 
-from msl.quantities import format_size, short_figure
 from msl.simulator.model import Simulator
 from msl.simulator.results import Prediction
-from msl.tables import table_text
+from msl.support.console import table_text
+from msl.support.units import format_size, short_figure
 
 _NOT_SELECTED = "*"
 

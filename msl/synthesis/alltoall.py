@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from msl.ir.targets import resident_threadblocks
-from msl.synthesis.clock import Clock, OutOfTime
+from msl.support.deadline import Clock, OutOfTime
 from msl.synthesis.flow import Shares, balanced_paths, best_flow, peeled
 from msl.synthesis.network import TOLERANCE, Network
 from msl.synthesis.plan import Plan

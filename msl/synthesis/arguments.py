@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.collectives import COLLECTIVES, collective_called
 from msl.ir.targets import MAX_ELEMENTS
-from msl.quantities import whole_number
 from msl.simulator.bounds import check_topology
+from msl.support.units import whole_number
 
 COPIES_OF = {
     "allgather": "allgather",

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from msl import progress as bars
 from msl.ir.targets import target_named
-from msl.quantities import whole_number
+from msl.support import console as bars
+from msl.support.deadline import Clock
+from msl.support.units import whole_number
 from msl.synthesis import arguments
-from msl.synthesis.clock import Clock
 from msl.synthesis.result import Frontier, Synthesized
 from msl.topology import Topology
 

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order
 
 from msl.diagnostics import Diagnostic, MslError, plural
-from msl.synthesis.clock import OutOfTime
+from msl.support.deadline import OutOfTime
 from msl.synthesis.encoding import Formula, formula_size
 from msl.synthesis.network import TOLERANCE, Network, path_to
 from msl.synthesis.plan import Plan, Send

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import dijkstra
 
 from msl.diagnostics import Diagnostic, MslError
 from msl.ir.columns import Floats
-from msl.synthesis.clock import Clock, OutOfTime
+from msl.support.deadline import Clock, OutOfTime
 from msl.synthesis.network import path_to
 from msl.synthesis.symmetry import Symmetry
 

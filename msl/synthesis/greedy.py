@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from msl.ir.columns import Floats, Ints, totals
-from msl.synthesis.clock import OutOfTime
+from msl.support.deadline import OutOfTime
 from msl.synthesis.matching import Links, match_over_time
 from msl.synthesis.network import TOLERANCE, Network
 from msl.synthesis.plan import Plan

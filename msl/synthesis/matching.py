@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.ir.columns import grouped, ints
-from msl.synthesis.clock import Clock
+from msl.support.deadline import Clock
 from msl.synthesis.plan import Plan
 
 

@@ -9,8 +9,8 @@ from scipy.sparse.csgraph import breadth_first_order
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural, spans
 from msl.simulator.bounds import lower_bound
 from msl.simulator.capacity import capacity_graph
+from msl.support.deadline import OutOfTime
 from msl.synthesis.arguments import Figures
-from msl.synthesis.clock import OutOfTime
 from msl.synthesis.exact import Exact, Impossible
 from msl.synthesis.greedy import greedy_plan
 from msl.synthesis.pareto import pareto_plans

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import shortest_path
 
 from msl.ir.columns import Flags, Floats, Ints, ints
-from msl.synthesis.clock import Clock
+from msl.support.deadline import Clock
 from msl.topology import Topology
 from msl.topology.wiring import Wire
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from msl.ir.columns import Flags, totals
 from msl.ir.targets import MAX_ELEMENTS, Target
-from msl.quantities import MAX_BUFFER_CHUNKS
 from msl.simulator.bounds import Bound, lower_bound
 from msl.simulator.capacity import capacity_graph, remembered
-from msl.synthesis.clock import Clock, OutOfTime
+from msl.support.deadline import Clock, OutOfTime
+from msl.support.units import MAX_BUFFER_CHUNKS
 from msl.synthesis.network import Network
 from msl.synthesis.plan import Plan
 from msl.topology import Topology, reverse_topology

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import pairwise
 
-from msl.synthesis.clock import Clock
+from msl.support.deadline import Clock
 from msl.synthesis.flow import Path, Shares
 from msl.synthesis.plan import Plan, Send
 from msl.synthesis.symmetry import Symmetry

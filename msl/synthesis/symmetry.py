@@ -14,7 +14,7 @@ import numpy as np
 from scipy.sparse import csr_array, diags
 
 from msl.ir.columns import Column, Flags, Ints, distinct, filled, grouped
-from msl.synthesis.clock import Clock
+from msl.support.deadline import Clock
 from msl.synthesis.network import Network, row_of
 from msl.synthesis.plan import Plan
 

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
-from msl.quantities import MAX_RANKS
+from msl.support.toml import Mistake, figure, known_key, listed, shown, text_line, whole
+from msl.support.units import MAX_RANKS
 from msl.topology.calibration import (
     CALIBRATED,
     PROTOCOLS,
@@ -15,7 +16,6 @@ from msl.topology.calibration import (
     ProtocolCosts,
     Segment,
 )
-from msl.topology.file_values import Mistake, figure, known_key, listed, shown, text_line, whole
 
 _STATUSES = CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED
 _PLAIN_KEYS = Calibration._fields[: Calibration._fields.index("protocols")]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 
 from msl.diagnostics import bad_call
-from msl.quantities import MAX_RANKS, rank_count, whole_number
+from msl.support.units import MAX_RANKS, rank_count, whole_number
 from msl.topology.links import Switch, Topology, copies_of
 from msl.topology.wiring import UNIT_BANDWIDTH, CopiesWiring, HubWiring, ReversedWiring, Uplink
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from msl.diagnostics import Diagnostic, bad_call
-from msl.quantities import rank_count, whole_number
+from msl.support.units import rank_count, whole_number
 from msl.topology.wiring import (
     UNIT_BANDWIDTH,
     CopiesWiring,

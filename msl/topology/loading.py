@@ -4,7 +4,7 @@ import os
 import re
 
 from msl.diagnostics import Site, bad_call
-from msl.text_files import read_text
+from msl.support.inputs import read_text
 from msl.topology.links import Topology
 from msl.topology.machine import Machine, bad_topology, printable
 from msl.topology.machines import built_in_machine, machine_names

@@ -6,9 +6,20 @@ from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
 from msl.diagnostics import Site, spans
-from msl.quantities import MAX_RANKS
+from msl.support.toml import (
+    Mistake,
+    check_version,
+    figure,
+    key_line,
+    known_key,
+    listed,
+    parse_toml,
+    shown,
+    text_line,
+    whole,
+)
+from msl.support.units import MAX_RANKS
 from msl.topology.calibration_file import read_calibration
-from msl.topology.file_values import Mistake, figure, known_key, listed, shown, text_line, whole
 from msl.topology.machine import (
     MAX_NICS,
     MAX_WIDTH,
@@ -18,7 +29,6 @@ from msl.topology.machine import (
     Status,
     bad_topology,
 )
-from msl.topology.toml_file import check_version, key_line, parse_toml
 
 VERSION = 1
 _FABRICS = "nvlink", "xgmi", "link"

@@ -3,7 +3,7 @@
 import os
 from importlib import import_module
 
-from msl.files import record_input
+from msl.support.outputs import record_input
 from msl.topology.links import Topology
 from msl.topology.machine import Machine
 from msl.topology.physical import MachineTopology

@@ -9,7 +9,7 @@ from lxml import etree
 from lxml.etree import _Element as Element
 
 from msl.diagnostics import Site, plural
-from msl.quantities import MAX_RANKS
+from msl.support.units import MAX_RANKS
 from msl.topology.machine import MAX_NICS, MAX_WIDTH, Machine, Nic, bad_topology, printable
 from msl.topology.nic_choice import with_nics
 

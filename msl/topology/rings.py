@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from itertools import pairwise, permutations
 
 from msl.diagnostics import bad_call
-from msl.quantities import whole_number
+from msl.support.units import whole_number
 from msl.topology.hamiltonian import CycleSearch
 from msl.topology.links import Topology
 from msl.topology.wiring import CopiesWiring, Wiring, is_fast_path

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from msl.diagnostics import ArgumentError, Site
-from msl.quantities import MAX_RANKS
+from msl.support.units import MAX_RANKS
 from msl.topology.machine import MAX_NICS, bad_topology, printable
 
 _DECORATION = re.compile(

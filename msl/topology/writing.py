@@ -4,7 +4,7 @@ import json
 from itertools import combinations
 from typing import Any
 
-from msl.text_files import MAX_TEXT_BYTES
+from msl.support.inputs import MAX_TEXT_BYTES
 from msl.topology.calibration import PROTOCOLS, Calibration
 from msl.topology.links import Topology
 from msl.topology.machine import MAX_WIDTH, Machine, Nic, bad_topology

@@ -13,9 +13,9 @@ from msl.diagnostics import Diagnostic, MslError, bad_call, plural, warning
 from msl.hazards import runtime_hazards, why_frameworks_skip
 from msl.ir.selection import collective_name, placements
 from msl.ir.targets import Target
-from msl.progress import progress
-from msl.quantities import format_size
-from msl.sources import Loaded
+from msl.loader.sources import Loaded
+from msl.support.console import progress
+from msl.support.units import format_size
 from msl.topology import Topology
 from msl.tuner import deployment, shell, storage
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls, served

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations, pairwise, product
 
 from msl.diagnostics import Diagnostic, warning
-from msl.quantities import format_size
 from msl.simulator.baseline import baseline
+from msl.support.units import format_size
 from msl.tuner.bundle import Carried, Entry
 from msl.tuner.calls import Calls, served
 from msl.tuner.ranges import MIN_GAIN

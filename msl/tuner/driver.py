@@ -9,8 +9,8 @@ from typing import Any
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.hazards import default_target
 from msl.ir.targets import PROTOCOLS, Target, target_named
-from msl.progress import progress as progress_bar
-from msl.quantities import format_size, whole_number
+from msl.support.console import progress as progress_bar
+from msl.support.units import format_size, whole_number
 from msl.topology import Topology, load_topology
 from msl.tuner import deployment
 from msl.tuner.boundaries import entries_for

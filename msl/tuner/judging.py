@@ -9,9 +9,9 @@ from typing import NamedTuple
 from msl.diagnostics import Diagnostic, MslError
 from msl.ir.schedule import Schedule
 from msl.ir.selection import collective_name, placements
+from msl.loader.sources import Loaded
 from msl.pipeline import unverified_schedule
 from msl.simulator.model import Simulator
-from msl.sources import Loaded
 from msl.tuner.calls import Calls, served
 from msl.tuner.deployment import largest_admissible, resident_threadblocks, why_unsafe
 from msl.tuner.recipes import Recipe

@@ -8,8 +8,8 @@ from typing import Any
 from msl.activation import LIBRARY_VARIABLE, channels_needed
 from msl.diagnostics import plural
 from msl.ir.targets import Target, target_named
-from msl.quantities import format_size
-from msl.shared_libraries import RUNTIMES
+from msl.support.shared_libraries import RUNTIMES
+from msl.support.units import format_size
 from msl.tuner.calls import EITHER, served
 from msl.viewer.chart import Section, Series, SizeRange, chart_page
 

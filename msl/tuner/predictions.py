@@ -8,11 +8,11 @@ from msl.diagnostics import plural
 from msl.hazards import why_frameworks_skip
 from msl.ir.selection import collective_name, why_not_selected
 from msl.ir.targets import Target
+from msl.loader.sources import Loaded
 from msl.simulator.baseline import baseline
 from msl.simulator.bounds import lower_bound
 from msl.simulator.costs import calibration_of
 from msl.simulator.model import Simulator
-from msl.sources import Loaded
 from msl.tuner.calls import Calls, served
 from msl.tuner.shipped import Shipped
 

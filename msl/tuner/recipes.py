@@ -15,7 +15,7 @@ from msl.ir.targets import Target, target_named
 from msl.ir.trace import Trace
 from msl.lang import Program
 from msl.library.names import library_algorithm
-from msl.loader import load_program
+from msl.loader.scripts import load_program
 from msl.pipeline import Compiled, command_options, compile_trace, lift_file
 from msl.synthesis import Synthesized, synthesize
 from msl.topology import Topology

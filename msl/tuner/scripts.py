@@ -10,14 +10,14 @@ from typing import Any
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call
 from msl.ir.selection import collective_name
 from msl.library.names import library_names
-from msl.loader import read_script
+from msl.loader.scripts import read_script
+from msl.support.inputs import is_schedule
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import Calls
 from msl.tuner.catalogue import INSTANCES, Candidate, call_options
 from msl.tuner.deployment import safe_protocols
 from msl.tuner.recipes import Options, Recipe
 from msl.tuner.search import Scores
-from msl.xml.source import is_schedule
 
 _WIDTHS = "channels", "rings"
 """Parameters that are tried with several values, where a script has them."""

@@ -8,8 +8,14 @@ from typing import Any, NamedTuple
 from msl.activation import ALGO_LEFT_OUT, MSCCLPP_NOTE, SCHEDULES, channels_needed
 from msl.ir.selection import COUNTED_FOR_ALL_RANKS
 from msl.ir.targets import Target
-from msl.quantities import format_size
-from msl.shared_libraries import MSCCLPP_MARK, NCCL_MARK, RCCL_MARK, RUNTIMES, TORCH_BINARIES
+from msl.support.shared_libraries import (
+    MSCCLPP_MARK,
+    NCCL_MARK,
+    RCCL_MARK,
+    RUNTIMES,
+    TORCH_BINARIES,
+)
+from msl.support.units import format_size
 from msl.tuner.calls import Calls
 from msl.tuner.storage import ENVIRONMENT
 

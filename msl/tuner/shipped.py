@@ -12,12 +12,12 @@ from typing import NamedTuple
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural, warning
 from msl.ir.selection import blocks_in_size, collective_name, placements
 from msl.ir.targets import Target
+from msl.loader.sources import Loaded, load_schedule
 from msl.simulator.model import Simulator
-from msl.sources import Loaded, load_schedule
+from msl.support.inputs import read_bytes
 from msl.topology import Topology
 from msl.tuner import deployment
 from msl.tuner.calls import Calls, served
-from msl.xml.source import read_bytes
 
 ANY_SIZE = (1 << 63) - 1
 """Where the range of a file without an upper limit ends."""

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from msl.activation import MANIFEST, SCHEDULES, checksum, read_manifest
 from msl.diagnostics import Diagnostic, MslError, Site
-from msl.files import termination_deferred
 from msl.ir.targets import Target
+from msl.support.outputs import termination_deferred
 
 ENVIRONMENT, CONFIRM, PAGE, SOURCES = "env.sh", "confirm.sh", "report.html", "sources"
 

@@ -11,7 +11,7 @@ from msl.ir.operations import Operations, fold
 from msl.ir.schedule import Schedule
 from msl.ir.selection import placements
 from msl.ir.targets import MAX_ITERATIONS, Target
-from msl.quantities import format_size
+from msl.support.units import format_size
 from msl.verifier import progress
 from msl.verifier.data import DataChecks
 from msl.verifier.findings import Finding, fault

@@ -20,7 +20,7 @@ from msl.ir.schedule import (
     Schedule,
 )
 from msl.ir.targets import MAX_COUNT, MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, Target
-from msl.quantities import MAX_BUFFER_CHUNKS
+from msl.support.units import MAX_BUFFER_CHUNKS
 from msl.verifier.findings import Finding, fault, faulty_blocks, faulty_steps, first_of
 from msl.verifier.specification import claim_fault
 

@@ -11,7 +11,7 @@ from msl.ir.execution import NEEDS_DATA, NEEDS_ROOM, Connections, Run, Stall, fi
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, STEP_TYPES, Schedule
 from msl.ir.targets import PIECES_IN_FLIGHT, Target
-from msl.quantities import format_size
+from msl.support.units import format_size
 from msl.verifier.findings import Finding, fault, first_of, step_fault
 
 _MOST_STALLS_SHOWN = 12

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import cycle, groupby
 from typing import Literal, NamedTuple
 
-from msl.quantities import format_size
+from msl.support.units import format_size
 from msl.viewer.markup import (
     INK,
     LEVEL_COLOURS,

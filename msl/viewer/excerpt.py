@@ -12,7 +12,7 @@ from msl.diagnostics import Site, plural
 from msl.ir import values
 from msl.ir.columns import Ints, filled
 from msl.ir.schedule import NOBODY, Schedule
-from msl.sources import Loaded
+from msl.loader.sources import Loaded
 from msl.topology import Topology
 from msl.verifier import Finding
 from msl.viewer.flow import Flow, flow_of

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable, Sequence
 
 from msl.diagnostics import bad_call
-from msl.files import write_whole
+from msl.loader.sources import Loaded, Source
 from msl.simulator.predictions import checked_size, load_all
-from msl.sources import Loaded, Source
+from msl.support.outputs import write_whole
 from msl.topology import Topology
 from msl.topology.loading import as_topology
 from msl.viewer.excerpt import Excerpt

@@ -9,11 +9,11 @@ import numpy as np
 
 from msl.diagnostics import plural
 from msl.ir.selection import collective_name
-from msl.progress import progress
-from msl.quantities import format_size
+from msl.loader.sources import Loaded
 from msl.simulator.model import Simulator
 from msl.simulator.results import LinkLoad, Prediction, Timeline
-from msl.sources import Loaded
+from msl.support.console import progress
+from msl.support.units import format_size
 from msl.topology import Topology
 from msl.viewer.chart import Series, format_time, table, time_chart
 from msl.viewer.excerpt import Excerpt, Json

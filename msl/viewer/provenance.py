@@ -12,7 +12,7 @@ from msl.ir.collectives import INPUT, OUTPUT
 from msl.ir.columns import expand, filled
 from msl.ir.selection import placements
 from msl.ir.values import Value
-from msl.sources import Loaded
+from msl.loader.sources import Loaded
 from msl.verifier.memory import Operands, Slots, locate
 from msl.verifier.progress import Execution
 from msl.verifier.specification import claim_fault, claimed_collective

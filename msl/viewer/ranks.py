@@ -9,8 +9,8 @@ import numpy as np
 from msl.diagnostics import Diagnostic, Site, bad_call, plural, spans, warning
 from msl.ir.columns import Ints, totals
 from msl.ir.schedule import Schedule
-from msl.quantities import MAX_RANKS, whole_number
-from msl.sources import Loaded
+from msl.loader.sources import Loaded
+from msl.support.units import MAX_RANKS, whole_number
 from msl.verifier import Finding
 
 MOST_RANKS_SHOWN_WHOLE = 32

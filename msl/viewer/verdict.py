@@ -3,7 +3,7 @@
 from typing import Literal
 
 from msl.diagnostics import plural
-from msl.sources import Loaded
+from msl.loader.sources import Loaded
 from msl.topology import Topology
 from msl.verifier import Finding
 

@@ -11,8 +11,8 @@ from msl.diagnostics import Diagnostic, Site
 from msl.ir.columns import Ints, expand, filled, offsets, sort_order, totals
 from msl.ir.schedule import NOBODY, NOP, STEP_TYPES, Blocks, Gpus, Schedule, Steps
 from msl.ir.trace import FileSites
-from msl.quantities import MAX_BUFFER_CHUNKS, MAX_MOVED_CHUNKS, MAX_RANKS, MAX_TOTAL_CHUNKS
-from msl.xml.source import refusal
+from msl.support.inputs import refusal
+from msl.support.units import MAX_BUFFER_CHUNKS, MAX_MOVED_CHUNKS, MAX_RANKS, MAX_TOTAL_CHUNKS
 from msl.xml.writer import BUFFER_LETTERS
 
 MAX_DEPTH = 64

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from msl.diagnostics import Diagnostic, MslError, Site
 from msl.ir.targets import Target
+from msl.support.inputs import BEFORE_MARKUP, display_name, read_bytes, refusal
 from msl.xml import lenient
 from msl.xml.builder import Builder, Document, Meaningless
 from msl.xml.scanner import Unreadable, scan
-from msl.xml.source import BEFORE_MARKUP, display_name, read_bytes, refusal
 
 MAX_TAGS = 1 << 23
 

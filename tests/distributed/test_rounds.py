@@ -5,7 +5,7 @@ from msl.distributed.rounds import plan_rounds
 from msl.emulator.arithmetic import FLOAT_TYPES, combine, element_type
 from msl.emulator.instructions import list_instructions
 from msl.emulator.samples import orderless_input
-from msl.sources import load_schedule
+from msl.loader.sources import load_schedule
 from tests.emulator.library_cases import compiled, whole_library
 
 

@@ -9,7 +9,7 @@ from msl import Buffer, Custom, MslError, SendRecv, chunk, compile_program
 from msl.emulator.arithmetic import OPERATORS, TYPES, differing, element_type
 from msl.emulator.emulation import emulate
 from msl.emulator.schedules import execute
-from msl.sources import load_schedule
+from msl.loader.sources import load_schedule
 from tests.emulator.library_cases import NAMES, compiled, whole_library
 from tests.emulator.pieces import run_in_pieces
 from tests.support.building import exchange, one_shot_allreduce, program

@@ -1,7 +1,7 @@
 """A machine with round constants, on which times can be worked out by hand."""
 
+from msl.loader.sources import load_schedule
 from msl.simulator.model import Simulator
-from msl.sources import load_schedule
 from msl.topology.calibration import Calibration, ProtocolCosts
 from msl.topology.machine import Machine
 from msl.topology.physical import MachineTopology

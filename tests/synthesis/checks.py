@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from msl import Topology
 from msl.ir.targets import MSCCL
-from msl.synthesis.clock import Clock
+from msl.support.deadline import Clock
 from msl.synthesis.problem import Problem
 
 

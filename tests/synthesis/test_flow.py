@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 
 from msl import Topology, compile_program, dgx1, load_topology, torus
+from msl.support.deadline import Clock, OutOfTime
 from msl.synthesis import alltoall, synthesize
-from msl.synthesis.clock import Clock, OutOfTime
 from msl.synthesis.flow import best_flow, peeled
 from msl.synthesis.symmetry import find_symmetry, no_symmetry
 from tests.synthesis.checks import check_plan, connected_topologies, problem_on

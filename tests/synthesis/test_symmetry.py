@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from msl import dgx1, fully_connected, hypercube, line, load_topology, mesh_2d, ring, star, torus
-from msl.synthesis.clock import Clock
+from msl.support.deadline import Clock
 from msl.synthesis.symmetry import find_symmetry
 from tests.synthesis.checks import problem_on, renumbered
 

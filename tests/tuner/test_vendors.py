@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from msl.sources import load_schedule
+from msl.loader.sources import load_schedule
 from msl.tuner import tune
 from tools.bench_tune import MACHINES, compared
 

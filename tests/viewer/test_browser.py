@@ -1,9 +1,9 @@
 """The page in headless Chromium, used with the mouse and the keyboard."""
 
 from msl import compile_program
-from msl.loader import load_program
+from msl.loader.scripts import load_program
+from msl.loader.sources import load_schedule
 from msl.simulator.model import Simulator
-from msl.sources import load_schedule
 from msl.topology import load_topology
 from msl.viewer import view
 from msl.viewer.chart import format_time

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msl import MslError, compile_program
 from msl.ir import values
 from msl.ir.selection import placements
-from msl.sources import load_schedule
+from msl.loader.sources import load_schedule
 from msl.viewer import view
 from msl.viewer.excerpt import ELSEWHERE, Excerpt
 from msl.viewer.flow import flow_of

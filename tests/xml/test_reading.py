@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msl import MslError, compile_program, repair_file, verify_file
-from msl.xml import reader, source, to_xml
+from msl.xml import reader, to_xml
 from msl.xml.builder import c_number
 from msl.xml.reader import read_xml
 from tests.support.handmade import swap_and_add

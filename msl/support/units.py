@@ -1,4 +1,4 @@
-"""Sizes and whole numbers as users give them, and the most that msl accepts."""
+"""Sizes, times and integers as users give and read them, and the largest that msl accepts."""
 
 import operator
 import re
@@ -61,3 +61,18 @@ def short_figure(value: float) -> str:
     """To about three digits, and never with an exponent."""
     decimals = 0 if value >= 99.95 else 1 if value >= 9.995 else 2
     return f"{value:,.{decimals}f}"
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / (1 << 30):,.1f} GiB"
+
+
+def rounded_size(size: float) -> str:
+    for shift, unit in (30, "GiB"), (20, "MiB"), (10, "KiB"):
+        if size >= 1 << shift:
+            return f"{size / (1 << shift):,.1f}".removesuffix(".0") + f" {unit}"
+    return f"{size:.0f} B"
+
+
+def milliseconds(time_us: float) -> str:
+    return f"{time_us / 1000:,.2f}"

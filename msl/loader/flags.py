@@ -14,7 +14,7 @@ from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal
 
 from msl.lang.algorithm import Algorithm
-from msl.quantities import MAX_RANKS
+from msl.support.units import MAX_RANKS
 from msl.topology import Topology, load_topology
 
 NODES_HELP = "join N copies of the machine over a network"

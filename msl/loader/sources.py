@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 from msl.compiler.header import Request
 from msl.diagnostics import Diagnostic, MslError, bad_call
-from msl.flags import offered_topology
 from msl.hazards import MACHINE_HAZARDS, Hazard, file_hazards
 from msl.ir.schedule import Schedule
 from msl.ir.targets import TARGETS, Target, target_named
 from msl.lang import Program
-from msl.loader import load_program
+from msl.loader.flags import offered_topology
+from msl.loader.scripts import load_program
 from msl.pipeline import Compiled, command_options, compile_trace, judge_document
+from msl.support.inputs import display_name, is_schedule
 from msl.topology import Topology
 from msl.verifier import Finding, Verifier
 from msl.verifier.progress import Execution
-from msl.xml.source import display_name, is_schedule
 
 Source = str | os.PathLike[str] | Program | Compiled
 

@@ -1,8 +1,12 @@
-"""Checks the values of a TOML file one by one, in words that can follow a key."""
+"""Reads a TOML file and checks its values."""
 
 import re
+import tomllib
 from collections.abc import Collection
 from typing import Any
+
+from msl.diagnostics import Site
+from msl.support.inputs import Refusal, line_at
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _LONGEST_TEXT = 200
@@ -58,3 +62,33 @@ def listed(value: Any, of: str, length: int | None = None) -> list[Any]:
     if not isinstance(value, list) or length not in (None, len(value)):
         raise Mistake(f"has {shown(value)} where it needs a list of {of}")
     return value
+
+
+def parse_toml(text: str, file: str, kind: str, refusal: Refusal) -> dict[str, Any]:
+    """`kind` is such as "machine file"."""
+    if deep := re.search(r"(?:\.(?:[^.\n\"'=,#]|\"[^\"\n]*+\"|'[^'\n]*+')++){32}", text):
+        site = Site(file, line_at(text, deep.start()))
+        raise refusal("this key has too many dots", site)  # tomllib's time is quadratic in them
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        place = re.search(r"at line (\d+)", str(error))
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        site = Site(file, int(place[1]) if place else 0)
+        raise refusal(f"this {kind} is not valid TOML: {cause}", site) from None
+
+
+def check_version(version: Any, expected: int, kind: str) -> None:
+    if version is None:
+        raise Mistake(f"is missing; a {kind} begins with `version = {expected}`")
+    if type(version) is not int:
+        raise Mistake(f"is {shown(version)}; it must be a whole number, without quotes")
+    if version != expected:
+        raise Mistake(f"is {shown(version)}, but this msl reads version {expected}")
+
+
+def key_line(text: str, key: str, first_line: int = 1) -> int:
+    """The first line, from `first_line` on, that sets `key` or opens its table; 0 if none does."""
+    pattern = re.compile(rf"""[ \t\[]*+["']?{re.escape(key[:200])}["']?[ \t]*[=.\]]""")
+    lines = enumerate(text.split("\n")[first_line - 1 :], first_line)
+    return next((number for number, line in lines if pattern.match(line)), 0)

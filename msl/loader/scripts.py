@@ -19,13 +19,19 @@ from msl.diagnostics import (
     unreadable,
     warning,
 )
-from msl.files import record_input, record_script_inputs
-from msl.flags import UsageError, YieldingFlags, flags_as_arguments, takes_flags, yielding_flags
 from msl.lang import Program
 from msl.lang.algorithm import Algorithm, is_algorithm
 from msl.lang.program import collecting_programs, current_program
 from msl.library.names import library_algorithm, library_names
-from msl.quantities import format_size
+from msl.loader.flags import (
+    UsageError,
+    YieldingFlags,
+    flags_as_arguments,
+    takes_flags,
+    yielding_flags,
+)
+from msl.support.outputs import record_input, record_script_inputs
+from msl.support.units import format_size
 
 MAX_SCRIPT_BYTES = 64 << 20
 """Python needs gigabytes to compile a script of this size."""

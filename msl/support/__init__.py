@@ -1,0 +1,1 @@
+"""What every other package needs and none owns: files, units, TOML, the console and deadlines."""

@@ -1,0 +1,27 @@
+"""Aligned tables, and progress bars that show only on a terminal."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+
+def table_text(rows: Sequence[Sequence[str]], alignment: str) -> str:
+    """`alignment` has `<` or `>` for each column. The first row is the heading."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, alignment, widths, strict=True)).rstrip()
+        for row in rows
+    )
+    return "\n".join(lines)
+
+
+@contextmanager
+def progress(what: str, total: int | None, shown: bool = True) -> Iterator[Callable[[int], object]]:
+    """Gives a function that advances the bar by a number of units."""
+    if not (shown and sys.stderr and sys.stderr.isatty()):
+        yield lambda units: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=what, total=total, leave=False, delay=0.3, unit="") as bar:
+        yield bar.update
