@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from msl.activation import activate
+    from msl.backends.msccl.verifier.findings import Finding
     from msl.diagnostics import Diagnostic, MslError
     from msl.ir import (
         AllGather,
@@ -44,7 +45,6 @@ if TYPE_CHECKING:
         star,
         torus,
     )
-    from msl.verifier import Finding
 
 __version__ = "0.1.0"
 

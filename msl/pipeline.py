@@ -8,22 +8,23 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from msl.compiler import schedule_trace
-from msl.compiler.aliasing import also_holds_in_place, for_either_placement
-from msl.compiler.header import Request
-from msl.compiler.plan import Unfit
+from msl.backends.msccl.compiler.aliasing import also_holds_in_place, for_either_placement
+from msl.backends.msccl.compiler.header import Request
+from msl.backends.msccl.compiler.limits import Unfit
+from msl.backends.msccl.compiler.scheduler import schedule_trace
+from msl.backends.msccl.hazards import file_hazards, network_hang, protocol_hazards
+from msl.backends.msccl.note import custom_call_warnings, selection_note
+from msl.backends.msccl.targets import MSCCL, TARGETS, Target, target_named
+from msl.backends.msccl.verifier.findings import Finding
+from msl.backends.msccl.verifier.verify import Verifier
+from msl.backends.msccl.xml.writer import to_xml
 from msl.diagnostics import Diagnostic, MslError, bad_call, warning
-from msl.hazards import file_hazards, network_hang, protocol_hazards
-from msl.ir import TARGETS, Schedule, Target, Trace
-from msl.ir.targets import MSCCL, target_named
+from msl.ir import Schedule, Trace
 from msl.lang import Program
-from msl.note import custom_call_warnings, selection_note
 from msl.support.units import whole_number
-from msl.verifier import Finding, Verifier
-from msl.xml import to_xml
 
 if TYPE_CHECKING:
-    from msl.xml.builder import Document
+    from msl.backends.msccl.xml.builder import Document
 
 _NOTES_IN_OTHERS_FILES = "iterations", "unfenced-send", "fused-count"
 """msl's own files avoid these hazards, but a file that has them can still work."""
@@ -129,8 +130,8 @@ def verify_file(
 
     Raises MslError if the file cannot be read as XML at all.
     """
+    from msl.backends.msccl.xml.reader import read_file
     from msl.support.inputs import display_name
-    from msl.xml.reader import read_file
 
     targets = list(TARGETS.values()) if target is None else [target_named(target)]
     bound = None if max_bytes is None else whole_number(max_bytes, "max_bytes", least=1)
@@ -148,7 +149,7 @@ def verify_file(
 def judge_document(
     document: "Document", verifier: Verifier, target: Target, max_bytes: int | None
 ) -> tuple[Finding, ...]:
-    from msl.xml.reader import text_faults
+    from msl.backends.msccl.xml.reader import text_faults
 
     found = [*map(Finding, text_faults(document, target)), *verifier.faults(target, max_bytes)]
     found = [f.as_note() if f.code in _NOTES_IN_OTHERS_FILES else f for f in found]
@@ -180,8 +181,8 @@ def make_request(
 def lift_file(
     path: str, request: Request, min_bytes: int | None, check_result: bool
 ) -> tuple[Trace, Request]:
-    from msl.repair import lift_document
-    from msl.xml.reader import read_file
+    from msl.backends.msccl.repair import lift_document
+    from msl.backends.msccl.xml.reader import read_file
 
     return lift_document(read_file(path), request, min_bytes, check_result)
 

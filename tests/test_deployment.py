@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msl import fully_connected
-from msl.ir.targets import TARGETS
+from msl.backends.msccl.targets import TARGETS
 from msl.support.shared_libraries import RUNTIMES, library_in_use
 from msl.tuner import shell
 from msl.tuner.bundle import write_bundle

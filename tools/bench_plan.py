@@ -10,7 +10,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from msl import verify_file
-from msl.ir.targets import TARGETS
+from msl.backends.msccl.targets import TARGETS
 from tools.peer import MSLC, errors_of, measure
 
 JOBS = Path(__file__).resolve().parents[1] / "docs" / "jobs"

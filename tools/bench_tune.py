@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from msl import load_topology
 from msl.activation import MANIFEST
-from msl.ir.selection import collective_name, placements, why_not_selected
+from msl.backends.msccl.targets import collective_name, placements, why_not_selected
 from msl.loader.sources import Loaded, load_schedule
 from msl.simulator.baseline import baseline
 from msl.simulator.model import Simulator

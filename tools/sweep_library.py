@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from msl.ir import TARGETS
+from msl.backends.msccl.targets import TARGETS
 from msl.library.names import library_names
 from tests.support import sweep
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextvars import copy_context
 from itertools import takewhile
 
+from msl.backends.msccl.compiler.header import Request
 from msl.cli.algorithms import machines_in, sort_arguments
 from msl.cli.options import (
     SIZES_HELP,
@@ -17,7 +18,6 @@ from msl.cli.options import (
     protect_inputs,
 )
 from msl.cli.output import note, prints_to_stderr, warn, write_result
-from msl.compiler.header import Request
 from msl.diagnostics import Diagnostic, Site, warning
 from msl.loader.flags import YieldingFlags, count, yielding_flags
 from msl.loader.scripts import load_program

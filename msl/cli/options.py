@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from msl.backends.msccl.targets import PROTOCOLS, TARGETS
 from msl.cli.main import COMMANDS
 from msl.cli.output import warn
 from msl.ir.collectives import COLLECTIVES, collective_called
-from msl.ir.targets import PROTOCOLS, TARGETS
 from msl.loader.flags import MACHINE_HELP, NODES_HELP, count
 from msl.support.outputs import check_output, names_folder, note_existing_output
 from msl.support.units import parse_size

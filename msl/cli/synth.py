@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from msl.backends.msccl.compiler.limits import check_hard_limits
+from msl.backends.msccl.targets import PROTOCOLS, TARGETS
 from msl.cli import options as shared
 from msl.cli.compile import add_runtime_conditions, compression_warnings
 from msl.cli.output import note, show, show_json, warn, write_result
-from msl.compiler.limits import check_hard_limits
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir.collectives import COLLECTIVES
-from msl.ir.targets import PROTOCOLS, TARGETS
 from msl.lang import Program
 from msl.loader.flags import count
 from msl.pipeline import Compiled, check_network_hang, compile_program

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from msl.backends.msccl.verifier.findings import Finding
 from msl.cli.options import SIZES_HELP, add_json, add_target, command_parser, positive_size
 from msl.cli.output import diagnostic_record, show, show_json
 from msl.diagnostics import MslError
 from msl.pipeline import Report, verify_file
-from msl.verifier import Finding
 
 
 def main(arguments: list[str]) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from msl.backends.msccl.targets import COUNTED_FOR_ALL_RANKS, blocks_in_size
 from msl.diagnostics import bad_call, spans
 from msl.distributed.executor import execute_rank
 from msl.distributed.links import Link, Tensor
@@ -20,7 +21,6 @@ from msl.emulator.contract import Inputs
 from msl.emulator.samples import orderless_input, sample_input
 from msl.emulator.schedules import run_listing
 from msl.ir.collectives import bus_factor
-from msl.ir.selection import COUNTED_FOR_ALL_RANKS, blocks_in_size
 
 MOST_EMULATED_BYTES = 1 << 30
 """Of all ranks' buffers together, which rank 0 must hold to emulate a call."""

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from msl.backends.msccl.targets import placements
 from msl.diagnostics import Diagnostic, bad_call
 from msl.emulator import samples
 from msl.emulator.arithmetic import ElementType
 from msl.emulator.calls import Call, chosen_placement, counts_bytes, make_call, standing_faults
 from msl.emulator.instructions import Listing, list_instructions
-from msl.ir.selection import placements
 from msl.loader.sources import Loaded
 
 _DEFAULT_SIZES = 1 << 10, 32 << 10, None

@@ -2,17 +2,16 @@
 
 from typing import NamedTuple
 
+from msl.backends.msccl.execution import connect, largest_size
+from msl.backends.msccl.hazards import corrupts_call
+from msl.backends.msccl.targets import MAX_ITERATIONS, collective_name, cut_into_pieces, placements
+from msl.backends.msccl.verifier.deadlock import deadlock
 from msl.diagnostics import Diagnostic, MslError, bad_call, warning
 from msl.emulator.arithmetic import ElementType, element_type, operator_named
 from msl.emulator.instructions import defined_data
 from msl.emulator.kernel import Stretch
-from msl.hazards import corrupts_call
-from msl.ir.execution import connect, largest_size
-from msl.ir.selection import collective_name, cut_into_pieces, placements
-from msl.ir.targets import MAX_ITERATIONS
 from msl.loader.sources import Loaded
 from msl.support.units import format_size, whole_number
-from msl.verifier.progress import deadlock
 
 
 class Call(NamedTuple):

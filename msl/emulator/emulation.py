@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from msl.backends.msccl.targets import COUNTED_FOR_ALL_RANKS, collective_name
 from msl.diagnostics import Diagnostic, bad_call
 from msl.emulator import samples
 from msl.emulator.arithmetic import Array, element_type, operator_named
@@ -22,7 +23,6 @@ from msl.emulator.observations import slack_of
 from msl.emulator.schedules import run_listing
 from msl.emulator.spans import list_spans
 from msl.emulator.verdict import Verdict, judge_observed, verdict_on
-from msl.ir.selection import COUNTED_FOR_ALL_RANKS, collective_name
 from msl.loader.sources import Loaded, Source, load_schedule
 from msl.support.units import whole_number
 

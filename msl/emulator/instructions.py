@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msl.backends.msccl.targets import MOST_FOLDED_OPERANDS
+from msl.backends.msccl.verifier.deadlock import Execution
+from msl.backends.msccl.verifier.results import DataChecks
 from msl.diagnostics import MslError
 from msl.emulator.contract import Contract, contract_of
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
 from msl.ir.schedule import NOBODY, READS_SRC, WRITES_DST
-from msl.ir.targets import MOST_FOLDED_OPERANDS
 from msl.loader.sources import Loaded
-from msl.verifier.data import DataChecks
-from msl.verifier.progress import Execution
 
 Place = tuple[int, int]
 """A buffer, and a chunk in it. In place, input and output are named by the buffer that has both."""

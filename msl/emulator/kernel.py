@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from msl.backends.msccl.targets import MOST_FOLDED_OPERANDS
 from msl.emulator.instructions import Instruction, Place
 from msl.ir import schedule as steps
-from msl.ir.targets import MOST_FOLDED_OPERANDS
 
 Chunks = Any
 """An array or a tensor with a row for each chunk."""

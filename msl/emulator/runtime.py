@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msl.activation import MANIFEST, SCHEDULES, read_manifest
+from msl.backends.msccl.targets import target_named, why_not_selected
 from msl.diagnostics import MslError, bad_call, plural
-from msl.ir.selection import why_not_selected
-from msl.ir.targets import target_named
 from msl.loader.sources import Loaded, Source, load_schedule
 from msl.nccl.communicator import Communicator
 from msl.nccl.settings import whole_setting

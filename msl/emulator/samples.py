@@ -5,10 +5,10 @@ import os
 
 import numpy as np
 
+from msl.backends.msccl.targets import why_not_selected
 from msl.diagnostics import Diagnostic, bad_call, plural
 from msl.emulator.arithmetic import Array, ElementType, is_float
 from msl.emulator.floats import grid_of
-from msl.ir.selection import why_not_selected
 from msl.loader.sources import Loaded
 from msl.support.units import format_size, whole_number
 

@@ -14,11 +14,9 @@ from msl.ir.collectives import (
 )
 from msl.ir.custom import Custom
 from msl.ir.schedule import Schedule
-from msl.ir.targets import TARGETS, Target
 from msl.ir.trace import Trace
 
 __all__ = [
-    "TARGETS",
     "AllGather",
     "AllReduce",
     "AllToAll",
@@ -31,6 +29,5 @@ __all__ = [
     "Scatter",
     "Schedule",
     "SendRecv",
-    "Target",
     "Trace",
 ]

@@ -8,6 +8,7 @@ from sys import _getframe
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
+from msl.backends.msccl.targets import MAX_COUNT, MAX_ELEMENTS, PROTOCOLS, DefaultProtocol
 from msl.diagnostics import (
     ContextError,
     Diagnostic,
@@ -19,7 +20,6 @@ from msl.diagnostics import (
 )
 from msl.ir import values
 from msl.ir.collectives import OUTPUT, Collective, check_buffer_size
-from msl.ir.targets import MAX_COUNT, MAX_ELEMENTS, PROTOCOLS, DefaultProtocol
 from msl.ir.trace import UNSET, Moves, Sites, Trace
 from msl.lang import checker
 from msl.lang.memory import CALLER_BUFFERS, Buffer, Memory, Store, unwritten

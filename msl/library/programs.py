@@ -7,9 +7,9 @@ from itertools import permutations
 from types import TracebackType
 
 from msl import MslError, Program, Topology, fully_connected
+from msl.backends.msccl.targets import DefaultProtocol
 from msl.diagnostics import bad_call, plural, spans, warning
 from msl.ir import Collective
-from msl.ir.targets import DefaultProtocol
 from msl.library.names import library_algorithm, library_names
 from msl.support.units import MAX_RANKS, whole_number
 

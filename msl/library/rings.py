@@ -3,8 +3,8 @@
 from math import ceil
 
 from msl import MslError, Topology
+from msl.backends.msccl.targets import MAX_ELEMENTS, TARGETS
 from msl.diagnostics import bad_call, plural
-from msl.ir.targets import MAX_ELEMENTS, TARGETS
 from msl.library.programs import machine
 from msl.support.units import whole_number
 from msl.topology import disjoint_rings

@@ -6,19 +6,20 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import NamedTuple
 
-from msl.compiler.header import Request
+from msl.backends.msccl.compiler.header import Request
+from msl.backends.msccl.hazards import MACHINE_HAZARDS, Hazard, file_hazards
+from msl.backends.msccl.targets import TARGETS, Target, target_named
+from msl.backends.msccl.verifier.deadlock import Execution
+from msl.backends.msccl.verifier.findings import Finding
+from msl.backends.msccl.verifier.verify import Verifier
 from msl.diagnostics import Diagnostic, MslError, bad_call
-from msl.hazards import MACHINE_HAZARDS, Hazard, file_hazards
 from msl.ir.schedule import Schedule
-from msl.ir.targets import TARGETS, Target, target_named
 from msl.lang import Program
 from msl.loader.flags import offered_topology
 from msl.loader.scripts import load_program
 from msl.pipeline import Compiled, command_options, compile_trace, judge_document
 from msl.support.inputs import display_name, is_schedule
 from msl.topology import Topology
-from msl.verifier import Finding, Verifier
-from msl.verifier.progress import Execution
 
 Source = str | os.PathLike[str] | Program | Compiled
 
@@ -111,7 +112,7 @@ def _judged(name: str, compiled: Compiled, target: str | None) -> Loaded:
 
 
 def _read(path: str, names: list[str]) -> Loaded:
-    from msl.xml.reader import read_file
+    from msl.backends.msccl.xml.reader import read_file
 
     targets = [target_named(name) for name in names]
     document = read_file(path)

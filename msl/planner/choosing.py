@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msl.backends.msccl.targets import Target
 from msl.diagnostics import plural
 from msl.ir.columns import Floats
-from msl.ir.targets import Target
 from msl.planner.job import Job
 from msl.planner.lanes import Demand, Lane
 from msl.planner.traffic import REPLICA_GROUPS, Call, stream_of

@@ -1,7 +1,7 @@
 """Which of a job's calls can get no file, however fast one would be."""
 
-from msl.hazards import why_frameworks_skip
-from msl.ir.targets import target_named
+from msl.backends.msccl.hazards import why_frameworks_skip
+from msl.backends.msccl.targets import target_named
 from msl.planner.job import Job
 from msl.planner.traffic import REPLICA_GROUPS, SEND, Call
 

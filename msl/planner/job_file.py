@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from msl.backends.msccl.hazards import default_target
+from msl.backends.msccl.targets import target_named
 from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site, bad_call, plural
-from msl.hazards import default_target
-from msl.ir.targets import target_named
 from msl.planner.hugging_face import SPELLINGS, read_config
 from msl.planner.job import DEGREES, Job
 from msl.planner.keys import EXPERT_KEYS, OTHER_NAMES, REQUIRED, TABLE_OF, TABLES

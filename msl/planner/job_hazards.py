@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from msl.backends.msccl.hazards import runtime_hazards
+from msl.backends.msccl.targets import target_named
 from msl.diagnostics import Diagnostic
-from msl.hazards import runtime_hazards
-from msl.ir.targets import target_named
 from msl.planner.job import Job
 from msl.planner.pricing import Traffic
 from msl.planner.traffic import Call, stream_of

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from msl.ir.targets import TARGETS
+from msl.backends.msccl.targets import TARGETS
 from msl.planner.job import (
     CONTEXT_METHODS,
     DEFAULT_ORDER,

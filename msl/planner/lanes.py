@@ -5,7 +5,7 @@ from itertools import islice
 from math import inf
 from typing import NamedTuple
 
-from msl.ir.targets import Target
+from msl.backends.msccl.targets import Target
 from msl.planner.eligibility import why_ineligible, why_never_selects
 from msl.planner.job import PRECISIONS, Job
 from msl.planner.pricing import Pricer, Traffic

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from msl.backends.msccl.targets import TARGETS, target_named
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
-from msl.ir.targets import TARGETS, target_named
 from msl.planner.checks import POSITIVE, RULES
 from msl.planner.eligibility import why_ineligible
 from msl.planner.job import Job

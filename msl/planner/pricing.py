@@ -6,8 +6,8 @@ from math import inf
 from operator import mul
 from typing import NamedTuple
 
+from msl.backends.msccl.targets import MSCCL
 from msl.diagnostics import Diagnostic, MslError, spans
-from msl.ir.targets import MSCCL
 from msl.planner.job import Job
 from msl.planner.layout import Axes, group_axes
 from msl.planner.stages import stages_of

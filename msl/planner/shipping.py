@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator, Sequence
 
+from msl.backends.msccl.targets import Target
 from msl.diagnostics import warning
-from msl.ir.targets import Target
 from msl.planner.eligibility import why_ineligible, why_never_selects
 from msl.planner.job import PRECISIONS, Job
 from msl.planner.pricing import Traffic

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msl.backends.msccl.targets import target_named
 from msl.diagnostics import Diagnostic
-from msl.ir.targets import target_named
 from msl.planner.choosing import Choice, choose_files
 from msl.planner.eligibility import why_ineligible
 from msl.planner.job import Job

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from msl.ir.targets import Target, target_named
+from msl.backends.msccl.targets import Target, target_named
 from msl.nccl.estimate import estimate
 from msl.simulator.costs import costs_of
 from msl.simulator.plain import estimated_plain, simulated_plain

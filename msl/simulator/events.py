@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from math import inf
 
-from msl.ir.targets import PIECES_IN_FLIGHT
+from msl.backends.msccl.targets import PIECES_IN_FLIGHT
 from msl.simulator.lumping import BlockClass, WireClass
 from msl.simulator.work import Prices, Task
 

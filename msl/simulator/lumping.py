@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from msl.backends.msccl.execution import Connections
 from msl.ir.columns import Ints, grouped, ints, offsets, totals
-from msl.ir.execution import Connections
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY
 from msl.simulator.routes import Routes

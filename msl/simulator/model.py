@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from math import inf, lcm
 
+from msl.backends.msccl.targets import placements, why_not_selected
 from msl.ir.collectives import COLLECTIVES, bus_factor
 from msl.ir.schedule import NEEDS_FUSED_KERNEL
-from msl.ir.selection import placements, why_not_selected
 from msl.loader.sources import Loaded
 from msl.simulator.baseline import baseline
 from msl.simulator.bounds import Bound, lower_bound

@@ -2,12 +2,19 @@
 
 from math import inf
 
-from msl.hazards import network_hang
-from msl.ir.execution import connect
+from msl.backends.msccl.execution import connect
+from msl.backends.msccl.hazards import network_hang
+from msl.backends.msccl.targets import (
+    MAX_ITERATIONS,
+    Pieces,
+    Target,
+    blocks_in_size,
+    collective_name,
+    cut_into_pieces,
+    resident_threadblocks,
+)
 from msl.ir.operations import Operations
 from msl.ir.schedule import Schedule
-from msl.ir.selection import Pieces, blocks_in_size, collective_name, cut_into_pieces
-from msl.ir.targets import MAX_ITERATIONS, Target, resident_threadblocks
 from msl.simulator.costs import costs_of
 from msl.simulator.lumping import lump
 from msl.simulator.routes import find_routes

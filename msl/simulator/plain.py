@@ -6,11 +6,11 @@ from itertools import pairwise, permutations, product
 from math import inf
 from typing import NamedTuple
 
-from msl.compiler import schedule_trace
-from msl.compiler.header import Request
+from msl.backends.msccl.compiler.header import Request
+from msl.backends.msccl.compiler.scheduler import schedule_trace
+from msl.backends.msccl.targets import MSCCL, Target
 from msl.diagnostics import MslError
 from msl.ir.operations import fold
-from msl.ir.targets import MSCCL, Target
 from msl.library.names import library_algorithm
 from msl.simulator.capacity import remembered
 from msl.simulator.costs import costs_of

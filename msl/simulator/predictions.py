@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterable, Sequence
 
+from msl.backends.msccl.hazards import default_target
 from msl.diagnostics import bad_call
-from msl.hazards import default_target
 from msl.loader.sources import Loaded, Source, load_schedule
 from msl.simulator.model import ELEMENT_BYTES, Simulator, default_sizes
 from msl.simulator.perfetto import trace_text

@@ -2,8 +2,8 @@
 
 from math import inf, isclose
 
+from msl.backends.msccl.targets import Pieces
 from msl.ir.schedule import SENDS
-from msl.ir.selection import Pieces
 from msl.simulator.events import Call
 from msl.simulator.lumping import Lumped, WireClass
 from msl.simulator.work import Prices, Task

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from msl.ir.targets import resident_threadblocks
+from msl.backends.msccl.targets import resident_threadblocks
 from msl.support.deadline import Clock, OutOfTime
 from msl.synthesis.flow import Shares, balanced_paths, best_flow, peeled
 from msl.synthesis.network import TOLERANCE, Network

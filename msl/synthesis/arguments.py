@@ -4,9 +4,9 @@ from importlib.util import find_spec
 from numbers import Real
 from typing import NamedTuple
 
+from msl.backends.msccl.targets import MAX_ELEMENTS
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.collectives import COLLECTIVES, collective_called
-from msl.ir.targets import MAX_ELEMENTS
 from msl.simulator.bounds import check_topology
 from msl.support.units import whole_number
 

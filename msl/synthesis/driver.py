@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from msl.ir.targets import target_named
+from msl.backends.msccl.targets import target_named
 from msl.support import console as bars
 from msl.support.deadline import Clock
 from msl.support.units import whole_number

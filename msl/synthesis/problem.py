@@ -8,8 +8,8 @@ from typing import Self
 
 import numpy as np
 
+from msl.backends.msccl.targets import MAX_ELEMENTS, Target
 from msl.ir.columns import Flags, totals
-from msl.ir.targets import MAX_ELEMENTS, Target
 from msl.simulator.bounds import Bound, lower_bound
 from msl.simulator.capacity import capacity_graph, remembered
 from msl.support.deadline import Clock, OutOfTime

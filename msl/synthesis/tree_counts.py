@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fractions import Fraction
 
-from msl.ir.targets import MAX_ELEMENTS, Target
+from msl.backends.msccl.targets import MAX_ELEMENTS, Target
 from msl.synthesis.problem import NEAR_ENOUGH, WORTH_A_POWER_OF_TWO
 from msl.synthesis.tree_demand import Pair
 from msl.synthesis.tree_switches import RankGraph, SwitchRemoval

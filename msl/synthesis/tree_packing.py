@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from msl.backends.msccl.targets import Target
 from msl.diagnostics import bad_call
-from msl.ir.targets import Target
 from msl.simulator.capacity import capacity_graph, remembered
 from msl.synthesis.plan import Plan
 from msl.synthesis.tree_counts import TreeCounts

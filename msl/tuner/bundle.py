@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 from msl import __version__
 from msl.activation import FORMAT, MANIFEST, SCHEDULES, VERSION, checksum
+from msl.backends.msccl.hazards import runtime_hazards, why_frameworks_skip
+from msl.backends.msccl.targets import Target, collective_name, placements
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural, warning
-from msl.hazards import runtime_hazards, why_frameworks_skip
-from msl.ir.selection import collective_name, placements
-from msl.ir.targets import Target
 from msl.loader.sources import Loaded
 from msl.support.console import progress
 from msl.support.units import format_size

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from msl.ir.selection import COUNTED_FOR_ALL_RANKS, blocks_in_size
-from msl.ir.targets import Target
+from msl.backends.msccl.targets import COUNTED_FOR_ALL_RANKS, Target, blocks_in_size
 from msl.topology import Topology
 
 IN_PLACE, OUT_OF_PLACE, EITHER = "in-place", "out-of-place", "either"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from msl.ir.targets import MAX_ELEMENTS, PROTOCOLS
+from msl.backends.msccl.targets import MAX_ELEMENTS, PROTOCOLS
 from msl.tuner.calls import IN_PLACE, Calls
 from msl.tuner.deployment import resident_threadblocks, safe_protocols
 from msl.tuner.estimates import Estimator

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from msl.hazards import Hazard, file_hazards, largest_safe_size, protocol_hazards
+from msl.backends.msccl.hazards import Hazard, file_hazards, largest_safe_size, protocol_hazards
+from msl.backends.msccl.targets import PROTOCOLS, resident_threadblocks
 from msl.ir.schedule import NOBODY, Schedule
-from msl.ir.targets import PROTOCOLS, resident_threadblocks
 from msl.tuner.calls import Calls
 
 __all__ = [

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from math import inf
 from typing import Any
 
+from msl.backends.msccl.hazards import default_target
+from msl.backends.msccl.targets import PROTOCOLS, Target, target_named
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
-from msl.hazards import default_target
-from msl.ir.targets import PROTOCOLS, Target, target_named
 from msl.support.console import progress as progress_bar
 from msl.support.units import format_size, whole_number
 from msl.topology import Topology, load_topology

@@ -1,6 +1,6 @@
 """Rough times from an algorithm's outline. They only order candidates; the simulator judges."""
 
-from msl.ir.targets import PROTOCOLS
+from msl.backends.msccl.targets import PROTOCOLS
 from msl.simulator.costs import costs_of
 from msl.simulator.work import BYTES_PER_MICROSECOND, Prices
 from msl.topology import Topology

@@ -6,16 +6,16 @@ from functools import lru_cache
 from math import inf
 from typing import NamedTuple
 
+from msl.backends.msccl.targets import collective_name, placements
+from msl.backends.msccl.verifier.verify import Verifier
 from msl.diagnostics import Diagnostic, MslError
 from msl.ir.schedule import Schedule
-from msl.ir.selection import collective_name, placements
 from msl.loader.sources import Loaded
 from msl.pipeline import unverified_schedule
 from msl.simulator.model import Simulator
 from msl.tuner.calls import Calls, served
 from msl.tuner.deployment import largest_admissible, resident_threadblocks, why_unsafe
 from msl.tuner.recipes import Recipe
-from msl.verifier import Verifier
 
 
 class Verdict(NamedTuple):

@@ -6,8 +6,8 @@ from math import isqrt
 from typing import Any
 
 from msl.activation import LIBRARY_VARIABLE, channels_needed
+from msl.backends.msccl.targets import Target, target_named
 from msl.diagnostics import plural
-from msl.ir.targets import Target, target_named
 from msl.support.shared_libraries import RUNTIMES
 from msl.support.units import format_size
 from msl.tuner.calls import EITHER, served

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any
 
+from msl.backends.msccl.hazards import why_frameworks_skip
+from msl.backends.msccl.targets import Target, collective_name, why_not_selected
 from msl.diagnostics import plural
-from msl.hazards import why_frameworks_skip
-from msl.ir.selection import collective_name, why_not_selected
-from msl.ir.targets import Target
 from msl.loader.sources import Loaded
 from msl.simulator.baseline import baseline
 from msl.simulator.bounds import lower_bound

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.hazards import why_frameworks_skip
+from msl.backends.msccl.hazards import why_frameworks_skip
 from msl.ir.columns import Flags, Floats
 from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores

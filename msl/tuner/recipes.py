@@ -10,8 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from msl.compiler.header import Request
-from msl.ir.targets import Target, target_named
+from msl.backends.msccl.compiler.header import Request
+from msl.backends.msccl.targets import Target, target_named
 from msl.ir.trace import Trace
 from msl.lang import Program
 from msl.library.names import library_algorithm

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from msl.backends.msccl.targets import TARGETS, Target
 from msl.diagnostics import bad_call, plural
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
-from msl.ir.targets import TARGETS, Target
 from msl.simulator.bounds import lower_bound
 from msl.support.units import format_size, whole_number
 from msl.topology import Topology

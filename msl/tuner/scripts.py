@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
+from msl.backends.msccl.targets import collective_name
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call
-from msl.ir.selection import collective_name
 from msl.library.names import library_names
 from msl.loader.scripts import read_script
 from msl.support.inputs import is_schedule
@@ -48,7 +48,7 @@ class Script:
         """The calls that are of its collective. Only this run of it may print, or raise."""
         recipe = self._recipe(every[0], ())
         if self.is_xml:
-            from msl.xml.reader import read_file
+            from msl.backends.msccl.xml.reader import read_file
 
             schedule = read_file(self.path).schedule
             name, ranks = collective_name(schedule.coll), schedule.ranks

@@ -7,7 +7,7 @@ from math import inf
 from time import monotonic
 from typing import NamedTuple
 
-from msl.ir.targets import PROTOCOLS
+from msl.backends.msccl.targets import PROTOCOLS
 from msl.simulator.baseline import baseline
 from msl.tuner.calls import Calls
 from msl.tuner.catalogue import QUICK, Candidate, Effort, library_candidates

@@ -6,8 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from msl.activation import ALGO_LEFT_OUT, MSCCLPP_NOTE, SCHEDULES, channels_needed
-from msl.ir.selection import COUNTED_FOR_ALL_RANKS
-from msl.ir.targets import Target
+from msl.backends.msccl.targets import COUNTED_FOR_ALL_RANKS, Target
 from msl.support.shared_libraries import (
     MSCCLPP_MARK,
     NCCL_MARK,

@@ -9,9 +9,8 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
+from msl.backends.msccl.targets import Target, blocks_in_size, collective_name, placements
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural, warning
-from msl.ir.selection import blocks_in_size, collective_name, placements
-from msl.ir.targets import Target
 from msl.loader.sources import Loaded, load_schedule
 from msl.simulator.model import Simulator
 from msl.support.inputs import read_bytes

@@ -8,8 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msl.activation import MANIFEST, SCHEDULES, checksum, read_manifest
+from msl.backends.msccl.targets import Target
 from msl.diagnostics import Diagnostic, MslError, Site
-from msl.ir.targets import Target
 from msl.support.outputs import termination_deferred
 
 ENVIRONMENT, CONFIRM, PAGE, SOURCES = "env.sh", "confirm.sh", "report.html", "sources"

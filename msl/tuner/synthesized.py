@@ -5,8 +5,8 @@ from itertools import product
 from math import inf
 from time import monotonic
 
+from msl.backends.msccl.targets import COUNTED_FOR_ALL_RANKS
 from msl.diagnostics import MslError
-from msl.ir.selection import COUNTED_FOR_ALL_RANKS
 from msl.synthesis import Synthesized
 from msl.synthesis.arguments import COPIES_OF
 from msl.tuner.calls import Calls

@@ -8,13 +8,13 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from msl.backends.msccl.verifier.findings import Finding
 from msl.diagnostics import Site, plural
 from msl.ir import values
 from msl.ir.columns import Ints, filled
 from msl.ir.schedule import NOBODY, Schedule
 from msl.loader.sources import Loaded
 from msl.topology import Topology
-from msl.verifier import Finding
 from msl.viewer.flow import Flow, flow_of
 from msl.viewer.markup import legal, shortened
 from msl.viewer.provenance import Provenance, provenance_of

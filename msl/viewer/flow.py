@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msl.backends.msccl.execution import connect
 from msl.ir.columns import Flags, Ints, changes, filled, ints, offsets, shifted, sort_order, totals
-from msl.ir.execution import connect
 from msl.ir.operations import Operations, fold
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, Schedule
 

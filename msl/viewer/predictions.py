@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msl.backends.msccl.targets import collective_name
 from msl.diagnostics import plural
-from msl.ir.selection import collective_name
 from msl.loader.sources import Loaded
 from msl.simulator.model import Simulator
 from msl.simulator.results import LinkLoad, Prediction, Timeline

@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msl.backends.msccl.targets import placements
+from msl.backends.msccl.verifier.accesses import Operands, Slots, locate
+from msl.backends.msccl.verifier.claims import claim_fault, claimed_collective
+from msl.backends.msccl.verifier.deadlock import Execution
 from msl.diagnostics import MslError
 from msl.ir import schedule as types
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT
 from msl.ir.columns import expand, filled
-from msl.ir.selection import placements
 from msl.ir.values import Value
 from msl.loader.sources import Loaded
-from msl.verifier.memory import Operands, Slots, locate
-from msl.verifier.progress import Execution
-from msl.verifier.specification import claim_fault, claimed_collective
 from msl.viewer.flow import Flow
 
 Cell = tuple[Value | None, tuple[int, ...]]

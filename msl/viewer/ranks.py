@@ -6,12 +6,12 @@ from itertools import islice
 
 import numpy as np
 
+from msl.backends.msccl.verifier.findings import Finding
 from msl.diagnostics import Diagnostic, Site, bad_call, plural, spans, warning
 from msl.ir.columns import Ints, totals
 from msl.ir.schedule import Schedule
 from msl.loader.sources import Loaded
 from msl.support.units import MAX_RANKS, whole_number
-from msl.verifier import Finding
 
 MOST_RANKS_SHOWN_WHOLE = 32
 RANKS_SHOWN_OF_MANY = 8

@@ -2,10 +2,10 @@
 
 from typing import Literal
 
+from msl.backends.msccl.verifier.findings import Finding
 from msl.diagnostics import plural
 from msl.loader.sources import Loaded
 from msl.topology import Topology
-from msl.verifier import Finding
 
 
 class Verdict:

@@ -6,7 +6,7 @@ from fractions import Fraction
 import pytest
 
 from msl import Topology, compile_program, ring
-from msl.ir.targets import RCCL
+from msl.backends.msccl.targets import RCCL
 from msl.library.names import library_algorithm, library_names
 from tests.support import sweep
 from tests.support.interpreter import explain

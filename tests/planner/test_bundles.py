@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from msl import MslError, verify_file
+from msl.backends.msccl.targets import AZURE, MSCCL, RCCL
 from msl.emulator import ProcessGroup
-from msl.ir.targets import AZURE, MSCCL, RCCL
 from msl.planner import plan_job
 from msl.planner.choosing import choose_files
 from msl.planner.lanes import Demand, Lane

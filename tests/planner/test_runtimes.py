@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from msl import MslError
-from msl.hazards import runtime_hazards
-from msl.ir.targets import target_named
+from msl.backends.msccl.hazards import runtime_hazards
+from msl.backends.msccl.targets import target_named
 from msl.planner import plan_job, search_layouts
 from msl.topology import load_topology
 from tests.planner.jobs import TINY, tables

@@ -3,7 +3,7 @@
 import pytest
 
 from msl import MslError
-from msl.ir.targets import RCCL
+from msl.backends.msccl.targets import RCCL
 from msl.planner import plan_job
 from msl.topology import fully_connected
 from msl.tuner.calls import IN_PLACE, Calls

@@ -8,7 +8,7 @@ from pytest import approx
 
 import msl
 from msl import AllGather, Broadcast, Gather, MslError, chunk, compile_program, load_topology
-from msl.ir.selection import Pieces
+from msl.backends.msccl.targets import Pieces
 from msl.library.names import library_algorithm, library_names
 from msl.simulator.events import Call
 from msl.simulator.lumping import quotient

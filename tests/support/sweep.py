@@ -10,8 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from msl import MslError, compile_program
-from msl.compiler.header import Request
-from msl.ir.targets import MAX_COUNT, MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, PROTOCOLS, TARGETS
+from msl.backends.msccl.compiler.header import Request
+from msl.backends.msccl.targets import (
+    MAX_COUNT,
+    MAX_ELEMENTS,
+    MAX_PEERS_PER_CHANNEL,
+    PROTOCOLS,
+    TARGETS,
+)
 from msl.library.names import library_algorithm
 from msl.pipeline import compile_trace
 from tests.support.interpreter import explain

@@ -7,7 +7,7 @@ from math import ceil
 from hypothesis import strategies as st
 
 from msl import Topology
-from msl.ir.targets import MSCCL
+from msl.backends.msccl.targets import MSCCL
 from msl.support.deadline import Clock
 from msl.synthesis.problem import Problem
 

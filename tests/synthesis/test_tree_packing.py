@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from msl import MslError
-from msl.ir.targets import AZURE, MSCCL, RCCL
+from msl.backends.msccl.targets import AZURE, MSCCL, RCCL
 from msl.simulator.bounds import lower_bound
 from msl.simulator.capacity import capacity_graph
 from msl.synthesis import synthesize, tree_growth, tree_packing

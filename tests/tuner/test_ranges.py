@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from msl.ir.targets import AZURE
+from msl.backends.msccl.targets import AZURE
 from msl.tuner.boundaries import crossing
 from msl.tuner.calls import IN_PLACE, Calls, common_sizes
 from msl.tuner.judging import Verdict

@@ -5,7 +5,7 @@ from math import inf
 import pytest
 
 from msl import fully_connected, load_topology, ring
-from msl.ir.targets import AZURE, MSCCL, RCCL
+from msl.backends.msccl.targets import AZURE, MSCCL, RCCL
 from msl.topology.physical import MachineTopology
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.catalogue import QUICK, THOROUGH, Effort, library_candidates

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import msl
-from msl.hazards import runtime_hazards
-from msl.ir.targets import target_named
+from msl.backends.msccl.hazards import runtime_hazards
+from msl.backends.msccl.targets import target_named
 from msl.simulator.results import Baseline
 from msl.tuner import predictions, search, tune
 from msl.tuner.catalogue import Candidate

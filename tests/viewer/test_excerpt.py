@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from msl import MslError, compile_program
+from msl.backends.msccl.targets import placements
 from msl.ir import values
-from msl.ir.selection import placements
 from msl.loader.sources import load_schedule
 from msl.viewer import view
 from msl.viewer.excerpt import ELSEWHERE, Excerpt

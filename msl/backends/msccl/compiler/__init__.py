@@ -1,0 +1,1 @@
+"""Trace to Schedule. `scheduler.schedule_trace` lists the stages in order."""

@@ -1,0 +1,1 @@
+"""Gives each step a threadblock and a channel, and with that decides what is fused."""

@@ -1,0 +1,210 @@
+"""Lanes and threadblocks for the transfers that a script has labelled."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from msl.backends.msccl.compiler.limits import Plan, out_of_channels
+from msl.backends.msccl.compiler.placement.connections import Block, Pair, Wiring, join
+from msl.diagnostics import Diagnostic, MslError, plural, warning
+from msl.ir.columns import Ints, grouped, ints, sort_order, totals
+from msl.ir.trace import UNSET, Trace
+
+Label = tuple[int, int]
+"""A rank, and a threadblock's label on it."""
+
+
+@dataclass(eq=False)
+class _Route:
+    """The transfers from one labelled threadblock to another."""
+
+    pair: Pair
+    send_label: int
+    recv_label: int
+    first_move: int
+    channel: int = UNSET
+    onward: "_Route | None" = None
+    """The route that this one's receiving threadblock sends on."""
+    lane: int = UNSET
+
+
+@dataclass
+class ManualPlacement:
+    blocks: dict[Label, Block] = field(default_factory=dict)
+    warnings: list[Diagnostic] = field(default_factory=list)
+
+
+def is_labelled(trace: Trace) -> bool:
+    moves = trace.moves
+    return trace.pinned and bool(((moves.send_label != UNSET) | (moves.recv_label != UNSET)).any())
+
+
+def labelled_transfers(trace: Trace) -> Ints:
+    moves = trace.moves
+    return np.flatnonzero(
+        moves.remote & ((moves.send_label != UNSET) | (moves.recv_label != UNSET))
+    )
+
+
+def check_labels(trace: Trace) -> None:
+    """Refuses a threadblock with two send peers, two receive peers or two channels."""
+    moves, rows = trace.moves, labelled_transfers(trace)
+    move = np.repeat(rows, 2)
+    sends = np.arange(len(move)) % 2 == 0
+    rank = np.where(sends, moves.src_rank[move], moves.dst_rank[move])
+    peer = np.where(sends, moves.dst_rank[move], moves.src_rank[move])
+    label = np.where(sends, moves.send_label[move], moves.recv_label[move])
+    channel = moves.channel[move]
+    for concerned, value, does in (
+        (sends, peer, "sends to rank"),
+        (~sends, peer, "receives from rank"),
+        (channel != UNSET, channel, "uses channel"),
+    ):
+        ends = np.flatnonzero(concerned & (label != UNSET))
+        group, first = grouped(rank[ends], label[ends])
+        clashes = np.flatnonzero(value[ends] != value[ends[first]][group])
+        if len(clashes):
+            late, early = ends[clashes[0]], ends[first[group[clashes[0]]]]
+            others = len(set(group[clashes].tolist())) - 1
+            notes = [(trace.site_of(move[early]), f"it first {does} {value[early]} here")]
+            notes += [(None, f"{plural(others, 'more threadblock')} likewise")] * bool(others)
+            raise MslError(
+                Diagnostic(
+                    "threadblock-conflict",
+                    f"{_name(trace, int(rank[late]), int(label[late]))} {does} {value[late]}, "
+                    f"but already {does} {value[early]}",
+                    trace.site_of(move[late]),
+                    ("a threadblock has one send peer, one receive peer and one channel",),
+                    tuple(notes),
+                )
+            )
+
+
+def place_labelled(
+    trace: Trace, plan: Plan, channel: Ints, wiring: Wiring, lane_of: Ints
+) -> ManualPlacement:
+    """Opens a lane for each route, and writes it into `lane_of` for the route's transfers."""
+    rows = labelled_transfers(trace)
+    routes, route_of = _routes(trace, rows, channel)
+    sends_on: dict[Label, _Route] = {}
+    receives_on: dict[Label, _Route] = {}
+    for route in routes:
+        sends_on.setdefault((route.pair[0], route.send_label), route)
+        receives_on.setdefault((route.pair[1], route.recv_label), route)
+    for label, route in receives_on.items():
+        if label[1] != UNSET and label not in plan.parted:
+            route.onward = sends_on.get(label)
+
+    groups, cut = _channel_groups(routes)
+    displaced = [g for g in groups if not _open(g, max(0, *(r.channel for r in g)), wiring)]
+    for group in displaced:
+        if not any(_open(group, other, wiring) for other in range(plan.channels)):
+            raise out_of_channels(trace, plan, group[0].first_move)
+
+    lane_of[rows] = ints([route.lane for route in routes])[route_of]
+    sent, received = (
+        totals(lane_of[rows], len(wiring.lanes), plan.cost[2 * rows + end]) for end in (0, 1)
+    )
+    for lane in wiring.lanes:
+        lane.sender.load += int(sent[lane.number])
+        lane.receiver.load += int(received[lane.number])
+    blocks = {label: wiring.lanes[route.lane].sender for label, route in sends_on.items()}
+    blocks |= {label: wiring.lanes[route.lane].receiver for label, route in receives_on.items()}
+    blocks = {label: block for label, block in blocks.items() if label[1] != UNSET}
+    for label, block in blocks.items():
+        block.label = label[1]
+    shared = [r for group in displaced for r in group if len(wiring.between[r.pair]) > 1]
+    return ManualPlacement(blocks, _warnings(trace, wiring, shared, cut))
+
+
+def _routes(trace: Trace, rows: Ints, channel: Ints) -> tuple[list[_Route], Ints]:
+    """The routes in order of first use, and the route of each of `rows`."""
+    moves = trace.moves
+    columns = moves.src_rank, moves.dst_rank, moves.send_label, moves.recv_label, channel
+    kind, first = grouped(*(column[rows] for column in columns))
+    order = sort_order(first)
+    firsts = rows[first[order]]
+    kinds = list(zip(*(column[firsts].tolist() for column in columns), strict=True))
+    # A transfer that labels one end goes where that threadblock's other transfers go.
+    receiver = {(src, send): recv for src, _, send, recv, _ in kinds[::-1] if recv != UNSET}
+    sender = {(dst, recv): send for _, dst, send, recv, _ in kinds[::-1] if send != UNSET}
+    number_of: dict[tuple[int, int, int, int], int] = {}
+    routes: list[_Route] = []
+    route_of_kind = np.empty_like(order)
+    for index, move, (src, dst, send, recv, hint) in zip(
+        order, firsts.tolist(), kinds, strict=True
+    ):
+        if recv == UNSET:
+            recv = receiver.get((src, send), UNSET)
+        elif send == UNSET:
+            send = sender.get((dst, recv), UNSET)
+        number = route_of_kind[index] = number_of.setdefault((src, dst, send, recv), len(routes))
+        if number == len(routes):
+            routes.append(_Route((src, dst), send, recv, move))
+        routes[number].channel = max(routes[number].channel, hint)
+    return routes, route_of_kind[kind]
+
+
+def _channel_groups(routes: list[_Route]) -> tuple[list[list[_Route]], list[_Route]]:
+    """Paths and rings of routes that must share a channel; and the routes at which one had to be
+    cut, because it used a connection twice or named two channels."""
+    followers = {route.onward for route in routes}
+    seen: set[_Route] = set()
+    groups: list[list[_Route]] = []
+    cut = []
+    for start in sorted(routes, key=lambda route: route in followers):
+        route: _Route | None = start
+        pairs: set[Pair] = set()
+        hint = UNSET
+        while route and route not in seen:
+            clashes = route.pair in pairs or UNSET != hint != route.channel != UNSET
+            if route is start or clashes:
+                groups.append([])
+                pairs, hint = set(), UNSET
+                cut += [route] * clashes
+            groups[-1].append(route)
+            seen.add(route)
+            pairs.add(route.pair)
+            hint = max(hint, route.channel)
+            route = route.onward
+    groups.sort(key=lambda g: (all(r.channel == UNSET for r in g), min(r.first_move for r in g)))
+    return groups, cut
+
+
+def _open(group: list[_Route], channel: int, wiring: Wiring) -> bool:
+    pairs = [route.pair for route in group]
+    if any(p in wiring.on_channel[channel] for p in pairs) or not wiring.has_room(pairs, channel):
+        return False
+    lanes = {route: wiring.open(route.pair, channel) for route in group}
+    for route, lane in lanes.items():
+        route.lane, lane.pinned = lane.number, True
+        if route.onward in lanes:
+            join(lane, lanes[route.onward])
+    return True
+
+
+def _warnings(
+    trace: Trace, wiring: Wiring, shared: list[_Route], cut: list[_Route]
+) -> list[Diagnostic]:
+    found = []
+    if shared:
+        route = min(shared, key=lambda route: route.first_move)
+        (src, dst), channel = route.pair, wiring.lanes[route.lane].sender.channel
+        message = (
+            f"two threadblocks would share the connection from rank {src} to rank {dst} and could "
+            f"take each other's data; this transfer was moved to channel {channel}"
+        )
+        more = [f"{plural(len(shared) - 1, 'more connection')} likewise"] * (len(shared) > 1)
+        found.append(warning("shared-connection", message, trace.site_of(route.first_move), *more))
+    if cut:
+        name = _name(trace, cut[0].pair[0], cut[0].send_label)
+        message = f"{name} was split in two: its sends cannot be on the channel of its receives"
+        found.append(warning("split-threadblock", message, trace.site_of(cut[0].first_move)))
+    return found
+
+
+def _name(trace: Trace, rank: int, label: int) -> str:
+    given = trace.label_names[label]
+    if given == UNSET:
+        return f"the threadblock of the unlabelled steps on rank {rank}"
+    return f"threadblock {given} of rank {rank}"

@@ -1,0 +1,113 @@
+"""The note on a compiled file: which calls select it, and how to run it."""
+
+import os
+import shlex
+from collections.abc import Iterator
+
+from msl.backends.msccl.hazards import runtime_hazards, why_frameworks_skip
+from msl.backends.msccl.targets import COUNTED_FOR_ALL_RANKS, TARGETS, Target, placements
+from msl.diagnostics import Diagnostic, plural, warning
+from msl.ir.collectives import INPUT, OUTPUT
+from msl.ir.schedule import Schedule
+from msl.ir.trace import Trace
+from msl.support.units import format_size
+
+
+def selection_note(
+    schedule: Schedule, target: Target, accepted_by: tuple[str, ...], path: str | None
+) -> str:
+    """Every condition is spelled out, as without a match the runtime silently uses NCCL."""
+    placement = " or ".join(
+        words
+        for words, admitted in (
+            ("in place", schedule.inplace),
+            ("out of place", schedule.outofplace),
+        )
+        if admitted
+    )
+    name = target.collective_named(schedule.coll) or schedule.coll
+    count = f"count x {schedule.ranks}" if name in COUNTED_FOR_ALL_RANKS else "count"
+    if name in target.counted_in_bytes:
+        count = "the size in bytes"
+    divisible = f", {count} divisible by {schedule.chunks_per_loop}" * (
+        schedule.chunks_per_loop > 1
+    )
+    if schedule.chunks_per_loop.bit_count() > 1 and schedule.ranks.bit_count() == 1:
+        divisible += " (which no power of two is)"
+    largest = format_size(target.largest_size(schedule.max_bytes) or 0)
+    call = "ncclCustomCollective" if name == "custom" else schedule.coll
+    otherwise = "is an error" if name == "custom" else "silently uses NCCL"
+    runtimes = ", ".join(_with_placement(schedule, name) for name in accepted_by)
+    lines = [
+        f"wrote {schedule.name!r} for {target.name}, verified: {schedule.protocol}, "
+        f"{plural(len(schedule.steps), 'step')}, {plural(schedule.channels, 'channel')}, "
+        f"up to {plural(schedule.most_blocks(), 'threadblock')} a rank",
+        f"selected for {call} on {plural(schedule.ranks, 'rank')}, {placement}, "
+        f"{format_size(schedule.min_bytes)} to {largest}{divisible}; any other call {otherwise}",
+        f"run with {_environment(schedule, target, path)}",
+        *_conditions(schedule, target, name),
+        f"accepted by: {runtimes or 'no runtime at every size'}",
+    ]
+    return "\n  ".join(lines)
+
+
+def _conditions(schedule: Schedule, target: Target, collective: str) -> Iterator[str]:
+    stock = "stock NCCL ignores the file"
+    if target.needs_nccl_algo:
+        stock += ", and from 2.24 fails to start with that NCCL_ALGO"
+    if target.ships_files:
+        stock = "the folder replaces the files that it ships"
+    yield f"needs the library of {target.library}; {stock}"
+    if schedule.channels > 1:
+        yield f"needs NCCL_MAX_NCHANNELS unset, or at least {schedule.channels}"
+    if schedule.protocol == target.alignment_bound_protocol:
+        yield (
+            f"right only if every call that selects it is a multiple of "
+            f"{16 * schedule.chunks_per_loop:,} bytes (16 a chunk), in buffers aligned to 16 bytes"
+        )
+    if reason := why_frameworks_skip(collective, target):
+        yield reason
+    for hazard in runtime_hazards(target, None):
+        if hazard.code != "clamped-half" or "reduce" in collective:
+            yield hazard.message
+
+
+def _with_placement(schedule: Schedule, name: str) -> str:
+    """A runtime's name, and which calls it uses the file for, if not all those that it claims."""
+    admitted = placements(schedule, TARGETS[name])
+    if admitted == [False] * schedule.outofplace + [True] * schedule.inplace:
+        return name
+    return f"{name} ({'in' if admitted[0] else 'out of'} place only)"
+
+
+def _environment(schedule: Schedule, target: Target, path: str | None) -> str:
+    file, folder = "FILE", "FOLDER"
+    if path:
+        file = shlex.quote(os.path.abspath(path))
+        folder = shlex.quote(os.path.dirname(os.path.abspath(path)))
+    settings = [target.environment.format(file=file, folder=folder)]
+    if target.needs_nccl_algo:
+        settings.append("NCCL_ALGO=MSCCL,RING,TREE")
+    if target.gates_protocols and schedule.protocol == "LL128" and schedule.coll != "alltoall":
+        settings.append("(and NCCL_PROTO=Simple,LL,LL128 where LL128 is off by default)")
+    if target.reads_folder:
+        settings.append("(the folder must hold nothing but schedules)")
+    return " ".join(settings)
+
+
+def custom_call_warnings(trace: Trace, schedule: Schedule, target: Target) -> Iterator[Diagnostic]:
+    """Says how to call a standard collective that the target can only run as a custom one."""
+    name = trace.collective.name
+    if schedule.coll == "custom" and name != "custom":
+        what = f"an in-place {name}" if name in target.spellings else name
+        message = f"{target.name} has no call for {what}, so this is written as a custom collective"
+        yield warning("written-as-custom", message, trace.site, _custom_buffers(trace, schedule))
+
+
+def _custom_buffers(trace: Trace, schedule: Schedule) -> str:
+    collective = trace.collective
+    rule = f"pass ncclCustomCollective buffers of {plural(schedule.chunks_per_loop, 'chunk')}"
+    if collective.size(0, INPUT) == collective.size(0, OUTPUT):
+        return rule
+    where = "rank r's own block is block r" if collective.inplace else "a lone block comes first"
+    return f"{rule}; {where}"

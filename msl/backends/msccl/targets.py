@@ -1,0 +1,321 @@
+"""Each runtime's limits and spellings, which calls it gives to a file, and how it cuts them up."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msl.diagnostics import bad_call
+from msl.ir.schedule import Schedule
+from msl.support.units import format_size
+from msl.topology import Topology
+
+PROTOCOLS = "Simple", "LL", "LL128"
+DEFAULT_MAX_BYTES = 128 << 20
+
+PIECES_IN_FLIGHT = {"Simple": 2, "LL": 8, "LL128": 8}
+MAX_COUNT = 71
+"""Chunks in one step."""
+MAX_ELEMENTS = 4095
+"""The `algo`, every `gpu`, and one rank's `tb` and `step` elements together."""
+MAX_PEERS_PER_CHANNEL = 32
+MAX_ITERATIONS = 65536
+MAX_NAME_BYTES = 63
+SAFE_REDUCE_RUN = 15
+"""Fused `re` steps that every runtime and protocol sums correctly."""
+MOST_FOLDED_OPERANDS = 16
+"""A kernel that adds a run's destination last leaves it out after this many sources."""
+_A100_MULTIPROCESSORS = 108
+
+_SAME_EVERYWHERE = {n: n for n in ("allreduce", "allgather", "alltoall", "broadcast", "reduce")}
+
+
+class DefaultProtocol(str):
+    """A protocol that msl chose and the user did not, so that it may be replaced in silence."""
+
+
+class Target(NamedTuple):
+    name: str
+    spellings: Mapping[str, str]
+    """The `coll` attribute for each collective that the runtime has a name for."""
+    other_spellings: frozenset[str]
+    """Further values of `coll` that load."""
+    uncalled: frozenset[str]
+    """Values of `coll` that load, but that no ordinary call selects."""
+    required_attributes: tuple[str, ...]
+    max_steps: int
+    max_threadblocks: int
+    awaitable_threadblocks: int
+    channels: int
+    """Channels available on every GPU."""
+    most_channels: int
+    """Channels available on some GPU."""
+    piece_bytes: Mapping[str, int]
+    longest_reduce_run: Mapping[str, int]
+    threads: Mapping[str, int]
+    """A block's threads by default. A piece with fewer elements than that is small."""
+    library: str
+    """The project whose library loads the files."""
+    environment: str
+    """How to load the file `{file}` of folder `{folder}`."""
+    reads_folder: bool = True
+    """Whether it loads every file in a folder, rather than a list of files."""
+    most_files: int = 1024
+    has_file_order: bool = True
+    """Whether it is known which of two files that match a call is taken."""
+    switch: str | None = None
+    """The variable that turns schedules off when it is 0."""
+    runs_fused_steps: bool = True
+    """Whether `rcs`, `rrs`, `rrc` and `rrcs` have kernels."""
+    max_bytes_inclusive: bool = True
+    """If so, 0 also means no limit."""
+    both_placements: bool = True
+    """Whether `outofplace` is read, so that a file can serve both kinds of call."""
+    inplace_alltoall: bool = True
+    checks_declarations: bool = False
+    """Whether the loader checks buffer sizes, the byte range and `nthreads`."""
+    counted_in_bytes: tuple[str, ...] = ()
+    """Collectives for which `nchunksperloop` must divide the bytes rather than the elements."""
+    algo_comes_first: bool = True
+    scratch_follows_max_bytes: bool = False
+    needs_nccl_algo: bool = False
+    gates_protocols: bool = False
+    """Whether the protocol must be enabled, which LL128 often is not."""
+    reserved_alltoall_name: str | None = None
+    unfenced_protocol: str | None = None
+    """The protocol whose sends may still be reading their source when they publish."""
+    fences_follow_operands: bool = False
+    """Whether flags are ordered more strongly when a step's operands name the output."""
+    destination_last_protocol: str | None = "Simple"
+    """The protocol in which a run of `re` adds its sources first, in pieces that are not small."""
+    clamps_half: bool = False
+    """Whether float16 sums stop at the largest finite number, in a default build on an A100."""
+    architecture_family: str = "sm"
+    """How the names of the GPU architectures that it has kernels for begin."""
+    newest_compute_capability: int | None = None
+    alignment_bound_protocol: str | None = None
+    """The protocol that returns wrong data for some chunks that are no multiple of 16 bytes."""
+    bypassed_by_pytorch: Mapping[str, str] = {}
+    """Collectives that PyTorch makes from sends, each with the function that selects a file."""
+    ships_files: bool = False
+    """Whether it comes with files of its own, and uses them by default."""
+    shares_scratch: bool = True
+    """Whether the communicators of a process share one scratch buffer and one set of flags."""
+    loads_once_per_thread: bool = False
+    unloads_on_destroy: bool = False
+    has_32_bit_count: bool = False
+
+    @property
+    def colls(self) -> list[str]:
+        """Every value of `coll` that loads."""
+        return [*self.spellings.values(), *sorted(self.other_spellings)]
+
+    def with_max_channels(self, channels: int | None) -> "Target":
+        """This runtime in a job whose NCCL_MAX_NCHANNELS is `channels`."""
+        return self._replace(channels=min(self.channels, channels or self.channels))
+
+    def largest_size(self, max_bytes: int | None) -> int | None:
+        """The largest call that the attribute `maxBytes` admits; None if it has no limit."""
+        attribute = DEFAULT_MAX_BYTES if max_bytes is None else max_bytes
+        return (attribute or None) if self.max_bytes_inclusive else attribute - 1
+
+    def max_bytes_attribute(self, largest_size: int) -> int:
+        return largest_size if self.max_bytes_inclusive else largest_size + 1
+
+    def block_threads(self, protocol: str, nthreads: int) -> int:
+        """A block's threads, given the attribute `nthreads` or 0."""
+        if not self.checks_declarations or nthreads <= 0:
+            return self.threads[protocol]
+        return min(self.threads[protocol], nthreads + (32 if protocol == "Simple" else 0))
+
+    def collective_named(self, coll: str) -> str | None:
+        """The collective that `coll` stands for on this runtime."""
+        return next((name for name, spelled in self.spellings.items() if spelled == coll), None)
+
+
+_MSCCL_ATTRIBUTES = "name", "proto", "nchannels", "nchunksperloop", "ngpus", "coll", "inplace"
+_OWN_ALLTOALL = {"alltoall": "ncclAllToAll"}
+_BUILT_IN_SELECTOR = "MSCCL_SCHEDULER=/dev/null/none"
+"""No file can have this path, which keeps out a selector plug-in that would take averages too."""
+
+
+def resident_threadblocks(topology: Topology | None) -> int:
+    """The threadblocks that are taken to fit on a GPU at once: one for each multiprocessor."""
+    return (topology and topology.multiprocessors) or _A100_MULTIPROCESSORS
+
+
+def is_simple_chain(protocol: str, collective: str) -> bool:
+    """Such calls use quarter pieces, and give the network proxy the wrong number of slots."""
+    return protocol == "Simple" and collective in ("broadcast", "reduce")
+
+
+MSCCL = Target(
+    name="msccl",
+    spellings=_SAME_EVERYWHERE | {"reduce_scatter": "reduce_scatter", "custom": "custom"},
+    other_spellings=frozenset(),
+    uncalled=frozenset(),
+    required_attributes=_MSCCL_ATTRIBUTES,
+    max_steps=256,
+    max_threadblocks=216,
+    awaitable_threadblocks=128,
+    channels=32,
+    most_channels=32,
+    piece_bytes={"Simple": 2097152, "LL": 32768, "LL128": 576000},
+    longest_reduce_run={"Simple": 15, "LL": 17, "LL128": 17},
+    threads={"Simple": 544, "LL": 512, "LL128": 640},
+    library="microsoft/msccl",
+    environment="MSCCL_XML_FILES={file}",
+    reads_folder=False,
+    most_files=4,
+    max_bytes_inclusive=False,
+    both_placements=False,
+    inplace_alltoall=False,
+    checks_declarations=True,
+    counted_in_bytes=("allgather", "broadcast"),
+    algo_comes_first=False,
+    scratch_follows_max_bytes=True,
+    needs_nccl_algo=True,
+    gates_protocols=True,
+    reserved_alltoall_name="2D",
+    clamps_half=True,
+    newest_compute_capability=89,
+    bypassed_by_pytorch=_OWN_ALLTOALL,
+    shares_scratch=False,
+    has_32_bit_count=True,
+)
+
+AZURE = Target(
+    name="azure",
+    spellings=_SAME_EVERYWHERE
+    | {"reduce_scatter": "reducescatter", "gather": "gather", "scatter": "scatter"}
+    | {"sendrecv": "send"},
+    other_spellings=frozenset({"recv", "alltoallv"}),
+    uncalled=frozenset({"gather", "scatter", "alltoallv"}),
+    required_attributes=(*_MSCCL_ATTRIBUTES[1:], "outofplace", "minBytes", "maxBytes"),
+    max_steps=64,
+    max_threadblocks=1024,
+    awaitable_threadblocks=128,
+    channels=32,
+    most_channels=32,
+    piece_bytes=MSCCL.piece_bytes,
+    longest_reduce_run=MSCCL.longest_reduce_run,
+    threads={"Simple": 544, "LL": 640, "LL128": 640},
+    library="Azure/msccl-executor-nccl",
+    environment=f"MSCCL_ALGO_DIR={{folder}} {_BUILT_IN_SELECTOR}",
+    switch="NCCL_MSCCL_ENABLE",
+    newest_compute_capability=90,
+    bypassed_by_pytorch=_OWN_ALLTOALL,
+    unloads_on_destroy=True,
+)
+
+RCCL = AZURE._replace(
+    name="rccl",
+    uncalled=frozenset({"alltoallv"}),
+    max_threadblocks=64,
+    awaitable_threadblocks=64,
+    most_channels=128,
+    piece_bytes={"Simple": 2097152, "LL": 16384, "LL128": 50176},
+    longest_reduce_run=dict.fromkeys(PROTOCOLS, 64),
+    threads=dict.fromkeys(PROTOCOLS, 256),
+    library="ROCm/rccl",
+    environment=f"{AZURE.environment} RCCL_MSCCL_FORCE_ENABLE=1",
+    has_file_order=False,
+    switch="RCCL_MSCCL_ENABLE",
+    runs_fused_steps=False,
+    unfenced_protocol="LL",
+    fences_follow_operands=True,
+    destination_last_protocol=None,
+    architecture_family="gfx",
+    newest_compute_capability=None,
+    alignment_bound_protocol="LL128",
+    bypassed_by_pytorch={},
+    ships_files=True,
+    loads_once_per_thread=True,
+    unloads_on_destroy=False,
+)
+
+TARGETS = {target.name: target for target in (MSCCL, AZURE, RCCL)}
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        raise bad_call("bad-argument", f"unknown target {name!r}; use {', '.join(TARGETS)}")
+    return TARGETS[name]
+
+
+COUNTED_FOR_ALL_RANKS = "allgather", "reduce_scatter", "alltoall"
+"""Collectives whose size is the call's `count` times the number of ranks."""
+
+MAX_SIGNED_COUNT = (1 << 31) - 1
+
+
+class Pieces(NamedTuple):
+    """Every threadblock repeats its program `iterations` times, each on a part of every chunk."""
+
+    iterations: int
+    chunk_bytes: int
+    """A chunk's bytes in each iteration but the last."""
+    last_chunk_bytes: int
+    chunks_per_piece: int
+
+
+def cut_into_pieces(schedule: Schedule, target: Target, chunk_bytes: int) -> Pieces:
+    payload = target.piece_bytes[schedule.protocol]
+    iterations = max(1, -(-chunk_bytes // payload))
+    last = chunk_bytes - (iterations - 1) * payload
+    per_piece = min(MAX_COUNT, max(1, packed_bytes(schedule, target) // max(1, chunk_bytes)))
+    return Pieces(iterations, min(chunk_bytes, payload), last, per_piece)
+
+
+def packed_bytes(schedule: Schedule, target: Target) -> int:
+    """The bytes up to which several chunks travel as one piece."""
+    payload = target.piece_bytes[schedule.protocol]
+    return payload // 4 if is_simple_chain(schedule.protocol, schedule.coll) else payload
+
+
+def collective_name(coll: str) -> str:
+    """The collective that `coll` stands for on any runtime; `custom` if its result is not known."""
+    names = (target.collective_named(coll) for target in TARGETS.values())
+    return "sendrecv" if coll == "recv" else next(filter(None, names), "custom")
+
+
+def blocks_in_size(collective: str, ranks: int) -> int:
+    """nccl-tests' size over the runtime's, which for these two goes by one rank's block."""
+    return ranks if collective in ("gather", "scatter") else 1
+
+
+def placements(schedule: Schedule, target: Target) -> list[bool]:
+    """For each kind of call that selects the file, whether it is in place."""
+    if schedule.coll == "alltoall" and not target.inplace_alltoall:
+        return [False]
+    if collective_name(schedule.coll) == "sendrecv":
+        return [False]
+    if not target.both_placements or schedule.inplace == schedule.outofplace is False:
+        return [schedule.inplace]
+    return [False] * schedule.outofplace + [True] * schedule.inplace
+
+
+def why_not_selected(
+    schedule: Schedule, target: Target, size: int, element_bytes: int, inplace: bool | None = None
+) -> str | None:
+    """Why a call of the file's own collective and ranks would not select it; None if it would.
+
+    `size` is in bytes, as nccl-tests prints it; but for gather and scatter, one rank's block.
+    Without `inplace`, placement is not looked at.
+    """
+    largest = target.largest_size(schedule.max_bytes)
+    if size < schedule.min_bytes:
+        return f"below the file's least size, {format_size(schedule.min_bytes)}"
+    if largest is not None and size > largest:
+        return f"above the file's largest size, {format_size(max(0, largest))}"
+    in_bytes = collective_name(schedule.coll) in target.counted_in_bytes
+    unit, noun = (1, "bytes") if in_bytes else (element_bytes, "elements")
+    if size % (unit * schedule.chunks_per_loop):
+        return f"its {noun} do not divide into {schedule.chunks_per_loop} chunks"
+    if target.has_32_bit_count and _as_int32(size // unit) % schedule.chunks_per_loop:
+        return f"{target.name} counts its {noun} in 32 bits, and that count does not divide"
+    if inplace is not None and inplace not in placements(schedule, target):
+        return f"the file does not serve calls {'in' if inplace else 'out of'} place"
+    return None
+
+
+def _as_int32(count: int) -> int:
+    return (count + (1 << 31)) % (1 << 32) - (1 << 31)

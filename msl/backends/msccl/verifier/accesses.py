@@ -1,0 +1,130 @@
+"""Every rank's buffers as one array of slots, and the accesses that steps make to it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from msl.backends.msccl.verifier.deadlock import Execution
+from msl.backends.msccl.verifier.findings import Finding, faulty_steps
+from msl.diagnostics import plural
+from msl.ir.collectives import BUFFER_NAMES, INPUT, OUTPUT, SCRATCH, Collective
+from msl.ir.columns import Flags, Ints, Table, changes, expand, latest, offsets, sort_order
+from msl.ir.schedule import ADD, READS_SRC, WRITES_DST, Schedule
+from msl.ir.trace import range_name
+from msl.ir.values import Contents
+
+
+class Slots:
+    """`start[buffer, rank]` is a buffer's first slot. In place, input and output overlap."""
+
+    def __init__(self, schedule: Schedule, collective: Collective) -> None:
+        self.collective = collective
+        ranks, width = range(schedule.ranks), collective.largest_buffer
+        scratch = np.maximum(schedule.gpus.scratch_chunks, 0)
+        bases = offsets(2 * width + scratch)
+        self.total, base = int(bases[-1]), bases[:-1]
+        self.start, self.size = np.stack([base + 2 * width] * 3), np.stack([scratch] * 3)
+        self.provided = np.ones(self.total, dtype=bool)
+        """Whether a slot is real memory, and not part of a buffer that only the root passes."""
+        for first in base.tolist():
+            self.provided[first : first + 2 * width] = False
+        for buffer in INPUT, OUTPUT:
+            storage, offset = np.array([collective.window(rank, buffer) for rank in ranks]).T
+            self.start[buffer] = base + storage * width + offset
+            self.size[buffer] = [collective.size(rank, buffer) for rank in ranks]
+            for rank in ranks:
+                self.provided[self.span(rank, buffer)] |= collective.provides(rank, buffer)
+        if collective.inplace and collective.name == "custom":
+            self.size[:SCRATCH] = self.size[:SCRATCH].max(axis=0)
+
+    def span(self, rank: int, buffer: int) -> slice:
+        start = int(self.start[buffer, rank])
+        return slice(start, start + self.collective.size(rank, buffer))
+
+    def initial_contents(self) -> Contents:
+        contents: Contents = [None] * self.total
+        for rank in range(self.collective.ranks):
+            contents[self.span(rank, INPUT)] = self.collective.starts_with(rank)
+        return contents
+
+
+@dataclass(eq=False, repr=False)
+class Operands:
+    """For each step, its first source and destination slots, and the chunks that it moves."""
+
+    src: Ints
+    dst: Ints
+    count: Ints
+
+
+@dataclass(eq=False, repr=False)
+class Accesses(Table):
+    """A row for each chunk that a step reads or writes, by slot and then by time."""
+
+    slot: Ints
+    step: Ints
+    position: Ints
+    """The chunk's place in the step's range."""
+    writes: Flags
+    last_write: Ints
+    """The nearest write of the slot at or before this row; -1 if there is none."""
+
+    def name(self, schedule: Schedule, row: int) -> str:
+        steps, step = schedule.steps, self.step[row]
+        buffer, offset = (
+            (steps.dst_buffer, steps.dst_offset)
+            if self.writes[row]
+            else (steps.src_buffer, steps.src_offset)
+        )
+        return range_name(buffer[step], offset[step] + self.position[row])
+
+
+def locate(execution: Execution, slots: Slots) -> tuple[Operands, list[Finding]]:
+    """The operands as slots, and findings if any lies outside its buffer."""
+    schedule, operations = execution.schedule, execution.operations
+    steps, rank = schedule.steps, schedule.blocks.rank[schedule.block_of_steps()]
+    count = np.append(operations.count, 0)[operations.of_step]
+    findings: list[Finding] = []
+
+    def first_slot(verb: str, uses: Flags, buffer: Ints, offset: Ints) -> Ints:
+        size = slots.size[buffer, rank]
+        outside = uses[steps.type] & (count > 0) & ((offset < 0) | (offset + count > size))
+        findings.extend(
+            faulty_steps(
+                schedule,
+                outside,
+                lambda s: (
+                    f"{verb} {range_name(buffer[s], offset[s], count[s])}, out of bounds: "
+                    f"{BUFFER_NAMES[buffer[s]]} has {plural(int(size[s]), 'chunk')}"
+                ),
+            )
+        )
+        return np.add(slots.start[buffer, rank], offset)
+
+    src = first_slot("reads", READS_SRC, steps.src_buffer, steps.src_offset)
+    dst = first_slot("writes", WRITES_DST, steps.dst_buffer, steps.dst_offset)
+    return Operands(src, dst, count), findings
+
+
+def list_accesses(execution: Execution, operands: Operands) -> Accesses:
+    """A fused run of `re` reads all its sources, and then writes once, with its last step."""
+    kind, operations = execution.schedule.steps.type, execution.operations
+    reading = np.flatnonzero(READS_SRC[kind])
+    writing = operations.last_step[WRITES_DST[operations.type]]
+    step = np.concatenate([reading, writing])
+    first = np.concatenate([operands.src[reading], operands.dst[writing]])
+    in_time = sort_order(execution.time[operations.of_step[step]])
+    row, position = expand(operands.count[step[in_time]])
+    row = in_time[row]
+    slot = first[row] + position
+    order = sort_order(slot)
+    row, slot = row[order], slot[order]
+    writes = row >= len(reading)
+    last_write = latest(writes)
+    last_write[last_write < latest(changes(slot))] = -1
+    return Accesses(slot, step[row], position[order], writes, last_write)
+
+
+def reads_old_value(schedule: Schedule, accesses: Accesses) -> Flags:
+    adds: Flags = schedule.steps.type[accesses.step] == ADD
+    return adds | ~accesses.writes

@@ -1,0 +1,132 @@
+"""Whether every message meets its receive, and every threadblock finishes."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from msl.backends.msccl.execution import NEEDS_DATA, NEEDS_ROOM, Connections, Run, Stall, first_hang
+from msl.backends.msccl.targets import PIECES_IN_FLIGHT, Target
+from msl.backends.msccl.verifier.findings import Finding, fault, first_of, step_fault
+from msl.diagnostics import Diagnostic, plural
+from msl.ir.columns import Ints, filled, ints, sort_order, totals
+from msl.ir.operations import Operations
+from msl.ir.schedule import NOBODY, RECEIVES, SENDS, STEP_TYPES, Schedule
+from msl.support.units import format_size
+
+_MOST_STALLS_SHOWN = 12
+
+
+class Execution(NamedTuple):
+    """One way in which a schedule runs to its end."""
+
+    schedule: Schedule
+    operations: Operations
+    sender: Ints
+    """For each operation that receives, the one that sends its message; otherwise NOBODY."""
+    order: Ints
+    time: Ints
+    """Each operation's place in `order`."""
+
+
+def match_messages(
+    schedule: Schedule, operations: Operations, connections: Connections
+) -> tuple[Ints, list[Finding]]:
+    """The n-th send of a connection meets its n-th receive, and their counts must be equal."""
+    blocks, count = schedule.blocks, operations.count
+    sends = np.flatnonzero(SENDS[operations.type] & (count > 0))
+    receives = np.flatnonzero(RECEIVES[operations.type] & (count > 0))
+    source = connections.upstream[operations.block[receives]]
+    sent, received = totals(operations.block[sends], len(blocks)), totals(source, len(blocks))
+
+    def unequal_number(block: int) -> Finding:
+        message = (
+            f"{schedule.block_name(block)} sends {plural(int(sent[block]), 'message')}, but "
+            f"{schedule.block_name(connections.downstream[block])} receives {received[block]}: "
+            "this call hangs, or a later one gets wrong data"
+        )
+        return fault("unmatched", message, schedule.site_of_block(block))
+
+    def unequal_count(row: int) -> Finding:
+        send, receive = operations.first_step[[sends[row], receives[row]]].tolist()
+        words = (
+            f"sends cnt={count[sends[row]]}, but {schedule.step_name(receive)} receives "
+            f"cnt={count[receives[row]]}: at small sizes that hangs or gives wrong data"
+        )
+        return step_fault(schedule, "unmatched", send, words)._replace(steps=(send, receive))
+
+    sender = filled(len(operations), NOBODY)
+    if findings := first_of(sent != received, "connection", unequal_number):
+        return sender, findings
+    receives = receives[sort_order(source)]
+    sender[receives] = sends
+    return sender, first_of(count[sends] != count[receives], "message", unequal_count)
+
+
+def unreleased_waits(schedule: Schedule, operations: Operations) -> list[Finding]:
+    def unreleased(wait: int) -> Finding:
+        step, steps = int(operations.wait_carrier[wait]), schedule.steps
+        words = (
+            f"waits for step {steps.wait_step[step]} of threadblock {steps.wait_id[step]}, "
+            "which never publishes that it has got so far: every call hangs"
+        )
+        hint = "a step publishes only with hasdep=1; a `nop` without a wait is not counted"
+        return step_fault(schedule, "deadlock", step, words, hint)._replace(safe_bytes=0)
+
+    return first_of(operations.wait_target == NOBODY, "wait", unreleased)
+
+
+def finish(schedule: Schedule, operations: Operations, sender: Ints, run: Run) -> Execution | None:
+    """Takes `run` to its end, lifting the bound of FIFOs where it must; None if that is no help."""
+    deque(run.every_cycle(), maxlen=0)
+    if not run.finished:
+        return None
+    order = ints(run.order)
+    time = np.empty_like(order)
+    time[order] = np.arange(len(order))
+    return Execution(schedule, operations, sender, order, time)
+
+
+def deadlock(
+    schedule: Schedule,
+    operations: Operations,
+    connections: Connections,
+    target: Target,
+    sizes: tuple[int, int],
+    finishing: set[tuple[int, ...]],
+) -> list[Finding]:
+    """The cycle at the smallest of `sizes` that hangs, if any does."""
+    if not (hang := first_hang(schedule, operations, connections, target, sizes, finishing)):
+        return []
+    safe, run = hang
+    return [_describe_cycle(schedule, operations, min(run.cycles(), key=len), safe)]
+
+
+def _describe_cycle(
+    schedule: Schedule, operations: Operations, cycle: list[Stall], safe: int
+) -> Finding:
+    steps = [int(operations.first_step[stall.operation]) for stall in cycle]
+    notes = []
+    for stall, step in zip(cycle[:_MOST_STALLS_SHOWN], steps, strict=False):
+        other = schedule.block_name(stall.blocker)
+        if stall.need == NEEDS_DATA:
+            reason = f"waits for data from {other}"
+        elif stall.need == NEEDS_ROOM:
+            reason = f"waits for room in the FIFO to {other}"
+        else:
+            reason = f"waits for {schedule.step_name(int(operations.last_step[stall.awaited]))}"
+        kind, count = operations.type[stall.operation], operations.count[stall.operation]
+        what = f"{STEP_TYPES[kind]}, cnt={count}"
+        notes.append((schedule.site_of(step), f"{schedule.step_name(step)} ({what}) {reason}"))
+    if len(cycle) > _MOST_STALLS_SHOWN:
+        notes.append(
+            (None, f"and so on for {len(cycle) - _MOST_STALLS_SHOWN} more, back to the first")
+        )
+    when = f"above {format_size(safe)}" if safe else "at the smallest size that the file admits"
+    details = [f"largest safe size: {safe} bytes" if safe else "largest safe size: none"]
+    if any(stall.need == NEEDS_ROOM for stall in cycle):
+        slots = PIECES_IN_FLIGHT[schedule.protocol]
+        details.append(f"with {schedule.protocol}, a connection holds {slots} pieces")
+    message = f"calls hang {when}, in a cycle of {plural(len(cycle), 'threadblock')}"
+    diagnostic = Diagnostic("deadlock", message, notes[0][0], tuple(details), tuple(notes))
+    return Finding(diagnostic, tuple(steps), safe)

@@ -1,0 +1,111 @@
+"""Two accesses to one chunk, at least one a write, that nothing orders."""
+
+import numpy as np
+
+from msl.backends.msccl.verifier.accesses import Accesses, Operands
+from msl.backends.msccl.verifier.deadlock import Execution
+from msl.backends.msccl.verifier.findings import Finding, first_of
+from msl.backends.msccl.verifier.happens_before import Precedence
+from msl.diagnostics import Diagnostic
+from msl.ir.columns import Flags, Ints, changes, distinct, earliest, filled, ints, shifted
+from msl.ir.schedule import NOBODY, READS_SRC, SEND, WRITES_DST
+
+
+class Races:
+    """If each access is ordered with the writes next to it in one execution, all pairs are."""
+
+    def __init__(self, execution: Execution, accesses: Accesses, precedence: Precedence) -> None:
+        self._execution, self._accesses, self._precedence = execution, accesses, precedence
+        self._operation = execution.operations.of_step[accesses.step]
+        slot = np.append(accesses.slot, NOBODY)
+        next_write = earliest(accesses.writes)
+        self._reads = np.flatnonzero(~accesses.writes & (slot[next_write] == accesses.slot))
+        self._overwrites = next_write[self._reads]
+
+    def find(self) -> list[Finding]:
+        accesses, operations = self._accesses, self._execution.operations
+        previous = np.where(changes(accesses.slot), -1, shifted(accesses.last_write, -1))
+        after_write = np.flatnonzero(previous >= 0)
+        early = np.concatenate([previous[after_write], self._reads])
+        late = np.concatenate([after_write, self._overwrites])
+        first, second = self._operation[early], self._operation[late]
+
+        # Threads of one operation are not ordered, so it may reuse a chunk only in the same place.
+        racing = (first == second) & (
+            (accesses.position[early] != accesses.position[late])
+            | (operations.fused_steps[first] > 1)
+        )
+        rest = np.flatnonzero(operations.block[first] != operations.block[second])
+        rest = rest[~self._precedence.within_rank(first[rest], second[rest])]
+        if len(rest):
+            overtakes = accesses.position[early[rest]] > accesses.position[late[rest]]
+            overtakes &= self._precedence.in_one_chain(first[rest], second[rest])
+            racing[rest] = overtakes | ~self._precedence.through_messages(first[rest], second[rest])
+        return self._report(early[racing], late[racing], "race", "are not ordered")
+
+    def find_after_unfenced_sends(self, operands: Operands) -> list[Finding]:
+        """Overwrites that may overtake a send that ends without a barrier."""
+        execution, precedence = self._execution, self._precedence
+        by_send = execution.operations.type[self._operation[self._reads]] == SEND
+        early, late = self._reads[by_send], self._overwrites[by_send]
+        pairs = distinct(self._operation[early], self._operation[late])
+        early, late = early[pairs], late[pairs]
+        send, write = self._operation[early], self._operation[late]
+        barrier = self._next_barriers(send, operands)
+        receiver = filled(len(execution.sender) + 1, NOBODY)
+        receiver[execution.sender] = np.arange(len(execution.sender))
+        safe: Flags = np.zeros(len(send), dtype=bool)
+        for proof, test in (
+            (barrier, precedence.within_rank),
+            (receiver[send], precedence.through_messages),
+            (barrier, precedence.through_messages),
+        ):
+            rows = np.flatnonzero(~safe & (proof != NOBODY) & (proof != write))
+            safe[rows] = test(proof[rows], write[rows])
+        words = "are ordered only by the end of a send, which has no barrier in this protocol"
+        return self._report(early[~safe], late[~safe], "unfenced-send", words)
+
+    def _next_barriers(self, sends: Ints, operands: Operands) -> Ints:
+        """For each send, its block's next operation that does not touch the chunks being sent."""
+        operations = self._execution.operations
+        block, kind = operations.block.tolist(), self._execution.schedule.steps.type
+        starts, ends = operations.first_step.tolist(), (operations.last_step + 1).tolist()
+        count = operands.count.tolist()
+        used = [
+            np.where(uses[kind], first, -1 << 32).tolist()
+            for uses, first in ((READS_SRC, operands.src), (WRITES_DST, operands.dst))
+        ]
+
+        def next_barrier(send: int) -> int:
+            low = used[0][starts[send]]
+            high, op = low + count[starts[send]], send + 1
+            while op < len(block) and block[op] == block[send]:
+                steps = range(starts[op], ends[op])
+                touches = any(low - count[s] < first[s] < high for first in used for s in steps)
+                if count[starts[op]] and not touches:
+                    return op
+                op += 1
+            return NOBODY
+
+        return ints([next_barrier(send) for send in sends.tolist()])
+
+    def _report(self, early: Ints, late: Ints, code: str, words: str) -> list[Finding]:
+        schedule, accesses = self._execution.schedule, self._accesses
+        pairs = distinct(accesses.step[early], accesses.step[late])
+
+        def describe(index: int) -> Finding:
+            rows = int(early[pairs[index]]), int(late[pairs[index]])
+            steps = tuple(int(accesses.step[row]) for row in rows)
+            notes = tuple(
+                (
+                    schedule.site_of(step),
+                    f"{schedule.step_name(step)}: {'writes' if accesses.writes[row] else 'reads'} "
+                    f"{accesses.name(schedule, row)}",
+                )
+                for row, step in zip(rows, steps, strict=True)
+            )
+            rank = schedule.blocks.rank[self._execution.operations.block[self._operation[rows[0]]]]
+            message = f"two accesses to {accesses.name(schedule, rows[1])} of rank {rank} {words}"
+            return Finding(Diagnostic(code, message, notes[1][0], notes=notes), steps)
+
+        return first_of(np.ones(len(pairs), dtype=bool), "pair", describe)

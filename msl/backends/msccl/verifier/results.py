@@ -1,0 +1,161 @@
+"""What one call reads, writes and leaves in memory, and whether that is its collective."""
+
+from functools import cached_property
+
+import numpy as np
+
+from msl.backends.msccl.verifier.accesses import (
+    Accesses,
+    Operands,
+    Slots,
+    list_accesses,
+    locate,
+    reads_old_value,
+)
+from msl.backends.msccl.verifier.deadlock import Execution
+from msl.backends.msccl.verifier.findings import Finding, fault, first_of, step_fault
+from msl.backends.msccl.verifier.happens_before import Precedence
+from msl.backends.msccl.verifier.races import Races
+from msl.ir import schedule as types
+from msl.ir import values
+from msl.ir.collectives import INPUT, OUTPUT, Collective
+from msl.ir.columns import Flags, changes, expand, shifted
+from msl.ir.values import Contents
+
+
+def forbidden_accesses(execution: Execution, slots: Slots, accesses: Accesses) -> list[Finding]:
+    """Accesses to buffers that are not there, and writes to an out-of-place input."""
+    collective = slots.collective
+    protected = np.zeros(slots.total, dtype=bool)
+    for rank in range(0 if collective.inplace else collective.ranks):
+        protected[slots.span(rank, INPUT)] = True
+    missing = ~slots.provided[accesses.slot]
+    overwrites = accesses.writes & protected[accesses.slot] & ~missing
+    return [
+        *_faulty(
+            execution, accesses, missing, "load", "uses {}, which this rank's call does not pass"
+        ),
+        *_faulty(
+            execution,
+            accesses,
+            overwrites,
+            "input-overwritten",
+            "writes {} of an out-of-place call",
+        ),
+    ]
+
+
+def unwritten_reads(execution: Execution, accesses: Accesses, initial: Contents) -> list[Finding]:
+    never_written = changes(accesses.slot) | (shifted(accesses.last_write, -1) < 0)
+    rows = np.flatnonzero(never_written & reads_old_value(execution.schedule, accesses))
+    stale = np.zeros(len(accesses), dtype=bool)
+    stale[rows] = [initial[slot] is None for slot in accesses.slot[rows].tolist()]
+    return _faulty(
+        execution, accesses, stale, "unwritten", "reads {} before anything is written there"
+    )
+
+
+def run_symbolically(execution: Execution, operands: Operands, memory: Contents) -> None:
+    """Executes every step on `memory`."""
+    operations, order = execution.operations, execution.order
+    span = operations.last_step - operations.first_step + 1
+    owner, position = expand(span[order])
+    op = order[owner]
+    step = operations.first_step[op] + position
+    moving = operands.count[step] > 0
+    op, step = op[moving], step[moving]
+    kinds = execution.schedule.steps.type[step]
+    columns = (
+        kinds,
+        op,
+        execution.sender[op],
+        operands.src[step],
+        operands.dst[step],
+        operands.count[step],
+    )
+    sent: dict[int, Contents] = {}
+    for kind, own, sender, src, dst, count in zip(*(c.tolist() for c in columns), strict=True):
+        if kind == types.SEND:
+            sent[own] = memory[src : src + count]
+        elif kind == types.RECV:
+            memory[dst : dst + count] = sent.pop(sender)
+        elif kind == types.RECV_SEND:
+            memory[dst : dst + count] = sent[own] = sent.pop(sender)
+        elif kind == types.COPY:
+            memory[dst : dst + count] = memory[src : src + count]
+        else:
+            other = memory[dst : dst + count] if kind == types.ADD else sent.pop(sender)
+            total = values.add_ranges(memory[src : src + count], other)
+            if kind != types.RECV_ADD_SEND:
+                memory[dst : dst + count] = total
+            if kind in (types.RECV_ADD_SEND, types.RECV_ADD_KEEP_SEND):
+                sent[own] = total
+
+
+def wrong_results(
+    execution: Execution, slots: Slots, accesses: Accesses, outputs: list[Contents]
+) -> list[Finding]:
+    schedule, collective = execution.schedule, slots.collective
+    wrong = [
+        len(values.mismatches(collective.ends_with(r), found)) for r, found in enumerate(outputs)
+    ]
+    if not any(wrong):
+        return []
+    rank = next(rank for rank, count in enumerate(wrong) if count)
+    index, want, got = values.mismatches(collective.ends_with(rank), outputs[rank])[0]
+    finding = fault(
+        "wrong-result",
+        f"rank {rank} output[{index}] {values.fault(want, got)[1]}",
+        schedule.site_of_rank(rank),
+        f"expected: {values.describe(want)}",
+        f"found:    {values.describe(got)}",
+    )
+    writers = accesses.step[(accesses.slot == slots.start[OUTPUT, rank] + index) & accesses.writes]
+    if len(writers):
+        step = int(writers[-1])
+        details = *finding.diagnostic.details, f"last written by {schedule.step_name(step)}"
+        placed = finding.diagnostic._replace(site=schedule.site_of(step), details=details)
+        finding = Finding(placed, (step,))
+    return [finding.repeated(sum(wrong), "chunk")]
+
+
+def _faulty(
+    execution: Execution, accesses: Accesses, broken: Flags, code: str, words: str
+) -> list[Finding]:
+    schedule = execution.schedule
+
+    def describe(row: int) -> Finding:
+        step = int(accesses.step[row])
+        return step_fault(schedule, code, step, words.format(accesses.name(schedule, row)))
+
+    return first_of(broken, "chunk", describe)
+
+
+class DataChecks:
+    """`undefined` are the faults that leave the result undefined; `wrong` are the others."""
+
+    def __init__(self, execution: Execution, collective: Collective) -> None:
+        self.collective = collective
+        self.wrong: list[Finding] = []
+        self.outputs: list[Contents] = []
+        self._races: Races | None = None
+        slots = Slots(execution.schedule, collective)
+        self._operands, self.undefined = locate(execution, slots)
+        if self.undefined:
+            return
+        accesses = list_accesses(execution, self._operands)
+        self.wrong += forbidden_accesses(execution, slots, accesses)
+        races = Races(execution, accesses, Precedence(execution))
+        self.undefined = races.find()
+        if self.undefined:
+            return
+        self._races, memory = races, slots.initial_contents()
+        self.undefined = unwritten_reads(execution, accesses, memory)
+        run_symbolically(execution, self._operands, memory)
+        self.outputs = [memory[slots.span(rank, OUTPUT)] for rank in range(collective.ranks)]
+        self.wrong += wrong_results(execution, slots, accesses, self.outputs)
+
+    @cached_property
+    def unfenced(self) -> list[Finding]:
+        """The further races there are if sends end without a barrier."""
+        return self._races.find_after_unfenced_sends(self._operands) if self._races else []

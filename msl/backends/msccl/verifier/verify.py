@@ -1,0 +1,122 @@
+"""The verifier's checks, in the order in which each makes the next one possible."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from msl.backends.msccl.execution import Connections, Run, connect, largest_size
+from msl.backends.msccl.targets import MAX_ITERATIONS, Target, placements
+from msl.backends.msccl.verifier import deadlock
+from msl.backends.msccl.verifier.claims import claim_fault, claimed_collective
+from msl.backends.msccl.verifier.deadlock import Execution
+from msl.backends.msccl.verifier.findings import Finding, fault
+from msl.backends.msccl.verifier.load_rules import (
+    LoadingRules,
+    faulty_connections,
+    faulty_structure,
+)
+from msl.backends.msccl.verifier.results import DataChecks
+from msl.ir.collectives import Collective
+from msl.ir.operations import Operations, fold
+from msl.ir.schedule import Schedule
+from msl.support.units import format_size
+
+_MEANT_AS_NO_BOUND = (1 << 40) - 1
+
+
+class Verifier:
+    """Judges one schedule. What does not depend on the target is worked out once."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.execution: Execution | None = None
+        """One way in which the schedule runs to its end, if need be with unbounded FIFOs."""
+        self.fatal = list(faulty_structure(schedule))
+        """Faults that leave the schedule without a meaning."""
+        self._never_hangs = False
+        self._finishing: set[tuple[int, ...]] = set()
+        self._data: dict[bool, DataChecks] = {}
+        self._is_foldable = not self.fatal
+        self.fatal = self.fatal or list(faulty_connections(schedule, self._connections))
+        if self.fatal:
+            return
+        sender, unmatched = deadlock.match_messages(schedule, self._operations, self._connections)
+        self.fatal = unmatched + deadlock.unreleased_waits(schedule, self._operations)
+        if not self.fatal:
+            run = Run(schedule, self._operations, self._connections)
+            self._never_hangs = run.finished
+            self.execution = deadlock.finish(schedule, self._operations, sender, run)
+
+    def faults(self, target: Target, max_bytes: int | None = None) -> Iterator[Finding]:
+        """Every fault on `target`, cheapest check first. `max_bytes` replaces the file's bound."""
+        schedule = self.schedule
+        bound = target.largest_size(schedule.max_bytes) if max_bytes is None else max_bytes
+        rules = LoadingRules(schedule, target)
+        yield from rules.header(bound)
+        yield from rules.ranks()
+        yield from rules.threadblocks()
+        yield from rules.steps()
+        if self._is_foldable:
+            yield from rules.operations(self._operations)
+        yield from self.fatal
+        if self.fatal:
+            return
+        most = largest_size(schedule, target)
+        if bound is None or bound > most:
+            yield self._too_many_iterations(most, bound)
+        if not self._never_hangs:
+            sizes = schedule.min_bytes, most if bound is None else min(bound, most)
+            yield from deadlock.deadlock(
+                schedule, self._operations, self._connections, target, sizes, self._finishing
+            )
+        yield from self._data_faults(target)
+
+    def collective(self, target: Target) -> Collective | None:
+        """What the schedule is to compute: as its program declared, or as its header claims."""
+        if self.schedule.collective and self.schedule.coll != "custom":
+            return self.schedule.collective
+        data = self.data(placements(self.schedule, target)[0])
+        return data.collective if data else None
+
+    def data(self, inplace: bool) -> DataChecks | None:
+        has_every_rank = np.diff(self.schedule.first_blocks()).all()
+        if not (self.execution and has_every_rank) or claim_fault(self.schedule):
+            return None
+        if inplace not in self._data:
+            collective = claimed_collective(self.execution, inplace)
+            self._data[inplace] = DataChecks(self.execution, collective)
+        return self._data[inplace]
+
+    def _too_many_iterations(self, most: int, bound: int | None) -> Finding:
+        """A hang, if a step waits and the bound is a real one."""
+        message = (
+            f"calls above {format_size(most)} need over {MAX_ITERATIONS:,} loop iterations, "
+            "past which a wait is never released"
+        )
+        is_real = bound is not None and (
+            bound < _MEANT_AS_NO_BOUND or self.schedule.min_bytes > most
+        )
+        code = "deadlock" if is_real and len(self._operations.wait_owner) else "iterations"
+        return fault(code, message, self.schedule.site)._replace(safe_bytes=most)
+
+    def _data_faults(self, target: Target) -> Iterator[Finding]:
+        admitted, seen = placements(self.schedule, target), []
+        for inplace in admitted:
+            if not (data := self.data(inplace)):
+                return
+            unfenced = data.unfenced if self.schedule.protocol == target.unfenced_protocol else []
+            for finding in data.undefined + data.wrong + unfenced:
+                if finding not in seen:
+                    seen.append(finding)
+                    call = f"when called {'in' if inplace else 'out of'} place"
+                    is_plain = admitted == [self.schedule.inplace]
+                    yield finding if is_plain else finding.with_detail(call)
+
+    @cached_property
+    def _operations(self) -> Operations:
+        return fold(self.schedule)
+
+    @cached_property
+    def _connections(self) -> Connections:
+        return connect(self.schedule)

@@ -1,0 +1,263 @@
+"""Builds a Schedule from a stream of tags, as the runtimes' loaders do."""
+
+import re
+from array import array
+from dataclasses import dataclass
+from operator import itemgetter
+
+import numpy as np
+
+from msl.backends.msccl.xml.writer import BUFFER_LETTERS
+from msl.diagnostics import Diagnostic, Site
+from msl.ir.columns import Ints, expand, filled, offsets, sort_order, totals
+from msl.ir.schedule import NOBODY, NOP, STEP_TYPES, Blocks, Gpus, Schedule, Steps
+from msl.ir.trace import FileSites
+from msl.support.inputs import refusal
+from msl.support.units import MAX_BUFFER_CHUNKS, MAX_MOVED_CHUNKS, MAX_RANKS, MAX_TOTAL_CHUNKS
+
+MAX_DEPTH = 64
+MAX_RANK_STEPS = 1 << 16
+MAX_SKIPPED_ELEMENTS = 1 << 20
+
+_NESTING = "algo", "gpu", "tb", "step"
+_ALGO_NEEDS = "proto", "nchannels", "nchunksperloop", "ngpus", "coll", "inplace"
+_GPU = itemgetter("i_chunks", "o_chunks", "s_chunks")
+_BLOCK = itemgetter("id", "send", "recv", "chan")
+_STEP_NUMBERS = itemgetter("s", "srcoff", "dstoff", "cnt", "depid", "deps", "hasdep")
+_STEP_WORDS = itemgetter("type", "srcbuf", "dstbuf")
+_WORD_CODES = {
+    (kind, src, dst): (STEP_TYPES.index(kind), BUFFER_LETTERS.index(src), BUFFER_LETTERS.index(dst))
+    for kind in STEP_TYPES
+    for src in BUFFER_LETTERS
+    for dst in BUFFER_LETTERS
+}
+
+
+class Meaningless(Exception):
+    """Every loader refuses this element, and there is no telling what was meant."""
+
+    def __init__(self, line: int, reason: str) -> None:
+        super().__init__(line, reason)
+        self.line, self.reason = line, reason
+
+
+@dataclass(eq=False, repr=False)
+class Document:
+    """A schedule, and what else about its file decides whether a runtime loads it."""
+
+    schedule: Schedule
+    algo_attributes: frozenset[str]
+    algo_is_first: bool
+    step_numbers: Ints
+    """The `s` attributes, which order nothing but are range-checked."""
+    remarks: list[Diagnostic]
+    """Faults and notes that hold on every runtime."""
+
+
+class _Numbers(dict[str, int]):
+    """Attribute values as C's `strtol` reads them into an int: `010` is 8, and `abc` is 0."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.surprises: list[str] = []
+
+    def __missing__(self, text: str) -> int:
+        value = self[text] = (c_number(text) + (1 << 31)) % (1 << 32) - (1 << 31)
+        if str(value) != text.strip().removeprefix("+"):
+            self.surprises.append(text)
+        return value
+
+
+def c_number(text: str) -> int:
+    match = re.match(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([0-9]+))", text, re.ASCII)
+    if not match:
+        return 0
+    base = 16 if match[2] else 8 if match[3] else 10
+    value = int((match[2] or match[3] or match[4]).lstrip("0")[:30] or "0", base)
+    return max(-value, -(1 << 63)) if match[1] == "-" else min(value, (1 << 63) - 1)
+
+
+class Builder:
+    def __init__(self, file: str) -> None:
+        self._file = file
+        self._algo: dict[str, str] = {}
+        self._algo_line = 0
+        self._algo_is_first = False
+        self._depth = self._known_depth = self._elements = self._skipped = self._gpu_elements = 0
+        self._rank = NOBODY
+        self._gpus: dict[int, tuple[int, ...]] = {}
+        self._blocks, self._steps = array("q"), array("q")
+        self._numbers = _Numbers()
+        self._remarks: dict[str, Diagnostic] = {}
+
+    def start(self, name: str, attributes: dict[str, str], line: int) -> None:
+        level = self._depth
+        self._depth += 1
+        self._elements += 1
+        if level >= MAX_DEPTH:
+            self._limit("levels of nesting", self._depth, MAX_DEPTH, line)
+        if level != self._known_depth or level == len(_NESTING) or name != _NESTING[level]:
+            self._skipped += 1
+            self._limit("skipped elements", self._skipped, MAX_SKIPPED_ELEMENTS, line)
+            if level == self._known_depth == len(_NESTING):
+                self._remark("child", "error", "an element inside <step> crashes the loader", line)
+        else:
+            try:
+                self._known_depth += _READERS[level](self, attributes, line)
+            except KeyError as missing:
+                raise Meaningless(line, f"<{name}> lacks the attribute {missing}") from None
+            if self._numbers.surprises:
+                text = self._numbers.surprises.pop()
+                message = f"the runtimes read the number {text[:40]!r} as {self._numbers[text]}"
+                self._remark("number", "note", message, line)
+
+    def end(self) -> bool:
+        self._depth -= 1
+        was_known = self._known_depth > self._depth
+        self._known_depth -= was_known
+        return was_known
+
+    def _read_algo(self, attributes: dict[str, str], line: int) -> bool:
+        if self._algo:
+            self._remark("algo", "note", "only the first <algo> of a file is used", line)
+            return False
+        itemgetter(*_ALGO_NEEDS)(attributes)
+        self._algo, self._algo_line, self._algo_is_first = attributes, line, self._elements == 1
+        ranks, chunks = self._number("ngpus"), self._number("nchunksperloop")
+        for flag in filter(attributes.get, ("nchannels", "inplace", "outofplace", "nthreads")):
+            self._number(flag)  # so that an odd spelling is remarked on at this line
+        if ranks < 1:
+            raise Meaningless(line, f"ngpus is {ranks}, but must be above 0")
+        self._limit("ranks", ranks, MAX_RANKS, line)
+        if attributes["coll"] in ("gather", "scatter"):
+            chunks *= ranks
+        self._limit("chunks in a buffer", chunks, 2 * MAX_BUFFER_CHUNKS, line)
+        self._limit("chunks over all ranks", ranks * chunks, MAX_TOTAL_CHUNKS, line)
+        return True
+
+    def _read_gpu(self, attributes: dict[str, str], line: int) -> bool:
+        rank = self._rank = self._numbers[attributes["id"]]
+        self._gpu_elements += 1
+        if self._gpu_elements > MAX_RANKS:
+            self._remark(
+                "gpus", "error", f"over {MAX_RANKS:,} <gpu> elements crash the loader", line
+            )
+        if rank in self._gpus:
+            raise Meaningless(line, f"there is a second <gpu> with id {rank}")
+        if not 0 <= rank < self._number("ngpus"):
+            self._remark("gpu", "note", f"no rank has id {rank}, so this <gpu> is ignored", line)
+            return False
+        self._gpus[rank] = (*map(self._numbers.__getitem__, _GPU(attributes)), line)
+        self._limit("scratch chunks", self._gpus[rank][2], MAX_MOVED_CHUNKS, line)
+        return True
+
+    def _read_block(self, attributes: dict[str, str], line: int) -> bool:
+        numbers = map(self._numbers.__getitem__, _BLOCK(attributes))
+        self._blocks.extend([self._rank, *numbers, line, len(self._steps) // 11])
+        return True
+
+    def _read_step(self, attributes: dict[str, str], line: int) -> bool:
+        words = _STEP_WORDS(attributes)
+        if words not in _WORD_CODES:
+            raise Meaningless(line, _unknown_word(*words))
+        numbers = map(self._numbers.__getitem__, _STEP_NUMBERS(attributes))
+        self._steps.fromlist([*_WORD_CODES[words], *numbers, line])
+        return True
+
+    def document(self) -> Document:
+        if not self._algo:
+            raise refusal(
+                "not-msccl", "this is not MSCCL XML: it has no top-level <algo>", self._file
+            )
+        ranks = self._number("ngpus")
+        absent = 0, 0, 0, self._algo_line
+        inputs, outputs, scratch, gpu_lines = np.array(
+            [self._gpus.get(rank, absent) for rank in range(ranks)], dtype=np.int64
+        ).T
+        blocks, block_lines, rows = self._sorted_blocks()
+        table = np.frombuffer(self._steps, dtype=np.int64).reshape(-1, 11)
+        kind, src_buffer, dst_buffer, numbers, src, dst, count, block, step, flag, lines = (
+            column[rows] for column in table.T
+        )
+        real = kind != NOP
+        if (bad := real & (flag != 0) & (flag != 1)).any():
+            self._remark("hasdep", "error", "hasdep must be 0 or 1", int(lines[bad.argmax()]))
+        busiest = int(totals(blocks.rank, ranks, blocks.length + 1).max())
+        self._limit("threadblocks and steps on one rank", busiest, MAX_RANK_STEPS)
+        self._limit("scratch chunks", int(np.maximum(scratch, 0).sum()), MAX_MOVED_CHUNKS)
+        self._limit("chunks moved", int(count[real].clip(0).sum()), 2 * MAX_MOVED_CHUNKS)
+        steps = Steps(
+            kind, src_buffer, src, dst_buffer, dst, count, block, step, real & (flag != 0),
+            statement=np.arange(len(kind)), forwarding_statement=filled(len(kind), NOBODY),
+        )  # fmt: skip
+        algo, inplace = self._algo, bool(self._number("inplace"))
+        schedule = Schedule(
+            name=_text(algo.get("name", "unnamed")),
+            protocol=_text(algo["proto"]),
+            channels=self._number("nchannels"),
+            chunks_per_loop=self._number("nchunksperloop"),
+            coll=_text(algo["coll"]),
+            inplace=inplace,
+            outofplace=bool(self._number("outofplace")) if "outofplace" in algo else not inplace,
+            min_bytes=self._size("minBytes") or 0,
+            max_bytes=self._size("maxBytes"),
+            gpus=Gpus(inputs, outputs, scratch),
+            blocks=blocks,
+            steps=steps,
+            sites=FileSites(self._file, lines),
+            threads=self._number("nthreads") if "nthreads" in algo else 0,
+            site=Site(self._file, self._algo_line),
+            gpu_lines=gpu_lines,
+            block_lines=block_lines,
+        )
+        remarks = list(self._remarks.values())
+        return Document(schedule, frozenset(algo), self._algo_is_first, numbers, remarks)
+
+    def _sorted_blocks(self) -> tuple[Blocks, Ints, Ints]:
+        """The blocks by rank and id, their lines, and their steps' places in the file."""
+        rank, number, send, recv, channel, lines, first = (
+            np.frombuffer(self._blocks, dtype=np.int64).reshape(-1, 7).T
+        )
+        length = np.diff(first, append=len(self._steps) // 11)
+        order = sort_order(rank, number)
+        block, position = expand(length[order])
+        rows = offsets(length)[order][block] + position
+        return Blocks(rank, number, send, recv, channel, length).take(order), lines[order], rows
+
+    def _number(self, attribute: str) -> int:
+        return self._numbers[self._algo[attribute]]
+
+    def _size(self, attribute: str) -> int | None:
+        if (text := self._algo.get(attribute)) is None:
+            return None
+        if str(size := c_number(text)) != text.strip():
+            message = f"the runtimes read {attribute}={text[:40]!r} as {size}"
+            self._remark(attribute, "note", message, self._algo_line)
+        return size
+
+    def _limit(self, what: str, found: int, most: int, line: int = 0) -> None:
+        if found > most:
+            message = f"{found:,} {what} are over msl's limit of {most:,}"
+            raise refusal("limit", message, self._file, line)
+
+    def _remark(self, kind: str, severity: str, message: str, line: int) -> None:
+        """Keeps the first remark of each kind."""
+        remark = Diagnostic("load", message, Site(self._file, line))
+        if severity == "note":
+            remark = remark._replace(code="odd-xml", severity="note")
+        self._remarks.setdefault(kind, remark)
+
+
+_READERS = Builder._read_algo, Builder._read_gpu, Builder._read_block, Builder._read_step
+
+
+def _unknown_word(kind: str, src: str, dst: str) -> str:
+    if kind not in STEP_TYPES:
+        return f"type={_text(kind)!r} is none of {', '.join(STEP_TYPES)}"
+    name, buffer = ("dstbuf", dst) if src in tuple(BUFFER_LETTERS) else ("srcbuf", src)
+    return f"{name}={_text(buffer)!r} is none of {', '.join(BUFFER_LETTERS)}"
+
+
+def _text(value: str) -> str:
+    """A value that is safe to print in a message."""
+    return "".join(letter if letter.isprintable() else "_" for letter in value[:255])
