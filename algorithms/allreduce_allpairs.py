@@ -1,9 +1,8 @@
 from itertools import permutations
 
 from msl import AllReduce, Buffer, Program, Topology, algorithm
-from msl.library.pairs import sent, sum_at_owners
-from msl.library.programs import library_program, machine
-from msl.library.ranges import on_each
+from msl.library.machines import library_program, machine
+from msl.library.patterns import on_each, sent, sum_at_owners
 from msl.phases import allreduce
 from msl.support.units import whole_number
 

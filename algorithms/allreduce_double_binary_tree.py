@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 
 from msl import AllReduce, Buffer, Program, Topology, algorithm, chunk
-from msl.library.hypercube import dimensions
-from msl.library.programs import DEFAULT_LL128, library_program, machine
+from msl.library.machines import DEFAULT_LL128, library_program, machine
+from msl.library.patterns import dimensions
 
 
 @algorithm

@@ -1,7 +1,6 @@
 from msl import AllReduce, Buffer, Program, Topology, algorithm
-from msl.library.hypercube import dimensions, surplus_folded
-from msl.library.programs import library_program, machine
-from msl.library.ranges import on_each
+from msl.library.machines import library_program, machine
+from msl.library.patterns import dimensions, on_each, surplus_folded
 from msl.phases import allgather, reduce_scatter
 from msl.support.units import whole_number
 

@@ -1,6 +1,6 @@
 from msl import AllReduce, Buffer, Program, Topology, algorithm, chunk
-from msl.library.hypercube import dimensions, surplus_folded
-from msl.library.programs import library_program, machine
+from msl.library.machines import library_program, machine
+from msl.library.patterns import dimensions, surplus_folded
 
 
 @algorithm

@@ -1,7 +1,6 @@
 from msl import AllReduce, Buffer, Program, Topology, algorithm
-from msl.library.programs import DEFAULT_LL128, library_program
-from msl.library.ranges import on_each
-from msl.library.rings import channel_of, machine_and_rings
+from msl.library.machines import DEFAULT_LL128, channel_of, library_program, machine_and_rings
+from msl.library.patterns import on_each
 from msl.phases import allgather, reduce_scatter
 
 

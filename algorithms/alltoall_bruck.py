@@ -1,6 +1,6 @@
 from msl import AllToAll, Buffer, Program, Topology, algorithm, chunk
-from msl.library.delivery import packed
-from msl.library.programs import library_program, machine
+from msl.library.machines import library_program, machine
+from msl.library.patterns import packed
 
 
 @algorithm

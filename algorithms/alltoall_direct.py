@@ -1,6 +1,6 @@
 from msl import AllToAll, Program, Topology, algorithm
-from msl.library.delivery import blocks_within, deliver
-from msl.library.programs import library_program, machine
+from msl.library.machines import library_program, machine
+from msl.library.patterns import blocks_within, deliver
 
 
 @algorithm

@@ -1,8 +1,8 @@
 from itertools import permutations, product
 
 from msl import AllToAll, Buffer, Program, Topology, algorithm, chunk
-from msl.library.delivery import Delivery, blocks_within, deliver, packed
-from msl.library.programs import cluster, library_program
+from msl.library.machines import cluster, library_program
+from msl.library.patterns import Delivery, blocks_within, deliver, packed
 
 
 @algorithm

@@ -1,6 +1,5 @@
 from msl import Broadcast, Buffer, Program, Topology, algorithm, chunk
-from msl.library.orders import chain_from
-from msl.library.programs import DEFAULT_LL128, library_program, machine
+from msl.library.machines import DEFAULT_LL128, chain_from, library_program, machine
 from msl.phases import broadcast
 from msl.support.units import whole_number
 

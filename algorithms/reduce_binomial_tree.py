@@ -1,6 +1,5 @@
 from msl import Buffer, Program, Reduce, Topology, algorithm, chunk
-from msl.library.orders import tree_order
-from msl.library.programs import library_program, machine
+from msl.library.machines import library_program, machine, tree_order
 from msl.phases import reduce
 
 

@@ -1,7 +1,6 @@
 from msl import Buffer, Program, ReduceScatter, Topology, algorithm
-from msl.library.pairs import sum_at_owners
-from msl.library.programs import library_program, machine
-from msl.library.ranges import on_each
+from msl.library.machines import library_program, machine
+from msl.library.patterns import on_each, sum_at_owners
 from msl.phases import reduce_scatter
 from msl.support.units import whole_number
 

@@ -1,7 +1,6 @@
 from msl import Buffer, Program, ReduceScatter, Topology, algorithm, chunk
-from msl.library.programs import cluster, library_program
-from msl.library.ranges import blocks_of, on_each
-from msl.library.rings import in_ring_order
+from msl.library.machines import cluster, in_ring_order, library_program
+from msl.library.patterns import blocks_of, on_each
 from msl.parallel import NamedSharding
 from msl.phases import reduce_scatter
 

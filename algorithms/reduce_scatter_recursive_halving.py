@@ -1,6 +1,6 @@
 from msl import Buffer, Program, ReduceScatter, Topology, algorithm
-from msl.library.programs import DEFAULT_LL128, library_program, machine
-from msl.library.ranges import on_each
+from msl.library.machines import DEFAULT_LL128, library_program, machine
+from msl.library.patterns import on_each
 from msl.phases import reduce_scatter
 
 

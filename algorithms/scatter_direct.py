@@ -1,5 +1,5 @@
 from msl import Buffer, Program, Scatter, Topology, algorithm, chunk
-from msl.library.programs import library_program, machine
+from msl.library.machines import library_program, machine
 
 
 @algorithm

@@ -1,6 +1,6 @@
 from msl import Buffer, Program, SendRecv, Topology, algorithm, chunk
-from msl.library.delivery import Delivery, deliver
-from msl.library.programs import cluster, library_program
+from msl.library.machines import cluster, library_program
+from msl.library.patterns import Delivery, deliver
 
 
 @algorithm

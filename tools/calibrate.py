@@ -18,7 +18,7 @@ from msl.ir.collectives import bus_factor
 from msl.simulator.baseline import curve_time
 from msl.support.outputs import write_whole
 from msl.topology import load_topology
-from msl.topology.calibration import CALIBRATED, ROUGHLY_FITTED, Calibration, ProtocolCosts
+from msl.topology.machine import CALIBRATED, ROUGHLY_FITTED, Calibration, ProtocolCosts
 from msl.topology.writing import calibration_text
 from tools.fitting import fit_constants, fit_curve, rounded
 from tools.measured import Point, Programs, errors, orderings, read_points

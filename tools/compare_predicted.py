@@ -15,7 +15,7 @@ from msl.loader.sources import load_schedule
 from msl.simulator.model import Simulator
 from msl.support.units import format_size
 from msl.topology import load_topology
-from msl.topology.parts import Parts
+from msl.topology.subsets import Parts
 from tools.compare_examples import example_lists, judge, mslc_options
 from tools.peer import Peer, add_peer_options
 

@@ -13,7 +13,7 @@ import numpy as np
 from msl.loader.sources import load_schedule
 from msl.simulator.placed import Placed
 from msl.topology import Topology
-from msl.topology.calibration import Calibration
+from msl.topology.machine import Calibration
 
 CLEAR_DIFFERENCE = 1.2
 

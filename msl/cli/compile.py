@@ -7,15 +7,16 @@ from contextvars import copy_context
 from itertools import takewhile
 
 from msl.backends.msccl.compiler.header import Request
-from msl.cli.algorithms import machines_in, sort_arguments
 from msl.cli.options import (
     SIZES_HELP,
     add_size_range,
     add_target,
     check_size_range,
     command_parser,
+    machines_in,
     output_name,
     protect_inputs,
+    sort_arguments,
 )
 from msl.cli.output import note, prints_to_stderr, warn, write_result
 from msl.diagnostics import Diagnostic, Site, warning

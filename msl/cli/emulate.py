@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from msl.cli.executing import parse, schedule_parser
-from msl.cli.options import output_folder, positive_size, protect_inputs
+from msl.cli.options import output_folder, parse, positive_size, protect_inputs, schedule_parser
 from msl.cli.output import diagnostic_record, prints_to_stderr, show, show_json, warn
 from msl.diagnostics import plural
 from msl.emulator import npy

@@ -5,7 +5,7 @@ import inspect
 from msl.cli.options import add_json, command_parser
 from msl.cli.output import show_json
 from msl.library.names import library_algorithm, library_names
-from msl.topology.machines import built_in_machine, machine_names
+from msl.topology.builtin import built_in_machine, machine_names
 
 
 def main(arguments: list[str]) -> int:

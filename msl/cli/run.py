@@ -2,8 +2,7 @@
 
 from dataclasses import asdict
 
-from msl.cli.executing import parse, schedule_parser
-from msl.cli.options import seconds, sizes
+from msl.cli.options import parse, schedule_parser, seconds, sizes
 from msl.cli.output import diagnostic_record, prints_to_stderr, show, show_json, warn
 from msl.distributed import RunReport, run
 from msl.distributed.settings import (

@@ -2,14 +2,17 @@
 
 import os
 
-from msl.cli.algorithms import EPILOG, FILE_HELP, machines_in, parse_with_algorithm
 from msl.cli.options import (
+    EPILOG,
+    FILE_HELP,
     add_json,
     add_machine,
     add_target,
     command_parser,
     machine,
+    machines_in,
     output_name,
+    parse_with_algorithm,
     protect_inputs,
     sizes,
 )

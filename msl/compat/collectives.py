@@ -1,15 +1,79 @@
-"""MSCCLang's collective classes. The built-in ones take their meaning from msl's."""
+"""MSCCLang's collectives, and the chunks and buffers that they are described in."""
 
 import sys
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import total_ordering
+from typing import TYPE_CHECKING, ClassVar, overload
 
-from msl.compat.chunks import Chunk, addends, origin
 from msl.diagnostics import bad_call
 from msl.ir import collectives as native
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT
-from msl.lang.memory import CALLER_BUFFERS, Buffer
+from msl.lang.memory import CALLER_BUFFERS, Buffer, Window
+
+
+@total_ordering
+class Chunk:
+    """One chunk of input. Where it started is its identity; where it is bound is only a label."""
+
+    def __init__(
+        self, origin_rank: int, origin_index: int, dst_rank: int = -1, dst_index: int = -1
+    ) -> None:
+        self.origin_rank = origin_rank
+        self.origin_index = origin_index
+        self.dst_rank = dst_rank
+        self.dst_index = dst_index
+
+    def reduce(self, dst: int, chunk: "Chunk | ReduceChunk") -> "ReduceChunk":
+        """The sum of this and `chunk`, made on rank `dst`."""
+        return ReduceChunk(dst, [self, *addends(chunk)])
+
+    def __eq__(self, other: object) -> bool:
+        return origin(self) == origin(other) if isinstance(other, Chunk) else NotImplemented
+
+    def __lt__(self, other: "Chunk") -> bool:
+        return origin(self) < origin(other) if isinstance(other, Chunk) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(origin(self))
+
+    def __repr__(self) -> str:
+        return f"Chunk({self.origin_rank}, {self.origin_index})"
+
+
+class ReduceChunk:
+    """A sum of chunks. Their order does not matter, but how often each is counted does."""
+
+    def __init__(self, creation_rank: int, chunks: list[Chunk]) -> None:
+        self.creation_rank = creation_rank
+        self.chunks = chunks
+
+    def reduce(self, dst: int, chunk: "Chunk | ReduceChunk") -> "ReduceChunk":
+        """The sum of this and `chunk`, made on rank `dst`."""
+        return ReduceChunk(dst, [*self.chunks, *addends(chunk)])
+
+    def _origins(self) -> list[tuple[int, int]]:
+        return sorted(map(origin, self.chunks))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ReduceChunk):
+            return NotImplemented
+        return self._origins() == other._origins()
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._origins()))
+
+    def __repr__(self) -> str:
+        return f"ReduceChunk({' + '.join(map(repr, sorted(self.chunks)))})"
+
+
+def origin(chunk: Chunk) -> tuple[int, int]:
+    return chunk.origin_rank, chunk.origin_index
+
+
+def addends(chunk: Chunk | ReduceChunk) -> list[Chunk]:
+    return chunk.chunks if isinstance(chunk, ReduceChunk) else [chunk]
+
 
 if TYPE_CHECKING:
     from msl.compat.program import MSCCLProgram
@@ -199,3 +263,75 @@ def _starting_buffers(collective: native.Collective, rank: int) -> RankBuffers:
         start = collective.window(rank, OUTPUT)[1]
         outputs = inputs[start : start + len(outputs)]
     return {Buffer.input: inputs, Buffer.output: outputs}
+
+
+Slot = Chunk | ReduceChunk | None
+Windows = dict[int, dict[Hashable, Window]]
+ChunkAt = Callable[[int, int], Chunk]
+"""The script's chunk that started at a rank and position."""
+
+_MOST_ADDENDS = 1 << 20
+
+
+class BufferView(Sequence[Slot]):
+    """One buffer of one rank."""
+
+    def __init__(self, window: Window, chunk_at: ChunkAt) -> None:
+        self._store, self._offset, self._length = window
+        self._chunk_at = chunk_at
+
+    def __len__(self) -> int:
+        return min(self._length, len(self._store.values) - self._offset)
+
+    @overload
+    def __getitem__(self, index: int) -> Slot: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Slot]: ...
+    def __getitem__(self, index: int | slice) -> Slot | list[Slot]:
+        positions = range(self._offset, self._offset + len(self))
+        if isinstance(index, slice):
+            return [self._slot(position) for position in positions[index]]
+        if not -len(positions) <= index < len(positions):
+            raise IndexError(f"index {index} is outside a buffer of length {len(positions)}")
+        return self._slot(positions[index])
+
+    def _slot(self, position: int) -> Slot:
+        value = self._store.values[position]
+        if value is None:
+            return None
+        if origin := values.origin(value):
+            return self._chunk_at(*origin)
+        terms = values.terms(value)
+        if terms.total() > _MOST_ADDENDS:
+            problem = f"a sum on rank {self._store.rank} has over {_MOST_ADDENDS:,} addends"
+            raise bad_call("limit", problem, f"found: {values.describe(value)}")
+        return ReduceChunk(self._store.rank, [self._chunk_at(*term) for term in terms.elements()])
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == list(other) if isinstance(other, list | BufferView) else NotImplemented
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+class RankView(Mapping[Hashable, BufferView]):
+    """A rank's buffers by name, scratch included."""
+
+    def __init__(self, windows: dict[Hashable, Window], chunk_at: ChunkAt) -> None:
+        self._windows, self._chunk_at = windows, chunk_at
+
+    def __getitem__(self, name: Hashable) -> BufferView:
+        return BufferView(self._windows[name], self._chunk_at)
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._windows)
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def view(windows: Windows, chunk_at: ChunkAt) -> list[RankView]:
+    return [RankView(of_rank, chunk_at) for of_rank in windows.values()]

@@ -1,4 +1,4 @@
-"""Fits a program that was traced with a separate output into the one buffer of an in-place call.
+"""Recognizes a script's own collective as a standard one, and its buffers as in place.
 
 Where a rank still needs a chunk of input after it has written that chunk of output, the output
 waits in scratch:
@@ -8,13 +8,16 @@ waits in scratch:
                                         1:input[0]   = 1:scratch[0]
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
+from msl.ir import collectives, values
+from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective, Rooted
 from msl.ir.columns import Flags, Ints, expand, filled
 from msl.ir.trace import UNSET, Moves
+from msl.ir.values import Value
 
 
 class Uses(NamedTuple):
@@ -107,3 +110,69 @@ def _copies_into_place(waiting: Flags, spare: Ints, statement: int) -> Moves:
         channel=filled(copies, UNSET),
         statement=filled(copies, statement),
     )
+
+
+_KINDS: dict[str, type[Collective]] = {
+    "allgather": collectives.AllGather,
+    "allreduce": collectives.AllReduce,
+    "alltoall": collectives.AllToAll,
+    "broadcast": collectives.Broadcast,
+    "gather": collectives.Gather,
+    "reduce": collectives.Reduce,
+    "reducescatter": collectives.ReduceScatter,
+    "scatter": collectives.Scatter,
+    "sendrecv": collectives.SendRecv,
+}
+
+
+def kind_named(name: object) -> type[Collective] | None:
+    return _KINDS.get(str(name).lower().replace("_", "").replace("-", ""))
+
+
+def recognize(
+    kind: type[Collective], frozen: Collective, moves: Moves, likely_root: object
+) -> Collective | None:
+    """The collective of this kind that `moves`, whose result is `frozen`, compute, if any."""
+    first_read, first_write, _ = uses(moves, INPUT, frozen.ranks, frozen.largest_buffer)
+    needed = (first_read <= first_write) & (first_read < len(moves))
+    needs = [np.flatnonzero(row).tolist() for row in needed]
+    for candidate in _candidates(kind, frozen, likely_root):
+        if all(_agrees(candidate, frozen, rank, needs[rank]) for rank in range(frozen.ranks)):
+            return candidate
+    return None
+
+
+def _candidates(
+    kind: type[Collective], frozen: Collective, likely_root: object
+) -> Iterator[Collective]:
+    ranks = frozen.ranks
+    chunk_factor, rest = divmod(frozen.largest_buffer, kind(ranks).largest_buffer)
+    if rest:
+        return
+    if not issubclass(kind, Rooted):
+        yield kind(ranks, chunk_factor, frozen.inplace)
+        return
+    for root in sorted(range(ranks), key=lambda rank: rank != likely_root):
+        yield kind(ranks, chunk_factor, frozen.inplace, root)
+
+
+def _agrees(candidate: Collective, frozen: Collective, rank: int, needs: list[int]) -> bool:
+    """Whether a caller on `rank` passes the chunks in `needs`, and gets the result it expects."""
+    if not frozen.inplace and any(
+        frozen.size(rank, buffer) > candidate.size(rank, buffer) for buffer in (INPUT, OUTPUT)
+    ):
+        return False
+    start = candidate.window(rank, INPUT)[1]
+    passed = {start + index for index, value in enumerate(candidate.starts_with(rank)) if value}
+    found = dict(enumerate(frozen.ends_with(rank), -candidate.window(rank, OUTPUT)[1]))
+    return passed.issuperset(needs) and all(
+        found.get(index) == _by_position(candidate, expected)
+        for index, expected in enumerate(candidate.ends_with(rank))
+        if expected
+    )
+
+
+def _by_position(candidate: Collective, value: Value) -> Value | None:
+    """An in-place gather's input starts part of the way into the buffer that was traced."""
+    origin = values.origin(value)
+    return values.renumbered(value, 1, candidate.window(origin[0], INPUT)[1]) if origin else value

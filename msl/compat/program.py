@@ -1,23 +1,85 @@
-"""`MSCCLProgram` and the functions that act on the open one."""
+"""MSCCLang's program, with its enumerations and the XML that a script can ask of it."""
 
 import sys
 from collections.abc import Hashable
+from enum import Enum
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
-from msl.compat import buffers, mistakes, unsupported
-from msl.compat.chunks import Chunk
-from msl.compat.collectives import Collective, as_native, overrides
-from msl.compat.enums import ThreadblockPolicy
-from msl.compat.output import Lowered, compiled_xml
+from msl.compat import collectives, errors
+from msl.compat.collectives import Chunk, Collective, as_native, overrides
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call, script_site
 from msl.ir import collectives as native
 from msl.ir.trace import Moves, Sites
 from msl.ir.values import mismatches
 from msl.lang import Buffer, Program, Ref
 from msl.lang.memory import Store
-from msl.lang.program import current_program, is_collecting, outside_program
+from msl.lang.program import Program, current_program, is_collecting, outside_program
 from msl.topology import Topology
+
+
+class Lowered:
+    """What `lower()` returns. It is good for `ir_to_xml` alone."""
+
+    def __init__(self, xml: str) -> None:
+        self.xml = xml
+
+    @property
+    def gpus(self) -> NoReturn:
+        raise errors.refusal("lower().gpus", errors.INTERNALS)
+
+
+def compiled_xml(program: Program) -> str:
+    from msl.pipeline import command_options, compile_trace
+
+    request, check_result = command_options.get()
+    compiled = compile_trace(program._trace(check_result), request)
+    if not is_collecting():  # mslc reports them when it compiles the program itself
+        for warning in compiled.warnings:
+            print(warning, file=sys.stderr)
+    return compiled.xml
+
+
+def ir_to_xml(program: Lowered, *arguments: object, **options: object) -> str:
+    """The text of a lowered program. The options of msccl-tools are accepted and change nothing."""
+    if not isinstance(program, Lowered):
+        raise bad_call("bad-argument", f"ir_to_xml takes what lower() returned, not {program!r}")
+    return program.xml
+
+
+class _Printable(Enum):
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class ThreadblockPolicy(_Printable):
+    """Whether `sendtb` and `recvtb` place steps, or the compiler does."""
+
+    auto = "auto"
+    manual = "manual"
+
+
+class ReplicationPolicy(_Printable):
+    """How MSCCL++ lays out instances. msl picks a layout that is right for the program."""
+
+    duplicated = "duplicated"
+    interleaved = "interleaved"
+
+
+class Instruction(_Printable):
+    """The types of step, as the XML spells them."""
+
+    nop = "nop"
+    start = "st"
+    send = "s"
+    recv = "r"
+    copy = "cpy"
+    reduce = "re"
+    recv_copy_send = "rcs"
+    recv_reduce_copy = "rrc"
+    recv_reduce_send = "rrs"
+    recv_reduce_copy_send = "rrcs"
+
 
 if TYPE_CHECKING:
     from msl.compat.custom import CustomCollective
@@ -64,7 +126,7 @@ class MSCCLProgram(Program):
         self.instr_fusion = instr_fusion
         self.check_xml = check_xml
         self.dependence_nop = dependence_nop
-        self.buffers = buffers.view(self._windows, self._chunk_at)
+        self.buffers = collectives.view(self._windows, self._chunk_at)
         self._pinned = self._unset_is_label = threadblock_policy is ThreadblockPolicy.manual
         self._empty_refs: dict[Site | None, Ref] = {}
         self._failed_check_after: int | None = None  # this many statements
@@ -92,7 +154,7 @@ class MSCCLProgram(Program):
 
     @property
     def instr_dag(self) -> NoReturn:
-        raise unsupported.refusal("instr_dag", unsupported.INTERNALS)
+        raise errors.refusal("instr_dag", errors.INTERNALS)
 
     def __exit__(
         self,
@@ -103,7 +165,7 @@ class MSCCLProgram(Program):
         super().__exit__(kind, error, traceback)
         if error is None:
             return
-        explained: MslError | None = mistakes.explained(error, self._empty_refs)
+        explained: MslError | None = errors.explained(error, self._empty_refs)
         gave_up = isinstance(error, AssertionError) or (
             isinstance(error, SystemExit) and error.code
         )
@@ -161,9 +223,9 @@ class MSCCLProgram(Program):
 
     def _not_a_ref(self, value: Any, use: str) -> MslError:
         if value is None and self._empty_refs:
-            return mistakes.empty_chunk_used(self._empty_refs, script_site())
+            return errors.empty_chunk_used(self._empty_refs, script_site())
         if use == "reduce" and isinstance(value, SupportsIndex):
-            return mistakes.old_dialect("reduce", script_site())
+            return errors.old_dialect("reduce", script_site())
         return super()._not_a_ref(value, use)
 
 

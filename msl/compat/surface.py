@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from msl.compat import unsupported
+from msl.compat import errors
 
 Sources = list[tuple[str, str]]
 """Pairs of a module and names in it, separated by spaces. No names stands for the module itself."""
@@ -84,7 +84,7 @@ MODULES: dict[str, Sources] = {
 def namespace(module: str) -> dict[str, object]:
     """The contents of one `msccl` module."""
     if module not in MODULES:
-        raise unsupported.missing_module(module)
+        raise errors.missing_module(module)
     found: dict[str, object] = {}
     for home, names in MODULES[module]:
         source = import_module(home)
@@ -92,5 +92,5 @@ def namespace(module: str) -> dict[str, object]:
     found["__all__"] = sorted(found)
     if module == "msccl.language":
         # Left out of `__all__`: a star-import would overwrite a script's own `rank`.
-        found["rank"] = unsupported.rank
+        found["rank"] = errors.rank
     return found

@@ -9,8 +9,8 @@ from typing import Any
 
 from msl.diagnostics import bad_call, plural, spans
 from msl.emulator.runtime import Runtime, Schedules
-from msl.nccl.limits import check_size
 from msl.nccl.machine import Machine, Nodes, Path, equal_nodes
+from msl.nccl.settings import check_size
 from msl.support.units import whole_number
 
 Machines = Machine | Callable[[list[int]], Machine]

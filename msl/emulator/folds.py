@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from msl.emulator.arithmetic import Array, combine, integer_average, is_float
-from msl.nccl.chunking import Chunk, ring_chunks, tree_chunks
-from msl.nccl.communicator import Communicator, Plan
-from msl.nccl.trees import Tree
+from msl.nccl.communicator import Chunk, Communicator, Plan, ring_chunks, tree_chunks
+from msl.nccl.graphs import Tree
 
 _TILE_BYTES = 1 << 18
 """This much of a chunk is folded at a time, so that the running sum stays in the cache."""

@@ -13,7 +13,7 @@ from msl.diagnostics import bad_call, spans
 from msl.emulator.cluster import Machines, checked_ranks, current_rank, world
 from msl.emulator.group import ProcessGroup
 from msl.emulator.runtime import Schedules
-from msl.nccl.limits import check_size
+from msl.nccl.settings import check_size
 from msl.parallel import NamedSharding
 from msl.support.units import whole_number
 

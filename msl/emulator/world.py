@@ -6,8 +6,8 @@ from msl.diagnostics import bad_call, spans
 from msl.emulator.cluster import Cluster, Machines, checked_ranks, current_rank, world
 from msl.emulator.group import ProcessGroup
 from msl.emulator.runtime import Schedules
-from msl.nccl.limits import VERSION, check_size
 from msl.nccl.machine import Path
+from msl.nccl.settings import VERSION, check_size
 from msl.support.units import whole_number
 
 

@@ -2,7 +2,6 @@
 
 from msl.lang.algorithm import algorithm
 from msl.lang.memory import Buffer
-from msl.lang.program import Program, chunk
-from msl.lang.ref import Ref
+from msl.lang.program import Program, Ref, chunk
 
 __all__ = ["Buffer", "Program", "Ref", "algorithm", "chunk"]

@@ -8,7 +8,7 @@ from lxml import etree
 
 from msl.diagnostics import ArgumentError, Site, spans
 from msl.nccl.graphs import BadField, Graph, NodeGraphs, checked_graph
-from msl.nccl.limits import VERSION, check_version, refusal
+from msl.nccl.settings import VERSION, check_version, refusal
 from msl.support.inputs import lines_of
 
 _MAX_BYTES = 4 << 20

@@ -4,8 +4,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from msl.nccl.communicator import Communicator
-from msl.nccl.limits import VERSION
 from msl.nccl.search import searched_machine
+from msl.nccl.settings import VERSION
 from msl.nccl.tuning import MODELLED
 from msl.topology import Topology
 

@@ -10,6 +10,7 @@ from msl.diagnostics import bad_call
 from msl.nccl.graphs import (
     RING,
     BadField,
+    Channel,
     Graph,
     NodeGraphs,
     agreed,
@@ -17,8 +18,7 @@ from msl.nccl.graphs import (
     checked_graph,
     usual_tree,
 )
-from msl.nccl.limits import VERSION, check_size, check_version
-from msl.nccl.trees import Channel
+from msl.nccl.settings import VERSION, check_size, check_version
 from msl.support.units import whole_number
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ class Machine:
     def from_topology(topology: "Topology | Path", *, nodes: int | None = None) -> "Machine":
         """What NCCL's search would plausibly find on an NVIDIA machine. Its rings may differ."""
         from msl.nccl.search import searched_machine
-        from msl.topology.loading import as_topology
+        from msl.topology.load import as_topology
 
         topology = as_topology(topology)
         machine = searched_machine(topology.joined(1 if nodes is None else nodes))

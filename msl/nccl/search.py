@@ -16,7 +16,7 @@ from msl.nccl.machine import DEFAULT_CC, Machine, equal_nodes
 from msl.topology import Device, Topology, disjoint_rings
 from msl.topology.machine import Machine as Hardware
 from msl.topology.physical import MachineTopology
-from msl.topology.wiring import Wire
+from msl.topology.topology import Wire
 
 _MOST_CHANNELS = 16
 _SPEEDS: dict[tuple[bool, bool], tuple[float, ...]] = {

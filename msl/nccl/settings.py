@@ -1,9 +1,37 @@
-"""The `NCCL_*` variables that change a result."""
+"""NCCL's limits, and the environment variables that change its decisions."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from msl.nccl.limits import ALGORITHMS, MAX_CHANNELS, PROTOCOLS, refusal
+from msl.diagnostics import ArgumentError, Diagnostic, Site, script_site
+
+VERSION = "2.19.3"
+MAX_CHANNELS = 32
+MAX_RANKS = 65536
+MAX_NODE_SIZE = 1024
+ALGORITHMS = "Tree", "Ring"
+PROTOCOLS = "LL", "LL128", "Simple"
+"""Like the algorithms, in the order that settles a tie."""
+
+
+def refusal(code: str, problem: str, site: Site | None = None, *details: str) -> ArgumentError:
+    """An error in a file of NCCL's, which is not quoted, or else at the caller's line."""
+    where = site or script_site()
+    return ArgumentError(Diagnostic(code, problem, where, details, quotes_source=not site))
+
+
+def check_version(version: object, site: Site | None = None, *details: str) -> None:
+    if str(version).removeprefix("v").removesuffix("-1") != VERSION:
+        problem = f"NCCL {version} is not emulated, only NCCL {VERSION}"
+        reason = "other versions cut and tune a call differently, and so round differently"
+        raise refusal("not-emulated", problem, site, reason, *details)
+
+
+def check_size(ranks: int, node_size: int = 1) -> None:
+    if ranks > MAX_RANKS or node_size > MAX_NODE_SIZE:
+        most = f"{MAX_RANKS:,} ranks, and {MAX_NODE_SIZE:,} in a node"
+        raise refusal("limit", f"{ranks:,} ranks are too many: the emulator takes {most}")
+
 
 _BUFFERS = {
     "LL": ("NCCL_LL_BUFFSIZE", 524288),

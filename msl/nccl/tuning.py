@@ -5,11 +5,9 @@ Times are microseconds, and bandwidths GB/s. Tuples by protocol are in the order
 
 from typing import NamedTuple
 
-from msl.nccl.graphs import PLAIN_TREE, Graph, no_worse
-from msl.nccl.limits import ALGORITHMS, PROTOCOLS
+from msl.nccl.graphs import PLAIN_TREE, Graph, floor_log2, no_worse
 from msl.nccl.machine import Machine
-from msl.nccl.settings import Settings
-from msl.nccl.trees import floor_log2
+from msl.nccl.settings import ALGORITHMS, PROTOCOLS, Settings
 
 MODELLED = "allreduce", "reduce_scatter", "allgather", "broadcast", "reduce"
 

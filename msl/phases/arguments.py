@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from msl.diagnostics import bad_call, plural
-from msl.lang.ref import Ref
+from msl.lang.program import Ref
 from msl.support.units import whole_number
 
 Groups = Iterable[Iterable[int]]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from msl.lang.ref import Ref
+from msl.lang.program import Ref
 from msl.phases.arguments import (
     Data,
     Groups,

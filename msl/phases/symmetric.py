@@ -5,8 +5,7 @@ from functools import reduce
 from itertools import pairwise
 
 from msl.diagnostics import ArgumentError, bad_call
-from msl.lang.program import chunk
-from msl.lang.ref import Ref
+from msl.lang.program import Ref, chunk
 from msl.phases.arguments import (
     Data,
     Divisible,

@@ -17,7 +17,7 @@ from msl.support.inputs import read_text
 from msl.support.toml import Mistake, check_version, key_line, known_key, parse_toml, shown
 from msl.support.units import MAX_RANKS
 from msl.topology import Topology, load_topology
-from msl.topology.loading import built_in_name
+from msl.topology.load import built_in_name
 
 VERSION = 1
 

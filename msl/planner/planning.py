@@ -18,7 +18,7 @@ from msl.planner.tuning import Folder, Settings, Tuning
 from msl.simulator.costs import calibration_of
 from msl.support.units import whole_number
 from msl.topology import Topology
-from msl.topology.parts import Part
+from msl.topology.subsets import Part
 from msl.tuner.storage import check_destination
 
 NOT_MODELLED = "compute, overlap and pipeline bubbles are not modelled: this is not the step's time"

@@ -16,7 +16,7 @@ from msl.simulator.baseline import baseline, quick_baseline
 from msl.simulator.plain import point_to_point
 from msl.simulator.results import Baseline
 from msl.topology import Topology
-from msl.topology.parts import Part, Parts
+from msl.topology.subsets import Part, Parts
 
 
 class Traffic(NamedTuple):

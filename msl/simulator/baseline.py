@@ -8,7 +8,7 @@ from msl.simulator.costs import costs_of
 from msl.simulator.plain import estimated_plain, simulated_plain
 from msl.simulator.results import Baseline
 from msl.topology import Topology
-from msl.topology.calibration import Segment
+from msl.topology.machine import Segment
 
 NO_BASELINE = Baseline(inf, "none")
 _MOST_RANKS_SIMULATED = 64

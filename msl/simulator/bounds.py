@@ -11,7 +11,7 @@ from msl.simulator.capacity import Arcs, CapacityGraph, capacity_graph, remember
 from msl.simulator.certificate import Certificate
 from msl.simulator.distances import farthest, hop_lengths
 from msl.support.units import whole_number
-from msl.topology.links import Topology
+from msl.topology.topology import Topology
 
 _RUN_BACKWARDS = "reduce_scatter", "reduce", "gather"
 """Each of these is another collective on the turned graph."""

@@ -6,8 +6,15 @@ from functools import cache, cached_property
 from math import lcm
 from typing import TypeVar
 
-from msl.topology.links import Topology
-from msl.topology.wiring import SLOW_KINDS, CopiesWiring, ReversedWiring, Vertex, Wire, Wiring
+from msl.topology.topology import (
+    SLOW_KINDS,
+    CopiesWiring,
+    ReversedWiring,
+    Topology,
+    Vertex,
+    Wire,
+    Wiring,
+)
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from msl.diagnostics import plural
 from msl.simulator.capacity import exact
 from msl.support.console import table_text
-from msl.topology.wiring import Vertex, Wire
+from msl.topology.topology import Vertex, Wire
 
 _MOST_LINKS_SHOWN = 32
 

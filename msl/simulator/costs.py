@@ -3,9 +3,8 @@
 from functools import cache
 
 from msl.topology import Topology
-from msl.topology.calibration import UNCALIBRATED, Calibration
-from msl.topology.machine import Machine
-from msl.topology.machines import built_in_machine
+from msl.topology.builtin import built_in_machine
+from msl.topology.machine import UNCALIBRATED, Calibration, Machine
 from msl.topology.physical import MachineTopology
 
 _LENDERS = "dgx_a100", "dgx_h100", "mi300x"

@@ -8,7 +8,7 @@ from msl.ir.schedule import SENDS
 from msl.simulator.placed import Placed
 from msl.simulator.results import LinkLoad
 from msl.support.units import short_figure
-from msl.topology.wiring import Device, Vertex
+from msl.topology.topology import Device, Vertex
 
 _FULL = 0.8
 """The share of the time from which a wire counts as the limit, whatever else is slow."""

@@ -15,7 +15,7 @@ from msl.simulator.placed import Placed
 from msl.simulator.results import Prediction, Timeline
 from msl.simulator.timeline import timeline_of
 from msl.topology import Topology
-from msl.topology.calibration import CALIBRATED, ROUGHLY_FITTED
+from msl.topology.machine import CALIBRATED, ROUGHLY_FITTED
 
 ELEMENT_BYTES = 4
 _HARMLESS_TO_DATA = "load", "deadlock"

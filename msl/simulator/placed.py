@@ -21,7 +21,7 @@ from msl.simulator.routes import find_routes
 from msl.simulator.timing import Timing
 from msl.simulator.work import Prices
 from msl.topology import Topology
-from msl.topology.calibration import Calibration
+from msl.topology.machine import Calibration
 
 
 class Placed:

@@ -18,7 +18,7 @@ from msl.simulator.placed import Placed
 from msl.simulator.results import Baseline
 from msl.simulator.work import BYTES_PER_MICROSECOND, Prices
 from msl.topology import Topology, disjoint_rings
-from msl.topology.wiring import CopiesWiring, Wire
+from msl.topology.topology import CopiesWiring, Wire
 
 _SHAPES = {
     "allreduce": "ring",

@@ -12,7 +12,7 @@ from msl.simulator.results import Prediction
 from msl.support.inputs import is_schedule
 from msl.support.units import format_size, whole_number
 from msl.topology import Topology
-from msl.topology.loading import MachineLike, as_topology
+from msl.topology.load import MachineLike, as_topology
 
 MAX_SIZE = 1 << 50
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from msl.ir.columns import Floats, Ints
-from msl.topology.wiring import Vertex
+from msl.topology.topology import Vertex
 
 
 class LinkLoad(NamedTuple):

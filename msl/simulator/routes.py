@@ -9,7 +9,7 @@ from msl.ir.columns import Flags, Floats, Ints, expand, grouped, ints, offsets
 from msl.ir.operations import Operations
 from msl.ir.schedule import SENDS, Schedule
 from msl.topology import Topology
-from msl.topology.wiring import Wire
+from msl.topology.topology import Wire
 
 
 class Routes(NamedTuple):

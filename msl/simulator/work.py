@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msl.ir.schedule import ADD, READS_SRC, RECEIVES, SENDS
 from msl.simulator.lumping import BlockClass, Operation, WireClass
-from msl.topology.calibration import Calibration
+from msl.topology.machine import Calibration
 
 BYTES_PER_MICROSECOND = 1000.0
 """At 1 GB/s."""

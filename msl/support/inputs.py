@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import IO, cast
 
 from msl.diagnostics import Diagnostic, MslError, Site, unreadable
-from msl.nccl.limits import refusal
+from msl.nccl.settings import refusal
 from msl.support.outputs import record_input
 from msl.support.units import format_size
 

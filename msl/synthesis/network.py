@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import shortest_path
 from msl.ir.columns import Flags, Floats, Ints, ints
 from msl.support.deadline import Clock
 from msl.topology import Topology
-from msl.topology.wiring import Wire
+from msl.topology.topology import Wire
 
 UNREACHABLE = 1 << 20
 TOLERANCE = 1e-9

@@ -1,5 +1,6 @@
 """Which ranks can send to which, and over what: Topology, generators, machines and importers."""
 
+from msl.topology.builtin import amd4, amd8, dgx1, dgx_a100, machine_names
 from msl.topology.generators import (
     binarize_topology,
     distributed_fully_connected,
@@ -14,12 +15,10 @@ from msl.topology.generators import (
     star,
     torus,
 )
-from msl.topology.links import Switch, Topology
-from msl.topology.loading import load_topology
-from msl.topology.machines import amd4, amd8, dgx1, dgx_a100, machine_names
+from msl.topology.load import load_topology
 from msl.topology.nvidia_smi import nvlink_only
 from msl.topology.rings import disjoint_rings
-from msl.topology.wiring import Device
+from msl.topology.topology import Device, Switch, Topology
 
 __all__ = [
     "Device",

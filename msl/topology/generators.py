@@ -5,8 +5,16 @@ from math import prod
 
 from msl.diagnostics import bad_call
 from msl.support.units import MAX_RANKS, rank_count, whole_number
-from msl.topology.links import Switch, Topology, copies_of
-from msl.topology.wiring import UNIT_BANDWIDTH, CopiesWiring, HubWiring, ReversedWiring, Uplink
+from msl.topology.topology import (
+    UNIT_BANDWIDTH,
+    CopiesWiring,
+    HubWiring,
+    ReversedWiring,
+    Switch,
+    Topology,
+    Uplink,
+    copies_of,
+)
 
 
 def fully_connected(ranks: int) -> Topology:

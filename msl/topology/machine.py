@@ -1,11 +1,67 @@
 """A real machine as figures: what a machine file holds, and what the importers find."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from msl.diagnostics import ArgumentError, Diagnostic, Site, script_site
-from msl.topology.calibration import Calibration
-from msl.topology.wiring import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY
+from msl.diagnostics import ArgumentError, Diagnostic, Site, plural, script_site
+from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY
+
+CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED = "calibrated", "roughly fitted", "uncalibrated"
+PROTOCOLS = "Simple", "LL", "LL128"
+
+
+class ProtocolCosts(NamedTuple):
+    """Times are in microseconds, and rates are one threadblock's, in GB/s of payload."""
+
+    launch: float
+    """For each call."""
+    overhead: float
+    """For each piece that a threadblock sends, receives or forwards."""
+    hop: float
+    """Added to a route's own latency."""
+    network_hop: float
+    """Added again if the route leaves the node."""
+    send_rate: float
+    recv_rate: float
+    least_bytes: float
+    """What the threads move in one pass; fewer bytes take just as long."""
+
+
+class Segment(NamedTuple):
+    """From `start` bytes up, a call takes `latency` plus its size over `rate`."""
+
+    start: int
+    latency: float
+    rate: float
+
+
+class Calibration(NamedTuple):
+    status: str
+    source: str
+    runtime: str
+    """The target that the timings were taken on."""
+    ranks: int
+    """The GPUs of one node that they were taken on."""
+    least_call: float
+    """The interval at which the host can issue calls."""
+    wait: float
+    """For an operation that waits for other threadblocks."""
+    local_overhead: float
+    local_rate: float
+    """Of operands read, in a local copy or reduce."""
+    link_efficiency: float
+    network_efficiency: float
+    protocols: Mapping[str, ProtocolCosts]
+    stock: Mapping[str, tuple[Segment, ...]] = {}
+    """For each collective, a curve fitted to the stock library's times on those GPUs."""
+
+    def as_table(self) -> dict[str, Any]:
+        """The keys and values of a machine file."""
+        table = self._asdict()
+        del table["protocols"], table["stock"]
+        table |= {name: costs._asdict() for name, costs in self.protocols.items()}
+        return table | ({"stock": dict(self.stock)} if self.stock else {})
+
 
 MAX_NICS = 1024
 MAX_WIDTH = 1024
@@ -119,3 +175,26 @@ def bad_topology(problem: str, site: Site | None, *details: str) -> ArgumentErro
 def printable(text: str) -> str:
     """`text` without what a terminal would act on."""
     return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def with_nics(
+    machine: Machine, nics: Sequence[Nic], distances: Sequence[Sequence[int]], source: str
+) -> Machine:
+    """The choice is the source's only if each GPU has one nearest NIC."""
+    chosen = _assigned(nics, distances)
+    if tied := sum(row.count(min(row)) > 1 for row in distances):
+        reason = f"several NICs are equally near {plural(tied, 'GPU')}; shared out by bandwidth"
+        return machine.noting("nics", "assumed", reason, chosen)
+    return machine.noting("nics", "source", source, chosen)
+
+
+def _assigned(nics: Sequence[Nic], distances: Sequence[Sequence[int]]) -> tuple[Nic, ...]:
+    """Gives each GPU, of its nearest NICs by `distances[gpu][nic]`, that with most to spare."""
+    users: list[list[int]] = [[] for _ in nics]
+    for gpu in sorted(range(len(distances)), key=lambda gpu: min(distances[gpu])):
+        costs = [
+            (distance, (len(gpus) + 1) / (nic.bandwidth or 1))
+            for distance, gpus, nic in zip(distances[gpu], users, nics, strict=True)
+        ]
+        users[costs.index(min(costs))].append(gpu)
+    return tuple(nic._replace(gpus=tuple(sorted(g))) for nic, g in zip(nics, users, strict=True))

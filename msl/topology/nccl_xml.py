@@ -10,8 +10,15 @@ from lxml.etree import _Element as Element
 
 from msl.diagnostics import Site, plural
 from msl.support.units import MAX_RANKS
-from msl.topology.machine import MAX_NICS, MAX_WIDTH, Machine, Nic, bad_topology, printable
-from msl.topology.nic_choice import with_nics
+from msl.topology.machine import (
+    MAX_NICS,
+    MAX_WIDTH,
+    Machine,
+    Nic,
+    bad_topology,
+    printable,
+    with_nics,
+)
 
 _SOURCE = "the topology XML"
 _GPU_CLASSES = "0x03", "0x1200"

@@ -1,14 +1,171 @@
-"""The machine that the text of `nvidia-smi topo -m` describes."""
+"""Imports a machine from the table that `nvidia-smi topo -m` prints."""
 
 import re
 from itertools import combinations
+from typing import NamedTuple
 
-from msl.diagnostics import bad_call
-from msl.topology.links import Topology
-from msl.topology.machine import Machine, Nic, Status
-from msl.topology.machines import without_pcie
-from msl.topology.nic_choice import with_nics
-from msl.topology.smi_table import AFFINITIES, NUMA_AFFINITY, Table, read_table
+from msl.diagnostics import ArgumentError, Site, bad_call
+from msl.support.units import MAX_RANKS
+from msl.topology.builtin import without_pcie
+from msl.topology.machine import MAX_NICS, Machine, Nic, Status, bad_topology, printable, with_nics
+from msl.topology.topology import Topology
+
+_DECORATION = re.compile(
+    r"(?:\x1b|\^\[|\\e|\\033|\\x1b|\u241b|\ufffd)?\[[\d;]{0,12}m|[\ufeff\u200b`*]"
+    r"|</?(?:pre|code)\b[^<>\n]{0,200}>"
+)
+_CELL = re.compile(r"\s*(X|NV\d{1,9}|PIX|PXB|PHB|NODE|SYS|SOC)")
+_DEVICE = re.compile(r"GPU\d+|NIC\d+|mlx\d_(?:bond_)?\d+|\S+")
+_GPU_ROW = re.compile(r"GPU(\d{1,9})(?!\d)(?!\s*(?:GPU|NIC|mlx|CPU|:))(.*)")
+_ROW_ANYWHERE = re.compile(r"\bGPU\d{1,9}\s+(?:X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)\b")
+_TASK_LABEL = re.compile(r"^\d{1,9}:\s*")
+_MOST_NVLINKS = 72
+
+NUMA_AFFINITY = r"NUMA\s?Aff"
+AFFINITIES = r"CPU\s?Aff|\bCPU$", NUMA_AFFINITY, r"GPU\s?NUMA"
+"""Patterns for the titles of the columns after the devices, in their order."""
+
+
+class Row(NamedTuple):
+    """A GPU's cells, first towards GPUs and then towards NICs, and the words after them."""
+
+    cells: list[str]
+    trailing: list[str]
+    line: int
+
+
+class Table(NamedTuple):
+    """`titles` are those of `AFFINITIES` that the header has; None without a header."""
+
+    rows: list[Row]
+    nics: list[str]
+    titles: list[str] | None
+
+
+class _Unreadable(Exception):
+    """The cause, and its line."""
+
+
+def has_gpu_rows(text: str) -> bool:
+    """Whether `text` holds rows of the table, even ones that `read_table` refuses."""
+    return any(_ROW_ANYWHERE.search(line) for line in _plain_lines(text))
+
+
+def read_table(text: str, file: str | None) -> Table:
+    try:
+        return _table(text)
+    except _Unreadable as error:
+        raise _refusal(file, *error.args) from None
+
+
+def _refusal(file: str | None, cause: str, line: int = 0) -> ArgumentError:
+    problem = f"cannot read this as the text of `nvidia-smi topo -m`: {cause}"
+    return bad_topology(problem, Site(file, line) if file else None)
+
+
+def _plain_lines(text: str) -> list[str]:
+    # Markdown tables, quotes and comments add bars and marks, and `srun -l` a task's number.
+    plain = _DECORATION.sub("", text).replace("|", " ")
+    return [_TASK_LABEL.sub("", line.lstrip(" \t\xa0>#").rstrip()) for line in plain.splitlines()]
+
+
+def _check_line_starts(lines: list[str]) -> None:
+    for number, line in enumerate(lines, 1):
+        starts = [match.start() for match in _ROW_ANYWHERE.finditer(line)]
+        if len(starts) > 1 or (starts and "Affinity" in line[: starts[0]]):
+            raise _Unreadable("its rows are on one line; paste it with its line breaks", number)
+        if starts and starts[0]:
+            prefix = printable(line[: starts[0]].strip())[:40]
+            raise _Unreadable(f"a row starts with {prefix!r}; remove that prefix", number)
+
+
+def _table(text: str) -> Table:
+    lines = _plain_lines(text)
+    numbered = [(n, m) for n, line in enumerate(lines, 1) if (m := _GPU_ROW.match(line))]
+    found = [(n, match) for n, match in numbered if _CELL.match(match[2])]
+    if look_alike := [n for n, match in found if re.search(r"\b(OK|[CGT]?NS)\b", match[2])]:
+        raise _Unreadable("cells such as OK and NS come from `topo -p2p`", look_alike[0])
+    if len(found) < 2:
+        _check_line_starts(lines)
+    if not found:
+        raise _Unreadable("no line has the form `GPU0  X  NV12 ...`")
+    if len(found) > MAX_RANKS:
+        raise _Unreadable(f"it has more than {MAX_RANKS:,} GPUs")
+    for expected, (line, match) in enumerate(found):
+        if match[1] == "0" and expected:
+            raise _Unreadable("a second table starts here; keep that of one node", line)
+        if int(match[1]) != expected:
+            raise _Unreadable(f"the row of GPU{expected} is missing or garbled", line)
+    rows = [_row(match[2], line) for line, match in found]
+    # A prompt can name a host called GPU0.
+    above = [line for line in lines[: rows[0].line - 1] if re.search(r"(?<![\w@])GPU0", line)]
+    header = above[-1][above[-1].index("GPU0") :] if above else None
+    nics = _nics_of_rows(lines[rows[-1].line :]) if header is None else _nics_of(header, rows)
+    if len(nics) > MAX_NICS or len(set(nics)) < len(nics):
+        raise _Unreadable(f"it needs at most {MAX_NICS:,} NICs, with different names")
+    _check_lengths(rows, len(rows) + len(nics), header is not None)
+    _unglue(rows)
+    _check_cells(rows)
+    titles = None if header is None else [each for each in AFFINITIES if re.search(each, header)]
+    return Table(rows, nics, titles)
+
+
+def _row(text: str, line: int) -> Row:
+    cells, place = [], 0
+    while match := _CELL.match(text, place):
+        cells.append("SYS" if match[1] == "SOC" else match[1])
+        place = match.end()
+    trailing = text[place:].split()
+    if text[place : place + 1] in ("-", ","):  # the last cell swallowed the first CPU's number
+        trailing[0] = "?" + trailing[0]
+    return Row(cells, trailing, line)
+
+
+def _nics_of(header: str, rows: list[Row]) -> list[str]:
+    devices = _DEVICE.findall(re.split("|".join(AFFINITIES), header)[0])
+    gpus = [device for device in devices if re.fullmatch(r"GPU\d+", device)]
+    if len(gpus) != len(rows):
+        cause = f"the header has {len(gpus)} GPUs and the rows {len(rows)}; it was cut or wrapped"
+        raise _Unreadable(cause, rows[-1].line)
+    return [printable(device)[:100] for device in devices[len(gpus) :]]
+
+
+def _nics_of_rows(lines: list[str]) -> list[str]:
+    split = [line.split(maxsplit=1) for line in lines]
+    rows = [words for words in split if len(words) == 2 and not _CELL.fullmatch(words[0])]
+    return [printable(name)[:100] for name, cells in rows if _CELL.match(cells)]
+
+
+def _check_lengths(rows: list[Row], columns: int, has_header: bool) -> None:
+    for gpu, row in enumerate(rows):
+        if len(row.cells) != columns:
+            cause = "lines were cut or wrapped" if has_header else "the header is missing"
+            if len(row.cells) < columns and row.trailing and row.trailing[0][0].isalpha():
+                cause = f"{row.trailing[0][:20]!r} is no kind of link"
+            problem = f"the row of GPU{gpu} has {len(row.cells)} cells for {columns} devices"
+            raise _Unreadable(f"{problem}: {cause}", row.line)
+
+
+def _unglue(rows: list[Row]) -> None:
+    """Reads `NV120-31` as NV12 and CPUs 0-31, if the last row, which cannot be glued, says NV12."""
+    for row, mirror in zip(rows[:-1], rows[-1].cells, strict=False):
+        last = row.cells[-1]
+        if row.trailing and row.trailing[0].startswith("?") and last.startswith(mirror):
+            row.trailing[0] = last[len(mirror) :] + row.trailing[0][1:]
+            row.cells[-1] = mirror
+
+
+def _check_cells(rows: list[Row]) -> None:
+    for gpu, row in enumerate(rows):
+        for other, cell in enumerate(row.cells):
+            if (cell == "X") != (gpu == other):
+                raise _Unreadable(f"the X of GPU{gpu} is not in its own column", row.line)
+            if other < len(rows) and (mirror := rows[other].cells[gpu]) != cell:
+                cause = f"GPU{gpu} to GPU{other} is {cell}, but the way back is {mirror}"
+                raise _Unreadable(f"{cause}; were cells edited or glued together?", row.line)
+            if cell.startswith("NV") and not 0 < int(cell[2:]) <= _MOST_NVLINKS:
+                raise _Unreadable(f"no GPU has {cell}; were cells glued together?", row.line)
+
 
 _SOURCE = "nvidia-smi topo -m"
 _DISTANCES = {"PIX": 1, "PXB": 2, "PHB": 3, "NODE": 4, "SYS": 5}

@@ -3,9 +3,18 @@
 from itertools import pairwise
 
 from msl.diagnostics import Diagnostic, Site, plural, warning
-from msl.topology.links import Topology, copies_of
 from msl.topology.machine import NETWORK_KEYS, Machine, printable
-from msl.topology.wiring import UNIT_BANDWIDTH, CopiesWiring, Device, Uplink, Vertex, Wire, Wiring
+from msl.topology.topology import (
+    UNIT_BANDWIDTH,
+    CopiesWiring,
+    Device,
+    Topology,
+    Uplink,
+    Vertex,
+    Wire,
+    Wiring,
+    copies_of,
+)
 
 
 class MachineTopology(Topology):

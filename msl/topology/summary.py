@@ -5,10 +5,9 @@ from itertools import permutations
 from typing import Any
 
 from msl.diagnostics import plural, spans
-from msl.topology.calibration import UNCALIBRATED
-from msl.topology.links import Topology
-from msl.topology.machine import Machine
+from msl.topology.machine import UNCALIBRATED, Machine
 from msl.topology.physical import MachineTopology
+from msl.topology.topology import Topology
 
 _FABRICS = {"nvlink": "NVLink", "xgmi": "xGMI link"}
 _LARGEST_TABLE = 16

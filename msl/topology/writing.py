@@ -5,17 +5,16 @@ from itertools import combinations
 from typing import Any
 
 from msl.support.inputs import MAX_TEXT_BYTES
-from msl.topology.calibration import PROTOCOLS, Calibration
-from msl.topology.links import Topology
-from msl.topology.machine import MAX_WIDTH, Machine, Nic, bad_topology
+from msl.topology.machine import MAX_WIDTH, PROTOCOLS, Calibration, Machine, Nic, bad_topology
 from msl.topology.machine_file import VERSION
 from msl.topology.physical import MachineTopology
-from msl.topology.wiring import (
+from msl.topology.topology import (
     NETWORK_LATENCY,
     UNIT_BANDWIDTH,
     UNIT_LATENCY,
     CopiesWiring,
     HubWiring,
+    Topology,
     Wiring,
 )
 

@@ -5,7 +5,7 @@ from itertools import product
 from math import ceil, log2
 from typing import Any, NamedTuple
 
-from msl.library.rings import machine_and_rings
+from msl.library.machines import machine_and_rings
 from msl.topology import Topology
 
 

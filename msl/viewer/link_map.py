@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msl.diagnostics import spans
 from msl.simulator.results import LinkLoad
 from msl.topology import Topology
-from msl.topology.wiring import Device, Vertex
+from msl.topology.topology import Device, Vertex
 from msl.viewer.markup import (
     INK,
     LEVEL_COLOURS,

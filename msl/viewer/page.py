@@ -9,7 +9,7 @@ from msl.loader.sources import Loaded, Source
 from msl.simulator.predictions import checked_size, load_all
 from msl.support.outputs import write_whole
 from msl.topology import Topology
-from msl.topology.loading import as_topology
+from msl.topology.load import as_topology
 from msl.viewer.excerpt import Excerpt
 from msl.viewer.markup import asset, document, element
 from msl.viewer.predictions import predicted

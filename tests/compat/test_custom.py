@@ -6,14 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from msl.compat.chunks import Chunk, ReduceChunk, addends, origin
 from msl.compat.collectives import (
     AllGather,
     AllReduce,
     AllToAll,
+    Chunk,
     Collective,
     RankBuffers,
+    ReduceChunk,
     ReduceScatter,
+    addends,
+    origin,
 )
 from msl.compat.program import Check, MSCCLProgram, chunk
 from msl.diagnostics import MslError

@@ -5,18 +5,18 @@ from typing import Any
 import pytest
 
 from msl.compat import specifications
-from msl.compat.chunks import Chunk, ReduceChunk
 from msl.compat.collectives import (
     AllGather,
     AllReduce,
     AllToAll,
     Broadcast,
+    Chunk,
     Collective,
+    ReduceChunk,
     ReduceScatter,
     SendRecv,
 )
-from msl.compat.enums import ThreadblockPolicy
-from msl.compat.program import XML, Check, MSCCLProgram, chunk
+from msl.compat.program import XML, Check, MSCCLProgram, ThreadblockPolicy, chunk
 from msl.compat.topologies import fully_connected
 from msl.diagnostics import MslError
 from msl.lang import Ref

@@ -2,10 +2,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from msl.compat import ready_made, routines
+from msl.compat import ready_made
+from msl.compat import ready_made as routines
 from msl.compat.collectives import AllGather, AllReduce, AllToAll
-from msl.compat.enums import ThreadblockPolicy
-from msl.compat.program import MSCCLProgram
+from msl.compat.program import MSCCLProgram, ThreadblockPolicy
 from tests.compat.support import OUT, at, program_for
 from tests.support.interpreter import faults
 

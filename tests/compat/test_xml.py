@@ -5,10 +5,8 @@ from itertools import permutations, product
 import pytest
 
 from msl.compat.collectives import AllGather, AllReduce, AllToAll, ReduceScatter, SendRecv
-from msl.compat.enums import ThreadblockPolicy
-from msl.compat.output import ir_to_xml
-from msl.compat.program import XML, Check
-from msl.compat.routines import allreduce_ring_inplace
+from msl.compat.program import XML, Check, ThreadblockPolicy, ir_to_xml
+from msl.compat.ready_made import allreduce_ring_inplace
 from msl.diagnostics import MslError
 from msl.pipeline import compile_program
 from tests.compat.support import IN, OUT, at, blamed_line, program_for, step_types

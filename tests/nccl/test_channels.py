@@ -2,9 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from msl.nccl.chunking import ring_chunks, tree_chunks
-from msl.nccl.communicator import Communicator
-from msl.nccl.trees import Tree
+from msl.nccl.communicator import Communicator, ring_chunks, tree_chunks
+from msl.nccl.graphs import Tree
 from tests.nccl.machines import machine
 
 

@@ -14,7 +14,7 @@ from msl.planner.choosing import choose_files
 from msl.planner.lanes import Demand, Lane
 from msl.planner.traffic import Call
 from msl.topology import fully_connected, load_topology
-from msl.topology.parts import Parts
+from msl.topology.subsets import Parts
 from tests.planner.jobs import TINY, job, tables
 
 TYPES = {"bf16": ml_dtypes.bfloat16, "fp32": np.float32}

@@ -2,8 +2,7 @@
 
 from msl.loader.sources import load_schedule
 from msl.simulator.model import Simulator
-from msl.topology.calibration import Calibration, ProtocolCosts
-from msl.topology.machine import Machine
+from msl.topology.machine import Calibration, Machine, ProtocolCosts
 from msl.topology.physical import MachineTopology
 
 MB = 1_000_000

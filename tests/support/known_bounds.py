@@ -4,8 +4,8 @@ from fractions import Fraction as F
 from typing import NamedTuple
 
 from msl.topology import Topology, load_topology
+from msl.topology.builtin import built_in_machine
 from msl.topology.machine import Machine, Nic
-from msl.topology.machines import built_in_machine
 from msl.topology.physical import MachineTopology
 
 

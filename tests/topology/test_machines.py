@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import msl
 from msl import load_topology
 from msl.topology import machine_names
-from msl.topology.machines import built_in_machine
+from msl.topology.builtin import built_in_machine
 from tests.support.language import refused
 from tests.topology.test_generators import links, topologies
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msl.topology import load_topology
-from msl.topology.parts import Parts
+from msl.topology.subsets import Parts
 
 
 def strided(ranks, size, stride):

@@ -4,9 +4,9 @@ import os
 from importlib import import_module
 
 from msl.support.outputs import record_input
-from msl.topology.links import Topology
 from msl.topology.machine import Machine
 from msl.topology.physical import MachineTopology
+from msl.topology.topology import Topology
 
 _FOLDER = import_module("msl.topologies").__path__[0]
 

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, permutations
 from typing import NamedTuple
 
-from msl.topology.links import Topology
 from msl.topology.machine import Machine, Nic
 from msl.topology.physical import MachineTopology
-from msl.topology.wiring import Vertex, Wire, Wiring
+from msl.topology.topology import Topology, Vertex, Wire, Wiring
 
 Group = Sequence[int]
 Edge = tuple[Vertex, Vertex]
