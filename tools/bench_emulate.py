@@ -15,7 +15,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from msl.emulator import ProcessGroup
-from msl.emulator.arithmetic import Array, element_type
+from msl.emulator.numerics import Array, element_type
 from msl.support.units import parse_size
 
 FORCED = [(a, p) for a in ("Ring", "Tree") for p in ("Simple", "LL128", "LL")]

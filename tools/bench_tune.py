@@ -19,7 +19,7 @@ from msl.activation import MANIFEST
 from msl.backends.msccl.targets import collective_name, placements, why_not_selected
 from msl.loader.sources import Loaded, load_schedule
 from msl.simulator.baseline import baseline
-from msl.simulator.model import Simulator
+from msl.simulator.predict import Simulator
 from msl.support.units import format_size
 from msl.tuner.calls import served
 from msl.tuner.ranges import MIN_GAIN

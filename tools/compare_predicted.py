@@ -12,7 +12,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from msl.loader.sources import load_schedule
-from msl.simulator.model import Simulator
+from msl.simulator.predict import Simulator
 from msl.support.units import format_size
 from msl.topology import load_topology
 from msl.topology.subsets import Parts

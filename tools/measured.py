@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.loader.sources import load_schedule
-from msl.simulator.placed import Placed
+from msl.simulator.fifo import Placed
 from msl.topology import Topology
 from msl.topology.machine import Calibration
 

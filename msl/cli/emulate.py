@@ -11,8 +11,8 @@ from msl.cli.options import output_folder, parse, positive_size, protect_inputs,
 from msl.cli.output import diagnostic_record, prints_to_stderr, show, show_json, warn
 from msl.diagnostics import plural
 from msl.emulator import npy
+from msl.emulator.diagnosis.verdict import Verdict
 from msl.emulator.emulation import Emulation, emulate
-from msl.emulator.verdict import Verdict
 from msl.loader.flags import count
 from msl.support.units import format_size
 

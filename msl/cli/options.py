@@ -11,7 +11,7 @@ from msl.backends.msccl.targets import PROTOCOLS, TARGETS
 from msl.cli.main import COMMANDS
 from msl.cli.output import warn
 from msl.diagnostics import MslError
-from msl.emulator.arithmetic import OPERATORS, TYPES, element_type
+from msl.emulator.numerics import OPERATORS, TYPES, element_type
 from msl.ir.collectives import COLLECTIVES, collective_called
 from msl.loader.flags import MACHINE_HELP, NODES_HELP, count
 from msl.support.inputs import is_schedule

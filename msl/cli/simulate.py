@@ -19,8 +19,14 @@ from msl.cli.options import (
 from msl.cli.output import prints_to_stderr, show, show_json, warn, write_result
 from msl.diagnostics import Diagnostic
 from msl.loader.flags import count
-from msl.simulator.model import ELEMENT_BYTES, Simulator, default_sizes
-from msl.simulator.predictions import checked_size, load_all, traced
+from msl.simulator.predict import (
+    ELEMENT_BYTES,
+    Simulator,
+    checked_size,
+    default_sizes,
+    load_all,
+    traced,
+)
 from msl.simulator.report import report_text
 
 _TRACED_SIZE = 1 << 20

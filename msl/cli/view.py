@@ -20,9 +20,9 @@ from msl.cli.options import (
 from msl.cli.output import note, prints_to_stderr, warn, write_result
 from msl.diagnostics import plural, spans
 from msl.loader.sources import Loaded
-from msl.simulator.predictions import load_all
+from msl.simulator.predict import load_all
+from msl.viewer.excerpt import absent_ranks, parse_ranks, shown_ranks
 from msl.viewer.page import page_of
-from msl.viewer.ranks import absent_ranks, parse_ranks, shown_ranks
 
 
 def main(arguments: list[str]) -> int:

@@ -5,12 +5,17 @@ from typing import Any
 
 from msl.diagnostics import MslError, bad_call
 from msl.distributed import settings
-from msl.distributed.rounds import fingerprint, plan_rounds
-from msl.emulator.arithmetic import OPERATORS, TYPES, element_type, operator_named
-from msl.emulator.arrays import is_tensor
-from msl.emulator.calls import Call, chosen_placement, counts_bytes, make_call, standing_faults
+from msl.distributed.trials import fingerprint, plan_rounds
 from msl.emulator.contract import bytes_per_chunk
-from msl.emulator.instructions import list_instructions
+from msl.emulator.interpreter import (
+    Call,
+    chosen_placement,
+    counts_bytes,
+    list_instructions,
+    make_call,
+    standing_faults,
+)
+from msl.emulator.numerics import OPERATORS, TYPES, element_type, is_tensor, operator_named
 from msl.loader.sources import Source, load_schedule
 
 
@@ -31,7 +36,7 @@ class ScheduledCollective:
         timeout: float = settings.DEFAULT_TIMEOUT,
     ) -> None:
         settings.require_torch()
-        from msl.distributed.links import own_group
+        from msl.distributed.group import own_group
 
         self._group, self._timeout = own_group(group), settings.checked_timeout(timeout)
         self._loaded = loaded = load_schedule(source, target, arguments)
@@ -48,7 +53,7 @@ class ScheduledCollective:
         A rank without an input still passes a tensor of the type, which may be empty.
         """
         from msl.distributed.executor import execute_rank
-        from msl.distributed.links import as_bytes, linked, retyped
+        from msl.distributed.group import as_bytes, linked, retyped
 
         if not is_tensor(tensor):
             raise bad_call(

@@ -8,10 +8,9 @@ from typing import Any
 from msl.diagnostics import Diagnostic, bad_call, plural
 from msl.distributed import settings as how
 from msl.distributed.launcher import launch
-from msl.distributed.report import RunReport, RunRow
-from msl.distributed.trials import Trial, plan_trials
-from msl.emulator.arithmetic import element_type
-from msl.emulator.samples import refuse_beyond_memory
+from msl.distributed.trials import RunReport, RunRow, Trial, plan_trials
+from msl.emulator.emulation import refuse_beyond_memory
+from msl.emulator.numerics import element_type
 from msl.loader.sources import Source, load_schedule
 from msl.support.units import format_size, whole_number
 
@@ -47,7 +46,7 @@ def run(
     ranks, work = loaded.schedule.ranks, partial(_check, trials, seed)
     dist = sys.modules.get("torch.distributed")
     if group is not None or (dist and dist.is_initialized()):
-        from msl.distributed.links import device_named, linked, own_group
+        from msl.distributed.group import device_named, linked, own_group
 
         group = own_group(group)
         how.require_ranks(loaded.name, ranks, group.size())
@@ -60,7 +59,7 @@ def run(
         with linked(group, device_named(settings.device), settings.timeout) as link:
             rows = work(link)
     elif how.under_launcher():
-        from msl.distributed.joining import joined_from_environment
+        from msl.distributed.group import joined_from_environment
 
         how.require_ranks(loaded.name, ranks, how.launcher_number("WORLD_SIZE"))
         with joined_from_environment(settings) as link:
@@ -84,7 +83,7 @@ def run(
 
 
 def _check(trials: list[Trial], seed: int, link: Any) -> list[RunRow]:
-    from msl.distributed.checking import check_trials
+    from msl.distributed.check import check_trials
 
     return check_trials(trials, seed, link)
 

@@ -56,7 +56,7 @@ def _supervise(
 ) -> list[object] | MslError:
     import torch.distributed as dist
 
-    from msl.distributed.joining import joined_locally
+    from msl.distributed.group import joined_locally
 
     gc.freeze()  # or each rank's collections would copy all the pages that it shares
     gc.enable()

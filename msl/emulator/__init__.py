@@ -1,12 +1,20 @@
 """Collectives on real numbers in one process, bit for bit as the runtimes compute them."""
 
-from msl.emulator.comparison import WrongElement
-from msl.emulator.dispatch import CallRecord
-from msl.emulator.dtensor import DTensor, distribute_tensor, redistribute_dtensor
+from msl.emulator.diagnosis.compare import WrongElement
+from msl.emulator.diagnosis.verdict import Verdict, diagnose
 from msl.emulator.emulation import Emulation, emulate
-from msl.emulator.group import ProcessGroup
-from msl.emulator.mesh import DeviceMesh, init_device_mesh
-from msl.emulator.mesh_collectives import (
+from msl.emulator.groups.dispatch import CallRecord
+from msl.emulator.groups.dtensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    redistribute_dtensor,
+)
+from msl.emulator.groups.mesh import (
+    DeviceMesh,
+    init_device_mesh,
     mesh_all_gather,
     mesh_all_reduce,
     mesh_all_to_all,
@@ -14,10 +22,9 @@ from msl.emulator.mesh_collectives import (
     mesh_reduce_scatter,
     mesh_scatter,
 )
-from msl.emulator.per_rank import EmulatorInstrumentation, on_every_rank
-from msl.emulator.placements import Partial, Replicate, Shard
-from msl.emulator.verdict import Verdict, diagnose
-from msl.emulator.world import (
+from msl.emulator.groups.per_rank import EmulatorInstrumentation, on_every_rank
+from msl.emulator.groups.process_group import (
+    ProcessGroup,
     destroy_process_group,
     get_group_rank,
     get_process_group_ranks,

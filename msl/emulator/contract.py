@@ -1,5 +1,6 @@
-"""What a collective takes and must give, as plain data, and users' arrays checked against it."""
+"""What a collective takes and must give, and users' arrays checked against it."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
@@ -7,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.diagnostics import bad_call, plural
-from msl.emulator.arithmetic import TYPES, Array, ElementType, element_type
-from msl.emulator.arrays import ArrayLike, as_array
+from msl.emulator.numerics import TYPES, Array, ArrayLike, ElementType, as_array, element_type
+from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT, Collective
 from msl.ir.custom import Tabulated
 from msl.ir.values import Contents, Value, origin, sum_of, terms
@@ -141,3 +142,39 @@ def bytes_per_chunk(size: int, dtype: ElementType, rank: int, chunks: int, in_by
         problem = f"the input of rank {rank}, {elements}, does not divide into {chunks} chunks"
         raise bad_call("bad-size", problem, "the runtime gives such a call to NCCL instead")
     return size // chunks
+
+
+_MOST_TERMS = 1 << 14
+
+Start = tuple[int, int]
+"""A rank, and an element of its input or output."""
+
+
+class Span(NamedTuple):
+    length: int
+    terms: list[Start]
+    places: list[Start]
+    """Every output that must hold the reduction of `terms`."""
+
+
+def list_spans(contract: Contract, chunk_bytes: int, element_bytes: int) -> list[Span]:
+    def elements(chunks: int) -> int:
+        return chunks * chunk_bytes // element_bytes
+
+    places: dict[tuple[values.Value, int], list[Start]] = defaultdict(list)
+    for rank, contents in enumerate(contract.outputs):
+        first = 0
+        for index, value in enumerate([*contents[1:], None], 1):
+            head = contents[first] if contents else None
+            if not (isinstance(head, int) and value == head + index - first):
+                if head is not None:
+                    places[head, index - first].append((rank, elements(first)))
+                first = index
+    spans = []
+    for (value, chunks), starts in places.items():
+        terms = values.terms(value)
+        if terms.total() > _MOST_TERMS:
+            raise bad_call("limit", f"an output is a sum of over {_MOST_TERMS:,} inputs")
+        sources = [(rank, elements(index)) for rank, index in sorted(terms.elements())]
+        spans.append(Span(elements(chunks), sources, starts))
+    return spans

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 
 from msl.diagnostics import Diagnostic, MslError, Site, unreadable, warning
-from msl.emulator.arithmetic import Array, element_type
+from msl.emulator.numerics import Array, element_type
 from msl.support.outputs import check_output, record_input, termination_deferred
 
 _MAX_READ = 1 << 20

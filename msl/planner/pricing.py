@@ -12,8 +12,7 @@ from msl.planner.job import Job
 from msl.planner.layout import Axes, group_axes
 from msl.planner.stages import stages_of
 from msl.planner.traffic import SEND, Call, stage_calls
-from msl.simulator.baseline import baseline, quick_baseline
-from msl.simulator.plain import point_to_point
+from msl.simulator.baseline import baseline, point_to_point, quick_baseline
 from msl.simulator.results import Baseline
 from msl.topology import Topology
 from msl.topology.subsets import Part, Parts

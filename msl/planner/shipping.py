@@ -9,7 +9,7 @@ from msl.planner.eligibility import why_ineligible, why_never_selects
 from msl.planner.job import PRECISIONS, Job
 from msl.planner.pricing import Traffic
 from msl.planner.traffic import Call, stream_of
-from msl.simulator.model import Simulator
+from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
 from msl.topology import Topology
 from msl.tuner.bundle import Carried

@@ -1,14 +1,187 @@
-"""What the stock library is predicted to take, where no schedule is loaded."""
+"""What the stock library is predicted to take, where no file is loaded."""
 
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import pairwise, permutations, product
 from math import inf
+from typing import NamedTuple
 
-from msl.backends.msccl.targets import Target, target_named
+from msl.backends.msccl.compiler.header import Request
+from msl.backends.msccl.compiler.scheduler import schedule_trace
+from msl.backends.msccl.targets import MSCCL, Target, target_named
+from msl.bounds.graph import remembered
+from msl.diagnostics import MslError
+from msl.ir.operations import fold
+from msl.library.names import library_algorithm
 from msl.nccl.estimate import estimate
 from msl.simulator.costs import costs_of
-from msl.simulator.plain import estimated_plain, simulated_plain
+from msl.simulator.fifo import BYTES_PER_MICROSECOND, Placed, Prices
 from msl.simulator.results import Baseline
-from msl.topology import Topology
+from msl.topology import Topology, disjoint_rings
 from msl.topology.machine import Segment
+from msl.topology.topology import CopiesWiring, Wire
+
+_SHAPES = {
+    "allreduce": "ring",
+    "allgather": "ring",
+    "reduce_scatter": "ring",
+    "broadcast": "chain",
+    "reduce": "chain",
+    "alltoall": "direct",
+    "gather": "direct",
+    "scatter": "direct",
+}
+_PROTOCOLS = "LL", "Simple"
+"""LL128 is left out, as the stock libraries enable it only on some machines."""
+_THREADBLOCKS = 32
+"""About as many as the stock libraries use on a rank, for each direction."""
+_MOST_RINGS = 8
+
+
+def simulated_plain(
+    collective: str, topology: Topology, size: int, target: Target
+) -> Baseline | None:
+    if collective not in _SHAPES or topology.ranks == 1:
+        return None
+    key = "plain", collective, target.name
+    variants = remembered(topology, key, lambda: list(_variants(collective, topology, target)))
+    best = inf
+    floors = {variant: variant.floor(size) for variant in variants}
+    for variant in sorted(variants, key=floors.__getitem__):
+        if floors[variant] < best:
+            best = min(best, variant.time(size))
+    return Baseline(best, f"simulated {_name(collective)}") if best < inf else None
+
+
+def _name(collective: str) -> str:
+    return f"direct {collective}" if _SHAPES[collective] == "direct" else _SHAPES[collective]
+
+
+def _variants(collective: str, topology: Topology, target: Target) -> Iterator[Placed]:
+    """Each protocol, with the most instances that compile.
+
+    The stock libraries have kernels of their own, so only the pieces are the target's.
+    """
+    target = MSCCL._replace(piece_bytes=target.piece_bytes)
+    shape = _SHAPES[collective]
+    algorithm = library_algorithm(f"{collective}_{shape}")
+    rings = len(_rings(topology)) if shape == "ring" else 1
+    options = {"rings": max(1, rings)} if shape == "ring" else {}
+    each = topology.ranks - 1 if shape == "direct" else max(1, rings)
+    for protocol in _PROTOCOLS:
+        instances = max(1, _THREADBLOCKS // each)
+        while instances:
+            try:
+                program = algorithm(
+                    topology=topology, protocol=protocol, instances=instances, **options
+                )
+                assert program
+                schedule, _ = schedule_trace(program._trace(False), Request(target))
+            except MslError:
+                instances //= 2
+            else:
+                yield Placed(schedule, fold(schedule), target, topology)
+                break
+
+
+def _rings(topology: Topology) -> list[list[int]]:
+    def search() -> list[list[int]]:
+        try:
+            return disjoint_rings(topology, _MOST_RINGS)
+        except MslError:
+            return []
+
+    return remembered(topology, ("plain rings",), search)
+
+
+class _Traffic(NamedTuple):
+    """For a call of one byte: the bytes on each wire and through the busiest rank; and the routes
+    that are taken one after another."""
+
+    wires: dict[Wire, float]
+    through_rank: float
+    in_a_row: Counter[tuple[float, bool]]
+
+
+def estimated_plain(collective: str, topology: Topology, size: int) -> Baseline | None:
+    if collective not in _SHAPES or topology.ranks == 1:
+        return None
+    traffic = remembered(topology, ("traffic", collective), lambda: _traffic(collective, topology))
+    name = f"{_name(collective)}, estimated from link loads"
+    return traffic and Baseline(_time(traffic, topology, size), name)
+
+
+def point_to_point(topology: Topology, src: int, dst: int, size: int) -> float:
+    """The time of one send and its receive, with no other traffic; infinite without a link."""
+    if not (path := topology._wires(src, dst)):
+        return inf
+    return _time(_Traffic(dict.fromkeys(path, 1.0), 1.0, Counter([_hop(path)])), topology, size)
+
+
+def _traffic(collective: str, topology: Topology) -> _Traffic | None:
+    ranks, shape = topology.ranks, _SHAPES[collective]
+    pairs: Iterable[tuple[int, int, int]]
+    if shape == "direct":
+        others = range(1, ranks)
+        rooted = [(0, r, 1) if collective == "scatter" else (r, 0, 1) for r in others]
+        pairs = _all_pairs(topology) if collective == "alltoall" else rooted
+        share, sent = 1 / ranks, (ranks - 1) / ranks
+    else:
+        rings = _rings(topology)
+        laps = 2 if collective == "allreduce" else 1
+        sent = 1.0 if shape == "chain" else laps * (ranks - 1) / ranks
+        pairs = [(*pair, 1) for ring in rings for pair in pairwise([*ring, ring[0]])]
+        share = sent / max(1, len(rings))
+    crossings: Counter[Wire] = Counter()
+    hops: Counter[tuple[float, bool]] = Counter()
+    for src, dst, alike in pairs:
+        if not (path := topology._wires(src, dst)):
+            return None
+        for wire in path:
+            crossings[wire] += alike
+        hops[_hop(path)] += 1
+    if not hops:
+        return None
+    if shape == "direct":
+        hops = Counter([max(hops)])
+    else:
+        hops = Counter({hop: laps * count // len(rings) for hop, count in hops.items()})
+    narrowest = {(w.kind, w.bandwidth, n): w for w, n in crossings.items()}
+    return _Traffic({wire: key[2] * share for key, wire in narrowest.items()}, sent, hops)
+
+
+def _all_pairs(topology: Topology) -> Iterator[tuple[int, int, int]]:
+    """Pairs, and how many each stands for. Of equal nodes on one switch, two show every load."""
+    wiring = topology._wiring
+    if not (isinstance(wiring, CopiesWiring) and wiring.uplinks and wiring.copies > 1):
+        yield from ((*pair, 1) for pair in permutations(range(topology.ranks), 2))
+        return
+    size, others = wiring.local.ranks, wiring.copies - 1
+    yield from ((*pair, 1) for pair in permutations(range(size), 2))
+    for here, there in product(range(size), range(size, 2 * size)):
+        yield from ((here, there, others), (there, here, others))
+
+
+def _hop(path: list[Wire]) -> tuple[float, bool]:
+    return sum(wire.latency for wire in path), any(wire.kind == "network" for wire in path)
+
+
+def _time(traffic: _Traffic, topology: Topology, size: int) -> float:
+    def under(prices: Prices) -> float:
+        costs = prices.costs
+        per_byte = max(
+            traffic.through_rank / (_THREADBLOCKS * costs.send_rate * BYTES_PER_MICROSECOND),
+            *(
+                n / prices.capacity(w.bandwidth, w.kind == "network")
+                for w, n in traffic.wires.items()
+            ),
+        )
+        step = costs.overhead + costs.least_bytes / costs.send_rate / BYTES_PER_MICROSECOND
+        hops = sum((prices.latency(*hop) + step) * n for hop, n in traffic.in_a_row.items())
+        return prices.call(hops + step + per_byte * size)
+
+    return min(under(Prices(costs_of(topology), protocol)) for protocol in _PROTOCOLS)
+
 
 NO_BASELINE = Baseline(inf, "none")
 _MOST_RANKS_SIMULATED = 64

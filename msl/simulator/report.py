@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from msl.simulator.model import Simulator
+from msl.simulator.predict import Simulator
 from msl.simulator.results import Prediction
 from msl.support.console import table_text
 from msl.support.units import format_size, short_figure

@@ -5,9 +5,9 @@ from numbers import Real
 from typing import NamedTuple
 
 from msl.backends.msccl.targets import MAX_ELEMENTS
+from msl.bounds.lower_bound import check_topology
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.collectives import COLLECTIVES, collective_called
-from msl.simulator.bounds import check_topology
 from msl.support.units import whole_number
 
 COPIES_OF = {

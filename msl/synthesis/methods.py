@@ -6,9 +6,9 @@ from contextlib import suppress
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order
 
+from msl.bounds.graph import capacity_graph
+from msl.bounds.lower_bound import lower_bound
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural, spans
-from msl.simulator.bounds import lower_bound
-from msl.simulator.capacity import capacity_graph
 from msl.support.deadline import OutOfTime
 from msl.synthesis.arguments import Figures
 from msl.synthesis.exact import Exact, Impossible

@@ -9,9 +9,9 @@ from typing import Self
 import numpy as np
 
 from msl.backends.msccl.targets import MAX_ELEMENTS, Target
+from msl.bounds.graph import capacity_graph, remembered
+from msl.bounds.lower_bound import Bound, lower_bound
 from msl.ir.columns import Flags, totals
-from msl.simulator.bounds import Bound, lower_bound
-from msl.simulator.capacity import capacity_graph, remembered
 from msl.support.deadline import Clock, OutOfTime
 from msl.support.units import MAX_BUFFER_CHUNKS
 from msl.synthesis.network import Network

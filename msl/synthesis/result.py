@@ -11,7 +11,7 @@ from msl.synthesis.programs import Phases, build_program
 from msl.topology import Topology
 
 if TYPE_CHECKING:
-    from msl.simulator.bounds import Bound
+    from msl.bounds.lower_bound import Bound
 
 
 class Synthesized:

@@ -5,10 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import chain, pairwise
 
-from msl.simulator.capacity import Arcs, CapacityGraph
-from msl.simulator.cuts import Deliveries, cut_into, first_starved, slowest_cut, typical_sinks
-from msl.simulator.distances import farthest, hop_lengths
-from msl.simulator.maxflow import Flow
+from msl.bounds.cuts import Deliveries, cut_into, first_starved, slowest_cut, typical_sinks
+from msl.bounds.graph import Arcs, CapacityGraph, farthest, hop_lengths
+from msl.bounds.maxflow import Flow
 
 Pair = tuple[int, int]
 Arc = tuple[int, int, int]

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 
-from msl.simulator.capacity import Arcs
-from msl.simulator.distances import farthest
+from msl.bounds.graph import Arcs, farthest
 from msl.synthesis.tree_forest import Forest, Tree
 
 _TRIALS_FOR_AN_EDGE = 300

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.simulator.maxflow import Flow
+from msl.bounds.maxflow import Flow
 from msl.synthesis.plan import Plan
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from msl.backends.msccl.targets import Target
+from msl.bounds.graph import capacity_graph, remembered
 from msl.diagnostics import bad_call
-from msl.simulator.capacity import capacity_graph, remembered
 from msl.synthesis.plan import Plan
 from msl.synthesis.tree_counts import TreeCounts
 from msl.synthesis.tree_demand import Demand, Pair

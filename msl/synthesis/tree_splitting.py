@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
 from itertools import chain
 
-from msl.simulator.cuts import cut_into
+from msl.bounds.cuts import cut_into
 from msl.synthesis.tree_demand import Arc, Demand, Pair
 
 Share = tuple[Pair, int]

@@ -2,7 +2,7 @@
 
 from msl.backends.msccl.targets import PROTOCOLS
 from msl.simulator.costs import costs_of
-from msl.simulator.work import BYTES_PER_MICROSECOND, Prices
+from msl.simulator.fifo import BYTES_PER_MICROSECOND, Prices
 from msl.topology import Topology
 from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY
 from msl.tuner.families import Family

@@ -12,7 +12,7 @@ from msl.diagnostics import Diagnostic, MslError
 from msl.ir.schedule import Schedule
 from msl.loader.sources import Loaded
 from msl.pipeline import unverified_schedule
-from msl.simulator.model import Simulator
+from msl.simulator.predict import Simulator
 from msl.tuner.calls import Calls, served
 from msl.tuner.deployment import largest_admissible, resident_threadblocks, why_unsafe
 from msl.tuner.recipes import Recipe

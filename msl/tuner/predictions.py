@@ -6,12 +6,12 @@ from typing import Any
 
 from msl.backends.msccl.hazards import why_frameworks_skip
 from msl.backends.msccl.targets import Target, collective_name, why_not_selected
+from msl.bounds.lower_bound import lower_bound
 from msl.diagnostics import plural
 from msl.loader.sources import Loaded
 from msl.simulator.baseline import baseline
-from msl.simulator.bounds import lower_bound
 from msl.simulator.costs import calibration_of
-from msl.simulator.model import Simulator
+from msl.simulator.predict import Simulator
 from msl.tuner.calls import Calls, served
 from msl.tuner.shipped import Shipped
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from msl.backends.msccl.targets import TARGETS, Target
+from msl.bounds.lower_bound import lower_bound
 from msl.diagnostics import bad_call, plural
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
-from msl.simulator.bounds import lower_bound
 from msl.support.units import format_size, whole_number
 from msl.topology import Topology
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls, common_sizes, size_unit

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msl.backends.msccl.targets import Target, blocks_in_size, collective_name, placements
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural, warning
 from msl.loader.sources import Loaded, load_schedule
-from msl.simulator.model import Simulator
+from msl.simulator.predict import Simulator
 from msl.support.inputs import read_bytes
 from msl.topology import Topology
 from msl.tuner import deployment

@@ -6,14 +6,13 @@ from collections.abc import Iterable, Sequence
 
 from msl.diagnostics import bad_call
 from msl.loader.sources import Loaded, Source
-from msl.simulator.predictions import checked_size, load_all
+from msl.simulator.predict import checked_size, load_all
 from msl.support.outputs import write_whole
 from msl.topology import Topology
 from msl.topology.load import as_topology
-from msl.viewer.excerpt import Excerpt
+from msl.viewer.excerpt import Excerpt, absent_ranks, check_ranks, shown_ranks, wanted_ranks
 from msl.viewer.markup import asset, document, element
 from msl.viewer.predictions import predicted
-from msl.viewer.ranks import absent_ranks, check_ranks, shown_ranks, wanted_ranks
 
 _SCRIPTS = (
     "dom",

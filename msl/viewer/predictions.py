@@ -10,7 +10,7 @@ import numpy as np
 from msl.backends.msccl.targets import collective_name
 from msl.diagnostics import plural
 from msl.loader.sources import Loaded
-from msl.simulator.model import Simulator
+from msl.simulator.predict import Simulator
 from msl.simulator.results import LinkLoad, Prediction, Timeline
 from msl.support.console import progress
 from msl.support.units import format_size

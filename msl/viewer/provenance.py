@@ -16,7 +16,7 @@ from msl.ir.collectives import INPUT, OUTPUT
 from msl.ir.columns import expand, filled
 from msl.ir.values import Value
 from msl.loader.sources import Loaded
-from msl.viewer.flow import Flow
+from msl.viewer.layout import Flow
 
 Cell = tuple[Value | None, tuple[int, ...]]
 """A value, and the nearest nodes that it came from."""

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from msl.emulator.arithmetic import element_type
+from msl.emulator.numerics import element_type
 from tests.support.command import program_text
 from tests.support.handmade import block, step, swap_and_add, two_ranks
 

@@ -16,8 +16,8 @@ from msl.distributed import launcher
 from msl.distributed.launcher import launch
 from msl.distributed.settings import Settings
 from msl.distributed.trials import plan_trials
-from msl.emulator.arithmetic import FLOAT_TYPES, OPERATORS, TYPES, differing, element_type
 from msl.emulator.emulation import emulate
+from msl.emulator.numerics import FLOAT_TYPES, OPERATORS, TYPES, differing, element_type
 from msl.loader.sources import load_schedule
 from tests.emulator.library_cases import compiled, whole_library
 

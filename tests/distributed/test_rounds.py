@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from msl.distributed.rounds import plan_rounds
-from msl.emulator.arithmetic import FLOAT_TYPES, combine, element_type
-from msl.emulator.instructions import list_instructions
-from msl.emulator.samples import orderless_input
+from msl.distributed.trials import plan_rounds
+from msl.emulator.emulation import orderless_input
+from msl.emulator.interpreter import list_instructions
+from msl.emulator.numerics import FLOAT_TYPES, combine, element_type
 from msl.loader.sources import load_schedule
 from tests.emulator.library_cases import compiled, whole_library
 

@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from msl import MslError
 from msl.distributed import ScheduledCollective, run
-from msl.distributed.checking import check_trials
+from msl.distributed.check import check_trials
 from msl.distributed.executor import execute_rank
-from msl.distributed.links import as_bytes
-from msl.distributed.rounds import plan_rounds
-from msl.emulator.arrays import as_tensor
+from msl.distributed.group import as_bytes
+from msl.distributed.trials import plan_rounds
+from msl.emulator.numerics import as_tensor
 
 
 def raw_outputs(cases, link):

@@ -7,10 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msl import MslError
-from msl.emulator.arithmetic import FLOAT_TYPES, bits, combine, differing, element_type
-from msl.emulator.arrays import as_array, like
-from msl.emulator.exact import exact_product, exact_sum
-from msl.emulator.floats import grid_of
+from msl.emulator.diagnosis.exact import exact_product, exact_sum
+from msl.emulator.numerics import (
+    FLOAT_TYPES,
+    as_array,
+    bits,
+    combine,
+    differing,
+    element_type,
+    grid_of,
+    like,
+)
 
 
 @pytest.mark.parametrize("name", FLOAT_TYPES)

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from msl import Buffer, Custom, MslError, SendRecv, chunk, compile_program
-from msl.emulator.arithmetic import OPERATORS, TYPES, differing, element_type
 from msl.emulator.emulation import emulate
-from msl.emulator.schedules import execute
+from msl.emulator.interpreter import execute
+from msl.emulator.numerics import OPERATORS, TYPES, differing, element_type
 from msl.loader.sources import load_schedule
 from tests.emulator.library_cases import NAMES, compiled, whole_library
 from tests.emulator.pieces import run_in_pieces

@@ -73,8 +73,8 @@ def test_two_nodes_stand_for_all_in_a_quick_alltoall(monkeypatch, name, nodes):
         return ((*pair, 1) for pair in permutations(range(topology.ranks), 2))
 
     quick = times()
-    monkeypatch.setattr("msl.simulator.plain._all_pairs", every_pair)
-    monkeypatch.setattr("msl.simulator.plain.remembered", lambda topology, key, make: make())
+    monkeypatch.setattr("msl.simulator.baseline._all_pairs", every_pair)
+    monkeypatch.setattr("msl.simulator.baseline.remembered", lambda topology, key, make: make())
     assert quick == times()
 
 

@@ -1,7 +1,7 @@
 """A machine with round constants, on which times can be worked out by hand."""
 
 from msl.loader.sources import load_schedule
-from msl.simulator.model import Simulator
+from msl.simulator.predict import Simulator
 from msl.topology.machine import Calibration, Machine, ProtocolCosts
 from msl.topology.physical import MachineTopology
 

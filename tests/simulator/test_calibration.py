@@ -6,9 +6,8 @@ from pytest import approx
 import msl
 from msl import MslError, load_topology
 from msl.simulator import simulate
-from msl.simulator.baseline import baseline, quick_baseline
+from msl.simulator.baseline import baseline, point_to_point, quick_baseline
 from msl.simulator.costs import calibration_of, costs_of
-from msl.simulator.plain import point_to_point
 from msl.topology.writing import machine_file_text
 from tests.simulator.support import MB, switched
 from tools.measured import Point, Programs, errors, orderings, read_points

@@ -10,9 +10,8 @@ import msl
 from msl import AllGather, Broadcast, Gather, MslError, chunk, compile_program, load_topology
 from msl.backends.msccl.targets import Pieces
 from msl.library.names import library_algorithm, library_names
-from msl.simulator.events import Call
-from msl.simulator.lumping import quotient
-from msl.simulator.timing import Timing
+from msl.simulator.fifo import Call, Timing
+from msl.simulator.symmetry import quotient
 from tests.simulator.support import MB, simulator, switched
 from tests.support.building import IN, OUT, direct_alltoall, program, ring_allreduce
 from tests.support.handmade import block, step, two_ranks
@@ -159,7 +158,7 @@ def test_the_work_does_not_grow_with_the_size(monkeypatch):
         iterations.append(len(arguments[-1]))
         return Call(*arguments)
 
-    monkeypatch.setattr("msl.simulator.timing.Call", counted)
+    monkeypatch.setattr("msl.simulator.fifo.Call", counted)
     times = [model.time(1 << power) for power in range(24, 33)]
     assert times == sorted(set(times))
     assert sorted(iterations) == [4, 8, 16]

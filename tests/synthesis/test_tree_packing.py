@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from msl import MslError
 from msl.backends.msccl.targets import AZURE, MSCCL, RCCL
-from msl.simulator.bounds import lower_bound
-from msl.simulator.capacity import capacity_graph
+from msl.bounds.graph import capacity_graph
+from msl.bounds.lower_bound import lower_bound
 from msl.synthesis import synthesize, tree_growth, tree_packing
 from msl.synthesis.tree_demand import Demand
 from msl.synthesis.tree_packing import pack_trees

@@ -17,7 +17,7 @@ from msl import compile_program, load_topology
 from msl.library.names import library_algorithm
 from msl.loader.sources import load_schedule
 from msl.simulator.baseline import baseline
-from msl.simulator.model import Simulator
+from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
 from msl.tuner import carrying, predictions, search, tune
 from msl.tuner.catalogue import Candidate

@@ -13,7 +13,7 @@ from msl.ir import values
 from msl.loader.sources import load_schedule
 from msl.viewer import view
 from msl.viewer.excerpt import ELSEWHERE, Excerpt
-from msl.viewer.flow import flow_of
+from msl.viewer.layout import flow_of
 from msl.viewer.provenance import provenance_of
 from tests.support.handmade import block, local, step
 from tests.support.mutations import MUTATIONS

@@ -5,7 +5,7 @@ from lxml import html
 
 from msl import MslError, compile_program
 from msl.algorithms.allgather_ring import allgather_ring
-from msl.viewer import predictions, ranks, view
+from msl.viewer import predictions, view
 from tests.viewer import pages
 
 

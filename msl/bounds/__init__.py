@@ -1,0 +1,1 @@
+"""Lower bounds on the time of a collective on a topology, with their certificates."""

@@ -1,0 +1,118 @@
+"""The narrowest cuts of a graph of GPUs and switches."""
+
+from collections.abc import Collection, Iterable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from msl.bounds.graph import Arcs
+from msl.bounds.maxflow import ENDLESS, Flow
+
+
+class Cut(NamedTuple):
+    """The arcs into a set of vertices, whose GPUs are `ranks`."""
+
+    ranks: tuple[int, ...]
+    arcs: tuple[int, ...]
+    capacity: int
+
+
+def cut_into(graph: Arcs, inside: Collection[int]) -> Cut:
+    entering = graph.turned.leaving
+    arcs = sorted(a for vertex in inside for a in entering[vertex] if graph.tails[a] not in inside)
+    ranks = tuple(sorted(vertex for vertex in inside if vertex < graph.ranks))
+    return Cut(ranks, tuple(arcs), sum(graph.capacities[arc] for arc in arcs))
+
+
+def typical_sinks(ranks: int, period: int, sources: Sequence[int]) -> list[int]:
+    """Ranks that stand for all, in a graph that stays the same when ranks shift by `period`.
+
+    The sources are one rank or every rank. A lone source that can feed its own period and its
+    next image can feed every rank, as that image can do the same in turn.
+    """
+    if len(sources) > 1:
+        return list(range(period))
+    first = sources[0] - sources[0] % period
+    near = ((first + place) % ranks for place in range(min(2 * period, ranks)))
+    return [rank for rank in near if rank != sources[0]]
+
+
+def slowest_cut(graph: Arcs, sources: Collection[int], sinks: Sequence[int]) -> Cut:
+    """The cut round one of `sinks` that has least capacity for each of the `sources` outside it.
+
+    Every sink needs a source other than itself.
+    """
+
+    def rate(cut: Cut) -> Fraction:
+        return Fraction(cut.capacity, len(senders.difference(cut.ranks)))
+
+    senders, passed = set(sources), 0
+    cut = min((cut_into(graph, {sink}) for sink in sinks), key=rate)
+    while True:
+        each, scale = rate(cut).as_integer_ratio()
+        capacities = (capacity * scale for capacity in graph.capacities)
+        flow = Flow(graph.size, zip(graph.tails, graph.heads, capacities, strict=True))
+        starved = first_starved(flow, sources, each, sinks[passed:])
+        if starved is None:
+            return cut
+        passed += starved
+        cut = cut_into(graph, flow.sink_side)
+
+
+def first_starved(
+    flow: Flow, sources: Collection[int], each: int, sinks: Iterable[int]
+) -> int | None:
+    """The place of the first sink that cannot get `each` from every one of the `sources`.
+
+    No later cut needs to hold a sink that has passed, so that one becomes an endless source. The
+    flow to its neighbour is then found close by (Hao and Orlin's way with least cuts).
+    """
+    for source in sources:
+        flow.supply[source] = each
+    for place, sink in enumerate(sinks):
+        wanted = each * len(sources) - flow.supply[sink]
+        if flow.pull([sink], wanted) < wanted:
+            return place
+        flow.supply[sink] = ENDLESS
+    return None
+
+
+class Deliveries:
+    """The sources' data as it last enters each rank, from whichever GPU sent it.
+
+    A cut alone lets a switch serve many ranks with one copy; this does not. `graph` runs backwards,
+    from the `receivers` to one `sink` that stands for every sender. Each receiver gets the data of
+    `each` sources.
+    """
+
+    def __init__(self, graph: Arcs, sources: Collection[int]) -> None:
+        self.sink = graph.size
+        senders = [self.sink if tail < graph.ranks else tail for tail in graph.tails]
+        self.graph = Arcs(graph.ranks, graph.size + 1, graph.heads, senders, graph.capacities)
+        self.receivers = [r for r in range(graph.ranks) if len(sources) > 1 or r not in sources]
+        self.each = max(1, len(sources) - 1)
+
+    def slowest(self) -> Cut:
+        """The cut whose `ranks` get the least capacity each."""
+        return self.served_by(slowest_cut(self.graph, self.receivers, [self.sink]))
+
+    def served_by(self, cut: Cut) -> Cut:
+        return cut._replace(ranks=tuple(sorted(set(self.receivers).difference(cut.ranks))))
+
+
+class Enclosures:
+    """Finds the least cut between a group of GPUs and all the others."""
+
+    def __init__(self, graph: Arcs) -> None:
+        self.graph = graph
+        self._flow = None
+        if graph.size > graph.ranks:
+            arcs = zip(graph.tails, graph.heads, graph.capacities, strict=True)
+            self._flow = Flow(graph.size, arcs)
+            self._flow.supply[: graph.ranks] = [ENDLESS] * graph.ranks
+
+    def around(self, group: Collection[int]) -> Cut:
+        if self._flow is None:
+            return cut_into(self.graph, set(group))
+        self._flow.clear()
+        self._flow.pull(group)
+        return cut_into(self.graph, self._flow.sink_side)

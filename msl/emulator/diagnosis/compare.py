@@ -1,0 +1,235 @@
+"""Compares every rank's result with the exact one, and finds the likely cause of wrong elements."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from msl.diagnostics import plural
+from msl.emulator.contract import Span, Start
+from msl.emulator.diagnosis.error_bounds import Rules, judge
+from msl.emulator.numerics import Array, combine, differing, is_float
+
+_LIKELIEST = 3
+_ENOUGH_IN_A_ROW = 8
+_LEAST_EVIDENCE_BYTES = 4
+"""A single narrow element fits some mistake or other by chance."""
+_ENOUGH_FOR_A_TREND = 64
+_MOST_LEFT_OVER = 0.25
+"""Of the squared difference from the exact result, once a suspected mistake is taken out."""
+
+
+class Cause(NamedTuple):
+    words: str
+    missing_rank: int | None = None
+    doubled_rank: int | None = None
+
+
+def find_cause(
+    ranks: Sequence[int],
+    terms: list[Array],
+    found: Array,
+    exact: Array,
+    rules: Rules,
+    slack: Array | None,
+) -> Cause | None:
+    """The one mistake that would give all of `found`, or the longest run from its start."""
+    runs: dict[Cause, int] = {}
+    for cause, other_terms, op in _mistakes(ranks, terms, found, exact, rules.op):
+        wrong = judge(other_terms, found, rules._replace(op=op, searches=False), slack).wrong
+        runs[cause] = max(runs.get(cause, 0), int(np.append(wrong, True).argmax()))
+    longest = max(runs.values(), default=0)
+    best = [cause for cause, run in runs.items() if run == longest]
+    if longest < min(len(found), _ENOUGH_IN_A_ROW):
+        return None
+    if longest * found.itemsize < _LEAST_EVIDENCE_BYTES:
+        return None
+    if len(best) > 1:  # such as ranks with the same input
+        kinds = {(cause.missing_rank is None, cause.doubled_rank is None) for cause in best}
+        if kinds not in ({(False, True)}, {(True, False)}):
+            return None
+        how = "counted twice" if best[0].missing_rank is None else "missing"
+        best = [Cause(f"the input of one rank is {how}, but several ranks would fit")]
+    if longest == len(found):
+        return best[0]
+    return best[0]._replace(
+        words=f"{best[0].words}, in the first {plural(longest, 'wrong element')}"
+    )
+
+
+def find_trend(
+    ranks: Sequence[int], terms: list[Array], found: Array, exact: Array, op: str
+) -> Cause | None:
+    """The one rank whose input a sum's differences follow, though rounding could give each of them.
+
+    The worst order of many narrow floats can lose more than a whole input, which is why the bound
+    lets this pass; but the errors of real orders do not follow one rank.
+    """
+    with np.errstate(all="ignore"):
+        shares = np.array(terms).astype(np.float64) / (len(terms) if op == "avg" else 1)
+        difference = found.astype(np.float64) - exact.astype(np.float64)
+        usable = np.isfinite(difference) & np.isfinite(shares).all(axis=0)
+        shares, difference = shares[:, usable], difference[usable]
+        if np.count_nonzero(difference) < _ENOUGH_FOR_A_TREND:
+            return None
+        most = _MOST_LEFT_OVER * np.square(difference).sum()
+        causes = [
+            cause(ranks[int(n)])
+            for sign, cause in ((1, _missing), (-1, _doubled))
+            for n in np.flatnonzero(np.square(difference + sign * shares).sum(axis=1) < most)
+        ]
+    return causes[0] if len(causes) == 1 else None
+
+
+def _missing(rank: int) -> Cause:
+    return Cause(f"the input of rank {rank} is missing", missing_rank=rank)
+
+
+def _doubled(rank: int) -> Cause:
+    return Cause(f"the input of rank {rank} is counted twice", doubled_rank=rank)
+
+
+def _mistakes(
+    ranks: Sequence[int], terms: list[Array], found: Array, exact: Array, op: str
+) -> Iterator[tuple[Cause, list[Array], str]]:
+    """Each likely mistake, with the terms and the operator that it amounts to."""
+    if op == "avg":
+        yield Cause("the inputs were summed, not averaged"), terms, "sum"
+    elif op == "sum":
+        yield Cause("the inputs were averaged, not summed"), terms, "avg"
+    plain, suspects = "sum" if op == "avg" else op, terms
+    if op == "avg":
+        with np.errstate(all="ignore"):
+            suspects = [(term / len(terms)).astype(term.dtype) for term in terms]
+    for n in _nearest([combine(plain, found, term) for term in suspects], exact):
+        zero = [np.zeros_like(found)] * (op == "avg")
+        yield _missing(ranks[n]), terms[:n] + zero + terms[n + 1 :], op
+    for n in _nearest([combine(plain, exact, term) for term in suspects], found):
+        twice = [combine("sum", terms[n], terms[n])] if op == "avg" else [terms[n]] * 2
+        yield _doubled(ranks[n]), terms[:n] + twice + terms[n + 1 :], op
+    for n in _nearest(terms, found) if len(terms) > 2 else ():
+        yield Cause(f"it is the input of rank {ranks[n]} alone, not reduced"), [terms[n]], op
+
+
+def _nearest(guesses: list[Array], wanted: Array) -> list[int]:
+    first = slice(_ENOUGH_IN_A_ROW)
+    with np.errstate(all="ignore"):
+        wide = np.array([guess[first] for guess in guesses]).astype(np.float64)
+        distance = np.nansum(np.abs(wide - wanted[first].astype(np.float64)), axis=1)
+    return [int(n) for n in np.argsort(distance, kind="stable")[:_LIKELIEST]]
+
+
+SHOWN = 5
+_BLOCK = 1 << 13
+_MOST_EVIDENCE = 1 << 10
+_MOST_TRENDS = 16
+
+
+class WrongElement(NamedTuple):
+    rank: int
+    position: tuple[int, ...]
+    """The element's index in that rank's result."""
+    found: float
+    exact: float
+    """Rounded once, to the element type."""
+
+
+class Comparison:
+    """`results` may have None for a rank. `slack` has a tolerance for each input position."""
+
+    def __init__(
+        self,
+        spans: list[Span],
+        inputs: Sequence[Array],
+        results: Sequence[Array | None],
+        rules: Rules,
+        slack: Array | None = None,
+    ) -> None:
+        self.elements = self.wrong = 0
+        self.max_ulps = 0.0
+        self.first: list[WrongElement] = []
+        self.ranks_agree = True
+        """Whether outputs that stand for the same value have the same bits."""
+        self.is_exact = True
+        """Whether every output has the bits of the rounded exact result, a zero's sign included."""
+        self._inexact: list[tuple[Span, int, Array, Array]] = []
+        self._inputs, self._results, self._rules, self._slack = inputs, results, rules, slack
+        self._flat = {r: result.ravel() for r, result in enumerate(results) if result is not None}
+        self._evidence: tuple[Start, Span, Array] | None = None
+        for span in spans:
+            if places := [place for place in span.places if place[0] in self._flat]:
+                self.elements += span.length * len(places)
+                for start in range(0, span.length, _BLOCK):
+                    self._compare(span, places, slice(start, min(start + _BLOCK, span.length)))
+
+    def cause(self) -> Cause | None:
+        """What would account for the first wrong elements."""
+        if self._evidence is None:
+            return None
+        (rank, start), span, at = self._evidence
+        found = self._flat[rank][start + at]
+        terms = [self._inputs[r][first + at] for r, first in span.terms]
+        if len(terms) == 1:
+            return self._misplaced(found, at, span.length)
+        slack = None if self._slack is None else self._slack[span.terms[0][1] + at]
+        exact = judge(terms, found, self._rules._replace(searches=False)).exact
+        return find_cause([r for r, _ in span.terms], terms, found, exact, self._rules, slack)
+
+    def trend(self) -> Cause | None:
+        """What a sum's differences from the exact result look like, where none of them is wrong."""
+        for span, at, found, exact in self._inexact:
+            ranks = [rank for rank, _ in span.terms]
+            terms = [self._inputs[rank][first + at :][: len(found)] for rank, first in span.terms]
+            if cause := find_trend(ranks, terms, found, exact, self._rules.op):
+                return cause
+        return None
+
+    def _note_inexact(self, span: Span, at: int, found: Array, exact: Array) -> None:
+        self.is_exact = False
+        is_a_sum = self._rules.op in ("sum", "avg") and is_float(found.dtype)
+        if is_a_sum and len(span.terms) > 1 and len(self._inexact) < _MOST_TRENDS:
+            self._inexact.append((span, at, found[:_MOST_EVIDENCE], exact[:_MOST_EVIDENCE]))
+
+    def _compare(self, span: Span, places: list[Start], block: slice) -> None:
+        def part(array: Array, start: int) -> Array:
+            return array[start + block.start : start + block.stop]
+
+        terms = [part(self._inputs[rank], start) for rank, start in span.terms]
+        slack = None if self._slack is None else part(self._slack, span.terms[0][1])
+        judged = previous = None
+        for rank, start in places:
+            found = part(self._flat[rank], start)
+            if previous is None or differing(found, previous).any():
+                self.ranks_agree &= previous is None
+                previous, judged = found, None
+                if len(terms) > 1 or differing(found, terms[0]).any():
+                    rules = self._rules if len(terms) > 1 else Rules("min")  # a copy is exact
+                    judged = judge(terms, found, rules, slack)
+                    self.max_ulps = max(self.max_ulps, float(judged.ulps.max()))
+                    if differing(found, judged.exact).any():
+                        self._note_inexact(span, block.start, found, judged.exact)
+            if judged is not None and len(wrong := np.flatnonzero(judged.wrong)):
+                self.wrong += len(wrong)
+                self._keep(rank, start + block.start, wrong[:SHOWN], found, judged.exact)
+                if self._evidence is None or (rank, start) < self._evidence[0]:
+                    self._evidence = (rank, start), span, block.start + wrong[:_MOST_EVIDENCE]
+
+    def _keep(self, rank: int, start: int, wrong: Array, found: Array, exact: Array) -> None:
+        shape = np.asarray(self._results[rank]).shape
+        positions = [tuple(map(int, np.unravel_index(start + n, shape))) for n in wrong]
+        rows = zip(positions, found[wrong].tolist(), exact[wrong].tolist(), strict=True)
+        self.first = heapq.nsmallest(SHOWN, self.first + [WrongElement(rank, *row) for row in rows])
+
+    def _misplaced(self, found: Array, at: Array, length: int) -> Cause | None:
+        """The one other block of the inputs, if any, that was copied here instead."""
+        matches = [
+            (rank, start)
+            for rank, array in enumerate(self._inputs)
+            for start in range(0, len(array) - length + 1, length)
+            if not differing(array[start + at], found).any()
+        ]
+        if len(matches) != 1 or len(found) < 2:
+            return None
+        rank, start = matches[0]
+        return Cause(f"it holds the input of rank {rank}, from element {start:,} on")

@@ -1,0 +1,258 @@
+"""Tells rounding order from a bug, given the ranks' inputs and an observed result."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from msl.diagnostics import bad_call, plural
+from msl.emulator.contract import (
+    Contract,
+    Inputs,
+    Span,
+    checked_inputs,
+    contract_of,
+    converted,
+    list_spans,
+    per_rank,
+)
+from msl.emulator.diagnosis.compare import Comparison, WrongElement
+from msl.emulator.diagnosis.error_bounds import Rules, has_one_result
+from msl.emulator.numerics import (
+    OPERATORS,
+    Array,
+    ArrayLike,
+    as_array,
+    differing,
+    element_type,
+    grid_of,
+    is_float,
+    operator_named,
+)
+from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
+from msl.support.console import table_text
+from msl.support.units import whole_number
+
+
+def results_per_rank(
+    given: ArrayLike, what: str, contract: Contract, inputs: Inputs
+) -> list[Array | None]:
+    """From a list by rank, one result that stands for every rank, or all results in one array."""
+    dtype, ranks = inputs.arrays[0].dtype, contract.ranks
+    sizes = [len(output) * inputs.chunk_bytes // dtype.itemsize for output in contract.outputs]
+    if isinstance(given, list | tuple) and not all(map(np.isscalar, given)):
+        parts = list(given)
+    else:
+        parts = _shared_out(as_array(given, what), what, contract, sizes)
+    if len(parts) != ranks:
+        problem = f"{what} lists {plural(len(parts), 'rank')}, but there are {ranks}"
+        raise bad_call("bad-argument", f"{problem}; write None for a rank to leave out")
+    results: list[Array | None] = [None] * ranks
+    for rank, (part, size) in enumerate(zip(parts, sizes, strict=True)):
+        if part is not None and contract.outputs[rank]:
+            name = f"{what} of rank {rank}"
+            results[rank] = array = converted(as_array(part, name), dtype, name)
+            if array.size != size:
+                raise bad_call("bad-argument", f"{name} has {array.size:,} elements, not {size:,}")
+    if all(result is None for result in results):
+        raise bad_call("bad-argument", f"{what} has no rank with an output")
+    return results
+
+
+def _shared_out(array: Array, what: str, contract: Contract, sizes: list[int]) -> list[ArrayLike]:
+    first = next((rank for rank, output in enumerate(contract.outputs) if output), 0)
+    all_alike = all(output in ([], contract.outputs[first]) for output in contract.outputs)
+    if all_alike and array.size == sizes[first]:
+        return [array if rank == first else None for rank in range(contract.ranks)]
+    if array.shape[:1] == (contract.ranks,) and array[0].size == max(sizes):
+        return list(array)
+    if array.size == sum(sizes):
+        return list(np.split(array.ravel(), np.cumsum(sizes)[:-1]))
+    whole = f"the {sum(sizes):,} of all ranks"
+    expected = (
+        f"neither the {sizes[first]:,} of one rank nor {whole}" if all_alike else f"not {whole}"
+    )
+    raise bad_call("bad-argument", f"{what} has {array.size:,} elements, which is {expected}")
+
+
+def slack_of(
+    inputs: Inputs,
+    tolerance: ArrayLike | None,
+    terms: int | None,
+    magnitudes: ArrayLike | None,
+    accumulator: object,
+) -> Array | None:
+    """The error that each position of the inputs may have, besides that of the reduction."""
+    if (terms is None) != (magnitudes is None) or (terms is None and accumulator is not None):
+        raise bad_call(
+            "bad-argument", "`terms` and `magnitudes` go together, as does `accumulator`"
+        )
+    slack = None if tolerance is None else _sizes(tolerance, "`tolerance`", inputs)
+    if terms is None:
+        return slack
+    dtype, count = inputs.arrays[0].dtype, whole_number(terms, "`terms`", least=1)
+    default = "float64" if dtype.name == "float64" else "float32"
+    wide = element_type(default if accumulator is None else accumulator)
+    if not (is_float(dtype) and is_float(wide)):
+        raise bad_call("bad-argument", "`magnitudes` is for floats, as integer sums are exact")
+    grid = grid_of(wide)
+    # Both sides round each product and each partial sum; so did whoever summed the magnitudes.
+    growth = grid.growth(count)
+    most = _sizes(magnitudes, "`magnitudes`", inputs) * (1 + growth + 2 * grid_of(dtype).roundoff)
+    result: Array = 2 * (growth * most + count * grid.smallest) + (0 if slack is None else slack)
+    return result
+
+
+def _sizes(given: ArrayLike, what: str, inputs: Inputs) -> Array:
+    array = as_array(given, what)
+    if len({len(flat) for flat in inputs.arrays} - {0}) > 1:
+        raise bad_call("bad-argument", f"{what} needs inputs that are all of one size")
+    try:
+        if array.size == np.prod(inputs.shape) and array.ndim == 1:
+            array = array.reshape(inputs.shape)
+        sizes = np.broadcast_to(array.astype(np.float64), inputs.shape).ravel()
+    except (TypeError, ValueError):
+        problem = f"{what} must be a number, or numbers in the inputs' shape {inputs.shape}"
+        raise bad_call("bad-argument", problem) from None
+    if not (np.isfinite(sizes) & (sizes >= 0)).all():
+        raise bad_call("bad-argument", f"{what} must be finite and not negative")
+    return sizes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """What an observed result is. Counts are over all the ranks that were observed."""
+
+    kind: Literal["identical", "rounding", "error"]
+    elements: int
+    differing: int | None
+    """Elements with other bits than the emulation's; None without an emulation."""
+    wrong: int
+    """Elements that no order of the reduction could give."""
+    max_ulps: float
+    """The largest distance from the exact result."""
+    first_wrong: tuple[WrongElement, ...]
+    cause: str | None
+    missing_rank: int | None
+    doubled_rank: int | None
+
+    def __str__(self) -> str:
+        every = plural(self.elements, "element")
+        if self.kind == "identical":
+            other = "the only right result" if self.differing is None else "the emulation"
+            return f"identical: the same bits as {other}, in {every}"
+        if self.kind == "rounding":
+            found = f"the result, of {every}, is"
+            if self.differing is not None:
+                found = f"{self.differing:,} of {every} differ from the emulation, but all are"
+            line = f"rounding: {found} within what some order of the reduction could give"
+            return line + f"\nbut taken together, they look as if {self.cause}" * bool(self.cause)
+        lines = [f"error: no order of the reduction could give {self.wrong:,} of {every}"]
+        if self.differing == 0:
+            lines.append("the emulation has the same bits, so the fault is in what was emulated")
+        return "\n".join([*lines, *self._evidence()])
+
+    def _evidence(self) -> list[str]:
+        """The likely cause and the first wrong elements, as lines of text."""
+        rows = [
+            (str(rank), str(list(position)), *_told_apart(found, exact))
+            for rank, position, found, exact in self.first_wrong
+        ]
+        table = table_text([("rank", "element", "found", "exact"), *rows], "><>>").split("\n")
+        return [f"likely cause: {self.cause}"] * bool(self.cause) + table * bool(rows)
+
+
+def _told_apart(found: float, exact: float) -> tuple[str, str]:
+    short = f"{found:.6g}", f"{exact:.6g}"
+    return (str(found), str(exact)) if isinstance(found, int) or short[0] == short[1] else short
+
+
+def diagnose(
+    inputs: Iterable[ArrayLike],
+    observed: ArrayLike,
+    *,
+    emulated: ArrayLike | None = None,
+    op: str = "sum",
+    collective: str = "allreduce",
+    root: int = 0,
+    terms: int | None = None,
+    magnitudes: ArrayLike | None = None,
+    accumulator: object = None,
+    tolerance: ArrayLike | None = None,
+) -> Verdict:
+    """Judges `observed` as the result of `collective` on `inputs`, which has an array a rank.
+
+    `observed` and `emulated` are each a list by rank, with None for ranks to leave out, or one
+    array. If the inputs are parts of a longer sum that `observed` took in another way, as in a
+    matrix product, give its number of `terms`, the sum of their `magnitudes` for each element, and
+    the `accumulator` type if that is not float32 (float64 for float64). `tolerance` is any further
+    absolute error to allow.
+    """
+    arrays = per_rank(inputs, "input")
+    if not (kind := collective_called(str(collective))):
+        raise bad_call("bad-argument", f"{collective!r} is none of {', '.join(COLLECTIVES)}")
+    ranks = len(arrays)
+    contract = contract_of(kind(ranks, root=root) if issubclass(kind, Rooted) else kind(ranks))
+    given = checked_inputs(contract, arrays, in_bytes=False)
+    rules = Rules(operator_named(op, (*OPERATORS, "avg")), inputs_are_rounded=terms is not None)
+    if emulated is not None:
+        emulated = results_per_rank(emulated, "the emulated result", contract, given)
+    slack = slack_of(given, tolerance, terms, magnitudes, accumulator)
+    return judge_observed(contract, given, observed, emulated, rules, slack)
+
+
+def judge_observed(
+    contract: Contract,
+    inputs: Inputs,
+    observed: ArrayLike,
+    emulated: Sequence[Array | None] | None,
+    rules: Rules,
+    slack: Array | None,
+) -> Verdict:
+    if rules.inputs_are_rounded and rules.op != "sum":
+        raise bad_call("bad-argument", f"`terms` and `magnitudes` are for sums, not {rules.op}")
+    results = results_per_rank(observed, "the observed result", contract, inputs)
+    spans = list_spans(contract, inputs.chunk_bytes, inputs.arrays[0].itemsize)
+    differences = None if emulated is None else _count_differences(spans, results, emulated)
+    if differences == 0:  # what was emulated may have been a runtime that clamps
+        rules = rules._replace(searches=False, clamps=inputs.arrays[0].dtype == np.float16)
+    comparison = Comparison(spans, inputs.arrays, results, rules, slack)
+    only_copies = all(len(span.terms) == 1 for span in spans)
+    is_unique = only_copies or has_one_result(rules.op, inputs.arrays[0])
+    identical = is_unique and comparison.is_exact if differences is None else not differences
+    return verdict_on(comparison, differences, identical)
+
+
+def verdict_on(comparison: Comparison, differences: int | None, identical: bool) -> Verdict:
+    cause = comparison.cause() if comparison.wrong or identical else comparison.trend()
+    return Verdict(
+        kind="error" if comparison.wrong else "identical" if identical else "rounding",
+        elements=comparison.elements,
+        differing=differences,
+        wrong=comparison.wrong,
+        max_ulps=comparison.max_ulps,
+        first_wrong=tuple(comparison.first),
+        cause=cause.words if cause else None,
+        missing_rank=cause.missing_rank if cause else None,
+        doubled_rank=cause.doubled_rank if cause else None,
+    )
+
+
+def _count_differences(
+    spans: list[Span], results: Sequence[Array | None], emulated: Sequence[Array | None]
+) -> int:
+    """A rank that was not emulated is compared with one that should hold the same."""
+    seen, ours = (
+        {rank: array.ravel() for rank, array in enumerate(arrays) if array is not None}
+        for arrays in (results, emulated)
+    )
+    count = 0
+    for length, _, places in spans:
+        known = {p: ours[p[0]][p[1] : p[1] + length] for p in places if p[0] in ours}
+        for rank, start in (place for place in places if place[0] in seen):
+            if not known:
+                raise bad_call("bad-argument", f"rank {rank} is observed, but not emulated")
+            model = known.get((rank, start), next(iter(known.values())))
+            count += int(np.count_nonzero(differing(seen[rank][start : start + length], model)))
+    return count
