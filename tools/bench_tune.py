@@ -23,7 +23,7 @@ from msl.simulator.predict import Simulator
 from msl.support.units import format_size
 from msl.tuner.calls import served
 from msl.tuner.ranges import MIN_GAIN
-from msl.tuner.request import MAX_BYTES
+from msl.tuner.tuning import MAX_BYTES
 from tools.peer import MSLC, errors_of, measure
 
 MACHINES = {"rccl": "mi300x", "azure": "dgx_a100"}

@@ -9,8 +9,7 @@ from msl.diagnostics import Diagnostic, plural
 from msl.loader.flags import count
 from msl.planner import plan_job, search_layouts
 from msl.planner.planning import FailedChecks
-from msl.planner.report import LAYOUTS_SHOWN, ranking_text
-from msl.planner.results import FORMAT_VERSION, Plan, Ranking, plain
+from msl.planner.results import FORMAT_VERSION, LAYOUTS_SHOWN, Plan, Ranking, plain, ranking_text
 
 
 def main(arguments: list[str]) -> int:

@@ -14,10 +14,9 @@ from msl.ir.collectives import COLLECTIVES
 from msl.loader.flags import count
 from msl.support.console import table_text
 from msl.support.shared_libraries import RUNTIMES
-from msl.tuner.driver import tune
 from msl.tuner.page import SIZE_COLUMNS, basis, size_rows
-from msl.tuner.request import ELEMENT_BYTES
 from msl.tuner.storage import CONFIRM, ENVIRONMENT, PAGE
+from msl.tuner.tuning import ELEMENT_BYTES, tune
 
 _PASSED_ON = (
     *("target", "min_bytes", "max_bytes", "sizes", "placement", "element_bytes", "root"),

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from msl.parallel import ConstraintResult, EpConstraints, StageExperts
-from msl.planner.job import PRECISIONS, Job
-from msl.planner.layout import dense_sizes, expert_sizes, stride
+from msl.planner.job import PRECISIONS, Job, stages_of
 from msl.planner.memory import peak_memory
-from msl.planner.stages import stages_of
+from msl.planner.traffic import dense_sizes, expert_sizes, stride
 from msl.support.units import gibibytes
 
 Verdict = tuple[bool, str]

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from msl.diagnostics import Site
-from msl.planner.keys import EXPERT_KEYS, MAX_LAYERS, TABLES
+from msl.planner.schema import EXPERT_KEYS, MAX_LAYERS, TABLES
 from msl.support.inputs import Refusal, line_at, read_text
 from msl.support.toml import Mistake, shown, whole
 

@@ -1,10 +1,71 @@
-"""A training job with every choice made, and what follows at once from its degrees."""
+"""A training job with every choice made: its model, and what each pipeline stage holds."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from msl.planner.model import Model
 from msl.topology import Topology
+
+
+class Model(NamedTuple):
+    """The fields are the keys of a job file's [model]. Biases and learnt positions are left out."""
+
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    ffn_width: int
+    vocabulary: int
+    attention_parameters: int
+    gated: bool = True
+    tied_embeddings: bool = False
+    experts: int = 0
+    top_k: int = 0
+    expert_width: int = 0
+    shared_width: int = 0
+    dense_layers: frozenset[int] = frozenset()
+
+    @property
+    def matrices(self) -> int:
+        """In one MLP or expert."""
+        return 3 if self.gated else 2
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts > 0 and layer not in self.dense_layers
+
+    @property
+    def expert_layers(self) -> int:
+        return self.layers - len(self.dense_layers) if self.experts else 0
+
+    def mlp_width(self, with_experts: bool) -> int:
+        """The inner width of the MLP that every token of such a layer passes."""
+        return self.shared_width if with_experts else self.ffn_width
+
+    def unsplit_parameters(self, with_experts: bool) -> int:
+        """A layer's norms and router, which every tp rank holds whole."""
+        return (2 + self.experts * with_experts) * self.width
+
+    def layer_parameters(self, with_experts: bool, tp: int = 1) -> int:
+        """A rank's share of a layer, apart from its routed experts."""
+        mlp = self.matrices * self.width * self.mlp_width(with_experts)
+        return (self.attention_parameters + mlp) // tp + self.unsplit_parameters(with_experts)
+
+    def expert_parameters(self, ep: int = 1, etp: int = 1) -> int:
+        """A rank's share of one layer's routed experts."""
+        return -(-self.experts // ep) * self.matrices * self.width * self.expert_width // etp
+
+    def embedding_parameters(self, tp: int = 1) -> int:
+        return -(-self.vocabulary // tp) * self.width
+
+    @property
+    def parameters(self) -> int:
+        return (
+            (self.layers - self.expert_layers) * self.layer_parameters(False)
+            + self.expert_layers * (self.layer_parameters(True) + self.expert_parameters())
+            + (2 - self.tied_embeddings) * self.embedding_parameters()
+        )
+
 
 DEGREES = "tp", "cp", "pp", "dp", "ep", "etp"
 DEFAULT_ORDER = "tp", "cp", "ep", "dp", "pp"
@@ -120,3 +181,65 @@ class Job(NamedTuple):
     @property
     def vocabulary_split(self) -> int:
         return self.tp if self.split_vocabulary else 1
+
+
+class Stage(NamedTuple):
+    dense_layers: int
+    expert_layers: int
+    is_first: bool
+    is_last: bool
+
+    @property
+    def layers(self) -> int:
+        return self.dense_layers + self.expert_layers
+
+    @property
+    def layer_kinds(self) -> list[tuple[bool, int]]:
+        """Whether they have experts, and how many layers are so."""
+        kinds = (False, self.dense_layers), (True, self.expert_layers)
+        return [kind for kind in kinds if kind[1]]
+
+
+class Weights(NamedTuple):
+    """`copies` equal sets of parameters that ZeRO 3 gathers one at a time."""
+
+    parameters: int
+    copies: int
+
+
+def stages_of(job: Job) -> tuple[Stage, ...]:
+    return _stages(job.model, job.pp, job.interleave)
+
+
+@lru_cache(maxsize=256)
+def _stages(model: Model, pp: int, interleave: int) -> tuple[Stage, ...]:
+    """Chunks go round the stages. Short ones lie at the ends, beside the embeddings."""
+    chunks = min(pp * interleave, model.layers)
+    size, longer = divmod(model.layers, chunks)
+    first_longer = (chunks - longer) // 2
+    held, start = [[0, 0] for _ in range(pp)], 0
+    for chunk in range(chunks):
+        end = start + size + (first_longer <= chunk < first_longer + longer)
+        for layer in range(start, end):
+            held[chunk % pp][model.has_experts(layer)] += 1
+        start = end
+    return tuple(Stage(dense, moe, at == 0, at == pp - 1) for at, (dense, moe) in enumerate(held))
+
+
+def dense_weights(job: Job, stage: Stage) -> list[Weights]:
+    """What a rank holds apart from routed experts."""
+    model = job.model
+    weights = [Weights(model.layer_parameters(kind, job.tp), n) for kind, n in stage.layer_kinds]
+    if tables := stage.is_first + stage.is_last:
+        embedding = model.embedding_parameters(job.vocabulary_split)
+        weights.append(Weights(embedding, 1 if model.tied_embeddings else tables))
+    return weights
+
+
+def expert_weights(job: Job, stage: Stage) -> list[Weights]:
+    each = job.model.expert_parameters(job.ep, job.expert_split)
+    return [Weights(each, stage.expert_layers)] if stage.expert_layers else []
+
+
+def parameters_in(weights: list[Weights]) -> int:
+    return sum(parameters * count for parameters, count in weights)

@@ -10,9 +10,8 @@ from msl.backends.msccl.hazards import default_target
 from msl.backends.msccl.targets import target_named
 from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site, bad_call, plural
 from msl.planner.hugging_face import SPELLINGS, read_config
-from msl.planner.job import DEGREES, Job
-from msl.planner.keys import EXPERT_KEYS, OTHER_NAMES, REQUIRED, TABLE_OF, TABLES
-from msl.planner.model import Model
+from msl.planner.job import DEGREES, Job, Model
+from msl.planner.schema import EXPERT_KEYS, OTHER_NAMES, REQUIRED, TABLE_OF, TABLES
 from msl.support.inputs import read_text
 from msl.support.toml import Mistake, check_version, key_line, known_key, parse_toml, shown
 from msl.support.units import MAX_RANKS

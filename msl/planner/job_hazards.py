@@ -6,8 +6,7 @@ from msl.backends.msccl.hazards import runtime_hazards
 from msl.backends.msccl.targets import target_named
 from msl.diagnostics import Diagnostic
 from msl.planner.job import Job
-from msl.planner.pricing import Traffic
-from msl.planner.traffic import Call, stream_of
+from msl.planner.traffic import Call, Traffic, stream_of
 
 
 def job_hazards(

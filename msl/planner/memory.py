@@ -2,8 +2,15 @@
 
 from typing import NamedTuple
 
-from msl.planner.job import PRECISIONS, Job
-from msl.planner.stages import Stage, dense_weights, expert_weights, parameters_in, stages_of
+from msl.planner.job import (
+    PRECISIONS,
+    Job,
+    Stage,
+    dense_weights,
+    expert_weights,
+    parameters_in,
+    stages_of,
+)
 from msl.planner.traffic import bucket_parameters
 
 

@@ -1,21 +1,21 @@
-"""From one layout to its plan and its bundle."""
+"""Plans one layout of a job, or ranks the layouts that its file leaves open."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from msl.backends.msccl.targets import TARGETS, target_named
-from msl.diagnostics import Diagnostic, MslError, bad_call, plural
-from msl.planner.checks import POSITIVE, RULES
-from msl.planner.eligibility import why_ineligible
-from msl.planner.job import Job
-from msl.planner.job_file import JobSource, Places, read_job
+from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural
+from msl.planner.checks import POSITIVE, RULES, failed, not_positive
+from msl.planner.job import DEGREES, Job
+from msl.planner.job_file import JobFile, JobSource, Places, read_job
 from msl.planner.memory import peak_memory
-from msl.planner.pricing import Pricer, Traffic
-from msl.planner.remedies import Check, changes_text, run_checks
-from msl.planner.report import stock_reasons
-from msl.planner.results import Group, Plan, PlannedCall
-from msl.planner.traffic import Call
+from msl.planner.remedies import Check, changes_text, layouts, nearest_layout, run_checks
+from msl.planner.results import Group, Layout, Plan, PlannedCall, Ranking, stock_reasons
+from msl.planner.selection import why_ineligible
+from msl.planner.traffic import Call, Pricer, Traffic
 from msl.planner.tuning import Folder, Settings, Tuning
 from msl.simulator.costs import calibration_of
+from msl.support.console import progress as progress_bar
 from msl.support.units import whole_number
 from msl.topology import Topology
 from msl.topology.subsets import Part
@@ -218,3 +218,87 @@ def _caveats(job: Job, traffic: Sequence[Traffic], served: Mapping[Call, object]
         each = (f"{status} for {', '.join(names)}" for status, names in trust.items())
         yield f"times are predicted, and the simulator is {'; '.join(each)}"
     yield NOT_MODELLED
+
+
+_NOTES = (
+    "times are predicted for the stock library, and are rougher than those of a single plan",
+    NOT_MODELLED,
+)
+
+
+def search_layouts(
+    job: JobSource,
+    *,
+    output: Folder | None = None,
+    target: str | None = None,
+    against: Folder | None = None,
+    max_channels: int | None = None,
+    progress: bool = False,
+) -> Ranking:
+    """Tries the degrees that the job omits or lists; raises MslError if no layout passes.
+
+    With `output`, the best layout is planned in full, and its bundle is written there.
+    `against` and `max_channels` are for that plan, as in `plan_job`.
+    """
+    read = read_job(job, target)
+    if output is None and (against is not None or max_channels is not None):
+        raise bad_call("bad-argument", "a search uses against and max_channels only for a bundle")
+    settings = Settings(output, against, max_channels, show_progress=progress)
+    check_settings(read.job, read.places, settings)
+    ranking = _ranked(read, progress)
+    if output is None:
+        return ranking
+    best = ranking.layouts[0]
+    degrees = {key: value for key, value in best.degrees.items() if key in DEGREES}
+    chosen = read.job.changed(degrees | {"zero": best.zero})
+    return ranking._replace(plan=plan_layout(chosen, read.places, settings))
+
+
+def _ranked(read: JobFile, show_progress: bool) -> Ranking:
+    if not_positive(read.job):
+        passed_checks(read.job, read.places)
+    every = list(layouts(read.job, read.choices))
+    pricer, dropped, found = Pricer(read.job, quick=True), Counter[str](), []
+    with progress_bar("searching", len(every), show_progress) as advance:
+        for job in every:
+            if rule := next(failed(job), None):
+                dropped[rule.name] += 1
+            elif layout := _priced(job, pricer):
+                found.append(layout)
+            else:
+                dropped["links"] += 1
+            advance(1)
+    if not found:
+        if len(every) <= 1:  # its own failures say the most
+            passed_checks(every[0] if every else read.job, read.places)
+        raise _none_passes(read, dropped)
+    found.sort(key=lambda layout: (round(layout.stock_us, 3), layout.memory.total))
+    counts = dict(dropped.most_common())
+    return Ranking(pricer.whole.name, tuple(found), counts, None, _NOTES, pricer.whole.warnings)
+
+
+def _priced(job: Job, pricer: Pricer) -> Layout | None:
+    """None if a group lacks the links for its calls."""
+    times = {}
+    for group in pricer.traffic(job):
+        try:
+            each = {call: pricer.slowest(job, call, group.parts).time_us for call in group.counts}
+        except MslError as error:
+            if error.code != "no-link":
+                raise
+            return None
+        times[group.name] = group.total(each)
+    costliest = max(times, key=times.__getitem__, default=None)
+    total, memory = sum(times.values(), 0.0), peak_memory(job)
+    return Layout(job.degrees, job.zero, job.microbatches, memory, total, times, costliest)
+
+
+def _none_passes(read: JobFile, dropped: Counter[str]) -> MslError:
+    details = [f"{count:,} fail {name}" for name, count in dropped.most_common()]
+    details = details or [f"the degrees given do not fill the {read.job.gpus:,} GPUs"]
+    if "links" not in dropped:
+        details += (
+            f"nearest that passes: {changes_text(c)}" for c in nearest_layout(read.job) if c
+        )
+    site = Site(read.places.file) if read.places.file else None
+    return MslError(Diagnostic("bad-layout", "no layout passes the checks", site, tuple(details)))

@@ -2,15 +2,40 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from itertools import permutations
+from itertools import permutations, product
 from typing import Any, NamedTuple
 
 from msl.planner.checks import POSITIVE, RULES, SHAPE_RULES, Rule, failed, not_positive, passes
 from msl.planner.job import DEFAULT_ORDER, DEGREES, RECOMPUTATIONS, Job
-from msl.planner.layouts import layouts
 from msl.support.units import MAX_RANKS
+
+
+def layouts(job: Job, choices: Mapping[str, Sequence[int]]) -> Iterator[Job]:
+    """A degree that `choices` lacks takes each value that divides what is left.
+
+    All GPUs are used, unless the choices leave no dense degree open.
+    """
+    dense = "tp", "cp", "pp", "dp"
+    is_fixed = all(len(choices.get(key, ())) == 1 for key in dense)
+    ranks = math.prod(choices[key][0] for key in dense) if is_fixed else job.gpus
+
+    def options(key: str, left: int) -> list[int]:
+        if key in ("ep", "etp") and not job.model.experts and key not in choices:
+            return [1]
+        return [n for n in choices.get(key, range(1, left + 1)) if n > 0 and left % n == 0]
+
+    for pp in options("pp", ranks):
+        stage = ranks // pp
+        experts = [(ep, etp) for ep in options("ep", stage) for etp in options("etp", stage // ep)]
+        for tp in options("tp", stage):
+            for cp in options("cp", stage // tp):
+                if (dp := stage // tp // cp) not in choices.get("dp", [dp]):
+                    continue
+                for (ep, etp), zero in product(experts, choices.get("zero", [job.zero])):
+                    yield job._replace(tp=tp, cp=cp, pp=pp, dp=dp, ep=ep, etp=etp, zero=zero)
+
 
 Changes = Mapping[str, Any]
 

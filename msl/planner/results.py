@@ -1,11 +1,13 @@
-"""What the planner returns. `as_dict` gives what `--json` prints, and `str` the report."""
+"""What the planner returns, as data and as the text that `mslc plan` prints."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from msl.diagnostics import Diagnostic
+from msl.diagnostics import Diagnostic, plural, spans
 from msl.planner.memory import Memory
 from msl.planner.remedies import Check
+from msl.support.console import table_text
+from msl.support.units import gibibytes, milliseconds, rounded_size
 
 FORMAT_VERSION = 1
 
@@ -77,8 +79,6 @@ class Plan(NamedTuple):
         return {"version": FORMAT_VERSION, "passed": True, **plain(self)}
 
     def __str__(self) -> str:
-        from msl.planner.report import plan_text
-
         return plan_text(self)
 
 
@@ -109,8 +109,6 @@ class Ranking(NamedTuple):
         return {"version": FORMAT_VERSION, **plain(self)}
 
     def __str__(self) -> str:
-        from msl.planner.report import ranking_text
-
         return ranking_text(self)
 
 
@@ -127,3 +125,157 @@ def plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return list(map(plain, value))
     return round(value, 3) if isinstance(value, float) else value
+
+
+LAYOUTS_SHOWN = 10
+_LEAST_GAIN = 0.01
+"""A smaller share of the time is well within the error of the predictions."""
+
+
+def plan_text(plan: Plan) -> str:
+    degrees = ", ".join(f"{name} {size}" for name, size in plan.degrees.items())
+    microbatches = f"{plan.microbatches:,} microbatch{'es' if plan.microbatches > 1 else ''}"
+    memory = plan.memory
+    checks = [("check", "why it passes"), *((check.name, check.message) for check in plan.checks)]
+    sections = [
+        f"{_count(plan.parameters)} parameters on {plan.machine}: "
+        f"{degrees}, ZeRO {plan.zero}, {microbatches}",
+        table_text(checks, "<<"),
+        f"memory of a GPU in stage {memory.stage}, in GiB: {memory.summary}",
+        *(_traffic(plan) if plan.groups else ["one rank needs no communication"]),
+    ]
+    return "\n\n".join(sections)
+
+
+def _traffic(plan: Plan) -> Iterator[str]:
+    hidden = ["stages"] if plan.degrees["pp"] == 1 else []
+    if plan.tuned_us is None:
+        hidden += ["tuned ms", "tuned us", "file"]
+    paths = {call.file for group in plan.groups for call in group.calls}
+    used = [file for file in plan.files if file.path in paths]
+    numbers = {file.path: str(number) for number, file in enumerate(used, 1)}
+    groups = [["group", "ranks", "groups", "lies", "first group", "sent", "stock ms", "tuned ms"]]
+    groups += map(_group_row, plan.groups)
+    yield _table(groups, "<>><<>>>", hidden)
+    heading = "group", "collective", "of", "size", "per step", "stages", "stock us", "tuned us"
+    calls = [[*heading, "file"]]
+    calls += (
+        [group.name, *_call_row(call), numbers.get(call.file or "", "-")]
+        for group in plan.groups
+        for call in group.calls
+    )
+    yield _table(calls, "<<<>><>>>", hidden)
+    if used:
+        files = [(numbers[file.path], file.path, file.algorithm) for file in used]
+        yield table_text([("file", f"for {plan.target}", "algorithm"), *files], "><<")
+    if unused := len(plan.files) - len(used):
+        yield f"the bundle also carries {plural(unused, 'shipped file')} for calls not in the plan"
+    if reasons := list(stock_reasons(plan.groups)):
+        yield "\n  ".join(["left to the stock library:", *reasons])
+    yield "\n".join(_summary(plan))
+
+
+def stock_reasons(groups: Sequence[Group]) -> Iterator[str]:
+    """A line for each reason why calls have no file, which names those calls."""
+    left: dict[str, dict[str, list[PlannedCall]]] = {}
+    for group in groups:
+        for call in group.calls:
+            if call.why_stock:
+                left.setdefault(call.why_stock, {}).setdefault(group.name, []).append(call)
+    by_name = {group.name: group for group in groups}
+    for reason, calls in left.items():
+        named = (_calls_text(by_name[name], own) for name, own in calls.items())
+        yield f"{'; '.join(named)}: {reason}"
+
+
+def _calls_text(group: Group, calls: Sequence[PlannedCall]) -> str:
+    """Gives sizes only where the group's other calls of that collective fare differently."""
+    names = []
+    for collective in dict.fromkeys(call.collective for call in calls):
+        alike = [call for call in group.calls if call.collective == collective]
+        sizes = [rounded_size(call.bytes) for call in alike if call in calls]
+        is_all = len(sizes) == len(alike)
+        names.append(collective if is_all else f"{collective} of {' and '.join(sizes)}")
+    return f"{group.name} {', '.join(names)}"
+
+
+def _summary(plan: Plan) -> Iterator[str]:
+    tuned = "" if plan.tuned_us is None else f", {milliseconds(plan.tuned_us)} ms tuned"
+    yield f"predicted communication per step: {milliseconds(plan.stock_us)} ms stock{tuned}"
+    share = max(group.stock_us for group in plan.groups) / plan.stock_us
+    yield f"{plan.costliest} costs most: {share:.0%} of the stock time"
+    if plan.tuned_us is not None:
+        gain = 1 - plan.tuned_us / plan.stock_us
+        left = ", ".join(group.name for group in plan.groups if group.tuned_us is None)
+        yield f"the tuned time counts {left} at its stock time" if left else _verdict(plan, gain)
+    baselines = dict.fromkeys(call.baseline for group in plan.groups for call in group.calls)
+    yield f"stock is {plan.baseline}"
+    yield f"stock times are from: {'; '.join(baselines)}"
+
+
+def _verdict(plan: Plan, gain: float) -> str:
+    if plan.target is None:
+        return "tuning cannot help here: no runtime that loads files runs on these GPUs"
+    if any(warning.code == "wrong-gpu" for warning in plan.warnings):
+        return f"tuning cannot help here: {plan.target} does not run on these GPUs"
+    if gain >= _LEAST_GAIN:
+        return f"tuning is predicted to save {gain:.0%} of the stock time"
+    saved = f"less than {_LEAST_GAIN:.0%}" if gain > 0 else "none"
+    return f"tuning does not help here: it is predicted to save {saved} of the stock time"
+
+
+def _table(rows: Sequence[Sequence[str]], alignment: str, hidden: Collection[str]) -> str:
+    shown = [column for column, heading in enumerate(rows[0]) if heading not in hidden]
+    cells = [[row[column] for column in shown] for row in rows]
+    return table_text(cells, "".join(alignment[column] for column in shown))
+
+
+def _group_row(group: Group) -> list[str]:
+    first = list(map(str, group.members[0]))
+    members = ", ".join(first if len(first) <= 4 else [*first[:3], "...", first[-1]])
+    tuned = "-" if group.tuned_us is None else milliseconds(group.tuned_us)
+    times = milliseconds(group.stock_us), tuned
+    where = str(group.ranks), str(len(group.members)), group.placement, members
+    return [group.name, *where, rounded_size(group.sent_bytes), *times]
+
+
+def _call_row(call: PlannedCall) -> list[str]:
+    made = {stage: count for stage, count in enumerate(call.counts) if count}
+    least, most = min(made.values()), max(made.values())
+    count = f"{most:,}" if least == most else f"{least:,} to {most:,}"
+    stages = spans(made, 4) if len(made) < len(call.counts) else "all"
+    times = f"{call.stock_us:,.1f}", "-" if call.tuned_us is None else f"{call.tuned_us:,.1f}"
+    return [call.collective, call.purpose, rounded_size(call.bytes), count, stages, *times]
+
+
+def _count(number: int) -> str:
+    return f"{number / 1e9:,.1f} billion" if number >= 1e9 else f"{number / 1e6:,.1f} million"
+
+
+def ranking_text(ranking: Ranking, top: int = LAYOUTS_SHOWN) -> str:
+    passed, dropped = len(ranking.layouts), sum(ranking.dropped.values())
+    causes = ", ".join(f"{count:,} by {name}" for name, count in ranking.dropped.items())
+    rows = [
+        [*ranking.layouts[0].degrees, "zero", "microbatches", "memory", "stock ms", "costs most"]
+    ]
+    for layout in ranking.layouts[:top]:
+        figures = *layout.degrees.values(), layout.zero, layout.microbatches
+        costs = gibibytes(layout.memory.total), milliseconds(layout.stock_us)
+        rows.append([*map(str, figures), *costs, layout.costliest or "-"])
+    lines = [
+        f"layouts that pass on {ranking.machine}: {passed:,} of {passed + dropped:,}",
+        *(["omit a degree, or list its values, to search it"] if passed + dropped == 1 else []),
+        *([f"dropped: {causes}"] if dropped else []),
+        "",
+        table_text(rows, ">" * (len(rows[0]) - 1) + "<"),
+        *([f"and {passed - top:,} more"] if passed > top else []),
+        "",
+        "ranked by predicted communication per step; "
+        "compute, overlap and pipeline bubbles are not modelled",
+        *(
+            ["", "the bundle is for the first layout", *_summary(ranking.plan)]
+            if ranking.plan
+            else []
+        ),
+    ]
+    return "\n".join(lines)

@@ -5,16 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from msl.backends.msccl.targets import Target
 from msl.diagnostics import warning
-from msl.planner.eligibility import why_ineligible, why_never_selects
 from msl.planner.job import PRECISIONS, Job
-from msl.planner.pricing import Traffic
-from msl.planner.traffic import Call, stream_of
+from msl.planner.selection import why_ineligible, why_never_selects
+from msl.planner.traffic import Call, Traffic, stream_of
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
 from msl.topology import Topology
 from msl.tuner.bundle import Carried
 from msl.tuner.calls import EITHER, Calls
-from msl.tuner.deployment import why_unsafe
+from msl.tuner.evaluate import why_unsafe
 from msl.tuner.shipped import Shipped, ShippedFile, read_shipped
 
 

@@ -6,13 +6,10 @@ from typing import NamedTuple
 
 from msl.backends.msccl.targets import target_named
 from msl.diagnostics import Diagnostic
-from msl.planner.choosing import Choice, choose_files
-from msl.planner.eligibility import why_ineligible
 from msl.planner.job import Job
 from msl.planner.job_hazards import job_hazards
-from msl.planner.lanes import Lane, lanes_of
-from msl.planner.pricing import Pricer, Traffic
 from msl.planner.results import File
+from msl.planner.selection import Choice, Lane, choose_files, lanes_of, why_ineligible
 from msl.planner.shipping import (
     fills_nodes,
     read_for_job,
@@ -20,7 +17,7 @@ from msl.planner.shipping import (
     shipped_prices,
     without_unsafe_sizes,
 )
-from msl.planner.traffic import Call
+from msl.planner.traffic import Call, Pricer, Traffic
 from msl.simulator.results import Baseline
 from msl.tuner.bundle import Carried, write_bundle
 from msl.tuner.carrying import carried_parts, unordered_overlaps

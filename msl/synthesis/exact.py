@@ -1,23 +1,70 @@
-"""Exact answers in the model of chunks, steps and rounds: a plan, or a proof that there is none."""
+"""The exact method: optimal schedules from a SAT solver, and their Pareto frontier.
+
+The fewest rounds for each chunk if chunks could be cut at will: a linear program over steps.
+
+A SAT solver is slow to see that too many chunks must share too few links; this sees it at once.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from fractions import Fraction
 from functools import cached_property
 from itertools import count, pairwise
-from math import ceil
+from math import ceil, gcd
+from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order
 
 from msl.diagnostics import Diagnostic, MslError, plural
 from msl.support.deadline import OutOfTime
-from msl.synthesis.encoding import Formula, formula_size
+from msl.synthesis.flow import minimum
 from msl.synthesis.network import TOLERANCE, Network, path_to
-from msl.synthesis.plan import Plan, Send
 from msl.synthesis.problem import Problem
-from msl.synthesis.relaxation import least_rounds_a_chunk
+from msl.synthesis.sat import Formula, formula_size
 from msl.synthesis.symmetry import Symmetry, find_symmetry, no_symmetry
+from msl.synthesis.transfers import Plan, Send
+
+_MOST_VARIABLES = 30_000
+_MARGIN = 1e-5
+"""Well above the solver's own tolerance, so that rounding never refutes a schedule."""
+
+
+def least_rounds_a_chunk(problem: Problem, symmetry: Symmetry, steps: int) -> float:
+    """A lower bound, which is 0 if the program would be too large."""
+    network = symmetry.network
+    ranks, pairs = network.ranks, len(network.src)
+    origins = [rank for rank in symmetry.leaders if rank in problem.origins]
+    ends = [(origin, goal) for origin in origins for goal in range(ranks) if goal != origin]
+    if len(ends) * pairs * steps > _MOST_VARIABLES:
+        return 0
+    # The variables: for each of `ends`, the part of the data on each pair in each step; the same
+    # for each origin, where one copy can serve many goals; and each step's rounds.
+    enters, leaves = network.incidence
+    so_far, slots = np.tri(steps), pairs * steps
+    overdrawn = sparse.kron(so_far, leaves) - sparse.kron(so_far - np.eye(steps), enters)
+    gain = sparse.kron(np.ones((1, steps)), enters - leaves).tocsr()
+    rank_of_row = np.tile(np.arange(ranks), steps)
+    held = sparse.block_diag([overdrawn.tocsr()[rank_of_row != origin] for origin, _ in ends])
+    arrives = sparse.block_diag([gain[[goal]] for _, goal in ends])
+    of_origin = sparse.kron(sparse.eye(len(origins)), np.ones((ranks - 1, 1)))
+    copies = sparse.kron(of_origin, sparse.eye(slots))
+    if problem.kind == "alltoall":
+        served = [copies.T, -sparse.eye(copies.shape[1]), None]
+    else:
+        served = [sparse.eye(copies.shape[0]), -copies, None]
+    weights, typical = symmetry.wires
+    load = sparse.hstack([sparse.kron(sparse.eye(steps), weights.T)] * len(origins))
+    room = sparse.kron(sparse.eye(steps), network.width[typical, None])
+    fits = sparse.bmat([[held, None, None], served, [None, load, -room]])
+    arrives.resize(len(ends), fits.shape[1])
+    is_time = np.arange(fits.shape[1]) >= fits.shape[1] - steps
+    rounds = minimum(is_time, fits, arrives, np.inf, problem.clock)[is_time].sum()
+    return float(rounds) * (1 - _MARGIN)
+
 
 EFFORT = 64
 """The slices of search after which a question that the user did not ask is left open."""
@@ -214,3 +261,67 @@ def _interruptible() -> Iterator[None]:
         if "keyboard interrupt" in str(error) and not isinstance(error, MslError):
             raise KeyboardInterrupt from None
         raise
+
+
+_HASTY_EFFORT = 6
+
+
+class _Point(NamedTuple):
+    steps: int
+    cost: Fraction
+    """Rounds for each chunk."""
+    plan: Plan
+
+
+def pareto_plans(
+    problem: Problem, most_chunks: int, most_steps: int | None
+) -> tuple[list[Plan], bool]:
+    """Plans with ever more steps and more bandwidth, and whether it is proved that none is better.
+
+    Each chunk count is asked only whether it beats the best so far. A hasty pass comes first, so
+    that one hard question does not use up the time for all the rest.
+    """
+    exact = Exact(problem, _in_widest_unit(problem.network))
+    first = exact.best(1, exact.least_steps)
+    found = [_Point(first.steps, Fraction(exact.rounds_of(first)), first)]
+    for effort in _HASTY_EFFORT, EFFORT:
+        exact.proved = True
+        for chunks, steps, most_rounds in _questions(exact, found, most_chunks, most_steps):
+            if problem.clock.is_up():
+                return _unbeaten(found), False
+            if (plan := exact.within(chunks, steps, most_rounds, effort)) is not None:
+                found.append(_Point(plan.steps, Fraction(exact.rounds_of(plan), chunks), plan))
+        if exact.proved:
+            break
+    return _unbeaten(found), exact.proved
+
+
+def _questions(
+    exact: Exact, found: list[_Point], most_chunks: int, most_steps: int | None
+) -> Iterator[tuple[int, int, int]]:
+    """The chunks, steps and rounds that would beat `found`, which grows meanwhile."""
+    counts = range(1, most_chunks + 1)
+    for steps in count(exact.least_steps):
+        hopeful = False
+        for chunks in counts if steps <= (most_steps or steps) else ():
+            cost = min(point.cost for point in found if point.steps <= steps)
+            if (most_rounds := ceil(cost * chunks) - 1) >= max(steps, exact.least_rounds(chunks)):
+                hopeful = True
+                yield chunks, steps, most_rounds
+        if not hopeful:
+            return
+
+
+def _unbeaten(found: list[_Point]) -> list[Plan]:
+    kept: list[_Point] = []
+    for point in sorted(found, key=lambda point: (point.steps, point.cost, point.plan.chunks)):
+        if not kept or point.cost < kept[-1].cost:
+            kept.append(point)
+    return [point.plan for point in kept]
+
+
+def _in_widest_unit(network: Network) -> Network:
+    """Where all links are bundles of cables, shorter rounds need no more chunks to fill them."""
+    if not network.has_whole_widths:
+        return network
+    return replace(network, unit=network.unit * gcd(*map(round, network.width.tolist())))

@@ -1,6 +1,7 @@
-"""Alltoall as a multi-commodity flow, with one commodity for each leader of the symmetry."""
+"""Alltoall by multi-commodity flow: a linear program, rounded to whole chunks."""
 
 from collections import Counter, defaultdict
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -8,11 +9,14 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
+from msl.backends.msccl.targets import resident_threadblocks
 from msl.diagnostics import Diagnostic, MslError
 from msl.ir.columns import Floats
 from msl.support.deadline import Clock, OutOfTime
-from msl.synthesis.network import path_to
-from msl.synthesis.symmetry import Symmetry
+from msl.synthesis.network import TOLERANCE, Network, on_rails, path_to, with_few_peers
+from msl.synthesis.problem import Problem, fewest_chunks
+from msl.synthesis.symmetry import Symmetry, find_symmetry
+from msl.synthesis.transfers import Plan, Send
 
 Path = tuple[int, ...]
 Shares = dict[tuple[int, int], dict[Path, float]]
@@ -124,3 +128,153 @@ def balanced_paths(symmetry: Symmetry, passes: int, clock: Clock) -> Shares:
             hops = np.array([hop for path in paths for hop in pairwise(path)]).T
             load += np.bincount(network.pair[tuple(hops)], minlength=len(price)) @ weights
     return {ends: {p: n / c.total() for p, n in c.items()} for ends, c in taken.items()}
+
+
+_POWERS = 4, 12, 32
+"""The sum of the wires' times to a rising power stands for the longest of them."""
+_MOST_ROUNDING_PASSES = 6
+
+Usage = list[tuple[int, float]]
+
+
+class Rounder:
+    def __init__(self, symmetry: Symmetry, shares: Shares, clock: Clock) -> None:
+        self.symmetry, self.shares, self.clock = symmetry, shares, clock
+        weights, typical = symmetry.wires
+        network = symmetry.network
+        kinds, ends = weights.indices.tolist(), weights.indptr.tolist()
+        times = (weights.data / network.width[typical][weights.indices]).tolist()
+        self.usage: dict[Path, Usage] = {}
+        """The time that a chunk on each path, with its images, takes on each kind of wire."""
+        for path in (path for paths in shares.values() for path in paths):
+            clock.check()
+            used: dict[int, float] = {}
+            for pair in (network.pair[hop] for hop in pairwise(path)):
+                for entry in range(ends[pair], ends[pair + 1]):
+                    used[kinds[entry]] = used.get(kinds[entry], 0) + times[entry]
+            self.usage[path] = list(used.items())
+        self.busy = [0.0] * len(typical)
+
+    def plan(self, chunks: int) -> Plan:
+        chosen = {ends: _largest_remainders(paths, chunks) for ends, paths in self.shares.items()}
+        self.busy = [0.0] * len(self.busy)
+        for path in (path for paths in chosen.values() for path in paths):
+            self._add(path, 1)
+        best, least = dict(chosen), max(self.busy)
+        for power in _POWERS:
+            for _ in range(_MOST_ROUNDING_PASSES):
+                if not self._improve(chosen, power):
+                    break
+                if max(self.busy) < least * (1 - 1e-9):
+                    best, least = dict(chosen), max(self.busy)
+        sends: list[Send] = [
+            (origin, goal * chunks + index, src, dst, step)
+            for (origin, goal), paths in best.items()
+            for index, path in enumerate(sorted(paths))
+            for step, (src, dst) in enumerate(pairwise(path))
+        ]
+        return self.symmetry.spread(Plan.of(chunks, sends), personal=True)
+
+    def _improve(self, chosen: dict[tuple[int, int], list[Path]], power: int) -> bool:
+        """Moves single chunks to other paths of their pair. Returns whether any moved."""
+        busy, scale, moved = self.busy, max(self.busy), False
+
+        def cost(path: Path) -> float:
+            return sum(
+                ((busy[kind] + time) / scale) ** power - (busy[kind] / scale) ** power
+                for kind, time in self.usage[path]
+            )
+
+        for ends, choices in self.shares.items():
+            if len(choices) == 1:
+                continue
+            if self.clock.is_up():
+                break
+            for path in Counter(chosen[ends]):
+                self._add(path, -1)
+                better = min(choices, key=cost)
+                if cost(better) < cost(path) * (1 - 1e-6):
+                    chosen[ends] = [*chosen[ends], better]
+                    chosen[ends].remove(path)
+                    path, moved = better, True
+                self._add(path, 1)
+        return moved
+
+    def _add(self, path: Path, chunks: int) -> None:
+        for kind, time in self.usage[path]:
+            self.busy[kind] += chunks * time
+
+
+def _largest_remainders(shares: dict[Path, float], chunks: int) -> list[Path]:
+    chosen = [path for path, share in shares.items() for _ in range(int(share * chunks))]
+    by_remainder = sorted(shares, key=lambda path: -(shares[path] * chunks % 1))
+    return (chosen + by_remainder * chunks)[:chunks]
+
+
+_MOST_VARIABLES_UNASKED = 20_000
+_CHUNK_COUNTS = 1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32
+_MOST_PASSES = 32
+_PATHS_FOR_ALL_PASSES = 100_000
+
+
+def alltoall_plan(problem: Problem, method: str | None, chunks: int | None) -> tuple[Plan, str]:
+    """The plan, and the method that routed it."""
+    network, clock = _network(problem), problem.clock.for_first_answer()
+    symmetry = find_symmetry(network, clock)
+    shortest = Rounder(symmetry, balanced_paths(symmetry, 1, clock), clock).plan(1)
+    problem.advance(1)
+    if problem.algbw(shortest, network) >= float(problem.bound.algbw) * (1 - TOLERANCE):
+        return shortest.refined(chunks or 1), method or "flow"  # a best flow, with no solver
+    if method is None:
+        variables = len(symmetry.leaders) * len(network.src)
+        method = "flow" if variables <= _MOST_VARIABLES_UNASKED else "greedy"
+    best, found_by = shortest.refined(chunks or 1), "greedy"
+    with suppress(OutOfTime):
+        passes = _PATHS_FOR_ALL_PASSES // (len(symmetry.leaders) * problem.ranks)
+        shares = balanced_paths(symmetry, max(2, min(passes, _MOST_PASSES)), problem.clock)
+        goal = float(problem.bound.algbw)
+        if method == "flow":
+            if problem.clock.deadline is not None:
+                best = _rounded(problem, symmetry, shares, shortest, chunks or 1, goal)
+            shares, goal = _by_flow(symmetry, shares, problem.clock)
+        best, found_by = _rounded(problem, symmetry, shares, shortest, chunks, goal), method
+    return best, found_by
+
+
+def _rounded(
+    problem: Problem,
+    symmetry: Symmetry,
+    shares: Shares,
+    shortest: Plan,
+    chunks: int | None,
+    goal: float,
+) -> Plan:
+    network, rounder = symmetry.network, Rounder(symmetry, shares, problem.clock)
+
+    def with_chunks(count: int) -> Plan:
+        problem.advance(1)
+        plans = shortest.refined(count), rounder.plan(count)
+        return max(plans, key=lambda plan: problem.algbw(plan, network))
+
+    return fewest_chunks(problem, network, [chunks] if chunks else _CHUNK_COUNTS, with_chunks, goal)
+
+
+def _by_flow(symmetry: Symmetry, spare: Shares, clock: Clock) -> tuple[Shares, float]:
+    """The best flow's shares and algbw. The `spare` paths give rounding more to choose from."""
+    rate, flow = best_flow(symmetry, clock)
+    best = peeled(symmetry, flow, clock)
+    shares = {ends: dict.fromkeys(paths, 0.0) | best[ends] for ends, paths in spare.items()}
+    return shares, rate * symmetry.network.ranks
+
+
+def _network(problem: Problem) -> Network:
+    """Each peer takes a threadblock, and all threadblocks must be resident."""
+    topology, linked = problem.topology, problem.linked
+    most = min(problem.target.max_threadblocks, resident_threadblocks(topology))
+    if linked.sum(axis=1).max() <= most:
+        return problem.network
+    if len(nodes := topology.node_ranks or ()) > 1:
+        for_relaying = len(nodes[0]) + 2 * topology.ranks // problem.target.max_steps
+        most = max(most - for_relaying, most // 4)
+    thinned = with_few_peers(topology, on_rails(topology, linked), most)
+    return Network.of(topology, thinned, problem.clock.for_first_answer())

@@ -11,14 +11,12 @@ from msl.bounds.lower_bound import lower_bound
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural, spans
 from msl.support.deadline import OutOfTime
 from msl.synthesis.arguments import Figures
-from msl.synthesis.exact import Exact, Impossible
+from msl.synthesis.exact import Exact, Impossible, pareto_plans
 from msl.synthesis.greedy import greedy_plan
-from msl.synthesis.pareto import pareto_plans
-from msl.synthesis.plan import Plan
 from msl.synthesis.problem import NEAR_ENOUGH, Problem
-from msl.synthesis.programs import LEAST_TO_LAND_APART, Phases
 from msl.synthesis.result import Frontier, Synthesized
-from msl.synthesis.tree_packing import pack_trees
+from msl.synthesis.transfers import LEAST_TO_LAND_APART, Phases, Plan
+from msl.synthesis.trees.pack import pack_trees
 
 _MOST_UNLIKE_RANKS_FOR_TREES = 100
 _MOST_RANKS_FOR_TREES = 256
@@ -43,7 +41,7 @@ class Synthesis:
         if method == "exact":
             return self._exact(figures)
         if self.collective == "alltoall":
-            from msl.synthesis.alltoall import alltoall_plan
+            from msl.synthesis.flow import alltoall_plan
 
             plan, method = alltoall_plan(self.problem, method, figures.chunks)
             return self._result(method, [plan])

@@ -15,7 +15,7 @@ from msl.ir.columns import Flags, totals
 from msl.support.deadline import Clock, OutOfTime
 from msl.support.units import MAX_BUFFER_CHUNKS
 from msl.synthesis.network import Network
-from msl.synthesis.plan import Plan
+from msl.synthesis.transfers import Plan
 from msl.topology import Topology, reverse_topology
 
 NEAR_ENOUGH = Fraction(98, 100)

@@ -7,7 +7,7 @@ from msl.backends.msccl.targets import DefaultProtocol, is_simple_chain
 from msl.diagnostics import plural
 from msl.ir.collectives import COLLECTIVES, Collective, Rooted
 from msl.lang import Program
-from msl.synthesis.programs import Phases, build_program
+from msl.synthesis.transfers import Phases, build_program
 from msl.topology import Topology
 
 if TYPE_CHECKING:

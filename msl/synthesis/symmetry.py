@@ -16,7 +16,7 @@ from scipy.sparse import csr_array, diags
 from msl.ir.columns import Column, Flags, Ints, distinct, filled, grouped
 from msl.support.deadline import Clock
 from msl.synthesis.network import Network, row_of
-from msl.synthesis.plan import Plan
+from msl.synthesis.transfers import Plan
 
 _MOST_FIRST_MOVES = 12
 _PLACEMENTS_FOR_EACH_ORBIT = 4

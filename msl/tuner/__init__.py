@@ -21,6 +21,6 @@
 - `ranges.best_spans(tables, most)` picks the best few files from tables of gains by size.
 """
 
-from msl.tuner.driver import tune
+from msl.tuner.tuning import tune
 
 __all__ = ["tune"]

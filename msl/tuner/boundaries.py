@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from math import inf
 
 from msl.tuner.bundle import Entry
+from msl.tuner.evaluate import Judge
 from msl.tuner.ranges import Choice, simulate_missing
-from msl.tuner.workers import Judge
 
 Line = tuple[float, float]
 """The times at both ends of a gap."""

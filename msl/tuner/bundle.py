@@ -16,14 +16,14 @@ from msl.loader.sources import Loaded
 from msl.support.console import progress
 from msl.support.units import format_size
 from msl.topology import Topology
-from msl.tuner import deployment, shell, storage
+from msl.tuner import evaluate, shell, storage
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls, served
+from msl.tuner.evaluate import silenced
 from msl.tuner.page import page
 from msl.tuner.predictions import baseline_sentence, predictions
 from msl.tuner.provenance import Provenance
 from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import ANY_SIZE, Shipped, ShippedFile, load_xml
-from msl.tuner.workers import silenced
 
 
 class Entry(NamedTuple):
@@ -163,8 +163,8 @@ def _verified(entry: Entry, data: bytes) -> Loaded:
         raise MslError(*(fault.diagnostic for fault in loaded.faults))
     schedule, target = loaded.schedule, recipe.target
     calls = Calls(recipe.collective, recipe.topology, target, recipe.placement, ())
-    problem = deployment.why_unsafe(schedule, calls)
-    largest = deployment.largest_admissible(schedule, target)
+    problem = evaluate.why_unsafe(schedule, calls)
+    largest = evaluate.largest_admissible(schedule, target)
     if entry.max_bytes > (largest := min(largest, target.largest_size(schedule.max_bytes) or 0)):
         problem = f"its scratch or its loops admit no more than {format_size(largest)}"
     if placements(schedule, target) != served(recipe.placement):
@@ -240,5 +240,5 @@ def _record(
         "chunks": schedule.chunks_per_loop,
         "channels": schedule.channels,
         "threadblocks": schedule.most_blocks(),
-        "scratch_bytes": deployment.scratch_bytes(schedule, file.max_bytes),
+        "scratch_bytes": evaluate.scratch_bytes(schedule, file.max_bytes),
     }

@@ -1,11 +1,190 @@
-"""Rough times from an algorithm's outline. They only order candidates; the simulator judges."""
+"""The library's algorithms with their variants, and rough times that order them as candidates."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import ceil, log2
+from typing import Any, NamedTuple
 
 from msl.backends.msccl.targets import PROTOCOLS
+from msl.library.machines import machine_and_rings
 from msl.simulator.costs import costs_of
 from msl.simulator.fifo import BYTES_PER_MICROSECOND, Prices
 from msl.topology import Topology
 from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY
-from msl.tuner.families import Family
+
+
+class Stage(NamedTuple):
+    """A part of an algorithm, as its busiest rank sees it."""
+
+    hops: int
+    sent: float
+    """As a share of the call's size."""
+    peers: int
+    """Those that are sent to at once."""
+    messages: int
+    remote: bool
+    """Whether it crosses the network."""
+    partners: int = 1
+    """The peers in all, each of which takes a threadblock."""
+    nics: int = 1
+    """Those that share what one rank sends, as they do in a node that rings enter and leave."""
+
+    def times(self, sent: float = 1, messages: int = 1) -> "Stage":
+        return self._replace(sent=self.sent * sent, messages=self.messages * messages)
+
+
+class Family(NamedTuple):
+    """An algorithm with all but its protocol, instances and placement settled."""
+
+    name: str
+    options: dict[str, Any]
+    chunks: int
+    stages: list[Stage]
+    channels: int = 1
+    summed: float = 0
+    """What one threadblock reads for local sums, as a share of the call's size."""
+
+
+def families(collective: str, topology: Topology) -> list[Family]:
+    if collective in ("allreduce", "allgather", "reduce_scatter"):
+        found = [*_phased(collective, topology), *_two_levels(collective, topology)]
+        return found + list(_whole_sums(topology) if collective == "allreduce" else ())
+    if collective == "alltoall":
+        return list(_alltoalls(topology))
+    return list(_rooted(collective, topology))
+
+
+def _phase(method: str, ranks: int, remote: bool) -> Stage:
+    """An allgather or a reduce-scatter."""
+    others, rounds = ranks - 1, ceil(log2(ranks))
+    if method == "allpairs":
+        return Stage(1, others / ranks, others, others, remote, others)
+    hops = others if method == "ring" else rounds
+    return Stage(hops, others / ranks, 1, hops, remote, 1 if method == "ring" else rounds)
+
+
+def _shape(topology: Topology) -> tuple[int, int, int]:
+    """The ranks, the nodes, and the GPUs of a node."""
+    nodes = len(topology.node_ranks or [()])
+    return topology.ranks, nodes, topology.ranks // nodes
+
+
+def _phased(collective: str, topology: Topology) -> Iterator[Family]:
+    ranks, nodes, _ = _shape(topology)
+
+    def stages(method: str, ways: int = 1) -> list[Stage]:
+        stage = _phase(method, ranks, nodes > 1)
+        stage = stage.times(messages=ways)._replace(
+            peers=stage.peers * ways,
+            partners=stage.partners * ways,
+            nics=ways if method == "ring" else 1,
+        )
+        return [stage] * (2 if collective == "allreduce" else 1)
+
+    for rings in _ring_counts(topology):
+        options = {"rings": rings}
+        yield Family(f"{collective}_ring", options, ranks * rings, stages("ring", rings), rings)
+    sums = collective != "allgather"
+    yield Family(f"{collective}_allpairs", {}, ranks, stages("allpairs"), summed=sums)
+    if sums and nodes == 1:
+        for options in _spreads(ranks):
+            name, shards = f"{collective}_allpairs", options["shards"]
+            yield Family(name, options, ranks * shards, stages("allpairs"), summed=1 / shards)
+    corners = 1 << ranks.bit_length() - 1
+    if collective == "allreduce":
+        for ways in range(1, min(4, ranks.bit_length() - 1) + 1):
+            name, options = "allreduce_halving_doubling", {"ways": ways}
+            yield Family(name, options, corners * ways, stages("halving", ways), ways)
+        yield Family("allreduce_swing", {}, corners, stages("halving"))
+        return
+    name = "recursive_doubling" if collective == "allgather" else "recursive_halving"
+    yield Family(f"{collective}_{name}", {}, ranks, stages("halving"))
+    if corners < ranks:
+        yield Family(f"{collective}_bruck", {}, ranks, stages("bruck"))
+
+
+def _spreads(ranks: int) -> Iterator[dict[str, Any]]:
+    """The ways to spread an all-pairs sum over threadblocks, but for the plain one."""
+    for shards, paired in product((8, 4, 2, 1), (True, False)):
+        if shards <= ranks and (shards > 1 or paired):
+            yield {"shards": shards, "paired": paired}
+
+
+def _ring_counts(topology: Topology) -> list[int]:
+    """Behind a switch one ring fills every link, and a search for rings on many ranks is slow."""
+    if topology.ranks > 64:
+        return [1]
+    most = len(machine_and_rings(topology, None, None, 1)[1])
+    return sorted({count for count in (1, 2, 4, 8, most) if count <= most})
+
+
+def _two_levels(collective: str, topology: Topology) -> Iterator[Family]:
+    ranks, nodes, gpus = _shape(topology)
+    if 1 in (nodes, gpus):
+        return
+    logarithmic = "bruck" if nodes.bit_count() > 1 else "halving"
+    methods = ("ring", logarithmic, "allpairs") if nodes > 2 else ("ring",)
+    for within, across in product(("ring", "allpairs"), methods):
+        local = _phase(within, gpus, False)
+        stages = [local, _phase(across, nodes, True).times(1 / gpus)]
+        if collective == "allreduce":
+            stages *= 2
+        else:
+            stages[0] = local.times(messages=nodes)
+        options = {"within": within, "across": across}
+        summed = (within == "allpairs") + (across == "allpairs") / gpus
+        summed *= collective != "allgather"
+        yield Family(f"{collective}_hierarchical", options, ranks, stages, summed=summed)
+
+
+def _whole_sums(topology: Topology) -> Iterator[Family]:
+    ranks, nodes, _ = _shape(topology)
+    others, rounds, remote = ranks - 1, ceil(log2(ranks)), nodes > 1
+    yield Family(
+        "allreduce_one_shot",
+        {},
+        1,
+        [Stage(1, others, others, others, remote, others)],
+        summed=ranks,
+    )
+    yield Family(
+        "allreduce_recursive_doubling",
+        {},
+        1,
+        [Stage(rounds, rounds, 1, rounds, remote, rounds)],
+        summed=2 * rounds,
+    )
+    yield Family("allreduce_double_binary_tree", {}, 2, [Stage(2 * rounds, 2, 2, 4, remote, 4)], 2)
+
+
+def _alltoalls(topology: Topology) -> Iterator[Family]:
+    ranks, nodes, gpus = _shape(topology)
+    rounds, remote = ceil(log2(ranks)), nodes > 1
+    direct = _phase("allpairs", ranks, remote).times(1 - 1 / nodes if remote else 1)
+    yield Family("alltoall_direct", {}, ranks, [direct])
+    packing = Stage(rounds, rounds / 2, 1, rounds * ranks // 4 + 1, remote, rounds)
+    yield Family("alltoall_bruck", {}, ranks, [packing])
+    if 1 in (nodes, gpus):
+        return
+    local = _phase("allpairs", gpus, False).times(messages=nodes)
+    yield Family("alltoall_two_step", {}, ranks, [local, _phase("allpairs", nodes, True)])
+    served = ceil((nodes - 1) / gpus)
+    gateway = Stage(1, served * gpus / nodes, served, served, True, served)
+    yield Family("alltoall_three_step", {}, ranks, [local, gateway, local])
+
+
+def _rooted(collective: str, topology: Topology) -> Iterator[Family]:
+    ranks, nodes, _ = _shape(topology)
+    rounds, remote = ceil(log2(ranks)), nodes > 1
+    if collective in ("gather", "scatter"):
+        yield Family(
+            f"{collective}_direct", {}, 1, [Stage(1, ranks - 1, ranks - 1, 1, remote, ranks - 1)]
+        )
+        return
+    yield Family(f"{collective}_binomial_tree", {}, 1, [Stage(rounds, rounds, 1, 2, remote)])
+    for chunks in 1, 4, 16:
+        chain = Stage(ranks - 1, 1 + (ranks - 2) / chunks, 1, chunks, remote)
+        yield Family(f"{collective}_chain", {"chunks": chunks}, chunks, [chain])
 
 
 class Estimator:

@@ -9,9 +9,9 @@ import numpy as np
 
 from msl.backends.msccl.hazards import why_frameworks_skip
 from msl.ir.columns import Flags, Floats
+from msl.tuner.evaluate import Judge
 from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores
-from msl.tuner.workers import Judge
 
 MIN_GAIN = 1.03
 """The speedup that a file must give over what would otherwise serve its range."""

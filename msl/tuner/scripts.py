@@ -14,8 +14,8 @@ from msl.loader.scripts import read_script
 from msl.support.inputs import is_schedule
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import Calls
-from msl.tuner.catalogue import INSTANCES, Candidate, call_options
-from msl.tuner.deployment import safe_protocols
+from msl.tuner.candidates import INSTANCES, Candidate, call_options
+from msl.tuner.evaluate import safe_protocols
 from msl.tuner.recipes import Options, Recipe
 from msl.tuner.search import Scores
 

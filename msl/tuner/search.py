@@ -10,11 +10,10 @@ from typing import NamedTuple
 from msl.backends.msccl.targets import PROTOCOLS
 from msl.simulator.baseline import baseline
 from msl.tuner.calls import Calls
-from msl.tuner.catalogue import QUICK, Candidate, Effort, library_candidates
-from msl.tuner.judging import Verdict, implied_floor
+from msl.tuner.candidates import QUICK, Candidate, Effort, library_candidates
+from msl.tuner.evaluate import Judge, Verdict, implied_floor, judges
 from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import Incumbents
-from msl.tuner.workers import Judge, judges
 
 _FIRST_WAVE, _LARGEST_WAVE = 4, 32
 

@@ -15,7 +15,7 @@ from msl.loader.sources import Loaded, load_schedule
 from msl.simulator.predict import Simulator
 from msl.support.inputs import read_bytes
 from msl.topology import Topology
-from msl.tuner import deployment
+from msl.tuner import evaluate
 from msl.tuner.calls import Calls, served
 
 ANY_SIZE = (1 << 63) - 1
@@ -138,9 +138,9 @@ def _usable_file(path: str, calls: Calls) -> ShippedFile:
     file = ShippedFile(name, data, loaded, calls.topology)
     schedule, own_calls = loaded.schedule, calls._replace(collective=file.collective)
     if file.ranks == calls.topology.ranks:
-        problem = deployment.why_unsafe(schedule, own_calls)
+        problem = evaluate.why_unsafe(schedule, own_calls)
     else:  # which links its ranks have is not known
-        problem = deployment.protocol_hazard(schedule.protocol, own_calls)
+        problem = evaluate.protocol_hazard(schedule.protocol, own_calls)
     if calls.max_channels and schedule.channels > calls.max_channels:
         needed = plural(schedule.channels, "channel")
         problem = f"it needs {needed}, and --max-channels is {calls.max_channels}"

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from msl.planner import plan_job
-from msl.planner.keys import TABLE_OF
+from msl.planner.schema import TABLE_OF
 from tests.planner.jobs import EXPERTS, TINY, brief_tuning, toml  # noqa: F401
 from tests.test_docs import ROOT, matches
 

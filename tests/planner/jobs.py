@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from msl.planner.job_file import read_job
-from msl.planner.keys import TABLE_OF
+from msl.planner.schema import TABLE_OF
 from msl.simulator.baseline import baseline
-from msl.tuner.catalogue import Effort
+from msl.tuner.candidates import Effort
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "docs" / "jobs"
 MIB, GIB = 1 << 20, 1 << 30
@@ -32,7 +32,7 @@ TINY = {"layers": 2, "width": 64, "ffn_width": 128, "heads": 8, "vocabulary": 64
 def brief_tuning():
     """Few and small candidates, as no test depends on finding the very best."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("msl.planner.lanes._EFFORT", Effort(recipes=3, messages=200))
+        patch.setattr("msl.planner.selection._EFFORT", Effort(recipes=3, messages=200))
         yield
 
 
@@ -44,7 +44,7 @@ def slow_library(monkeypatch):
         stock = baseline(*call)
         return stock._replace(time_us=10 * stock.time_us)
 
-    monkeypatch.setattr("msl.planner.pricing.baseline", slowed)
+    monkeypatch.setattr("msl.planner.traffic.baseline", slowed)
 
 
 def tables(**keys):

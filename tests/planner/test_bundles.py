@@ -10,8 +10,7 @@ from msl import MslError, verify_file
 from msl.backends.msccl.targets import AZURE, MSCCL, RCCL
 from msl.emulator import ProcessGroup
 from msl.planner import plan_job
-from msl.planner.choosing import choose_files
-from msl.planner.lanes import Demand, Lane
+from msl.planner.selection import Demand, Lane, choose_files
 from msl.planner.traffic import Call
 from msl.topology import fully_connected, load_topology
 from msl.topology.subsets import Parts

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from msl.parallel import NamedSharding
 from msl.planner.checks import SHAPE_RULES, failed
 from msl.planner.job import DEFAULT_ORDER
-from msl.planner.layout import dense_sizes, expert_sizes, group_axes
+from msl.planner.traffic import dense_sizes, expert_sizes, group_axes
 from tests.planner.jobs import EXPERTS, job
 
 

@@ -4,10 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from msl.planner.job import PRECISIONS
-from msl.planner.layout import group_axes
-from msl.planner.stages import Weights, dense_weights, expert_weights, parameters_in, stages_of
-from msl.planner.traffic import stage_calls, weight_calls
+from msl.planner.job import (
+    PRECISIONS,
+    Weights,
+    dense_weights,
+    expert_weights,
+    parameters_in,
+    stages_of,
+)
+from msl.planner.traffic import group_axes, stage_calls, weight_calls
 from tests.planner.jobs import EXPERTS, MIB, job
 
 A = 32 * MIB

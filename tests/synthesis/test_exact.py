@@ -19,7 +19,7 @@ from msl import (
     ring,
 )
 from msl.synthesis import exact, frontier, synthesize
-from msl.synthesis.relaxation import least_rounds_a_chunk
+from msl.synthesis.exact import least_rounds_a_chunk
 from msl.synthesis.symmetry import Symmetry, no_symmetry
 from tests.synthesis.checks import check_plan, connected_topologies, problem_on, rounds_taken
 

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 
 from msl import Topology, compile_program, dgx1, load_topology, torus
 from msl.support.deadline import Clock, OutOfTime
-from msl.synthesis import alltoall, synthesize
+from msl.synthesis import flow as alltoall
+from msl.synthesis import synthesize
 from msl.synthesis.flow import best_flow, peeled
 from msl.synthesis.symmetry import find_symmetry, no_symmetry
 from tests.synthesis.checks import check_plan, connected_topologies, problem_on

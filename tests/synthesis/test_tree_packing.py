@@ -11,9 +11,10 @@ from msl import MslError
 from msl.backends.msccl.targets import AZURE, MSCCL, RCCL
 from msl.bounds.graph import capacity_graph
 from msl.bounds.lower_bound import lower_bound
-from msl.synthesis import synthesize, tree_growth, tree_packing
-from msl.synthesis.tree_demand import Demand
-from msl.synthesis.tree_packing import pack_trees
+from msl.synthesis import synthesize
+from msl.synthesis.trees import grow
+from msl.synthesis.trees.feasibility import Demand
+from msl.synthesis.trees.pack import pack_trees
 from msl.topology import Topology, distributed_hub_and_spoke, fully_connected, load_topology, torus
 from tests.support.known_bounds import KNOWN, known_machine
 from tests.support.random_topologies import direct_topologies, topologies
@@ -207,7 +208,7 @@ def test_grafts_that_are_safe_alone_but_not_with_their_images_are_taken_back():
 
 
 def test_trees_that_cannot_go_on_alike_go_on_singly(monkeypatch):
-    graft = tree_growth._graft_safely
+    graft = grow._graft_safely
 
     def stuck_after_a_round(forest, child):
         return 0 if forest.round > 1 and forest.period < forest.ranks else graft(forest, child)

@@ -161,7 +161,7 @@ def test_a_folder_that_the_runtime_cannot_load_from_is_refused_before_the_search
 ):
     os.mkdir("a:b")
     os.symlink("a:b", "link")
-    monkeypatch.setattr("msl.tuner.driver.library_candidates", pytest.fail)
+    monkeypatch.setattr("msl.tuner.tuning.library_candidates", pytest.fail)
     arguments = "allreduce", "--topology", "fully_connected(2)", "--target", "msccl"
     outcome = mslc("tune", *arguments, "-o", folder)
     assert outcome.status == 1 and "cannot load files from a path with a colon" in outcome.err

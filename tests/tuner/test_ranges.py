@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from msl.backends.msccl.targets import AZURE
 from msl.tuner.boundaries import crossing
 from msl.tuner.calls import IN_PLACE, Calls, common_sizes
-from msl.tuner.judging import Verdict
+from msl.tuner.evaluate import Verdict
 from msl.tuner.ranges import MIN_GAIN, Span, best_spans, choose, fewest_spans
 from msl.tuner.search import Scores
 from tests.tuner.conftest import PAIR, recipe

@@ -8,10 +8,9 @@ from msl import fully_connected, load_topology, ring
 from msl.backends.msccl.targets import AZURE, MSCCL, RCCL
 from msl.topology.physical import MachineTopology
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls
-from msl.tuner.catalogue import QUICK, THOROUGH, Effort, library_candidates
-from msl.tuner.deployment import safe_protocols
-from msl.tuner.families import families
-from msl.tuner.judging import judge, score
+from msl.tuner.candidates import QUICK, THOROUGH, Effort, library_candidates
+from msl.tuner.estimates import families
+from msl.tuner.evaluate import judge, safe_protocols, score
 from msl.tuner.search import search
 from tests.tuner.conftest import recipe
 

@@ -14,7 +14,7 @@ from msl.backends.msccl.hazards import runtime_hazards
 from msl.backends.msccl.targets import target_named
 from msl.simulator.results import Baseline
 from msl.tuner import predictions, search, tune
-from msl.tuner.catalogue import Candidate
+from msl.tuner.candidates import Candidate
 from tests.support.command import program_text
 from tests.support.interpreter import explain
 from tests.support.language import refused
@@ -49,8 +49,8 @@ def slow_stock(monkeypatch):
 
 @pytest.fixture
 def only_scripts(monkeypatch, slow_stock):
-    monkeypatch.setattr("msl.tuner.driver.library_candidates", lambda *_: [])
-    monkeypatch.setattr("msl.tuner.driver.synthesized_candidates", lambda *_: [])
+    monkeypatch.setattr("msl.tuner.tuning.library_candidates", lambda *_: [])
+    monkeypatch.setattr("msl.tuner.tuning.synthesized_candidates", lambda *_: [])
 
 
 @pytest.mark.parametrize("target", ["msccl", "azure", "rccl"])
@@ -134,7 +134,7 @@ def test_a_file_is_judged_as_it_will_be_written(workdir, monkeypatch, slow_stock
         asked = {"target": "rccl", "placement": "in-place", "quick": True, "workers": 1}
         return rows_of(tune("allreduce", "mi300x", "b", sizes=[32 << 20], max_bytes=most, **asked))
 
-    monkeypatch.setattr("msl.tuner.driver.library_candidates", only)
+    monkeypatch.setattr("msl.tuner.tuning.library_candidates", only)
     assert row(63 << 20) == row(32 << 20)
 
 

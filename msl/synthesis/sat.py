@@ -15,9 +15,9 @@ from pysat.solvers import Solver
 
 from msl.ir.columns import Ints
 from msl.synthesis.network import TOLERANCE, row_of
-from msl.synthesis.plan import Plan, Send
 from msl.synthesis.problem import Problem
 from msl.synthesis.symmetry import Symmetry
+from msl.synthesis.transfers import Plan, Send
 
 _MOST_FOR_PAIRWISE = 8
 _TRUE = 1

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.bounds.maxflow import Flow
-from msl.synthesis.plan import Plan
+from msl.synthesis.transfers import Plan
 
 
 @dataclass(eq=False)

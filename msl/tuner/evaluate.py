@@ -1,21 +1,70 @@
-"""Builds one candidate and predicts its time, at the sizes where it could win."""
+"""Builds candidates on all cores, rules out unsafe ones, and predicts the others' times."""
 
+import io
+import multiprocessing
+import os
+import signal
+import threading
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import lru_cache
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from msl.backends.msccl.targets import collective_name, placements
+from msl.backends.msccl.hazards import Hazard, file_hazards, largest_safe_size, protocol_hazards
+from msl.backends.msccl.targets import PROTOCOLS, collective_name, placements, resident_threadblocks
 from msl.backends.msccl.verifier.verify import Verifier
 from msl.diagnostics import Diagnostic, MslError
-from msl.ir.schedule import Schedule
+from msl.ir.schedule import NOBODY, Schedule
 from msl.loader.sources import Loaded
 from msl.pipeline import unverified_schedule
 from msl.simulator.predict import Simulator
 from msl.tuner.calls import Calls, served
-from msl.tuner.deployment import largest_admissible, resident_threadblocks, why_unsafe
 from msl.tuner.recipes import Recipe
+
+__all__ = [
+    "largest_admissible",
+    "protocol_hazard",
+    "resident_threadblocks",
+    "safe_protocols",
+    "scratch_bytes",
+    "why_unsafe",
+]
+
+largest_admissible = largest_safe_size
+
+
+def safe_protocols(calls: Calls, wanted: Sequence[str]) -> list[str]:
+    """Those of `wanted` that some file for these calls may use."""
+    return [p for p in PROTOCOLS if p in wanted and not protocol_hazard(p, calls)]
+
+
+def protocol_hazard(protocol: str, calls: Calls) -> str | None:
+    return _first_unsafe(protocol_hazards(protocol, calls.collective, calls.target, calls.topology))
+
+
+def why_unsafe(schedule: Schedule, calls: Calls) -> str | None:
+    """Why the file could hang or corrupt data on this machine; None if it is fit for it."""
+    topology = calls.topology
+    if hazard := _first_unsafe(file_hazards(schedule, None, calls.target, topology)):
+        return hazard
+    sends = schedule.blocks.send_peer != NOBODY
+    ends = schedule.blocks.rank[sends].tolist(), schedule.blocks.send_peer[sends].tolist()
+    for src, dst in sorted(set(zip(*ends, strict=True))):
+        if not topology.link(src, dst):
+            return f"{topology.name} has no link from rank {src} to rank {dst}"
+    return None
+
+
+def scratch_bytes(schedule: Schedule, size: int) -> int:
+    return -(-size // schedule.chunks_per_loop) * int(schedule.gpus.scratch_chunks.max())
+
+
+def _first_unsafe(hazards: Iterable[Hazard]) -> str | None:
+    return next((hazard.diagnostic.message for hazard in hazards if hazard.is_unsafe), None)
 
 
 class Verdict(NamedTuple):
@@ -130,3 +179,89 @@ def _coarse_to_fine(sizes: list[int]) -> Iterator[int]:
             middle = (low + high) // 2
             yield sizes[middle]
             spans += (low, middle), (middle, high)
+
+
+_MOST_ON_A_CORE = 4
+
+Task = tuple[Recipe, Calls, dict[int, float], bool]
+"""A candidate, its calls, the time for it to beat at each size, and whether it is new."""
+Judge = Callable[[Sequence[Task]], Iterator[Verdict]]
+
+_inherited: Sequence[Calls] = ()
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """A script runs once for each variant, and would print the same each time."""
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        yield
+
+
+@contextmanager
+def judges(every: Sequence[Calls], workers: int) -> Iterator[Judge]:
+    """Gives a function that yields the verdicts on some tasks, in their order.
+
+    Workers are forked, so that they inherit the calls and what has been synthesized, and the
+    caller's script is not run again.
+    """
+    can_fork = "fork" in multiprocessing.get_all_start_methods()
+    if workers < 2 or not can_fork or multiprocessing.current_process().daemon:
+        yield lambda tasks: (_judge(*task) for task in tasks)
+        return
+    workers = min(workers, _MOST_ON_A_CORE * available_cores())  # all are forked at once
+    lifeline = os.pipe()
+    context = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(workers, context, _start, (every, *lifeline))
+
+    def on_all_cores(tasks: Sequence[Task]) -> Iterator[Verdict]:
+        futures = [
+            pool.submit(
+                _work, recipe._asdict() | {"topology": None}, every.index(calls), to_beat, is_new
+            )
+            for recipe, calls, to_beat, is_new in tasks
+        ]
+        try:
+            yield from (future.result() for future in futures)
+        finally:
+            for future in futures:
+                future.cancel()
+
+    try:
+        yield on_all_cores
+        pool.shutdown()
+    except BrokenProcessPool:
+        problem = "a worker process died, most likely for lack of memory"
+        raise MslError(Diagnostic("limit", problem, None, ("use fewer --workers",))) from None
+    finally:
+        for end in lifeline:
+            os.close(end)
+        pool.shutdown()
+
+
+def _start(every: Sequence[Calls], watched: int, held_by_parent: int) -> None:
+    """A worker ends as soon as its parent gives up or dies, and leaves Ctrl-C to it."""
+    global _inherited
+    _inherited = every
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.close(held_by_parent)
+
+    def watch() -> None:
+        os.read(watched, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _work(fields: dict[str, Any], number: int, to_beat: dict[int, float], is_new: bool) -> Verdict:
+    calls = _inherited[number]
+    fields["topology"] = calls.topology
+    return _judge(Recipe(**fields), calls, to_beat, is_new)
+
+
+def _judge(recipe: Recipe, calls: Calls, to_beat: dict[int, float], is_new: bool) -> Verdict:
+    with silenced():
+        return judge(recipe, calls, to_beat, explore=is_new)

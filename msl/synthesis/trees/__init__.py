@@ -1,0 +1,1 @@
+"""Packs spanning trees, which gives the best bandwidth for allgather and its kin."""
