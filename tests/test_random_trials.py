@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.support import trials
+from tools.oracle import trials
 
 RANDOMS = st.randoms(use_true_random=True)
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.support.interpreter import faults
-from tests.support.metrics import measure
+from tools.oracle.metrics import measure
+from tools.oracle.xml_interpreter import faults
 from tools.peer import Peer, add_peer_options, errors_of
 
 FIGURES = "steps", "threadblocks", "channels", "waits", "chain_steps", "chain_hops"

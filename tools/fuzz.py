@@ -19,7 +19,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.support import trials
+from tools.oracle import trials
 
 TRIALS = {
     "programs": trials.program_trial,

@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from msl.backends.msccl.targets import TARGETS
 from msl.library.names import library_names
-from tests.support import sweep
+from tools.oracle import sweep
 
 _FAILED = "FAILED"
 

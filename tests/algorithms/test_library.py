@@ -16,9 +16,9 @@ from msl.algorithms.allreduce_swing import allreduce_swing
 from msl.algorithms.alltoall_two_step import alltoall_two_step
 from msl.library.names import library_algorithm, library_names
 from tests.algorithms.costs_symmetric import COSTS
-from tests.support.interpreter import explain
 from tests.support.language import refused
-from tests.support.metrics import measure
+from tools.oracle.metrics import measure
+from tools.oracle.xml_interpreter import explain
 
 ALLREDUCES = allreduce_ring, allreduce_allpairs, allreduce_halving_doubling
 RINGS = [name for name in COSTS if name.endswith("_ring")]

@@ -7,8 +7,8 @@ import pytest
 from msl import compile_program
 from msl.algorithms.allreduce_allpairs import allreduce_allpairs
 from msl.algorithms.reduce_scatter_allpairs import reduce_scatter_allpairs
-from tests.support.interpreter import explain
-from tests.support.metrics import measure
+from tools.oracle.metrics import measure
+from tools.oracle.xml_interpreter import explain
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from msl.algorithms.alltoall_three_step import alltoall_three_step
 from msl.algorithms.sendrecv_next_node import sendrecv_next_node
 from msl.library.names import library_algorithm
 from msl.topology import hypercube
-from tests.support.interpreter import faults
 from tests.support.language import refused
+from tools.oracle.xml_interpreter import faults
 
 CHAINS = "broadcast_chain", "reduce_chain"
 TREES = "broadcast_binomial_tree", "reduce_binomial_tree"

@@ -8,9 +8,9 @@ import pytest
 from msl import Topology, compile_program, ring
 from msl.backends.msccl.targets import RCCL
 from msl.library.names import library_algorithm, library_names
-from tests.support import sweep
-from tests.support.interpreter import explain
 from tests.support.language import refused
+from tools.oracle import sweep
+from tools.oracle.xml_interpreter import explain
 
 every_algorithm = pytest.mark.parametrize("name", library_names())
 

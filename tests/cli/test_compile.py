@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import program_text
-from tests.support.interpreter import faults
+from tools.oracle.xml_interpreter import faults
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 ECHO = "import sys; print(sys.argv[1:])\n" + program_text()

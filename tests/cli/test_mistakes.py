@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from tests.support.command import EXCHANGE, program_text
-from tests.support.interpreter import faults
+from tools.oracle.xml_interpreter import faults
 
 OUT_OF_PLACE = "AllReduce(2, 4)"
 

@@ -22,7 +22,7 @@ from msl.compat.program import Check, MSCCLProgram, chunk
 from msl.diagnostics import MslError
 from msl.pipeline import Compiled, compile_program
 from tests.compat.support import IN, OUT, at, blamed_line, header, program_for
-from tests.support.interpreter import faults
+from tools.oracle.xml_interpreter import faults
 
 
 class Unchecked(Collective):

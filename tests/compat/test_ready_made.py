@@ -7,7 +7,7 @@ from msl.compat import ready_made as routines
 from msl.compat.collectives import AllGather, AllReduce, AllToAll
 from msl.compat.program import MSCCLProgram, ThreadblockPolicy
 from tests.compat.support import OUT, at, program_for
-from tests.support.interpreter import faults
+from tools.oracle.xml_interpreter import faults
 
 
 def assert_right(program: MSCCLProgram) -> None:

@@ -10,7 +10,7 @@ from msl.compat.ready_made import allreduce_ring_inplace
 from msl.diagnostics import MslError
 from msl.pipeline import compile_program
 from tests.compat.support import IN, OUT, at, blamed_line, program_for, step_types
-from tests.support.interpreter import faults
+from tools.oracle.xml_interpreter import faults
 
 MANUAL = ThreadblockPolicy.manual
 

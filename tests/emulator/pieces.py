@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from tests.support.loader import RECEIVES, SENDS, Algorithm
+from tools.oracle.xml_loader import RECEIVES, SENDS, Algorithm
 
 THREADS = {
     "msccl": {"Simple": 544, "LL": 512, "LL128": 640},

@@ -14,7 +14,7 @@ from tests.emulator.library_cases import NAMES, compiled, whole_library
 from tests.emulator.pieces import run_in_pieces
 from tests.support.building import exchange, one_shot_allreduce, program
 from tests.support.handmade import block, local, step, swap_and_add, two_ranks
-from tests.support.programs import random_program
+from tools.oracle.programs import random_program
 
 REDUCING = [name for name in NAMES if "reduce" in name]
 

@@ -15,8 +15,8 @@ from msl import (
 )
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT
-from tests.support.interpreter import explain
 from tests.support.language import IN, OUT, header, program_for, refused
+from tools.oracle.xml_interpreter import explain
 
 RANKS, ROOT = 3, 1
 EVERY = range(RANKS)

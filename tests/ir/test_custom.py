@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from msl import Custom, chunk, compile_program
 from msl.ir import values
 from tests.ir.test_collectives import through_scratch
-from tests.support.interpreter import explain
 from tests.support.language import IN, OUT, header, program_for, refused
+from tools.oracle.xml_interpreter import explain
 
 
 @st.composite

@@ -1,9 +1,9 @@
 import pytest
 
 from msl import AllGather, Custom, chunk, compile_program
-from tests.support.interpreter import explain
 from tests.support.language import IN, OUT, program_for, refused
-from tests.support.metrics import measure
+from tools.oracle.metrics import measure
+from tools.oracle.xml_interpreter import explain
 
 WANTED = {(1, 0): [(0, 0)], (2, 0): [(1, 0)]}
 

@@ -14,8 +14,8 @@ from msl import (
     distributed_fully_connected,
     fully_connected,
 )
-from tests.support.interpreter import faults
 from tests.support.language import IN, OUT, header, program_for, refused, warning_codes
+from tools.oracle.xml_interpreter import faults
 
 TWO_NODES = distributed_fully_connected(fully_connected(2), 2, 1)
 rooted_kinds = pytest.mark.parametrize("kind", [Broadcast, Reduce])

@@ -15,9 +15,9 @@ from msl import (
     ring,
 )
 from msl.lang import program as program_module
-from tests.support.interpreter import faults
 from tests.support.language import IN, OUT, program_for, quoted_line, refused
-from tests.support.metrics import measure
+from tools.oracle.metrics import measure
+from tools.oracle.xml_interpreter import faults
 
 
 def allgather_ring(ranks, between_laps=lambda: None, **options):

@@ -11,8 +11,8 @@ from msl import (
     chunk,
     compile_program,
 )
-from tests.support.interpreter import explain
 from tests.support.language import IN, OUT, program_for, refused
+from tools.oracle.xml_interpreter import explain
 
 
 def address(ref):

@@ -1,8 +1,8 @@
 import pytest
 
 from msl import AllReduce, Broadcast, Gather, Reduce, chunk, compile_program
-from tests.support.interpreter import explain
 from tests.support.language import IN, OUT, program_for, quoted_line, warning_codes
+from tools.oracle.xml_interpreter import explain
 
 
 def staging_warning(program, **judging):

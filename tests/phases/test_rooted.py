@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from msl import AllReduce, Broadcast, Custom, Reduce, chunk, compile_program
 from msl.parallel import NamedSharding
 from msl.phases import broadcast, reduce
-from tests.support.interpreter import faults
 from tests.support.language import IN, OUT, program_for, refused
+from tools.oracle.xml_interpreter import faults
 
 METHODS = "chain", "binomial"
 both_methods = pytest.mark.parametrize("method", METHODS)

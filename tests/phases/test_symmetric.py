@@ -5,9 +5,9 @@ import pytest
 from msl import AllGather, AllReduce, Custom, ReduceScatter, chunk, compile_program
 from msl.parallel import NamedSharding
 from msl.phases import allgather, allreduce, reduce_scatter
-from tests.support.interpreter import faults
 from tests.support.language import IN, OUT, program_for, quoted_line, refused
-from tests.support.metrics import measure
+from tools.oracle.metrics import measure
+from tools.oracle.xml_interpreter import faults
 
 every_method = pytest.mark.parametrize("method", ["ring", "halving", "bruck", "allpairs"])
 

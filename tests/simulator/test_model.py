@@ -15,7 +15,7 @@ from msl.simulator.symmetry import quotient
 from tests.simulator.support import MB, simulator, switched
 from tests.support.building import IN, OUT, direct_alltoall, program, ring_allreduce
 from tests.support.handmade import block, step, two_ranks
-from tests.support.programs import random_program
+from tools.oracle.programs import random_program
 
 LAUNCH, HOP = 5, 1
 

@@ -12,8 +12,8 @@ from msl import (
     compile_program,
     fully_connected,
 )
-from tests.support.interpreter import explain
-from tests.support.metrics import measure
+from tools.oracle.metrics import measure
+from tools.oracle.xml_interpreter import explain
 
 IN, OUT = Buffer.input, Buffer.output
 TARGETS = "msccl", "azure", "rccl"

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from msl import MslError, Topology, compile_program, load_topology, mesh_2d, ring
 from msl.synthesis import arguments, synthesize
-from tests.support.interpreter import faults
 from tests.synthesis.checks import connected_topologies
+from tools.oracle.xml_interpreter import faults
 
 COLLECTIVES = list(arguments.COPIES_OF)
 TARGETS = "msccl", "azure", "rccl"

@@ -16,9 +16,9 @@ from msl.simulator.results import Baseline
 from msl.tuner import predictions, search, tune
 from msl.tuner.candidates import Candidate
 from tests.support.command import program_text
-from tests.support.interpreter import explain
 from tests.support.language import refused
 from tests.tuner.conftest import contents, manifest_of, recipe, selected
+from tools.oracle.xml_interpreter import explain
 
 SMALL = "--topology", "fully_connected(2)", "--sizes", "1K,1M", "-o", "b"
 FOUR = "fully_connected(4)"

@@ -16,9 +16,9 @@ from msl.viewer.excerpt import ELSEWHERE, Excerpt
 from msl.viewer.layout import flow_of
 from msl.viewer.provenance import provenance_of
 from tests.support.handmade import block, local, step
-from tests.support.mutations import MUTATIONS
-from tests.support.programs import random_program
 from tests.viewer import pages
+from tools.oracle.programs import random_program
+from tools.oracle.xml_mutations import MUTATIONS
 
 SEEDS = st.integers(0, 1 << 30)
 

@@ -3,8 +3,8 @@ import pytest
 from msl import MslError, compile_program, repair_file
 from tests.support.building import TARGETS, ring_allreduce
 from tests.support.handmade import block, local, step, swap_and_add, two_ranks
-from tests.support.interpreter import faults
-from tests.support.metrics import measure
+from tools.oracle.metrics import measure
+from tools.oracle.xml_interpreter import faults
 
 
 @pytest.fixture

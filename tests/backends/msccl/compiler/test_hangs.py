@@ -4,7 +4,7 @@ import pytest
 
 from msl import AllReduce, chunk, compile_program
 from tests.support.building import IN, TARGETS, codes, exchange, program, ring_allreduce, sound
-from tests.support.interpreter import faults
+from tools.oracle.xml_interpreter import faults
 
 MIB = 1 << 20
 

@@ -30,7 +30,7 @@ from tests.support.building import (
     ring_allreduce,
     sound,
 )
-from tests.support.interpreter import faults
+from tools.oracle.xml_interpreter import faults
 
 
 def header(compiled):

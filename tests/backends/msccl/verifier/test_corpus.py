@@ -6,9 +6,9 @@ import re
 import pytest
 
 from msl import MslError, repair_file, verify_file
-from tests.support.interpreter import faults
-from tests.support.metrics import measure
-from tests.support.trials import verdict
+from tools.oracle.metrics import measure
+from tools.oracle.trials import verdict
+from tools.oracle.xml_interpreter import faults
 
 SLICES = 4
 

@@ -11,7 +11,7 @@ from msl.backends.msccl.xml.builder import c_number
 from msl.backends.msccl.xml.reader import read_xml
 from msl.xml import to_xml
 from tests.support.handmade import swap_and_add
-from tests.support.programs import random_program
+from tools.oracle.programs import random_program
 
 GOOD = swap_and_add()
 HANGS = swap_and_add(3)

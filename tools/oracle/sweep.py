@@ -20,8 +20,8 @@ from msl.backends.msccl.targets import (
 )
 from msl.library.names import library_algorithm
 from msl.pipeline import compile_trace
-from tests.support.interpreter import explain
-from tests.support.metrics import measure
+from tools.oracle.metrics import measure
+from tools.oracle.xml_interpreter import explain
 
 RANK_COUNTS = (*range(2, 18), 32)
 INSTANCES = 1, 2, 3, 4, 8

@@ -6,9 +6,9 @@ Each takes a random generator and a folder, asserts what must hold, and returns 
 import re
 
 from msl import MslError, compile_program, repair_file, verify_file
-from tests.support.interpreter import explain
-from tests.support.mutations import MUTATIONS, damage_text
-from tests.support.programs import random_program
+from tools.oracle.programs import random_program
+from tools.oracle.xml_interpreter import explain
+from tools.oracle.xml_mutations import MUTATIONS, damage_text
 
 KIND_OF_CODE = {"unmatched": "deadlock", "wrong-result": "result"}
 # After one of these, msl and the interpreter may differ in how much else they still look for.

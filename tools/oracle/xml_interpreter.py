@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tests.support.loader import (
+from tools.oracle.xml_loader import (
     MAX_COUNT,
     RECEIVES,
     SENDS,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from xml.etree import ElementTree
 
-from tests.support.loader import RECEIVES, SENDS
+from tools.oracle.xml_loader import RECEIVES, SENDS
 
 Step = tuple[int, int, int]  # Rank, threadblock and position.
 

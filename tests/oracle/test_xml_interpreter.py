@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.handmade import block, local, step, swap_and_add, two_ranks
-from tests.support.interpreter import explain, faults
-from tests.support.metrics import measure
-from tests.support.programs import COLLECTIVES, random_program
+from tools.oracle.metrics import measure
+from tools.oracle.programs import COLLECTIVES, random_program
+from tools.oracle.xml_interpreter import explain, faults
 
 CORPUS = Path(__file__).resolve().parents[3] / "shared" / "corpus" / "xml"
 

@@ -1,0 +1,1 @@
+"""Naive second readings of the runtimes, and random inputs to try on them."""
