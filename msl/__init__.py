@@ -1,7 +1,9 @@
 """A language and a verifying compiler for GPU collective algorithms."""
 
 import os
+import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -48,9 +50,19 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# In a checkout, msl.algorithms and msl.topologies lie beside this package rather than in it.
+
+class _CheckoutFinder:
+    """Finds msl.algorithms and msl.topologies, which in a checkout lie beside this package."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in ("msl.algorithms", "msl.topologies"):
+            return None
+        return PathFinder.find_spec(name, [os.path.dirname(__path__[0])])
+
+
 if not os.path.isdir(os.path.join(__path__[0], "topologies")):
-    __path__.append(os.path.dirname(__path__[0]))
+    sys.meta_path.insert(0, _CheckoutFinder)
 
 __all__ = [
     "AllGather",
@@ -99,7 +111,7 @@ __all__ = [
     "verify_file",
 ]
 
-_HOMES = "diagnostics", "topology", "ir", "lang", "pipeline", "loader"
+_HOMES = "diagnostics", "topology", "ir", "lang", "pipeline", "loader.scripts"
 # Scripts should not pay for this module, nor its callers for the others.
 _OWN_HOMES = {"activate": ("activation",)}
 

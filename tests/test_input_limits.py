@@ -63,7 +63,7 @@ def refusal_in_little_memory(read, path):
 
 @pytest.mark.parametrize("kind", READERS)
 def test_endless_and_huge_files_are_refused(kind, workdir, monkeypatch):
-    monkeypatch.setattr(source, "MAX_FILE_BYTES", 100 << 20)
+    monkeypatch.setattr(inputs, "MAX_FILE_BYTES", 100 << 20)
     with open("huge", "wb") as file:
         file.write(b"<a>\n")
         file.truncate(200 << 20)

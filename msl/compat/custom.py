@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msl.compat import collectives, inplace
 from msl.compat import inplace as recognition
-from msl.compat.collectives import Chunk, Collective
+from msl.compat.collectives import Chunk
 from msl.compat.collectives import Collective as ScriptCollective
 from msl.compat.errors import raising_site
 from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site, bad_call, plural, warning
@@ -43,7 +43,7 @@ class _Rank(NamedTuple):
 class Layout:
     """Where the data of a custom collective starts, and which of its buffers are the same."""
 
-    def __init__(self, collective: Collective) -> None:
+    def __init__(self, collective: ScriptCollective) -> None:
         buffers = collective.init_buffers()
         if not isinstance(buffers, Sequence) or len(buffers) != collective.num_ranks:
             expected = plural(collective.num_ranks, "dict")
@@ -90,7 +90,7 @@ class Layout:
         return chunk
 
 
-def _lists(collective: Collective, rank: int, buffers: object) -> tuple[Chunks, Chunks]:
+def _lists(collective: ScriptCollective, rank: int, buffers: object) -> tuple[Chunks, Chunks]:
     if not isinstance(buffers, Mapping):
         raise _misdeclared(collective, f"must give a dict of buffers for rank {rank}")
     for name, chunks in buffers.items():
@@ -101,7 +101,7 @@ def _lists(collective: Collective, rank: int, buffers: object) -> tuple[Chunks, 
     return buffers.get(Buffer.input, []), buffers.get(Buffer.output, [])
 
 
-def _two_lists(collective: Collective, rank: int, inputs: Chunks, outputs: Chunks) -> _Rank:
+def _two_lists(collective: ScriptCollective, rank: int, inputs: Chunks, outputs: Chunks) -> _Rank:
     def lands_in(buffer: Buffer, length: int, other: Buffer) -> dict[int, int]:
         indices = range(max(length, 1))
         meanings = (collective.get_buffer_index(rank, buffer, index) for index in indices)
@@ -131,12 +131,12 @@ def _stretch(positions: dict[int, int], length: int, room: int) -> tuple[int, in
     return (start, length) if consecutive and 0 <= start <= room - length else None
 
 
-def _starts_outside_input(collective: Collective, rank: int, place: str) -> ArgumentError:
+def _starts_outside_input(collective: ScriptCollective, rank: int, place: str) -> ArgumentError:
     problem = f"puts a chunk in rank {rank} {place}, but a caller passes data only in the input"
     return _misdeclared(collective, problem)
 
 
-def _misdeclared(collective: Collective, problem: str) -> ArgumentError:
+def _misdeclared(collective: ScriptCollective, problem: str) -> ArgumentError:
     return bad_call("bad-collective", f"{type(collective).__name__}.init_buffers() {problem}")
 
 

@@ -12,7 +12,7 @@ from msl.diagnostics import Diagnostic, MslError, Site, bad_call, script_site
 from msl.ir import collectives as native
 from msl.ir.trace import Moves, Sites
 from msl.ir.values import mismatches
-from msl.lang import Buffer, Program, Ref
+from msl.lang import Buffer, Ref
 from msl.lang.memory import Store
 from msl.lang.program import Program, current_program, is_collecting, outside_program
 from msl.topology import Topology

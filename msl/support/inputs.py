@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import IO, cast
 
 from msl.diagnostics import Diagnostic, MslError, Site, unreadable
-from msl.nccl.settings import refusal
 from msl.support.outputs import record_input
 from msl.support.units import format_size
 
@@ -109,7 +108,7 @@ def _measured(path: str, max_bytes: int) -> Iterator[IO[bytes]]:
     def check(size: int) -> None:
         if size > max_bytes:
             problem = f"this file is over the limit of {format_size(max_bytes)}"
-            raise refusal("limit", problem, Site(path))
+            raise refusal("limit", problem, path)
 
     def pieces(stream: IO[bytes]) -> Iterator[bytes]:
         size = 0

@@ -77,8 +77,8 @@ class Plan:
         order = sort_order(self.step)
         depth: dict[tuple[int, int], int] = {}
         columns = self._chunk_numbers(), self.src, self.dst
-        for chunk, src, dst in zip(*(column[order].tolist() for column in columns), strict=True):
-            depth[chunk, dst] = depth.get((chunk, src), -1) + 1
+        for number, src, dst in zip(*(column[order].tolist() for column in columns), strict=True):
+            depth[number, dst] = depth.get((number, src), -1) + 1
         step = filled(len(self), 0)
         step[order] = list(depth.values())
         return replace(self, step=step)

@@ -15,8 +15,8 @@ from msl.algorithms.allreduce_ring import allreduce_ring
 from msl.algorithms.allreduce_swing import allreduce_swing
 from msl.algorithms.alltoall_two_step import alltoall_two_step
 from msl.library.names import library_algorithm, library_names
-from tests.algorithms.costs_symmetric import COSTS
 from tests.support.language import refused
+from tools.oracle.costs_symmetric import COSTS
 from tools.oracle.metrics import measure
 from tools.oracle.xml_interpreter import explain
 

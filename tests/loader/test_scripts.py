@@ -167,5 +167,5 @@ def test_a_checkout_works_without_being_installed():
     )
     packages = Path(numpy.__file__).parents[1]
     command = [sys.executable, "-S", "-c", code, packages]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.stdout == "allgather_ring\n", done.stderr

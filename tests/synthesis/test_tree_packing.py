@@ -12,7 +12,7 @@ from msl.backends.msccl.targets import AZURE, MSCCL, RCCL
 from msl.bounds.graph import capacity_graph
 from msl.bounds.lower_bound import lower_bound
 from msl.synthesis import synthesize
-from msl.synthesis.trees import grow
+from msl.synthesis.trees import grow, pack
 from msl.synthesis.trees.feasibility import Demand
 from msl.synthesis.trees.pack import pack_trees
 from msl.topology import Topology, distributed_hub_and_spoke, fully_connected, load_topology, torus
@@ -118,7 +118,7 @@ def test_a_broadcast_over_a_switch_is_no_chain():
 def test_trading_parents_lowers_the_trees_and_keeps_their_rate(monkeypatch):
     topology = load_topology("mi250")
     flattened = allgather(topology, trees=3)
-    monkeypatch.setattr(tree_packing, "flatten", lambda forest, tick: None)
+    monkeypatch.setattr(pack, "flatten", lambda forest, tick: None)
     grown = allgather(topology, trees=3)
 
     assert flattened.steps < grown.steps
@@ -213,7 +213,7 @@ def test_trees_that_cannot_go_on_alike_go_on_singly(monkeypatch):
     def stuck_after_a_round(forest, child):
         return 0 if forest.round > 1 and forest.period < forest.ranks else graft(forest, child)
 
-    monkeypatch.setattr(tree_growth, "_graft_safely", stuck_after_a_round)
+    monkeypatch.setattr(grow, "_graft_safely", stuck_after_a_round)
     topology = known_machine("dgx_h100*2")
 
     assert rate_of(allgather(topology), topology) == KNOWN["dgx_h100*2"].shard

@@ -5,7 +5,7 @@ from lxml import html
 
 from msl import MslError, compile_program
 from msl.algorithms.allgather_ring import allgather_ring
-from msl.viewer import predictions, view
+from msl.viewer import excerpt, predictions, view
 from tests.viewer import pages
 
 
@@ -43,7 +43,7 @@ def test_a_large_file_is_cut_down_to_a_few_ranks_with_its_faults_first(script):
 
 
 def test_too_many_steps_are_refused(monkeypatch):
-    monkeypatch.setattr(ranks, "MAX_STEPS", 40)
+    monkeypatch.setattr(excerpt, "MAX_STEPS", 40)
     assert view("allreduce_ring", show="0-1").html
     with pytest.raises(MslError, match="choose fewer with --show"):
         view("allreduce_ring", show="0-2")

@@ -29,8 +29,8 @@ _MOST_INTERPRETED_STEPS = 400
 
 
 def _table(name):
-    files = sorted((Path(__file__).parents[1] / "algorithms").glob("costs_*.py"))
-    modules = [import_module(f"tests.algorithms.{file.stem}") for file in files]
+    files = sorted(Path(__file__).parent.glob("costs_*.py"))
+    modules = [import_module(f"tools.oracle.{file.stem}") for file in files]
     return {key: value for module in modules for key, value in getattr(module, name, {}).items()}
 
 

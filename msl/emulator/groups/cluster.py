@@ -14,7 +14,7 @@ from msl.backends.msccl.targets import target_named, why_not_selected
 from msl.diagnostics import MslError, bad_call, plural, spans
 from msl.loader.sources import Loaded, Source, load_schedule
 from msl.nccl.communicator import Communicator
-from msl.nccl.machine import Machine, Nodes, Path, equal_nodes
+from msl.nccl.machine import Machine, Nodes, equal_nodes
 from msl.nccl.settings import check_size, whole_setting
 from msl.nccl.tuning import protocol_is_enabled
 from msl.support.units import whole_number
@@ -152,7 +152,7 @@ class Cluster:
     env: Mapping[str, object] = field(default_factory=dict)
     runtime: Runtime | None = None
     ranks_per_node: int = 8
-    graph_dumps: Path = "."
+    graph_dumps: str | os.PathLike[str] = "."
 
     def with_options(
         self,

@@ -13,7 +13,7 @@ from copy import copy
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from msl.diagnostics import bad_call, spans
 from msl.emulator.groups.buffers import Slots, blocks_in, hand_back, numbers_in, separate

@@ -18,6 +18,7 @@ from msl import (
 )
 from msl.algorithms.allreduce_halving_doubling import allreduce_halving_doubling
 from msl.algorithms.alltoall_direct import alltoall_direct
+from msl.backends.msccl.compiler import fit
 from msl.backends.msccl.compiler.sync import synchronize
 from tests.support.building import (
     IN,
@@ -286,7 +287,7 @@ def test_a_faulty_schedule_is_a_compiler_bug_and_gives_no_file(monkeypatch):
     def without_waits(steps, rank, earlier, later, hoist):
         return synchronize(steps, rank, earlier[:0], later[:0], hoist)
 
-    monkeypatch.setattr(attempt, "synchronize", without_waits)
+    monkeypatch.setattr(fit, "synchronize", without_waits)
     error = refusal(one_shot_allreduce(3))
     assert [diagnostic.code for diagnostic in error.diagnostics] == ["compiler-bug", "race"]
 

@@ -9,6 +9,7 @@ from msl import MslError, compile_program, repair_file, verify_file
 from msl.backends.msccl.xml import reader
 from msl.backends.msccl.xml.builder import c_number
 from msl.backends.msccl.xml.reader import read_xml
+from msl.support import inputs
 from msl.xml import to_xml
 from tests.support.handmade import swap_and_add
 from tools.oracle.programs import random_program
@@ -121,14 +122,14 @@ def test_unreadable_input_gets_one_line(saved, content, code, words):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, lzma.compress])
 def test_the_size_limit_counts_decompressed_bytes(saved, monkeypatch, pack):
-    monkeypatch.setattr(source, "MAX_FILE_BYTES", 1 << 16)
+    monkeypatch.setattr(inputs, "MAX_FILE_BYTES", 1 << 16)
     with pytest.raises(MslError, match="over the limit of 64 KiB"):
         verify_file(saved(pack(GOOD.encode() + b" " * (1 << 16))))
 
 
 def test_a_large_compressed_file_is_read_whole(saved, monkeypatch):
-    monkeypatch.setattr(source, "_PIECE", 64)
-    monkeypatch.setattr(source, "_KEPT_UNMEASURED", 200)
+    monkeypatch.setattr(inputs, "_PIECE", 64)
+    monkeypatch.setattr(inputs, "_KEPT_UNMEASURED", 200)
     assert faults_of(saved(gzip.compress(GOOD.encode()))) == []
 
 
