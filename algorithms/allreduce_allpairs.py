@@ -4,7 +4,7 @@ from msl import AllReduce, Buffer, Program, Topology, algorithm
 from msl.library.machines import library_program, machine
 from msl.library.patterns import on_each, sent, sum_at_owners
 from msl.phases import allreduce
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 
 @algorithm
@@ -29,7 +29,7 @@ def allreduce_allpairs(
     """
     topology = machine(topology, ranks)
     ranks = topology.ranks
-    collective = AllReduce(ranks, ranks * whole_number(shards, "shards", least=1), inplace)
+    collective = AllReduce(ranks, ranks * checked_integer(shards, "shards", minimum=1), inplace)
     with library_program(
         "allreduce_allpairs", topology, collective, instances, protocol
     ) as program:

@@ -2,7 +2,7 @@ from msl import AllReduce, Buffer, Program, Topology, algorithm
 from msl.library.machines import library_program, machine
 from msl.library.patterns import dimensions, on_each, surplus_folded
 from msl.phases import allgather, reduce_scatter
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 
 @algorithm
@@ -29,7 +29,7 @@ def allreduce_halving_doubling(
     topology = machine(topology, ranks, default_ranks=4)
     ranks, k = topology.ranks, dimensions(topology.ranks)
     corners = 1 << k
-    collective = AllReduce(ranks, corners * whole_number(ways, "ways", least=1), inplace)
+    collective = AllReduce(ranks, corners * checked_integer(ways, "ways", minimum=1), inplace)
     with library_program(
         "allreduce_halving_doubling", topology, collective, instances, protocol
     ) as program:

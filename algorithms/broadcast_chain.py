@@ -1,7 +1,7 @@
 from msl import Broadcast, Buffer, Program, Topology, algorithm, chunk
 from msl.library.machines import DEFAULT_LL128, chain_from, library_program, machine
 from msl.phases import broadcast
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 
 @algorithm
@@ -26,7 +26,9 @@ def broadcast_chain(
     Refused: protocol Simple on a topology of several nodes, where it would hang.
     """
     topology = machine(topology, ranks)
-    collective = Broadcast(topology.ranks, whole_number(chunks, "chunks", least=1), inplace, root)
+    collective = Broadcast(
+        topology.ranks, checked_integer(chunks, "chunks", minimum=1), inplace, root
+    )
     order = chain_from(topology, root)
     with library_program("broadcast_chain", topology, collective, instances, protocol) as program:
         source = {root: chunk(root, Buffer.input, 0, chunks)}

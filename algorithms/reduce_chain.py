@@ -1,7 +1,7 @@
 from msl import Buffer, Program, Reduce, Topology, algorithm, chunk
 from msl.library.machines import DEFAULT_LL128, chain_from, library_program, machine
 from msl.phases import reduce
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 
 @algorithm
@@ -27,7 +27,7 @@ def reduce_chain(
     Refused: protocol Simple on a topology of several nodes, where it would hang.
     """
     topology = machine(topology, ranks)
-    collective = Reduce(topology.ranks, whole_number(chunks, "chunks", least=1), inplace, root)
+    collective = Reduce(topology.ranks, checked_integer(chunks, "chunks", minimum=1), inplace, root)
     order = chain_from(topology, root, inwards=True)
     with library_program("reduce_chain", topology, collective, instances, protocol) as program:
         inputs = {rank: chunk(rank, Buffer.input, 0, chunks) for rank in order}

@@ -2,7 +2,7 @@ from msl import Buffer, Program, ReduceScatter, Topology, algorithm
 from msl.library.machines import library_program, machine
 from msl.library.patterns import on_each, sum_at_owners
 from msl.phases import reduce_scatter
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 
 @algorithm
@@ -26,7 +26,7 @@ def reduce_scatter_allpairs(
     """
     topology = machine(topology, ranks)
     ranks = topology.ranks
-    collective = ReduceScatter(ranks, whole_number(shards, "shards", least=1), inplace)
+    collective = ReduceScatter(ranks, checked_integer(shards, "shards", minimum=1), inplace)
     with library_program(
         "reduce_scatter_allpairs", topology, collective, instances, protocol
     ) as program:

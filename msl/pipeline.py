@@ -21,7 +21,8 @@ from msl.backends.msccl.xml.writer import to_xml
 from msl.diagnostics import Diagnostic, MslError, bad_call, warning
 from msl.ir import Schedule, Trace
 from msl.lang import Program
-from msl.support.units import whole_number
+from msl.lang.program import trace_of
+from msl.support.units import checked_integer
 
 if TYPE_CHECKING:
     from msl.backends.msccl.xml.builder import Document
@@ -101,7 +102,7 @@ def compile_program(
     request = make_request(
         target, min_bytes, max_bytes, one_placement, recv_side, max_channels, keep_protocol
     )
-    return compile_trace(program._trace(check_result), request)
+    return compile_trace(trace_of(program, check_result), request)
 
 
 def repair_file(
@@ -134,7 +135,7 @@ def verify_file(
     from msl.support.inputs import display_name
 
     targets = list(TARGETS.values()) if target is None else [target_named(target)]
-    bound = None if max_bytes is None else whole_number(max_bytes, "max_bytes", least=1)
+    bound = None if max_bytes is None else checked_integer(max_bytes, "max_bytes", minimum=1)
     file = display_name(os.fspath(path))
     try:
         document = read_file(os.fspath(path))
@@ -171,9 +172,11 @@ def make_request(
     max_channels: int | None = None,
     keep_protocol: bool = False,
 ) -> Request:
-    low = whole_number(min_bytes, "min_bytes", least=0)
-    high = None if max_bytes is None else whole_number(max_bytes, "max_bytes", least=1)
-    channels = None if max_channels is None else whole_number(max_channels, "max_channels", least=1)
+    low = checked_integer(min_bytes, "min_bytes", minimum=0)
+    high = None if max_bytes is None else checked_integer(max_bytes, "max_bytes", minimum=1)
+    channels = (
+        None if max_channels is None else checked_integer(max_channels, "max_channels", minimum=1)
+    )
     request = Request(target_named(target), low, high, one_placement, recv_side)
     return request._replace(max_channels=channels, keep_protocol=bool(keep_protocol))
 

@@ -15,6 +15,7 @@ from msl.topology.topology import (
     Vertex,
     Wire,
     Wiring,
+    wiring_of,
 )
 
 T = TypeVar("T")
@@ -94,13 +95,13 @@ class CapacityGraph(Arcs):
         heads = [number.setdefault(wire.head, len(number)) for wire in wires]
         capacities, self.unit = whole_multiples([wire.bandwidth for wire in wires])
         super().__init__(topology.ranks, len(number), tails, heads, capacities)
-        self.block = _block(topology._wiring)
+        self.block = _block(wiring_of(topology))
 
     def route(self, src: int, dst: int) -> tuple[int, ...] | None:
         """The arcs of the pair's one route; None if it has no link or its route is left out."""
         if src == dst or not self.topology.link(src, dst):
             return None
-        path = self.topology._wiring.path(src, dst)
+        path = wiring_of(self.topology).path(src, dst)
         arcs = tuple(self._arc_between.get((wire.tail, wire.head), -1) for wire in path)
         return arcs if arcs and -1 not in arcs else None
 
@@ -114,7 +115,7 @@ def capacity_graph(topology: Topology, *, pcie: bool = False) -> CapacityGraph:
 
     def build() -> CapacityGraph:
         if pcie:
-            return CapacityGraph(topology, _wires(topology._wiring))
+            return CapacityGraph(topology, _wires(wiring_of(topology)))
         whole = capacity_graph(topology, pcie=True)
         spare = _needless_pcie(whole)
         kept = [wire for arc, wire in enumerate(whole.wires) if arc not in spare]

@@ -23,10 +23,10 @@ from msl.bounds.graph import (
 from msl.diagnostics import bad_call, plural, spans
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
 from msl.support.console import table_text
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 from msl.topology.topology import Topology, Vertex, Wire
 
-_MOST_LINKS_SHOWN = 32
+_MAX_LINKS_SHOWN = 32
 
 
 class Certificate(NamedTuple):
@@ -65,7 +65,7 @@ class Certificate(NamedTuple):
         }
 
     def __str__(self) -> str:
-        if len(self.links) <= _MOST_LINKS_SHOWN:
+        if len(self.links) <= _MAX_LINKS_SHOWN:
             rows = [(f"{_name(w.tail)} -> {_name(w.head)}", w.bandwidth) for w in self.links]
         else:
             counts = Counter((link.kind, link.bandwidth) for link in self.links)
@@ -84,9 +84,9 @@ def _name(vertex: Vertex) -> str:
     return f"rank {vertex}" if isinstance(vertex, int) else str(vertex)
 
 
-_MOST_THRESHOLDS = 6
-_MOST_RANKS_FOR_EVERY_CUT = 16
-_MOST_LINKS_TO_PART = 64
+_MAX_THRESHOLDS = 6
+_MAX_RANKS_FOR_EVERY_CUT = 16
+_MAX_LINKS_TO_PART = 64
 
 
 def spreading(graph: CapacityGraph, way: Arcs, sources: Sequence[int]) -> Certificate:
@@ -187,7 +187,7 @@ def _ways(graph: Arcs) -> list[Arcs]:
 def _thresholds(graph: Arcs) -> list[int]:
     """The capacities that occur, or an even choice of them, largest first."""
     every = sorted(set(graph.capacities), reverse=True)
-    return every[:: -(-len(every) // _MOST_THRESHOLDS)]
+    return every[:: -(-len(every) // _MAX_THRESHOLDS)]
 
 
 def _partitions(graph: CapacityGraph) -> list[list[list[int]]]:
@@ -210,14 +210,14 @@ def _promising_sides(graph: CapacityGraph) -> Iterator[Sequence[int]]:
     ]
     if not direct:
         return
-    if graph.ranks <= _MOST_RANKS_FOR_EVERY_CUT:
+    if graph.ranks <= _MAX_RANKS_FOR_EVERY_CUT:
         side = _sparsest_side(graph, direct)
         yield side
         yield [rank for rank in range(graph.ranks) if rank not in side]
         return
     lengths = hop_lengths(graph)
     way = _way_across(graph, lengths)
-    for arc in way[:: len(way) // _MOST_LINKS_TO_PART + 1]:
+    for arc in way[:: len(way) // _MAX_LINKS_TO_PART + 1]:
         yield _nearer(graph, lengths, graph.tails[arc], graph.heads[arc])
 
 
@@ -292,7 +292,7 @@ def lower_bound(collective: str, topology: Topology, *, root: int = 0, pcie: boo
         raise bad_call("bad-argument", problem)
     check_topology(topology)
     start = (
-        kind(topology.ranks, root=whole_number(root, "root")).root
+        kind(topology.ranks, root=checked_integer(root, "root")).root
         if issubclass(kind, Rooted)
         else None
     )

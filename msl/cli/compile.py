@@ -20,6 +20,7 @@ from msl.cli.options import (
 )
 from msl.cli.output import note, prints_to_stderr, warn, write_result
 from msl.diagnostics import Diagnostic, Site, warning
+from msl.lang.program import trace_of
 from msl.loader.flags import YieldingFlags, count, yielding_flags
 from msl.loader.scripts import load_program
 from msl.pipeline import command_options, compile_trace, lift_file, make_request
@@ -52,7 +53,7 @@ def main(arguments: list[str]) -> int:
             script_context.run(yielding_flags.set, offered)
             with offered.offered_to_argparse():
                 program = script_context.run(load_program, source, theirs, options.program)
-            trace = program._trace(check_result)
+            trace = trace_of(program, check_result)
         del program  # its symbolic buffers are as large as the verifier's
         warn(_taken_by_script(words[0], source) for words in offered.undecided)
         declined = [word for words in offered.declined for word in words]

@@ -14,6 +14,7 @@ from msl.cli.output import note, show, show_json, warn, write_result
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir.collectives import COLLECTIVES
 from msl.lang import Program
+from msl.lang.program import trace_of
 from msl.loader.flags import count
 from msl.pipeline import Compiled, check_network_hang, compile_program
 from msl.support.console import table_text
@@ -67,7 +68,7 @@ def _refuse_early(
         parser.error("; ".join([error.diagnostics[0].message, *error.diagnostics[0].details]))
     collective = COLLECTIVES[name](topology.ranks)
     empty = Program(name, topology, collective, options.instances, options.protocol or "LL")
-    trace = empty._trace(check_result=False)
+    trace = trace_of(empty, check_result=False)
     target = TARGETS[options.target]
     check_hard_limits(trace, target.with_max_channels(options.max_channels))
     check_network_hang(trace, target)

@@ -270,7 +270,7 @@ Windows = dict[int, dict[Hashable, Window]]
 ChunkAt = Callable[[int, int], Chunk]
 """The script's chunk that started at a rank and position."""
 
-_MOST_ADDENDS = 1 << 20
+_MAX_ADDENDS = 1 << 20
 
 
 class BufferView(Sequence[Slot]):
@@ -302,8 +302,8 @@ class BufferView(Sequence[Slot]):
         if origin := values.origin(value):
             return self._chunk_at(*origin)
         terms = values.terms(value)
-        if terms.total() > _MOST_ADDENDS:
-            problem = f"a sum on rank {self._store.rank} has over {_MOST_ADDENDS:,} addends"
+        if terms.total() > _MAX_ADDENDS:
+            problem = f"a sum on rank {self._store.rank} has over {_MAX_ADDENDS:,} addends"
             raise bad_call("limit", problem, f"found: {values.describe(value)}")
         return ReduceChunk(self._store.rank, [self._chunk_at(*term) for term in terms.elements()])
 

@@ -140,7 +140,7 @@ def _misdeclared(collective: ScriptCollective, problem: str) -> ArgumentError:
     return bad_call("bad-collective", f"{type(collective).__name__}.init_buffers() {problem}")
 
 
-_MOST_LINES = 5
+_MAX_LINES = 5
 _LONGEST_LINE = 200
 
 
@@ -155,7 +155,7 @@ class Verdict(NamedTuple):
         lines = [line for line in self.printed.splitlines() if line.strip()]
         shown = [
             line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
-            for line in lines[:_MOST_LINES]
+            for line in lines[:_MAX_LINES]
         ]
         if len(lines) > len(shown):
             shown.append(f"and {plural(len(lines) - len(shown), 'more line')}")

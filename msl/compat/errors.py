@@ -12,7 +12,7 @@ from msl.lang.memory import unwritten
 EmptyRefs = Mapping[Site | None, Ref]
 """For each line on which `chunk()` returned None, the latest such address; the newest is last."""
 
-_MOST_NOTES = 3
+_MAX_NOTES = 3
 _OLD_REDUCE_CALL = r"Ref\.reduce\(\) got (an unexpected .* '(dst|buffer|index)'|multiple values)"
 _TODAYS_FORM = {
     "send": "ref.copy(dst, buffer, index)",
@@ -41,7 +41,7 @@ def empty_chunk_used(empty_refs: EmptyRefs, site: Site | None) -> ArgumentError:
     notes = [] if blamed == site else [(blamed, "chunk() returned None for it here")]
     notes += [
         (other, f"chunk() also returned None here, for {empty_refs[other]}")
-        for other in newest_first[:_MOST_NOTES]
+        for other in newest_first[:_MAX_NOTES]
         if other != blamed
     ]
     [diagnostic] = unwritten(ref._store, ref.index, ref.size).diagnostics

@@ -14,7 +14,7 @@ from msl.ir.trace import Moves, Sites
 from msl.ir.values import mismatches
 from msl.lang import Buffer, Ref
 from msl.lang.memory import Store
-from msl.lang.program import Program, current_program, is_collecting, outside_program
+from msl.lang.program import Program, current_program, is_collecting, outside_program, trace_of
 from msl.topology import Topology
 
 
@@ -33,7 +33,7 @@ def compiled_xml(program: Program) -> str:
     from msl.pipeline import command_options, compile_trace
 
     request, check_result = command_options.get()
-    compiled = compile_trace(program._trace(check_result), request)
+    compiled = compile_trace(trace_of(program, check_result), request)
     if not is_collecting():  # mslc reports them when it compiles the program itself
         for warning in compiled.warnings:
             print(warning, file=sys.stderr)

@@ -3,12 +3,12 @@
 from itertools import permutations, product
 
 from msl.lang import Buffer, chunk
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 
 def allreduce_ring(size: int, channels: int) -> None:
     """An in-place ring for `size` chunks; chunk i takes channel and threadblock `i % channels`."""
-    channels = whole_number(channels, "channels", least=1)
+    channels = checked_integer(channels, "channels", minimum=1)
     for index in range(size):
         lane = index % channels
         ranks = [(index + hop) % size for hop in range(size)]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msl import topology as native
 from msl.topology import Switch
+from msl.topology.topology import share_hardware, wiring_of
 
 _DGX1_GPU_OF_RANK = 0, 3, 1, 2, 4, 7, 5, 6
 
@@ -92,6 +93,5 @@ def _adopted(topology: native.Topology) -> Topology:
     adopted = Topology(
         topology.name, topology.links, topology.switches, node_count=topology.node_count
     )
-    adopted.multiprocessors, adopted._wiring = topology.multiprocessors, topology._wiring
-    adopted.architecture = topology.architecture
+    share_hardware(adopted, topology, wiring_of(topology))
     return adopted

@@ -77,7 +77,7 @@ def _from_all_inputs(link: Link, contract: Contract, call: Call, given: Tensor) 
     return as_bytes(output)
 
 
-MOST_EMULATED_BYTES = 1 << 30
+MAX_EMULATED_BYTES = 1 << 30
 """Of all ranks' buffers together, which rank 0 must hold to emulate a call."""
 
 
@@ -103,7 +103,7 @@ def _check(trial: Trial, seed: int, link: Link) -> RunRow:
     )
 
     given = _to_device(_input(trial, seed, link.rank), link)
-    is_emulated = listing.chunks_held * call.chunk_bytes <= MOST_EMULATED_BYTES
+    is_emulated = listing.chunks_held * call.chunk_bytes <= MAX_EMULATED_BYTES
     emulated = _emulated_digest(trial, seed) if is_emulated and link.rank == 0 else 0
     [[emulated], *_] = link.share([emulated])  # which also lets the ranks start together
     start = time.perf_counter_ns()

@@ -20,15 +20,15 @@ from msl.distributed.settings import Settings, rank_failure
 
 Result = TypeVar("Result")
 
-MOST_LOCAL_RANKS = 128
+MAX_LOCAL_RANKS = 128
 _SECONDS_TO_END = 3
 
 
 def launch(work: Callable[[Any], Result], ranks: int, settings: Settings) -> list[Result]:
     """What `work`, which must pickle, returns on each rank when it is given that rank's Link."""
-    if ranks > MOST_LOCAL_RANKS:
+    if ranks > MAX_LOCAL_RANKS:
         problem = (
-            f"{ranks:,} ranks are more than the {MOST_LOCAL_RANKS} that are started on one host"
+            f"{ranks:,} ranks are more than the {MAX_LOCAL_RANKS} that are started on one host"
         )
         raise bad_call("limit", problem, "start them with torchrun, or use `mslc emulate`")
     supervisor = subprocess.Popen(

@@ -12,7 +12,7 @@ from msl.distributed.trials import RunReport, RunRow, Trial, plan_trials
 from msl.emulator.emulation import refuse_beyond_memory
 from msl.emulator.numerics import element_type
 from msl.loader.sources import Source, load_schedule
-from msl.support.units import format_size, whole_number
+from msl.support.units import checked_integer, format_size
 
 _COPIES_OF_THE_BUFFERS = 3
 """A rank also holds its input, its messages and the backend's result."""
@@ -39,7 +39,10 @@ def run(
     torchrun it joins that job, and otherwise it starts the ranks on this machine. Raises MslError
     if a rank dies, or keeps the others waiting for over `timeout` seconds.
     """
-    settings, seed = how.make_settings(backend, device, timeout), whole_number(seed, "the seed", 0)
+    settings, seed = (
+        how.make_settings(backend, device, timeout),
+        checked_integer(seed, "the seed", 0),
+    )
     loaded = load_schedule(source, target, arguments)
     trials, found = plan_trials(loaded, sizes, element_type(dtype), op, inplace)
     how.require_torch()  # last, so that nobody installs it only to hear of a faulty file

@@ -144,7 +144,7 @@ def bytes_per_chunk(size: int, dtype: ElementType, rank: int, chunks: int, in_by
     return size // chunks
 
 
-_MOST_TERMS = 1 << 14
+_MAX_TERMS = 1 << 14
 
 Start = tuple[int, int]
 """A rank, and an element of its input or output."""
@@ -173,8 +173,8 @@ def list_spans(contract: Contract, chunk_bytes: int, element_bytes: int) -> list
     spans = []
     for (value, chunks), starts in places.items():
         terms = values.terms(value)
-        if terms.total() > _MOST_TERMS:
-            raise bad_call("limit", f"an output is a sum of over {_MOST_TERMS:,} inputs")
+        if terms.total() > _MAX_TERMS:
+            raise bad_call("limit", f"an output is a sum of over {_MAX_TERMS:,} inputs")
         sources = [(rank, elements(index)) for rank, index in sorted(terms.elements())]
         spans.append(Span(elements(chunks), sources, starts))
     return spans

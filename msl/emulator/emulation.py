@@ -32,7 +32,7 @@ from msl.emulator.numerics import (
     operator_named,
 )
 from msl.loader.sources import Loaded, Source, load_schedule
-from msl.support.units import format_size, whole_number
+from msl.support.units import checked_integer, format_size
 
 _DEFAULT_BYTES = 1 << 20
 _DEFAULT_BYTES_IN_ALL = 64 << 20
@@ -94,7 +94,7 @@ def runnable_size(
     loaded: Loaded, dtype: ElementType, size: int, in_bytes: bool
 ) -> tuple[int, list[Diagnostic]]:
     """`size`, or with a note the next below it that divides into the file's chunks."""
-    schedule, size = loaded.schedule, whole_number(size, "the size", least=1)
+    schedule, size = loaded.schedule, checked_integer(size, "the size", minimum=1)
     step = size_step(loaded, dtype)
     if in_bytes:
         blocks = schedule.ranks if schedule.coll == "allgather" else 1
@@ -200,9 +200,13 @@ def emulate(
     notes: list[Diagnostic] = []
     if inputs is None:
         kind = element_type("float32" if dtype is None else dtype)
-        seed = whole_number(seed, "the seed", least=0)
+        seed = checked_integer(seed, "the seed", minimum=0)
         if count is not None:
-            size = whole_number(count, "the count", least=1) * kind.itemsize * count_factor(loaded)
+            size = (
+                checked_integer(count, "the count", minimum=1)
+                * kind.itemsize
+                * count_factor(loaded)
+            )
         size = admitted_size(loaded, kind) if size is None else size
         size, notes = runnable_size(loaded, kind, size, in_bytes)
         chunk_bytes = size // contract.chunks_per_loop

@@ -8,14 +8,14 @@ import numpy as np
 from msl.backends.msccl.execution import connect, largest_size
 from msl.backends.msccl.hazards import corrupts_call
 from msl.backends.msccl.targets import (
+    MAX_FOLDED_OPERANDS,
     MAX_ITERATIONS,
-    MOST_FOLDED_OPERANDS,
     collective_name,
     cut_into_pieces,
     placements,
 )
 from msl.backends.msccl.verifier.deadlock import Execution, deadlock
-from msl.backends.msccl.verifier.results import DataChecks
+from msl.backends.msccl.verifier.results import MemoryAnalysis
 from msl.diagnostics import Diagnostic, MslError, bad_call, warning
 from msl.emulator.contract import Contract, Inputs, checked_inputs, contract_of
 from msl.emulator.numerics import (
@@ -30,7 +30,7 @@ from msl.ir import schedule as steps
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
 from msl.ir.schedule import NOBODY, READS_SRC, WRITES_DST
 from msl.loader.sources import Loaded
-from msl.support.units import format_size, whole_number
+from msl.support.units import checked_integer, format_size
 
 Place = tuple[int, int]
 """A buffer, and a chunk in it. In place, input and output are named by the buffer that has both."""
@@ -97,13 +97,13 @@ def list_instructions(loaded: Loaded, inplace: bool) -> Listing:
     return Listing(contract_of(collective, data.outputs), inplace, layouts, instructions)
 
 
-def defined_data(loaded: Loaded, inplace: bool) -> DataChecks:
+def defined_data(loaded: Loaded, inplace: bool) -> MemoryAnalysis:
     """What the verifier knows of a placement, if neither a race nor an overflow decides it."""
     protocol, target = loaded.schedule.protocol, loaded.target
     runs = loaded.execution().operations.fused_steps
     longest = target.longest_reduce_run[protocol]
     if protocol == target.destination_last_protocol:
-        longest = max(longest, MOST_FOLDED_OPERANDS)
+        longest = max(longest, MAX_FOLDED_OPERANDS)
     data = loaded.verifier.data(inplace)
     if data is None or runs.max(initial=0) > longest:
         raise MslError(*(finding.diagnostic for finding in loaded.faults))
@@ -239,7 +239,7 @@ def _reduce(destination: Chunks, sources: list[Chunks], late: int, arithmetic: A
     """A run of `re`, in whose first `late` chunks the old destination is added last."""
     if late:
         operands = [operand[:late] for operand in (*sources, destination)]
-        _fold(operands[:MOST_FOLDED_OPERANDS], destination[:late], arithmetic)
+        _fold(operands[:MAX_FOLDED_OPERANDS], destination[:late], arithmetic)
     if late < len(destination):
         _fold(
             [operand[late:] for operand in (destination, *sources)], destination[late:], arithmetic
@@ -292,7 +292,7 @@ def make_call(
     _refuse_hang(loaded, chunk_bytes * schedule.chunks_per_loop)
     if threads is None:
         threads = target.block_threads(schedule.protocol, schedule.threads)
-    threads = whole_number(threads, "threads", least=1)
+    threads = checked_integer(threads, "threads", minimum=1)
     kernel_type = element_type("int8") if counts_bytes(loaded) else dtype
     pieces, width = cut_into_pieces(schedule, target, chunk_bytes), kernel_type.itemsize
     regroups = schedule.protocol == target.destination_last_protocol

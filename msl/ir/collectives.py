@@ -7,7 +7,7 @@ from typing import Self
 from msl.diagnostics import bad_call, plural
 from msl.ir import values
 from msl.ir.values import Contents
-from msl.support.units import MAX_BUFFER_CHUNKS, MAX_TOTAL_CHUNKS, rank_count, whole_number
+from msl.support.units import MAX_BUFFER_CHUNKS, MAX_TOTAL_CHUNKS, checked_integer, rank_count
 
 INPUT, OUTPUT, SCRATCH = range(3)
 BUFFER_NAMES = "input", "output", "scratch"
@@ -26,7 +26,7 @@ class Collective:
 
     def __init__(self, ranks: int, chunk_factor: int = 1, inplace: bool = False) -> None:
         self.ranks = rank_count(ranks)
-        self.chunk_factor = whole_number(chunk_factor, "chunk_factor", least=1)
+        self.chunk_factor = checked_integer(chunk_factor, "chunk_factor", minimum=1)
         self.inplace = bool(inplace)
         check_buffer_size(self.ranks, self.largest_buffer)
 
@@ -81,7 +81,7 @@ class Collective:
         return result
 
     def _rank(self, value: object, what: str) -> int:
-        rank = whole_number(value, what)
+        rank = checked_integer(value, what)
         if not 0 <= rank < self.ranks:
             known = f"the collective's {plural(self.ranks, 'rank')}"
             raise bad_call("bad-rank", f"{what} is rank {rank}, which is not among {known}")

@@ -9,7 +9,7 @@ from msl.diagnostics import bad_call, plural
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT, Collective, check_buffer_size
 from msl.ir.values import Contents, Term, Value
-from msl.support.units import rank_count, whole_number
+from msl.support.units import checked_integer, rank_count
 
 
 class Tabulated(Collective):
@@ -119,7 +119,7 @@ class Custom(Tabulated):
         if len(outputs) != self.ranks:
             problem = f"`inputs` lists {plural(self.ranks, 'rank')} and `outputs` {len(outputs)}"
             raise bad_call("bad-argument", problem)
-        sizes = [whole_number(size, "a number of input chunks", least=0) for size in inputs]
+        sizes = [checked_integer(size, "a number of input chunks", minimum=0) for size in inputs]
         check_buffer_size(self.ranks, max(*sizes, *map(len, outputs)))
         starts = [values.inputs(rank, 0, size) for rank, size in enumerate(sizes)]
         ends = [
@@ -139,7 +139,7 @@ class Custom(Tabulated):
                 form = "(rank, index), a list of such pairs, or None"
                 raise bad_call("bad-argument", f"{place} must be {form}, not {entry!r}")
             rank = self._rank(pair[0], f"a source of {place}")
-            index = whole_number(pair[1], f"an index in {place}")
+            index = checked_integer(pair[1], f"an index in {place}")
             if not 0 <= index < sizes[rank]:
                 problem = f"{place} names input[{index}] of rank {rank}"
                 raise bad_call("bad-index", f"{problem}, which has {plural(sizes[rank], 'chunk')}")

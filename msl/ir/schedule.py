@@ -110,7 +110,7 @@ class Schedule:
         """Each rank's first threadblock, and last the number of threadblocks."""
         return np.searchsorted(self.blocks.rank, np.arange(self.ranks + 1))
 
-    def most_blocks(self) -> int:
+    def peak_threadblocks(self) -> int:
         """The threadblocks of the rank that has most."""
         return int(np.diff(self.first_blocks()).max())
 

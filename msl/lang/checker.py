@@ -10,8 +10,8 @@ from msl.ir.custom import Tabulated
 from msl.ir.trace import Moves, Sites
 from msl.ir.values import Contents, Value
 
-_MOST_GROUPS = 4
-_MOST_CLASSIFIED = 2000
+_MAX_GROUPS = 4
+_MAX_CLASSIFIED = 2000
 
 
 def wrong_results(
@@ -26,7 +26,7 @@ def wrong_results(
     total = 0
     for rank, output in enumerate(outputs):
         found = values.mismatches(collective.ends_with(rank), output)
-        wrong += [(rank, *mismatch) for mismatch in found[: _MOST_CLASSIFIED - len(wrong)]]
+        wrong += [(rank, *mismatch) for mismatch in found[: _MAX_CLASSIFIED - len(wrong)]]
         total += len(found)
     if not wrong:
         return []
@@ -39,7 +39,7 @@ def wrong_results(
         site = sites[moves.statement[writer]] if writer >= 0 else None
         kind, words = values.fault(want, got)
         repeats[site, kind] = repeats.get((site, kind), -1) + 1
-        if (site, kind) not in groups and len(groups) < _MOST_GROUPS:
+        if (site, kind) not in groups and len(groups) < _MAX_GROUPS:
             last = "this line wrote it last" if site else "no copy or reduce writes it"
             groups[site, kind] = Diagnostic(
                 "wrong-result",

@@ -7,7 +7,7 @@ from msl.diagnostics import ArgumentError, Diagnostic, bad_call, plural, script_
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
 from msl.ir.trace import index_name
 from msl.ir.values import Contents
-from msl.support.units import MAX_BUFFER_CHUNKS, MAX_MOVED_CHUNKS, whole_number
+from msl.support.units import MAX_BUFFER_CHUNKS, MAX_MOVED_CHUNKS, checked_integer
 
 
 class Buffer(Enum):
@@ -103,7 +103,7 @@ class Memory:
 
     def bad_address(self, rank: object, name: object, index: object, size: object) -> ArgumentError:
         """Says why a range is in no window."""
-        rank = whole_number(rank, "a rank")
+        rank = checked_integer(rank, "a rank")
         if rank not in self.windows:
             known = f"the topology's {plural(len(self.windows), 'rank')}"
             return bad_call("bad-rank", f"rank {rank} is not among {known} (0-{max(self.windows)})")
@@ -111,7 +111,7 @@ class Memory:
             window = self.windows[rank].get(name)
         except TypeError:
             return bad_call("bad-argument", f"{name!r} cannot name a buffer: it is not hashable")
-        index, size = whole_number(index, "an index"), whole_number(size, "a size", least=1)
+        index, size = checked_integer(index, "an index"), checked_integer(size, "a size", minimum=1)
         place = f"rank {rank} {address_name(name, index, size)}"
         if index < 0:
             return bad_call("bad-index", f"{place} has a negative index")

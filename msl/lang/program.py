@@ -25,7 +25,7 @@ from msl.lang import checker
 from msl.lang.memory import CALLER_BUFFERS, Buffer, Memory, Store, address_name, unwritten
 from msl.lang.recording import Recording, pack_row
 from msl.lang.staging import stage_borrowed_chunks
-from msl.support.units import MAX_MOVED_CHUNKS, MAX_RANKS, whole_number
+from msl.support.units import MAX_MOVED_CHUNKS, MAX_RANKS, checked_integer
 from msl.topology import Topology
 
 Statements = int | tuple[int, ...] | None
@@ -106,7 +106,7 @@ class Ref:
 
     def split(self, num: int) -> "list[Ref]":
         """The range as `num` equal consecutive parts."""
-        size, rest = divmod(self.size, whole_number(num, "the number of parts", least=1))
+        size, rest = divmod(self.size, checked_integer(num, "the number of parts", minimum=1))
         if rest:
             problem = f"{self} has {plural(self.size, 'chunk')}"
             raise bad_call("size-mismatch", f"{problem}, which do not split into {num} equal parts")
@@ -145,7 +145,7 @@ class Ref:
         print(values.describe(self._value(index)))
 
     def _value(self, index: int) -> values.Value | None:
-        held, position = self._store.values, self.index + whole_number(index, "a position")
+        held, position = self._store.values, self.index + checked_integer(index, "a position")
         if position < 0:
             raise bad_call("bad-index", f"position {index} of {self} is before the buffer's start")
         return held[position] if position < len(held) else None
@@ -226,7 +226,7 @@ class Program:
         self.name = name
         self.topology = topology
         self.collective = self._collective = collective
-        self.instances = whole_number(instances, "instances", least=1)
+        self.instances = checked_integer(instances, "instances", minimum=1)
         self.protocol = protocol
         check_buffer_size(collective.ranks, collective.largest_buffer * self.instances)
         self._fuse, self._chain_reduces = bool(fuse), bool(chain_reduces)
@@ -488,10 +488,10 @@ class Program:
         raise ContextError(Diagnostic("no-program", message, script_site()))
 
     def _refuse_hints(self, sendtb: object, recvtb: object, ch: object) -> NoReturn:
-        whole_number(sendtb, "sendtb")
-        whole_number(recvtb, "recvtb")
+        checked_integer(sendtb, "sendtb")
+        checked_integer(recvtb, "recvtb")
         if ch != UNSET:
-            whole_number(ch, "ch", least=0)
+            checked_integer(ch, "ch", minimum=0)
         raise bad_call("limit", "sendtb, recvtb and ch must each fit in 64 bits")
 
     def __repr__(self) -> str:
@@ -512,6 +512,11 @@ def chunk(rank: int, buffer: Hashable, index: int, size: int = 1) -> Ref:
     if program is None:
         raise outside_program("chunk()")
     return program._ref(rank, buffer, index, size)
+
+
+def trace_of(program: Program, check_result: bool = True) -> Trace:
+    """The program's checked Trace. Raises MslError if it does not compute its collective."""
+    return program._trace(check_result)
 
 
 def outside_program(call: str) -> ContextError:

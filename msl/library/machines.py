@@ -12,7 +12,7 @@ from msl.backends.msccl.targets import MAX_ELEMENTS, TARGETS, DefaultProtocol
 from msl.diagnostics import bad_call, plural, spans, warning
 from msl.ir import Collective
 from msl.library.names import library_algorithm, library_names
-from msl.support.units import MAX_RANKS, whole_number
+from msl.support.units import MAX_RANKS, checked_integer
 from msl.topology import disjoint_rings
 
 DEFAULT_LL128 = DefaultProtocol("LL128")
@@ -43,7 +43,7 @@ def cluster(
     """
     for name, value in ("nodes", nodes), ("gpus_per_node", gpus_per_node):
         if value is not None:
-            whole_number(value, name, least=1)
+            checked_integer(value, name, minimum=1)
     if topology is None:
         gpus_per_node = gpus_per_node or 8
     topology = machine(topology, None, (nodes or 2) * (gpus_per_node or 8))
@@ -137,9 +137,11 @@ def machine_and_rings(
     By default that is one ring if no topology is given, and else as many as fit every target.
     """
     if rings is not None:
-        rings = whole_number(rings, "rings", least=1)
+        rings = checked_integer(rings, "rings", minimum=1)
     chosen = machine(topology, ranks)
-    most = rings or _rings_that_fit(chosen.ranks, whole_number(instances, "instances", least=1))
+    most = rings or _rings_that_fit(
+        chosen.ranks, checked_integer(instances, "instances", minimum=1)
+    )
     searches = chosen.ranks > 1 and (topology is not None or rings not in (None, 1))
     if not (found := _rings_if_any(chosen, most) if searches else []):
         # If this is no ring, the attempt to use it names a missing link and what works instead.

@@ -15,6 +15,7 @@ from msl.backends.msccl.verifier.verify import Verifier
 from msl.diagnostics import Diagnostic, MslError, bad_call
 from msl.ir.schedule import Schedule
 from msl.lang import Program
+from msl.lang.program import trace_of
 from msl.loader.flags import offered_topology
 from msl.loader.scripts import load_program
 from msl.pipeline import Compiled, command_options, compile_trace, judge_document
@@ -98,7 +99,7 @@ def load_schedule(
 
 def _compile(name: str, program: Program, target: str | None, preferred: str | None) -> Loaded:
     """For `target`; without one, for `preferred` if that can run the program."""
-    trace = program._trace(True)
+    trace = trace_of(program)
     if target is None and preferred and preferred != "msccl":
         with suppress(MslError):
             return _judged(name, compile_trace(trace, Request(target_named(preferred))), None)

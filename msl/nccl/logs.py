@@ -10,7 +10,7 @@ from msl.nccl.graphs import BadField, Channel, NodeGraphs, Tree, agreed, checked
 from msl.nccl.machine import Machine, Nodes
 from msl.nccl.settings import MAX_CHANNELS, check_size, check_version, refusal
 from msl.support.inputs import lines_of
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 _MAX_BYTES = 1 << 30
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -149,7 +149,7 @@ def _chosen(records: list[LoggedCommunicator], number: int | None, path: str) ->
         raise refusal("bad-log", problem, Site(path))
     if number is None and len(records) == 1:
         return records[0]
-    if number is not None and whole_number(number, "communicator", 1) <= len(records):
+    if number is not None and checked_integer(number, "communicator", 1) <= len(records):
         return records[number - 1]
     problem = f"this log has {plural(len(records), 'communicator')}; pick one with communicator="
     listed = (

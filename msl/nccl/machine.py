@@ -19,7 +19,7 @@ from msl.nccl.graphs import (
     usual_tree,
 )
 from msl.nccl.settings import VERSION, check_size, check_version
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 if TYPE_CHECKING:
     from msl.topology import Topology
@@ -52,7 +52,7 @@ class Machine:
     cuda: str | None = None
 
     def __post_init__(self) -> None:
-        if whole_number(self.cc, "cc", 1) < 30:
+        if checked_integer(self.cc, "cc", 1) < 30:
             raise bad_call("bad-argument", f"cc is {self.cc}; write 80 for compute capability 8.0")
         if self.cpu not in CPUS:
             raise bad_call("bad-argument", f"cpu is {self.cpu!r:.60}; use {', '.join(CPUS)}")
@@ -68,8 +68,8 @@ class Machine:
         try:
             check_keys(description, required, ["cpu", "version", "cuda", "graph_file"])
             check_version(description.get("version", VERSION))
-            size = whole_number(description["ranks_per_node"], "ranks_per_node", 1)
-            nodes = equal_nodes(whole_number(description["nodes"], "nodes", 1), size)
+            size = checked_integer(description["ranks_per_node"], "ranks_per_node", 1)
+            nodes = equal_nodes(checked_integer(description["nodes"], "nodes", 1), size)
             ring = checked_graph(description[place := "ring_graph"], size, is_ring=True)
             tree = checked_graph(description[place := "tree_graph"], size, is_ring=False)
         except BadField as mistake:
@@ -99,9 +99,9 @@ class Machine:
         if devices is not None:
             if not isinstance(devices, Iterable):
                 raise bad_call("bad-argument", f"devices must be a list, not {devices!r:.60}")
-            devices = [whole_number(device, "a device", 0) for device in devices]
+            devices = [checked_integer(device, "a device", 0) for device in devices]
         paths = _paths(files)
-        count = len(paths) if nodes is None else whole_number(nodes, "nodes", 1)
+        count = len(paths) if nodes is None else checked_integer(nodes, "nodes", 1)
         dumps = [read_dump(path, devices, version is not None) for path in paths]
         sizes = {len(dump.graphs.ring.orderings[0]) for dump in dumps}
         if len(paths) not in (1, count) or len(sizes) > 1:
@@ -152,7 +152,7 @@ class Machine:
         One node has 12 channels of 20 GB/s, all in rank order. Several have a channel of 24 GB/s
         for each GPU of a node, up to 8, which starts at that GPU and goes round in order.
         """
-        size, left = divmod(whole_number(ranks, "ranks", 1), whole_number(nodes, "nodes", 1))
+        size, left = divmod(checked_integer(ranks, "ranks", 1), checked_integer(nodes, "nodes", 1))
         if left:
             raise bad_call("bad-argument", f"{ranks} ranks do not divide into {nodes} equal nodes")
         node_ranks = equal_nodes(nodes, size)

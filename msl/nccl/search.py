@@ -14,11 +14,11 @@ from msl.diagnostics import MslError
 from msl.nccl.graphs import PATH_TYPES, RING, Graph, NodeGraphs, Ordering, usual_tree
 from msl.nccl.machine import DEFAULT_CC, Machine, equal_nodes
 from msl.topology import Device, Topology, disjoint_rings
-from msl.topology.machine import Machine as Hardware
+from msl.topology.machine import MachineSpec
 from msl.topology.physical import MachineTopology
-from msl.topology.topology import Wire
+from msl.topology.topology import Wire, wiring_of
 
-_MOST_CHANNELS = 16
+_MAX_CHANNELS = 16
 _SPEEDS: dict[tuple[bool, bool], tuple[float, ...]] = {
     (False, False): (40, 30, 20, 18, 15, 12, 10, 9, 7, 6, 5, 4, 3),
     (False, True): (48, 30, 28, 24, 20, 18, 15, 12, 10, 9, 7, 6, 5, 4, 3, 2.4, 1.2, 0.24, 0.12),
@@ -50,13 +50,13 @@ def searched_machine(topology: Topology) -> Machine | None:
 
 @lru_cache(maxsize=256)
 def _searched(figures: tuple[Any, ...]) -> Machine | None:
-    hardware = Hardware(**dict(zip(_FIGURES, figures, strict=True)))
+    hardware = MachineSpec(**dict(zip(_FIGURES, figures, strict=True)))
     is_amd = hardware.fabric is None and hardware.multiprocessors in _AMD_COMPUTE_UNITS
     if is_amd or hardware.fabric not in ("nvlink", None):
         return None
     sample = MachineTopology(hardware._replace(nodes=min(2, hardware.nodes)))
     try:
-        rings = _through_each_nic(sample.machine) or disjoint_rings(sample, _MOST_CHANNELS)
+        rings = _through_each_nic(sample.machine) or disjoint_rings(sample, _MAX_CHANNELS)
     except MslError:
         return None
     cc = _compute_capability(hardware)
@@ -67,18 +67,18 @@ def _searched(figures: tuple[Any, ...]) -> Machine | None:
     return Machine(equal_nodes(hardware.nodes, hardware.gpus), cc, cpu, (graphs,), source)
 
 
-def _through_each_nic(hardware: Hardware) -> list[list[int]]:
+def _through_each_nic(hardware: MachineSpec) -> list[list[int]]:
     """Rings through two nodes, where a switch lets them pass the GPUs in any order."""
     gpus = hardware.gpus
     if hardware.nodes == 1 or hardware.links or not all(hardware.switch_links or [0]):
         return []
-    firsts = [nic.gpus[0] for nic in hardware.nics if nic.gpus][:_MOST_CHANNELS]
+    firsts = [nic.gpus[0] for nic in hardware.nics if nic.gpus][:_MAX_CHANNELS]
     return [
         [node + (first + i) % gpus for node in (0, gpus) for i in range(gpus)] for first in firsts
     ]
 
 
-def _compute_capability(hardware: Hardware) -> int:
+def _compute_capability(hardware: MachineSpec) -> int:
     """Told from the multiprocessors, or else the PCIe and NVLink generation."""
     if hardware.multiprocessors in _CC_BY_MULTIPROCESSORS:
         return _CC_BY_MULTIPROCESSORS[hardware.multiprocessors]
@@ -93,7 +93,7 @@ class _Search:
     """Fits channels on one node, or on two that stand for any number."""
 
     def __init__(self, sample: MachineTopology, cc: int) -> None:
-        self.hardware, self.path, self.cc = sample.machine, sample._wiring.path, cc
+        self.hardware, self.path, self.cc = sample.machine, wiring_of(sample).path, cc
         self.is_networked = self.hardware.nodes > 1
         self.speeds = _SPEEDS[cc >= 90, self.is_networked]
 
@@ -108,7 +108,7 @@ class _Search:
         if not orderings:
             speed, orderings = _LAST_RESORT, list(loads)[:1]
         is_enough = self.cc > 80 and speed < 50 and len(orderings) > 4
-        if speed >= 25 and not is_enough and 2 * len(orderings) <= _MOST_CHANNELS:
+        if speed >= 25 and not is_enough and 2 * len(orderings) <= _MAX_CHANNELS:
             speed, orderings = speed / 2, orderings * 2  # one threadblock cannot go that fast
         hops = [self.path(*hop) for ring in rings for hop in pairwise([*ring, ring[0]]) if gpus > 1]
         inside = max(map(_path_type, hops), key=PATH_TYPES.index, default="LOC")
@@ -129,7 +129,7 @@ class _Search:
         used: Load = Counter()
         channels: list[Ordering] = []
         open_rings = list(loads)
-        while open_rings and len(channels) < _MOST_CHANNELS:
+        while open_rings and len(channels) < _MAX_CHANNELS:
             ring = open_rings.pop(0)
             if self._has_room(more := used + loads[ring], speed):
                 used = more

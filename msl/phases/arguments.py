@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msl.diagnostics import bad_call, plural
 from msl.lang.program import Ref
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 Groups = Iterable[Iterable[int]]
 Data = Mapping[int, Ref] | Sequence[Ref]
@@ -29,7 +29,7 @@ def checked_groups(groups: Groups) -> list[list[int]]:
         if isinstance(group, str) or not isinstance(group, Iterable):
             problem = f"groups must be lists of ranks, but one is {group!r}"
             raise bad_call("bad-argument", problem, "write a single group as [[0, 1, 2]]")
-        checked.append([whole_number(rank, "a rank", least=0) for rank in group])
+        checked.append([checked_integer(rank, "a rank", minimum=0) for rank in group])
         if not checked[-1]:
             raise bad_call("bad-argument", "a group has no ranks", "leave that group out")
         for rank in checked[-1]:

@@ -16,14 +16,14 @@ from msl.planner.traffic import Call, Pricer, Traffic
 from msl.planner.tuning import Folder, Settings, Tuning
 from msl.simulator.costs import calibration_of
 from msl.support.console import progress as progress_bar
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 from msl.topology import Topology
 from msl.topology.subsets import Part
 from msl.tuner.storage import check_destination
 
 NOT_MODELLED = "compute, overlap and pipeline bubbles are not modelled: this is not the step's time"
 
-_MOST_RANKS_TUNED = 256
+_MAX_RANKS_TUNED = 256
 
 
 class FailedChecks(MslError):
@@ -74,7 +74,7 @@ def plan_layout(job: Job, places: Places, settings: Settings) -> Plan:
     groups = [_group(job, pricer, each, tuning, each in tuned) for each in traffic]
     notes = tuning.notes()
     notes += (
-        f"the {each.name} groups were not tuned: above {_MOST_RANKS_TUNED} ranks that "
+        f"the {each.name} groups were not tuned: above {_MAX_RANKS_TUNED} ranks that "
         "takes minutes, so it is done only for a bundle"
         for each in traffic
         if settings.tune and each not in tuned
@@ -111,14 +111,14 @@ def plan_layout(job: Job, places: Places, settings: Settings) -> Plan:
 
 def _is_quick_to_tune(job: Job, group: Traffic) -> bool:
     has_no_lane = all(why_ineligible(job, call) for call in group.counts)
-    return group.ranks <= _MOST_RANKS_TUNED or has_no_lane
+    return group.ranks <= _MAX_RANKS_TUNED or has_no_lane
 
 
 def check_settings(job: Job, places: Places, settings: Settings) -> None:
     if settings.output is not None and not settings.tune:
         raise bad_call("bad-argument", "a bundle cannot be written without tuning")
     if settings.max_channels is not None:
-        whole_number(settings.max_channels, "max_channels", least=1)
+        checked_integer(settings.max_channels, "max_channels", minimum=1)
     if job.target is None and (settings.output is not None or settings.against is not None):
         problem = (
             f"none of {', '.join(TARGETS)} runs on the GPUs of {job.topology.name}, "

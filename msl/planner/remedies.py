@@ -39,7 +39,7 @@ def layouts(job: Job, choices: Mapping[str, Sequence[int]]) -> Iterator[Job]:
 
 Changes = Mapping[str, Any]
 
-_MOST_COMBINED = 2
+_MAX_COMBINED = 2
 """Of the remedies that need several keys."""
 
 
@@ -81,7 +81,7 @@ def _failure(
     enough = [start for start in starts if passes(job.changed(start))]
     if not enough:
         ends = (end for start in starts if passes(job.changed(end := _continued(job, start))))
-        enough = sorted(ends, key=partial(_distance, job))[:_MOST_COMBINED] or last_resort()
+        enough = sorted(ends, key=partial(_distance, job))[:_MAX_COMBINED] or last_resort()
     distinct = {frozenset(each.items()): _as_written(each) for each in enough or starts}
     return Check(rule.name, *rule.judge(job), tuple(distinct.values()), bool(enough))
 

@@ -282,7 +282,7 @@ def choose_files(
             advance(1)
     wanted = _best(options, _NO_LIMIT)
     crowded_out = "the runtime loads no more files"
-    restriction = f"{target.name} loads at most {plural(target.most_files, 'file')}"
+    restriction = f"{target.name} loads at most {plural(target.max_files, 'file')}"
     allowed: dict[str | None, list[_Options]] = {None: options}
     streams = dict.fromkeys(stream_of(job, d.call) for lane in lanes for d in lane.demands)
     if target.shares_scratch and job.overlap and len(streams) > 1:
@@ -292,7 +292,7 @@ def choose_files(
             f"only the calls of one stream may have files on {target.name}, "
             "unless the job sets overlap = false"
         )
-    best = {name: _best(own, target.most_files) for name, own in allowed.items()}
+    best = {name: _best(own, target.max_files) for name, own in allowed.items()}
     stream = max(best, key=lambda s: _saving(options, best[s]) + _shipped_saving(job, lanes, s))
     spans, notes = best[stream], []
     if (lost := _saving(options, wanted) - _saving(options, spans)) > 0:

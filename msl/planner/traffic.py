@@ -25,6 +25,7 @@ from msl.simulator.baseline import baseline, point_to_point, quick_baseline
 from msl.simulator.results import Baseline
 from msl.topology import Topology
 from msl.topology.subsets import Part, Parts
+from msl.topology.topology import route_wires
 
 
 class Axes(NamedTuple):
@@ -315,6 +316,8 @@ class Pricer:
         if (topology, is_ring) not in self._hops:
             onward = list(pairwise([*range(topology.ranks), *[0] * is_ring]))
             hops = [*onward, *((dst, src) for src, dst in onward)]
-            by_route = {tuple(wire[2:] for wire in topology._wires(*hop)): hop for hop in hops}
+            by_route = {
+                tuple(wire[2:] for wire in route_wires(topology, *hop)): hop for hop in hops
+            }
             self._hops[topology, is_ring] = list(by_route.values())
         return self._hops[topology, is_ring]

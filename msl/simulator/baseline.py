@@ -12,6 +12,7 @@ from msl.backends.msccl.targets import MSCCL, Target, target_named
 from msl.bounds.graph import remembered
 from msl.diagnostics import MslError
 from msl.ir.operations import fold
+from msl.lang.program import trace_of
 from msl.library.names import library_algorithm
 from msl.nccl.estimate import estimate
 from msl.simulator.costs import costs_of
@@ -19,7 +20,7 @@ from msl.simulator.fifo import BYTES_PER_MICROSECOND, Placed, Prices
 from msl.simulator.results import Baseline
 from msl.topology import Topology, disjoint_rings
 from msl.topology.machine import Segment
-from msl.topology.topology import CopiesWiring, Wire
+from msl.topology.topology import CopiesWiring, Wire, route_wires, wiring_of
 
 _SHAPES = {
     "allreduce": "ring",
@@ -35,7 +36,7 @@ _PROTOCOLS = "LL", "Simple"
 """LL128 is left out, as the stock libraries enable it only on some machines."""
 _THREADBLOCKS = 32
 """About as many as the stock libraries use on a rank, for each direction."""
-_MOST_RINGS = 8
+_MAX_RINGS = 8
 
 
 def simulated_plain(
@@ -76,7 +77,7 @@ def _variants(collective: str, topology: Topology, target: Target) -> Iterator[P
                     topology=topology, protocol=protocol, instances=instances, **options
                 )
                 assert program
-                schedule, _ = schedule_trace(program._trace(False), Request(target))
+                schedule, _ = schedule_trace(trace_of(program, check_result=False), Request(target))
             except MslError:
                 instances //= 2
             else:
@@ -87,7 +88,7 @@ def _variants(collective: str, topology: Topology, target: Target) -> Iterator[P
 def _rings(topology: Topology) -> list[list[int]]:
     def search() -> list[list[int]]:
         try:
-            return disjoint_rings(topology, _MOST_RINGS)
+            return disjoint_rings(topology, _MAX_RINGS)
         except MslError:
             return []
 
@@ -113,7 +114,7 @@ def estimated_plain(collective: str, topology: Topology, size: int) -> Baseline 
 
 def point_to_point(topology: Topology, src: int, dst: int, size: int) -> float:
     """The time of one send and its receive, with no other traffic; infinite without a link."""
-    if not (path := topology._wires(src, dst)):
+    if not (path := route_wires(topology, src, dst)):
         return inf
     return _time(_Traffic(dict.fromkeys(path, 1.0), 1.0, Counter([_hop(path)])), topology, size)
 
@@ -135,7 +136,7 @@ def _traffic(collective: str, topology: Topology) -> _Traffic | None:
     crossings: Counter[Wire] = Counter()
     hops: Counter[tuple[float, bool]] = Counter()
     for src, dst, alike in pairs:
-        if not (path := topology._wires(src, dst)):
+        if not (path := route_wires(topology, src, dst)):
             return None
         for wire in path:
             crossings[wire] += alike
@@ -152,7 +153,7 @@ def _traffic(collective: str, topology: Topology) -> _Traffic | None:
 
 def _all_pairs(topology: Topology) -> Iterator[tuple[int, int, int]]:
     """Pairs, and how many each stands for. Of equal nodes on one switch, two show every load."""
-    wiring = topology._wiring
+    wiring = wiring_of(topology)
     if not (isinstance(wiring, CopiesWiring) and wiring.uplinks and wiring.copies > 1):
         yield from ((*pair, 1) for pair in permutations(range(topology.ranks), 2))
         return
@@ -184,7 +185,7 @@ def _time(traffic: _Traffic, topology: Topology, size: int) -> float:
 
 
 NO_BASELINE = Baseline(inf, "none")
-_MOST_RANKS_SIMULATED = 64
+_MAX_RANKS_SIMULATED = 64
 
 
 def baseline(collective: str, topology: Topology, size: int, target: Target | str) -> Baseline:
@@ -192,7 +193,7 @@ def baseline(collective: str, topology: Topology, size: int, target: Target | st
     if known := _stock(collective, topology, size):
         return known
     runtime = target_named(target) if isinstance(target, str) else target
-    is_small = topology.ranks <= _MOST_RANKS_SIMULATED
+    is_small = topology.ranks <= _MAX_RANKS_SIMULATED
     simulated = simulated_plain(collective, topology, size, runtime) if is_small else None
     return simulated or estimated_plain(collective, topology, size) or NO_BASELINE
 

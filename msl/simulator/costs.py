@@ -4,7 +4,7 @@ from functools import cache
 
 from msl.topology import Topology
 from msl.topology.builtin import built_in_machine
-from msl.topology.machine import UNCALIBRATED, Calibration, Machine
+from msl.topology.machine import UNCALIBRATED, Calibration, MachineSpec
 from msl.topology.physical import MachineTopology
 
 _LENDERS = "dgx_a100", "dgx_h100", "mi300x"
@@ -35,7 +35,7 @@ def runtime_of(topology: Topology) -> str | None:
     return costs_of(topology).runtime if is_amd else None
 
 
-def _lent(lender: Machine) -> Calibration:
+def _lent(lender: MachineSpec) -> Calibration:
     costs = lender.calibration
     assert costs
     # One RCCL build takes 200 us to launch LL128, for no known cause; that is not passed on.
@@ -49,5 +49,5 @@ def _lent(lender: Machine) -> Calibration:
 
 
 @cache
-def _lenders() -> list[Machine]:
+def _lenders() -> list[MachineSpec]:
     return [built_in_machine(name) for name in _LENDERS]

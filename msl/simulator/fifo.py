@@ -294,7 +294,7 @@ class Call:
 
 
 _PIECES_IN_A_RUN = 24_000
-_USUAL_ITERATIONS, _MOST_ITERATIONS = 16, 128
+_USUAL_ITERATIONS, _MAX_ITERATIONS = 16, 128
 _STEADY = 0.01
 
 
@@ -326,7 +326,7 @@ class Timing:
 
     def _settled(self, cut: Pieces) -> int:
         """Doubles the iterations while the pace still changes; FIFOs can take long to fill."""
-        known, most = self.simulated_iterations, min(self._affordable, _MOST_ITERATIONS)
+        known, most = self.simulated_iterations, min(self._affordable, _MAX_ITERATIONS)
         while known < cut.iterations and 2 * known <= most:
             before, now = (self._pace(n, cut.chunk_bytes) for n in (known // 2, known))
             if isclose(before, now, rel_tol=_STEADY):
@@ -402,7 +402,7 @@ class Placed:
         self.lumped = lump(operations, self.connections, self.routes)
         self.blocks_in_size = blocks_in_size(self.collective, schedule.ranks)
         self.chunks_in_size = schedule.chunks_per_loop * self.blocks_in_size
-        self.most_blocks = schedule.most_blocks()
+        self.peak_threadblocks = schedule.peak_threadblocks()
         crosses_nodes = bool(self.routes.leaves_node.any())
         self._network_hang = crosses_nodes and network_hang(schedule.protocol, schedule.coll)
         self.price_with(costs_of(topology))

@@ -9,7 +9,7 @@ from msl.ir.columns import Flags, Floats, Ints, expand, grouped, ints, offsets
 from msl.ir.operations import Operations
 from msl.ir.schedule import SENDS, Schedule
 from msl.topology import Topology
-from msl.topology.topology import Wire
+from msl.topology.topology import Wire, route_wires
 
 
 class Routes(NamedTuple):
@@ -33,7 +33,7 @@ def find_routes(schedule: Schedule, operations: Operations, topology: Topology) 
     numbers: dict[Wire, int] = {}
     paths = []
     for block, (src, dst) in zip(examples.tolist(), pairs, strict=True):
-        if not (path := topology._wires(src, dst)):
+        if not (path := route_wires(topology, src, dst)):
             message = f"{topology.name} has no link from rank {src} to rank {dst}"
             detail = f"{schedule.block_name(block)} sends there"
             raise MslError(Diagnostic("no-link", message, schedule.site_of_block(block), (detail,)))

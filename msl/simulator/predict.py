@@ -17,7 +17,7 @@ from msl.simulator.fifo import Placed
 from msl.simulator.results import Prediction, Timeline
 from msl.simulator.timeline import limiting_resource, timeline_of, trace_text
 from msl.support.inputs import is_schedule
-from msl.support.units import format_size, whole_number
+from msl.support.units import checked_integer, format_size
 from msl.topology import Topology
 from msl.topology.load import MachineLike, as_topology
 from msl.topology.machine import CALIBRATED, ROUGHLY_FITTED
@@ -82,7 +82,7 @@ class Simulator:
                 return f"faulty on {loaded.target.name}: {fault.diagnostic.message}"
         for hazard in loaded.hazards(self.topology):
             if hazard.diagnostic.code == "resident-threadblocks" and self.topology.multiprocessors:
-                blocks, resident = self.placed.most_blocks, self.placed.resident_blocks
+                blocks, resident = self.placed.peak_threadblocks, self.placed.resident_blocks
                 crowd = f"{blocks} threadblocks on {resident} multiprocessors"
                 return f"may hang: {crowd} may not all be resident"
         return None
@@ -151,7 +151,7 @@ def simulate(
     decides which sizes divide into its chunks.
     """
     simulator = _simulator(source, topology, target, arguments)
-    element = whole_number(element_bytes, "element_bytes", least=1)
+    element = checked_integer(element_bytes, "element_bytes", minimum=1)
     chosen = (
         default_sizes([simulator], element) if sizes is None else [checked_size(s) for s in sizes]
     )
@@ -210,6 +210,6 @@ def traced(simulators: Sequence[Simulator], size: int) -> str:
 
 
 def checked_size(size: object) -> int:
-    if (number := whole_number(size, "a size", least=1)) > MAX_SIZE:
+    if (number := checked_integer(size, "a size", minimum=1)) > MAX_SIZE:
         raise bad_call("limit", f"{number:,} bytes are over the limit of {format_size(MAX_SIZE)}")
     return number

@@ -69,7 +69,7 @@ def limiting_resource(placed: Placed, size: int) -> str:
         load = f"{plural(busiest.flows, 'flow')}, and is full {busiest.busy:.0%} of the time"
         return f"link-bound: {wire_name(busiest.tail, busiest.head)} carries {load}"
     has_room = (
-        2 * placed.most_blocks <= min(placed.resident_blocks, placed.target.max_threadblocks)
+        2 * placed.peak_threadblocks <= min(placed.resident_blocks, placed.target.max_threadblocks)
         and 2 * placed.schedule.channels <= placed.target.channels
     )
     if has_room:
@@ -92,16 +92,16 @@ def wire_name(tail: Vertex, head: Vertex) -> str:
     return f"the link from {start} to {finish}"
 
 
-_MOST_ROWS = 200_000
-_MOST_ITERATIONS = 8
+_MAX_ROWS = 200_000
+_MAX_ITERATIONS = 8
 _SLACK = 1e-6
 
 
 def timeline_of(placed: Placed, sender: Ints, size: int) -> Timeline:
     """For a call that does not hang."""
     operations, whole, time_us = placed.operations, placed.cut(size), placed.time(size)
-    room = max(1, _MOST_ROWS // max(1, len(operations)))
-    shown = min(whole.iterations, placed.timing.simulated_iterations, _MOST_ITERATIONS, room)
+    room = max(1, _MAX_ROWS // max(1, len(operations)))
+    shown = min(whole.iterations, placed.timing.simulated_iterations, _MAX_ITERATIONS, room)
     cut = whole
     if shown < whole.iterations:
         cut = whole._replace(iterations=shown, last_chunk_bytes=whole.chunk_bytes)

@@ -21,19 +21,19 @@ MAX_MOVED_CHUNKS = 1 << 25
 _SIZE = r"\s*(\d{1,30})(?:\.(\d{1,30}))?\s*(?:([kmgt])(i?)|)(b?)\s*"
 
 
-def whole_number(value: Any, what: str, least: int | None = None) -> int:
+def checked_integer(value: Any, what: str, minimum: int | None = None) -> int:
     """`value` as an int, or an error at the script's line that calls it `what`."""
     try:
         number = operator.index(value)
     except TypeError:
         raise bad_call("bad-argument", f"{what} must be a whole number, not {value!r}") from None
-    if least is not None and number < least:
-        raise bad_call("bad-argument", f"{what} must be at least {least}, not {number}")
+    if minimum is not None and number < minimum:
+        raise bad_call("bad-argument", f"{what} must be at least {minimum}, not {number}")
     return number
 
 
 def rank_count(value: object) -> int:
-    ranks = whole_number(value, "the number of ranks", least=1)
+    ranks = checked_integer(value, "the number of ranks", minimum=1)
     if ranks > MAX_RANKS:
         raise bad_call("limit", f"{ranks:,} ranks are more than the {MAX_RANKS:,} a file can hold")
     return ranks

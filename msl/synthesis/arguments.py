@@ -8,7 +8,7 @@ from msl.backends.msccl.targets import MAX_ELEMENTS
 from msl.bounds.lower_bound import check_topology
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.collectives import COLLECTIVES, collective_called
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 COPIES_OF = {
     "allgather": "allgather",
@@ -49,7 +49,7 @@ def checked_collective(collective: object, topology: object) -> str:
 
 
 def checked_root(collective: str, root: object) -> int:
-    number = whole_number(root, "root")
+    number = checked_integer(root, "root")
     if number and COPIES_OF[collective] != "broadcast":
         raise bad_call("bad-argument", f"{collective} has no root")
     return number
@@ -84,7 +84,7 @@ def checked_figures(
     units = (ranks, 2, 2) if collective == "allreduce" else (1, 1, 1)
     figures: list[int | None] = []
     for value, unit, what in zip((chunks, steps, rounds), units, Figures._fields, strict=True):
-        number = None if value is None else whole_number(value, what, least=1)
+        number = None if value is None else checked_integer(value, what, minimum=1)
         if number and number % unit:
             raise bad_call(
                 "bad-argument",

@@ -28,7 +28,7 @@ from msl.synthesis.sat import Formula, formula_size
 from msl.synthesis.symmetry import Symmetry, find_symmetry, no_symmetry
 from msl.synthesis.transfers import Plan, Send
 
-_MOST_VARIABLES = 30_000
+_MAX_VARIABLES = 30_000
 _MARGIN = 1e-5
 """Well above the solver's own tolerance, so that rounding never refutes a schedule."""
 
@@ -39,7 +39,7 @@ def least_rounds_a_chunk(problem: Problem, symmetry: Symmetry, steps: int) -> fl
     ranks, pairs = network.ranks, len(network.src)
     origins = [rank for rank in symmetry.leaders if rank in problem.origins]
     ends = [(origin, goal) for origin in origins for goal in range(ranks) if goal != origin]
-    if len(ends) * pairs * steps > _MOST_VARIABLES:
+    if len(ends) * pairs * steps > _MAX_VARIABLES:
         return 0
     # The variables: for each of `ends`, the part of the data on each pair in each step; the same
     # for each origin, where one copy can serve many goals; and each step's rounds.
@@ -69,7 +69,7 @@ def least_rounds_a_chunk(problem: Problem, symmetry: Symmetry, steps: int) -> fl
 EFFORT = 64
 """The slices of search after which a question that the user did not ask is left open."""
 
-_MOST_CLAUSES = 20_000_000
+_MAX_CLAUSES = 20_000_000
 _CLAUSES_TIMES_CONFLICTS_IN_A_SLICE = 1 << 27
 _CONFLICTS_IN_A_SLICE = 50, 2000
 _SLICES_BEFORE_RELAXING = 4
@@ -220,14 +220,14 @@ class Exact:
         """Takes turns between the models, in slices of conflicts, so that runs are repeatable."""
         problem, point = self.problem, (chunks, steps, rounds)
         sizes = {model: formula_size(problem, model, *point) for model in self.symmetries}
-        models = [model for model, size in sizes.items() if size <= _MOST_CLAUSES]
+        models = [model for model, size in sizes.items() if size <= _MAX_CLAUSES]
         formulas: dict[Symmetry, Formula] = {}
         uneven: set[Symmetry] = set()
         with _interruptible(), ExitStack() as solvers:
             for turn in count() if effort is None else range(effort):
                 if not models:
                     size = f"about {max(sizes.values()):,} clauses"
-                    raise Undecided(f"the exact model has {size}, over msl's {_MOST_CLAUSES:,}")
+                    raise Undecided(f"the exact model has {size}, over msl's {_MAX_CLAUSES:,}")
                 problem.clock.check()
                 if turn == _SLICES_BEFORE_RELAXING or steps in self._relaxed:
                     self._check_relaxation(*point)

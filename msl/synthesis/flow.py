@@ -23,7 +23,7 @@ Shares = dict[tuple[int, int], dict[Path, float]]
 """For each leader and destination, the part of their block that takes each path of ranks."""
 
 _NOTHING = 1e-6
-_MOST_VARIABLES_FOR_SIMPLEX = 4000
+_MAX_VARIABLES_FOR_SIMPLEX = 4000
 _PRICE_OF_A_HOP = 1e-4
 _STEEPNESS = 12.0
 
@@ -53,7 +53,7 @@ def minimum(costly: Any, fits: Any, arrives: Any, most_time: float, clock: Clock
     clock.check()
     bounds = np.full((len(costly), 2), [0, np.inf])
     bounds[-1, 1] = most_time
-    method = "highs-ds" if len(costly) <= _MOST_VARIABLES_FOR_SIMPLEX else "highs-ipm"
+    method = "highs-ds" if len(costly) <= _MAX_VARIABLES_FOR_SIMPLEX else "highs-ipm"
     nothing, one_block = np.zeros(fits.shape[0]), np.ones(arrives.shape[0])
     options = {"time_limit": clock.left}
     answer = linprog(costly * 1.0, fits, nothing, arrives, one_block, bounds, method, None, options)
@@ -132,7 +132,7 @@ def balanced_paths(symmetry: Symmetry, passes: int, clock: Clock) -> Shares:
 
 _POWERS = 4, 12, 32
 """The sum of the wires' times to a rising power stands for the longest of them."""
-_MOST_ROUNDING_PASSES = 6
+_MAX_ROUNDING_PASSES = 6
 
 Usage = list[tuple[int, float]]
 
@@ -162,7 +162,7 @@ class Rounder:
             self._add(path, 1)
         best, least = dict(chosen), max(self.busy)
         for power in _POWERS:
-            for _ in range(_MOST_ROUNDING_PASSES):
+            for _ in range(_MAX_ROUNDING_PASSES):
                 if not self._improve(chosen, power):
                     break
                 if max(self.busy) < least * (1 - 1e-9):
@@ -211,9 +211,9 @@ def _largest_remainders(shares: dict[Path, float], chunks: int) -> list[Path]:
     return (chosen + by_remainder * chunks)[:chunks]
 
 
-_MOST_VARIABLES_UNASKED = 20_000
+_MAX_VARIABLES_UNASKED = 20_000
 _CHUNK_COUNTS = 1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32
-_MOST_PASSES = 32
+_MAX_PASSES = 32
 _PATHS_FOR_ALL_PASSES = 100_000
 
 
@@ -227,11 +227,11 @@ def alltoall_plan(problem: Problem, method: str | None, chunks: int | None) -> t
         return shortest.refined(chunks or 1), method or "flow"  # a best flow, with no solver
     if method is None:
         variables = len(symmetry.leaders) * len(network.src)
-        method = "flow" if variables <= _MOST_VARIABLES_UNASKED else "greedy"
+        method = "flow" if variables <= _MAX_VARIABLES_UNASKED else "greedy"
     best, found_by = shortest.refined(chunks or 1), "greedy"
     with suppress(OutOfTime):
         passes = _PATHS_FOR_ALL_PASSES // (len(symmetry.leaders) * problem.ranks)
-        shares = balanced_paths(symmetry, max(2, min(passes, _MOST_PASSES)), problem.clock)
+        shares = balanced_paths(symmetry, max(2, min(passes, _MAX_PASSES)), problem.clock)
         goal = float(problem.bound.algbw)
         if method == "flow":
             if problem.clock.deadline is not None:

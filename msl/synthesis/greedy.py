@@ -120,13 +120,13 @@ def _match(offers: list[int], rare: Sequence[int], total: int, rng: Random) -> d
     return taker
 
 
-_MOST_RUNS = 20
+_MAX_RUNS = 20
 _SENDS_FOR_ALL_RUNS = 400_000
-_MOST_SENDS_WORTH_MORE_CHUNKS = 100_000
+_MAX_SENDS_WORTH_MORE_CHUNKS = 100_000
 _RUNS_TO_JUDGE_A_CHUNK_COUNT = 5
 _CHUNK_COUNTS = 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64
-_MOST_PEERS = 16
-_MOST_SPEEDS = 3
+_MAX_PEERS = 16
+_MAX_SPEEDS = 3
 _TICKS = 5040
 """A chunk's time on the fastest link; it has many divisors, so that equal times stay equal."""
 
@@ -135,8 +135,8 @@ def greedy_plan(problem: Problem, chunks: int | None, *, hurried: bool = False) 
     """`hurried` makes one run, to have something in hand before a slower method starts."""
     matcher = _Matcher(problem)
     if chunks or hurried:
-        return matcher.best_of(1 if hurried else _MOST_RUNS, chunks or 1)
-    most = max(1, _MOST_SENDS_WORTH_MORE_CHUNKS // matcher.sends_a_chunk)
+        return matcher.best_of(1 if hurried else _MAX_RUNS, chunks or 1)
+    most = max(1, _MAX_SENDS_WORTH_MORE_CHUNKS // matcher.sends_a_chunk)
     counts = [count for count in _CHUNK_COUNTS if count <= most]
     return fewest_chunks(
         problem, matcher.network, counts, matcher.trial, float(problem.bound.algbw)
@@ -146,7 +146,7 @@ def greedy_plan(problem: Problem, chunks: int | None, *, hurried: bool = False) 
 class _Matcher:
     def __init__(self, problem: Problem) -> None:
         topology = problem.topology
-        linked = with_few_peers(topology, on_rails(topology, problem.linked), _MOST_PEERS)
+        linked = with_few_peers(topology, on_rails(topology, problem.linked), _MAX_PEERS)
         self.problem = problem
         self.network = network = Network.of(topology, linked, problem.clock.for_first_answer())
         share = fair_shares(network)
@@ -156,7 +156,7 @@ class _Matcher:
         self.has_answer = False
 
     def trial(self, chunks: int) -> Plan:
-        return self.best_of(_MOST_RUNS if chunks == 1 else _RUNS_TO_JUDGE_A_CHUNK_COUNT, chunks)
+        return self.best_of(_MAX_RUNS if chunks == 1 else _RUNS_TO_JUDGE_A_CHUNK_COUNT, chunks)
 
     def best_of(self, runs: int, chunks: int) -> Plan:
         problem, network = self.problem, self.network
@@ -188,7 +188,7 @@ class _Matcher:
     def groupings(self) -> list[list[int]]:
         """Ways to group the ranks. A chunk enters a group once, which spares the slow links."""
         network, node = self.network, node_of_ranks(self.problem.topology)
-        limits = np.unique(self.ticks)[:-1][:_MOST_SPEEDS]
+        limits = np.unique(self.ticks)[:-1][:_MAX_SPEEDS]
         joining = [node[network.src] == node[network.dst], *(self.ticks <= t for t in limits)]
         found: list[list[int]] = []
         for links in joining:

@@ -18,9 +18,9 @@ from msl.synthesis.result import Frontier, Synthesized
 from msl.synthesis.transfers import LEAST_TO_LAND_APART, Phases, Plan
 from msl.synthesis.trees.pack import pack_trees
 
-_MOST_UNLIKE_RANKS_FOR_TREES = 100
-_MOST_RANKS_FOR_TREES = 256
-_MOST_CHUNKS_FOR_SUMS = 8
+_MAX_UNLIKE_RANKS_FOR_TREES = 100
+_MAX_RANKS_FOR_TREES = 256
+_MAX_CHUNKS_FOR_SUMS = 8
 _WORTH_A_RIVAL = 0.1
 """Trees that are best for each half of an allreduce may load the same links in both."""
 
@@ -133,7 +133,7 @@ class Synthesis:
         """Packing takes long where many roots have no twin in another node."""
         problem = self.problem
         unlike = capacity_graph(problem.topology, pcie=problem.pcie).block
-        is_small = unlike <= _MOST_UNLIKE_RANKS_FOR_TREES and problem.ranks <= _MOST_RANKS_FOR_TREES
+        is_small = unlike <= _MAX_UNLIKE_RANKS_FOR_TREES and problem.ranks <= _MAX_RANKS_FOR_TREES
         return is_small or problem.kind == "broadcast"
 
     def _check_links(self) -> None:
@@ -150,7 +150,7 @@ class Synthesis:
 
 def _parts_for_wide_sums(problem: Problem, plan: Plan) -> int:
     """One threadblock sums a chunk, so many addends need as many chunks to keep up with them."""
-    addends, parts = min(int(plan.fan_out().max()), _MOST_CHUNKS_FOR_SUMS), 1
+    addends, parts = min(int(plan.fan_out().max()), _MAX_CHUNKS_FOR_SUMS), 1
     while addends >= LEAST_TO_LAND_APART and plan.chunks * parts < addends:
         if not problem.surely_fits(plan.refined(2 * parts)):
             break

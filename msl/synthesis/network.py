@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components, shortest_path
 from msl.ir.columns import Flags, Floats, Ints, ints
 from msl.support.deadline import Clock
 from msl.topology import Topology
-from msl.topology.topology import Wire
+from msl.topology.topology import Wire, wiring_of
 
 UNREACHABLE = 1 << 20
 TOLERANCE = 1e-9
@@ -40,7 +40,9 @@ class Network:
         for pair in zip(src.tolist(), dst.tolist(), strict=True):
             if clock:
                 clock.check()
-            crossed += [numbers.setdefault(w, len(numbers)) for w in topology._wiring.path(*pair)]
+            crossed += [
+                numbers.setdefault(w, len(numbers)) for w in wiring_of(topology).path(*pair)
+            ]
             ends.append(len(crossed))
         shape = len(src), len(numbers)
         routes = csr_array((np.ones(len(crossed)), ints(crossed), ints(ends)), shape=shape)

@@ -19,7 +19,7 @@ from msl.synthesis.problem import Problem
 from msl.synthesis.symmetry import Symmetry
 from msl.synthesis.transfers import Plan, Send
 
-_MOST_FOR_PAIRWISE = 8
+_MAX_FOR_PAIRWISE = 8
 _TRUE = 1
 
 
@@ -154,7 +154,7 @@ class Formula:
             return list(counter.rhs)
 
     def _at_most(self, most: int, literals: list[int]) -> None:
-        if most == 1 and len(literals) <= _MOST_FOR_PAIRWISE:
+        if most == 1 and len(literals) <= _MAX_FOR_PAIRWISE:
             self._add([[-a, -b] for a, b in combinations(literals, 2)])
         elif len(literals) > most:
             formula = CardEnc.atmost(literals, most, self.variables, encoding=EncType.seqcounter)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msl.backends.msccl.targets import target_named
 from msl.support import console as bars
 from msl.support.deadline import Clock
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 from msl.synthesis import arguments
 from msl.synthesis.result import Frontier, Synthesized
 from msl.topology import Topology
@@ -80,7 +80,7 @@ def _synthesis(
     shown: bool,
 ) -> Iterator["Synthesis"]:
     root, seconds = arguments.checked_root(name, root), arguments.checked_seconds(time_limit)
-    runtime, seed = target_named(target), whole_number(seed, "seed")
+    runtime, seed = target_named(target), checked_integer(seed, "seed")
     arguments.require_extra()
     from msl.synthesis.methods import Synthesis
     from msl.synthesis.problem import Problem

@@ -18,7 +18,7 @@ from msl.support.deadline import Clock
 from msl.synthesis.network import Network, row_of
 from msl.synthesis.transfers import Plan
 
-_MOST_FIRST_MOVES = 12
+_MAX_FIRST_MOVES = 12
 _PLACEMENTS_FOR_EACH_ORBIT = 4
 
 
@@ -157,7 +157,7 @@ def _first_moves(colours: Column, images: Ints) -> list[int]:
     ranks = np.flatnonzero(alike)
     relation = np.unique(colours[0, ranks], return_inverse=True)[1]
     firsts, lasts = ranks[distinct(relation)], ranks[::-1][distinct(relation[::-1])]
-    return list(dict.fromkeys([*sorted(firsts), *sorted(lasts)]))[:_MOST_FIRST_MOVES]
+    return list(dict.fromkeys([*sorted(firsts), *sorted(lasts)]))[:_MAX_FIRST_MOVES]
 
 
 class _Partial(NamedTuple):

@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 
 from msl.support.outputs import record_input
-from msl.topology.machine import Machine
+from msl.topology.machine import MachineSpec
 from msl.topology.physical import MachineTopology
 from msl.topology.topology import Topology
 
@@ -36,7 +36,7 @@ def machine_names() -> list[str]:
     return sorted(file[:-5] for file in os.listdir(_FOLDER) if file.endswith(".toml"))
 
 
-def built_in_machine(name: str) -> Machine:
+def built_in_machine(name: str) -> MachineSpec:
     from msl.topology.machine_file import read_machine_file
 
     path = os.path.join(_FOLDER, f"{name}.toml")
@@ -45,6 +45,6 @@ def built_in_machine(name: str) -> Machine:
         return read_machine_file(file.read(), path, name)
 
 
-def without_pcie(machine: Machine) -> Topology:
+def without_pcie(machine: MachineSpec) -> Topology:
     """The machine's NVLinks or xGMI links alone."""
     return MachineTopology(machine.noting("pcie_bandwidth", "source", "left out", 0.0))

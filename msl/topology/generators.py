@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 
 from msl.diagnostics import bad_call
-from msl.support.units import MAX_RANKS, rank_count, whole_number
+from msl.support.units import MAX_RANKS, checked_integer, rank_count
 from msl.topology.topology import (
     UNIT_BANDWIDTH,
     CopiesWiring,
@@ -66,7 +66,7 @@ def mesh_2d(rows: int, columns: int) -> Topology:
 
 def hypercube(dimensions: int) -> Topology:
     """2 to the power of `dimensions` ranks, linked where their numbers differ in one bit."""
-    if whole_number(dimensions, "dimensions", least=0) >= MAX_RANKS.bit_length():
+    if checked_integer(dimensions, "dimensions", minimum=0) >= MAX_RANKS.bit_length():
         problem = f"a hypercube of {dimensions} dimensions has more than {MAX_RANKS:,} ranks"
         raise bad_call("limit", problem, "its argument is the number of dimensions, not of ranks")
     cube = _grid("Hypercube", [2] * dimensions or [1], wraps=False)
@@ -134,7 +134,7 @@ def _ports(inside: list[int], outside: list[int], bandwidth: float, name: str) -
 def _grid(kind: str, sides: Sequence[int], wraps: bool) -> Topology:
     if not sides:
         raise bad_call("bad-argument", "a grid needs at least one side")
-    ranks = rank_count(prod(whole_number(side, "a side", least=1) for side in sides))
+    ranks = rank_count(prod(checked_integer(side, "a side", minimum=1) for side in sides))
     links = [[0] * ranks for _ in range(ranks)]
     stride = ranks
     for side in sides:
@@ -150,7 +150,7 @@ def _grid(kind: str, sides: Sequence[int], wraps: bool) -> Topology:
 def _joined(
     kind: str, local: Topology, copies: int, remote_bw: float, shared_port: bool
 ) -> Topology:
-    rank_count(local.ranks * whole_number(copies, "num_copies", least=1))
+    rank_count(local.ranks * checked_integer(copies, "num_copies", minimum=1))
     if remote_bw < 0:
         raise bad_call("bad-argument", f"remote_bw must not be negative, but is {remote_bw}")
     bandwidth = remote_bw * UNIT_BANDWIDTH

@@ -10,7 +10,7 @@ from msl.diagnostics import ArgumentError, Site, bad_call
 from msl.support.inputs import read_text
 from msl.topology import builtin, generators
 from msl.topology.builtin import built_in_machine, machine_names
-from msl.topology.machine import Machine, bad_topology, printable
+from msl.topology.machine import MachineSpec, bad_topology, printable
 from msl.topology.physical import MachineTopology
 from msl.topology.topology import Topology
 
@@ -64,7 +64,7 @@ def _advice(text: str) -> list[str]:
     ]
 
 
-def _read(file: str) -> Machine:
+def _read(file: str) -> MachineSpec:
     text = read_text(file, "a topology file", bad_topology)
     stem = "stdin" if file == "-" else os.path.splitext(os.path.basename(file))[0]
     name = printable(stem)[:100]

@@ -90,7 +90,7 @@ class Nic(NamedTuple):
     numa: int | None = None
 
 
-class Machine(NamedTuple):
+class MachineSpec(NamedTuple):
     """`nodes` equal nodes. The fields are a machine file's keys, in GB/s and microseconds."""
 
     name: str
@@ -114,7 +114,7 @@ class Machine(NamedTuple):
     calibration: Calibration | None = None
     origins: Mapping[str, Origin] = {}
 
-    def noting(self, key: str, status: Status, text: str, value: Any = None) -> "Machine":
+    def noting(self, key: str, status: Status, text: str, value: Any = None) -> "MachineSpec":
         """This machine with an origin for `key`, and with `value` for it if one is given."""
         changes: dict[str, Any] = {} if value is None else {key: value}
         return self._replace(origins={**self.origins, key: Origin(status, text)}, **changes)
@@ -137,7 +137,7 @@ class Machine(NamedTuple):
         origins = (self.origins.get(key) for key in ("fabric", "switch_links", "links"))
         return any(origin and origin.status == "unknown" for origin in origins)
 
-    def completed(self) -> "Machine":
+    def completed(self) -> "MachineSpec":
         """This machine with each missing figure that routes need filled in, and marked assumed."""
         machine = self
         if not self.nics and self.nodes > 1:
@@ -178,8 +178,8 @@ def printable(text: str) -> str:
 
 
 def with_nics(
-    machine: Machine, nics: Sequence[Nic], distances: Sequence[Sequence[int]], source: str
-) -> Machine:
+    machine: MachineSpec, nics: Sequence[Nic], distances: Sequence[Sequence[int]], source: str
+) -> MachineSpec:
     """The choice is the source's only if each GPU has one nearest NIC."""
     chosen = _assigned(nics, distances)
     if tied := sum(row.count(min(row)) > 1 for row in distances):

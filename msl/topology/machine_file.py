@@ -29,7 +29,7 @@ from msl.topology.machine import (
     ROUGHLY_FITTED,
     UNCALIBRATED,
     Calibration,
-    Machine,
+    MachineSpec,
     Nic,
     Origin,
     ProtocolCosts,
@@ -113,7 +113,7 @@ VERSION = 1
 _FABRICS = "nvlink", "xgmi", "link"
 
 
-def read_machine_file(text: str, file: str, name: str) -> Machine:
+def read_machine_file(text: str, file: str, name: str) -> MachineSpec:
     """The machine in `text`, called `name` unless it names itself."""
     table = parse_toml(text, file, "machine file", bad_topology)
     fields: dict[str, Any] = {"name": name}
@@ -137,7 +137,7 @@ def read_machine_file(text: str, file: str, name: str) -> Machine:
             fields[key] = read_calibration(table[key])
     except Mistake as mistake:
         raise bad_topology(f"{shown(key)} {mistake}", Site(file, key_line(text, key))) from None
-    return Machine(**fields, origins=origins)
+    return MachineSpec(**fields, origins=origins)
 
 
 def _value_and_origin(entry: Any) -> tuple[Any, Origin | None]:

@@ -13,7 +13,7 @@ from msl.support.units import MAX_RANKS
 from msl.topology.machine import (
     MAX_NICS,
     MAX_WIDTH,
-    Machine,
+    MachineSpec,
     Nic,
     bad_topology,
     printable,
@@ -45,7 +45,7 @@ class _Place(NamedTuple):
         return -shared if shared else int(self.numa != other.numa)
 
 
-def read_nccl_xml(text: str, file: str, name: str) -> Machine:
+def read_nccl_xml(text: str, file: str, name: str) -> MachineSpec:
     root = _parsed(text, file)
     try:
         return _machine(root, name)
@@ -77,7 +77,7 @@ def _parsed(text: str, file: str) -> Element:
     return root
 
 
-def _machine(root: Element, name: str) -> Machine:
+def _machine(root: Element, name: str) -> MachineSpec:
     if root.tag != "system":
         raise _Mistake(f"topology XML has the root <system>, not <{root.tag[:40]}>", root)
     if len({cpu.get("host_hash") for cpu in root.iter("cpu")} - {None}) > 1:
@@ -89,7 +89,7 @@ def _machine(root: Element, name: str) -> Machine:
         gpus = [pci for pci in listed if not _word(pci, "class").startswith(_VGA_CLASS)]
     if not 0 < len(gpus) <= MAX_RANKS:
         raise _Mistake(f"the file has {len(gpus):,} GPUs; it needs 1 to {MAX_RANKS:,}", root)
-    machine = _numbered(Machine(name, len(gpus)), gpus)
+    machine = _numbered(MachineSpec(name, len(gpus)), gpus)
     places = [_place(gpu) for gpu in gpus]
     if dumped:
         machine = _with_links(machine, gpus)
@@ -115,7 +115,9 @@ def _architecture(gpu: Element) -> str | None:
     return f"sm_{capability}" if re.fullmatch(r"\d{2,3}", capability) else None
 
 
-def _noting_classes(machine: Machine, listed: list[Element], gpus: list[Element]) -> Machine:
+def _noting_classes(
+    machine: MachineSpec, listed: list[Element], gpus: list[Element]
+) -> MachineSpec:
     doubts = []
     if left_out := len(listed) - len(gpus):
         doubts.append(f"{plural(left_out, 'VGA controller')} left out")
@@ -153,7 +155,7 @@ def _bus(element: Element) -> str:
     return _word(chain[-1], "busid") if chain else ""
 
 
-def _numbered(machine: Machine, gpus: list[Element]) -> Machine:
+def _numbered(machine: MachineSpec, gpus: list[Element]) -> MachineSpec:
     """Sorts `gpus` into the order of their ranks."""
     ranks = {gpu: _number(gpu, "rank", 1 << 30) for gpu in gpus}
     if None in ranks.values():
@@ -168,7 +170,7 @@ def _numbered(machine: Machine, gpus: list[Element]) -> Machine:
     return machine.noting("gpus", "source", _SOURCE)
 
 
-def _with_links(machine: Machine, gpus: list[Element]) -> Machine:
+def _with_links(machine: MachineSpec, gpus: list[Element]) -> MachineSpec:
     rank_at = {_bus(gpu): rank for rank, gpu in enumerate(gpus)}
     ports, counts, strays, fabric = [0] * len(gpus), Counter[tuple[int, int]](), 0, None
     for rank, gpu in enumerate(gpus):
@@ -207,7 +209,7 @@ def _with_links(machine: Machine, gpus: list[Element]) -> Machine:
     return machine._replace(fabric=fabric)
 
 
-def _with_pcie(machine: Machine, places: list[_Place]) -> Machine:
+def _with_pcie(machine: MachineSpec, places: list[_Place]) -> MachineSpec:
     numa = tuple(place.numa for place in places)
     if None in numa:
         machine = machine.noting("numa", "unknown", "the file gives no NUMA nodes")
@@ -239,7 +241,7 @@ def _pcie_speed(pci: Element) -> float:
     return rate * (_number(pci, "link_width", 1024) or 0) / (8 if rate >= 8 else 10)
 
 
-def _with_nics(machine: Machine, root: Element, gpus: list[_Place]) -> Machine:
+def _with_nics(machine: MachineSpec, root: Element, gpus: list[_Place]) -> MachineSpec:
     ports = list(root.iter("net")) or _of_class(root, _NIC_CLASSES)
     if not ports:
         return machine.noting("nics", "unknown", "the file lists no NIC")

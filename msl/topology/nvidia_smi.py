@@ -7,7 +7,15 @@ from typing import NamedTuple
 from msl.diagnostics import ArgumentError, Site, bad_call
 from msl.support.units import MAX_RANKS
 from msl.topology.builtin import without_pcie
-from msl.topology.machine import MAX_NICS, Machine, Nic, Status, bad_topology, printable, with_nics
+from msl.topology.machine import (
+    MAX_NICS,
+    MachineSpec,
+    Nic,
+    Status,
+    bad_topology,
+    printable,
+    with_nics,
+)
 from msl.topology.topology import Topology
 
 _DECORATION = re.compile(
@@ -19,7 +27,7 @@ _DEVICE = re.compile(r"GPU\d+|NIC\d+|mlx\d_(?:bond_)?\d+|\S+")
 _GPU_ROW = re.compile(r"GPU(\d{1,9})(?!\d)(?!\s*(?:GPU|NIC|mlx|CPU|:))(.*)")
 _ROW_ANYWHERE = re.compile(r"\bGPU\d{1,9}\s+(?:X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)\b")
 _TASK_LABEL = re.compile(r"^\d{1,9}:\s*")
-_MOST_NVLINKS = 72
+_MAX_NVLINKS = 72
 
 NUMA_AFFINITY = r"NUMA\s?Aff"
 AFFINITIES = r"CPU\s?Aff|\bCPU$", NUMA_AFFINITY, r"GPU\s?NUMA"
@@ -163,7 +171,7 @@ def _check_cells(rows: list[Row]) -> None:
             if other < len(rows) and (mirror := rows[other].cells[gpu]) != cell:
                 cause = f"GPU{gpu} to GPU{other} is {cell}, but the way back is {mirror}"
                 raise _Unreadable(f"{cause}; were cells edited or glued together?", row.line)
-            if cell.startswith("NV") and not 0 < int(cell[2:]) <= _MOST_NVLINKS:
+            if cell.startswith("NV") and not 0 < int(cell[2:]) <= _MAX_NVLINKS:
                 raise _Unreadable(f"no GPU has {cell}; were cells glued together?", row.line)
 
 
@@ -179,9 +187,9 @@ def nvlink_only(nvidia_smi_topo: str | None = None) -> Topology:
     return without_pcie(read_nvidia_smi(text, None, "NVLinkOnly"))
 
 
-def read_nvidia_smi(text: str, file: str | None, name: str) -> Machine:
+def read_nvidia_smi(text: str, file: str | None, name: str) -> MachineSpec:
     table = read_table(text, file)
-    machine = Machine(name, len(table.rows)).noting("gpus", "source", _SOURCE)
+    machine = MachineSpec(name, len(table.rows)).noting("gpus", "source", _SOURCE)
     machine = machine.noting("multiprocessors", "unknown", "the text does not name the GPU")
     machine = _with_numa(_with_nvlinks(machine, table), table)
     if switches := _pcie_switches(table, machine.numa):
@@ -191,7 +199,7 @@ def read_nvidia_smi(text: str, file: str | None, name: str) -> Machine:
     return _with_nics(machine, table)
 
 
-def _with_nvlinks(machine: Machine, table: Table) -> Machine:
+def _with_nvlinks(machine: MachineSpec, table: Table) -> MachineSpec:
     gpus = range(machine.gpus)
     widths = [
         [int(cell[2:]) if cell.startswith("NV") else 0 for cell in row.cells[: machine.gpus]]
@@ -215,7 +223,7 @@ def _with_nvlinks(machine: Machine, table: Table) -> Machine:
     return machine.noting("links", "source", _SOURCE, links)
 
 
-def _with_numa(machine: Machine, table: Table) -> Machine:
+def _with_numa(machine: MachineSpec, table: Table) -> MachineSpec:
     rows, titles = [row.trailing for row in table.rows], table.titles
     # An empty cell leaves no word, so only a full row says which word is in which column.
     is_full = all(len(words) >= len(titles or AFFINITIES) for words in rows)
@@ -258,7 +266,7 @@ def _pcie_switches(table: Table, numa: tuple[int, ...]) -> tuple[tuple[int, ...]
     return tuple(tuple(gpus) for gpus, _ in groups if len(gpus) > 1)
 
 
-def _with_nics(machine: Machine, table: Table) -> Machine:
+def _with_nics(machine: MachineSpec, table: Table) -> MachineSpec:
     first, numa = machine.gpus, machine.numa
     distances = [[_DISTANCES.get(cell, 0) for cell in row.cells[first:]] for row in table.rows]
     nics = []

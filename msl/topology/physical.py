@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from msl.diagnostics import Diagnostic, Site, plural, warning
-from msl.topology.machine import NETWORK_KEYS, Machine, printable
+from msl.topology.machine import NETWORK_KEYS, MachineSpec, printable
 from msl.topology.topology import (
     UNIT_BANDWIDTH,
     CopiesWiring,
@@ -20,7 +20,7 @@ from msl.topology.topology import (
 class MachineTopology(Topology):
     """`link` counts in NVLinks or xGMI links, so PCIe and the network are usually fractions."""
 
-    def __init__(self, machine: Machine, file: str | None = None) -> None:
+    def __init__(self, machine: MachineSpec, file: str | None = None) -> None:
         self.machine = machine = machine.completed()
         self.file = file
         wiring, gpus = NodeWiring(machine), range(machine.gpus)
@@ -45,7 +45,7 @@ class MachineTopology(Topology):
 class NodeWiring(Wiring):
     """Within a node, a pair takes its own link, or else the NVSwitch, or else the PCIe tree."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: MachineSpec) -> None:
         self.machine = machine
         self.ranks = machine.gpus
         self.unit = machine.link_bandwidth or UNIT_BANDWIDTH
@@ -90,7 +90,7 @@ class NodeWiring(Wiring):
         return [gpu, self._switch_of[gpu], cpu] if gpu in self._switch_of else [gpu, cpu]
 
 
-def _uplinks(machine: Machine) -> list[Uplink]:
+def _uplinks(machine: MachineSpec) -> list[Uplink]:
     uplinks = {}
     for nic in machine.nics:
         speed = nic.bandwidth or machine.nic_bandwidth or 0
@@ -99,7 +99,7 @@ def _uplinks(machine: Machine) -> list[Uplink]:
     return [uplinks[gpu] for gpu in range(machine.gpus)]
 
 
-def _bypassed_switch(machine: Machine, file: str | None) -> tuple[Diagnostic, ...]:
+def _bypassed_switch(machine: MachineSpec, file: str | None) -> tuple[Diagnostic, ...]:
     ports = machine.switch_links or (0,) * machine.gpus
     narrow = [(a, b, width) for a, b, width in machine.links if width < min(ports[a], ports[b])]
     if not narrow:
@@ -113,9 +113,9 @@ def _bypassed_switch(machine: Machine, file: str | None) -> tuple[Diagnostic, ..
     return (warning("assumed", message, Site(file) if file else None, *details),)
 
 
-def _doubts(machine: Machine, file: str | None) -> tuple[Diagnostic, ...]:
+def _doubts(machine: MachineSpec, file: str | None) -> tuple[Diagnostic, ...]:
     details = []
-    for key in Machine._fields:
+    for key in MachineSpec._fields:
         status, text = machine.origins.get(key, ("source", ""))
         if status in ("assumed", "unknown") and (machine.nodes > 1 or key not in NETWORK_KEYS):
             value = getattr(machine, key)

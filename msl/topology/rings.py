@@ -7,7 +7,7 @@ from itertools import pairwise, permutations
 from random import Random
 
 from msl.diagnostics import bad_call
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 from msl.topology.topology import CopiesWiring, Topology, Wiring, is_fast_path
 
 
@@ -104,7 +104,7 @@ def disjoint_rings(topology: Topology, most: int | None = None) -> list[Ring]:
     together and leaves by a NIC of its own. The search is bounded, and so may miss some.
     """
     # Without a limit from the caller, `_packed` stops at what the links' widths can carry.
-    most = sys.maxsize if most is None else whole_number(most, "most", least=1)
+    most = sys.maxsize if most is None else checked_integer(most, "most", minimum=1)
     if topology.ranks == 1:
         return [[0]]
     wiring = topology._wiring

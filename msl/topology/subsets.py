@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, permutations
 from typing import NamedTuple
 
-from msl.topology.machine import Machine, Nic
+from msl.topology.machine import MachineSpec, Nic
 from msl.topology.physical import MachineTopology
-from msl.topology.topology import Topology, Vertex, Wire, Wiring
+from msl.topology.topology import Topology, Vertex, Wire, Wiring, route_wires
 
 Group = Sequence[int]
 Edge = tuple[Vertex, Vertex]
 
-_MOST_RANKS_PAIRED = 32
+_MAX_RANKS_PAIRED = 32
 """A larger group is taken to use the routes between neighbours only."""
 
 
@@ -52,12 +52,12 @@ class Parts:
         return tuple(
             tuple(
                 (numbers.setdefault(wire.head, len(numbers)), *wire[2:], users.get(wire[:2], 1))
-                for wire in self.whole._wires(*pair)
+                for wire in route_wires(self.whole, *pair)
             )
             for pair in _pairs(group)
         )
 
-    def _of_machine(self, machine: Machine, groups: Sequence[Group]) -> list[Part]:
+    def _of_machine(self, machine: MachineSpec, groups: Sequence[Group]) -> list[Part]:
         shares = [_node_shares(group, machine.gpus) for group in groups]
         tenants: dict[int, list[_Tenant]] = {}
         for share in shares:
@@ -96,7 +96,7 @@ class _Tenant(NamedTuple):
 
 
 class _Cut(NamedTuple):
-    machine: Machine
+    machine: MachineSpec
     key: str
     sharers: int
 
@@ -107,14 +107,14 @@ def _node_shares(group: Group, size: int) -> list[tuple[int, tuple[int, ...]]]:
 
 
 def _cut_node(
-    whole: Topology, machine: Machine, tenants: Sequence[_Tenant]
+    whole: Topology, machine: MachineSpec, tenants: Sequence[_Tenant]
 ) -> dict[tuple[int, ...], _Cut]:
     """Each tenant's own machine. Disjoint groups can share only NICs and PCIe."""
     on_pcie = [
         {
             wire[:2]
             for pair in permutations(gpus, 2)
-            for wire in whole._wires(*pair)
+            for wire in route_wires(whole, *pair)
             if wire.kind == "pcie"
         }
         for gpus, _ in tenants
@@ -142,7 +142,7 @@ def _cut_node(
     return cuts
 
 
-def _with_gpus(machine: Machine, gpus: tuple[int, ...]) -> Machine:
+def _with_gpus(machine: MachineSpec, gpus: tuple[int, ...]) -> MachineSpec:
     place, numa = {gpu: at for at, gpu in enumerate(gpus)}, _numa_numbers(machine, gpus)
     return machine._replace(
         gpus=len(gpus),
@@ -160,20 +160,20 @@ def _renumbered(some: Iterable[int], gpus: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(gpus.index(gpu) for gpu in some if gpu in gpus)
 
 
-def _numa_numbers(machine: Machine, gpus: tuple[int, ...]) -> dict[int, int]:
+def _numa_numbers(machine: MachineSpec, gpus: tuple[int, ...]) -> dict[int, int]:
     used = dict.fromkeys(machine.numa[gpu] for gpu in gpus if machine.numa)
     return {numa: number for number, numa in enumerate(used)}
 
 
 def _pairs(group: Group) -> Iterable[tuple[int, int]]:
-    if len(group) <= _MOST_RANKS_PAIRED:
+    if len(group) <= _MAX_RANKS_PAIRED:
         return permutations(group, 2)
     onward = list(zip(group, [*group[1:], group[0]], strict=True))
     return [*onward, *((dst, src) for src, dst in onward)]
 
 
 def _edges(whole: Topology, group: Group) -> set[Edge]:
-    return {wire[:2] for pair in _pairs(group) for wire in whole._wires(*pair)}
+    return {wire[:2] for pair in _pairs(group) for wire in route_wires(whole, *pair)}
 
 
 def _users(whole: Topology, groups: Sequence[Group]) -> Counter[Edge]:

@@ -5,7 +5,7 @@ from itertools import permutations
 from typing import Any
 
 from msl.diagnostics import plural, spans
-from msl.topology.machine import UNCALIBRATED, Machine
+from msl.topology.machine import UNCALIBRATED, MachineSpec
 from msl.topology.physical import MachineTopology
 from msl.topology.topology import Topology
 
@@ -53,7 +53,7 @@ def _generated_facts(topology: Topology) -> Iterator[tuple[str, str]]:
     yield "figures", "nominal, from relative bandwidths"
 
 
-def _machine_facts(machine: Machine) -> Iterator[tuple[str, str]]:
+def _machine_facts(machine: MachineSpec) -> Iterator[tuple[str, str]]:
     if machine.summary:
         yield "machine", machine.summary
     yield "multiprocessors", str(machine.multiprocessors or "unknown")
@@ -84,10 +84,10 @@ def _machine_facts(machine: Machine) -> Iterator[tuple[str, str]]:
     for status in "unconfirmed", "assumed", "unknown":
         marked = {key for key, origin in machine.origins.items() if origin.status == status}
         if marked:
-            yield status, ", ".join(key for key in Machine._fields if key in marked)
+            yield status, ", ".join(key for key in MachineSpec._fields if key in marked)
 
 
-def _fabric_facts(machine: Machine) -> Iterator[tuple[str, str]]:
+def _fabric_facts(machine: MachineSpec) -> Iterator[tuple[str, str]]:
     link = _FABRICS.get(machine.fabric or "", "link")
     if any(machine.switch_links):
         switch = "NVSwitch" if machine.fabric == "nvlink" else "a switch"

@@ -6,7 +6,7 @@ from itertools import pairwise, permutations
 from typing import TYPE_CHECKING, NamedTuple
 
 from msl.diagnostics import Diagnostic, bad_call
-from msl.support.units import rank_count, whole_number
+from msl.support.units import checked_integer, rank_count
 
 UNIT_BANDWIDTH = 25.0
 """GB/s for a relative bandwidth of 1, where a topology gives no figures: one NVLink of an A100."""
@@ -237,7 +237,9 @@ class Topology:
         self.name = name
         self.links = links
         self.switches = [Switch(*switch) for switch in switches]
-        self.node_count = None if node_count is None else whole_number(node_count, "node_count", 1)
+        self.node_count = (
+            None if node_count is None else checked_integer(node_count, "node_count", 1)
+        )
         self.multiprocessors: int | None = None
         self.architecture: str | None = None
         self.warnings: tuple[Diagnostic, ...] = ()
@@ -288,10 +290,6 @@ class Topology:
             raise bad_call("no-link", problem)
         return [src, *(wire.head for wire in self._wiring.path(src, dst))]
 
-    def _wires(self, src: int, dst: int) -> list[Wire]:
-        """The wires of the pair's route; none if it has no link."""
-        return self._wiring.path(src, dst) if src != dst and self.link(src, dst) else []
-
     @cached_property
     def graph(self) -> "networkx.DiGraph[Vertex]":
         """The GPUs, which are their ranks, and the devices and wires that their routes cross.
@@ -313,7 +311,7 @@ class Topology:
 
     def joined(self, nodes: int) -> "Topology":
         """`nodes` copies of this topology on a network."""
-        rank_count(self.ranks * whole_number(nodes, "nodes", least=1))
+        rank_count(self.ranks * checked_integer(nodes, "nodes", minimum=1))
         return self if nodes == 1 else self._on_network(nodes)
 
     def _on_network(self, nodes: int) -> "Topology":
@@ -323,6 +321,22 @@ class Topology:
 
     def __repr__(self) -> str:
         return f"<Topology {self.name}: {self.ranks} ranks>"
+
+
+def wiring_of(topology: Topology) -> Wiring:
+    """The devices and wires behind a topology's links."""
+    return topology._wiring
+
+
+def route_wires(topology: Topology, src: int, dst: int) -> list[Wire]:
+    """The wires of a pair's route; none if the pair has no link."""
+    return topology._wiring.path(src, dst) if src != dst and topology.link(src, dst) else []
+
+
+def share_hardware(derived: Topology, original: Topology, wiring: Wiring) -> None:
+    """Gives a topology that was made from another the same kind of GPUs, joined by `wiring`."""
+    derived.multiprocessors, derived.architecture = original.multiprocessors, original.architecture
+    derived._wiring = wiring
 
 
 def copies_of(local: Topology, name: str, wiring: CopiesWiring, remote: float) -> Topology:

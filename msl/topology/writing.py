@@ -5,7 +5,7 @@ from itertools import combinations
 from typing import Any
 
 from msl.support.inputs import MAX_TEXT_BYTES
-from msl.topology.machine import MAX_WIDTH, PROTOCOLS, Calibration, Machine, Nic, bad_topology
+from msl.topology.machine import MAX_WIDTH, PROTOCOLS, Calibration, MachineSpec, Nic, bad_topology
 from msl.topology.machine_file import VERSION
 from msl.topology.physical import MachineTopology
 from msl.topology.topology import (
@@ -26,7 +26,7 @@ def machine_file_text(topology: Topology) -> str:
     machine = topology.machine if isinstance(topology, MachineTopology) else _as_machine(topology)
     lines = ["# Bandwidths are GB/s in each direction, and latencies are microseconds."]
     lines.append(f"version = {VERSION}")
-    for key in Machine._fields[: Machine._fields.index("calibration")]:
+    for key in MachineSpec._fields[: MachineSpec._fields.index("calibration")]:
         value, origin = getattr(machine, key), machine.origins.get(key)
         if key == "switch_links" and len(set(value)) == 1:
             value = value[0]
@@ -36,7 +36,7 @@ def machine_file_text(topology: Topology) -> str:
             lines.append(
                 f"{key} = {{ value = {_toml(value)}, {origin.status} = {_toml(origin.text)} }}"
             )
-        elif key not in Machine._field_defaults or value != Machine._field_defaults[key]:
+        elif key not in MachineSpec._field_defaults or value != MachineSpec._field_defaults[key]:
             lines.append(f"{key} = {_toml(value)}")
     text = "\n".join(lines) + "\n"
     if machine.calibration:
@@ -71,10 +71,10 @@ def _toml(value: Any) -> str:
     return "[\n" + "".join(f"    {row},\n" for row in rows) + "]"
 
 
-def _as_machine(topology: Topology) -> Machine:
+def _as_machine(topology: Topology) -> MachineSpec:
     """A generated topology, with the nominal figures that its graph has."""
     wiring = topology._wiring
-    machine = Machine(topology.name[:200], topology.ranks, fabric="link", pcie_bandwidth=0.0)
+    machine = MachineSpec(topology.name[:200], topology.ranks, fabric="link", pcie_bandwidth=0.0)
     machine = machine._replace(link_bandwidth=UNIT_BANDWIDTH, link_latency=UNIT_LATENCY)
     if isinstance(wiring, CopiesWiring) and wiring.uplinks:
         uplinks = wiring.uplinks

@@ -14,7 +14,7 @@
   a time for each size, which is infinite where the file is not selected or not safe there.
 - `bundle.write_bundle(folder, entries, calls, notes=...)` writes `Entry(recipe, min_bytes,
   max_bytes, notes)`s of any collectives and rank counts for one target, and returns the manifest.
-  Both bounds are inclusive. It refuses overlapping entries, more than `Target.most_files`, and
+  Both bounds are inclusive. It refuses overlapping entries, more than `Target.max_files`, and
   a range above `deployment.largest_admissible`. `calls` are those that its page and its nccl-tests
   commands show, and `warnings` join its hazards. `storage.check_destination(folder, target)`
   fails early where it would.

@@ -139,7 +139,7 @@ def _common_target(entries: Sequence[Entry], carried: Sequence[Carried]) -> Targ
     if len({target.name for target in targets}) != 1:
         raise bad_call("bad-argument", "a bundle needs at least one file, and all for one target")
     target = targets[0]
-    if len(targets) > (most := target.most_files):
+    if len(targets) > (most := target.max_files):
         raise bad_call("limit", f"{target.name} loads {plural(most, 'file')}, not {len(targets)}")
     return target
 
@@ -239,6 +239,6 @@ def _record(
         "protocol": schedule.protocol,
         "chunks": schedule.chunks_per_loop,
         "channels": schedule.channels,
-        "threadblocks": schedule.most_blocks(),
+        "threadblocks": schedule.peak_threadblocks(),
         "scratch_bytes": evaluate.scratch_bytes(schedule, file.max_bytes),
     }

@@ -122,7 +122,7 @@ def _shortlist(
 
 
 _SHARE_OF_THE_TIME = 0.2
-_MOST_MESSAGES = THOROUGH.messages // 10
+_MAX_MESSAGES = THOROUGH.messages // 10
 
 
 def synthesized_candidates(
@@ -133,7 +133,7 @@ def synthesized_candidates(
         return
     ranks = calls.topology.ranks
     messages_for_each_chunk = ranks * (2 if calls.collective == "allreduce" else 1)
-    if calls.root is None and ranks * messages_for_each_chunk > _MOST_MESSAGES:
+    if calls.root is None and ranks * messages_for_each_chunk > _MAX_MESSAGES:
         notes.append(f"nothing was synthesized, as such files are too long on {ranks} ranks")
         return
     for method in "flow" if calls.collective == "alltoall" else "trees", "greedy":
@@ -141,7 +141,7 @@ def synthesized_candidates(
             chunks = found.chunks * (ranks if calls.collective in COUNTED_FOR_ALL_RANKS else 1)
             for protocol, instances in product(safe_protocols(calls, protocols), INSTANCES):
                 sizes = tuple(s for s in calls.sizes if calls.divides(s, chunks * instances))
-                if sizes and chunks * instances * messages_for_each_chunk <= _MOST_MESSAGES:
+                if sizes and chunks * instances * messages_for_each_chunk <= _MAX_MESSAGES:
                     tuned: Options = ("protocol", protocol), ("instances", instances)
                     yield Candidate(recipe._replace(options=recipe.options + tuned), sizes)
 

@@ -10,7 +10,7 @@ from msl.library.machines import machine_and_rings
 from msl.simulator.costs import costs_of
 from msl.simulator.fifo import BYTES_PER_MICROSECOND, Prices
 from msl.topology import Topology
-from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY
+from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY, wiring_of
 
 
 class Stage(NamedTuple):
@@ -198,7 +198,7 @@ class Estimator:
         self._network = UNIT_BANDWIDTH
         for other in range(1, min(topology.ranks, node_size + 1)):
             if topology.link(0, other):
-                path = topology._wiring.path(0, other)
+                path = wiring_of(topology).path(0, other)
                 narrowest = min(wire.bandwidth for wire in path)
                 if other < node_size:
                     ports[path[0].head] = narrowest

@@ -166,7 +166,7 @@ def _check_fit(loaded: Loaded, calls: Calls) -> None:
     else:
         problem = why_unsafe(schedule, calls)
     if problem:
-        is_crowded = schedule.most_blocks() > resident_threadblocks(calls.topology)
+        is_crowded = schedule.peak_threadblocks() > resident_threadblocks(calls.topology)
         raise MslError(Diagnostic("limit" if is_crowded else "unfit", problem))
 
 
@@ -181,7 +181,7 @@ def _coarse_to_fine(sizes: list[int]) -> Iterator[int]:
             spans += (low, middle), (middle, high)
 
 
-_MOST_ON_A_CORE = 4
+_MAX_ON_A_CORE = 4
 
 Task = tuple[Recipe, Calls, dict[int, float], bool]
 """A candidate, its calls, the time for it to beat at each size, and whether it is new."""
@@ -212,7 +212,7 @@ def judges(every: Sequence[Calls], workers: int) -> Iterator[Judge]:
     if workers < 2 or not can_fork or multiprocessing.current_process().daemon:
         yield lambda tasks: (_judge(*task) for task in tasks)
         return
-    workers = min(workers, _MOST_ON_A_CORE * available_cores())  # all are forked at once
+    workers = min(workers, _MAX_ON_A_CORE * available_cores())  # all are forked at once
     lifeline = os.pipe()
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(workers, context, _start, (every, *lifeline))

@@ -39,9 +39,9 @@ class Choice(NamedTuple):
 
 
 def choose(
-    every: Sequence[Scores], most_files: int, judge: Judge, deadline: float = inf
+    every: Sequence[Scores], max_files: int, judge: Judge, deadline: float = inf
 ) -> list[Choice]:
-    """The fewest files that come within MIN_GAIN, at every size, of the best `most_files`.
+    """The fewest files that come within MIN_GAIN, at every size, of the best `max_files`.
 
     The best have the greatest product of speedups, and none loses to what would otherwise run.
     A bound stands in for each time that is not known, until the choice rests on none. With few
@@ -58,7 +58,7 @@ def choose(
         tables = [_gains(scores) for scores in every]
         weighted = [np.where(t > 0, t * w, t) for t, w in zip(tables, weights, strict=True)]
         earning = [_earns(table, own) for table, own in zip(tables, sampled, strict=True)]
-        best = best_spans(weighted, most_files, earning)
+        best = best_spans(weighted, max_files, earning)
         winners = _choices(every, best)
         if simulate_missing(winners, judge):
             continue

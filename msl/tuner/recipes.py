@@ -14,6 +14,7 @@ from msl.backends.msccl.compiler.header import Request
 from msl.backends.msccl.targets import Target, target_named
 from msl.ir.trace import Trace
 from msl.lang import Program
+from msl.lang.program import trace_of
 from msl.library.names import library_algorithm
 from msl.loader.scripts import load_program
 from msl.pipeline import Compiled, command_options, compile_trace, lift_file
@@ -79,7 +80,7 @@ class Recipe(NamedTuple):
             return lift_file(self.source, request, min_bytes, True)
         context = copy_context()
         context.run(command_options.set, (request, True))
-        return context.run(self.program)._trace(True), request
+        return trace_of(context.run(self.program)), request
 
     def halved(self) -> "Recipe | None":
         """A library algorithm with half the instances, if it has several."""

@@ -106,8 +106,8 @@ def read_shipped(folder: str | os.PathLike[str], calls: Calls) -> Shipped:
     except OSError as error:
         problem = f"the folder to tune against cannot be read: {error.strerror}"
         raise MslError(Diagnostic("no-input", problem, Site(folder), (remedy,))) from None
-    if len(names) > target.most_files:
-        problem = f"it has {len(names):,} files, and {target.name} loads {target.most_files:,}"
+    if len(names) > target.max_files:
+        problem = f"it has {len(names):,} files, and {target.name} loads {target.max_files:,}"
         raise MslError(Diagnostic("limit", problem, Site(folder), (remedy,)))
 
     files, warnings = [], []

@@ -12,7 +12,7 @@ from msl.bounds.lower_bound import lower_bound
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
 from msl.support.console import progress as progress_bar
-from msl.support.units import format_size, whole_number
+from msl.support.units import checked_integer, format_size
 from msl.topology import Topology, load_topology
 from msl.tuner import evaluate
 from msl.tuner.boundaries import entries_for
@@ -46,10 +46,10 @@ def size_range(
     """The least and the largest size that the bundle may claim."""
     if sizes is not None and not 0 < len(sizes) <= MAX_SIZES:
         raise bad_call("bad-argument", f"give 1 to {MAX_SIZES} sizes, not {len(sizes):,}")
-    listed = [whole_number(size, "a size", least=1) for size in sizes or ()]
+    listed = [checked_integer(size, "a size", minimum=1) for size in sizes or ()]
     least, most = min(listed, default=0), max(listed, default=DEFAULT_MAX_BYTES)
-    least = least if min_bytes is None else whole_number(min_bytes, "min_bytes", least=0)
-    most = most if max_bytes is None else whole_number(max_bytes, "max_bytes", least=1)
+    least = least if min_bytes is None else checked_integer(min_bytes, "min_bytes", minimum=0)
+    most = most if max_bytes is None else checked_integer(max_bytes, "max_bytes", minimum=1)
     span = f"{format_size(least)} to {format_size(most)}"
     if least > most:
         raise bad_call("bad-size-range", f"no size lies from {span}", "raise --max-bytes")
@@ -191,12 +191,14 @@ def tune(
     asked = sizes, bounds, placement, element_bytes, root
     every = list(calls_to_tune(names, machine, runtime, *asked))
     if max_channels is not None:
-        max_channels = whole_number(max_channels, "max_channels", least=1)
+        max_channels = checked_integer(max_channels, "max_channels", minimum=1)
         every = [calls._replace(max_channels=max_channels) for calls in every]
-    most_files = runtime.most_files
+    most_files = runtime.max_files
     if max_files is not None:
-        most_files = min(most_files, whole_number(max_files, "max_files", least=1))
-    workers = available_cores() if workers is None else whole_number(workers, "workers", least=1)
+        most_files = min(most_files, checked_integer(max_files, "max_files", minimum=1))
+    workers = (
+        available_cores() if workers is None else checked_integer(workers, "workers", minimum=1)
+    )
     _check_protocols(protocols, every)
     check_destination(folder, runtime)
     own = [Script(s) for s in ([scripts] if isinstance(scripts, str | os.PathLike) else scripts)]

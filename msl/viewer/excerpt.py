@@ -15,14 +15,14 @@ from msl.ir import values
 from msl.ir.columns import Ints, filled, totals
 from msl.ir.schedule import NOBODY, Schedule
 from msl.loader.sources import Loaded
-from msl.support.units import MAX_RANKS, whole_number
+from msl.support.units import MAX_RANKS, checked_integer
 from msl.topology import Topology
 from msl.viewer.layout import Flow, flow_of
 from msl.viewer.markup import legal, shortened
 from msl.viewer.provenance import Provenance, provenance_of
 from msl.viewer.verdict import Verdict
 
-MOST_RANKS_SHOWN_WHOLE = 32
+MAX_RANKS_SHOWN_WHOLE = 32
 RANKS_SHOWN_OF_MANY = 8
 COMFORTABLE_STEPS = 12_000
 MAX_STEPS = 150_000
@@ -52,7 +52,7 @@ def wanted_ranks(show: str | Iterable[int]) -> list[int]:
         except ValueError as error:
             raise bad_call("bad-argument", str(error)) from None
     ranks = islice(show, MAX_RANKS + 1) if isinstance(show, Iterable) else [show]
-    return sorted({whole_number(rank, "a rank to show", least=0) for rank in ranks})
+    return sorted({checked_integer(rank, "a rank to show", minimum=0) for rank in ranks})
 
 
 def check_ranks(files: Sequence[Loaded], wanted: list[int] | None) -> None:
@@ -95,7 +95,7 @@ def shown_ranks(loaded: Loaded, wanted: list[int] | None) -> list[int]:
     count, cost = loaded.schedule.ranks, _costs(loaded.schedule)
     if present := [rank for rank in wanted or () if rank < count]:
         ranks = present
-    elif count <= MOST_RANKS_SHOWN_WHOLE and cost.sum() <= COMFORTABLE_STEPS:
+    elif count <= MAX_RANKS_SHOWN_WHOLE and cost.sum() <= COMFORTABLE_STEPS:
         ranks = list(range(count))
     else:
         at_fault = [rank for f in loaded.faults for rank in ranks_of(loaded.schedule, f)]

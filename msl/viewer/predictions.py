@@ -21,8 +21,8 @@ from msl.viewer.link_map import format_bytes, link_map, vertex_name
 from msl.viewer.markup import element, escaped, legal, shortened
 
 _USUAL_SIZE = 1 << 20
-_MOST_STEPS_SWEPT_FINELY = 100_000
-_MOST_BARS, _BUSIEST_LINKS = 20_000, 8
+_MAX_STEPS_SWEPT_FINELY = 100_000
+_MAX_BARS, _BUSIEST_LINKS = 20_000, 8
 
 
 class Predicted(NamedTuple):
@@ -63,7 +63,7 @@ def predicted(
 
 
 def _sweep(simulator: Simulator, sizes: Sequence[int] | None) -> list[Prediction]:
-    is_slow = len(simulator.loaded.schedule.steps) > _MOST_STEPS_SWEPT_FINELY
+    is_slow = len(simulator.loaded.schedule.steps) > _MAX_STEPS_SWEPT_FINELY
     chosen, rows = sizes or sorted(simulator.default_sizes()[:: -5 if is_slow else 1]), []
     with progress("predicting", len(chosen)) as advance:
         for size in chosen:
@@ -105,7 +105,7 @@ def _bars(timeline: Timeline, excerpt: Excerpt) -> Json:
     wanted = step >= 0
     wanted[timeline.critical] = True
     so_far = np.cumsum(np.bincount(timeline.iteration[wanted], minlength=1))
-    iterations = max(1, int(np.searchsorted(so_far, _MOST_BARS, side="right")))
+    iterations = max(1, int(np.searchsorted(so_far, _MAX_BARS, side="right")))
     wanted &= timeline.iteration < iterations
     rows = np.flatnonzero(wanted)
     rank = excerpt.loaded.schedule.blocks.rank[operations.block[timeline.operation[rows]]]

@@ -7,6 +7,7 @@ import pytest
 from msl import Topology, compile_program, fully_connected, line, ring
 from msl.algorithms.alltoall_three_step import alltoall_three_step
 from msl.algorithms.sendrecv_next_node import sendrecv_next_node
+from msl.lang.program import trace_of
 from msl.library.names import library_algorithm
 from msl.topology import hypercube
 from tests.support.language import refused
@@ -24,7 +25,7 @@ def is_sound(name, root, **options):
 
 def network_messages(program, gpus):
     """The sender and the chunks of each transfer between nodes."""
-    moves = program._trace().moves
+    moves = trace_of(program).moves
     crossing = moves.take(moves.src_rank // gpus != moves.dst_rank // gpus)
     return sorted(zip(crossing.src_rank.tolist(), crossing.count.tolist(), strict=True))
 

@@ -7,6 +7,7 @@ import pytest
 
 from msl import Topology, compile_program, ring
 from msl.backends.msccl.targets import RCCL
+from msl.lang.program import trace_of
 from msl.library.names import library_algorithm, library_names
 from tests.support.language import refused
 from tools.oracle import sweep
@@ -72,5 +73,5 @@ def test_the_sweep_notices_a_wrong_formula(monkeypatch, costs):
 
 @pytest.mark.parametrize(("ranks", "limit"), [(17, None), (18, "threadblocks")])
 def test_only_a_limit_that_is_really_exceeded_excuses_a_refusal(ranks, limit):
-    trace = sweep.Case("alltoall_direct", (ranks,), instances=4).program()._trace()
+    trace = trace_of(sweep.Case("alltoall_direct", (ranks,), instances=4).program())
     assert sweep.exceeded_limit(trace, RCCL) == limit

@@ -26,7 +26,7 @@ from msl.topology import (
     star,
     torus,
 )
-from msl.topology.machine import Machine
+from msl.topology.machine import MachineSpec
 from msl.topology.physical import MachineTopology
 from tests.support.known_bounds import KNOWN, known_machine
 from tests.support.random_topologies import direct_topologies, topologies
@@ -224,7 +224,9 @@ def usable_pairs(topology, pcie=False):
 
 def test_pcie_counts_only_when_asked_for_or_needed():
     dgx1, pcie8 = load_topology("dgx1"), load_topology("pcie8")
-    bridged = MachineTopology(Machine("Bridged", 4, fabric="nvlink", links=((0, 1, 4), (2, 3, 4))))
+    bridged = MachineTopology(
+        MachineSpec("Bridged", 4, fabric="nvlink", links=((0, 1, 4), (2, 3, 4)))
+    )
 
     assert [lower_bound("broadcast", dgx1, pcie=asked).algbw for asked in (False, True)] == [
         150,

@@ -54,7 +54,7 @@ def test_the_report_names_the_stages_that_make_a_call():
 
 
 def test_very_large_groups_are_tuned_only_for_a_bundle(monkeypatch, tmp_path):
-    monkeypatch.setattr("msl.planner.planning._MOST_RANKS_TUNED", 4)
+    monkeypatch.setattr("msl.planner.planning._MAX_RANKS_TUNED", 4)
     quick, full = plan_job(tables(**TINY)), plan_job(tables(**TINY), output=tmp_path / "bundle")
     assert quick.files == () != full.files
     assert "the dp groups were not tuned: above 4 ranks" in quick.notes[0]

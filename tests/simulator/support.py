@@ -2,7 +2,7 @@
 
 from msl.loader.sources import load_schedule
 from msl.simulator.predict import Simulator
-from msl.topology.machine import Calibration, Machine, ProtocolCosts
+from msl.topology.machine import Calibration, MachineSpec, ProtocolCosts
 from msl.topology.physical import MachineTopology
 
 MB = 1_000_000
@@ -25,7 +25,7 @@ ROUND = Calibration(
 
 def switched(gpus, port=1000.0, **constants):
     """GPUs on one switch, 1 us apart. A threadblock sends 1 MB in 100 us and receives it in 50."""
-    machine = Machine("round", gpus, fabric="nvlink", switch_links=(1,) * gpus)
+    machine = MachineSpec("round", gpus, fabric="nvlink", switch_links=(1,) * gpus)
     figures = {"link_bandwidth": port, "link_latency": 1.0, "pcie_bandwidth": 0.0}
     return MachineTopology(machine._replace(**figures, calibration=ROUND._replace(**constants)))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msl.topology import Topology, load_topology
 from msl.topology.builtin import built_in_machine
-from msl.topology.machine import Machine, Nic
+from msl.topology.machine import MachineSpec, Nic
 from msl.topology.physical import MachineTopology
 
 
@@ -35,13 +35,13 @@ KNOWN = {
 def known_machine(key: str) -> Topology:
     name, _, nodes = key.partition("*")
     if name == "boxes":
-        box = Machine("Box", 4, fabric="nvlink", switch_links=(1,) * 4, link_bandwidth=10)
+        box = MachineSpec("Box", 4, fabric="nvlink", switch_links=(1,) * 4, link_bandwidth=10)
         return _with_private_nics(box, 1).joined(int(nodes))
     if name == "mi250":
         return _with_private_nics(built_in_machine(name), 16).joined(int(nodes))
     return load_topology(name, int(nodes))
 
 
-def _with_private_nics(machine: Machine, bandwidth: float) -> Topology:
+def _with_private_nics(machine: MachineSpec, bandwidth: float) -> Topology:
     nics = tuple(Nic(f"NIC {gpu}", (gpu,)) for gpu in range(machine.gpus))
     return MachineTopology(machine._replace(nics=nics, nic_bandwidth=bandwidth))

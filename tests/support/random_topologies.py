@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 from msl.topology import Topology, distributed_fully_connected, distributed_hub_and_spoke
-from msl.topology.machine import Machine, Nic
+from msl.topology.machine import MachineSpec, Nic
 from msl.topology.physical import MachineTopology
 
 _WIDTHS = st.sampled_from([0, 0, 0.5, 1, 1, 2, 3, 7])
@@ -43,7 +43,7 @@ def machines(draw):
         )
         for nic in sorted(set(nic_of))
     )
-    machine = Machine(
+    machine = MachineSpec(
         "Machine",
         gpus,
         nodes=draw(st.integers(1, 6 // gpus)),

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from msl.support.units import format_size, parse_size, rank_count, whole_number
+from msl.support.units import checked_integer, format_size, parse_size, rank_count
 from tests.support.language import refused
 
 
@@ -52,13 +52,13 @@ def test_a_size_is_formatted_in_the_largest_unit_that_divides_it():
 
 
 def test_a_numpy_integer_becomes_a_plain_one():
-    assert type(whole_number(np.int8(3), "n")) is int
+    assert type(checked_integer(np.int8(3), "n")) is int
 
 
 @pytest.mark.parametrize("value", [2.0, "2", None, [2], np.array([1, 2]), np.array(2.5)], ids=repr)
 def test_anything_else_is_not_a_whole_number(value):
     with refused("bad-argument", "ways must be a whole number"):
-        whole_number(value, "ways")
+        checked_integer(value, "ways")
 
 
 @pytest.mark.parametrize(("ranks", "code"), [(0, "bad-argument"), (1025, "limit")])

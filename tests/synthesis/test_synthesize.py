@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from msl import MslError, Topology, compile_program, load_topology, mesh_2d, ring
+from msl.lang.program import trace_of
 from msl.synthesis import arguments, synthesize
 from tests.synthesis.checks import connected_topologies
 from tools.oracle.xml_interpreter import faults
@@ -17,7 +18,7 @@ DGX1 = load_topology("dgx1")
 
 def algbw_of_trace(program, topology):
     """Link load, from what the program really moves."""
-    moves, load = program._trace().moves, Counter()
+    moves, load = trace_of(program).moves, Counter()
     for src, dst, count in zip(moves.src_rank, moves.dst_rank, moves.count, strict=True):
         for edge in pairwise(topology.route(int(src), int(dst))):
             load[edge] += count / topology.graph.edges[edge]["bandwidth"]
@@ -75,12 +76,12 @@ def test_the_default_chunks_divide_a_count_that_is_a_power_of_two(topology, meth
 
 def test_adjacent_chunks_move_as_one_range():
     result = synthesize("allgather", load_topology("mi300x"), chunks=4)
-    assert result.program()._trace().moves.count.tolist() == [4] * 56
+    assert trace_of(result.program()).moves.count.tolist() == [4] * 56
 
 
 def test_many_addends_are_summed_in_parts_and_do_not_wait_for_each_other():
     result = synthesize("reduce_scatter", load_topology("mi300x"))
-    moves = result.program()._trace().moves
+    moves = trace_of(result.program()).moves
     assert result.chunks == 8 and not (moves.reduces & moves.remote).any()
     assert moves.count[moves.reduces].tolist() == [1] * (8 * 7 * 8)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from msl import MslError, load_topology
 from msl.topology import machine_names
-from msl.topology.machine import Machine
+from msl.topology.machine import MachineSpec
 from msl.topology.machine_file import read_machine_file
 from msl.topology.physical import MachineTopology
 from msl.topology.writing import machine_file_text
@@ -48,7 +48,7 @@ def test_a_written_file_reads_back_the_same(script, name, nodes):
 
 @given(st.text(max_size=40).filter(str.isprintable))
 def test_names_stay_text(name):
-    text = machine_file_text(MachineTopology(Machine(name, 2)))
+    text = machine_file_text(MachineTopology(MachineSpec(name, 2)))
     assert read_machine_file(text, "file", "other").name == name
 
 
@@ -95,7 +95,7 @@ def test_a_mistake_is_named_and_placed(script, old, new, words, line):
 
 
 @given(
-    st.sampled_from(Machine._fields),
+    st.sampled_from(MachineSpec._fields),
     st.recursive(
         st.sampled_from(["0", "1", "-1", "2.5", "inf", '"x"', "true", "{}", "2020-01-01"]),
         lambda inner: (

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from msl.topology import load_topology
 from msl.topology.subsets import Parts
+from msl.topology.topology import route_wires
 
 
 def strided(ranks, size, stride):
@@ -19,7 +20,7 @@ def parts_of(name, nodes, size, stride):
 
 
 def narrowest(topology, src, dst):
-    return min(wire.bandwidth for wire in topology._wires(src, dst))
+    return min(wire.bandwidth for wire in route_wires(topology, src, dst))
 
 
 def test_a_group_inside_a_node_is_a_smaller_machine_with_the_same_constants():
@@ -86,7 +87,7 @@ def test_every_group_has_its_own_routes_in_its_part(name, shape):
     for part in parts:
         for group in part.groups:
             for (a, src), (b, dst) in permutations(enumerate(group), 2):
-                own, real = part.topology._wires(a, b), whole._wires(src, dst)
+                own, real = route_wires(part.topology, a, b), route_wires(whole, src, dst)
                 assert [(w.kind, w.latency) for w in own] == [(w.kind, w.latency) for w in real]
                 if real:
                     full = narrowest(whole, src, dst)

@@ -60,7 +60,7 @@ def test_a_file_that_hangs_gets_what_can_be_predicted(script):
 
 
 def test_a_long_schedule_is_charted_at_fewer_sizes(monkeypatch):
-    monkeypatch.setattr(predictions, "_MOST_STEPS_SWEPT_FINELY", 1)
+    monkeypatch.setattr(predictions, "_MAX_STEPS_SWEPT_FINELY", 1)
     page = html.fromstring(view("allreduce_one_shot", topology="ring(2)").html)
     sizes = page.xpath("//template[@id='sizes-0']//td[1]/text()")
     assert sizes == ["1 KiB", "32 KiB", "1 MiB", "32 MiB", "1 GiB"]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from msl import MslError, compile_program
 from msl.backends.msccl.compiler.header import Request
+from msl.backends.msccl.compiler.scheduler import schedule_trace
 from msl.backends.msccl.targets import (
     MAX_COUNT,
     MAX_ELEMENTS,
@@ -18,14 +19,15 @@ from msl.backends.msccl.targets import (
     PROTOCOLS,
     TARGETS,
 )
+from msl.backends.msccl.xml.writer import to_xml
+from msl.lang.program import trace_of
 from msl.library.names import library_algorithm
-from msl.pipeline import compile_trace
 from tools.oracle.metrics import measure
 from tools.oracle.xml_interpreter import explain
 
 RANK_COUNTS = (*range(2, 18), 32)
 INSTANCES = 1, 2, 3, 4, 8
-_MOST_INTERPRETED_STEPS = 400
+_MAX_INTERPRETED_STEPS = 400
 
 
 def _table(name):
@@ -92,7 +94,7 @@ def judge(case):
     except MslError as error:
         if error.code == "unsupported" and not is_served:
             return "refused: a target without this call"
-        limit = error.code == "limit" and exceeded_limit(program._trace(), TARGETS[case.target])
+        limit = error.code == "limit" and exceeded_limit(trace_of(program), TARGETS[case.target])
         assert limit, f"refused, but no hard limit is shown to be in the way: {error}"
         return f"refused: over the target's {limit}"
     assert is_served, "accepted, though the docstring refuses this target"
@@ -103,7 +105,7 @@ def _judge_file(case, program, compiled):
     hops, sent = COSTS[case.name](*case.size)
     metrics = measure(compiled.xml)
     is_called = all(warning.code != "never-selected" for warning in compiled.warnings)
-    if is_called and metrics.steps <= _MOST_INTERPRETED_STEPS:
+    if is_called and metrics.steps <= _MAX_INTERPRETED_STEPS:
         found = explain(compiled.xml, case.target, runs=1, expected=_expected(program, compiled))
         assert not found, f"the interpreter found {found[0]}"
     # Not nchunksperloop, which for gather and scatter is one block on some targets only.
@@ -112,7 +114,7 @@ def _judge_file(case, program, compiled):
     if metrics.chain_hops == hops:
         return "as the docstring says"
     problem = f"the longest chain has {metrics.chain_hops} hops, not {hops}"
-    trace, roomy = program._trace(), _with_room(case)
+    trace, roomy = trace_of(program), _with_room(case)
     assert data_hops(trace) == hops, f"{problem}; the data's own has {data_hops(trace)}"
     assert roomy.chain_hops == hops, f"{problem}, and {roomy.chain_hops} without any limit"
     if metrics.chain_hops < hops:
@@ -147,7 +149,8 @@ def _with_room(case):
     roomy = TARGETS[case.target]._replace(
         max_steps=256, max_threadblocks=1024, awaitable_threadblocks=128
     )
-    return measure(compile_trace(case._replace(instances=1).program()._trace(), Request(roomy)).xml)
+    trace = trace_of(case._replace(instances=1).program())
+    return measure(to_xml(schedule_trace(trace, Request(roomy))[0]))
 
 
 def data_hops(trace, whole_messages=True):

@@ -365,7 +365,7 @@ def _resources(schedule: Schedule, target: Target, topology: Topology | None) ->
             )
             remedy = "lower --max-bytes to allocate less"
             yield Hazard(warning("large-scratch", message, None, remedy))
-    if target.channels < schedule.channels <= target.most_channels:
+    if target.channels < schedule.channels <= target.max_channels:
         yield Hazard(_note("channels", f"only some GPUs have more than {target.channels} channels"))
 
 

@@ -41,7 +41,7 @@ def selection_note(
     lines = [
         f"wrote {schedule.name!r} for {target.name}, verified: {schedule.protocol}, "
         f"{plural(len(schedule.steps), 'step')}, {plural(schedule.channels, 'channel')}, "
-        f"up to {plural(schedule.most_blocks(), 'threadblock')} a rank",
+        f"up to {plural(schedule.peak_threadblocks(), 'threadblock')} a rank",
         f"selected for {call} on {plural(schedule.ranks, 'rank')}, {placement}, "
         f"{format_size(schedule.min_bytes)} to {largest}{divisible}; any other call {otherwise}",
         f"run with {_environment(schedule, target, path)}",

@@ -19,7 +19,7 @@ from msl.backends.msccl.compiler.header import Request
 from msl.backends.msccl.execution import connect, largest_size
 from msl.backends.msccl.targets import TARGETS, Target, collective_name, placements
 from msl.backends.msccl.verifier.findings import Finding
-from msl.backends.msccl.verifier.results import DataChecks
+from msl.backends.msccl.verifier.results import MemoryAnalysis
 from msl.backends.msccl.verifier.verify import Verifier
 from msl.backends.msccl.xml.builder import Document
 from msl.diagnostics import Diagnostic, MslError, warning
@@ -305,7 +305,7 @@ def _changes(document: Document, admitted: list[bool]) -> Iterator[Diagnostic]:
         yield warning("attribute-dropped", message, schedule.site)
 
 
-def _promise(data: DataChecks, is_partial: bool) -> Collective:
+def _promise(data: MemoryAnalysis, is_partial: bool) -> Collective:
     """What the new file must compute. For a custom collective, that is what the old one did."""
     collective = data.collective
     if collective.name == "custom":

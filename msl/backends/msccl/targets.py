@@ -21,7 +21,7 @@ MAX_ITERATIONS = 65536
 MAX_NAME_BYTES = 63
 SAFE_REDUCE_RUN = 15
 """Fused `re` steps that every runtime and protocol sums correctly."""
-MOST_FOLDED_OPERANDS = 16
+MAX_FOLDED_OPERANDS = 16
 """A kernel that adds a run's destination last leaves it out after this many sources."""
 _A100_MULTIPROCESSORS = 108
 
@@ -46,7 +46,7 @@ class Target(NamedTuple):
     awaitable_threadblocks: int
     channels: int
     """Channels available on every GPU."""
-    most_channels: int
+    max_channels: int
     """Channels available on some GPU."""
     piece_bytes: Mapping[str, int]
     longest_reduce_run: Mapping[str, int]
@@ -58,7 +58,7 @@ class Target(NamedTuple):
     """How to load the file `{file}` of folder `{folder}`."""
     reads_folder: bool = True
     """Whether it loads every file in a folder, rather than a list of files."""
-    most_files: int = 1024
+    max_files: int = 1024
     has_file_order: bool = True
     """Whether it is known which of two files that match a call is taken."""
     switch: str | None = None
@@ -157,14 +157,14 @@ MSCCL = Target(
     max_threadblocks=216,
     awaitable_threadblocks=128,
     channels=32,
-    most_channels=32,
+    max_channels=32,
     piece_bytes={"Simple": 2097152, "LL": 32768, "LL128": 576000},
     longest_reduce_run={"Simple": 15, "LL": 17, "LL128": 17},
     threads={"Simple": 544, "LL": 512, "LL128": 640},
     library="microsoft/msccl",
     environment="MSCCL_XML_FILES={file}",
     reads_folder=False,
-    most_files=4,
+    max_files=4,
     max_bytes_inclusive=False,
     both_placements=False,
     inplace_alltoall=False,
@@ -194,7 +194,7 @@ AZURE = Target(
     max_threadblocks=1024,
     awaitable_threadblocks=128,
     channels=32,
-    most_channels=32,
+    max_channels=32,
     piece_bytes=MSCCL.piece_bytes,
     longest_reduce_run=MSCCL.longest_reduce_run,
     threads={"Simple": 544, "LL": 640, "LL128": 640},
@@ -211,7 +211,7 @@ RCCL = AZURE._replace(
     uncalled=frozenset({"alltoallv"}),
     max_threadblocks=64,
     awaitable_threadblocks=64,
-    most_channels=128,
+    max_channels=128,
     piece_bytes={"Simple": 2097152, "LL": 16384, "LL128": 50176},
     longest_reduce_run=dict.fromkeys(PROTOCOLS, 64),
     threads=dict.fromkeys(PROTOCOLS, 256),

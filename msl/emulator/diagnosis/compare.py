@@ -16,7 +16,7 @@ _ENOUGH_IN_A_ROW = 8
 _LEAST_EVIDENCE_BYTES = 4
 """A single narrow element fits some mistake or other by chance."""
 _ENOUGH_FOR_A_TREND = 64
-_MOST_LEFT_OVER = 0.25
+_MAX_LEFT_OVER = 0.25
 """Of the squared difference from the exact result, once a suspected mistake is taken out."""
 
 
@@ -73,7 +73,7 @@ def find_trend(
         shares, difference = shares[:, usable], difference[usable]
         if np.count_nonzero(difference) < _ENOUGH_FOR_A_TREND:
             return None
-        most = _MOST_LEFT_OVER * np.square(difference).sum()
+        most = _MAX_LEFT_OVER * np.square(difference).sum()
         causes = [
             cause(ranks[int(n)])
             for sign, cause in ((1, _missing), (-1, _doubled))
@@ -122,8 +122,8 @@ def _nearest(guesses: list[Array], wanted: Array) -> list[int]:
 
 SHOWN = 5
 _BLOCK = 1 << 13
-_MOST_EVIDENCE = 1 << 10
-_MOST_TRENDS = 16
+_MAX_EVIDENCE = 1 << 10
+_MAX_TRENDS = 16
 
 
 class WrongElement(NamedTuple):
@@ -188,8 +188,8 @@ class Comparison:
     def _note_inexact(self, span: Span, at: int, found: Array, exact: Array) -> None:
         self.is_exact = False
         is_a_sum = self._rules.op in ("sum", "avg") and is_float(found.dtype)
-        if is_a_sum and len(span.terms) > 1 and len(self._inexact) < _MOST_TRENDS:
-            self._inexact.append((span, at, found[:_MOST_EVIDENCE], exact[:_MOST_EVIDENCE]))
+        if is_a_sum and len(span.terms) > 1 and len(self._inexact) < _MAX_TRENDS:
+            self._inexact.append((span, at, found[:_MAX_EVIDENCE], exact[:_MAX_EVIDENCE]))
 
     def _compare(self, span: Span, places: list[Start], block: slice) -> None:
         def part(array: Array, start: int) -> Array:
@@ -213,7 +213,7 @@ class Comparison:
                 self.wrong += len(wrong)
                 self._keep(rank, start + block.start, wrong[:SHOWN], found, judged.exact)
                 if self._evidence is None or (rank, start) < self._evidence[0]:
-                    self._evidence = (rank, start), span, block.start + wrong[:_MOST_EVIDENCE]
+                    self._evidence = (rank, start), span, block.start + wrong[:_MAX_EVIDENCE]
 
     def _keep(self, rank: int, start: int, wrong: Array, found: Array, exact: Array) -> None:
         shape = np.asarray(self._results[rank]).shape

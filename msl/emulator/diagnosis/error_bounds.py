@@ -185,7 +185,7 @@ def _sum_bound(terms: Array, reach: Array, case: _Case) -> tuple[Array, Array]:
 
 def _search(case: _Case, allowed: Array, candidates: Array, suspicion: Array) -> None:
     """Takes back from `allowed` what lies outside every order's result, most suspect first."""
-    if len(case.terms) > orders.MOST_TERMS:
+    if len(case.terms) > orders.MAX_TERMS:
         return
     columns = np.flatnonzero(candidates & (case.slack == 0))
     columns = columns[np.argsort(-suspicion[columns], kind="stable")]

@@ -113,7 +113,7 @@ def _in_fractions(
             result.high[column], result.low[column] = math.inf if value > 0 else -math.inf, 0
 
 
-MOST_TERMS = 8
+MAX_TERMS = 8
 
 
 def extreme_sums(terms: Array, grid: Grid) -> tuple[Array, Array]:

@@ -32,7 +32,7 @@ from msl.emulator.numerics import (
 )
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
 from msl.support.console import table_text
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 
 def results_per_rank(
@@ -91,7 +91,7 @@ def slack_of(
     slack = None if tolerance is None else _sizes(tolerance, "`tolerance`", inputs)
     if terms is None:
         return slack
-    dtype, count = inputs.arrays[0].dtype, whole_number(terms, "`terms`", least=1)
+    dtype, count = inputs.arrays[0].dtype, checked_integer(terms, "`terms`", minimum=1)
     default = "float64" if dtype.name == "float64" else "float32"
     wide = element_type(default if accumulator is None else accumulator)
     if not (is_float(dtype) and is_float(wide)):

@@ -17,7 +17,7 @@ from msl.nccl.communicator import Communicator
 from msl.nccl.machine import Machine, Nodes, equal_nodes
 from msl.nccl.settings import check_size, whole_setting
 from msl.nccl.tuning import protocol_is_enabled
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 Schedules = Source | Iterable[Source]
 
@@ -68,7 +68,7 @@ class Runtime:
     def loaded_by(self, ranks: int) -> list[Loaded]:
         """The files of a communicator of `ranks` ranks, first choice first."""
         fitting = [file for file in self.files if file.schedule.ranks == ranks]
-        most = self.target.most_files
+        most = self.target.max_files
         if ignored := ", ".join(file.name for file in fitting[most:]):
             problem = f"{self.target.name} loads {plural(most, 'file')} at most, so not {ignored}"
             warnings.warn(problem, stacklevel=2)
@@ -243,7 +243,7 @@ def checked_ranks(ranks: Any) -> list[int]:
         check_size(len(ranks))
     except TypeError:
         raise bad_call("bad-argument", f"ranks must be a list, not {ranks!r:.60}") from None
-    listed = [whole_number(rank, "a rank", least=0) for rank in ranks]
+    listed = [checked_integer(rank, "a rank", minimum=0) for rank in ranks]
     if not listed or len(set(listed)) < len(listed):
         raise bad_call("bad-argument", f"give one rank or more, each once, not {listed!r:.100}")
     return listed

@@ -22,7 +22,7 @@ from msl.emulator.groups.mesh import (
 )
 from msl.emulator.groups.process_group import GROUP_OPERATORS, ProcessGroup
 from msl.emulator.numerics import Array, ArrayLike, is_float, like, operator_named
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Shard:
     dim: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dim", whole_number(self.dim, "a Shard's dim"))
+        object.__setattr__(self, "dim", checked_integer(self.dim, "a Shard's dim"))
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from msl.emulator.groups.process_group import ProcessGroup, TreeStructure
 from msl.emulator.numerics import Array, ArrayLike, kind_of, like
 from msl.nccl.settings import check_size
 from msl.parallel import NamedSharding
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 Dim = int | str
 """A dimension of a mesh, by place or by name."""
@@ -149,7 +149,7 @@ def init_device_mesh(
     **options: Any,
 ) -> DeviceMesh:
     """A mesh of ranks 0, 1, 2 and so on in C order. `options` are those of `DeviceMesh`."""
-    sizes = [whole_number(size, "each size in mesh_shape", 1) for size in np.ravel(mesh_shape)]
+    sizes = [checked_integer(size, "each size in mesh_shape", 1) for size in np.ravel(mesh_shape)]
     check_size(math.prod(sizes))
     ranks = np.arange(math.prod(sizes)).reshape(sizes)
     return DeviceMesh(device_type, ranks, mesh_dim_names, **options)
@@ -330,6 +330,6 @@ def reduced_pieces(group: ProcessGroup, arrays: list[Array], op: object, axis: i
 
 
 def checked_axis(axis: int, ndim: int, name: str) -> int:
-    if not -ndim <= whole_number(axis, name) < ndim:
+    if not -ndim <= checked_integer(axis, name) < ndim:
         raise bad_call("bad-argument", f"{name} is {axis}, but the arrays are {ndim}-dimensional")
     return axis % ndim

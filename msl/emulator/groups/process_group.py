@@ -29,7 +29,7 @@ from msl.emulator.groups.dispatch import CallRecord, Dispatcher
 from msl.emulator.numerics import OPERATORS, Array, element_type, kind_of, operator_named
 from msl.nccl.machine import Machine, Nodes, Path
 from msl.nccl.settings import VERSION, check_size
-from msl.support.units import whole_number
+from msl.support.units import checked_integer
 
 GROUP_OPERATORS = (*OPERATORS, "avg")
 TreeStructure = Iterable[Iterable[int]]
@@ -205,10 +205,10 @@ def init_process_group(
         raise bad_call("bad-argument", "the world is initialized already; destroy it first")
     if str(backend).lower() != "nccl":
         raise bad_call("not-emulated", f"{backend} is not emulated, only NCCL {VERSION}")
-    check_size(size := whole_number(world_size, "world_size", 1))
-    if whole_number(rank, "rank", 0) >= size:
+    check_size(size := checked_integer(world_size, "world_size", 1))
+    if checked_integer(rank, "rank", 0) >= size:
         raise bad_call("bad-argument", f"rank {rank} is out of range for a world_size of {size}")
-    node_size = whole_number(ranks_per_node, "ranks_per_node", 1)
+    node_size = checked_integer(ranks_per_node, "ranks_per_node", 1)
     cluster = Cluster(ranks_per_node=node_size, graph_dumps=graph_dumps)
     world.cluster = cluster.with_options(range(size), machine, env, schedules, target)
     world.size, world.rank = size, int(rank)

@@ -179,7 +179,7 @@ def _graft_where_room(forest: Forest, child: int) -> int:
 
 
 _TRIALS_FOR_AN_EDGE = 300
-_MOST_TRIALS = 30_000
+_MAX_TRIALS = 30_000
 _TRIALS_FOR_A_TICK = 1000
 _COST_OF_A_LEVEL = 3
 """A rank costs this many times what it would cost one level higher."""
@@ -193,7 +193,7 @@ def flatten(forest: Forest, tick: Callable[[], object]) -> None:
         return
     trees = [_Branches(tree) for tree in forest.trees]
     ranks, draw = forest.ranks, Random(0).random
-    trials = min(_MOST_TRIALS, _TRIALS_FOR_AN_EDGE * len(trees) * ranks)
+    trials = min(_MAX_TRIALS, _TRIALS_FOR_AN_EDGE * len(trees) * ranks)
     for trial in range(trials):
         if not trial % _TRIALS_FOR_A_TICK:
             tick()

@@ -16,7 +16,7 @@ from msl.synthesis.trees.grow import flatten, grow, grow_hastily
 from msl.synthesis.trees.switch_removal import RankGraph, SwitchRemoval
 from msl.topology import Topology
 
-_MOST_TREES = 32
+_MAX_TREES = 32
 _BUSHY_TREES = 8
 _STEPS_FOR_A_CHUNK = 8
 """An allreduce sends and receives each chunk twice on the average rank; as much again is spare."""
@@ -66,7 +66,7 @@ class TreeCounts:
     def _most(self, target: Target) -> int:
         demand = self.removal.demand
         steps = min(MAX_ELEMENTS - demand.wires.ranks, target.max_steps * target.max_threadblocks)
-        return max(1, min(_MOST_TREES, steps // (_STEPS_FOR_A_CHUNK * len(demand.roots))))
+        return max(1, min(_MAX_TREES, steps // (_STEPS_FOR_A_CHUNK * len(demand.roots))))
 
     def _scale(self, count: int) -> Fraction:
         if count not in self._scales:

@@ -114,8 +114,8 @@ class Splitting:
                 self.room[place] -= sign * amount * times
 
 
-_MOST_CUTS_A_CALL = 40
-_MOST_BRANCHES = 200
+_MAX_CUTS_A_CALL = 40
+_MAX_BRANCHES = 200
 """Limits count work and not time, so that results repeat."""
 
 
@@ -146,11 +146,11 @@ class Allotment:
         limits = [
             min(each, int(most * row.sum())) for each, row in zip(room, self._wires, strict=True)
         ]
-        for _ in range(_MOST_CUTS_A_CALL):
+        for _ in range(_MAX_CUTS_A_CALL):
             tick()
             needs = trees * np.array(self._roots_outside)
             rules = LinearConstraint(self._wires, ub=limits), LinearConstraint(self._entries, needs)
-            options = {"node_limit": _MOST_BRANCHES, "mip_rel_gap": 0.5}
+            options = {"node_limit": _MAX_BRANCHES, "mip_rel_gap": 0.5}
             found = milp(
                 -ones, integrality=ones, bounds=(0, most), constraints=rules, options=options
             )
@@ -175,8 +175,8 @@ class Allotment:
         self._roots_outside.append(self.demand.roots_outside(inside))
 
 
-_MOST_RANKS_WITHOUT_SYMMETRY = 64
-_MOST_PAIRS_TO_ALLOT = 256
+_MAX_RANKS_WITHOUT_SYMMETRY = 64
+_MAX_PAIRS_TO_ALLOT = 256
 _FINEST_STEP = Fraction(1, 256)
 
 
@@ -225,7 +225,7 @@ class SwitchRemoval:
         if graph.size == graph.ranks:
             arcs = zip(graph.tails, graph.heads, room, strict=True)
             return RankGraph({(tail, head): amount for tail, head, amount in arcs if amount}, scale)
-        periods = [block] + [graph.ranks] * (block < graph.ranks <= _MOST_RANKS_WITHOUT_SYMMETRY)
+        periods = [block] + [graph.ranks] * (block < graph.ranks <= _MAX_RANKS_WITHOUT_SYMMETRY)
         for in_tiers, period in product((True, False), periods):
             tiers = self._tiers(period)
             if not in_tiers and len(tiers) == 1:
@@ -241,9 +241,9 @@ class SwitchRemoval:
     @cached_property
     def _allotment(self) -> Allotment | None:
         wires = self.demand.wires
-        period = wires.ranks if wires.ranks**2 <= _MOST_PAIRS_TO_ALLOT else wires.block
+        period = wires.ranks if wires.ranks**2 <= _MAX_PAIRS_TO_ALLOT else wires.block
         pairs = list(chain(*self._tiers(period)))
-        return Allotment(self.demand, pairs, period) if len(pairs) <= _MOST_PAIRS_TO_ALLOT else None
+        return Allotment(self.demand, pairs, period) if len(pairs) <= _MAX_PAIRS_TO_ALLOT else None
 
     def _above(self, scale: Fraction) -> Fraction:
         return next_scale(set(self.demand.graph.capacities), scale)

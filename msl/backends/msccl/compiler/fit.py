@@ -81,9 +81,9 @@ def build(
     )
 
 
-_MOST_LENGTH_REPAIRS = 5
-_MOST_DEADLOCK_REPAIRS = 5
-_MOST_FENCE_REPAIRS = 2
+_MAX_LENGTH_REPAIRS = 5
+_MAX_DEADLOCK_REPAIRS = 5
+_MAX_FENCE_REPAIRS = 2
 
 
 @dataclass
@@ -131,7 +131,7 @@ class Fitter:
         if not len(sends):
             return False
         self._fence_repairs += 1
-        if self._fence_repairs > _MOST_FENCE_REPAIRS:
+        if self._fence_repairs > _MAX_FENCE_REPAIRS:
             sends = self._exposed[0][distinct(self._exposed[0])]
         moves = send_from_copies(self._analysis.moves, self._header.ranks, sends)
         self._adopt(self._analysis.with_moves(moves))
@@ -147,7 +147,7 @@ class Fitter:
         self._length_repairs += 1
         longest = int(blocks.length.argmax())
         is_scripts = (attempt.placement.label[too_long] != UNSET).any()
-        if self._length_repairs > (1 if is_scripts else _MOST_LENGTH_REPAIRS):
+        if self._length_repairs > (1 if is_scripts else _MAX_LENGTH_REPAIRS):
             rank, length = int(blocks.rank[longest]), int(blocks.length[longest])
             raise limits.block_too_long(self._analysis.trace, self._target, rank, length)
         plan.cost[attempt.steps.end] = np.maximum(plan.cost[attempt.steps.end], attempt.step_costs)
@@ -180,7 +180,7 @@ class Fitter:
         stuck[ints([stall.block for stall in stalls])] = True
         stuck &= (blocks.send_peer != NOBODY) & (blocks.recv_peer != NOBODY)
         self._deadlock_repairs += 1
-        exhausted = self._deadlock_repairs > _MOST_DEADLOCK_REPAIRS
+        exhausted = self._deadlock_repairs > _MAX_DEADLOCK_REPAIRS
         forwarded = attempt.steps.forwarded[(stuck & (label == UNSET))[attempt.steps.block]]
         forwarded = forwarded[forwarded != UNSET]
         if len(forwarded) and not exhausted:

@@ -32,7 +32,7 @@ from msl.ir.schedule import Schedule
 from msl.ir.trace import UNSET, Trace
 from msl.support.units import format_size
 
-_MOST_MERGE_ROUNDS = 8
+_MAX_MERGE_ROUNDS = 8
 
 
 def first_that_fits(trace: Trace, header: Schedule, request: Request, max_bytes: int) -> Fitted:
@@ -54,7 +54,9 @@ def first_that_fits(trace: Trace, header: Schedule, request: Request, max_bytes:
             with suppress(Unfit):
                 frugal = replace(plan, fusion_channels=1)
                 other = Fitter(analysis, header, frugal, request, max_bytes).fit()
-                found = other if other.schedule.most_blocks() <= plan.resident_blocks else found
+                found = (
+                    other if other.schedule.peak_threadblocks() <= plan.resident_blocks else found
+                )
         if hang_warning and plan.keep_labels:
             found.warnings.append(hang_warning)
         found.warnings += _losses(trace, plan, failures)
@@ -68,7 +70,7 @@ def _fusion_may_crowd(found: Fitted, analysis: Analysis, plan: Plan) -> bool:
     if plan.keep_labels or plan.fusion_channels <= 1 or found.schedule.channels == 1:
         return False
     fuses = bool((analysis.levels.forwards != UNSET).any())
-    return fuses and found.schedule.most_blocks() > plan.resident_blocks
+    return fuses and found.schedule.peak_threadblocks() > plan.resident_blocks
 
 
 def _strategies(
@@ -119,7 +121,7 @@ def _strategies(
 
 def _prepared(trace: Trace, target: Target, eager: bool = False) -> Analysis:
     analysis = analyse(trace)
-    for _ in range(_MOST_MERGE_ROUNDS):
+    for _ in range(_MAX_MERGE_ROUNDS):
         merged = merge_adjacent(analysis, eager)
         if len(merged) >= len(analysis.moves):
             break

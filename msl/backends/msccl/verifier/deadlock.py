@@ -14,7 +14,7 @@ from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, STEP_TYPES, Schedule
 from msl.support.units import format_size
 
-_MOST_STALLS_SHOWN = 12
+_MAX_STALLS_SHOWN = 12
 
 
 class Execution(NamedTuple):
@@ -107,7 +107,7 @@ def _describe_cycle(
 ) -> Finding:
     steps = [int(operations.first_step[stall.operation]) for stall in cycle]
     notes = []
-    for stall, step in zip(cycle[:_MOST_STALLS_SHOWN], steps, strict=False):
+    for stall, step in zip(cycle[:_MAX_STALLS_SHOWN], steps, strict=False):
         other = schedule.block_name(stall.blocker)
         if stall.need == NEEDS_DATA:
             reason = f"waits for data from {other}"
@@ -118,9 +118,9 @@ def _describe_cycle(
         kind, count = operations.type[stall.operation], operations.count[stall.operation]
         what = f"{STEP_TYPES[kind]}, cnt={count}"
         notes.append((schedule.site_of(step), f"{schedule.step_name(step)} ({what}) {reason}"))
-    if len(cycle) > _MOST_STALLS_SHOWN:
+    if len(cycle) > _MAX_STALLS_SHOWN:
         notes.append(
-            (None, f"and so on for {len(cycle) - _MOST_STALLS_SHOWN} more, back to the first")
+            (None, f"and so on for {len(cycle) - _MAX_STALLS_SHOWN} more, back to the first")
         )
     when = f"above {format_size(safe)}" if safe else "at the smallest size that the file admits"
     details = [f"largest safe size: {safe} bytes" if safe else "largest safe size: none"]

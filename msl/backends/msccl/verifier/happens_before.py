@@ -17,7 +17,7 @@ _CLOCK_ENTRIES = 1 << 26
 """Bounds the memory of the clocks that follow messages."""
 
 
-class Precedence:
+class HappensBefore:
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
         self._block = execution.operations.block

@@ -68,8 +68,8 @@ class LoadingRules:
         if threads % 32 or (schedule.protocol == "Simple" and threads & threads - 1):
             rule = "a multiple of 32, and with Simple a power of two"
             yield self._algo(f"nthreads={threads} must be {rule}")
-        if not target.checks_declarations and schedule.channels > target.most_channels:
-            yield self._algo(f"nchannels={schedule.channels} is over {target.most_channels}")
+        if not target.checks_declarations and schedule.channels > target.max_channels:
+            yield self._algo(f"nchannels={schedule.channels} is over {target.max_channels}")
 
     def ranks(self) -> Iterator[Finding]:
         schedule, target, gpus = self._schedule, self._target, self._schedule.gpus
@@ -106,7 +106,7 @@ class LoadingRules:
 
     def threadblocks(self) -> Iterator[Finding]:
         blocks, target = self._schedule.blocks, self._target
-        channels = min(self._schedule.channels, target.most_channels)
+        channels = min(self._schedule.channels, target.max_channels)
         yield from self._blocks(
             (blocks.channel < 0) | (blocks.channel >= channels),
             lambda b: f"has chan={blocks.channel[b]}, outside the {plural(channels, 'channel')}",

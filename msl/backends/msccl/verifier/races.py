@@ -5,7 +5,7 @@ import numpy as np
 from msl.backends.msccl.verifier.accesses import Accesses, Operands
 from msl.backends.msccl.verifier.deadlock import Execution
 from msl.backends.msccl.verifier.findings import Finding, first_of
-from msl.backends.msccl.verifier.happens_before import Precedence
+from msl.backends.msccl.verifier.happens_before import HappensBefore
 from msl.diagnostics import Diagnostic
 from msl.ir.columns import Flags, Ints, changes, distinct, earliest, filled, ints, shifted
 from msl.ir.schedule import NOBODY, READS_SRC, SEND, WRITES_DST
@@ -14,8 +14,10 @@ from msl.ir.schedule import NOBODY, READS_SRC, SEND, WRITES_DST
 class Races:
     """If each access is ordered with the writes next to it in one execution, all pairs are."""
 
-    def __init__(self, execution: Execution, accesses: Accesses, precedence: Precedence) -> None:
-        self._execution, self._accesses, self._precedence = execution, accesses, precedence
+    def __init__(
+        self, execution: Execution, accesses: Accesses, happens_before: HappensBefore
+    ) -> None:
+        self._execution, self._accesses, self._happens_before = execution, accesses, happens_before
         self._operation = execution.operations.of_step[accesses.step]
         slot = np.append(accesses.slot, NOBODY)
         next_write = earliest(accesses.writes)
@@ -36,16 +38,18 @@ class Races:
             | (operations.fused_steps[first] > 1)
         )
         rest = np.flatnonzero(operations.block[first] != operations.block[second])
-        rest = rest[~self._precedence.within_rank(first[rest], second[rest])]
+        rest = rest[~self._happens_before.within_rank(first[rest], second[rest])]
         if len(rest):
             overtakes = accesses.position[early[rest]] > accesses.position[late[rest]]
-            overtakes &= self._precedence.in_one_chain(first[rest], second[rest])
-            racing[rest] = overtakes | ~self._precedence.through_messages(first[rest], second[rest])
+            overtakes &= self._happens_before.in_one_chain(first[rest], second[rest])
+            racing[rest] = overtakes | ~self._happens_before.through_messages(
+                first[rest], second[rest]
+            )
         return self._report(early[racing], late[racing], "race", "are not ordered")
 
     def find_after_unfenced_sends(self, operands: Operands) -> list[Finding]:
         """Overwrites that may overtake a send that ends without a barrier."""
-        execution, precedence = self._execution, self._precedence
+        execution, happens_before = self._execution, self._happens_before
         by_send = execution.operations.type[self._operation[self._reads]] == SEND
         early, late = self._reads[by_send], self._overwrites[by_send]
         pairs = distinct(self._operation[early], self._operation[late])
@@ -56,9 +60,9 @@ class Races:
         receiver[execution.sender] = np.arange(len(execution.sender))
         safe: Flags = np.zeros(len(send), dtype=bool)
         for proof, test in (
-            (barrier, precedence.within_rank),
-            (receiver[send], precedence.through_messages),
-            (barrier, precedence.through_messages),
+            (barrier, happens_before.within_rank),
+            (receiver[send], happens_before.through_messages),
+            (barrier, happens_before.through_messages),
         ):
             rows = np.flatnonzero(~safe & (proof != NOBODY) & (proof != write))
             safe[rows] = test(proof[rows], write[rows])

@@ -14,7 +14,7 @@ from msl.backends.msccl.verifier.accesses import (
 )
 from msl.backends.msccl.verifier.deadlock import Execution
 from msl.backends.msccl.verifier.findings import Finding, fault, first_of, step_fault
-from msl.backends.msccl.verifier.happens_before import Precedence
+from msl.backends.msccl.verifier.happens_before import HappensBefore
 from msl.backends.msccl.verifier.races import Races
 from msl.ir import schedule as types
 from msl.ir import values
@@ -131,7 +131,7 @@ def _faulty(
     return first_of(broken, "chunk", describe)
 
 
-class DataChecks:
+class MemoryAnalysis:
     """`undefined` are the faults that leave the result undefined; `wrong` are the others."""
 
     def __init__(self, execution: Execution, collective: Collective) -> None:
@@ -145,7 +145,7 @@ class DataChecks:
             return
         accesses = list_accesses(execution, self._operands)
         self.wrong += forbidden_accesses(execution, slots, accesses)
-        races = Races(execution, accesses, Precedence(execution))
+        races = Races(execution, accesses, HappensBefore(execution))
         self.undefined = races.find()
         if self.undefined:
             return

@@ -16,7 +16,7 @@ from msl.backends.msccl.verifier.load_rules import (
     faulty_connections,
     faulty_structure,
 )
-from msl.backends.msccl.verifier.results import DataChecks
+from msl.backends.msccl.verifier.results import MemoryAnalysis
 from msl.ir.collectives import Collective
 from msl.ir.operations import Operations, fold
 from msl.ir.schedule import Schedule
@@ -36,7 +36,7 @@ class Verifier:
         """Faults that leave the schedule without a meaning."""
         self._never_hangs = False
         self._finishing: set[tuple[int, ...]] = set()
-        self._data: dict[bool, DataChecks] = {}
+        self._data: dict[bool, MemoryAnalysis] = {}
         self._is_foldable = not self.fatal
         self.fatal = self.fatal or list(faulty_connections(schedule, self._connections))
         if self.fatal:
@@ -79,13 +79,13 @@ class Verifier:
         data = self.data(placements(self.schedule, target)[0])
         return data.collective if data else None
 
-    def data(self, inplace: bool) -> DataChecks | None:
+    def data(self, inplace: bool) -> MemoryAnalysis | None:
         has_every_rank = np.diff(self.schedule.first_blocks()).all()
         if not (self.execution and has_every_rank) or claim_fault(self.schedule):
             return None
         if inplace not in self._data:
             collective = claimed_collective(self.execution, inplace)
-            self._data[inplace] = DataChecks(self.execution, collective)
+            self._data[inplace] = MemoryAnalysis(self.execution, collective)
         return self._data[inplace]
 
     def _too_many_iterations(self, most: int, bound: int | None) -> Finding:

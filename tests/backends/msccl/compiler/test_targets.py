@@ -160,11 +160,11 @@ def test_threadblocks_are_joined_to_be_resident_where_that_is_gentle():
 
 
 def test_residency_follows_the_machine():
-    def most_blocks(machine):
+    def peak_threadblocks(machine):
         built = alltoall_direct(instances=9, topology=load_topology(machine))
         return sound(built)[1].max_threadblocks_per_rank
 
-    assert [most_blocks(name) for name in ("dgx1", "dgx_a100", "dgx_h100")] == [72, 108, 126]
+    assert [peak_threadblocks(name) for name in ("dgx1", "dgx_a100", "dgx_h100")] == [72, 108, 126]
 
 
 def test_residency_is_not_bought_by_taking_turns():
