@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from msl.activation import activate
-    from msl.backends.msccl.verifier.findings import Finding
+    from msl.backends.findings import Finding
     from msl.diagnostics import Diagnostic, MslError
     from msl.ir import (
         AllGather,

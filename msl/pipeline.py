@@ -1,39 +1,25 @@
-"""The one driver: the stages that compile a program, verify a file and repair a file."""
+"""The driver: compiles a program, repairs a file or verifies one, through its back end."""
 
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from msl.backends.msccl.compiler.aliasing import also_holds_in_place, for_either_placement
-from msl.backends.msccl.compiler.header import Request
-from msl.backends.msccl.compiler.limits import Unfit
-from msl.backends.msccl.compiler.scheduler import schedule_trace
-from msl.backends.msccl.hazards import file_hazards, network_hang, protocol_hazards
-from msl.backends.msccl.note import custom_call_warnings, selection_note
-from msl.backends.msccl.targets import MSCCL, TARGETS, Target, target_named
-from msl.backends.msccl.verifier.findings import Finding
-from msl.backends.msccl.verifier.verify import Verifier
-from msl.backends.msccl.xml.writer import to_xml
-from msl.diagnostics import Diagnostic, MslError, bad_call, warning
-from msl.ir import Schedule, Trace
-from msl.lang import Program
-from msl.lang.program import trace_of
+from msl.backends.executable import Executable
+from msl.backends.findings import Finding
+from msl.backends.registry import backend_for, backend_of, target_named
+from msl.backends.target import CompileOptions
+from msl.diagnostics import Diagnostic, MslError, Site, bad_call
+from msl.ir import Trace
+from msl.lang.program import Program, trace_of
+from msl.support.inputs import display_name, read_bytes
 from msl.support.units import checked_integer
 
-if TYPE_CHECKING:
-    from msl.backends.msccl.xml.builder import Document
-
-_NOTES_IN_OTHERS_FILES = "iterations", "unfenced-send", "fused-count"
-"""msl's own files avoid these hazards, but a file that has them can still work."""
-_MAX_LL_BYTES = 1 << 20
-"""Up to this bound LL stands in for a protocol that cannot be used; above it Simple does."""
-
-command_options = ContextVar("command_options", default=(Request(MSCCL), True))
-"""The request and `check_result` for scripts that ask for their own XML; mslc sets its flags."""
+script_options: ContextVar[Callable[[], CompileOptions]] = ContextVar(
+    "script_options", default=CompileOptions
+)
+"""Gives the command's options, for an MSCCLang script that asks for its own XML while it runs."""
 
 
 class Compiled:
@@ -41,27 +27,34 @@ class Compiled:
 
     def __init__(
         self,
-        schedule: Schedule,
+        schedule: Executable,
         target: str,
         warnings: tuple[Diagnostic, ...],
         accepted_by: tuple[str, ...],
     ) -> None:
-        self._schedule = schedule
+        self._executable = schedule
         self.target = target
         self.warnings = warnings
         self.accepted_by = accepted_by
 
     @cached_property
+    def text(self) -> str:
+        """The file, in the format of its target."""
+        return self._executable.text()
+
+    @cached_property
     def xml(self) -> str:
-        return to_xml(self._schedule)
+        """The file, for a target that loads MSCCL XML."""
+        return self.text
 
     @property
     def note(self) -> str:
         """What was written, and when the runtime will select it."""
-        return self._note(None)
+        return self._executable.note(None)
 
-    def _note(self, path: str | None) -> str:
-        return selection_note(self._schedule, TARGETS[self.target], self.accepted_by, path)
+
+def executable_of(compiled: Compiled) -> Executable:
+    return compiled._executable
 
 
 class Report(NamedTuple):
@@ -99,10 +92,18 @@ def compile_program(
     """
     if not isinstance(program, Program):
         raise bad_call("bad-argument", f"compile_program takes a Program, not {program!r}")
-    request = make_request(
-        target, min_bytes, max_bytes, one_placement, recv_side, max_channels, keep_protocol
+    options = CompileOptions(
+        target,
+        min_bytes,
+        max_bytes,
+        check_result,
+        one_placement,
+        recv_side,
+        max_channels,
+        keep_protocol,
     )
-    return compile_trace(trace_of(program, check_result), request)
+    options = checked_options(options)
+    return compile_trace(trace_of(program, check_result), options)
 
 
 def repair_file(
@@ -118,161 +119,80 @@ def repair_file(
     keep_protocol: bool = False,
 ) -> Compiled:
     """Compiles an XML file again. The size bounds default to the file's own."""
-    request = make_request(
-        target, min_bytes or 0, max_bytes, one_placement, recv_side, max_channels, keep_protocol
+    options = CompileOptions(
+        target,
+        min_bytes,
+        max_bytes,
+        check_result,
+        one_placement,
+        recv_side,
+        max_channels,
+        keep_protocol,
     )
-    return compile_trace(*lift_file(os.fspath(path), request, min_bytes, check_result))
+    return compile_trace(*lift_file(os.fspath(path), checked_options(options)))
 
 
 def verify_file(
     path: str | os.PathLike[str], *, target: str | None = None, max_bytes: int | None = None
 ) -> Report:
-    """Judges an XML file on one target or on all. `max_bytes` replaces the file's own bound.
+    """Verifies a file on one target, or on all of its format. `max_bytes` replaces its own bound.
 
-    Raises MslError if the file cannot be read as XML at all.
+    Raises MslError if the file cannot be read at all.
     """
-    from msl.backends.msccl.xml.reader import read_file
-    from msl.support.inputs import display_name
-
-    targets = list(TARGETS.values()) if target is None else [target_named(target)]
+    asked = None if target is None else [target_named(target).name]
     bound = None if max_bytes is None else checked_integer(max_bytes, "max_bytes", minimum=1)
-    file = display_name(os.fspath(path))
+    file, data = display_name(os.fspath(path)), read_bytes(os.fspath(path))
+    names = asked or list(backend_for(data).targets)
     try:
-        document = read_file(os.fspath(path))
+        executables = list(read_executables(data, file, names, bound))
     except MslError as error:
         if error.code != "load":
             raise
-        return Report(file, {t.name: tuple(map(Finding, error.diagnostics)) for t in targets})
-    verifier = Verifier(document.schedule)
-    return Report(file, {t.name: judge_document(document, verifier, t, bound) for t in targets})
+        return Report(file, dict.fromkeys(names, tuple(map(Finding, error.diagnostics))))
+    return Report(file, {each.target.name: each.findings for each in executables})
 
 
-def judge_document(
-    document: "Document", verifier: Verifier, target: Target, max_bytes: int | None
-) -> tuple[Finding, ...]:
-    from msl.backends.msccl.xml.reader import text_faults
-
-    found = [*map(Finding, text_faults(document, target)), *verifier.faults(target, max_bytes)]
-    found = [f.as_note() if f.code in _NOTES_IN_OTHERS_FILES else f for f in found]
-    if any(finding.is_fault for finding in found):
-        return tuple(found)
-    # Nothing is known of the machine or the calls, so only what is unsafe regardless is a warning.
-    for hazard in file_hazards(verifier.schedule, verifier.collective(target), target, None):
-        finding = Finding(hazard.diagnostic._replace(quotes_source=False))
-        found.append(finding if hazard.is_unsafe else finding.as_note())
-    return tuple(found)
+def read_executables(
+    data: bytes, file: str, targets: Sequence[str], max_bytes: int | None = None
+) -> Iterator[Executable]:
+    """The file on each of `targets`. It is a `load` error if one of them reads another format."""
+    backend = backend_for(data)
+    if others := [name for name in targets if backend_of(name) is not backend]:
+        message = f"{others[0]} does not load this format; it is for {', '.join(backend.targets)}"
+        raise MslError(Diagnostic("load", message, Site(file)))
+    return backend.read(data, file, targets, max_bytes)
 
 
-def make_request(
-    target: str,
-    min_bytes: int,
-    max_bytes: int | None,
-    one_placement: bool,
-    recv_side: bool,
-    max_channels: int | None = None,
-    keep_protocol: bool = False,
-) -> Request:
-    low = checked_integer(min_bytes, "min_bytes", minimum=0)
-    high = None if max_bytes is None else checked_integer(max_bytes, "max_bytes", minimum=1)
-    channels = (
-        None if max_channels is None else checked_integer(max_channels, "max_channels", minimum=1)
+def checked_options(options: CompileOptions) -> CompileOptions:
+    """`options`, if its target exists and its numbers are integers in their ranges."""
+
+    def checked(value: int | None, name: str, minimum: int) -> int | None:
+        return None if value is None else checked_integer(value, name, minimum)
+
+    return options._replace(
+        min_bytes=checked(options.min_bytes, "min_bytes", 0),
+        max_bytes=checked(options.max_bytes, "max_bytes", 1),
+        max_channels=checked(options.max_channels, "max_channels", 1),
+        target=target_named(options.target).name,
     )
-    request = Request(target_named(target), low, high, one_placement, recv_side)
-    return request._replace(max_channels=channels, keep_protocol=bool(keep_protocol))
 
 
-def lift_file(
-    path: str, request: Request, min_bytes: int | None, check_result: bool
-) -> tuple[Trace, Request]:
-    from msl.backends.msccl.repair import lift_document
-    from msl.backends.msccl.xml.reader import read_file
-
-    return lift_document(read_file(path), request, min_bytes, check_result)
+def lift_file(path: str, options: CompileOptions) -> tuple[Trace, CompileOptions]:
+    """What a file computes, and `options` completed with its own sizes and placements."""
+    data = read_bytes(path)
+    targets = list(backend_for(data).targets)
+    return next(read_executables(data, display_name(path), targets)).lift(options)
 
 
-def compile_trace(trace: Trace, request: Request) -> Compiled:
-    target = request.target
-    check_network_hang(trace, target)
-    schedule, scheduling_warnings = unverified_schedule(trace, request)
-    verifier = Verifier(schedule)
-    if findings := list(verifier.faults(target)):
-        raise _compiler_bug(trace, findings)
-    accepted_by = tuple(
-        name
-        for name, other in TARGETS.items()
-        if schedule.protocol != other.alignment_bound_protocol
-        and (other is target or not any(verifier.faults(other)))
-    )
-    hazards = file_hazards(schedule, trace.collective, target, trace.topology)
-    warnings = (
-        *trace.warnings,
-        *scheduling_warnings,
-        *custom_call_warnings(trace, schedule, target),
-        *(hazard.diagnostic for hazard in hazards if hazard.diagnostic.severity == "warning"),
-    )
-    return Compiled(schedule, target.name, warnings, accepted_by)
+def compile_trace(trace: Trace, options: CompileOptions) -> Compiled:
+    """Compiles `trace` and verifies the result. Nothing is written without passing through here."""
+    executable = backend_of(options.target).compile(trace, options)
+    if executable.faults:
+        raise _compiler_bug(trace, executable.faults)
+    return Compiled(executable, options.target, executable.warnings, executable.accepted_by())
 
 
-def check_network_hang(trace: Trace, target: Target) -> None:
-    """Raises MslError if the topology has several nodes, and the protocol hangs across them."""
-    if trace.topology and (trace.topology.node_count or 1) > 1:
-        name = trace.collective.name
-        for hazard in protocol_hazards(trace.protocol, name, target, trace.topology):
-            if hazard.diagnostic.code == "hangs-across-nodes":
-                raise MslError(hazard.diagnostic._replace(severity="error", site=trace.site))
-
-
-def unverified_schedule(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
-    """Schedules `trace`, with another protocol if the target gets its own wrong."""
-    if trace.protocol != request.target.alignment_bound_protocol or request.keep_protocol:
-        return _schedule_placements(trace, request)
-    *preferred, last = _other_protocols(trace, request)
-    for protocol in preferred:
-        with suppress(Unfit):
-            return _schedule_with(protocol, trace, request)
-    return _schedule_with(last, trace, request)
-
-
-def _other_protocols(trace: Trace, request: Request) -> list[str]:
-    """The protocols that may stand in for the trace's, best first."""
-    is_one_node = trace.topology is not None and trace.topology.node_count == 1
-    if network_hang("Simple", trace.collective.name) and not is_one_node:
-        return ["LL"]
-    if request.max_bytes is not None and request.max_bytes <= _MAX_LL_BYTES:
-        return ["LL", "Simple"]
-    return ["Simple", "LL"]
-
-
-def _schedule_with(
-    protocol: str, trace: Trace, request: Request
-) -> tuple[Schedule, list[Diagnostic]]:
-    schedule, warnings = _schedule_placements(replace(trace, protocol=protocol), request)
-    if trace.protocol_is_default:
-        return schedule, warnings
-    message = (
-        f"{request.target.name} returns wrong data with {trace.protocol} at some sizes, "
-        f"so the file uses {protocol}"
-    )
-    remedy = "--keep-protocol keeps it, for jobs whose chunks are all a multiple of 16 bytes"
-    return schedule, [warning("protocol-changed", message, trace.site, remedy), *warnings]
-
-
-def _schedule_placements(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
-    """Schedules `trace` for calls of both placements where it can serve them, or else for one."""
-    if request.target.both_placements and not request.one_placement and also_holds_in_place(trace):
-        try:
-            return schedule_trace(for_either_placement(trace), request)
-        except Unfit as failure:
-            schedule, warnings = schedule_trace(trace, request)
-            message = "the program is also right in place, but the file cannot serve such calls"
-            return schedule, [
-                *warnings,
-                warning("one-placement", message, trace.site, failure.cause),
-            ]
-    return schedule_trace(trace, request)
-
-
-def _compiler_bug(trace: Trace, findings: list[Finding]) -> MslError:
+def _compiler_bug(trace: Trace, findings: Sequence[Finding]) -> MslError:
     message = "the verifier rejected the schedule that msl made, so nothing was written"
     advise = "this is a bug in the compiler, not in the program; please report it with the script"
     bug = Diagnostic("compiler-bug", message, trace.site, (advise,))

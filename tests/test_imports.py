@@ -2,7 +2,11 @@
 
 import ast
 import re
+from importlib.util import find_spec
 from pathlib import Path
+
+import networkx
+import pytest
 
 import msl
 
@@ -54,5 +58,67 @@ def test_imports_point_down_the_table():
 
 
 def test_upward_and_sideways_imports_are_found():
-    source = "import msl.ir\nfrom msl import load_program\ndef f():\n from msl.compiler import sync"
-    assert not_downward("verifier", source, rows_by_package()) == ["compiler", "loader"]
+    source = "import msl.ir\nfrom msl import load_program\ndef f():\n from msl.bounds import cuts"
+    assert not_downward("lang", source, rows_by_package()) == ["bounds", "loader"]
+
+
+def modules_and_imports():
+    """Each module of msl, with those that it imports anywhere: late and for types alone too."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "msl").rglob("*.py")
+    }
+    return {name: imported_modules(path.read_text(), paths) for name, path in paths.items()}
+
+
+def imported_modules(source, known):
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            found.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            members = (f"{node.module}.{alias.name}" for alias in node.names)
+            found.update(member if member in known else node.module for member in members)
+    # `msl` itself imports nothing until a name is asked of it.
+    return found & set(known) - {"msl"}
+
+
+def circles(imports):
+    groups = networkx.strongly_connected_components(networkx.DiGraph(imports))
+    return sorted(sorted(group) for group in groups if len(group) > 1)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert circles(modules_and_imports()) == []
+
+
+def test_a_circle_through_a_late_import_is_found():
+    sources = {"msl.a": "from msl import b", "msl.b": "def f():\n from msl.a import x", "msl.c": ""}
+    imports = {name: imported_modules(source, sources) for name, source in sources.items()}
+    assert circles(imports) == [["msl.a", "msl.b"]]
+
+
+def test_only_the_modules_that_model_msccl_import_its_back_end():
+    importers = {
+        name
+        for name, imported in modules_and_imports().items()
+        if not name.startswith("msl.backends.msccl")
+        and any(other.startswith("msl.backends.msccl") for other in imported)
+    }
+    assert importers == {
+        "msl.backends.registry",
+        "msl.emulator.groups.cluster",
+        "msl.simulator.baseline",
+        "msl.simulator.fifo",
+    }
+
+
+@pytest.mark.parametrize("name", ["msl.msl", "msl.tests", "msl.tools", "msl.docs"])
+def test_a_checkout_adds_only_the_algorithms_and_the_machines_to_the_package(name):
+    assert find_spec("msl.algorithms") and find_spec("msl.topologies")
+    assert find_spec(name) is None
+
+
+def test_tools_import_no_tests():
+    for path in (ROOT / "tools").rglob("*.py"):
+        assert not re.search(r"(?m)^\s*(from|import) tests\b", path.read_text()), path

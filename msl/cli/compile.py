@@ -3,10 +3,9 @@
 import argparse
 import os
 from collections.abc import Callable
-from contextvars import copy_context
 from itertools import takewhile
 
-from msl.backends.msccl.compiler.header import Request
+from msl.backends.target import CompileOptions
 from msl.cli.options import (
     SIZES_HELP,
     add_size_range,
@@ -21,9 +20,9 @@ from msl.cli.options import (
 from msl.cli.output import note, prints_to_stderr, warn, write_result
 from msl.diagnostics import Diagnostic, Site, warning
 from msl.lang.program import trace_of
-from msl.loader.flags import YieldingFlags, count, yielding_flags
-from msl.loader.scripts import load_program
-from msl.pipeline import command_options, compile_trace, lift_file, make_request
+from msl.loader.flags import YieldingFlags, count
+from msl.loader.scripts import load_for_compile, load_program
+from msl.pipeline import compile_trace, executable_of, lift_file
 from msl.support.inputs import is_schedule
 from msl.support.outputs import is_compressed_name, release_input
 
@@ -34,42 +33,45 @@ _YIELDING = "--max-channels", "--keep-protocol"
 
 def main(arguments: list[str]) -> int:
     options, source, theirs, offered = _parse(arguments)
-    request = _request(options)
+
+    def known_options() -> CompileOptions:
+        """The command's own, and those that the algorithm has so far turned out not to have."""
+        declined = [word for words in offered.declined for word in words]
+        return _compile_options(_parser().parse_args(declined, options) if declined else options)
+
+    wanted = known_options()
     # Resolved now, as the script may change directory.
     output = None if options.output in (None, "-") else os.path.abspath(options.output)
-    check_result = not options.skip_result_check
     if is_schedule(source):
         if theirs or options.program:
             _parser().error(f"XML takes no arguments, but got {' '.join(theirs) or '--program'}")
-        trace, request = lift_file(source, request, options.min_bytes, check_result)
+        trace, wanted = lift_file(source, wanted)
     elif any(word in _HELP for word in takewhile(lambda word: word != "--", arguments)):
         load_program(source, theirs, options.program)  # exits, if the script has any help to give
         _parser().print_help()
         return 0
     else:
         with prints_to_stderr():
-            script_context = copy_context()
-            script_context.run(command_options.set, (request, check_result))
-            script_context.run(yielding_flags.set, offered)
-            with offered.offered_to_argparse():
-                program = script_context.run(load_program, source, theirs, options.program)
-            trace = trace_of(program, check_result)
+            program = load_for_compile(
+                source, theirs, known_options, program=options.program, flags=offered
+            )
+            trace = trace_of(program, wanted.check_result)
         del program  # its symbolic buffers are as large as the verifier's
         warn(_taken_by_script(words[0], source) for words in offered.undecided)
-        declined = [word for words in offered.declined for word in words]
-        request = _request(_parser().parse_args(declined, options))
+        wanted = known_options()
 
     if options.emit == "trace":
         _deliver(trace.warnings, "\n".join(trace.lines()) + "\n", output)
         return 0
-    compiled = compile_trace(trace, request)
+    compiled = compile_trace(trace, wanted)
+    executable = executable_of(compiled)
     if options.emit == "schedule":
-        _deliver(compiled.warnings, "\n".join(compiled._schedule.lines()) + "\n", output)
+        _deliver(compiled.warnings, "\n".join(executable.listing()) + "\n", output)
         return 0
     if is_schedule(source):  # XML may be repaired in place
         release_input(source)
-    _deliver((*compiled.warnings, *compression_warnings(output)), compiled.xml, output)
-    note(compiled._note(output), options.quiet)
+    _deliver((*compiled.warnings, *compression_warnings(output)), compiled.text, output)
+    note(executable.note(output), options.quiet)
     return 0
 
 
@@ -87,15 +89,16 @@ def compression_warnings(output: str | None) -> list[Diagnostic]:
     return [warning("compressed", message, None, "decompress it before you deploy it")]
 
 
-def _request(options: argparse.Namespace) -> Request:
-    return make_request(
-        options.target,
-        options.min_bytes or 0,
-        options.max_bytes,
-        options.one_placement,
-        options.recv_side,
-        options.max_channels,
-        options.keep_protocol,
+def _compile_options(options: argparse.Namespace) -> CompileOptions:
+    return CompileOptions(
+        target=options.target,
+        min_bytes=options.min_bytes,
+        max_bytes=options.max_bytes,
+        check_result=not options.skip_result_check,
+        one_placement=options.one_placement,
+        recv_side=options.recv_side,
+        max_channels=options.max_channels,
+        keep_protocol=options.keep_protocol,
     )
 
 

@@ -7,12 +7,13 @@ from contextlib import suppress
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from msl.backends.msccl.targets import PROTOCOLS, TARGETS
+from msl.backends.registry import TARGETS
 from msl.cli.main import COMMANDS
 from msl.cli.output import warn
 from msl.diagnostics import MslError
 from msl.emulator.numerics import OPERATORS, TYPES, element_type
 from msl.ir.collectives import COLLECTIVES, collective_called
+from msl.ir.trace import PROTOCOLS
 from msl.loader.flags import MACHINE_HELP, NODES_HELP, count
 from msl.support.inputs import is_schedule
 from msl.support.outputs import check_output, names_folder, note_existing_output

@@ -6,17 +6,18 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from msl.backends.msccl.compiler.limits import check_hard_limits
-from msl.backends.msccl.targets import PROTOCOLS, TARGETS
+from msl.backends.registry import backend_of
+from msl.backends.target import CompileOptions
 from msl.cli import options as shared
 from msl.cli.compile import add_runtime_conditions, compression_warnings
 from msl.cli.output import note, show, show_json, warn, write_result
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir.collectives import COLLECTIVES
+from msl.ir.trace import PROTOCOLS
 from msl.lang import Program
 from msl.lang.program import trace_of
 from msl.loader.flags import count
-from msl.pipeline import Compiled, check_network_hang, compile_program
+from msl.pipeline import Compiled, compile_program, executable_of
 from msl.support.console import table_text
 from msl.synthesis import Frontier, Synthesized, frontier, synthesize
 from msl.synthesis.arguments import (
@@ -69,9 +70,8 @@ def _refuse_early(
     collective = COLLECTIVES[name](topology.ranks)
     empty = Program(name, topology, collective, options.instances, options.protocol or "LL")
     trace = trace_of(empty, check_result=False)
-    target = TARGETS[options.target]
-    check_hard_limits(trace, target.with_max_channels(options.max_channels))
-    check_network_hang(trace, target)
+    wanted = CompileOptions(options.target, max_channels=options.max_channels)
+    backend_of(options.target).check_early(trace, wanted)
     if options.output:
         _check_output(options.output, is_folder=options.frontier)
 
@@ -116,12 +116,12 @@ def _deliver(result: Synthesized, options: argparse.Namespace) -> None:
         warn(_odd_chunks(result))
     if options.output or not options.json:
         warn(compression_warnings(options.output))
-        write_result(compiled.xml, options.output)
+        write_result(compiled.text, options.output)
     if options.json:
         show_json(_report(result, compiled, options.output))
     note(result, options.quiet)
     if options.output or not options.json:
-        note(compiled._note(options.output), options.quiet)
+        note(executable_of(compiled).note(options.output), options.quiet)
 
 
 def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
@@ -136,7 +136,7 @@ def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
     for point, each in zip(found.points, compiled, strict=True):
         name = f"{point.collective}_c{point.chunks}_s{point.steps}_r{point.rounds}.xml"
         if path := options.output and os.path.join(options.output, name):
-            write_result(each.xml, path)
+            write_result(each.text, path)
         reports.append(_report(point, each, path))
     if options.json:
         show_json(found._asdict() | {"points": reports})
@@ -153,7 +153,11 @@ def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
 
 
 def _report(result: Synthesized, compiled: Compiled, path: str | None) -> dict[str, Any]:
-    facts = {"target": compiled.target, "protocol": compiled._schedule.protocol, "file": path}
+    facts = {
+        "target": compiled.target,
+        "protocol": executable_of(compiled).resources.protocol,
+        "file": path,
+    }
     return result.as_json() | facts
 
 

@@ -6,11 +6,12 @@ import shlex
 from typing import Any
 
 from msl.activation import LIBRARY_VARIABLE
-from msl.backends.msccl.targets import PROTOCOLS, target_named
+from msl.backends.msccl.targets import target_named
 from msl.cli import options as shared
 from msl.cli.output import note, prints_to_stderr, show, show_json, warn
 from msl.diagnostics import plural, warning
 from msl.ir.collectives import COLLECTIVES
+from msl.ir.trace import PROTOCOLS
 from msl.loader.flags import count
 from msl.support.console import table_text
 from msl.support.shared_libraries import RUNTIMES

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from msl.backends.msccl.verifier.findings import Finding
+from msl.backends.findings import Finding
 from msl.cli.options import SIZES_HELP, add_json, add_target, command_parser, positive_size
 from msl.cli.output import diagnostic_record, show, show_json
 from msl.diagnostics import MslError

@@ -30,10 +30,10 @@ class Lowered:
 
 
 def compiled_xml(program: Program) -> str:
-    from msl.pipeline import command_options, compile_trace
+    from msl.pipeline import compile_trace, script_options
 
-    request, check_result = command_options.get()
-    compiled = compile_trace(trace_of(program, check_result), request)
+    options = script_options.get()()
+    compiled = compile_trace(trace_of(program, options.check_result), options)
     if not is_collecting():  # mslc reports them when it compiles the program itself
         for warning in compiled.warnings:
             print(warning, file=sys.stderr)

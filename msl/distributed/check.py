@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from msl.backends.msccl.targets import COUNTED_FOR_ALL_RANKS, blocks_in_size
 from msl.diagnostics import bad_call, spans
 from msl.distributed.executor import TensorArithmetic, execute_rank
 from msl.distributed.group import Link, Tensor, as_bytes
@@ -19,7 +18,7 @@ from msl.emulator.emulation import orderless_input, sample_input
 from msl.emulator.interpreter import Call, run_listing
 from msl.emulator.numerics import Array, differing
 from msl.ir import values
-from msl.ir.collectives import bus_factor
+from msl.ir.collectives import COUNTED_FOR_ALL_RANKS, blocks_in_size, bus_factor
 
 REDUCING = "allreduce", "reduce", "reduce_scatter"
 _OPERATORS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}

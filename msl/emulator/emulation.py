@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from msl.backends.msccl.targets import COUNTED_FOR_ALL_RANKS, collective_name, why_not_selected
+from msl.backends.msccl.targets import collective_name, why_not_selected
 from msl.diagnostics import Diagnostic, bad_call, plural
 from msl.emulator.contract import Contract, Inputs, checked_inputs, list_spans
 from msl.emulator.diagnosis.compare import Comparison
@@ -31,6 +31,7 @@ from msl.emulator.numerics import (
     is_float,
     operator_named,
 )
+from msl.ir.collectives import COUNTED_FOR_ALL_RANKS
 from msl.loader.sources import Loaded, Source, load_schedule
 from msl.support.units import checked_integer, format_size
 

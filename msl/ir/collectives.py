@@ -11,6 +11,8 @@ from msl.support.units import MAX_BUFFER_CHUNKS, MAX_TOTAL_CHUNKS, checked_integ
 
 INPUT, OUTPUT, SCRATCH = range(3)
 BUFFER_NAMES = "input", "output", "scratch"
+COUNTED_FOR_ALL_RANKS = "allgather", "reduce_scatter", "alltoall"
+"""Collectives whose size is the call's `count` times the number of ranks."""
 
 
 class Collective:
@@ -304,3 +306,8 @@ def bus_factor(collective: str, ranks: int) -> float:
     if collective in ("broadcast", "reduce") or collective not in COLLECTIVES:
         return 1.0
     return (ranks - 1) / ranks * (2 if collective == "allreduce" else 1)
+
+
+def blocks_in_size(collective: str, ranks: int) -> int:
+    """nccl-tests' size over the runtime's, which for these two goes by one rank's block."""
+    return ranks if collective in ("gather", "scatter") else 1

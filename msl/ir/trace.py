@@ -12,6 +12,11 @@ from msl.ir.columns import Flags, Ints, Table, filled
 from msl.topology import Topology
 
 UNSET = -1
+PROTOCOLS = "Simple", "LL", "LL128"
+
+
+class DefaultProtocol(str):
+    """A protocol that msl chose and the user did not, so that it may be replaced in silence."""
 
 
 @dataclass(eq=False, repr=False)

@@ -8,7 +8,7 @@ from sys import _getframe
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
-from msl.backends.msccl.targets import MAX_COUNT, MAX_ELEMENTS, PROTOCOLS, DefaultProtocol
+from msl.backends.msccl.targets import MAX_COUNT, MAX_ELEMENTS
 from msl.diagnostics import (
     ContextError,
     Diagnostic,
@@ -20,7 +20,7 @@ from msl.diagnostics import (
 )
 from msl.ir import values
 from msl.ir.collectives import OUTPUT, Collective, check_buffer_size
-from msl.ir.trace import UNSET, Moves, Sites, Trace
+from msl.ir.trace import PROTOCOLS, UNSET, DefaultProtocol, Moves, Sites, Trace
 from msl.lang import checker
 from msl.lang.memory import CALLER_BUFFERS, Buffer, Memory, Store, address_name, unwritten
 from msl.lang.recording import Recording, pack_row

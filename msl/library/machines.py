@@ -8,9 +8,10 @@ from math import ceil
 from types import TracebackType
 
 from msl import MslError, Program, Topology, fully_connected
-from msl.backends.msccl.targets import MAX_ELEMENTS, TARGETS, DefaultProtocol
+from msl.backends.msccl.targets import MAX_ELEMENTS, TARGETS
 from msl.diagnostics import bad_call, plural, spans, warning
 from msl.ir import Collective
+from msl.ir.trace import DefaultProtocol
 from msl.library.names import library_algorithm, library_names
 from msl.support.units import MAX_RANKS, checked_integer
 from msl.topology import disjoint_rings

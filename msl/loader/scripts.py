@@ -2,13 +2,15 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import copy_context
 from importlib.util import decode_source
 from types import ModuleType
 from typing import Any, TypeVar
 
 from msl import compat
+from msl.backends.target import CompileOptions
 from msl.diagnostics import (
     Diagnostic,
     MslError,
@@ -27,11 +29,15 @@ from msl.loader.flags import (
     UsageError,
     YieldingFlags,
     flags_as_arguments,
+    offered_topology,
     takes_flags,
     yielding_flags,
 )
+from msl.pipeline import script_options
+from msl.support.inputs import is_data
 from msl.support.outputs import record_input, record_script_inputs
 from msl.support.units import format_size
+from msl.topology import Topology
 
 MAX_SCRIPT_BYTES = 64 << 20
 """Python needs gigabytes to compile a script of this size."""
@@ -102,6 +108,29 @@ def load_program(
         return _call(function, source, arguments, None)
 
 
+def load_for_compile(
+    source: str,
+    arguments: Sequence[str],
+    options: Callable[[], CompileOptions],
+    *,
+    program: str | int | None = None,
+    topology: Topology | None = None,
+    flags: YieldingFlags | None = None,
+) -> Program:
+    """`load_program` on behalf of a command.
+
+    A script that asks for its own XML gets it with what `options` returns by then. An algorithm
+    that takes a topology, and is given none, gets `topology`. `flags` are the command's unless the
+    algorithm has them.
+    """
+    context, flags = copy_context(), flags or YieldingFlags()
+    context.run(script_options.set, options)
+    context.run(offered_topology.set, topology)
+    context.run(yielding_flags.set, flags)
+    with flags.offered_to_argparse():
+        return context.run(load_program, source, arguments, program)
+
+
 def _unused(arguments: list[str], source: str) -> Diagnostic:
     message = f"these arguments are not mslc's, and the script ignores them: {' '.join(arguments)}"
     hint = "`mslc compile --help` lists mslc's flags, which must be spelled in full"
@@ -132,6 +161,11 @@ def read_script(path: str) -> bytes:
 
 def _read(path: str) -> bytes | str:
     code = read_script(path)
+    # Every script must import the language. Other text may well parse as Python, but is not run.
+    if not path.endswith(".py") and (is_data(code) or b"import" not in code.replace(b"\0", b"")):
+        message = "this file is not a Python script, so it is not run"
+        hint = "give a script that imports msl or msccl, or a compiled file by its own path"
+        raise MslError(Diagnostic("no-program", message, Site(path), (hint,)))
     if code.startswith((b"\xff\xfe", b"\xfe\xff")):  # as Windows shells write redirected text
         text = code.decode("utf-16", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
         register_script(path, text)

@@ -1,67 +1,26 @@
-"""Turns whatever a user calls a schedule into one: XML, a script, a library name or an object."""
+"""Turns a file, a script, a library name, a Program or a compiled file into an Executable."""
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
-from contextvars import copy_context
-from typing import NamedTuple
+from copy import copy
+from typing import TypeVar
 
-from msl.backends.msccl.compiler.header import Request
-from msl.backends.msccl.hazards import MACHINE_HAZARDS, Hazard, file_hazards
-from msl.backends.msccl.targets import TARGETS, Target, target_named
-from msl.backends.msccl.verifier.deadlock import Execution
-from msl.backends.msccl.verifier.findings import Finding
-from msl.backends.msccl.verifier.verify import Verifier
-from msl.diagnostics import Diagnostic, MslError, bad_call
-from msl.ir.schedule import Schedule
-from msl.lang import Program
-from msl.lang.program import trace_of
-from msl.loader.flags import offered_topology
-from msl.loader.scripts import load_program
-from msl.pipeline import Compiled, command_options, compile_trace, judge_document
-from msl.support.inputs import display_name, is_schedule
+from msl.backends.executable import Executable
+from msl.backends.msccl.executable import MscclExecutable
+from msl.backends.registry import backend_for, backend_of, target_named
+from msl.backends.target import CompileOptions
+from msl.diagnostics import MslError, bad_call
+from msl.lang.program import Program, trace_of
+from msl.loader.scripts import load_for_compile
+from msl.pipeline import Compiled, compile_trace, executable_of, read_executables
+from msl.support.inputs import display_name, is_schedule, read_bytes
 from msl.topology import Topology
 
 Source = str | os.PathLike[str] | Program | Compiled
 
+_File = TypeVar("_File", bound=Executable)
 
-class Loaded(NamedTuple):
-    """A schedule under the name that the user knows it by, and the verdict on it for `target`."""
-
-    name: str
-    schedule: Schedule
-    target: Target
-    verifier: Verifier
-    findings: tuple[Finding, ...]
-    warnings: tuple[Diagnostic, ...] = ()
-    """The compiler's, for a schedule that it made."""
-
-    @property
-    def faults(self) -> tuple[Finding, ...]:
-        return tuple(finding for finding in self.findings if finding.is_fault)
-
-    def hazards(self, topology: Topology | None) -> list[Hazard]:
-        collective = self.verifier.collective(self.target)
-        return file_hazards(self.schedule, collective, self.target, topology)
-
-    def diagnostics(self, topology: Topology | None) -> tuple[Diagnostic, ...]:
-        """Every warning and note but the faults, as they hold on `topology`; warnings first."""
-        hazards = [] if self.verifier.fatal else [h.diagnostic for h in self.hazards(topology)]
-        # What the compiler or the verifier said of a hazard is outdated by knowing the machine.
-        outdated = {hazard.code for hazard in hazards} | (MACHINE_HAZARDS if topology else set())
-        earlier = [*self.warnings, *(f.diagnostic for f in self.findings if not f.is_fault)]
-        if topology is None:
-            known = {diagnostic.code for diagnostic in self.warnings}
-            hazards = [hazard for hazard in hazards if hazard.code not in known]
-            outdated -= known
-        kept = [diagnostic for diagnostic in earlier if diagnostic.code not in outdated]
-        return tuple(sorted([*kept, *hazards], key=lambda found: found.severity != "warning"))
-
-    def execution(self) -> Execution:
-        """One way in which the schedule runs to its end; raises MslError if there is none."""
-        if self.verifier.execution is None:
-            raise MslError(*(finding.diagnostic for finding in self.faults))
-        return self.verifier.execution
+Loaded = MscclExecutable
 
 
 def load_schedule(
@@ -72,13 +31,28 @@ def load_schedule(
     preferred: str | None = None,
     topology: Topology | None = None,
 ) -> Loaded:
-    """Reads XML, or compiles a program. A script or library name is given `arguments`.
+    loaded = load_executable(source, target, arguments, preferred=preferred, topology=topology)
+    assert isinstance(loaded, Loaded)
+    return loaded
 
-    Without `target`, XML is taken for the first runtime on which it has the fewest faults, and
+
+def load_executable(
+    source: Source,
+    target: str | None = None,
+    arguments: Sequence[str] = (),
+    *,
+    preferred: str | None = None,
+    topology: Topology | None = None,
+) -> Executable:
+    """Reads a file, or compiles a program. A script or library name is given `arguments`.
+
+    Without `target`, a file is taken for the first runtime on which it has the fewest faults, and
     `preferred` comes first. An algorithm that takes a topology is given `topology`.
     """
+    if target is not None:
+        target = target_named(target).name
     if isinstance(source, Compiled):
-        return _judged(source._schedule.name, source, target)
+        return _on_target(executable_of(source), target)
     if isinstance(source, Program):
         return _compile(source.name, source, target, preferred)
     if not isinstance(source, str | os.PathLike):
@@ -88,43 +62,55 @@ def load_schedule(
     if is_schedule(path):
         if arguments:
             raise bad_call("bad-argument", f"XML takes no arguments, but got {' '.join(arguments)}")
-        return _read(path, [target] if target else sorted(TARGETS, key=lambda t: t != preferred))
-    request = Request(target_named(target or preferred or "msccl"))
-    context = copy_context()
-    context.run(command_options.set, (request, True))
-    context.run(offered_topology.set, topology)
-    program = context.run(load_program, path, arguments)
+        return _read(path, target, preferred)
+    options = CompileOptions(target or preferred or CompileOptions().target)
+    program = load_for_compile(path, arguments, lambda: options, topology=topology)
     return _compile(path, program, target, preferred)
 
 
-def _compile(name: str, program: Program, target: str | None, preferred: str | None) -> Loaded:
-    """For `target`; without one, for `preferred` if that can run the program."""
-    trace = trace_of(program)
-    if target is None and preferred and preferred != "msccl":
-        with suppress(MslError):
-            return _judged(name, compile_trace(trace, Request(target_named(preferred))), None)
-    return _judged(name, compile_trace(trace, Request(target_named(target or "msccl"))), None)
+def renamed(executable: _File, name: str) -> _File:
+    """The same file under another name."""
+    result = copy(executable)
+    result.name = name
+    return result
 
 
-def _judged(name: str, compiled: Compiled, target: str | None) -> Loaded:
-    runtime, verifier = target_named(target or compiled.target), Verifier(compiled._schedule)
-    faults = () if runtime.name in compiled.accepted_by else tuple(verifier.faults(runtime))
-    return Loaded(name, compiled._schedule, runtime, verifier, faults, compiled.warnings)
+def _on_target(executable: Executable, target: str | None) -> Executable:
+    own = executable.target.name
+    if target is None or target == own:
+        return executable
+    if backend_of(target) is not backend_of(own):
+        raise bad_call("bad-argument", f"{target} does not load a file that was compiled for {own}")
+    return executable.on_target(target)
 
 
-def _read(path: str, names: list[str]) -> Loaded:
-    from msl.backends.msccl.xml.reader import read_file
+def _compile(name: str, program: Program, target: str | None, preferred: str | None) -> Executable:
+    """For `target` or `preferred`; without `target`, for the default if only that one can."""
+    trace, default = trace_of(program), CompileOptions()
+    chosen = target_named(target or preferred or default.target)
+    try:
+        compiled = compile_trace(trace, CompileOptions(chosen.name))
+    except MslError as error:
+        family = target_named(default.target).architecture_family
+        is_replaceable = not target and chosen.name != default.target
+        if error.code not in ("limit", "unsupported") or not (
+            is_replaceable and chosen.architecture_family == family
+        ):
+            raise
+        compiled = compile_trace(trace, default)
+    return renamed(executable_of(compiled), name)
 
-    targets = [target_named(name) for name in names]
-    document = read_file(path)
-    verifier, verdicts = Verifier(document.schedule), []
-    for runtime in targets:
-        findings = judge_document(document, verifier, runtime, None)
-        verdicts.append(Loaded(display_name(path), document.schedule, runtime, verifier, findings))
-        if not verdicts[-1].faults:
-            break
-    return min(verdicts, key=_faultiness)
+
+def _read(path: str, target: str | None, preferred: str | None) -> Executable:
+    data = read_bytes(path)
+    names = [target] if target else sorted(backend_for(data).targets, key=lambda t: t != preferred)
+    faulty = []
+    for executable in read_executables(data, display_name(path), names):
+        if not executable.faults:
+            return executable
+        faulty.append(executable)
+    return min(faulty, key=_faultiness)
 
 
-def _faultiness(loaded: Loaded) -> tuple[int, int]:
-    return sum(fault.code == "load" for fault in loaded.faults), len(loaded.faults)
+def _faultiness(executable: Executable) -> tuple[int, int]:
+    return sum(fault.code == "load" for fault in executable.faults), len(executable.faults)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.backends.msccl.hazards import why_frameworks_skip
-from msl.backends.msccl.targets import Target, target_named
+from msl.backends.msccl.targets import MscclTarget, target_named
 from msl.diagnostics import plural
 from msl.ir.columns import Floats
 from msl.planner.job import PRECISIONS, Job
@@ -93,7 +93,7 @@ class Lane:
     def __init__(
         self,
         demands: Sequence[Demand],
-        target: Target,
+        target: MscclTarget,
         peers: Mapping[str, Sequence[Topology]],
         barred: Collection[int] = (),
         shipped: Sequence[ShippedFile] = (),
@@ -197,7 +197,7 @@ def lanes_of(
     job: Job,
     traffic: Sequence[Traffic],
     pricer: Pricer,
-    target: Target,
+    target: MscclTarget,
     shipped: Sequence[ShippedFile],
     shipped_prices: Mapping[Call, Baseline],
     max_channels: int | None,
@@ -272,7 +272,11 @@ _Spans = list[list[Span]]
 
 
 def choose_files(
-    job: Job, target: Target, lanes: Sequence[Lane], show_progress: bool, needs_file: bool = False
+    job: Job,
+    target: MscclTarget,
+    lanes: Sequence[Lane],
+    show_progress: bool,
+    needs_file: bool = False,
 ) -> Choice:
     """With `needs_file`, there is one to measure even if none gains, as from `mslc tune`."""
     options = []

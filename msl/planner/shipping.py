@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from msl.backends.msccl.targets import Target
+from msl.backends.msccl.targets import MscclTarget
 from msl.diagnostics import warning
 from msl.planner.job import PRECISIONS, Job
 from msl.planner.selection import why_ineligible, why_never_selects
@@ -20,7 +20,7 @@ from msl.tuner.shipped import Shipped, ShippedFile, read_shipped
 def read_for_job(
     folder: str | os.PathLike[str],
     job: Job,
-    target: Target,
+    target: MscclTarget,
     traffic: Sequence[Traffic],
     max_channels: int | None,
 ) -> Shipped:

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import pairwise, permutations, product
 from math import inf
 from typing import NamedTuple
 
 from msl.backends.msccl.compiler.header import Request
 from msl.backends.msccl.compiler.scheduler import schedule_trace
-from msl.backends.msccl.targets import MSCCL, Target, target_named
+from msl.backends.msccl.targets import MSCCL, MscclTarget, target_named
 from msl.bounds.graph import remembered
 from msl.diagnostics import MslError
 from msl.ir.operations import fold
@@ -40,7 +41,7 @@ _MAX_RINGS = 8
 
 
 def simulated_plain(
-    collective: str, topology: Topology, size: int, target: Target
+    collective: str, topology: Topology, size: int, target: MscclTarget
 ) -> Baseline | None:
     if collective not in _SHAPES or topology.ranks == 1:
         return None
@@ -58,12 +59,12 @@ def _name(collective: str) -> str:
     return f"direct {collective}" if _SHAPES[collective] == "direct" else _SHAPES[collective]
 
 
-def _variants(collective: str, topology: Topology, target: Target) -> Iterator[Placed]:
+def _variants(collective: str, topology: Topology, target: MscclTarget) -> Iterator[Placed]:
     """Each protocol, with the most instances that compile.
 
     The stock libraries have kernels of their own, so only the pieces are the target's.
     """
-    target = MSCCL._replace(piece_bytes=target.piece_bytes)
+    target = replace(MSCCL, piece_bytes=target.piece_bytes)
     shape = _SHAPES[collective]
     algorithm = library_algorithm(f"{collective}_{shape}")
     rings = len(_rings(topology)) if shape == "ring" else 1
@@ -188,7 +189,7 @@ NO_BASELINE = Baseline(inf, "none")
 _MAX_RANKS_SIMULATED = 64
 
 
-def baseline(collective: str, topology: Topology, size: int, target: Target | str) -> Baseline:
+def baseline(collective: str, topology: Topology, size: int, target: MscclTarget | str) -> Baseline:
     """A measured curve, NCCL's tuning model, or else a plain algorithm under the simulator."""
     if known := _stock(collective, topology, size):
         return known
@@ -199,7 +200,7 @@ def baseline(collective: str, topology: Topology, size: int, target: Target | st
 
 
 def quick_baseline(
-    collective: str, topology: Topology, size: int, target: Target | str
+    collective: str, topology: Topology, size: int, target: MscclTarget | str
 ) -> Baseline:
     """As `baseline`, but a plain algorithm is estimated from its link loads. Any target will do."""
     known = _stock(collective, topology, size)

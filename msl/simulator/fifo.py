@@ -15,13 +15,12 @@ from msl.backends.msccl.hazards import network_hang
 from msl.backends.msccl.targets import (
     MAX_ITERATIONS,
     PIECES_IN_FLIGHT,
+    MscclTarget,
     Pieces,
-    Target,
-    blocks_in_size,
     collective_name,
     cut_into_pieces,
-    resident_threadblocks,
 )
+from msl.ir.collectives import blocks_in_size
 from msl.ir.operations import Operations
 from msl.ir.schedule import ADD, READS_SRC, RECEIVES, SENDS, Schedule
 from msl.simulator.costs import costs_of
@@ -29,6 +28,7 @@ from msl.simulator.network import find_routes
 from msl.simulator.symmetry import BlockClass, Lumped, Operation, WireClass, lump
 from msl.topology import Topology
 from msl.topology.machine import Calibration
+from msl.topology.topology import resident_threadblocks
 
 BYTES_PER_MICROSECOND = 1000.0
 """At 1 GB/s."""
@@ -392,7 +392,7 @@ class Placed:
     """Sizes are bytes as nccl-tests prints them."""
 
     def __init__(
-        self, schedule: Schedule, operations: Operations, target: Target, topology: Topology
+        self, schedule: Schedule, operations: Operations, target: MscclTarget, topology: Topology
     ) -> None:
         self.schedule, self.operations, self.target = schedule, operations, target
         self.collective = collective_name(schedule.coll)

@@ -132,6 +132,7 @@ MAX_FILE_BYTES = 1 << 30
 _COMPRESSED = GZIP_MAGIC, XZ_MAGIC
 BEFORE_MARKUP = b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n"
 _PIECE = 1 << 22
+_START_BYTES = 4096
 _KEPT_UNMEASURED = 1 << 27
 
 
@@ -144,15 +145,30 @@ def display_name(path: str) -> str:
     return "<stdin>" if path == "-" else path
 
 
+def leading_text(data: bytes) -> str:
+    """A file's first characters, after any byte-order mark and white space."""
+    return data[:_START_BYTES].lstrip(BEFORE_MARKUP)[:16].decode("latin-1").replace("\0", "")
+
+
+def is_data(start: bytes) -> bool:
+    """Whether a file that begins so is compressed, XML or JSON, and so is no script."""
+    return start.startswith(_COMPRESSED) or leading_text(start).startswith(("<", "{", "["))
+
+
 def is_schedule(path: str) -> bool:
-    """Whether `path` names XML rather than a script, by its ending or else by its start."""
-    if path == "-" or path.lower().endswith((".xml", ".gz", ".xz")):
+    """Whether `path` names a compiled file, rather than a script or a library algorithm.
+
+    Its content decides. A name that promises data is never run, whatever the file holds.
+    """
+    if path == "-" or path.lower().endswith((".xml", ".json", ".gz", ".xz")):
         return True
-    if not os.path.isfile(path) or path.endswith(".py"):
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
     with open(path, "rb") as file:
-        start = file.read(4096)
-    return start.startswith(_COMPRESSED) or start.lstrip(BEFORE_MARKUP).startswith(b"<")
+        start = file.read(_START_BYTES)
+    # A script may begin with a list, but hardly with a tag or a quoted key.
+    is_list = path.endswith(".py") and leading_text(start).startswith("[")
+    return is_data(start) and not is_list
 
 
 def read_bytes(path: str) -> bytes:

@@ -9,7 +9,6 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
-from msl.backends.msccl.targets import resident_threadblocks
 from msl.diagnostics import Diagnostic, MslError
 from msl.ir.columns import Floats
 from msl.support.deadline import Clock, OutOfTime
@@ -17,6 +16,7 @@ from msl.synthesis.network import TOLERANCE, Network, on_rails, path_to, with_fe
 from msl.synthesis.problem import Problem, fewest_chunks
 from msl.synthesis.symmetry import Symmetry, find_symmetry
 from msl.synthesis.transfers import Plan, Send
+from msl.topology.topology import resident_threadblocks
 
 Path = tuple[int, ...]
 Shares = dict[tuple[int, int], dict[Path, float]]

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from msl.backends.msccl.targets import MAX_ELEMENTS, Target
+from msl.backends.msccl.targets import MAX_ELEMENTS, MscclTarget
 from msl.bounds.graph import capacity_graph, remembered
 from msl.bounds.lower_bound import Bound, lower_bound
 from msl.ir.columns import Flags, totals
@@ -33,7 +33,7 @@ class Problem:
 
     kind: str
     topology: Topology
-    target: Target
+    target: MscclTarget
     root: int
     pcie: bool
     seed: int

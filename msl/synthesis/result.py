@@ -3,9 +3,10 @@
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msl.backends.msccl.targets import DefaultProtocol, is_simple_chain
+from msl.backends.msccl.targets import is_simple_chain
 from msl.diagnostics import plural
 from msl.ir.collectives import COLLECTIVES, Collective, Rooted
+from msl.ir.trace import DefaultProtocol
 from msl.lang import Program
 from msl.synthesis.transfers import Phases, build_program
 from msl.topology import Topology

@@ -207,5 +207,5 @@ class _SubsetWiring(Wiring):
                 head=self._place.get(wire.head, wire.head),
                 bandwidth=wire.bandwidth / self.users.get(wire[:2], 1),
             )
-            for wire in self.whole._wires(self.group[src], self.group[dst])
+            for wire in route_wires(self.whole, self.group[src], self.group[dst])
         ]

@@ -204,6 +204,8 @@ def _width(relative: float) -> int:
 if TYPE_CHECKING:
     import networkx
 
+_A100_MULTIPROCESSORS = 108
+
 Row = Sequence[float] | Mapping[int, float]
 
 
@@ -321,6 +323,11 @@ class Topology:
 
     def __repr__(self) -> str:
         return f"<Topology {self.name}: {self.ranks} ranks>"
+
+
+def resident_threadblocks(topology: Topology | None) -> int:
+    """The threadblocks that are taken to fit on a GPU at once: one for each multiprocessor."""
+    return (topology and topology.multiprocessors) or _A100_MULTIPROCESSORS
 
 
 def wiring_of(topology: Topology) -> Wiring:

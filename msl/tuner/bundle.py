@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msl import __version__
 from msl.activation import FORMAT, MANIFEST, SCHEDULES, VERSION, checksum
 from msl.backends.msccl.hazards import runtime_hazards, why_frameworks_skip
-from msl.backends.msccl.targets import Target, collective_name, placements
+from msl.backends.msccl.targets import MscclTarget, collective_name, placements
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural, warning
 from msl.loader.sources import Loaded
 from msl.support.console import progress
@@ -132,7 +132,7 @@ def write_bundle(
     return manifest
 
 
-def _common_target(entries: Sequence[Entry], carried: Sequence[Carried]) -> Target:
+def _common_target(entries: Sequence[Entry], carried: Sequence[Carried]) -> MscclTarget:
     """The runtime that all the files are for, if it can load so many."""
     targets = [entry.recipe.target for entry in entries]
     targets += [part.file.loaded.target for part in carried]
@@ -194,7 +194,7 @@ def _carried_hazards(part: Carried, loaded: Loaded) -> Iterator[Diagnostic]:
         yield found._replace(message=f"{file.name}: {found.message}") if is_own else found
 
 
-def _unreachable_gains(collectives: Sequence[str], target: Target) -> Iterator[Diagnostic]:
+def _unreachable_gains(collectives: Sequence[str], target: MscclTarget) -> Iterator[Diagnostic]:
     for collective in collectives:
         if reason := why_frameworks_skip(collective, target):
             yield warning("never-selected", reason)

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from msl.backends.msccl.targets import COUNTED_FOR_ALL_RANKS, Target, blocks_in_size
+from msl.backends.msccl.targets import MscclTarget
+from msl.ir.collectives import COUNTED_FOR_ALL_RANKS, blocks_in_size
 from msl.topology import Topology
 
 IN_PLACE, OUT_OF_PLACE, EITHER = "in-place", "out-of-place", "either"
@@ -13,7 +14,7 @@ class Calls(NamedTuple):
 
     collective: str
     topology: Topology
-    target: Target
+    target: MscclTarget
     placement: str
     sizes: tuple[int, ...]
     element_bytes: int = 4

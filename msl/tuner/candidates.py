@@ -6,8 +6,10 @@ from math import inf
 from time import monotonic
 from typing import NamedTuple
 
-from msl.backends.msccl.targets import COUNTED_FOR_ALL_RANKS, MAX_ELEMENTS, PROTOCOLS
+from msl.backends.msccl.targets import MAX_ELEMENTS
 from msl.diagnostics import MslError
+from msl.ir.collectives import COUNTED_FOR_ALL_RANKS
+from msl.ir.trace import PROTOCOLS
 from msl.synthesis import Synthesized
 from msl.synthesis.arguments import COPIES_OF
 from msl.tuner.calls import IN_PLACE, Calls

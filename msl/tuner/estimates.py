@@ -5,7 +5,7 @@ from itertools import product
 from math import ceil, log2
 from typing import Any, NamedTuple
 
-from msl.backends.msccl.targets import PROTOCOLS
+from msl.ir.trace import PROTOCOLS
 from msl.library.machines import machine_and_rings
 from msl.simulator.costs import costs_of
 from msl.simulator.fifo import BYTES_PER_MICROSECOND, Prices

@@ -14,14 +14,16 @@ from functools import lru_cache
 from math import inf
 from typing import Any, NamedTuple
 
-from msl.backends.msccl.hazards import Hazard, file_hazards, largest_safe_size, protocol_hazards
-from msl.backends.msccl.targets import PROTOCOLS, collective_name, placements, resident_threadblocks
-from msl.backends.msccl.verifier.verify import Verifier
+from msl.backends.findings import Hazard
+from msl.backends.msccl.hazards import file_hazards, largest_safe_size, protocol_hazards
+from msl.backends.msccl.targets import collective_name, placements
+from msl.backends.registry import backend_of
 from msl.diagnostics import Diagnostic, MslError
 from msl.ir.schedule import NOBODY, Schedule
+from msl.ir.trace import PROTOCOLS
 from msl.loader.sources import Loaded
-from msl.pipeline import unverified_schedule
 from msl.simulator.predict import Simulator
+from msl.topology.topology import resident_threadblocks
 from msl.tuner.calls import Calls, served
 from msl.tuner.recipes import Recipe
 
@@ -127,13 +129,13 @@ def judge(
 @lru_cache(maxsize=4)
 def _built(recipe: Recipe, max_bytes: int) -> tuple[Loaded, bool]:
     """Verifying is left to the few files that are written."""
-    schedule, was_repaired = _scheduled(recipe, max_bytes)
-    return Loaded(str(recipe), schedule, recipe.target, Verifier(schedule), ()), was_repaired
+    return _scheduled(recipe, max_bytes)
 
 
-def _scheduled(recipe: Recipe, max_bytes: int) -> tuple[Schedule, bool]:
-    schedule, warnings = unverified_schedule(*recipe.traced(0, max_bytes))
-    return schedule, any(warning.code == "placement-repaired" for warning in warnings)
+def _scheduled(recipe: Recipe, max_bytes: int) -> tuple[Loaded, bool]:
+    built = backend_of(recipe.target_name).compile(*recipe.traced(0, max_bytes))
+    assert isinstance(built, Loaded)
+    return built, any(warning.code == "placement-repaired" for warning in built.warnings)
 
 
 def _is_intact(recipe: Recipe, max_bytes: int) -> bool:

@@ -6,7 +6,7 @@ from math import isqrt
 from typing import Any
 
 from msl.activation import LIBRARY_VARIABLE, channels_needed
-from msl.backends.msccl.targets import Target, target_named
+from msl.backends.msccl.targets import MscclTarget, target_named
 from msl.diagnostics import plural
 from msl.support.shared_libraries import RUNTIMES
 from msl.support.units import format_size
@@ -64,7 +64,7 @@ def _listing(heading: str, column: str, sentences: Sequence[str]) -> Iterator[Se
         yield Section(heading, columns=[column], rows=[[sentence] for sentence in sentences])
 
 
-def _deployment(manifest: Json, target: Target) -> Section:
+def _deployment(manifest: Json, target: MscclTarget) -> Section:
     runtime = RUNTIMES[target.name]
     library = f"/path/to/{runtime.soname}"
     rows = [
@@ -87,7 +87,7 @@ def _deployment(manifest: Json, target: Target) -> Section:
     return Section("Deploy it", columns=("Where", "What to write"), rows=rows, notes=notes)
 
 
-def _chart(calls: Json, files: Sequence[Json], target: Target) -> Section:
+def _chart(calls: Json, files: Sequence[Json], target: MscclTarget) -> Section:
     def line(key: str) -> list[tuple[int, float | None]]:
         return [(row["bytes"], row[key]) for row in calls["sizes"]]
 
@@ -126,7 +126,7 @@ def _served_ranges(rows: Sequence[Json], files: Sequence[Json]) -> Iterator[Size
             yield SizeRange(low, high, file["algorithm"])
 
 
-def _selection(row: Json, calls: Json, files: Sequence[Json], target: Target) -> list[str]:
+def _selection(row: Json, calls: Json, files: Sequence[Json], target: MscclTarget) -> list[str]:
     """The size's file, range and condition; or the condition that keeps it from a file."""
     for file in files:
         if file["path"] == row["file"]:
@@ -143,14 +143,14 @@ def _range(file: Json) -> str:
     return f"{format_size(file['min_bytes'])} to {format_size(file['max_bytes'])}"
 
 
-def _divisibility(file: Json, target: Target) -> str:
+def _divisibility(file: Json, target: MscclTarget) -> str:
     if file["chunks"] == 1:
         return "any count"
     unit = "byte" if file["collective"] in target.counted_in_bytes else "element"
     return f"a multiple of {plural(file['chunks'], unit)}"
 
 
-def _files(files: Sequence[Json], target: Target) -> Section:
+def _files(files: Sequence[Json], target: MscclTarget) -> Section:
     rows, notes = [], []
     for file in files:
         placement = "in or out of place" if file["placement"] == EITHER else file["placement"]

@@ -5,7 +5,7 @@ from math import inf
 from typing import Any
 
 from msl.backends.msccl.hazards import why_frameworks_skip
-from msl.backends.msccl.targets import Target, collective_name, why_not_selected
+from msl.backends.msccl.targets import MscclTarget, collective_name, why_not_selected
 from msl.bounds.lower_bound import lower_bound
 from msl.diagnostics import plural
 from msl.loader.sources import Loaded
@@ -55,7 +55,7 @@ def predictions(
     }
 
 
-def baseline_sentence(target: Target, shipped: Shipped | None) -> str:
+def baseline_sentence(target: MscclTarget, shipped: Shipped | None) -> str:
     """What the speedups are over."""
     if shipped and shipped.files:
         return (

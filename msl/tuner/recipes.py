@@ -10,14 +10,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from msl.backends.msccl.compiler.header import Request
-from msl.backends.msccl.targets import Target, target_named
+from msl.backends.msccl.targets import MscclTarget, target_named
+from msl.backends.target import CompileOptions
 from msl.ir.trace import Trace
 from msl.lang import Program
 from msl.lang.program import trace_of
 from msl.library.names import library_algorithm
 from msl.loader.scripts import load_program
-from msl.pipeline import Compiled, command_options, compile_trace, lift_file
+from msl.pipeline import Compiled, compile_trace, lift_file, script_options
 from msl.synthesis import Synthesized, synthesize
 from msl.topology import Topology
 from msl.topology.writing import machine_file_text
@@ -54,7 +54,7 @@ class Recipe(NamedTuple):
         return cls(kind, source, options, *where, max_channels=calls.max_channels)
 
     @property
-    def target(self) -> Target:
+    def target(self) -> MscclTarget:
         return target_named(self.target_name)
 
     def __str__(self) -> str:
@@ -71,16 +71,19 @@ class Recipe(NamedTuple):
         """The verified file for an inclusive range of sizes; raises MslError if there is none."""
         return compile_trace(*self.traced(min_bytes, max_bytes))
 
-    def traced(self, min_bytes: int, max_bytes: int) -> tuple[Trace, Request]:
-        one_placement = self.placement == OUT_OF_PLACE
-        request = Request(
-            self.target, min_bytes, max_bytes, one_placement, max_channels=self.max_channels
+    def traced(self, min_bytes: int, max_bytes: int) -> tuple[Trace, CompileOptions]:
+        options = CompileOptions(
+            self.target_name,
+            min_bytes,
+            max_bytes,
+            one_placement=self.placement == OUT_OF_PLACE,
+            max_channels=self.max_channels,
         )
         if self.kind == "xml":
-            return lift_file(self.source, request, min_bytes, True)
+            return lift_file(self.source, options)
         context = copy_context()
-        context.run(command_options.set, (request, True))
-        return trace_of(context.run(self.program)), request
+        context.run(script_options.set, lambda: options)
+        return trace_of(context.run(self.program)), options
 
     def halved(self) -> "Recipe | None":
         """A library algorithm with half the instances, if it has several."""

@@ -7,7 +7,7 @@ from math import inf
 from time import monotonic
 from typing import NamedTuple
 
-from msl.backends.msccl.targets import PROTOCOLS
+from msl.ir.trace import PROTOCOLS
 from msl.simulator.baseline import baseline
 from msl.tuner.calls import Calls
 from msl.tuner.candidates import QUICK, Candidate, Effort, library_candidates

@@ -6,7 +6,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from msl.activation import ALGO_LEFT_OUT, MSCCLPP_NOTE, SCHEDULES, channels_needed
-from msl.backends.msccl.targets import COUNTED_FOR_ALL_RANKS, Target
+from msl.backends.msccl.targets import MscclTarget
+from msl.ir.collectives import COUNTED_FOR_ALL_RANKS
 from msl.support.shared_libraries import (
     MSCCLPP_MARK,
     NCCL_MARK,
@@ -171,7 +172,7 @@ if [ -n "$msl_library" ]; then
 fi"""
 
 
-def environment(target: Target, files: Sequence[str]) -> dict[str, Any]:
+def environment(target: MscclTarget, files: Sequence[str]) -> dict[str, Any]:
     """The variables to set to `paths` inside the bundle, to set to `values`, and to `unset`."""
     places = {"{file}": list(files), "{folder}": [SCHEDULES]}
     settings = [setting.split("=") for setting in target.environment.split()]

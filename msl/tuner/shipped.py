@@ -9,8 +9,9 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
-from msl.backends.msccl.targets import Target, blocks_in_size, collective_name, placements
+from msl.backends.msccl.targets import MscclTarget, collective_name, placements
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural, warning
+from msl.ir.collectives import blocks_in_size
 from msl.loader.sources import Loaded, load_schedule
 from msl.simulator.predict import Simulator
 from msl.support.inputs import read_bytes
@@ -149,12 +150,14 @@ def _usable_file(path: str, calls: Calls) -> ShippedFile:
     return file
 
 
-def load_xml(data: bytes, name: str, target: Target) -> Loaded:
+def load_xml(data: bytes, name: str, target: MscclTarget) -> Loaded:
     """Reads and verifies `data` as XML, even if `name` is that of a script."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "schedule.xml")
         path.write_bytes(data)
-        return load_schedule(path, target.name)._replace(name=name)
+        loaded = load_schedule(path, target.name)
+        loaded.name = name
+        return loaded
 
 
 class Incumbents:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msl.activation import MANIFEST, SCHEDULES, checksum, read_manifest
-from msl.backends.msccl.targets import Target
+from msl.backends.msccl.targets import MscclTarget
 from msl.diagnostics import Diagnostic, MslError, Site
 from msl.support.outputs import termination_deferred
 
@@ -18,7 +18,7 @@ _ENTRIES = SCHEDULES, SOURCES, ENVIRONMENT, CONFIRM, PAGE, MANIFEST
 _NEW, _OLD = ".mslc-new", ".mslc-old"
 
 
-def check_destination(folder: str | os.PathLike[str], target: Target) -> None:
+def check_destination(folder: str | os.PathLike[str], target: MscclTarget) -> None:
     """Raises an error unless a bundle can be written there at no loss, and loaded from there."""
     path = Path(folder)
     if not target.reads_folder and ":" in (resolved := os.path.realpath(path)):

@@ -7,10 +7,11 @@ from math import inf
 from typing import Any
 
 from msl.backends.msccl.hazards import default_target
-from msl.backends.msccl.targets import PROTOCOLS, TARGETS, Target, target_named
+from msl.backends.msccl.targets import TARGETS, MscclTarget, target_named
 from msl.bounds.lower_bound import lower_bound
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
+from msl.ir.trace import PROTOCOLS
 from msl.support.console import progress as progress_bar
 from msl.support.units import checked_integer, format_size
 from msl.topology import Topology, load_topology
@@ -63,7 +64,7 @@ def size_range(
 def calls_to_tune(
     collectives: Sequence[str],
     topology: Topology,
-    target: Target,
+    target: MscclTarget,
     sizes: Sequence[int] | None,
     bounds: tuple[int, int],
     placement: str | None,
@@ -92,7 +93,7 @@ def calls_to_tune(
             yield Calls(name, topology, target, each, samples, element_bytes, own_root, bounds[1])
 
 
-def _called(name: str, target: Target) -> str:
+def _called(name: str, target: MscclTarget) -> str:
     if not (kind := isinstance(name, str) and collective_called(name)):
         raise bad_call("bad-argument", f"{name!r} is none of {', '.join(COLLECTIVES)}")
     able = [
@@ -136,7 +137,7 @@ def _lacks_links(topology: Topology) -> bool:
     return not all(topology.link(a, b) for a in (0, ranks[-1]) for b in ranks if a != b)
 
 
-def _placements(name: str, target: Target, wanted: str | None, is_rooted: bool) -> list[str]:
+def _placements(name: str, target: MscclTarget, wanted: str | None, is_rooted: bool) -> list[str]:
     if wanted not in (None, IN_PLACE, OUT_OF_PLACE):
         raise bad_call("bad-argument", f"placement is {IN_PLACE} or {OUT_OF_PLACE}, not {wanted!r}")
     # The ranks of a rooted call often differ in placement, and all must select the same file.
@@ -256,7 +257,7 @@ def _machine(topology: Topology | PathLike, nodes: int | None) -> tuple[Topology
     return machine, ["--topology", name, *["--nodes", str(nodes)] * (nodes not in (None, 1))]
 
 
-def _runtime(target: str | None, machine: Topology) -> Target:
+def _runtime(target: str | None, machine: Topology) -> MscclTarget:
     runtime = default_target(machine) if target is None else target_named(target)
     if runtime is None:
         problem = f"no runtime that loads MSCCL XML has kernels for the GPUs of {machine.name}"

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from msl.backends.msccl.verifier.findings import Finding
+from msl.backends.findings import Finding
 from msl.diagnostics import Diagnostic, Site, bad_call, plural, spans, warning
 from msl.ir import values
 from msl.ir.columns import Ints, filled, totals

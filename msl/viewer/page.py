@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 
 from msl.diagnostics import bad_call
-from msl.loader.sources import Loaded, Source
+from msl.loader.sources import Loaded, Source, renamed
 from msl.simulator.predict import checked_size, load_all
 from msl.support.outputs import write_whole
 from msl.topology import Topology
@@ -116,6 +116,5 @@ def _without_folders(files: Sequence[Loaded]) -> list[Loaded]:
     folders = [os.path.dirname(loaded.name) for loaded in files if os.path.isabs(loaded.name)]
     common = os.path.commonpath(folders) if folders else ""
     return [
-        f._replace(name=os.path.relpath(f.name, common)) if os.path.isabs(f.name) else f
-        for f in files
+        renamed(f, os.path.relpath(f.name, common)) if os.path.isabs(f.name) else f for f in files
     ]

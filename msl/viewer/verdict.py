@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msl.backends.msccl.verifier.findings import Finding
+from msl.backends.findings import Finding
 from msl.diagnostics import plural
 from msl.loader.sources import Loaded
 from msl.topology import Topology

@@ -45,3 +45,20 @@ def test_before_the_algorithm_it_is_always_mslcs(mslc, script):
     name = script(BUILD + OWNERS["function"])
     assert "--max-channels is 1" in mslc("compile", "--max-channels", "1", name).err
     assert mslc("compile", "--max-channels", "2", name, "--max-channels", "1").header["name"] == "1"
+
+
+def test_the_flag_also_reaches_xml_that_a_script_saves_itself(mslc, script, workdir):
+    text = """
+    import argparse
+    from msccl.language import *
+    from msccl.language.collectives import AllGather
+    from msccl.topologies import fully_connected
+    argparse.ArgumentParser().parse_args()
+    with MSCCLProgram("own", fully_connected(2), AllGather(2, 1, True), 1) as program:
+        for rank in 0, 1:
+            chunk(rank, Buffer.input, 0).copy(1 - rank, Buffer.output, rank, ch=rank)
+    open("own.xml", "w").write(ir_to_xml(program.lower()))
+    """
+    for flags, channels in ([], 2), (["--max-channels", "1"], 1):
+        assert mslc("compile", script(text), *flags).header["nchannels"] == str(channels)
+        assert f'nchannels="{channels}"' in (workdir / "own.xml").read_text()

@@ -3,6 +3,7 @@
 from msl import compile_program
 from msl.loader.scripts import load_program
 from msl.loader.sources import load_schedule
+from msl.pipeline import executable_of
 from msl.simulator.predict import Simulator
 from msl.topology import load_topology
 from msl.viewer import view
@@ -189,7 +190,9 @@ def test_markup_in_names_and_lines_stays_text(visit, script):
 
 def test_every_view_is_saved_as_svg_in_which_markup_stays_text(visit, ring):
     compiled, machine = compile_program(load_program(ring)), load_topology("ring(4)")
-    compiled._schedule.name = machine.name = MARKUP  # which the compiler would have cleaned
+    executable_of(compiled).name = executable_of(compiled).schedule.name = machine.name = (
+        MARKUP  # which the compiler would have cleaned
+    )
     tab = visit(view(compiled, topology=machine, sizes=[1024, 4096]).html)
     for key in "1234":
         tab.keyboard.press(key)

@@ -3,6 +3,7 @@
 import inspect
 import random
 from collections import Counter, defaultdict
+from dataclasses import replace
 from fractions import Fraction
 from importlib import import_module
 from itertools import product
@@ -12,14 +13,9 @@ from typing import NamedTuple
 from msl import MslError, compile_program
 from msl.backends.msccl.compiler.header import Request
 from msl.backends.msccl.compiler.scheduler import schedule_trace
-from msl.backends.msccl.targets import (
-    MAX_COUNT,
-    MAX_ELEMENTS,
-    MAX_PEERS_PER_CHANNEL,
-    PROTOCOLS,
-    TARGETS,
-)
+from msl.backends.msccl.targets import MAX_COUNT, MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, TARGETS
 from msl.backends.msccl.xml.writer import to_xml
+from msl.ir.trace import PROTOCOLS
 from msl.lang.program import trace_of
 from msl.library.names import library_algorithm
 from tools.oracle.metrics import measure
@@ -146,8 +142,8 @@ def _expected(program, compiled):
 
 def _with_room(case):
     """The figures of one instance, on the same runtime but without its tighter limits."""
-    roomy = TARGETS[case.target]._replace(
-        max_steps=256, max_threadblocks=1024, awaitable_threadblocks=128
+    roomy = replace(
+        TARGETS[case.target], max_steps=256, max_threadblocks=1024, awaitable_threadblocks=128
     )
     trace = trace_of(case._replace(instances=1).program())
     return measure(to_xml(schedule_trace(trace, Request(roomy))[0]))

@@ -9,7 +9,7 @@ import numpy as np
 from msl.backends.msccl.targets import (
     MAX_ITERATIONS,
     PIECES_IN_FLIGHT,
-    Target,
+    MscclTarget,
     cut_into_pieces,
     packed_bytes,
 )
@@ -197,7 +197,7 @@ class Run:
             position[block], next_wait[block], state[block] = op, wait, need
 
 
-def largest_size(schedule: Schedule, target: Target) -> int:
+def largest_size(schedule: Schedule, target: MscclTarget) -> int:
     """The largest call whose loop iterations the runtime can count."""
     return MAX_ITERATIONS * target.piece_bytes[schedule.protocol] * schedule.chunks_per_loop
 
@@ -206,7 +206,7 @@ def first_hang(
     schedule: Schedule,
     operations: Operations,
     connections: Connections,
-    target: Target,
+    target: MscclTarget,
     sizes: tuple[int, int],
     finishing: set[tuple[int, ...]],
 ) -> tuple[int, Run] | None:

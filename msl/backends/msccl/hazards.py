@@ -6,20 +6,19 @@ and `view` print the warnings, `verify` lists all, and `tune` and `plan` avoid t
 
 from collections.abc import Iterator
 from itertools import permutations
-from typing import NamedTuple
 
 import numpy as np
 
+from msl.backends.findings import Hazard
 from msl.backends.msccl.execution import largest_size
 from msl.backends.msccl.targets import (
     MAX_SIGNED_COUNT,
     TARGETS,
-    Target,
+    MscclTarget,
     collective_name,
     cut_into_pieces,
     is_simple_chain,
     placements,
-    resident_threadblocks,
 )
 from msl.diagnostics import Diagnostic, Site, plural, warning
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
@@ -27,9 +26,7 @@ from msl.ir.schedule import ADD, NOBODY, READS_SRC, WRITES_DST, Schedule
 from msl.support.units import format_size
 from msl.topology import Topology
 from msl.topology.physical import MachineTopology
-
-MACHINE_HAZARDS = {"hangs-across-nodes", "resident-threadblocks", "unsafe-protocol", "wrong-gpu"}
-"""The codes of the hazards that depend on the machine."""
+from msl.topology.topology import resident_threadblocks
 
 _LARGE_SCRATCH_BYTES = 4 << 30
 _MAX_DEPLOYED_SCRATCH_BYTES = 1 << 30
@@ -42,16 +39,11 @@ _LAST_LL128_CAPABILITY = 80
 """A runtime that gates protocols turns LL128 off on later GPUs."""
 
 
-class Hazard(NamedTuple):
-    """A warning or a note about a file on a runtime."""
-
-    diagnostic: Diagnostic
-    is_unsafe: bool = False
-    """Whether a call that the file is meant for may hang, get wrong data or never reach it."""
-
-
 def file_hazards(
-    schedule: Schedule, collective: Collective | None, target: Target, topology: Topology | None
+    schedule: Schedule,
+    collective: Collective | None,
+    target: MscclTarget,
+    topology: Topology | None,
 ) -> list[Hazard]:
     """Every hazard of one file. Without `topology`, none that depends on a machine is unsafe."""
     hazards = [
@@ -68,7 +60,7 @@ def file_hazards(
     return [_placed_at(_with_corrupted_sizes(h, schedule, target), schedule.site) for h in hazards]
 
 
-def runtime_hazards(target: Target, topology: Topology | None) -> list[Diagnostic]:
+def runtime_hazards(target: MscclTarget, topology: Topology | None) -> list[Diagnostic]:
     """The hazards of deploying any file on `target`. Only the wrong GPU is a warning."""
     found = list(_wrong_gpu(target, topology)) if topology else []
     message = "an average never selects a file, and several calls in one group rarely do"
@@ -98,7 +90,7 @@ def runtime_hazards(target: Target, topology: Topology | None) -> list[Diagnosti
     return found
 
 
-def runs_on(target: Target, topology: Topology) -> bool:
+def runs_on(target: MscclTarget, topology: Topology) -> bool:
     """Whether the runtime has kernels for the machine's GPUs, as far as those are known."""
     if not (architecture := topology.architecture):
         return True
@@ -108,12 +100,12 @@ def runs_on(target: Target, topology: Topology) -> bool:
     return newest is None or (_compute_capability(topology) or 0) <= newest
 
 
-def default_target(topology: Topology) -> Target | None:
+def default_target(topology: Topology) -> MscclTarget | None:
     """The first runtime that runs on the machine's GPUs; None if none does."""
     return next((target for target in TARGETS.values() if runs_on(target, topology)), None)
 
 
-def why_frameworks_skip(collective: str, target: Target) -> str | None:
+def why_frameworks_skip(collective: str, target: MscclTarget) -> str | None:
     """Why PyTorch's call of `collective` never selects a file, although the runtime's own can."""
     if collective not in target.bypassed_by_pytorch:
         return None
@@ -123,7 +115,7 @@ def why_frameworks_skip(collective: str, target: Target) -> str | None:
     )
 
 
-def largest_safe_size(schedule: Schedule, target: Target) -> int:
+def largest_safe_size(schedule: Schedule, target: MscclTarget) -> int:
     """The largest size that a tuned file's range may reach."""
     largest = largest_size(schedule, target)
     if target.scratch_follows_max_bytes and (scratch := int(schedule.gpus.scratch_chunks.max())):
@@ -141,7 +133,7 @@ def network_hang(protocol: str, coll: str) -> str | None:
 
 
 def protocol_hazards(
-    protocol: str, coll: str, target: Target, topology: Topology | None
+    protocol: str, coll: str, target: MscclTarget, topology: Topology | None
 ) -> Iterator[Hazard]:
     """The hazards of any file with this protocol and collective."""
     nodes = topology and topology.node_count
@@ -162,7 +154,7 @@ def protocol_hazards(
         yield from _ll128_on_machine(target, topology)
 
 
-def corrupts_call(schedule: Schedule, target: Target, chunk_bytes: int) -> bool:
+def corrupts_call(schedule: Schedule, target: MscclTarget, chunk_bytes: int) -> bool:
     """Whether the kernel's unaligned path spoils a call with chunks of `chunk_bytes`."""
     if schedule.protocol != target.alignment_bound_protocol:
         return False
@@ -180,7 +172,7 @@ def _operand_shapes(schedule: Schedule) -> list[tuple[int, int]]:
 
 
 def _corrupts(
-    schedule: Schedule, target: Target, shapes: list[tuple[int, int]], chunk_bytes: int
+    schedule: Schedule, target: MscclTarget, shapes: list[tuple[int, int]], chunk_bytes: int
 ) -> bool:
     pieces = cut_into_pieces(schedule, target, chunk_bytes)
     for offset, count in shapes:
@@ -199,7 +191,7 @@ def _corrupts_piece(length: int, is_aligned: bool) -> bool:
     return length % 16 != 0 and length % _LL128_SLICE_BYTES > _LL128_FIRST_PASS_BYTES
 
 
-def _first_corrupted_sizes(schedule: Schedule, target: Target, wanted: int = 3) -> list[int]:
+def _first_corrupted_sizes(schedule: Schedule, target: MscclTarget, wanted: int = 3) -> list[int]:
     """The smallest sizes in the file's range, of 4-byte elements, that get wrong data."""
     chunks, largest = schedule.chunks_per_loop, target.largest_size(schedule.max_bytes)
     first = max(1, -(-schedule.min_bytes // (4 * chunks)))
@@ -213,7 +205,7 @@ def _first_corrupted_sizes(schedule: Schedule, target: Target, wanted: int = 3) 
     return sizes
 
 
-def _unaligned_sums(schedule: Schedule, target: Target) -> Iterator[Hazard]:
+def _unaligned_sums(schedule: Schedule, target: MscclTarget) -> Iterator[Hazard]:
     has_local_sums = bool((schedule.steps.type == ADD).any())
     if schedule.protocol == "LL128" and has_local_sums and not target.alignment_bound_protocol:
         message = (
@@ -223,7 +215,7 @@ def _unaligned_sums(schedule: Schedule, target: Target) -> Iterator[Hazard]:
         yield Hazard(_note("converged-warps", message))
 
 
-def _with_corrupted_sizes(hazard: Hazard, schedule: Schedule, target: Target) -> Hazard:
+def _with_corrupted_sizes(hazard: Hazard, schedule: Schedule, target: MscclTarget) -> Hazard:
     """Adds the file's own sizes to the warning about its protocol."""
     if hazard.diagnostic.code != "wrong-at-some-sizes":
         return hazard
@@ -240,7 +232,7 @@ def _with_corrupted_sizes(hazard: Hazard, schedule: Schedule, target: Target) ->
     return hazard._replace(diagnostic=hazard.diagnostic._replace(details=tuple(details)))
 
 
-def _ll128_on_machine(target: Target, topology: Topology) -> Iterator[Hazard]:
+def _ll128_on_machine(target: MscclTarget, topology: Topology) -> Iterator[Hazard]:
     if not _stores_128_bytes_at_once(topology):
         message = "LL128 is safe only over NVLink, and NICs on their GPUs' own PCIe switches"
         # Of a generated topology nothing is known, so there it is no more than an assumption.
@@ -279,7 +271,7 @@ def _links(schedule: Schedule, topology: Topology) -> Iterator[Hazard]:
             return
 
 
-def _wrong_gpu(target: Target, topology: Topology) -> Iterator[Diagnostic]:
+def _wrong_gpu(target: MscclTarget, topology: Topology) -> Iterator[Diagnostic]:
     if not runs_on(target, topology):
         message = (
             f"the {target.name} runtime has no kernels for the GPUs of {topology.name} "
@@ -296,7 +288,7 @@ def _compute_capability(topology: Topology) -> int | None:
 
 
 def _ignored_arguments(
-    schedule: Schedule, collective: Collective | None, target: Target
+    schedule: Schedule, collective: Collective | None, target: MscclTarget
 ) -> Iterator[Hazard]:
     """The selectors look at neither the root nor the peer, and each rank at its own pointers."""
     admitted = placements(schedule, target)
@@ -346,7 +338,9 @@ def _fixed_peers(schedule: Schedule, collective: Collective, placement: str) -> 
     )
 
 
-def _resources(schedule: Schedule, target: Target, topology: Topology | None) -> Iterator[Hazard]:
+def _resources(
+    schedule: Schedule, target: MscclTarget, topology: Topology | None
+) -> Iterator[Hazard]:
     blocks, resident = np.diff(schedule.first_blocks()), resident_threadblocks(topology)
     if blocks.max() > resident:
         gpu = "this machine's" if topology and topology.multiprocessors else "an A100"
@@ -369,7 +363,7 @@ def _resources(schedule: Schedule, target: Target, topology: Topology | None) ->
         yield Hazard(_note("channels", f"only some GPUs have more than {target.channels} channels"))
 
 
-def _selection(schedule: Schedule, target: Target) -> Iterator[Hazard]:
+def _selection(schedule: Schedule, target: MscclTarget) -> Iterator[Hazard]:
     if schedule.coll in target.uncalled:
         message = f"{target.name} has no {schedule.coll} call that would select this file"
         remedy = "run it with mscclLoadAlgo and mscclRunAlgo"
@@ -387,13 +381,13 @@ def _selection(schedule: Schedule, target: Target) -> Iterator[Hazard]:
         yield Hazard(warning("count-overflow", message, None, remedy))
 
 
-def _count_can_wrap(schedule: Schedule, target: Target) -> bool:
+def _count_can_wrap(schedule: Schedule, target: MscclTarget) -> bool:
     """Wrapping changes a count by a multiple of 2^32, which any power of two divides."""
     return target.has_32_bit_count and schedule.chunks_per_loop.bit_count() > 1
 
 
 def _assumptions(
-    schedule: Schedule, collective: Collective | None, target: Target
+    schedule: Schedule, collective: Collective | None, target: MscclTarget
 ) -> Iterator[Hazard]:
     if collective and collective.name == "custom" and schedule.collective is None:
         message = f"the file does not say what this {schedule.coll} collective should compute"

@@ -5,16 +5,16 @@ import shlex
 from collections.abc import Iterator
 
 from msl.backends.msccl.hazards import runtime_hazards, why_frameworks_skip
-from msl.backends.msccl.targets import COUNTED_FOR_ALL_RANKS, TARGETS, Target, placements
+from msl.backends.msccl.targets import TARGETS, MscclTarget, placements
 from msl.diagnostics import Diagnostic, plural, warning
-from msl.ir.collectives import INPUT, OUTPUT
+from msl.ir.collectives import COUNTED_FOR_ALL_RANKS, INPUT, OUTPUT
 from msl.ir.schedule import Schedule
 from msl.ir.trace import Trace
 from msl.support.units import format_size
 
 
 def selection_note(
-    schedule: Schedule, target: Target, accepted_by: tuple[str, ...], path: str | None
+    schedule: Schedule, target: MscclTarget, accepted_by: tuple[str, ...], path: str | None
 ) -> str:
     """Every condition is spelled out, as without a match the runtime silently uses NCCL."""
     placement = " or ".join(
@@ -51,7 +51,7 @@ def selection_note(
     return "\n  ".join(lines)
 
 
-def _conditions(schedule: Schedule, target: Target, collective: str) -> Iterator[str]:
+def _conditions(schedule: Schedule, target: MscclTarget, collective: str) -> Iterator[str]:
     stock = "stock NCCL ignores the file"
     if target.needs_nccl_algo:
         stock += ", and from 2.24 fails to start with that NCCL_ALGO"
@@ -80,7 +80,7 @@ def _with_placement(schedule: Schedule, name: str) -> str:
     return f"{name} ({'in' if admitted[0] else 'out of'} place only)"
 
 
-def _environment(schedule: Schedule, target: Target, path: str | None) -> str:
+def _environment(schedule: Schedule, target: MscclTarget, path: str | None) -> str:
     file, folder = "FILE", "FOLDER"
     if path:
         file = shlex.quote(os.path.abspath(path))
@@ -95,7 +95,9 @@ def _environment(schedule: Schedule, target: Target, path: str | None) -> str:
     return " ".join(settings)
 
 
-def custom_call_warnings(trace: Trace, schedule: Schedule, target: Target) -> Iterator[Diagnostic]:
+def custom_call_warnings(
+    trace: Trace, schedule: Schedule, target: MscclTarget
+) -> Iterator[Diagnostic]:
     """Says how to call a standard collective that the target can only run as a custom one."""
     name = trace.collective.name
     if schedule.coll == "custom" and name != "custom":

@@ -13,15 +13,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from msl.backends.findings import Finding
 from msl.backends.msccl.compiler.aliasing import stored_at
 from msl.backends.msccl.compiler.dependencies import find_dependencies
-from msl.backends.msccl.compiler.header import Request
 from msl.backends.msccl.execution import connect, largest_size
-from msl.backends.msccl.targets import TARGETS, Target, collective_name, placements
-from msl.backends.msccl.verifier.findings import Finding
+from msl.backends.msccl.targets import TARGETS, MscclTarget, collective_name, placements
 from msl.backends.msccl.verifier.results import MemoryAnalysis
 from msl.backends.msccl.verifier.verify import Verifier
 from msl.backends.msccl.xml.builder import Document
+from msl.backends.target import CompileOptions
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir import schedule as types
 from msl.ir.collectives import SCRATCH, Collective
@@ -230,29 +230,30 @@ def _awaited_steps_publish(schedule: Schedule) -> Schedule:
     return replace(schedule, steps=steps.replace(publishes=publishes))
 
 
-def lift_document(
-    document: Document, request: Request, min_bytes: int | None, check_result: bool
-) -> tuple[Trace, Request]:
-    """The file's meaning, and the request completed with the file's own sizes and placements."""
+def lift_document(document: Document, options: CompileOptions) -> tuple[Trace, CompileOptions]:
+    """The file's meaning, and `options` completed with the file's own sizes and placements."""
     verifier = Verifier(as_meant(document.schedule))
-    schedule, target, origin = verifier.schedule, request.target, _written_for(document, verifier)
+    schedule, origin = verifier.schedule, _written_for(document, verifier)
+    target = TARGETS[options.target]
     admitted = placements(schedule, origin)
-    if len(admitted) > 1 and (request.one_placement or not target.both_placements):
+    if len(admitted) > 1 and (options.one_placement or not target.both_placements):
         has_call = collective_name(schedule.coll) in target.spellings
         admitted = placements(schedule, target)[:1] if has_call else [False]
-    trace = _lifted(verifier, origin, admitted, check_result)
-    largest = request.max_bytes or _largest_size(schedule, origin)
-    request = request._replace(
-        min_bytes=max(schedule.min_bytes, 0) if min_bytes is None else min_bytes,
+    trace = _lifted(verifier, origin, admitted, options.check_result)
+    largest = options.max_bytes or _largest_size(schedule, origin)
+    options = options._replace(
+        min_bytes=max(schedule.min_bytes, 0) if options.min_bytes is None else options.min_bytes,
         max_bytes=largest or largest_size(schedule, target),
         is_unbounded=largest is None,
         one_placement=len(admitted) == 1,
-        receiving=request.receiving or (schedule.coll == "recv" and "recv" in target.colls),
+        recv_side=options.recv_side or (schedule.coll == "recv" and "recv" in target.colls),
     )
-    return replace(trace, warnings=(*trace.warnings, *_changes(document, admitted))), request
+    return replace(trace, warnings=(*trace.warnings, *_changes(document, admitted))), options
 
 
-def _lifted(verifier: Verifier, origin: Target, admitted: list[bool], check_result: bool) -> Trace:
+def _lifted(
+    verifier: Verifier, origin: MscclTarget, admitted: list[bool], check_result: bool
+) -> Trace:
     """Faults that compiling cures are let through; the others are refused."""
     checks = [data for inplace in admitted if (data := verifier.data(inplace))]
     if not (verifier.execution and checks):
@@ -272,10 +273,10 @@ def _lifted(verifier: Verifier, origin: Target, admitted: list[bool], check_resu
     return replace(trace, moves=moves, either_placement=False, warnings=tuple(warnings))
 
 
-def _written_for(document: Document, verifier: Verifier) -> Target:
+def _written_for(document: Document, verifier: Verifier) -> MscclTarget:
     """The runtime whose reading of the header is most likely the author's."""
 
-    def fit(target: Target) -> tuple[bool, ...]:
+    def fit(target: MscclTarget) -> tuple[bool, ...]:
         complete = document.algo_attributes.issuperset(target.required_attributes)
         checks = map(verifier.data, placements(document.schedule, target))
         is_right = all(data and not data.undefined + data.wrong for data in checks)
@@ -284,7 +285,7 @@ def _written_for(document: Document, verifier: Verifier) -> Target:
     return max(TARGETS.values(), key=fit)
 
 
-def _largest_size(schedule: Schedule, origin: Target) -> int | None:
+def _largest_size(schedule: Schedule, origin: MscclTarget) -> int | None:
     """None if the file has no bound, which is also what its author meant by a bound of 0."""
     bound, chunks = origin.largest_size(schedule.max_bytes), schedule.chunks_per_loop
     if bound is None or bound < 1:

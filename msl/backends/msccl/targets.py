@@ -1,15 +1,14 @@
 """Each runtime's limits and spellings, which calls it gives to a file, and how it cuts them up."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from msl.backends.target import DEFAULT_MAX_BYTES, Target
 from msl.diagnostics import bad_call
 from msl.ir.schedule import Schedule
+from msl.ir.trace import PROTOCOLS
 from msl.support.units import format_size
-from msl.topology import Topology
-
-PROTOCOLS = "Simple", "LL", "LL128"
-DEFAULT_MAX_BYTES = 128 << 20
 
 PIECES_IN_FLIGHT = {"Simple": 2, "LL": 8, "LL128": 8}
 MAX_COUNT = 71
@@ -23,17 +22,14 @@ SAFE_REDUCE_RUN = 15
 """Fused `re` steps that every runtime and protocol sums correctly."""
 MAX_FOLDED_OPERANDS = 16
 """A kernel that adds a run's destination last leaves it out after this many sources."""
-_A100_MULTIPROCESSORS = 108
 
 _SAME_EVERYWHERE = {n: n for n in ("allreduce", "allgather", "alltoall", "broadcast", "reduce")}
 
 
-class DefaultProtocol(str):
-    """A protocol that msl chose and the user did not, so that it may be replaced in silence."""
+@dataclass(frozen=True, kw_only=True)
+class MscclTarget(Target):
+    """The limits, spellings and quirks of one runtime. No other module tests a target's name."""
 
-
-class Target(NamedTuple):
-    name: str
     spellings: Mapping[str, str]
     """The `coll` attribute for each collective that the runtime has a name for."""
     other_spellings: frozenset[str]
@@ -52,8 +48,6 @@ class Target(NamedTuple):
     longest_reduce_run: Mapping[str, int]
     threads: Mapping[str, int]
     """A block's threads by default. A piece with fewer elements than that is small."""
-    library: str
-    """The project whose library loads the files."""
     environment: str
     """How to load the file `{file}` of folder `{folder}`."""
     reads_folder: bool = True
@@ -88,12 +82,10 @@ class Target(NamedTuple):
     """The protocol in which a run of `re` adds its sources first, in pieces that are not small."""
     clamps_half: bool = False
     """Whether float16 sums stop at the largest finite number, in a default build on an A100."""
-    architecture_family: str = "sm"
-    """How the names of the GPU architectures that it has kernels for begin."""
     newest_compute_capability: int | None = None
     alignment_bound_protocol: str | None = None
     """The protocol that returns wrong data for some chunks that are no multiple of 16 bytes."""
-    bypassed_by_pytorch: Mapping[str, str] = {}
+    bypassed_by_pytorch: Mapping[str, str] = field(default_factory=dict)
     """Collectives that PyTorch makes from sends, each with the function that selects a file."""
     ships_files: bool = False
     """Whether it comes with files of its own, and uses them by default."""
@@ -108,9 +100,9 @@ class Target(NamedTuple):
         """Every value of `coll` that loads."""
         return [*self.spellings.values(), *sorted(self.other_spellings)]
 
-    def with_max_channels(self, channels: int | None) -> "Target":
+    def with_max_channels(self, channels: int | None) -> "MscclTarget":
         """This runtime in a job whose NCCL_MAX_NCHANNELS is `channels`."""
-        return self._replace(channels=min(self.channels, channels or self.channels))
+        return replace(self, channels=min(self.channels, channels or self.channels))
 
     def largest_size(self, max_bytes: int | None) -> int | None:
         """The largest call that the attribute `maxBytes` admits; None if it has no limit."""
@@ -137,17 +129,12 @@ _BUILT_IN_SELECTOR = "MSCCL_SCHEDULER=/dev/null/none"
 """No file can have this path, which keeps out a selector plug-in that would take averages too."""
 
 
-def resident_threadblocks(topology: Topology | None) -> int:
-    """The threadblocks that are taken to fit on a GPU at once: one for each multiprocessor."""
-    return (topology and topology.multiprocessors) or _A100_MULTIPROCESSORS
-
-
 def is_simple_chain(protocol: str, collective: str) -> bool:
     """Such calls use quarter pieces, and give the network proxy the wrong number of slots."""
     return protocol == "Simple" and collective in ("broadcast", "reduce")
 
 
-MSCCL = Target(
+MSCCL = MscclTarget(
     name="msccl",
     spellings=_SAME_EVERYWHERE | {"reduce_scatter": "reduce_scatter", "custom": "custom"},
     other_spellings=frozenset(),
@@ -182,7 +169,7 @@ MSCCL = Target(
     has_32_bit_count=True,
 )
 
-AZURE = Target(
+AZURE = MscclTarget(
     name="azure",
     spellings=_SAME_EVERYWHERE
     | {"reduce_scatter": "reducescatter", "gather": "gather", "scatter": "scatter"}
@@ -206,7 +193,8 @@ AZURE = Target(
     unloads_on_destroy=True,
 )
 
-RCCL = AZURE._replace(
+RCCL = replace(
+    AZURE,
     name="rccl",
     uncalled=frozenset({"alltoallv"}),
     max_threadblocks=64,
@@ -235,14 +223,11 @@ RCCL = AZURE._replace(
 TARGETS = {target.name: target for target in (MSCCL, AZURE, RCCL)}
 
 
-def target_named(name: str) -> Target:
+def target_named(name: str) -> MscclTarget:
     if name not in TARGETS:
         raise bad_call("bad-argument", f"unknown target {name!r}; use {', '.join(TARGETS)}")
     return TARGETS[name]
 
-
-COUNTED_FOR_ALL_RANKS = "allgather", "reduce_scatter", "alltoall"
-"""Collectives whose size is the call's `count` times the number of ranks."""
 
 MAX_SIGNED_COUNT = (1 << 31) - 1
 
@@ -257,7 +242,7 @@ class Pieces(NamedTuple):
     chunks_per_piece: int
 
 
-def cut_into_pieces(schedule: Schedule, target: Target, chunk_bytes: int) -> Pieces:
+def cut_into_pieces(schedule: Schedule, target: MscclTarget, chunk_bytes: int) -> Pieces:
     payload = target.piece_bytes[schedule.protocol]
     iterations = max(1, -(-chunk_bytes // payload))
     last = chunk_bytes - (iterations - 1) * payload
@@ -265,7 +250,7 @@ def cut_into_pieces(schedule: Schedule, target: Target, chunk_bytes: int) -> Pie
     return Pieces(iterations, min(chunk_bytes, payload), last, per_piece)
 
 
-def packed_bytes(schedule: Schedule, target: Target) -> int:
+def packed_bytes(schedule: Schedule, target: MscclTarget) -> int:
     """The bytes up to which several chunks travel as one piece."""
     payload = target.piece_bytes[schedule.protocol]
     return payload // 4 if is_simple_chain(schedule.protocol, schedule.coll) else payload
@@ -277,12 +262,7 @@ def collective_name(coll: str) -> str:
     return "sendrecv" if coll == "recv" else next(filter(None, names), "custom")
 
 
-def blocks_in_size(collective: str, ranks: int) -> int:
-    """nccl-tests' size over the runtime's, which for these two goes by one rank's block."""
-    return ranks if collective in ("gather", "scatter") else 1
-
-
-def placements(schedule: Schedule, target: Target) -> list[bool]:
+def placements(schedule: Schedule, target: MscclTarget) -> list[bool]:
     """For each kind of call that selects the file, whether it is in place."""
     if schedule.coll == "alltoall" and not target.inplace_alltoall:
         return [False]
@@ -294,7 +274,11 @@ def placements(schedule: Schedule, target: Target) -> list[bool]:
 
 
 def why_not_selected(
-    schedule: Schedule, target: Target, size: int, element_bytes: int, inplace: bool | None = None
+    schedule: Schedule,
+    target: MscclTarget,
+    size: int,
+    element_bytes: int,
+    inplace: bool | None = None,
 ) -> str | None:
     """Why a call of the file's own collective and ranks would not select it; None if it would.
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fractions import Fraction
 
-from msl.backends.msccl.targets import MAX_ELEMENTS, Target
+from msl.backends.msccl.targets import MAX_ELEMENTS, MscclTarget
 from msl.bounds.graph import capacity_graph, remembered
 from msl.diagnostics import bad_call
 from msl.synthesis.problem import NEAR_ENOUGH, WORTH_A_POWER_OF_TWO
@@ -30,7 +30,7 @@ class TreeCounts:
         self._scales: dict[int, Fraction] = {}
         self._graphs: dict[int, RankGraph] = {}
 
-    def choose(self, target: Target) -> int:
+    def choose(self, target: MscclTarget) -> int:
         """The fewest trees that come near the best rate, a power of two if that costs little."""
         demand = self.removal.demand
         counts = range(1, self._most(target) + 1)
@@ -46,7 +46,7 @@ class TreeCounts:
         assert found
         return found
 
-    def bushier(self, count: int, target: Target) -> int | None:
+    def bushier(self, count: int, target: MscclTarget) -> int | None:
         """A count that is as fast and lets trees branch: one tree on a switch is a chain."""
         if (more := max(_BUSHY_TREES, 2 * count)) > self._most(target):
             return None
@@ -63,7 +63,7 @@ class TreeCounts:
         count = max(self._graphs, key=lambda n: n / self._graphs[n].scale, default=None)
         return None if count is None else (count, self._graphs[count].links)
 
-    def _most(self, target: Target) -> int:
+    def _most(self, target: MscclTarget) -> int:
         demand = self.removal.demand
         steps = min(MAX_ELEMENTS - demand.wires.ranks, target.max_steps * target.max_threadblocks)
         return max(1, min(_MAX_TREES, steps // (_STEPS_FOR_A_CHUNK * len(demand.roots))))
@@ -107,7 +107,7 @@ class _TimeIsUp(Exception):
 def pack_trees(
     topology: Topology,
     roots: Sequence[int],
-    target: Target,
+    target: MscclTarget,
     *,
     trees: int | None = None,
     pcie: bool = False,

@@ -220,3 +220,8 @@ def test_every_arrow_of_a_timeline_has_a_number_of_its_own():
     assert starts == ends
     assert len(set(starts)) == len(starts) > 0
     assert {type(number) for number in starts} == {int}
+
+
+def test_a_program_that_the_machines_runtime_cannot_run_gets_no_prediction(mslc):
+    arguments = "simulate", "allreduce_allpairs", "--instances", "16", "--sizes", "1M"
+    assert mslc(*arguments, "--topology", "mi300x").codes("error") == ["limit"]

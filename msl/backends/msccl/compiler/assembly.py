@@ -7,7 +7,7 @@ import numpy as np
 from msl.backends.msccl.compiler.layout import Shares
 from msl.backends.msccl.compiler.ordering import Ordered
 from msl.backends.msccl.compiler.sync import Waits
-from msl.backends.msccl.targets import Target
+from msl.backends.msccl.targets import MscclTarget
 from msl.ir.collectives import OUTPUT, SCRATCH
 from msl.ir.columns import Flags, Ints, expand, filled, offsets, sort_order, totals
 from msl.ir.schedule import NOBODY, NOP, READS_SRC, WRITES_DST, Blocks, Schedule, Steps
@@ -69,7 +69,7 @@ def assemble(
     )
 
 
-def replicate(one: Schedule, shares: Shares, target: Target) -> Schedule:
+def replicate(one: Schedule, shares: Shares, target: MscclTarget) -> Schedule:
     """Copies the threadblocks for each instance, on channels and chunks of its own."""
     blocks, instances = one.blocks, shares.instances
     crowded = totals(blocks.rank, one.ranks) * instances > target.awaitable_threadblocks

@@ -20,7 +20,7 @@ from msl.backends.msccl.compiler.sync import (
     synchronize,
 )
 from msl.backends.msccl.execution import NEEDS_ROOM, Run, Stall, connect, first_hang
-from msl.backends.msccl.targets import Target
+from msl.backends.msccl.targets import MscclTarget
 from msl.diagnostics import Diagnostic, warning
 from msl.ir.columns import Ints, distinct, filled, ints, totals
 from msl.ir.operations import Operations, fold
@@ -41,7 +41,11 @@ class Attempt:
 
 
 def build(
-    analysis: Analysis, exposed: tuple[Ints, Ints], header: Schedule, plan: Plan, target: Target
+    analysis: Analysis,
+    exposed: tuple[Ints, Ints],
+    header: Schedule,
+    plan: Plan,
+    target: MscclTarget,
 ) -> Attempt:
     """`exposed` pairs sends that need a barrier with the moves that overwrite their source."""
     trace, moves = analysis.trace, analysis.moves

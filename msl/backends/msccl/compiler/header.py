@@ -4,7 +4,8 @@ import re
 from dataclasses import fields
 from typing import NamedTuple, NoReturn
 
-from msl.backends.msccl.targets import MAX_NAME_BYTES, TARGETS, Target
+from msl.backends.msccl.targets import MAX_NAME_BYTES, TARGETS, MscclTarget
+from msl.backends.target import CompileOptions
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir.collectives import INPUT, OUTPUT, Collective
 from msl.ir.columns import filled, ints
@@ -16,7 +17,7 @@ from msl.ir.trace import Trace
 class Request(NamedTuple):
     """What the user asks of the file. Sizes are inclusive; None leaves the bound to msl."""
 
-    target: Target
+    target: MscclTarget
     min_bytes: int = 0
     max_bytes: int | None = None
     one_placement: bool = False
@@ -27,6 +28,19 @@ class Request(NamedTuple):
     max_channels: int | None = None
     keep_protocol: bool = False
     """Whether to keep a protocol that the target gets wrong at some sizes."""
+
+
+def request_for(options: CompileOptions) -> Request:
+    return Request(
+        target=TARGETS[options.target],
+        min_bytes=options.min_bytes or 0,
+        max_bytes=options.max_bytes,
+        one_placement=options.one_placement,
+        receiving=options.recv_side,
+        is_unbounded=options.is_unbounded,
+        max_channels=options.max_channels,
+        keep_protocol=options.keep_protocol,
+    )
 
 
 def make_header(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
@@ -93,7 +107,7 @@ def _spelled(trace: Trace, request: Request) -> tuple[Collective, str]:
     return as_custom(collective), "custom"
 
 
-def _check_plain_send(trace: Trace, target: Target) -> None:
+def _check_plain_send(trace: Trace, target: MscclTarget) -> None:
     """A `send` file runs on one caller of ncclSend, and a `recv` file on one caller of ncclRecv."""
     collective, moves = trace.collective, trace.moves
     senders, receivers = (

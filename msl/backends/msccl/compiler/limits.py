@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from msl.backends.msccl.targets import MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, TARGETS, Target
+from msl.backends.msccl.targets import MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, TARGETS, MscclTarget
 from msl.diagnostics import Diagnostic, MslError, plural
 from msl.ir.columns import Flags, Ints, distinct, filled, totals
 from msl.ir.trace import Trace
@@ -61,7 +61,7 @@ _FEWER_PEERS = "let each rank talk to fewer peers, as a hierarchical algorithm d
 _FEWER_STEPS = "move the data in fewer, wider ranges"
 
 
-def check_hard_limits(trace: Trace, target: Target) -> None:
+def check_hard_limits(trace: Trace, target: MscclTarget) -> None:
     """Refuses at once what no placement of these transfers can fit."""
     if trace.instances > target.channels:
         problem = f"{trace.instances} instances need a channel each, but {_channel_limit(target)}"
@@ -80,7 +80,7 @@ def check_hard_limits(trace: Trace, target: Target) -> None:
     )
 
 
-def _channel_limit(target: Target) -> str:
+def _channel_limit(target: MscclTarget) -> str:
     if target.channels < TARGETS[target.name].channels:
         return f"--max-channels is {target.channels}"
     return f"{target.name} has {target.channels} channels"
@@ -93,17 +93,17 @@ def has_room_for_steps(trace: Trace) -> bool:
     return int(steps.max()) * trace.instances < MAX_ELEMENTS - ranks
 
 
-def check_threadblocks(trace: Trace, target: Target, blocks: Ints) -> None:
+def check_threadblocks(trace: Trace, target: MscclTarget, blocks: Ints) -> None:
     what = f"threadblocks of at most {target.max_steps} steps"
     _check(trace, target, blocks, target.max_threadblocks, what, _FEWER_STEPS)
 
 
-def check_awaited(trace: Trace, target: Target, awaited: Ints) -> None:
+def check_awaited(trace: Trace, target: MscclTarget, awaited: Ints) -> None:
     what = "threadblocks that others wait for (`depid`)"
     _check(trace, target, awaited, target.awaitable_threadblocks, what, _FEWER_PEERS)
 
 
-def check_elements(trace: Trace, target: Target, elements: Ints) -> None:
+def check_elements(trace: Trace, target: MscclTarget, elements: Ints) -> None:
     """`elements` counts the threadblocks and steps of each rank."""
     limit = MAX_ELEMENTS - 1 - trace.collective.ranks
     try:
@@ -114,12 +114,12 @@ def check_elements(trace: Trace, target: Target, elements: Ints) -> None:
         raise Unfit(problem._replace(details=(why, *problem.details)), is_step_count=True) from None
 
 
-def check_scratch(trace: Trace, target: Target) -> None:
+def check_scratch(trace: Trace, target: MscclTarget) -> None:
     chunks = trace.moves.scratch_sizes(trace.collective.ranks)
     _check(trace, target, chunks, MAX_BUFFER_CHUNKS, "scratch chunks", "reuse scratch")
 
 
-def block_too_long(trace: Trace, target: Target, rank: int, length: int) -> Unfit:
+def block_too_long(trace: Trace, target: MscclTarget, rank: int, length: int) -> Unfit:
     problem = (
         f"rank {rank} needs a threadblock of {length:,} steps, but {target.name} allows "
         f"{target.max_steps}, and no channel or threadblock is left to spread them over"
@@ -137,7 +137,9 @@ def out_of_channels(trace: Trace, plan: Plan, move: int) -> Unfit:
     return _unfit(trace, problem, _advice(trace, _FEWER_PEERS))
 
 
-def _check(trace: Trace, target: Target, each: Ints, limit: int, what: str, remedy: str) -> None:
+def _check(
+    trace: Trace, target: MscclTarget, each: Ints, limit: int, what: str, remedy: str
+) -> None:
     """`each` is one instance's need on each rank."""
     rank = int(each.argmax())
     need, instances = int(each[rank]), trace.instances

@@ -20,17 +20,14 @@ from msl.backends.msccl.compiler.rewrites import (
     merge_adjacent,
 )
 from msl.backends.msccl.execution import largest_size
-from msl.backends.msccl.targets import (
-    DEFAULT_MAX_BYTES,
-    PIECES_IN_FLIGHT,
-    Target,
-    resident_threadblocks,
-)
+from msl.backends.msccl.targets import PIECES_IN_FLIGHT, MscclTarget
+from msl.backends.target import DEFAULT_MAX_BYTES
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir.columns import filled
 from msl.ir.schedule import Schedule
 from msl.ir.trace import UNSET, Trace
 from msl.support.units import format_size
+from msl.topology.topology import resident_threadblocks
 
 _MAX_MERGE_ROUNDS = 8
 
@@ -74,7 +71,7 @@ def _fusion_may_crowd(found: Fitted, analysis: Analysis, plan: Plan) -> bool:
 
 
 def _strategies(
-    trace: Trace, target: Target, failures: list[Unfit]
+    trace: Trace, target: MscclTarget, failures: list[Unfit]
 ) -> Iterator[tuple[Analysis, Plan]]:
     """From the script's own wishes down to the tightest packing."""
     channels = target.channels // trace.instances
@@ -119,7 +116,7 @@ def _strategies(
     yield plan(tight, 0, keep_channels=False, serial=True, one_at_a_time=True)
 
 
-def _prepared(trace: Trace, target: Target, eager: bool = False) -> Analysis:
+def _prepared(trace: Trace, target: MscclTarget, eager: bool = False) -> Analysis:
     analysis = analyse(trace)
     for _ in range(_MAX_MERGE_ROUNDS):
         merged = merge_adjacent(analysis, eager)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from msl.backends.findings import Finding
 from msl.backends.msccl.verifier.deadlock import Execution
-from msl.backends.msccl.verifier.findings import Finding, faulty_steps
+from msl.backends.msccl.verifier.findings import faulty_steps
 from msl.diagnostics import plural
 from msl.ir.collectives import BUFFER_NAMES, INPUT, OUTPUT, SCRATCH, Collective
 from msl.ir.columns import Flags, Ints, Table, changes, expand, latest, offsets, sort_order

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msl.backends.findings import Finding
 from msl.backends.msccl.execution import NEEDS_DATA, NEEDS_ROOM, Connections, Run, Stall, first_hang
-from msl.backends.msccl.targets import PIECES_IN_FLIGHT, Target
-from msl.backends.msccl.verifier.findings import Finding, fault, first_of, step_fault
+from msl.backends.msccl.targets import PIECES_IN_FLIGHT, MscclTarget
+from msl.backends.msccl.verifier.findings import fault, first_of, step_fault
 from msl.diagnostics import Diagnostic, plural
 from msl.ir.columns import Ints, filled, ints, sort_order, totals
 from msl.ir.operations import Operations
@@ -91,7 +92,7 @@ def deadlock(
     schedule: Schedule,
     operations: Operations,
     connections: Connections,
-    target: Target,
+    target: MscclTarget,
     sizes: tuple[int, int],
     finishing: set[tuple[int, ...]],
 ) -> list[Finding]:

@@ -1,45 +1,13 @@
-"""What the verifier reports."""
+"""Findings about a schedule's threadblocks and steps."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from msl.diagnostics import Diagnostic, Site, plural
+from msl.backends.findings import Finding
+from msl.diagnostics import Diagnostic, Site
 from msl.ir.columns import Flags
 from msl.ir.schedule import Schedule
-
-
-class Finding(NamedTuple):
-    """A fault, or with severity `note`, something that the verifier cannot know."""
-
-    diagnostic: Diagnostic
-    steps: tuple[int, ...] = ()
-    """The steps concerned, as rows of the schedule's steps."""
-    safe_bytes: int | None = None
-    """For a deadlock, the largest size that does not hang; 0 if there is none."""
-
-    @property
-    def code(self) -> str:
-        return self.diagnostic.code
-
-    @property
-    def is_fault(self) -> bool:
-        return self.diagnostic.severity == "error"
-
-    def repeated(self, times: int, what: str) -> "Finding":
-        """This finding as the first of `times` alike."""
-        if times <= 1:
-            return self
-        notes = *self.diagnostic.notes, (None, f"likewise for {plural(times - 1, f'more {what}')}")
-        return self._replace(diagnostic=self.diagnostic._replace(notes=notes))
-
-    def with_detail(self, detail: str) -> "Finding":
-        details = *self.diagnostic.details, detail
-        return self._replace(diagnostic=self.diagnostic._replace(details=details))
-
-    def as_note(self) -> "Finding":
-        return self._replace(diagnostic=self.diagnostic._replace(severity="note"))
 
 
 def fault(code: str, message: str, site: Site | None, *details: str) -> Finding:

@@ -4,22 +4,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from msl.backends.findings import Finding
 from msl.backends.msccl.execution import Connections
-from msl.backends.msccl.targets import (
-    MAX_COUNT,
-    MAX_ELEMENTS,
-    MAX_PEERS_PER_CHANNEL,
-    PROTOCOLS,
-    Target,
-)
+from msl.backends.msccl.targets import MAX_COUNT, MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, MscclTarget
 from msl.backends.msccl.verifier.claims import claim_fault
-from msl.backends.msccl.verifier.findings import (
-    Finding,
-    fault,
-    faulty_blocks,
-    faulty_steps,
-    first_of,
-)
+from msl.backends.msccl.verifier.findings import fault, faulty_blocks, faulty_steps, first_of
 from msl.diagnostics import plural
 from msl.ir.collectives import BUFFER_NAMES
 from msl.ir.columns import Flags, Ints, grouped, totals
@@ -37,13 +26,14 @@ from msl.ir.schedule import (
     WRITES_DST,
     Schedule,
 )
+from msl.ir.trace import PROTOCOLS
 from msl.support.units import MAX_BUFFER_CHUNKS
 
 
 class LoadingRules:
     """After any of these faults, the analysis can go on as the file's author meant it."""
 
-    def __init__(self, schedule: Schedule, target: Target) -> None:
+    def __init__(self, schedule: Schedule, target: MscclTarget) -> None:
         self._schedule, self._target = schedule, target
 
     def header(self, largest: int | None) -> Iterator[Finding]:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from msl.backends.findings import Finding
 from msl.backends.msccl.verifier.accesses import Accesses, Operands
 from msl.backends.msccl.verifier.deadlock import Execution
-from msl.backends.msccl.verifier.findings import Finding, first_of
+from msl.backends.msccl.verifier.findings import first_of
 from msl.backends.msccl.verifier.happens_before import HappensBefore
 from msl.diagnostics import Diagnostic
 from msl.ir.columns import Flags, Ints, changes, distinct, earliest, filled, ints, shifted

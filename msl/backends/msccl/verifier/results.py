@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from msl.backends.findings import Finding
 from msl.backends.msccl.verifier.accesses import (
     Accesses,
     Operands,
@@ -13,7 +14,7 @@ from msl.backends.msccl.verifier.accesses import (
     reads_old_value,
 )
 from msl.backends.msccl.verifier.deadlock import Execution
-from msl.backends.msccl.verifier.findings import Finding, fault, first_of, step_fault
+from msl.backends.msccl.verifier.findings import fault, first_of, step_fault
 from msl.backends.msccl.verifier.happens_before import HappensBefore
 from msl.backends.msccl.verifier.races import Races
 from msl.ir import schedule as types

@@ -5,12 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
+from msl.backends.findings import Finding
 from msl.backends.msccl.execution import Connections, Run, connect, largest_size
-from msl.backends.msccl.targets import MAX_ITERATIONS, Target, placements
+from msl.backends.msccl.targets import MAX_ITERATIONS, MscclTarget, placements
 from msl.backends.msccl.verifier import deadlock
 from msl.backends.msccl.verifier.claims import claim_fault, claimed_collective
 from msl.backends.msccl.verifier.deadlock import Execution
-from msl.backends.msccl.verifier.findings import Finding, fault
+from msl.backends.msccl.verifier.findings import fault
 from msl.backends.msccl.verifier.load_rules import (
     LoadingRules,
     faulty_connections,
@@ -48,7 +49,7 @@ class Verifier:
             self._never_hangs = run.finished
             self.execution = deadlock.finish(schedule, self._operations, sender, run)
 
-    def faults(self, target: Target, max_bytes: int | None = None) -> Iterator[Finding]:
+    def faults(self, target: MscclTarget, max_bytes: int | None = None) -> Iterator[Finding]:
         """Every fault on `target`, cheapest check first. `max_bytes` replaces the file's bound."""
         schedule = self.schedule
         bound = target.largest_size(schedule.max_bytes) if max_bytes is None else max_bytes
@@ -72,7 +73,7 @@ class Verifier:
             )
         yield from self._data_faults(target)
 
-    def collective(self, target: Target) -> Collective | None:
+    def collective(self, target: MscclTarget) -> Collective | None:
         """What the schedule is to compute: as its program declared, or as its header claims."""
         if self.schedule.collective and self.schedule.coll != "custom":
             return self.schedule.collective
@@ -100,7 +101,7 @@ class Verifier:
         code = "deadlock" if is_real and len(self._operations.wait_owner) else "iterations"
         return fault(code, message, self.schedule.site)._replace(safe_bytes=most)
 
-    def _data_faults(self, target: Target) -> Iterator[Finding]:
+    def _data_faults(self, target: MscclTarget) -> Iterator[Finding]:
         admitted, seen = placements(self.schedule, target), []
         for inplace in admitted:
             if not (data := self.data(inplace)):

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Iterator, Mapping
 
-from msl.backends.msccl.targets import Target
+from msl.backends.msccl.targets import MscclTarget
 from msl.backends.msccl.xml.builder import Builder, Document, Meaningless
 from msl.backends.msccl.xml.scanner import Handler, Unreadable, scan
 from msl.diagnostics import Diagnostic, MslError, Site
@@ -125,7 +125,7 @@ def read_xml(data: bytes, file: str) -> Document:
     return document
 
 
-def text_faults(document: Document, target: Target) -> Iterator[Diagnostic]:
+def text_faults(document: Document, target: MscclTarget) -> Iterator[Diagnostic]:
     """What `target` refuses in the file's text, as opposed to its schedule; and notes on it."""
     schedule, numbers = document.schedule, document.step_numbers
     yield from document.remarks

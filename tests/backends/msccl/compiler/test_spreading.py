@@ -1,6 +1,7 @@
 import pytest
 
 from msl import AllGather, AllToAll, chunk, fully_connected, load_topology
+from msl.pipeline import executable_of
 from msl.simulator import simulate
 from tests.support.building import IN, OUT, hierarchical_allreduce, program, ring_allreduce, sound
 
@@ -50,7 +51,7 @@ def test_a_transfer_that_is_passed_on_goes_before_one_that_is_not():
             for dst in range(3):
                 c = chunk(src, IN, dst)
                 (c.copy(1, "relay") if (src, dst) == (0, 2) else c).copy(dst, OUT, src)
-    schedule = sound(built)[0]._schedule
+    schedule = executable_of(sound(built)[0]).schedule
     [block] = ((schedule.blocks.rank == 0) & (schedule.blocks.send_peer == 1)).nonzero()[0]
     sends = (schedule.block_of_steps() == block) & (schedule.steps.type == 1)
     assert schedule.steps.src_offset[sends].tolist() == [2, 1]

@@ -1,0 +1,122 @@
+"""A compiled file as one target runs it, whatever its format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from msl.backends.findings import MACHINE_HAZARDS, Finding, Hazard
+from msl.backends.target import CompileOptions, Target
+from msl.diagnostics import Diagnostic, Site
+from msl.ir.trace import Trace
+from msl.topology import Topology
+
+
+class Signature(NamedTuple):
+    """The calls that a file is for. Sizes are in bytes, and both bounds are inclusive."""
+
+    collective: str
+    """msl's name for it; `custom` if the file does not say what it computes."""
+    ranks: int
+    inplace: tuple[bool, ...]
+    """For each kind of call that selects the file, whether it is in place."""
+    min_bytes: int
+    max_bytes: int | None
+    """None if there is no bound."""
+    chunks: int
+    """The number of chunks that a call's size is cut into."""
+
+
+class Resources(NamedTuple):
+    """What a file uses of the GPU that it uses most."""
+
+    protocol: str
+    threadblocks: int
+    channels: int
+    scratch_chunks: int
+
+
+class Executable(ABC):
+    """One file on one target. Verifying it is left until `findings` is first read."""
+
+    def __init__(self, name: str, target: Target, warnings: tuple[Diagnostic, ...] = ()) -> None:
+        self.name = name
+        """The path or the program's name that the user knows it by."""
+        self.target = target
+        self.warnings = warnings
+        """The compiler's, for a file that it made."""
+
+    @property
+    @abstractmethod
+    def signature(self) -> Signature: ...
+
+    @property
+    @abstractmethod
+    def resources(self) -> Resources: ...
+
+    @property
+    @abstractmethod
+    def site(self) -> Site | None:
+        """Where the file or its program begins."""
+
+    @abstractmethod
+    def text(self) -> str:
+        """The file, as the runtime loads it."""
+
+    @abstractmethod
+    def listing(self) -> Iterator[str]:
+        """The file for a reader, with an operation on each line."""
+
+    @abstractmethod
+    def note(self, path: str | None) -> str:
+        """Which calls the file accepts, and how to run it once it is saved at `path`."""
+
+    @abstractmethod
+    def verify(self) -> tuple[Finding, ...]:
+        """The faults of the file, or if there are none, the notes on it."""
+
+    @abstractmethod
+    def hazards(self, topology: Topology | None) -> list[Hazard]:
+        """What can go wrong on `topology` that verifying the file cannot rule out."""
+
+    @abstractmethod
+    def accepted_by(self) -> tuple[str, ...]:
+        """The targets of its back end on which a sound file is right at every size."""
+
+    @abstractmethod
+    def on_target(self, target: str) -> "Executable":
+        """The same file on another target of its back end."""
+
+    @abstractmethod
+    def why_not_selected(
+        self, size: int, element_bytes: int, inplace: bool | None = None
+    ) -> str | None:
+        """Why a call of its own collective and ranks would not run it; None if it would."""
+
+    @abstractmethod
+    def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:
+        """What the file computes, and `options` completed with its own sizes and placements."""
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        return self.verify()
+
+    @property
+    def faults(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.is_fault)
+
+    def diagnostics(self, topology: Topology | None) -> tuple[Diagnostic, ...]:
+        """Every warning and note other than the faults, as they hold on `topology`.
+
+        Warnings come first.
+        """
+        hazards = [hazard.diagnostic for hazard in self.hazards(topology)]
+        earlier = [*self.warnings, *(f.diagnostic for f in self.findings if not f.is_fault)]
+        if topology is None:  # the compiler may have known the machine
+            known = {diagnostic.code for diagnostic in self.warnings}
+            hazards = [hazard for hazard in hazards if hazard.code not in known]
+        replaced = {hazard.code for hazard in hazards}
+        if topology is not None:
+            replaced |= MACHINE_HAZARDS
+        kept = [diagnostic for diagnostic in earlier if diagnostic.code not in replaced]
+        return tuple(sorted([*kept, *hazards], key=lambda found: found.severity != "warning"))

@@ -1,0 +1,48 @@
+"""What verifying a file finds, and the hazards that it cannot rule out."""
+
+from typing import NamedTuple
+
+from msl.diagnostics import Diagnostic, plural
+
+MACHINE_HAZARDS = {"hangs-across-nodes", "resident-threadblocks", "unsafe-protocol", "wrong-gpu"}
+"""The codes of the hazards that depend on the machine."""
+
+
+class Finding(NamedTuple):
+    """A fault, or with severity `note`, something that the verifier cannot know."""
+
+    diagnostic: Diagnostic
+    steps: tuple[int, ...] = ()
+    """The steps concerned, as rows of the schedule's steps."""
+    safe_bytes: int | None = None
+    """For a deadlock, the largest size that does not hang; 0 if there is none."""
+
+    @property
+    def code(self) -> str:
+        return self.diagnostic.code
+
+    @property
+    def is_fault(self) -> bool:
+        return self.diagnostic.severity == "error"
+
+    def repeated(self, times: int, what: str) -> "Finding":
+        """This finding as the first of `times` alike."""
+        if times <= 1:
+            return self
+        notes = *self.diagnostic.notes, (None, f"likewise for {plural(times - 1, f'more {what}')}")
+        return self._replace(diagnostic=self.diagnostic._replace(notes=notes))
+
+    def with_detail(self, detail: str) -> "Finding":
+        details = *self.diagnostic.details, detail
+        return self._replace(diagnostic=self.diagnostic._replace(details=details))
+
+    def as_note(self) -> "Finding":
+        return self._replace(diagnostic=self.diagnostic._replace(severity="note"))
+
+
+class Hazard(NamedTuple):
+    """A warning or a note about a file on a runtime."""
+
+    diagnostic: Diagnostic
+    is_unsafe: bool = False
+    """Whether a call that the file is meant for may hang, get wrong data or never reach it."""

@@ -1,0 +1,125 @@
+"""Reads and compiles MSCCL XML."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from msl.backends.backend import Backend
+from msl.backends.executable import Executable
+from msl.backends.msccl.compiler.aliasing import also_holds_in_place, for_either_placement
+from msl.backends.msccl.compiler.header import Request, request_for
+from msl.backends.msccl.compiler.limits import Unfit, check_hard_limits
+from msl.backends.msccl.compiler.scheduler import schedule_trace
+from msl.backends.msccl.executable import MscclExecutable
+from msl.backends.msccl.hazards import file_hazards, network_hang, protocol_hazards
+from msl.backends.msccl.note import custom_call_warnings
+from msl.backends.msccl.targets import TARGETS, MscclTarget
+from msl.backends.msccl.verifier.verify import Verifier
+from msl.backends.target import CompileOptions
+from msl.diagnostics import Diagnostic, MslError, warning
+from msl.ir import Schedule, Trace
+
+_MAX_LL_BYTES = 1 << 20
+"""Up to this bound LL stands in for a protocol that cannot be used; above it Simple does."""
+
+
+class MscclBackend(Backend):
+    """The back end of the three runtimes that load MSCCL XML."""
+
+    targets = TARGETS
+    suffix = ".xml"
+
+    def recognizes(self, start: str) -> bool:
+        return start.startswith("<")
+
+    def read(
+        self, data: bytes, file: str, targets: Sequence[str], max_bytes: int | None = None
+    ) -> Iterator[Executable]:
+        from msl.backends.msccl.xml.reader import read_xml
+
+        document = read_xml(data, file)
+        verifier = Verifier(document.schedule)
+        for name in targets:
+            yield MscclExecutable(
+                file, TARGETS[name], verifier, document=document, max_bytes=max_bytes
+            )
+
+    def check_early(self, trace: Trace, options: CompileOptions) -> None:
+        target = TARGETS[options.target]
+        check_hard_limits(trace, target.with_max_channels(options.max_channels))
+        _check_network_hang(trace, target)
+
+    def compile(self, trace: Trace, options: CompileOptions) -> Executable:
+        request = request_for(options)
+        target = request.target
+        _check_network_hang(trace, target)
+        schedule, scheduling_warnings = _schedule_with_safe_protocol(trace, request)
+        hazards = file_hazards(schedule, trace.collective, target, trace.topology)
+        warnings = (
+            *trace.warnings,
+            *scheduling_warnings,
+            *custom_call_warnings(trace, schedule, target),
+            *(hazard.diagnostic for hazard in hazards if hazard.diagnostic.severity == "warning"),
+        )
+        return MscclExecutable(schedule.name, target, Verifier(schedule), warnings)
+
+
+def _check_network_hang(trace: Trace, target: MscclTarget) -> None:
+    """Raises MslError if the topology has several nodes, and the protocol hangs across them."""
+    if trace.topology and (trace.topology.node_count or 1) > 1:
+        name = trace.collective.name
+        for hazard in protocol_hazards(trace.protocol, name, target, trace.topology):
+            if hazard.diagnostic.code == "hangs-across-nodes":
+                raise MslError(hazard.diagnostic._replace(severity="error", site=trace.site))
+
+
+def _schedule_with_safe_protocol(
+    trace: Trace, request: Request
+) -> tuple[Schedule, list[Diagnostic]]:
+    """Schedules `trace`, with another protocol if the target gets its own wrong."""
+    if trace.protocol != request.target.alignment_bound_protocol or request.keep_protocol:
+        return _schedule_placements(trace, request)
+    *preferred, last = _other_protocols(trace, request)
+    for protocol in preferred:
+        with suppress(Unfit):
+            return _schedule_with(protocol, trace, request)
+    return _schedule_with(last, trace, request)
+
+
+def _other_protocols(trace: Trace, request: Request) -> list[str]:
+    """The protocols that may stand in for the trace's, best first."""
+    is_one_node = trace.topology is not None and trace.topology.node_count == 1
+    if network_hang("Simple", trace.collective.name) and not is_one_node:
+        return ["LL"]
+    if request.max_bytes is not None and request.max_bytes <= _MAX_LL_BYTES:
+        return ["LL", "Simple"]
+    return ["Simple", "LL"]
+
+
+def _schedule_with(
+    protocol: str, trace: Trace, request: Request
+) -> tuple[Schedule, list[Diagnostic]]:
+    schedule, warnings = _schedule_placements(replace(trace, protocol=protocol), request)
+    if trace.protocol_is_default:
+        return schedule, warnings
+    message = (
+        f"{request.target.name} returns wrong data with {trace.protocol} at some sizes, "
+        f"so the file uses {protocol}"
+    )
+    remedy = "--keep-protocol keeps it, for jobs whose chunks are all a multiple of 16 bytes"
+    return schedule, [warning("protocol-changed", message, trace.site, remedy), *warnings]
+
+
+def _schedule_placements(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
+    """Schedules `trace` for calls of both placements where it can serve them, or else for one."""
+    if request.target.both_placements and not request.one_placement and also_holds_in_place(trace):
+        try:
+            return schedule_trace(for_either_placement(trace), request)
+        except Unfit as failure:
+            schedule, warnings = schedule_trace(trace, request)
+            message = "the program is also right in place, but the file cannot serve such calls"
+            return schedule, [
+                *warnings,
+                warning("one-placement", message, trace.site, failure.cause),
+            ]
+    return schedule_trace(trace, request)

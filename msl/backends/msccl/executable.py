@@ -1,0 +1,139 @@
+"""A Schedule on one of the runtimes that load MSCCL XML."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from msl.backends.executable import Executable, Resources, Signature
+from msl.backends.findings import Finding, Hazard
+from msl.backends.msccl.hazards import file_hazards
+from msl.backends.msccl.note import selection_note
+from msl.backends.msccl.targets import (
+    TARGETS,
+    MscclTarget,
+    collective_name,
+    placements,
+    why_not_selected,
+)
+from msl.backends.msccl.verifier.deadlock import Execution
+from msl.backends.msccl.verifier.verify import Verifier
+from msl.backends.msccl.xml.writer import to_xml
+from msl.backends.target import CompileOptions
+from msl.diagnostics import Diagnostic, MslError, Site
+from msl.ir.trace import Trace
+from msl.topology import Topology
+
+if TYPE_CHECKING:
+    from msl.backends.msccl.xml.builder import Document
+
+_NOTES_IN_OTHERS_FILES = "iterations", "unfenced-send", "fused-count"
+"""msl's own files avoid these hazards, but a file that has them can still work."""
+
+
+class MscclExecutable(Executable):
+    """A schedule that msl compiled, or with `document`, one that was read from a file."""
+
+    target: MscclTarget
+
+    def __init__(
+        self,
+        name: str,
+        target: MscclTarget,
+        verifier: Verifier,
+        warnings: tuple[Diagnostic, ...] = (),
+        *,
+        document: "Document | None" = None,
+        max_bytes: int | None = None,
+    ) -> None:
+        super().__init__(name, target, warnings)
+        self.verifier, self.schedule = verifier, verifier.schedule
+        self._document, self._max_bytes = document, max_bytes
+
+    @cached_property
+    def signature(self) -> Signature:
+        schedule = self.schedule
+        return Signature(
+            collective=collective_name(schedule.coll),
+            ranks=schedule.ranks,
+            inplace=tuple(placements(schedule, self.target)),
+            min_bytes=schedule.min_bytes,
+            max_bytes=self.target.largest_size(schedule.max_bytes),
+            chunks=schedule.chunks_per_loop,
+        )
+
+    @cached_property
+    def resources(self) -> Resources:
+        schedule = self.schedule
+        scratch = int(schedule.gpus.scratch_chunks.max())
+        return Resources(
+            schedule.protocol, schedule.peak_threadblocks(), schedule.channels, scratch
+        )
+
+    @property
+    def site(self) -> Site | None:
+        return self.schedule.site
+
+    def text(self) -> str:
+        return to_xml(self.schedule)
+
+    def listing(self) -> Iterator[str]:
+        return self.schedule.lines()
+
+    def note(self, path: str | None) -> str:
+        return selection_note(self.schedule, self.target, self._accepting_targets, path)
+
+    def verify(self) -> tuple[Finding, ...]:
+        if self._document is None:
+            return tuple(self.verifier.faults(self.target))
+        from msl.backends.msccl.xml.reader import text_faults
+
+        found = list(map(Finding, text_faults(self._document, self.target)))
+        found += self.verifier.faults(self.target, self._max_bytes)
+        found = [f.as_note() if f.code in _NOTES_IN_OTHERS_FILES else f for f in found]
+        if any(finding.is_fault for finding in found):
+            return tuple(found)
+        # The machine and the calls are unknown, so only what is unsafe regardless is a warning.
+        for hazard in self.hazards(None):
+            finding = Finding(hazard.diagnostic._replace(quotes_source=False))
+            found.append(finding if hazard.is_unsafe else finding.as_note())
+        return tuple(found)
+
+    def hazards(self, topology: Topology | None) -> list[Hazard]:
+        if self.verifier.fatal:
+            return []
+        collective = self.verifier.collective(self.target)
+        return file_hazards(self.schedule, collective, self.target, topology)
+
+    def accepted_by(self) -> tuple[str, ...]:
+        return self._accepting_targets
+
+    @cached_property
+    def _accepting_targets(self) -> tuple[str, ...]:
+        return tuple(
+            name
+            for name, other in TARGETS.items()
+            if self.schedule.protocol != other.alignment_bound_protocol
+            and (other is self.target or not any(self.verifier.faults(other)))
+        )
+
+    def on_target(self, target: str) -> Executable:
+        return MscclExecutable(
+            self.name, TARGETS[target], self.verifier, self.warnings, document=self._document
+        )
+
+    def why_not_selected(
+        self, size: int, element_bytes: int, inplace: bool | None = None
+    ) -> str | None:
+        return why_not_selected(self.schedule, self.target, size, element_bytes, inplace)
+
+    def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:
+        from msl.backends.msccl.repair import lift_document
+
+        assert self._document, "only a file that was read is repaired"
+        return lift_document(self._document, options)
+
+    def execution(self) -> Execution:
+        """One way in which the schedule runs to its end; raises MslError if there is none."""
+        if self.verifier.execution is None:
+            raise MslError(*(finding.diagnostic for finding in self.faults))
+        return self.verifier.execution
