@@ -16,14 +16,14 @@ def _topologies(names: str) -> Sources:
     return _own("topologies", f"Topology {names}")
 
 
-_CHUNKS = _own("chunks", "Chunk ReduceChunk")
+_CHUNKS = _own("collectives", "Chunk ReduceChunk")
 _TYPES = [
     ("msl.lang", "Buffer"),
-    *_own("enums", "Instruction ReplicationPolicy ThreadblockPolicy"),
+    *_own("program", "Instruction ReplicationPolicy ThreadblockPolicy"),
     *_own("program", "ChunkRef"),
-    *_own("unsupported", "ChannelType"),
+    *_own("errors", "ChannelType"),
 ]
-_IR = _TYPES + _own("output", "ir_to_xml")
+_IR = _TYPES + _own("program", "ir_to_xml")
 # msccl-tools defines no `__all__`, so scripts can use these without importing them.
 _LEAKED = [
     ("sys", ""),
@@ -39,7 +39,7 @@ _LANGUAGE = [
     *_LEAKED,
     ("msl.lang", "Ref"),
     *_own("program", "Check MSCCLProgram XML chunk"),
-    *_own("unsupported", "Json MSCCLPPProgram Print create_scratch"),
+    *_own("errors", "Json MSCCLPPProgram Print create_scratch"),
 ]
 _COLLECTIVES = _LANGUAGE + _own(
     "collectives", "AllGather AllReduce AllToAll Broadcast Collective ReduceScatter SendRecv"
@@ -58,13 +58,13 @@ _TOPOLOGIES = [source for sources in _TOPOLOGY_MODULES.values() for source in so
 _EVERYTHING = _COLLECTIVES + _TOPOLOGIES
 
 MODULES: dict[str, Sources] = {
-    "msccl": _own("unsupported", "Collective init print_plans tabulate_plans"),
+    "msccl": _own("errors", "Collective init print_plans tabulate_plans"),
     "msccl.language": _LANGUAGE,
     "msccl.language.chunk": _CHUNKS,
     "msccl.language.collectives": _COLLECTIVES,
     "msccl.language.ir": _IR,
     "msccl.language.routines": _EVERYTHING
-    + _own("routines", "allgather_ring_inplace allreduce_ring_inplace"),
+    + _own("ready_made", "allgather_ring_inplace allreduce_ring_inplace"),
     "msccl.language.types": _TYPES,
     "msccl.topologies": _TOPOLOGIES,
     **_TOPOLOGY_MODULES,
