@@ -87,10 +87,10 @@ class Tabulated(Collective):
         result._like = self._like and self._like.replicated(instances)
         return result
 
-    def placed(self, inplace: bool) -> Self:
+    def with_inplace(self, inplace: bool) -> Self:
         result = copy.copy(self)
         result.inplace = inplace
-        result._like = self._like and self._like.placed(inplace)
+        result._like = self._like and self._like.with_inplace(inplace)
         return result
 
     def __repr__(self) -> str:

@@ -99,7 +99,7 @@ class Trace:
     chain_reduces: bool = True
     spread: bool = False
     """Whether to spend spare channels and threadblocks on steps that would otherwise take turns."""
-    either_placement: bool = False
+    also_inplace: bool = False
     """Whether this out-of-place trace is also right in place, and is to be scheduled for both."""
     protocol_is_default: bool = False
     """Whether msl chose the protocol, rather than the user."""

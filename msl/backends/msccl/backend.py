@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from msl.backends.backend import Backend
 from msl.backends.executable import Executable
-from msl.backends.msccl.compiler.aliasing import also_holds_in_place, for_either_placement
+from msl.backends.msccl.compiler.aliasing import also_holds_in_place, for_inplace_too
 from msl.backends.msccl.compiler.header import Request, request_for
 from msl.backends.msccl.compiler.limits import Unfit, check_hard_limits
 from msl.backends.msccl.compiler.scheduler import schedule_trace
@@ -114,7 +114,7 @@ def _schedule_placements(trace: Trace, request: Request) -> tuple[Schedule, list
     """Schedules `trace` for calls of both placements where it can serve them, or else for one."""
     if request.target.both_placements and not request.one_placement and also_holds_in_place(trace):
         try:
-            return schedule_trace(for_either_placement(trace), request)
+            return schedule_trace(for_inplace_too(trace), request)
         except Unfit as failure:
             schedule, warnings = schedule_trace(trace, request)
             message = "the program is also right in place, but the file cannot serve such calls"

@@ -41,7 +41,7 @@ def lift(
     order: Ints,
     sender: Ints,
     collective: Collective,
-    either_placement: bool,
+    also_inplace: bool,
 ) -> Trace:
     """`order` is one execution of the race-free schedule, and `sender` matches its messages."""
     moves, posted_by = _with_mailboxes(schedule, operations, order, sender, collective)
@@ -53,7 +53,7 @@ def lift(
         protocol=schedule.protocol,
         label_names=tuple(range(int(schedule.blocks.id.max(initial=0)) + 1)),
         chain_reduces=bool((operations.fused_steps > 1).any()),
-        either_placement=either_placement,
+        also_inplace=also_inplace,
         site=schedule.site,
     )
     rows, joined = _joining_order(trace, posted_by)
@@ -270,7 +270,7 @@ def _lifted(
     trace = lift(schedule, operations, order, sender, collective, len(admitted) > 1)
     moves, warnings = stage_borrowed_chunks(trace.moves, trace.sites, collective)
     warnings += [checker.partial_warning(wrong)] if wrong else []
-    return replace(trace, moves=moves, either_placement=False, warnings=tuple(warnings))
+    return replace(trace, moves=moves, also_inplace=False, warnings=tuple(warnings))
 
 
 def _written_for(document: Document, verifier: Verifier) -> MscclTarget:

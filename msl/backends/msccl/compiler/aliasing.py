@@ -16,7 +16,7 @@ def in_place_address(
     trace: Trace, rank: Ints, buffer: Ints, offset: Ints, scale: int = 1
 ) -> tuple[Ints, Ints]:
     """Where addresses lie in an in-place call, with each chunk cut into `scale`."""
-    return stored_at(trace.collective.placed(True), rank, buffer, offset, scale)
+    return stored_at(trace.collective.with_inplace(True), rank, buffer, offset, scale)
 
 
 def stored_at(
@@ -32,7 +32,7 @@ def stored_at(
     return windows[rank, buffer, 0], windows[rank, buffer, 1] * scale + offset
 
 
-def for_either_placement(trace: Trace) -> Trace:
+def for_inplace_too(trace: Trace) -> Trace:
     """`trace`, to be scheduled for both placements.
 
     In place, copying a block to its own place in the output conflicts with every send of it. Such
@@ -48,7 +48,7 @@ def for_either_placement(trace: Trace) -> Trace:
     writer = rows[owner]
     group, first = grouped(moves.dst_rank[writer] * width + moves.dst_offset[writer] + position)
     goes_first[writer[first[group] != np.arange(len(writer))]] = False
-    return replace(trace, moves=moves.take(sort_order(~goes_first)), either_placement=True)
+    return replace(trace, moves=moves.take(sort_order(~goes_first)), also_inplace=True)
 
 
 def also_holds_in_place(trace: Trace) -> bool:
@@ -70,7 +70,7 @@ def also_holds_in_place(trace: Trace) -> bool:
         return False
 
     def span(rank: int, buffer: int) -> slice:
-        first = int(start[rank]) + collective.placed(True).window(rank, buffer)[1]
+        first = int(start[rank]) + collective.with_inplace(True).window(rank, buffer)[1]
         return slice(first, first + collective.size(rank, buffer))
 
     memory: Contents = [None] * int(start[-1])

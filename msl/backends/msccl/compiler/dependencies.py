@@ -79,7 +79,7 @@ def find_dependencies(trace: Trace) -> Dependencies:
 
     reads = after_write[~writes[after_write]]
     writer = _exact_writers(moves, operand[reads], move[previous[reads]])
-    collective = trace.collective.placed(True) if trace.either_placement else trace.collective
+    collective = trace.collective.with_inplace(True) if trace.also_inplace else trace.collective
     low, high = _result_ranges(collective, trace.instances)
     is_result = (buffer == collective.window(0, OUTPUT)[0]) & ~overwritten
     is_result &= (low[rank] <= offset) & (offset < high[rank])
@@ -109,7 +109,7 @@ def _accesses(trace: Trace) -> tuple[Ints, Ints, Ints, Ints]:
     rank = by_operand(moves.src_rank, moves.dst_rank, moves.dst_rank)[operand]
     buffer = by_operand(moves.src_buffer, moves.base_buffer, moves.dst_buffer)[operand]
     offset = by_operand(moves.src_offset, moves.base_offset, moves.dst_offset)[operand] + position
-    if trace.either_placement:
+    if trace.also_inplace:
         buffer, offset = in_place_address(trace, rank, buffer, offset, trace.instances)
     order = sort_order(rank, buffer, offset)
     return operand[order], rank[order], buffer[order], offset[order]

@@ -68,7 +68,7 @@ def make_header(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnost
         channels=1,
         chunks_per_loop=collective.chunks_per_loop,
         coll=coll,
-        inplace=collective.inplace or trace.either_placement,
+        inplace=collective.inplace or trace.also_inplace,
         outofplace=not collective.inplace,
         min_bytes=request.min_bytes,
         max_bytes=None,

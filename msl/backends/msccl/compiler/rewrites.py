@@ -101,7 +101,7 @@ def lower_remote_reduces(analysis: Analysis) -> Moves:
     remote = moves.take(rows)
     # Where the sum goes to a third place, the message can land right there.
     direct = _has_separate_base(remote)
-    if analysis.trace.either_placement:  # in place, the third place may be the base itself
+    if analysis.trace.also_inplace:  # in place, the third place may be the base itself
         direct &= (remote.base_buffer == SCRATCH) | (remote.dst_buffer == SCRATCH)
     user, first = grouped(remote.dst_rank, remote.src_rank, remote.recv_label, remote.channel)
     size = filled(len(first), 0)
