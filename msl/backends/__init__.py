@@ -1,1 +1,1 @@
-"""The formats that msl writes and reads, each behind the interface in `interface.py`."""
+"""The formats that msl writes and reads, each behind `Backend`, `Target` and `Executable`."""

@@ -1,11 +1,14 @@
-"""What a format must provide: its targets, a reader and a compiler."""
+"""What a format must provide: its targets, a reader, a compiler and its runtimes' hazards."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
 from msl.backends.executable import Executable
+from msl.backends.findings import Hazard
 from msl.backends.target import CompileOptions, Target
+from msl.diagnostics import Diagnostic
 from msl.ir.trace import Trace
+from msl.topology import Topology
 
 
 class Backend(ABC):
@@ -14,6 +17,8 @@ class Backend(ABC):
     targets: Mapping[str, Target]
     suffix: str
     """The usual ending of its files' names."""
+    tuned_protocols: tuple[str, ...] = ()
+    """The protocols that the tuner tries. With none, `tune` and `plan` reject its targets."""
 
     @abstractmethod
     def recognizes(self, start: str) -> bool:
@@ -35,3 +40,13 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, trace: Trace, options: CompileOptions) -> Executable:
         """A file that is not yet verified. Raises MslError if the target cannot run `trace`."""
+
+    def runtime_hazards(self, target: str, topology: Topology | None) -> list[Diagnostic]:
+        """The warnings and notes that hold for any file that is deployed on `target`."""
+        return []
+
+    def protocol_hazards(
+        self, target: str, protocol: str, collective: str, topology: Topology | None
+    ) -> list[Hazard]:
+        """The hazards of any file with this protocol and collective."""
+        return []

@@ -6,18 +6,21 @@ from dataclasses import replace
 
 from msl.backends.backend import Backend
 from msl.backends.executable import Executable
+from msl.backends.findings import Hazard
 from msl.backends.msccl.compiler.aliasing import also_holds_in_place, for_inplace_too
 from msl.backends.msccl.compiler.header import Request, request_for
 from msl.backends.msccl.compiler.limits import Unfit, check_hard_limits
 from msl.backends.msccl.compiler.scheduler import schedule_trace
 from msl.backends.msccl.executable import MscclExecutable
-from msl.backends.msccl.hazards import file_hazards, network_hang, protocol_hazards
+from msl.backends.msccl.hazards import file_hazards, network_hang, protocol_hazards, runtime_hazards
 from msl.backends.msccl.note import custom_call_warnings
 from msl.backends.msccl.targets import TARGETS, MscclTarget
 from msl.backends.msccl.verifier.verify import Verifier
 from msl.backends.target import CompileOptions
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir import Schedule, Trace
+from msl.ir.trace import PROTOCOLS
+from msl.topology import Topology
 
 _MAX_LL_BYTES = 1 << 20
 """Up to this bound LL stands in for a protocol that cannot be used; above it Simple does."""
@@ -28,6 +31,7 @@ class MscclBackend(Backend):
 
     targets = TARGETS
     suffix = ".xml"
+    tuned_protocols = PROTOCOLS
 
     def recognizes(self, start: str) -> bool:
         return start.startswith("<")
@@ -62,6 +66,14 @@ class MscclBackend(Backend):
             *(hazard.diagnostic for hazard in hazards if hazard.diagnostic.severity == "warning"),
         )
         return MscclExecutable(schedule.name, target, Verifier(schedule), warnings)
+
+    def runtime_hazards(self, target: str, topology: Topology | None) -> list[Diagnostic]:
+        return runtime_hazards(TARGETS[target], topology)
+
+    def protocol_hazards(
+        self, target: str, protocol: str, collective: str, topology: Topology | None
+    ) -> list[Hazard]:
+        return list(protocol_hazards(protocol, collective, TARGETS[target], topology))
 
 
 def _check_network_hang(trace: Trace, target: MscclTarget) -> None:

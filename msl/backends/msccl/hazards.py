@@ -20,6 +20,7 @@ from msl.backends.msccl.targets import (
     is_simple_chain,
     placements,
 )
+from msl.backends.target import compute_capability
 from msl.diagnostics import Diagnostic, Site, plural, warning
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
 from msl.ir.schedule import ADD, NOBODY, READS_SRC, WRITES_DST, Schedule
@@ -90,29 +91,14 @@ def runtime_hazards(target: MscclTarget, topology: Topology | None) -> list[Diag
     return found
 
 
-def runs_on(target: MscclTarget, topology: Topology) -> bool:
-    """Whether the runtime has kernels for the machine's GPUs, as far as those are known."""
-    if not (architecture := topology.architecture):
-        return True
-    if not architecture.startswith(target.architecture_family):
-        return False
-    newest = target.newest_compute_capability
-    return newest is None or (_compute_capability(topology) or 0) <= newest
-
-
 def default_target(topology: Topology) -> MscclTarget | None:
     """The first runtime that runs on the machine's GPUs; None if none does."""
-    return next((target for target in TARGETS.values() if runs_on(target, topology)), None)
+    return next((target for target in TARGETS.values() if target.runs_on(topology)), None)
 
 
 def why_frameworks_skip(collective: str, target: MscclTarget) -> str | None:
     """Why PyTorch's call of `collective` never selects a file, although the runtime's own can."""
-    if collective not in target.bypassed_by_pytorch:
-        return None
-    return (
-        f"PyTorch makes its {collective} from sends and receives, so on {target.name} only a "
-        f"program that calls {target.bypassed_by_pytorch[collective]} itself selects the file"
-    )
+    return target.why_frameworks_skip(collective)
 
 
 def largest_safe_size(schedule: Schedule, target: MscclTarget) -> int:
@@ -238,7 +224,7 @@ def _ll128_on_machine(target: MscclTarget, topology: Topology) -> Iterator[Hazar
         # Of a generated topology nothing is known, so there it is no more than an assumption.
         describe = warning if isinstance(topology, MachineTopology) else _note
         yield Hazard(describe("unsafe-protocol", message), True)
-    elif target.gates_protocols and (_compute_capability(topology) or 0) > _LAST_LL128_CAPABILITY:
+    elif target.gates_protocols and (compute_capability(topology) or 0) > _LAST_LL128_CAPABILITY:
         # NCCL_PROTO would turn it on, but also for every other communicator of the job, unchecked.
         message = f"{target.name} turns LL128 off on GPUs after the A100"
         yield Hazard(_note("unsafe-protocol", message), True)
@@ -272,7 +258,7 @@ def _links(schedule: Schedule, topology: Topology) -> Iterator[Hazard]:
 
 
 def _wrong_gpu(target: MscclTarget, topology: Topology) -> Iterator[Diagnostic]:
-    if not runs_on(target, topology):
+    if not target.runs_on(topology):
         message = (
             f"the {target.name} runtime has no kernels for the GPUs of {topology.name} "
             f"({topology.architecture}), so it cannot run a file there"
@@ -280,11 +266,6 @@ def _wrong_gpu(target: MscclTarget, topology: Topology) -> Iterator[Diagnostic]:
         other = default_target(topology)
         remedy = f"use --target {other.name}" if other else "no runtime of MSCCL XML has any"
         yield warning("wrong-gpu", message, None, remedy)
-
-
-def _compute_capability(topology: Topology) -> int | None:
-    number = (topology.architecture or "").removeprefix("sm_")
-    return int(number) if number.isdecimal() else None
 
 
 def _ignored_arguments(

@@ -1,7 +1,7 @@
 """Each runtime's limits and spellings, which calls it gives to a file, and how it cuts them up."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from msl.backends.target import DEFAULT_MAX_BYTES, Target
@@ -37,11 +37,6 @@ class MscclTarget(Target):
     uncalled: frozenset[str]
     """Values of `coll` that load, but that no ordinary call selects."""
     required_attributes: tuple[str, ...]
-    max_steps: int
-    max_threadblocks: int
-    awaitable_threadblocks: int
-    channels: int
-    """Channels available on every GPU."""
     max_channels: int
     """Channels available on some GPU."""
     piece_bytes: Mapping[str, int]
@@ -50,24 +45,14 @@ class MscclTarget(Target):
     """A block's threads by default. A piece with fewer elements than that is small."""
     environment: str
     """How to load the file `{file}` of folder `{folder}`."""
-    reads_folder: bool = True
-    """Whether it loads every file in a folder, rather than a list of files."""
-    max_files: int = 1024
-    has_file_order: bool = True
-    """Whether it is known which of two files that match a call is taken."""
     switch: str | None = None
     """The variable that turns schedules off when it is 0."""
     runs_fused_steps: bool = True
     """Whether `rcs`, `rrs`, `rrc` and `rrcs` have kernels."""
     max_bytes_inclusive: bool = True
     """If so, 0 also means no limit."""
-    both_placements: bool = True
-    """Whether `outofplace` is read, so that a file can serve both kinds of call."""
-    inplace_alltoall: bool = True
     checks_declarations: bool = False
     """Whether the loader checks buffer sizes, the byte range and `nthreads`."""
-    counted_in_bytes: tuple[str, ...] = ()
-    """Collectives for which `nchunksperloop` must divide the bytes rather than the elements."""
     algo_comes_first: bool = True
     scratch_follows_max_bytes: bool = False
     needs_nccl_algo: bool = False
@@ -82,15 +67,8 @@ class MscclTarget(Target):
     """The protocol in which a run of `re` adds its sources first, in pieces that are not small."""
     clamps_half: bool = False
     """Whether float16 sums stop at the largest finite number, in a default build on an A100."""
-    newest_compute_capability: int | None = None
     alignment_bound_protocol: str | None = None
     """The protocol that returns wrong data for some chunks that are no multiple of 16 bytes."""
-    bypassed_by_pytorch: Mapping[str, str] = field(default_factory=dict)
-    """Collectives that PyTorch makes from sends, each with the function that selects a file."""
-    ships_files: bool = False
-    """Whether it comes with files of its own, and uses them by default."""
-    shares_scratch: bool = True
-    """Whether the communicators of a process share one scratch buffer and one set of flags."""
     loads_once_per_thread: bool = False
     unloads_on_destroy: bool = False
     has_32_bit_count: bool = False
@@ -99,6 +77,9 @@ class MscclTarget(Target):
     def colls(self) -> list[str]:
         """Every value of `coll` that loads."""
         return [*self.spellings.values(), *sorted(self.other_spellings)]
+
+    def selects(self, collective: str) -> bool:
+        return collective in self.spellings and self.spellings[collective] not in self.uncalled
 
     def with_max_channels(self, channels: int | None) -> "MscclTarget":
         """This runtime in a job whose NCCL_MAX_NCHANNELS is `channels`."""
@@ -140,6 +121,7 @@ MSCCL = MscclTarget(
     other_spellings=frozenset(),
     uncalled=frozenset(),
     required_attributes=_MSCCL_ATTRIBUTES,
+    max_elements=MAX_ELEMENTS,
     max_steps=256,
     max_threadblocks=216,
     awaitable_threadblocks=128,
@@ -150,10 +132,8 @@ MSCCL = MscclTarget(
     threads={"Simple": 544, "LL": 512, "LL128": 640},
     library="microsoft/msccl",
     environment="MSCCL_XML_FILES={file}",
-    reads_folder=False,
     max_files=4,
     max_bytes_inclusive=False,
-    both_placements=False,
     inplace_alltoall=False,
     checks_declarations=True,
     counted_in_bytes=("allgather", "broadcast"),
@@ -165,7 +145,6 @@ MSCCL = MscclTarget(
     clamps_half=True,
     newest_compute_capability=89,
     bypassed_by_pytorch=_OWN_ALLTOALL,
-    shares_scratch=False,
     has_32_bit_count=True,
 )
 
@@ -177,6 +156,7 @@ AZURE = MscclTarget(
     other_spellings=frozenset({"recv", "alltoallv"}),
     uncalled=frozenset({"gather", "scatter", "alltoallv"}),
     required_attributes=(*_MSCCL_ATTRIBUTES[1:], "outofplace", "minBytes", "maxBytes"),
+    max_elements=MAX_ELEMENTS,
     max_steps=64,
     max_threadblocks=1024,
     awaitable_threadblocks=128,
@@ -187,6 +167,10 @@ AZURE = MscclTarget(
     threads={"Simple": 544, "LL": 640, "LL128": 640},
     library="Azure/msccl-executor-nccl",
     environment=f"MSCCL_ALGO_DIR={{folder}} {_BUILT_IN_SELECTOR}",
+    reads_folder=True,
+    max_files=1024,
+    both_placements=True,
+    shares_scratch=True,
     switch="NCCL_MSCCL_ENABLE",
     newest_compute_capability=90,
     bypassed_by_pytorch=_OWN_ALLTOALL,

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msl import compile_program, load_program, load_topology, repair_file, verify_file
-from msl.backends.msccl.hazards import corrupts_call, default_target, runs_on, runtime_hazards
+from msl.backends.msccl.hazards import corrupts_call, default_target, runtime_hazards
 from msl.backends.msccl.targets import RCCL, TARGETS
 from msl.emulator import emulate
 from msl.library.names import library_names
@@ -171,7 +171,7 @@ def test_an_ll128_local_sum_is_noted_as_resting_on_converged_warps(tmp_path):
 )
 def test_each_machine_has_its_runtimes(machine, runtimes):
     topology = load_topology(machine).joined(2)
-    assert [name for name, target in TARGETS.items() if runs_on(target, topology)] == runtimes
+    assert [name for name, target in TARGETS.items() if target.runs_on(topology)] == runtimes
     assert default_target(topology) == (TARGETS[runtimes[0]] if runtimes else None)
     for name, target in TARGETS.items():
         assert ("wrong-gpu" in codes(runtime_hazards(target, topology))) == (name not in runtimes)
