@@ -25,6 +25,10 @@ class Signature(NamedTuple):
     """None if there is no bound."""
     chunks: int
     """The number of chunks that a call's size is cut into."""
+    root: int | None = None
+    """The root of a rooted collective, if the file's program declared it."""
+    runtime_call: str = ""
+    """The runtime's name for the call, which tells apart two calls of one `collective`."""
 
 
 class Resources(NamedTuple):
@@ -96,6 +100,14 @@ class Executable(ABC):
     @abstractmethod
     def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:
         """What the file computes, and `options` completed with its own sizes and placements."""
+
+    def rank_pairs(self) -> list[tuple[int, int]]:
+        """Each sender and receiver that need a link, in order. Only the tuner asks."""
+        raise NotImplementedError
+
+    def largest_safe_size(self) -> int:
+        """The largest size that the file's range could be widened to. Only the tuner asks."""
+        raise NotImplementedError
 
     @cached_property
     def findings(self) -> tuple[Finding, ...]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msl.backends.executable import Executable, Resources, Signature
 from msl.backends.findings import Finding, Hazard
-from msl.backends.msccl.hazards import file_hazards
+from msl.backends.msccl.hazards import file_hazards, largest_safe_size
 from msl.backends.msccl.note import selection_note
 from msl.backends.msccl.targets import (
     TARGETS,
@@ -20,6 +20,7 @@ from msl.backends.msccl.verifier.verify import Verifier
 from msl.backends.msccl.xml.writer import to_xml
 from msl.backends.target import CompileOptions
 from msl.diagnostics import Diagnostic, MslError, Site
+from msl.ir.schedule import NOBODY
 from msl.ir.trace import Trace
 from msl.topology import Topology
 
@@ -59,6 +60,8 @@ class MscclExecutable(Executable):
             min_bytes=schedule.min_bytes,
             max_bytes=self.target.largest_size(schedule.max_bytes),
             chunks=schedule.chunks_per_loop,
+            root=schedule.collective.root if schedule.collective else None,
+            runtime_call=schedule.coll,
         )
 
     @cached_property
@@ -125,6 +128,15 @@ class MscclExecutable(Executable):
         self, size: int, element_bytes: int, inplace: bool | None = None
     ) -> str | None:
         return why_not_selected(self.schedule, self.target, size, element_bytes, inplace)
+
+    def rank_pairs(self) -> list[tuple[int, int]]:
+        blocks = self.schedule.blocks
+        sends = blocks.send_peer != NOBODY
+        senders, receivers = blocks.rank[sends].tolist(), blocks.send_peer[sends].tolist()
+        return sorted(set(zip(senders, receivers, strict=True)))
+
+    def largest_safe_size(self) -> int:
+        return largest_safe_size(self.schedule, self.target)
 
     def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:
         from msl.backends.msccl.repair import lift_document
