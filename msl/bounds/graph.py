@@ -5,7 +5,6 @@ from fractions import Fraction
 from functools import cache, cached_property
 from heapq import heappop, heappush
 from math import lcm
-from typing import TypeVar
 
 from msl.topology.topology import (
     SLOW_KINDS,
@@ -15,10 +14,9 @@ from msl.topology.topology import (
     Vertex,
     Wire,
     Wiring,
+    cached,
     wiring_of,
 )
-
-T = TypeVar("T")
 
 _LARGEST_FIGURE = 1e18
 
@@ -121,15 +119,7 @@ def capacity_graph(topology: Topology, *, pcie: bool = False) -> CapacityGraph:
         kept = [wire for arc, wire in enumerate(whole.wires) if arc not in spare]
         return CapacityGraph(topology, kept) if spare else whole
 
-    return remembered(topology, ("capacity graph", bool(pcie)), build)
-
-
-def remembered(topology: Topology, key: object, compute: Callable[[], T]) -> T:
-    """Results live on the topology, as its `graph` does, so that they go when it goes."""
-    results: dict[object, T] = vars(topology).setdefault("_results", {})
-    if key not in results:
-        results[key] = compute()
-    return results[key]
+    return cached(topology, ("capacity graph", bool(pcie)), build)
 
 
 @cache

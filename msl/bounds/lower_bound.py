@@ -17,14 +17,13 @@ from msl.bounds.graph import (
     exact,
     farthest,
     hop_lengths,
-    remembered,
     whole_multiples,
 )
 from msl.diagnostics import bad_call, plural, spans
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
 from msl.support.console import table_text
 from msl.support.units import checked_integer
-from msl.topology.topology import Topology, Vertex, Wire
+from msl.topology.topology import Topology, Vertex, Wire, cached
 
 _MAX_LINKS_SHOWN = 32
 
@@ -296,7 +295,7 @@ def lower_bound(collective: str, topology: Topology, *, root: int = 0, pcie: boo
         if issubclass(kind, Rooted)
         else None
     )
-    return remembered(
+    return cached(
         topology,
         ("bound", kind.name, start, bool(pcie)),
         lambda: _bound(kind.name, capacity_graph(topology, pcie=pcie), start),

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from msl.backends.msccl.compiler.header import Request
 from msl.backends.msccl.compiler.scheduler import schedule_trace
 from msl.backends.msccl.targets import MSCCL, MscclTarget, target_named
-from msl.bounds.graph import remembered
 from msl.diagnostics import MslError
 from msl.ir.operations import fold
 from msl.lang.program import trace_of
@@ -21,7 +20,7 @@ from msl.simulator.fifo import BYTES_PER_MICROSECOND, Placed, Prices
 from msl.simulator.results import Baseline
 from msl.topology import Topology, disjoint_rings
 from msl.topology.machine import Segment
-from msl.topology.topology import CopiesWiring, Wire, route_wires, wiring_of
+from msl.topology.topology import CopiesWiring, Wire, cached, route_wires, wiring_of
 
 _SHAPES = {
     "allreduce": "ring",
@@ -46,7 +45,7 @@ def simulated_plain(
     if collective not in _SHAPES or topology.ranks == 1:
         return None
     key = "plain", collective, target.name
-    variants = remembered(topology, key, lambda: list(_variants(collective, topology, target)))
+    variants = cached(topology, key, lambda: list(_variants(collective, topology, target)))
     best = inf
     floors = {variant: variant.floor(size) for variant in variants}
     for variant in sorted(variants, key=floors.__getitem__):
@@ -93,7 +92,7 @@ def _rings(topology: Topology) -> list[list[int]]:
         except MslError:
             return []
 
-    return remembered(topology, ("plain rings",), search)
+    return cached(topology, ("plain rings",), search)
 
 
 class _Traffic(NamedTuple):
@@ -108,7 +107,7 @@ class _Traffic(NamedTuple):
 def estimated_plain(collective: str, topology: Topology, size: int) -> Baseline | None:
     if collective not in _SHAPES or topology.ranks == 1:
         return None
-    traffic = remembered(topology, ("traffic", collective), lambda: _traffic(collective, topology))
+    traffic = cached(topology, ("traffic", collective), lambda: _traffic(collective, topology))
     name = f"{_name(collective)}, estimated from link loads"
     return traffic and Baseline(_time(traffic, topology, size), name)
 

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from msl.backends.msccl.targets import MAX_ELEMENTS, MscclTarget
-from msl.bounds.graph import capacity_graph, remembered
+from msl.bounds.graph import capacity_graph
 from msl.bounds.lower_bound import Bound, lower_bound
 from msl.ir.columns import Flags, totals
 from msl.support.deadline import Clock, OutOfTime
@@ -17,6 +17,7 @@ from msl.support.units import MAX_BUFFER_CHUNKS
 from msl.synthesis.network import Network
 from msl.synthesis.transfers import Plan
 from msl.topology import Topology, reverse_topology
+from msl.topology.topology import cached
 
 NEAR_ENOUGH = Fraction(98, 100)
 """More chunks are not worth their steps once this part of the bandwidth is reached."""
@@ -57,7 +58,7 @@ class Problem:
     def linked(self) -> Flags:
         """The pairs that may be used, as a matrix."""
         key = "linked", self.pcie
-        return remembered(self.topology, key, lambda: _linked(self.topology, self.pcie))
+        return cached(self.topology, key, lambda: _linked(self.topology, self.pcie))
 
     @cached_property
     def network(self) -> Network:
@@ -73,7 +74,7 @@ class Problem:
         if self.is_two_way:
             return self
         topology = self.topology
-        turned = remembered(topology, "reversed", lambda: reverse_topology(topology))
+        turned = cached(topology, "reversed", lambda: reverse_topology(topology))
         return replace(self, topology=turned)
 
     def algbw(self, plan: Plan, network: Network) -> float:

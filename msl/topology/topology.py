@@ -1,9 +1,9 @@
 """A topology: which ranks are linked, and the wires that each pair's route crosses."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise, permutations
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from msl.diagnostics import Diagnostic, bad_call
 from msl.support.units import checked_integer, rank_count
@@ -14,6 +14,8 @@ UNIT_BANDWIDTH = 25.0
 UNIT_LATENCY = 0.7
 NETWORK_LATENCY = 2.6
 SLOW_KINDS = "pcie", "network"
+
+_Result = TypeVar("_Result")
 
 
 class Device(NamedTuple):
@@ -256,6 +258,10 @@ class Topology:
         return len(self.links)
 
     @cached_property
+    def _cache(self) -> dict[Hashable, Any]:
+        return {}
+
+    @cached_property
     def node_ranks(self) -> tuple[tuple[int, ...], ...] | None:
         """Each node's ranks, or None if they are not known."""
         if self.node_count is None or self.ranks % self.node_count:
@@ -338,6 +344,14 @@ def wiring_of(topology: Topology) -> Wiring:
 def route_wires(topology: Topology, src: int, dst: int) -> list[Wire]:
     """The wires of a pair's route; none if the pair has no link."""
     return topology._wiring.path(src, dst) if src != dst and topology.link(src, dst) else []
+
+
+def cached(topology: Topology, key: Hashable, compute: Callable[[], _Result]) -> _Result:
+    """The result of `compute`, kept under `key` for as long as the topology lives."""
+    if key not in topology._cache:
+        topology._cache[key] = compute()
+    result: _Result = topology._cache[key]
+    return result
 
 
 def share_hardware(derived: Topology, original: Topology, wiring: Wiring) -> None:

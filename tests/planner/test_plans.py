@@ -74,7 +74,7 @@ def test_two_nodes_stand_for_all_in_a_quick_alltoall(monkeypatch, name, nodes):
 
     quick = times()
     monkeypatch.setattr("msl.simulator.baseline._all_pairs", every_pair)
-    monkeypatch.setattr("msl.simulator.baseline.remembered", lambda topology, key, make: make())
+    monkeypatch.setattr("msl.simulator.baseline.cached", lambda topology, key, make: make())
     assert quick == times()
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from fractions import Fraction
 
 from msl.backends.msccl.targets import MAX_ELEMENTS, MscclTarget
-from msl.bounds.graph import capacity_graph, remembered
+from msl.bounds.graph import capacity_graph
 from msl.diagnostics import bad_call
 from msl.synthesis.problem import NEAR_ENOUGH, WORTH_A_POWER_OF_TWO
 from msl.synthesis.transfers import Plan
@@ -15,6 +15,7 @@ from msl.synthesis.trees.forest import Forest, least_period
 from msl.synthesis.trees.grow import flatten, grow, grow_hastily
 from msl.synthesis.trees.switch_removal import RankGraph, SwitchRemoval
 from msl.topology import Topology
+from msl.topology.topology import cached
 
 _MAX_TREES = 32
 _BUSHY_TREES = 8
@@ -163,7 +164,7 @@ def _grown(demand: Demand, links: dict[Pair, int], trees: int, tick: Callable[[]
 
 
 def _demand(topology: Topology, roots: tuple[int, ...], pcie: bool) -> Demand:
-    return remembered(
+    return cached(
         topology,
         ("demand", roots, bool(pcie)),
         lambda: Demand(capacity_graph(topology, pcie=pcie), roots),
