@@ -8,6 +8,14 @@ MACHINE_HAZARDS = {"hangs-across-nodes", "resident-threadblocks", "unsafe-protoc
 """The codes of the hazards that depend on the machine."""
 
 
+class Place(NamedTuple):
+    """A rank, or one of its threadblocks."""
+
+    rank: int
+    threadblock: int | None = None
+    """The threadblock's id in the file; None for the whole rank."""
+
+
 class Finding(NamedTuple):
     """A fault, or with severity `note`, something that the verifier cannot know."""
 
@@ -16,6 +24,8 @@ class Finding(NamedTuple):
     """The steps concerned, as rows of the schedule's steps."""
     safe_bytes: int | None = None
     """For a deadlock, the largest size that does not hang; 0 if there is none."""
+    places: tuple[Place, ...] = ()
+    """The ranks or threadblocks concerned, for a finding that is about no step."""
 
     @property
     def code(self) -> str:
@@ -46,3 +56,5 @@ class Hazard(NamedTuple):
     diagnostic: Diagnostic
     is_unsafe: bool = False
     """Whether a call that the file is meant for may hang, get wrong data or never reach it."""
+    places: tuple[Place, ...] = ()
+    """The ranks or threadblocks concerned, if it is not about the whole file."""

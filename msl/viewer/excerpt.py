@@ -111,16 +111,7 @@ def shown_ranks(loaded: Loaded, wanted: list[int] | None) -> list[int]:
 
 def ranks_of(schedule: Schedule, finding: Finding) -> list[int]:
     blocks = np.searchsorted(schedule.first_steps(), finding.steps, side="right") - 1
-    return schedule.blocks.rank[blocks].tolist() or [rank for rank, _ in named_places(finding)]
-
-
-def named_places(finding: Finding) -> list[tuple[int, int | None]]:
-    """The (rank, threadblock id) that a finding about no step is about; only its words say so."""
-    message = finding.diagnostic.message
-    if finding.steps or not (first := re.match(r"rank (\d+)", message)):
-        return []
-    blocks = re.findall(r"rank (\d+), threadblock (-?\d+)", message)
-    return [(int(rank), int(block)) for rank, block in blocks] or [(int(first[1]), None)]
+    return schedule.blocks.rank[blocks].tolist() or [rank for rank, _ in finding.places]
 
 
 def _costs(schedule: Schedule) -> Ints:
@@ -215,7 +206,7 @@ class Excerpt:
             "details": list(map(legal, diagnostic.details)),
             "notes": [legal(text) for _, text in diagnostic.notes],
             "steps": self.row[list(finding.steps)].tolist(),
-            "places": named_places(finding),
+            "places": finding.places,
             "missingRanks": sorted(set(ranks_of(self.loaded.schedule, finding)) - set(self.ranks)),
         }
 

@@ -13,6 +13,8 @@ class Verdict:
 
     def __init__(self, loaded: Loaded, topology: Topology | None) -> None:
         with_steps = {finding.diagnostic: finding for finding in loaded.findings}
+        for hazard in loaded.hazards(topology):
+            with_steps[hazard.diagnostic] = Finding(hazard.diagnostic, places=hazard.places)
         others = [with_steps.get(each, Finding(each)) for each in loaded.diagnostics(topology)]
         self.faults = list(loaded.faults)
         self.warnings = [each for each in others if each.diagnostic.severity == "warning"]

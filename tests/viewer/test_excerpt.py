@@ -141,3 +141,9 @@ def test_data_counted_twice_is_shown_so(script):
 def test_a_fault_of_a_threadblock_names_it(script, text, places):
     [record] = pages.files_in(view(script(text, "a.xml")).html)
     assert record["findings"][0]["places"] == places
+
+
+def test_a_warning_about_a_rank_names_it():
+    page = view("allreduce_allpairs", arguments=["--instances", "16"], show="0")
+    places = {each["code"]: each["places"] for each in pages.files_in(page.html)[0]["findings"]}
+    assert places["resident-threadblocks"] == [[0, None]]

@@ -97,7 +97,7 @@ class MscclExecutable(Executable):
             return tuple(found)
         # The machine and the calls are unknown, so only what is unsafe regardless is a warning.
         for hazard in self.hazards(None):
-            finding = Finding(hazard.diagnostic._replace(quotes_source=False))
+            finding = Finding(hazard.diagnostic._replace(quotes_source=False), places=hazard.places)
             found.append(finding if hazard.is_unsafe else finding.as_note())
         return tuple(found)
 

@@ -9,7 +9,7 @@ from itertools import permutations
 
 import numpy as np
 
-from msl.backends.findings import Hazard
+from msl.backends.findings import Hazard, Place
 from msl.backends.msccl.execution import largest_size
 from msl.backends.msccl.targets import (
     MAX_SIGNED_COUNT,
@@ -329,7 +329,8 @@ def _resources(
             f"rank {blocks.argmax()} has {blocks.max()} threadblocks, which must all be resident; "
             f"a GPU with fewer multiprocessors may hang ({gpu} has {resident})"
         )
-        yield Hazard(warning("resident-threadblocks", message), topology is not None)
+        places = (Place(int(blocks.argmax())),)
+        yield Hazard(warning("resident-threadblocks", message), topology is not None, places)
     if target.scratch_follows_max_bytes:
         bound = (target.largest_size(schedule.max_bytes) or 0) + 1
         size = bound // schedule.chunks_per_loop * int(schedule.gpus.scratch_chunks.max())

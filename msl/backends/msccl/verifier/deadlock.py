@@ -8,7 +8,7 @@ import numpy as np
 from msl.backends.findings import Finding
 from msl.backends.msccl.execution import NEEDS_DATA, NEEDS_ROOM, Connections, Run, Stall, first_hang
 from msl.backends.msccl.targets import PIECES_IN_FLIGHT, MscclTarget
-from msl.backends.msccl.verifier.findings import fault, first_of, step_fault
+from msl.backends.msccl.verifier.findings import block_fault, first_of, step_fault
 from msl.diagnostics import Diagnostic, plural
 from msl.ir.columns import Ints, filled, ints, sort_order, totals
 from msl.ir.operations import Operations
@@ -41,12 +41,13 @@ def match_messages(
     sent, received = totals(operations.block[sends], len(blocks)), totals(source, len(blocks))
 
     def unequal_number(block: int) -> Finding:
-        message = (
-            f"{schedule.block_name(block)} sends {plural(int(sent[block]), 'message')}, but "
-            f"{schedule.block_name(connections.downstream[block])} receives {received[block]}: "
+        receiver = int(connections.downstream[block])
+        words = (
+            f"sends {plural(int(sent[block]), 'message')}, but "
+            f"{schedule.block_name(receiver)} receives {received[block]}: "
             "this call hangs, or a later one gets wrong data"
         )
-        return fault("unmatched", message, schedule.site_of_block(block))
+        return block_fault(schedule, "unmatched", block, words, receiver)
 
     def unequal_count(row: int) -> Finding:
         send, receive = operations.first_step[[sends[row], receives[row]]].tolist()

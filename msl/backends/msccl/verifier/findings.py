@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from msl.backends.findings import Finding
+from msl.backends.findings import Finding, Place
 from msl.diagnostics import Diagnostic, Site
 from msl.ir.columns import Flags
 from msl.ir.schedule import Schedule
@@ -12,6 +12,18 @@ from msl.ir.schedule import Schedule
 
 def fault(code: str, message: str, site: Site | None, *details: str) -> Finding:
     return Finding(Diagnostic(code, message, site, details))
+
+
+def rank_fault(schedule: Schedule, code: str, rank: int, words: str, *details: str) -> Finding:
+    diagnostic = Diagnostic(code, f"rank {rank} {words}", schedule.site_of_rank(rank), details)
+    return Finding(diagnostic, places=(Place(rank),))
+
+
+def block_fault(schedule: Schedule, code: str, block: int, words: str, *others: int) -> Finding:
+    """A fault of one threadblock. `others` are the further threadblocks that `words` name."""
+    message, blocks = f"{schedule.block_name(block)} {words}", schedule.blocks
+    places = tuple(Place(int(blocks.rank[b]), int(blocks.id[b])) for b in (block, *others))
+    return Finding(Diagnostic(code, message, schedule.site_of_block(block)), places=places)
 
 
 def first_of(broken: Flags, what: str, describe: Callable[[int], Finding]) -> list[Finding]:
@@ -34,5 +46,4 @@ def faulty_steps(
 
 def faulty_blocks(schedule: Schedule, broken: Flags, says: Callable[[int], str]) -> list[Finding]:
     """A loading fault of the marked threadblocks."""
-    name, site = schedule.block_name, schedule.site_of_block
-    return first_of(broken, "threadblock", lambda b: fault("load", f"{name(b)} {says(b)}", site(b)))
+    return first_of(broken, "threadblock", lambda b: block_fault(schedule, "load", b, says(b)))

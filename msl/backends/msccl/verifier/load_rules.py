@@ -8,7 +8,13 @@ from msl.backends.findings import Finding
 from msl.backends.msccl.execution import Connections
 from msl.backends.msccl.targets import MAX_COUNT, MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, MscclTarget
 from msl.backends.msccl.verifier.claims import claim_fault
-from msl.backends.msccl.verifier.findings import fault, faulty_blocks, faulty_steps, first_of
+from msl.backends.msccl.verifier.findings import (
+    fault,
+    faulty_blocks,
+    faulty_steps,
+    first_of,
+    rank_fault,
+)
 from msl.diagnostics import plural
 from msl.ir.collectives import BUFFER_NAMES
 from msl.ir.columns import Flags, Ints, grouped, totals
@@ -200,8 +206,7 @@ class LoadingRules:
         return fault("load", message, self._schedule.site)
 
     def _ranks(self, broken: Flags, says: Callable[[int], str]) -> list[Finding]:
-        site = self._schedule.site_of_rank
-        return first_of(broken, "rank", lambda r: fault("load", f"rank {r} {says(r)}", site(r)))
+        return first_of(broken, "rank", lambda r: rank_fault(self._schedule, "load", r, says(r)))
 
     def _blocks(self, broken: Flags, says: Callable[[int], str]) -> list[Finding]:
         return faulty_blocks(self._schedule, broken, says)

@@ -14,7 +14,7 @@ from msl.backends.msccl.verifier.accesses import (
     reads_old_value,
 )
 from msl.backends.msccl.verifier.deadlock import Execution
-from msl.backends.msccl.verifier.findings import fault, first_of, step_fault
+from msl.backends.msccl.verifier.findings import first_of, rank_fault, step_fault
 from msl.backends.msccl.verifier.happens_before import HappensBefore
 from msl.backends.msccl.verifier.races import Races
 from msl.ir import schedule as types
@@ -104,10 +104,11 @@ def wrong_results(
         return []
     rank = next(rank for rank, count in enumerate(wrong) if count)
     index, want, got = values.mismatches(collective.ends_with(rank), outputs[rank])[0]
-    finding = fault(
+    finding = rank_fault(
+        schedule,
         "wrong-result",
-        f"rank {rank} output[{index}] {values.fault(want, got)[1]}",
-        schedule.site_of_rank(rank),
+        rank,
+        f"output[{index}] {values.fault(want, got)[1]}",
         f"expected: {values.describe(want)}",
         f"found:    {values.describe(got)}",
     )
