@@ -15,8 +15,8 @@ from msl.ir.operations import fold
 from msl.lang.program import trace_of
 from msl.library.names import library_algorithm
 from msl.nccl.estimate import estimate
-from msl.simulator.costs import costs_of
-from msl.simulator.fifo import BYTES_PER_MICROSECOND, Placed, Prices
+from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices, costs_of
+from msl.simulator.fifo import Placed
 from msl.simulator.results import Baseline
 from msl.topology import Topology, disjoint_rings
 from msl.topology.machine import Segment

@@ -1,4 +1,4 @@
-"""Chooses the constants for a machine, and says how far they can be trusted."""
+"""The constants of the timing models: which ones a machine gets, and what they make things cost."""
 
 from functools import cache
 
@@ -7,8 +7,36 @@ from msl.topology.builtin import built_in_machine
 from msl.topology.machine import UNCALIBRATED, Calibration, MachineSpec
 from msl.topology.physical import MachineTopology
 
-_LENDERS = "dgx_a100", "dgx_h100", "mi300x"
+BYTES_PER_MICROSECOND = 1000.0
+"""The bytes that move in a microsecond at 1 GB/s."""
+
+_PAYLOAD_SHARE = {"Simple": 1.0, "LL": 0.5, "LL128": 120 / 128}
+"""The share of the bytes on a wire that are data rather than flags."""
+_FITTED_MACHINES = "dgx_a100", "dgx_h100", "mi300x"
 """The built-in machines that have constants. The first stands in where nothing is known."""
+
+
+class Prices:
+    """The costs of calls and wires on one machine with one protocol, in microseconds."""
+
+    def __init__(self, calibration: Calibration, protocol: str) -> None:
+        self.calibration = calibration
+        self.protocol = protocol
+        self.costs = calibration.protocols[protocol]
+
+    def call(self, kernel_time: float) -> float:
+        """The time of a call whose threadblocks take `kernel_time`."""
+        return max(self.calibration.least_call, self.costs.launch + kernel_time)
+
+    def latency(self, wire_latency: float, leaves_node: bool) -> float:
+        """The latency of a message over wires whose own latencies add up to `wire_latency`."""
+        return wire_latency + self.costs.hop + (self.costs.network_hop if leaves_node else 0.0)
+
+    def capacity(self, bandwidth: float, is_network: bool) -> float:
+        """The bytes of data that a wire of `bandwidth` GB/s carries in a microsecond."""
+        machine = self.calibration
+        efficiency = machine.network_efficiency if is_network else machine.link_efficiency
+        return bandwidth * efficiency * _PAYLOAD_SHARE[self.protocol] * BYTES_PER_MICROSECOND
 
 
 def costs_of(topology: Topology) -> Calibration:
@@ -18,10 +46,10 @@ def costs_of(topology: Topology) -> Calibration:
         own = machine.calibration
         return own if topology.node_count == 1 else own._replace(status=UNCALIBRATED)
     is_amd = machine is not None and machine.fabric == "xgmi"
-    lenders = [each for each in _lenders() if (each.fabric == "xgmi") == is_amd]
+    similar = [each for each in _fitted_machines() if (each.fabric == "xgmi") == is_amd]
     wanted = topology.multiprocessors or 0
-    lender = min(lenders, key=lambda each: abs((each.multiprocessors or 0) - wanted))
-    return _lent(lender)
+    nearest = min(similar, key=lambda each: abs((each.multiprocessors or 0) - wanted))
+    return _borrowed(nearest)
 
 
 def calibration_of(topology: Topology) -> str:
@@ -29,14 +57,9 @@ def calibration_of(topology: Topology) -> str:
     return costs_of(topology).status
 
 
-def runtime_of(topology: Topology) -> str | None:
-    """The target that the machine's GPUs leave no choice about, if there is one."""
-    is_amd = isinstance(topology, MachineTopology) and topology.machine.fabric == "xgmi"
-    return costs_of(topology).runtime if is_amd else None
-
-
-def _lent(lender: MachineSpec) -> Calibration:
-    costs = lender.calibration
+def _borrowed(machine: MachineSpec) -> Calibration:
+    """The constants of `machine`, marked as uncalibrated for use on another one."""
+    costs = machine.calibration
     assert costs
     # One RCCL build takes 200 us to launch LL128, for no known cause; that is not passed on.
     usual = 2 * min(each.launch for each in costs.protocols.values())
@@ -44,10 +67,10 @@ def _lent(lender: MachineSpec) -> Calibration:
         name: each._replace(launch=min(each.launch, usual))
         for name, each in costs.protocols.items()
     }
-    source = f"the constants of {lender.name}"
+    source = f"the constants of {machine.name}"
     return costs._replace(status=UNCALIBRATED, source=source, protocols=protocols, stock={})
 
 
 @cache
-def _lenders() -> list[MachineSpec]:
-    return [built_in_machine(name) for name in _LENDERS]
+def _fitted_machines() -> list[MachineSpec]:
+    return [built_in_machine(name) for name in _FITTED_MACHINES]

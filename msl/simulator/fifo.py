@@ -23,17 +23,13 @@ from msl.backends.msccl.targets import (
 from msl.ir.collectives import blocks_in_size
 from msl.ir.operations import Operations
 from msl.ir.schedule import ADD, READS_SRC, RECEIVES, SENDS, Schedule
-from msl.simulator.costs import costs_of
+from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices, costs_of
 from msl.simulator.network import find_routes
 from msl.simulator.symmetry import BlockClass, Lumped, Operation, WireClass, lump
 from msl.topology import Topology
 from msl.topology.machine import Calibration
 from msl.topology.topology import resident_threadblocks
 
-BYTES_PER_MICROSECOND = 1000.0
-"""At 1 GB/s."""
-
-_PAYLOAD_SHARE = {"Simple": 1.0, "LL": 0.5, "LL128": 120 / 128}
 _HANDED_ON = {"Simple": 0.5, "LL": 0.0, "LL128": 0.0}
 """The share of a piece that a receiver must wait for. Simple has two slices; the others flag each
 line, so one pass of the threads is enough."""
@@ -56,27 +52,7 @@ class Task(NamedTuple):
     pieces: tuple[Piece, ...]
 
 
-class Prices:
-    """A machine's constants, applied to one protocol."""
-
-    def __init__(self, calibration: Calibration, protocol: str) -> None:
-        self.calibration = calibration
-        self.protocol = protocol
-        self.costs = calibration.protocols[protocol]
-
-    def call(self, kernel: float) -> float:
-        """The time of a call whose threadblocks take `kernel`."""
-        return max(self.calibration.least_call, self.costs.launch + kernel)
-
-    def latency(self, of_wires: float, leaves_node: bool) -> float:
-        return of_wires + self.costs.hop + self.costs.network_hop * leaves_node
-
-    def capacity(self, bandwidth: float, is_network: bool) -> float:
-        """Bytes of payload in a microsecond."""
-        machine = self.calibration
-        efficiency = machine.network_efficiency if is_network else machine.link_efficiency
-        return bandwidth * efficiency * _PAYLOAD_SHARE[self.protocol] * BYTES_PER_MICROSECOND
-
+class FifoPrices(Prices):
     def can_fill(self, wire: WireClass) -> bool:
         demand = sum(flows for _, flows in wire.flows) * self.costs.send_rate
         return demand * BYTES_PER_MICROSECOND > self.capacity(wire.bandwidth, wire.is_network)
@@ -150,7 +126,7 @@ class Call:
         self,
         blocks: list[BlockClass],
         wires: Sequence[WireClass],
-        prices: Prices,
+        prices: FifoPrices,
         iterations: list[list[list[Task]]],
     ) -> None:
         self.starts: list[list[float]] = [[] for _ in blocks]
@@ -305,7 +281,7 @@ class Timing:
     at that pace.
     """
 
-    def __init__(self, lumped: Lumped, prices: Prices, shares_wires: bool = True) -> None:
+    def __init__(self, lumped: Lumped, prices: FifoPrices, shares_wires: bool = True) -> None:
         self.lumped, self.prices = lumped, prices
         self._wires = self._limiting_wires() if shares_wires else []
         pieces = sum(op.chunks for block in lumped.blocks for op in block.operations)
@@ -408,7 +384,7 @@ class Placed:
         self.price_with(costs_of(topology))
 
     def price_with(self, calibration: Calibration) -> None:
-        self.prices = Prices(calibration, self.schedule.protocol)
+        self.prices = FifoPrices(calibration, self.schedule.protocol)
         self.timing = Timing(self.lumped, self.prices)
         self.unshared = Timing(self.lumped, self.prices, shares_wires=False)
         """As if every connection had wires of its own, and of any width."""

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from msl.ir.trace import PROTOCOLS
 from msl.library.machines import machine_and_rings
-from msl.simulator.costs import costs_of
-from msl.simulator.fifo import BYTES_PER_MICROSECOND, Prices
+from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices, costs_of
 from msl.topology import Topology
 from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY, wiring_of
 
