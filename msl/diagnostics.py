@@ -76,10 +76,19 @@ def bad_call(code: str, message: str, *details: str) -> ArgumentError:
     return ArgumentError(Diagnostic(code, message, script_site(), details))
 
 
+def file_error(
+    code: str, message: str, file: str | None, line: int = 0, *details: str
+) -> ArgumentError:
+    """An error in an input file; `file` is None for content that a caller gave as a dict.
+
+    The line is not quoted, as the file may be compressed or in any encoding.
+    """
+    site = None if file is None else Site(file, line)
+    return ArgumentError(Diagnostic(code, message, site, details, quotes_source=False))
+
+
 def unreadable(file: str, error: OSError) -> ArgumentError:
-    return ArgumentError(
-        Diagnostic("no-input", f"cannot read the file: {error.strerror}", Site(file))
-    )
+    return file_error("no-input", f"cannot read the file: {error.strerror}", file)
 
 
 def warning(code: str, message: str, site: Site | None = None, *details: str) -> Diagnostic:
@@ -119,6 +128,11 @@ def script_site() -> Site | None:
     return frame and Site(frame.f_code.co_filename, frame.f_lineno)
 
 
+def printable(text: str, replacement: str = " ") -> str:
+    """`text` with `replacement` for each character that a terminal would act on or hide."""
+    return "".join(letter if letter.isprintable() else replacement for letter in text)
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
@@ -140,5 +154,5 @@ def _source_line(site: Site) -> str:
         return ""  # a pipe cannot be read twice
     linecache.checkcache(site.file)
     text = linecache.getline(site.file, site.line).rstrip()
-    text = "".join(letter if letter.isprintable() else " " for letter in text[: _LONGEST_QUOTE + 1])
+    text = printable(text[: _LONGEST_QUOTE + 1])
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."

@@ -74,7 +74,7 @@ def test_endless_and_huge_files_are_refused(kind, workdir, monkeypatch):
 
 def test_a_compressed_machine_file_is_limited_and_checked(workdir):
     (workdir / "bomb.gz").write_bytes(gzip.compress(bytes(100 << 20), 1))
-    assert "at most 1 MiB" in refusal_in_little_memory(load_topology, "bomb.gz")
+    assert "limit of 1 MiB" in refusal_in_little_memory(load_topology, "bomb.gz")
     (workdir / "cut.gz").write_bytes(gzip.compress(b"version = 1\ngpus = 2\n")[:-9])
     assert "damaged or cut" in refusal_in_little_memory(load_topology, "cut.gz")
 

@@ -1,148 +1,112 @@
-"""Reads input files: plain, compressed or from standard input, within a limit, as bytes or text."""
+"""Reads input files as bytes, text or lines.
 
-import codecs
+Every reader takes a plain file, a gzip or xz file, a pipe, or `-` for standard input, and stops
+with an error at a size limit before it has used much time or memory.
+"""
+
 import io
+import json
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import IO, cast
+from contextlib import ExitStack, contextmanager
+from typing import IO, NamedTuple, cast
 
-from msl.diagnostics import Diagnostic, MslError, Site, unreadable
+from msl.diagnostics import MslError, Site, file_error, unreadable
 from msl.support.outputs import record_input
 from msl.support.units import format_size
 
 MAX_TEXT_BYTES = 1 << 20
-GZIP_MAGIC, XZ_MAGIC = b"\x1f\x8b", b"\xfd7zXZ\x00"
-_SPOOL_MEMORY = 32 << 20
-
-Refusal = Callable[[str, Site], MslError]
-"""Makes the error for a problem at a place."""
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def read_text(file: str, kind: str, refusal: Refusal) -> str:
-    """The text of `file`, or of standard input for `-`. `kind` is such as "a job file"."""
-    record_input(file)
-    try:
-        if file == "-":
-            data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)
-        else:
-            with open(file, "rb") as stream:
-                data = stream.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise unreadable(file, error) from None
-    if len(data) <= MAX_TEXT_BYTES and data.startswith((GZIP_MAGIC, XZ_MAGIC)):
-        data = _decompressed_start(data, file, refusal)
-    if len(data) > MAX_TEXT_BYTES:
-        raise refusal(f"{kind} has at most {MAX_TEXT_BYTES >> 20} MiB", Site(file))
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
-    text = text.replace("\ufeff", "").replace("\xa0", " ").rstrip("\x1a\0")
-    return re.sub(r"\r\r\n|\r\n?", "\n", text)
-
-
-def _decompressed_start(data: bytes, file: str, refusal: Refusal) -> bytes:
-    import gzip
-    import lzma
-    import zlib
-
-    opener = gzip.open if data.startswith(GZIP_MAGIC) else lzma.open
-    try:
-        with opener(io.BytesIO(data)) as stream:
-            return stream.read(MAX_TEXT_BYTES + 1)
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise refusal(f"the compressed file is damaged or cut: {error}", Site(file)) from None
-
-
-@contextmanager
-def spooled(pieces: Iterable[bytes]) -> Iterator[IO[bytes]]:
-    """A stream of unknown length as a file, kept on disk and without a name if it is long."""
-    from tempfile import SpooledTemporaryFile
-
-    with SpooledTemporaryFile(_SPOOL_MEMORY) as spool:
-        for piece in pieces:  # `writelines` would hold them all in memory first
-            spool.write(piece)
-        spool.seek(0)
-        yield spool
-
-
-def line_at(text: str, offset: int) -> int:
-    return text.count("\n", 0, offset) + 1
-
-
-_LONGEST_LINE = 1 << 16
-_LOG_PIECE = 1 << 20
-
-
-def lines_of(path: str, most_bytes: int) -> Iterator[str]:
-    """A very long line comes in pieces."""
-    record_input(path)
-    try:
-        with _measured(path, most_bytes) as file:
-            is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            file.seek(0)
-            text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig", errors="replace")
-            while line := text.readline(_LONGEST_LINE):
-                yield line.replace("\xa0", " ")  # as pasted from a web page
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-
-@contextmanager
-def _measured(path: str, max_bytes: int) -> Iterator[IO[bytes]]:
-    """The file, known to be within the limit before time is spent on its lines."""
-
-    def check(size: int) -> None:
-        if size > max_bytes:
-            problem = f"this file is over the limit of {format_size(max_bytes)}"
-            raise refusal("limit", problem, path)
-
-    def pieces(stream: IO[bytes]) -> Iterator[bytes]:
-        size = 0
-        while piece := stream.read(_LOG_PIECE):
-            size += len(piece)
-            check(size)
-            yield piece
-
-    with open(path, "rb") as file:
-        if os.path.isfile(path):
-            check(os.path.getsize(path))
-            yield file
-        else:
-            with spooled(pieces(file)) as spool:
-                yield spool
-
+"""The limit for files that people write, such as machine files and job files."""
 
 MAX_FILE_BYTES = 1 << 30
-"""After decompression; twice the largest file that a runtime loads."""
+"""The limit for a compiled file, after decompression: twice the largest that a runtime loads."""
 
-_COMPRESSED = GZIP_MAGIC, XZ_MAGIC
 BEFORE_MARKUP = b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n"
-_PIECE = 1 << 22
+"""The bytes of byte-order marks and white space, in UTF-8, UTF-16 and UTF-32."""
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_XZ_MAGIC = b"\xfd7zXZ\x00"
+_COMPRESSED = _GZIP_MAGIC, _XZ_MAGIC
 _START_BYTES = 4096
-_KEPT_UNMEASURED = 1 << 27
+_PIECE = 1 << 22
+_MAX_LINE = 1 << 16
+_SPOOL_MEMORY = 32 << 20
+_DECOMPRESSED_MEMORY = 128 << 20
+
+Refusal = Callable[[str, Site], MslError]
+refusal = file_error
 
 
-def refusal(code: str, message: str, file: str, line: int = 0) -> MslError:
-    """An error of one line; the file's own text is not quoted, as it may be anything."""
-    return MslError(Diagnostic(code, message, Site(file, line), quotes_source=False))
+class _FileKind(NamedTuple):
+    """A kind of input file: what errors call it, its size limit, and its error codes."""
+
+    noun: str
+    max_bytes: int
+    damaged_code: str
+    limit_code: str = "limit"
+    check_start: Callable[[bytes, str], None] | None = None
+    """Given the first bytes and the file's name, raises an error if the file is of another kind."""
 
 
 def display_name(path: str) -> str:
     return "<stdin>" if path == "-" else path
+
+
+def line_at(text: str, offset: int) -> int:
+    """The number, from 1, of the line that holds the character at `offset`."""
+    return text.count("\n", 0, offset) + 1
+
+
+def decode_text(data: bytes) -> str:
+    """The text of a file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
+
+    Version 1 of every format also admits Windows-1252, which is what unmarked text that is not
+    UTF-8 is read as. In any other encoding, invalid bytes become U+FFFD.
+    """
+    encoding = json.detect_encoding(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        return data.decode("cp1252" if encoding == "utf-8" else encoding, "replace")
+
+
+def read_text(path: str, noun: str, code: "str | Refusal") -> str:
+    """The text of a file that a person wrote or pasted, with plain spaces and `\\n` line ends.
+
+    Errors have the code `code`, and call the file `noun`, such as "a job file".
+    """
+    code = code if isinstance(code, str) else code("", Site(path)).code
+    with _opened(path, _FileKind(noun, MAX_TEXT_BYTES, code, limit_code=code)) as stream:
+        text = decode_text(stream.read())
+    # Web pages add no-break spaces, and DOS tools end a file with Ctrl-Z.
+    text = text.replace("\ufeff", "").replace("\xa0", " ").rstrip("\x1a\0")
+    return re.sub(r"\r\r\n|\r\n?", "\n", text)
+
+
+def lines_of(path: str, max_bytes: int) -> Iterator[str]:
+    """The lines of a log, which may be too large to keep. A very long line comes in pieces."""
+    with _opened(path, _FileKind("a log or a dump", max_bytes, "no-input")) as stream:
+        encoding = json.detect_encoding(stream.read(4))
+        stream.seek(0)
+        with io.TextIOWrapper(stream, encoding, errors="replace") as text:
+            while line := text.readline(_MAX_LINE):
+                yield line.replace("\xa0", " ")
+
+
+def read_bytes(path: str) -> bytes:
+    """The content of a compiled file."""
+    kind = _FileKind("a compiled file", MAX_FILE_BYTES, "not-xml", check_start=_check_compiled)
+    with _opened(path, kind) as stream:
+        return stream.read()
+
+
+def _check_compiled(start: bytes, file: str) -> None:
+    """Rejects a file whose first bytes show that it is no compiled file, before more is read."""
+    content = start.lstrip(BEFORE_MARKUP)
+    if (content and not content.startswith(b"<")) or start.startswith(bytes(4)):
+        raise file_error("not-xml", "this is not XML: it does not begin with a tag", file, 1)
 
 
 def leading_text(data: bytes) -> str:
@@ -151,7 +115,7 @@ def leading_text(data: bytes) -> str:
 
 
 def is_data(start: bytes) -> bool:
-    """Whether a file that begins so is compressed, XML or JSON, and so is no script."""
+    """Whether a file with these first bytes is compressed, XML or JSON, and so is no script."""
     return start.startswith(_COMPRESSED) or leading_text(start).startswith(("<", "{", "["))
 
 
@@ -171,63 +135,73 @@ def is_schedule(path: str) -> bool:
     return is_data(start) and not is_list
 
 
-def read_bytes(path: str) -> bytes:
+@contextmanager
+def spooled(pieces: Iterable[bytes], max_memory: int = _SPOOL_MEMORY) -> Iterator[IO[bytes]]:
+    """A stream of unknown length as a file, kept on disk and without a name if it is long."""
+    from tempfile import SpooledTemporaryFile
+
+    with SpooledTemporaryFile(max_memory) as spool:
+        for piece in pieces:  # `writelines` would hold them all in memory first
+            spool.write(piece)
+        spool.seek(0)
+        yield spool
+
+
+@contextmanager
+def _opened(path: str, kind: _FileKind) -> Iterator[IO[bytes]]:
+    """The decompressed content of `path`, as a seekable stream that is within the limit."""
     name = display_name(path)
     record_input(path)
     try:
-        if path == "-":
-            data = _whole(sys.stdin.buffer, name)
-        else:
-            with open(path, "rb") as file:
-                _check_size(os.fstat(file.fileno()).st_size, name)
-                data = _whole(file, name)
+        with ExitStack() as stack:
+            stream = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
+            if path != "-" and os.path.isfile(path):
+                _check_size(os.path.getsize(path), name, kind)
+                _check_start(stream.read(_START_BYTES), name, kind)
+                stream.seek(0)
+            else:  # a pipe or a device has no size, and may have no end
+                stream = stack.enter_context(spooled(_checked_pieces(stream, name, kind)))
+            is_compressed = stream.read(len(_XZ_MAGIC)).startswith(_COMPRESSED)
+            stream.seek(0)
+            if is_compressed:
+                pieces = _decompressed_pieces(stream, name, kind)
+                stream = stack.enter_context(spooled(pieces, _DECOMPRESSED_MEMORY))
+            yield stream
     except OSError as error:
         raise unreadable(name, error) from None
-    return _decompressed(data, name) if data.startswith(_COMPRESSED) else data
 
 
-def _whole(stream: IO[bytes], name: str) -> bytes:
-    """A stream may be endless, so a long one is measured before it is kept in memory."""
-    if stream.seekable():
-        return b"".join(_pieces(stream, name))
-    with spooled(_pieces(stream, name)) as spool:
-        return spool.read()
-
-
-def _decompressed(data: bytes, name: str) -> bytes:
+def _decompressed_pieces(stream: IO[bytes], name: str, kind: _FileKind) -> Iterator[bytes]:
     import gzip
     import lzma
     import zlib
 
-    def pieces() -> Iterator[bytes]:
-        opener = gzip.open if data.startswith(GZIP_MAGIC) else lzma.open
-        with opener(io.BytesIO(data)) as stream:
-            yield from _pieces(cast(IO[bytes], stream), name)
-
+    opener = gzip.open if stream.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC else lzma.open
+    stream.seek(0)
     try:
-        # A large file is measured before it is kept, so that a bomb takes little memory.
-        kept: list[bytes] = []
-        size = 0
-        for piece in pieces():
-            size += len(piece)
-            kept = [*kept, piece] if size <= _KEPT_UNMEASURED else []
-        return b"".join(kept or pieces())
+        with opener(stream) as content:
+            yield from _checked_pieces(cast(IO[bytes], content), name, kind)
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-        raise refusal("not-xml", f"the compressed file is damaged or cut: {error}", name) from None
+        message = f"the compressed file is damaged or cut: {error}"
+        raise file_error(kind.damaged_code, message, name) from None
 
 
-def _pieces(stream: IO[bytes], name: str) -> Iterator[bytes]:
+def _checked_pieces(stream: IO[bytes], name: str, kind: _FileKind) -> Iterator[bytes]:
     size = 0
     while piece := stream.read(_PIECE):
-        if not size and not piece.startswith(_COMPRESSED):
-            start = piece.lstrip(BEFORE_MARKUP)
-            if (start and not start.startswith(b"<")) or piece.startswith(bytes(4)):
-                raise refusal("not-xml", "this is not XML: it does not begin with a tag", name, 1)
+        if size == 0:
+            _check_start(piece, name, kind)
         size += len(piece)
-        _check_size(size, name)
+        _check_size(size, name, kind)
         yield piece
 
 
-def _check_size(size: int, name: str) -> None:
-    if size > MAX_FILE_BYTES:
-        raise refusal("limit", f"the XML is over the limit of {format_size(MAX_FILE_BYTES)}", name)
+def _check_start(start: bytes, name: str, kind: _FileKind) -> None:
+    if kind.check_start and not start.startswith(_COMPRESSED):
+        kind.check_start(start, name)
+
+
+def _check_size(size: int, name: str, kind: _FileKind) -> None:
+    if size > kind.max_bytes:
+        message = f"this file is over the limit of {format_size(kind.max_bytes)} for {kind.noun}"
+        raise file_error(kind.limit_code, message, name)

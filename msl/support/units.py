@@ -18,6 +18,7 @@ MAX_TOTAL_CHUNKS = 1 << 23
 MAX_MOVED_CHUNKS = 1 << 25
 """Chunks that all copies and reduces move, over all instances; it bounds the passes' memory."""
 
+_UNITS = (1 << 40, "TiB"), (1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")
 _SIZE = r"\s*(\d{1,30})(?:\.(\d{1,30}))?\s*(?:([kmgt])(i?)|)(b?)\s*"
 
 
@@ -49,12 +50,17 @@ def parse_size(text: str) -> int:
     return int(whole + fraction) * unit // int(10 ** len(fraction))
 
 
-def format_size(size: int) -> str:
-    """The exact size, in the largest unit that divides it."""
-    for shift, unit in (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB"):
-        if size and size % (1 << shift) == 0:
-            return f"{size >> shift} {unit}"
-    return f"{size} B"
+def format_size(size: float, *, rounded: bool = False) -> str:
+    """A number of bytes, in the largest unit that divides it, such as `1536 KiB`.
+
+    If `rounded`, it is in the largest unit that it reaches, to one decimal, such as `1.5 MiB`.
+    """
+    for unit, name in _UNITS:
+        if rounded and size >= unit:
+            return f"{size / unit:,.1f}".removesuffix(".0") + f" {name}"
+        if size and size % unit == 0:
+            return f"{int(size) // unit} {name}"
+    return f"{round(size)} B"
 
 
 def short_figure(value: float) -> str:
@@ -68,10 +74,7 @@ def gibibytes(size: float) -> str:
 
 
 def rounded_size(size: float) -> str:
-    for shift, unit in (30, "GiB"), (20, "MiB"), (10, "KiB"):
-        if size >= 1 << shift:
-            return f"{size / (1 << shift):,.1f}".removesuffix(".0") + f" {unit}"
-    return f"{size:.0f} B"
+    return format_size(size, rounded=True)
 
 
 def milliseconds(time_us: float) -> str:

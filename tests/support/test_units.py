@@ -66,3 +66,10 @@ def test_a_rank_count_is_between_1_and_1024(ranks, code):
     assert (rank_count(1), rank_count(1024)) == (1, 1024)
     with refused(code):
         rank_count(ranks)
+
+
+def test_a_size_is_exact_unless_it_is_rounded():
+    sizes = 0, 1000, 3 << 19, 80 << 30, (1 << 40) + 1
+    assert [format_size(size) for size in sizes[:4]] == ["0 B", "1000 B", "1536 KiB", "80 GiB"]
+    rounded = [format_size(size, rounded=True) for size in sizes]
+    assert rounded == ["0 B", "1000 B", "1.5 MiB", "80 GiB", "1 TiB"]

@@ -129,7 +129,7 @@ def test_the_size_limit_counts_decompressed_bytes(saved, monkeypatch, pack):
 
 def test_a_large_compressed_file_is_read_whole(saved, monkeypatch):
     monkeypatch.setattr(inputs, "_PIECE", 64)
-    monkeypatch.setattr(inputs, "_KEPT_UNMEASURED", 200)
+    monkeypatch.setattr(inputs, "_DECOMPRESSED_MEMORY", 200)
     assert faults_of(saved(gzip.compress(GOOD.encode()))) == []
 
 
