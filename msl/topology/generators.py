@@ -14,6 +14,8 @@ from msl.topology.topology import (
     Topology,
     Uplink,
     copies_of,
+    share_hardware,
+    wiring_of,
 )
 
 
@@ -101,11 +103,7 @@ def reverse_topology(topology: Topology) -> Topology:
     links = [[topology.link(dst, src) for src in ranks] for dst in ranks]
     switches = [(dsts, srcs, bandwidth, name) for srcs, dsts, bandwidth, name in topology.switches]
     turned = Topology(f"Reverse{topology.name}", links, switches, node_count=topology.node_count)
-    turned.multiprocessors, turned._wiring = (
-        topology.multiprocessors,
-        ReversedWiring(topology._wiring),
-    )
-    turned.architecture = topology.architecture
+    share_hardware(turned, topology, ReversedWiring(wiring_of(topology)))
     return turned
 
 
@@ -156,5 +154,5 @@ def _joined(
     bandwidth = remote_bw * UNIT_BANDWIDTH
     uplinks = [Uplink("NIC", bandwidth, bandwidth)] * local.ranks if shared_port else []
     name = f"{kind}(local={local.name},copies={copies},bw={remote_bw})"
-    wiring = CopiesWiring(local._wiring, copies, uplinks, bandwidth)
+    wiring = CopiesWiring(wiring_of(local), copies, uplinks, bandwidth)
     return copies_of(local, name, wiring, remote_bw)

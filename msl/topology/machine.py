@@ -71,6 +71,8 @@ _NVIDIA_ARCHITECTURES = {80: "sm_70", 108: "sm_80", 114: "sm_90", 132: "sm_90"}
 _NVIDIA_ARCHITECTURES |= {148: "sm_100", 152: "sm_100"}
 """By the number of multiprocessors, for the GPUs that have NVLink."""
 
+_FIRST_MULTICAST_CAPABILITY = 90
+
 Status = Literal["source", "unconfirmed", "assumed", "unknown"]
 
 
@@ -127,6 +129,20 @@ class MachineSpec(NamedTuple):
         if self.fabric == "nvlink":
             return _NVIDIA_ARCHITECTURES.get(self.multiprocessors or 0, "sm")
         return "gfx" if self.fabric == "xgmi" else None
+
+    @property
+    def has_multicast(self) -> bool | None:
+        """Whether all GPUs are on an NVSwitch and are sm_90 or later; None if that is not known."""
+        architecture = self.known_architecture or ""
+        capability = architecture.removeprefix("sm_")
+        is_too_old = capability.isdigit() and int(capability) < _FIRST_MULTICAST_CAPABILITY
+        if is_too_old or architecture.startswith("gfx"):
+            return False
+        if not any(self.switch_links):
+            return None if self.links_are_unknown else False
+        if not all(self.switch_links):
+            return False
+        return True if self.fabric == "nvlink" and capability.isdigit() else None
 
     @property
     def lists_links(self) -> bool:

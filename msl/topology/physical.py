@@ -36,6 +36,7 @@ class MachineTopology(Topology):
         self._wiring = whole._wiring
         self.multiprocessors = machine.multiprocessors
         self.architecture = machine.known_architecture
+        self.has_multicast = machine.has_multicast
         self.warnings = _doubts(machine, file) + _bypassed_switch(machine, file)
 
     def _on_network(self, nodes: int) -> Topology:

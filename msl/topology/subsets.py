@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msl.topology.machine import MachineSpec, Nic
 from msl.topology.physical import MachineTopology
-from msl.topology.topology import Topology, Vertex, Wire, Wiring, route_wires
+from msl.topology.topology import Topology, Vertex, Wire, Wiring, route_wires, share_hardware
 
 Group = Sequence[int]
 Edge = tuple[Vertex, Vertex]
@@ -188,8 +188,7 @@ def _subset(whole: Topology, groups: Sequence[Group], users: Mapping[Edge, int])
         nodes = len(sizes) if len(set(sizes)) == 1 else None
     links = [[whole.link(src, dst) for src in group] for dst in group]
     part = Topology(f"{len(group)} ranks of {whole.name}", links, node_count=nodes)
-    part.multiprocessors, part._wiring = whole.multiprocessors, _SubsetWiring(whole, group, users)
-    part.architecture = whole.architecture
+    share_hardware(part, whole, _SubsetWiring(whole, group, users))
     sharers = max((users[edge] for edge in _edges(whole, group)), default=1)
     return Part(part, tuple(groups), sharers)
 

@@ -226,6 +226,10 @@ class Topology:
     `links[dst][src]` is a relative bandwidth, 0 or absent where there is no link; a row is a list
     or a dict. `node_count` is the number of hosts, or None if that is not known; ranks are numbered
     host by host. `warnings` says what had to be assumed about a machine read from a file.
+
+    `has_multicast` says whether the switch of a node can multicast to, and reduce from, all of
+    that node's GPUs. It is True if they are all on an NVSwitch and are of architecture sm_90 or
+    later, and None if that is not known. Multicast never crosses the network between nodes.
     """
 
     def __init__(
@@ -246,6 +250,7 @@ class Topology:
         )
         self.multiprocessors: int | None = None
         self.architecture: str | None = None
+        self.has_multicast: bool | None = None
         self.warnings: tuple[Diagnostic, ...] = ()
         self._wiring: Wiring = TableWiring(self)
         for switch in self.switches:
@@ -355,8 +360,13 @@ def cached(topology: Topology, key: Hashable, compute: Callable[[], _Result]) ->
 
 
 def share_hardware(derived: Topology, original: Topology, wiring: Wiring) -> None:
-    """Gives a topology that was made from another the same kind of GPUs, joined by `wiring`."""
-    derived.multiprocessors, derived.architecture = original.multiprocessors, original.architecture
+    """Gives a topology that was made from another the same kind of GPUs, joined by `wiring`.
+
+    `wiring` must keep the original's switches, as a copy, a subset or a reversal does.
+    """
+    derived.multiprocessors = original.multiprocessors
+    derived.architecture = original.architecture
+    derived.has_multicast = original.has_multicast
     derived._wiring = wiring
 
 
@@ -378,9 +388,8 @@ def copies_of(local: Topology, name: str, wiring: CopiesWiring, remote: float) -
     # A local topology that does not say how many hosts it spans is one host once it is copied.
     node_count = local.node_count if copies == 1 else copies * (local.node_count or 1)
     copied = Topology(name, links, switches, node_count=node_count)
-    copied.multiprocessors, copied.warnings = local.multiprocessors, local.warnings
-    copied.architecture = local.architecture
-    copied._wiring = wiring if copies > 1 else local._wiring
+    share_hardware(copied, local, wiring if copies > 1 else local._wiring)
+    copied.warnings = local.warnings
     return copied
 
 
