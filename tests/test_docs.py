@@ -2,6 +2,7 @@
 
 A Python block is saved if a comment `<!-- file: NAME -->` precedes it, and otherwise run. In a
 console block each `$ mslc` line is run, and must print the lines after it; `...` is any text.
+It must fail if those lines show an error, and succeed otherwise.
 """
 
 import re
@@ -49,7 +50,7 @@ def test_examples_do_what_the_page_shows(page, mslc, script):
             for arguments, shown in commands:
                 status, out, errors = mslc(*shlex.split(arguments))
                 assert matches(shown, errors + out), f"mslc {arguments} printed:\n{errors}{out}"
-                assert status == 0 or "error[" in shown
+                assert (status != 0) == ("error[" in shown), f"mslc {arguments} exited {status}"
 
 
 def test_the_comparison_can_fail():
@@ -65,8 +66,26 @@ def test_links_lead_somewhere(page):
         assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
 
 
+def names_in_code(text):
+    """The identifiers in backticks or in a Python block, other than attributes of objects.
+
+    `msl.tuner.tune` counts for `tune`, but `a.reduce(b)` does not count for a function `reduce`.
+    """
+    blocks = [code for _, language, code in BLOCK.findall(text) if language == "python"]
+    spans = re.findall(r"`([^`]+)`", re.sub(r"(?s)```.*?```", "", text))
+    code = re.sub(r"#.*|\"[^\"\n]*\"", "", "\n".join(blocks + spans))
+    code = re.sub(r"mslc .*", "", code)
+    for package in reversed(PUBLIC_PACKAGES):
+        code = code.replace(f"{package}.", " ")
+    return set(re.findall(r"(?<![\w./-])[A-Za-z_]\w*(?![\w-])", code))
+
+
+def test_only_code_documents_a_name():
+    text = "Prose.one and two, `a.three`, `--four`, `mslc five`, `six(x)` and `msl.tuner.seven`."
+    assert names_in_code(text) == {"a", "six", "x", "seven"}
+
+
 @pytest.mark.parametrize("package", PUBLIC_PACKAGES)
 def test_every_public_name_is_documented(package):
-    text = "".join(page.read_text() for page in PAGES)
-    names = import_module(package).__all__
-    assert [name for name in names if not re.search(rf"[`@.]{name}\b", text)] == []
+    documented = set().union(*(names_in_code(page.read_text()) for page in PAGES))
+    assert set(import_module(package).__all__) - documented == set()
