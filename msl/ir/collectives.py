@@ -77,7 +77,7 @@ class Collective:
         result.chunk_factor *= instances
         return result
 
-    def placed(self, inplace: bool) -> Self:
+    def with_inplace(self, inplace: bool) -> Self:
         result = copy.copy(self)
         result.inplace = inplace
         return result
