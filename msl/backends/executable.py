@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msl.backends.findings import MACHINE_HAZARDS, Finding, Hazard
 from msl.backends.target import CompileOptions, Target
 from msl.diagnostics import Diagnostic, Site
+from msl.ir.dataflow import Dataflow
 from msl.ir.trace import Trace
 from msl.topology import Topology
 
@@ -96,6 +97,13 @@ class Executable(ABC):
         self, size: int, element_bytes: int, inplace: bool | None = None
     ) -> str | None:
         """Why a call of its own collective and ranks would not run it; None if it would."""
+
+    @abstractmethod
+    def dataflow(self, inplace: bool | None = None, chunk_bytes: int | None = None) -> Dataflow:
+        """What a call does, even if the file is faulty.
+
+        The default is the first kind of call in the signature, at a size of the back end's choice.
+        """
 
     @abstractmethod
     def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:

@@ -21,7 +21,7 @@ class Finding(NamedTuple):
 
     diagnostic: Diagnostic
     steps: tuple[int, ...] = ()
-    """The steps concerned, as rows of the schedule's steps."""
+    """The steps concerned, as rows of the operations of the file's Dataflow."""
     safe_bytes: int | None = None
     """For a deadlock, the largest size that does not hang; 0 if there is none."""
     places: tuple[Place, ...] = ()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.backends.msccl.targets import placements
-from msl.backends.msccl.verifier.accesses import Operands, Slots, locate
+from msl.backends.msccl.verifier.accesses import Operands, locate
 from msl.backends.msccl.verifier.claims import claim_fault, claimed_collective
 from msl.backends.msccl.verifier.deadlock import Execution
 from msl.diagnostics import MslError
@@ -14,6 +14,7 @@ from msl.ir import schedule as types
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT
 from msl.ir.columns import expand, filled
+from msl.ir.dataflow import Slots
 from msl.ir.values import Value
 from msl.loader.sources import Loaded
 from msl.viewer.layout import Flow
@@ -114,7 +115,7 @@ def provenance_of(loaded: Loaded, flow: Flow, ranks: Sequence[int]) -> Provenanc
         collective = claimed_collective(execution, placements(schedule, loaded.target)[0])
     except MslError:  # a file that cannot run may also claim a collective past the limits
         return None
-    slots = Slots(schedule, collective)
+    slots = Slots(collective, schedule.gpus.scratch_chunks)
     operands, outside = locate(execution, slots)
     return None if outside else Provenance(execution, slots, operands, ranks)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msl.backends.executable import Executable, Resources, Signature
 from msl.backends.findings import Finding, Hazard
+from msl.backends.msccl.dataflow import lower_schedule
 from msl.backends.msccl.hazards import file_hazards, largest_safe_size
 from msl.backends.msccl.note import selection_note
 from msl.backends.msccl.targets import (
@@ -20,6 +21,7 @@ from msl.backends.msccl.verifier.verify import Verifier
 from msl.backends.msccl.xml.writer import to_xml
 from msl.backends.target import CompileOptions
 from msl.diagnostics import Diagnostic, MslError, Site
+from msl.ir.dataflow import Dataflow
 from msl.ir.schedule import NOBODY
 from msl.ir.trace import Trace
 from msl.topology import Topology
@@ -137,6 +139,11 @@ class MscclExecutable(Executable):
 
     def largest_safe_size(self) -> int:
         return largest_safe_size(self.schedule, self.target)
+
+    def dataflow(self, inplace: bool | None = None, chunk_bytes: int | None = None) -> Dataflow:
+        """The steps of MSCCL XML are the same at every size."""
+        inplace = self.signature.inplace[0] if inplace is None else inplace
+        return lower_schedule(self.verifier, inplace)
 
     def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:
         from msl.backends.msccl.repair import lift_document

@@ -13,7 +13,7 @@ from msl.backends.msccl.targets import (
     cut_into_pieces,
     packed_bytes,
 )
-from msl.ir.columns import Ints, filled, grouped
+from msl.ir.columns import Ints, filled, grouped, offsets, totals
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, Schedule
 
@@ -45,6 +45,25 @@ def connect(schedule: Schedule) -> Connections:
     result.upstream[receivers] = sender_of[incoming]
     result.downstream[senders] = receiver_of[outgoing]
     return result
+
+
+def match_messages(schedule: Schedule, operations: Operations, connections: Connections) -> Ints:
+    """For each operation that receives, the one that sends its message; otherwise NOBODY.
+
+    The n-th send of a connection meets its n-th receive, for as long as both ends have one.
+    """
+    sends = np.flatnonzero(SENDS[operations.type] & (operations.count > 0))
+    receives = np.flatnonzero(RECEIVES[operations.type] & (operations.count > 0))
+    first_send = offsets(totals(operations.block[sends], len(schedule.blocks)))
+    first_receive = offsets(totals(operations.block[receives], len(schedule.blocks)))
+    block = operations.block[receives]
+    source = connections.upstream[block]
+    send = first_send[source] + np.arange(len(receives)) - first_receive[block]
+    is_connected = (source != NOBODY) & (connections.downstream[source] == block)
+    is_matched = is_connected & (send < first_send[source + 1])
+    sender = filled(len(operations), NOBODY)
+    sender[receives[is_matched]] = sends[send[is_matched]]
+    return sender
 
 
 class Stall(NamedTuple):

@@ -8,45 +8,11 @@ from msl.backends.findings import Finding
 from msl.backends.msccl.verifier.deadlock import Execution
 from msl.backends.msccl.verifier.findings import faulty_steps
 from msl.diagnostics import plural
-from msl.ir.collectives import BUFFER_NAMES, INPUT, OUTPUT, SCRATCH, Collective
-from msl.ir.columns import Flags, Ints, Table, changes, expand, latest, offsets, sort_order
+from msl.ir.collectives import BUFFER_NAMES
+from msl.ir.columns import Flags, Ints, Table, changes, expand, latest, sort_order
+from msl.ir.dataflow import Slots
 from msl.ir.schedule import ADD, READS_SRC, WRITES_DST, Schedule
 from msl.ir.trace import range_name
-from msl.ir.values import Contents
-
-
-class Slots:
-    """`start[buffer, rank]` is a buffer's first slot. In place, input and output overlap."""
-
-    def __init__(self, schedule: Schedule, collective: Collective) -> None:
-        self.collective = collective
-        ranks, width = range(schedule.ranks), collective.largest_buffer
-        scratch = np.maximum(schedule.gpus.scratch_chunks, 0)
-        bases = offsets(2 * width + scratch)
-        self.total, base = int(bases[-1]), bases[:-1]
-        self.start, self.size = np.stack([base + 2 * width] * 3), np.stack([scratch] * 3)
-        self.provided = np.ones(self.total, dtype=bool)
-        """Whether a slot is real memory, and not part of a buffer that only the root passes."""
-        for first in base.tolist():
-            self.provided[first : first + 2 * width] = False
-        for buffer in INPUT, OUTPUT:
-            storage, offset = np.array([collective.window(rank, buffer) for rank in ranks]).T
-            self.start[buffer] = base + storage * width + offset
-            self.size[buffer] = [collective.size(rank, buffer) for rank in ranks]
-            for rank in ranks:
-                self.provided[self.span(rank, buffer)] |= collective.provides(rank, buffer)
-        if collective.inplace and collective.name == "custom":
-            self.size[:SCRATCH] = self.size[:SCRATCH].max(axis=0)
-
-    def span(self, rank: int, buffer: int) -> slice:
-        start = int(self.start[buffer, rank])
-        return slice(start, start + self.collective.size(rank, buffer))
-
-    def initial_contents(self) -> Contents:
-        contents: Contents = [None] * self.total
-        for rank in range(self.collective.ranks):
-            contents[self.span(rank, INPUT)] = self.collective.starts_with(rank)
-        return contents
 
 
 @dataclass(eq=False, repr=False)

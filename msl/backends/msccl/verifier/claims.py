@@ -3,7 +3,7 @@
 from collections import Counter
 
 from msl.backends.msccl.targets import collective_name
-from msl.backends.msccl.verifier.accesses import Slots, locate
+from msl.backends.msccl.verifier.accesses import locate
 from msl.backends.msccl.verifier.deadlock import Execution
 from msl.backends.msccl.verifier.results import run_symbolically
 from msl.ir import values
@@ -23,6 +23,7 @@ from msl.ir.collectives import (
     SendRecv,
 )
 from msl.ir.custom import Tabulated
+from msl.ir.dataflow import Slots
 from msl.ir.schedule import READS_SRC, Schedule
 
 _BLOCK_PER_RANK = {kind.name: kind for kind in (AllGather, ReduceScatter, AllToAll)}
@@ -77,7 +78,8 @@ def claimed_collective(execution: Execution, inplace: bool) -> Collective:
 
 def _likeliest_root(execution: Execution, shape: Rooted) -> int:
     """Runs the file with data on every rank, and sees whose data spreads, or where data gathers."""
-    slots, ranks = Slots(execution.schedule, shape), range(shape.ranks)
+    slots = Slots(shape, execution.schedule.gpus.scratch_chunks)
+    ranks = range(shape.ranks)
     operands, outside = locate(execution, slots)
     if outside:
         return 0

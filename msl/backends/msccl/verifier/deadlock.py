@@ -10,7 +10,7 @@ from msl.backends.msccl.execution import NEEDS_DATA, NEEDS_ROOM, Connections, Ru
 from msl.backends.msccl.targets import PIECES_IN_FLIGHT, MscclTarget
 from msl.backends.msccl.verifier.findings import block_fault, first_of, step_fault
 from msl.diagnostics import Diagnostic, plural
-from msl.ir.columns import Ints, filled, ints, sort_order, totals
+from msl.ir.columns import Ints, ints, sort_order, totals
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, STEP_TYPES, Schedule
 from msl.support.units import format_size
@@ -30,10 +30,10 @@ class Execution(NamedTuple):
     """Each operation's place in `order`."""
 
 
-def match_messages(
-    schedule: Schedule, operations: Operations, connections: Connections
-) -> tuple[Ints, list[Finding]]:
-    """The n-th send of a connection meets its n-th receive, and their counts must be equal."""
+def unmatched_messages(
+    schedule: Schedule, operations: Operations, connections: Connections, sender: Ints
+) -> list[Finding]:
+    """Each connection needs as many sends as receives, and each message equal counts."""
     blocks, count = schedule.blocks, operations.count
     sends = np.flatnonzero(SENDS[operations.type] & (count > 0))
     receives = np.flatnonzero(RECEIVES[operations.type] & (count > 0))
@@ -57,12 +57,10 @@ def match_messages(
         )
         return step_fault(schedule, "unmatched", send, words)._replace(steps=(send, receive))
 
-    sender = filled(len(operations), NOBODY)
     if findings := first_of(sent != received, "connection", unequal_number):
-        return sender, findings
-    receives = receives[sort_order(source)]
-    sender[receives] = sends
-    return sender, first_of(count[sends] != count[receives], "message", unequal_count)
+        return findings
+    receives = receives[sort_order(sender[receives])]
+    return first_of(count[sends] != count[receives], "message", unequal_count)
 
 
 def unreleased_waits(schedule: Schedule, operations: Operations) -> list[Finding]:

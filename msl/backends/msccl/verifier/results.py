@@ -8,7 +8,6 @@ from msl.backends.findings import Finding
 from msl.backends.msccl.verifier.accesses import (
     Accesses,
     Operands,
-    Slots,
     list_accesses,
     locate,
     reads_old_value,
@@ -21,6 +20,7 @@ from msl.ir import schedule as types
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT, Collective
 from msl.ir.columns import Flags, changes, expand, shifted
+from msl.ir.dataflow import Slots
 from msl.ir.values import Contents
 
 
@@ -141,7 +141,7 @@ class MemoryAnalysis:
         self.wrong: list[Finding] = []
         self.outputs: list[Contents] = []
         self._races: Races | None = None
-        slots = Slots(execution.schedule, collective)
+        slots = Slots(collective, execution.schedule.gpus.scratch_chunks)
         self._operands, self.undefined = locate(execution, slots)
         if self.undefined:
             return

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from msl.backends.findings import Finding
-from msl.backends.msccl.execution import Connections, Run, connect, largest_size
+from msl.backends.msccl.execution import Connections, Run, connect, largest_size, match_messages
 from msl.backends.msccl.targets import MAX_ITERATIONS, MscclTarget, placements
 from msl.backends.msccl.verifier import deadlock
 from msl.backends.msccl.verifier.claims import claim_fault, claimed_collective
@@ -42,7 +42,10 @@ class Verifier:
         self.fatal = self.fatal or list(faulty_connections(schedule, self._connections))
         if self.fatal:
             return
-        sender, unmatched = deadlock.match_messages(schedule, self._operations, self._connections)
+        sender = match_messages(schedule, self._operations, self._connections)
+        unmatched = deadlock.unmatched_messages(
+            schedule, self._operations, self._connections, sender
+        )
         self.fatal = unmatched + deadlock.unreleased_waits(schedule, self._operations)
         if not self.fatal:
             run = Run(schedule, self._operations, self._connections)

@@ -1,0 +1,286 @@
+"""What a compiled file does to memory, in one form for every format, and its one interpreter.
+
+Each operation means "every destination = the sum of the sources". A message is a temporary buffer
+that one operation writes and one reads. Offsets and counts are in rows, which are equal parts of a
+chunk; MSCCL XML has one row in each chunk.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
+from msl.ir.columns import Flags, Ints, Table, expand, ints, offsets, sort_order, totals
+from msl.ir.trace import Sites
+from msl.ir.values import Contents
+
+MESSAGE = SCRATCH + 1
+"""The buffer of an operand that is a message."""
+
+EDGE_KINDS = "program order", "wait", "message", "signal", "packet"
+PROGRAM_ORDER_EDGE, WAIT_EDGE, MESSAGE_EDGE, SIGNAL_EDGE, PACKET_EDGE = range(len(EDGE_KINDS))
+
+# How an operation adds its sources. That changes the bits of a sum, but not its meaning.
+IN_ORDER = 0
+"""From the first source to the last."""
+FROM_ZERO = 1
+"""In order, but starting from zero, which turns a sum of negative zeros into a positive one."""
+UNCLAMPED = 2
+"""In order, and without the kernel's clamp, as a switch does."""
+STARTS_RUN = 3
+"""The first source is the destination, and the kernel may add it last (see `Stretch`)."""
+CONTINUES_RUN = 4
+"""Adds more to the destination of the operation before it in `order`, as part of the same sum."""
+
+
+@dataclass(eq=False, repr=False)
+class ThreadblockTable(Table):
+    """A row for each threadblock, sorted by rank and then by id."""
+
+    rank: Ints
+    id: Ints
+
+
+@dataclass(eq=False, repr=False)
+class OperationTable(Table):
+    """A row for each operation, by threadblock and then as the file lists them.
+
+    Operations that move no data have rows too. `Finding.steps` are rows of this table.
+    """
+
+    rank: Ints
+    threadblock: Ints
+    """A row of the threadblocks."""
+    step: Ints
+    """The position in its threadblock by which messages name it. Operations may share a step."""
+    label: Ints
+    """The format's name for it, as an index into the dataflow's `labels`."""
+    count: Ints
+    """The rows in each of its operands; 0 if it moves no data."""
+    summation: Ints
+    """IN_ORDER, FROM_ZERO, UNCLAMPED, STARTS_RUN or CONTINUES_RUN."""
+    statement: Ints
+    """What it came from, as an index into the dataflow's `sites`; NOBODY if that is not known."""
+    forwarding_statement: Ints
+    """For an operation fused from two statements, the one that sends; otherwise NOBODY."""
+
+
+@dataclass(eq=False, repr=False)
+class OperandTable(Table):
+    """A row for each operand, by operation: the sources as they are summed, then destinations."""
+
+    operation: Ints
+    writes: Flags
+    rank: Ints
+    """The rank that owns the buffer, or for a message, the rank at its other end."""
+    buffer: Ints
+    """INPUT, OUTPUT or SCRATCH as the file names it, even in place; or MESSAGE."""
+    offset: Ints
+    """The first row, or for a message, a number that only its ends share (NOBODY if unmatched)."""
+
+
+@dataclass(eq=False, repr=False)
+class EdgeTable(Table):
+    """A row for each happens-before edge: `target` cannot end before `source` has."""
+
+    source: Ints
+    """NOBODY if the target needs something that no operation provides."""
+    target: Ints
+    kind: Ints
+    """An index into EDGE_KINDS."""
+    is_broken: Flags
+    """Whether the target stays blocked: the source is missing, or does not match it."""
+
+
+class Place(NamedTuple):
+    """Where an operand begins. The fields mean what they do in `OperandTable`."""
+
+    rank: int
+    buffer: int
+    offset: int
+
+
+class Instruction(NamedTuple):
+    """An operation that moves data, with its operands, as `interpret` takes it."""
+
+    operation: int
+    rank: int
+    rows: int
+    summation: int
+    sources: tuple[Place, ...]
+    destinations: tuple[Place, ...]
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Dataflow:
+    """The operations of one call of a file, which may hang or be malformed."""
+
+    name: str
+    """The name that the file gives itself."""
+    collective_label: str
+    """The collective as the file spells it."""
+    threadblocks: ThreadblockTable
+    descriptions: list[str]
+    """For each threadblock, what it is connected to, such as `channel 0, from 3, to 1`."""
+    operations: OperationTable
+    operands: OperandTable
+    edges: EdgeTable
+    order: Ints
+    """The operations that can end, in an order in which they can. The others never run."""
+    labels: tuple[str, ...]
+    sites: Sites
+    has_script_sites: bool
+    """Whether `sites` are lines of a script, rather than of the file itself."""
+    collective: Collective | None
+    """What the call must compute, in chunks. None if the file's buffers make no sense or an
+    operand lies outside them; such a dataflow can be drawn, but not interpreted."""
+    scratch_rows: Ints
+    """The size of each rank's scratch."""
+    rows_per_chunk: int = 1
+
+    def slots(self) -> "Slots":
+        """The layout of this call's memory, with a slot for each row."""
+        assert self.collective, "the buffers of a malformed file have no layout"
+        if self.rows_per_chunk == 1:
+            return Slots(self.collective, self.scratch_rows)
+        return Slots(self.collective.replicated(self.rows_per_chunk), self.scratch_rows)
+
+    def instructions(self) -> Iterator[Instruction]:
+        """The operations of `order` that move data, in that order."""
+        operations, operands = self.operations, self.operands
+        moving = self.order[operations.count[self.order] > 0]
+        operand_counts = totals(operands.operation, len(operations))
+        writes = totals(operands.operation, len(operations), operands.writes)[moving]
+        owner, position = expand(operand_counts[moving])
+        used = offsets(operand_counts)[moving][owner] + position
+        fields = operands.rank, operands.buffer, operands.offset
+        places = map(Place, *(field[used].tolist() for field in fields))
+        columns = (
+            moving,
+            operations.rank[moving],
+            operations.count[moving],
+            operations.summation[moving],
+            operand_counts[moving] - writes,
+            writes,
+        )
+        for operation, rank, rows, summation, source_count, destination_count in zip(
+            *(column.tolist() for column in columns), strict=True
+        ):
+            sources = tuple(islice(places, source_count))
+            destinations = tuple(islice(places, destination_count))
+            yield Instruction(operation, rank, rows, summation, sources, destinations)
+
+
+def topological_order(operations: int, edges: EdgeTable) -> Ints:
+    """Kahn's algorithm. It leaves out whatever depends on a cycle or on a broken edge."""
+    blockers = totals(edges.target, operations).tolist()
+    sound = edges.take(~edges.is_broken)
+    successors = sound.target[sort_order(sound.source)].tolist()
+    bounds = offsets(totals(sound.source, operations)).tolist()
+    order = [operation for operation, count in enumerate(blockers) if not count]
+    for operation in order:  # the list grows as operations become ready
+        for successor in successors[bounds[operation] : bounds[operation + 1]]:
+            blockers[successor] -= 1
+            if not blockers[successor]:
+                order.append(successor)
+    return ints(order)
+
+
+class Slots:
+    """The buffers of all ranks, laid out as one array. In place, input and output overlap.
+
+    `start[buffer, rank]` is a buffer's first slot, and `size[buffer, rank]` its length.
+    """
+
+    def __init__(self, collective: Collective, scratch_sizes: Ints) -> None:
+        self.collective = collective
+        ranks, width = range(len(scratch_sizes)), collective.largest_buffer
+        scratch = np.maximum(scratch_sizes, 0)
+        bases = offsets(2 * width + scratch)
+        base = bases[:-1]
+        self.total = int(bases[-1])
+        self.start = np.stack([base + 2 * width] * 3)
+        self.size = np.stack([scratch] * 3)
+        self.provided = np.ones(self.total, dtype=bool)
+        """Whether a slot is real memory, and not part of a buffer that only the root passes."""
+        for first in base.tolist():
+            self.provided[first : first + 2 * width] = False
+        for buffer in INPUT, OUTPUT:
+            storage, offset = np.array([collective.window(rank, buffer) for rank in ranks]).T
+            self.start[buffer] = base + storage * width + offset
+            self.size[buffer] = [collective.size(rank, buffer) for rank in ranks]
+            for rank in ranks:
+                self.provided[self.span(rank, buffer)] |= collective.provides(rank, buffer)
+        if collective.inplace and collective.name == "custom":
+            self.size[:SCRATCH] = self.size[:SCRATCH].max(axis=0)
+
+    def span(self, rank: int, buffer: int) -> slice:
+        """The slots of a rank's input or output."""
+        start = int(self.start[buffer, rank])
+        return slice(start, start + self.collective.size(rank, buffer))
+
+    def initial_contents(self) -> Contents:
+        """What each slot holds when the call begins."""
+        contents: Contents = [None] * self.total
+        for rank in range(self.collective.ranks):
+            contents[self.span(rank, INPUT)] = self.collective.starts_with(rank)
+        return contents
+
+
+Rows = TypeVar("Rows")
+Cell = TypeVar("Cell")
+
+
+class Memory(Protocol[Rows]):
+    """The buffers that `interpret` works on, and the meaning of a sum of their rows."""
+
+    def read(self, place: Place, rows: int) -> Rows: ...
+
+    def total(self, instruction: Instruction, terms: list[Rows]) -> Rows:
+        """The sum of one or more terms. If it is sent, later writes must not change it."""
+
+    def write(self, place: Place, rows: int, values: Rows) -> None: ...
+
+
+def interpret(
+    instructions: Iterable[Instruction], memory: Memory[Rows], messages: dict[int, Rows]
+) -> None:
+    """Runs `instructions` on `memory`. `messages` holds those that are sent but not yet read."""
+    for instruction in instructions:
+        rows = instruction.rows
+        terms = [
+            messages.pop(place.offset) if place.buffer == MESSAGE else memory.read(place, rows)
+            for place in instruction.sources
+        ]
+        total = memory.total(instruction, terms)
+        for place in instruction.destinations:
+            if place.buffer == MESSAGE:
+                messages[place.offset] = total
+            else:
+                memory.write(place, rows, total)
+
+
+class SymbolicMemory(Generic[Cell]):
+    """A Memory that is one list, with a cell for each slot. `add` gives the sum of two cells."""
+
+    def __init__(self, slots: Slots, cells: list[Cell], add: Callable[[Cell, Cell], Cell]) -> None:
+        self.cells = cells
+        self._start: list[list[int]] = slots.start.tolist()
+        self._add = add
+
+    def read(self, place: Place, rows: int) -> list[Cell]:
+        first = self._start[place.buffer][place.rank] + place.offset
+        return self.cells[first : first + rows]
+
+    def total(self, instruction: Instruction, terms: list[list[Cell]]) -> list[Cell]:
+        total = terms[0]
+        for term in terms[1:]:
+            total = list(map(self._add, total, term))
+        return total
+
+    def write(self, place: Place, rows: int, values: list[Cell]) -> None:
+        first = self._start[place.buffer][place.rank] + place.offset
+        self.cells[first : first + rows] = values
