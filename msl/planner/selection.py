@@ -21,7 +21,7 @@ from msl.topology import Topology
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.candidates import Effort
-from msl.tuner.evaluate import Verdict, judge, score
+from msl.tuner.evaluate import Evaluation, evaluate, score
 from msl.tuner.ranges import MIN_GAIN, Span, best_spans
 from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores, search
@@ -114,7 +114,7 @@ class Lane:
         }
         self.rivals = [file for file in shipped if any(map(file.serves, self.calls.values()))]
         self.searches: list[Scores] = []
-        self._verdicts: dict[tuple[Recipe, _Where], Verdict] = {}
+        self._verdicts: dict[tuple[Recipe, _Where], Evaluation] = {}
         self._soundness: dict[Recipe, bool] = {}
 
     def candidates(self) -> list[Recipe]:
@@ -123,7 +123,7 @@ class Lane:
         for where, calls in self.calls.items():
             scores = search(calls, effort=_EFFORT)
             self.searches.append(scores)
-            self._verdicts |= {(recipe, where): each for recipe, each in scores.verdicts.items()}
+            self._verdicts |= {(recipe, where): each for recipe, each in scores.evaluations.items()}
             for size in calls.sizes:
                 sound = filter(self._is_sound, _best_first(scores, size))
                 recipes += islice(sound, _KEPT_FOR_EACH_SIZE)
@@ -135,7 +135,7 @@ class Lane:
         for topology in demand.topologies:
             where = topology, demand.element_bytes
             verdict = self._verdict(recipe, where, size)
-            if not verdict.refusal and not self.calls[where].divides(size, verdict.chunks):
+            if not verdict.rejection and not self.calls[where].divides(size, verdict.chunks):
                 return None
             may_replace = Incumbents(self.calls[where], self.rivals).admits(verdict.chunks, size)
             times.append(verdict.times.get(size, inf) if may_replace else inf)
@@ -171,16 +171,16 @@ class Lane:
     def _is_sound(self, recipe: Recipe) -> bool:
         if recipe not in self._soundness:
             others = (on for ways in self.peers.values() for on in ways if on != recipe.topology)
-            verdicts = (judge(recipe, self._calls_on(on), {}) for on in others)
-            self._soundness[recipe] = not any(verdict.refusal for verdict in verdicts)
+            verdicts = (evaluate(recipe, self._calls_on(on), {}) for on in others)
+            self._soundness[recipe] = not any(verdict.rejection for verdict in verdicts)
         return self._soundness[recipe]
 
-    def _verdict(self, recipe: Recipe, where: _Where, size: int) -> Verdict:
+    def _verdict(self, recipe: Recipe, where: _Where, size: int) -> Evaluation:
         calls, known = self.calls[where], self._verdicts.get((recipe, where))
         if known is None or (
             size <= known.largest and size not in known.times and calls.divides(size, known.chunks)
         ):
-            further = judge(recipe, calls, {size: inf})
+            further = evaluate(recipe, calls, {size: inf})
             known = further._replace(times=(known.times if known else {}) | further.times)
             self._verdicts[recipe, where] = known
         return known
@@ -189,7 +189,7 @@ class Lane:
 def _best_first(scores: Scores, size: int) -> Iterator[Recipe]:
     """Those that were only bounded come last, in case the faster ones are unsound elsewhere."""
     yield from (each.recipe for each in scores.ranked(size))
-    floors = {r: each.floors[size] for r, each in scores.verdicts.items() if size in each.floors}
+    floors = {r: each.floors[size] for r, each in scores.evaluations.items() if size in each.floors}
     yield from sorted(floors, key=floors.__getitem__)
 
 

@@ -32,12 +32,14 @@ def read_for_job(
         ways = [part.topology for g in traffic if g.ranks == file.ranks for part in g.parts]
         ways.sort(key=lambda way: not fills_nodes(job, way))
         calls = (node._replace(collective=file.collective, topology=way) for way in ways)
-        problems = (why_unsafe(file.loaded.schedule, each) for each in calls)
+        problems = (why_unsafe(file.executable, each) for each in calls)
         if problem := next(filter(None, problems), None):
             message = f"{file.name} is left out of the baseline and the bundle: {problem}"
             warnings.append(warning("not-carried", message))
         else:
-            files.append(ShippedFile(file.name, file.data, file.loaded, ways[0]) if ways else file)
+            files.append(
+                ShippedFile(file.name, file.data, file.executable, ways[0]) if ways else file
+            )
     return Shipped(tuple(files), tuple(warnings))
 
 
@@ -63,7 +65,7 @@ def selected(parts: Sequence[Carried], group: Traffic, call: Call) -> tuple[floa
     If the runtime's order is not known, it is taken to be the fastest that matches.
     """
     matches = [part for part in parts if _matches(part, group, call)]
-    if matches and matches[0].file.loaded.target.has_file_order:
+    if matches and matches[0].file.executable.target.has_file_order:
         del matches[1:]
     return min(((_time(part.file, group, call), part.path) for part in matches), default=None)
 
@@ -98,7 +100,7 @@ def _matches(part: Carried, group: Traffic, call: Call) -> bool:
 
 
 def _time(file: ShippedFile, group: Traffic, call: Call) -> float:
-    return max(Simulator(file.loaded, part.topology).time(call.size) for part in group.parts)
+    return max(Simulator(file.executable, part.topology).time(call.size) for part in group.parts)
 
 
 def _around(part: Carried, group: Traffic, call: Call) -> Iterator[Carried]:

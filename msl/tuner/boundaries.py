@@ -32,7 +32,7 @@ def entries_for(chosen: Sequence[Choice], least: int, most: int, judge: Judge) -
             rivals = _rivals(choice, chosen, above, (last, above))
             own = _line(choice, last, above)
             high = min(crossing(last, above, own, rival) for rival in rivals) - 1
-        largest = choice.scores.verdicts[choice.recipe].largest
+        largest = choice.scores.evaluations[choice.recipe].largest
         entries.append(Entry(choice.recipe, low, min(high, largest)))
     return entries
 
@@ -66,7 +66,7 @@ def _rivals(
 
 def _line(choice: Choice, low: int, high: int) -> Line:
     """At an end that would not select the file, its time is taken at the worst that it can be."""
-    times = choice.scores.verdicts[choice.recipe].times
+    times = choice.scores.evaluations[choice.recipe].times
     if low not in times:
         return times[high], times[high]
     return times[low], times.get(high, times[low] * high / low)

@@ -135,7 +135,7 @@ def write_bundle(
 def _common_target(entries: Sequence[Entry], carried: Sequence[Carried]) -> MscclTarget:
     """The runtime that all the files are for, if it can load so many."""
     targets = [entry.recipe.target for entry in entries]
-    targets += [part.file.loaded.target for part in carried]
+    targets += [part.file.executable.target for part in carried]
     if len({target.name for target in targets}) != 1:
         raise bad_call("bad-argument", "a bundle needs at least one file, and all for one target")
     target = targets[0]
@@ -163,7 +163,7 @@ def _verified(entry: Entry, data: bytes) -> Loaded:
         raise MslError(*(fault.diagnostic for fault in loaded.faults))
     schedule, target = loaded.schedule, recipe.target
     calls = Calls(recipe.collective, recipe.topology, target, recipe.placement, ())
-    problem = evaluate.why_unsafe(schedule, calls)
+    problem = evaluate.why_unsafe(loaded, calls)
     largest = evaluate.largest_admissible(schedule, target)
     if entry.max_bytes > (largest := min(largest, target.largest_size(schedule.max_bytes) or 0)):
         problem = f"its scratch or its loops admit no more than {format_size(largest)}"
@@ -175,7 +175,7 @@ def _verified(entry: Entry, data: bytes) -> Loaded:
 
 
 def _verified_part(part: Carried, data: bytes) -> Loaded:
-    target = part.file.loaded.target
+    target = part.file.executable.target
     loaded = load_xml(data, part.path, target)
     written = ShippedFile(part.path, data, loaded, part.file.topology)
     problem = next((fault.diagnostic.message for fault in loaded.faults), None)

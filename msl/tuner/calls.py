@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from msl.backends.msccl.targets import MscclTarget
+from msl.backends.registry import DEFAULT_TARGETS, default_target, tunable_target
+from msl.backends.target import Target
+from msl.diagnostics import ArgumentError, Diagnostic, Site
 from msl.ir.collectives import COUNTED_FOR_ALL_RANKS, blocks_in_size
 from msl.topology import Topology
 
@@ -14,7 +16,7 @@ class Calls(NamedTuple):
 
     collective: str
     topology: Topology
-    target: MscclTarget
+    target: Target
     placement: str
     sizes: tuple[int, ...]
     element_bytes: int = 4
@@ -36,6 +38,20 @@ class Calls(NamedTuple):
     def __str__(self) -> str:
         placement = "" if self.placement == EITHER else f", {self.placement.replace('-', ' ')}"
         return f"{self.collective} on {self.topology.name}{placement}"
+
+
+def target_to_tune(name: str | None, topology: Topology) -> Target | None:
+    """The target of that name, or else the machine's default; None if it has none."""
+    return default_target(topology) if name is None else tunable_target(name)
+
+
+def no_runtime_error(topology: Topology, remedy: str, site: Site | None = None) -> ArgumentError:
+    """The error that a bundle is wanted for a machine that has no default target."""
+    problem = (
+        f"none of {', '.join(DEFAULT_TARGETS)} runs on the GPUs of {topology.name}, "
+        "so nothing there could load a file"
+    )
+    return ArgumentError(Diagnostic("wrong-gpu", problem, site, (remedy,), quotes_source=False))
 
 
 def served(placement: str) -> list[bool]:

@@ -21,7 +21,7 @@ def carried_parts(
 ) -> list[Carried]:
     """Each file's range, less the sizes that something predicted faster serves instead."""
     kept: dict[ShippedFile, list[Bounds]] = {file: [] for file in files}
-    verdicts = {recipe: v for scores in searches for recipe, v in scores.verdicts.items()}
+    evaluations = {recipe: v for scores in searches for recipe, v in scores.evaluations.items()}
     groups: dict[tuple[str, int], list[ShippedFile]] = {}
     for file in files:
         groups.setdefault(file.kind, []).append(file)
@@ -29,7 +29,7 @@ def carried_parts(
         kind = group[0].collective, group[0].ranks
         own = [e for e in entries if (e.recipe.collective, e.recipe.topology.ranks) == kind]
         tuned = [s.calls for s in searches if any(file.serves(s.calls) for file in group)]
-        chunks = {entry: verdicts[entry.recipe].chunks for entry in own}
+        chunks = {entry: evaluations[entry.recipe].chunks for entry in own}
         for low, high in _intervals(group, own, tuned):
             for file in _survivors(group, chunks, tuned, low, high):
                 if kept[file] and kept[file][-1][1] == low - 1:
@@ -64,7 +64,7 @@ def _survivors(
 ) -> Iterator[ShippedFile]:
     """The files that are still needed from `low` to `high`."""
     present = [file for file in files if file.min_bytes <= low <= file.max_bytes]
-    target = files[0].loaded.target
+    target = files[0].executable.target
     has_times = files[0].ranks == files[0].topology.ranks
     if len(present) > 1 and has_times and not target.has_file_order:
         present.sort(key=lambda file: file.time(low))
@@ -103,7 +103,7 @@ def unordered_overlaps(carried: Sequence[Carried]) -> Iterator[Diagnostic]:
     for one, other in combinations(carried, 2):
         first, second = one.file, other.file
         low, high = max(one.min_bytes, other.min_bytes), min(one.max_bytes, other.max_bytes)
-        target = first.loaded.target
+        target = first.executable.target
         share_calls = first.kind == second.kind and first.placements & second.placements
         if share_calls and low <= high and not target.has_file_order:
             yield warning(

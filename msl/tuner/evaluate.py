@@ -14,12 +14,13 @@ from functools import lru_cache
 from math import inf
 from typing import Any, NamedTuple
 
+from msl.backends.executable import Executable
 from msl.backends.findings import Hazard
-from msl.backends.msccl.hazards import file_hazards, largest_safe_size, protocol_hazards
+from msl.backends.msccl.hazards import largest_safe_size, protocol_hazards
 from msl.backends.msccl.targets import collective_name, placements
 from msl.backends.registry import backend_of
 from msl.diagnostics import Diagnostic, MslError
-from msl.ir.schedule import NOBODY, Schedule
+from msl.ir.schedule import Schedule
 from msl.ir.trace import PROTOCOLS
 from msl.loader.sources import Loaded
 from msl.simulator.predict import Simulator
@@ -48,14 +49,12 @@ def protocol_hazard(protocol: str, calls: Calls) -> str | None:
     return _first_unsafe(protocol_hazards(protocol, calls.collective, calls.target, calls.topology))
 
 
-def why_unsafe(schedule: Schedule, calls: Calls) -> str | None:
+def why_unsafe(file: Executable, calls: Calls) -> str | None:
     """Why the file could hang or corrupt data on this machine; None if it is fit for it."""
     topology = calls.topology
-    if hazard := _first_unsafe(file_hazards(schedule, None, calls.target, topology)):
+    if hazard := _first_unsafe(file.hazards(topology)):
         return hazard
-    sends = schedule.blocks.send_peer != NOBODY
-    ends = schedule.blocks.rank[sends].tolist(), schedule.blocks.send_peer[sends].tolist()
-    for src, dst in sorted(set(zip(*ends, strict=True))):
+    for src, dst in file.rank_pairs():
         if not topology.link(src, dst):
             return f"{topology.name} has no link from rank {src} to rank {dst}"
     return None
@@ -69,7 +68,7 @@ def _first_unsafe(hazards: Iterable[Hazard]) -> str | None:
     return next((hazard.diagnostic.message for hazard in hazards if hazard.is_unsafe), None)
 
 
-class Verdict(NamedTuple):
+class Evaluation(NamedTuple):
     """What is known of a candidate. A size in neither table would not select its file."""
 
     times: dict[int, float]
@@ -79,7 +78,7 @@ class Verdict(NamedTuple):
     chunks: int = 1
     largest: int = 0
     """The size that its range may reach."""
-    refusal: str | None = None
+    rejection: str | None = None
     too_large: bool = False
     """Whether the refusal is for a limit of the target or the GPU."""
     intact_up_to: int | None = None
@@ -88,13 +87,13 @@ class Verdict(NamedTuple):
 
 def score(recipe: Recipe, calls: Calls) -> list[float]:
     """The time of the recipe's file at each size of `calls`, whose topology may be another."""
-    times = judge(recipe, calls, dict.fromkeys(calls.sizes, inf)).times
+    times = evaluate(recipe, calls, dict.fromkeys(calls.sizes, inf)).times
     return [times.get(size, inf) for size in calls.sizes]
 
 
-def judge(
+def evaluate(
     recipe: Recipe, calls: Calls, to_beat: Mapping[int, float], explore: bool = False
-) -> Verdict:
+) -> Evaluation:
     """Simulates each size of `to_beat`, unless a bound shows that it cannot beat that time.
 
     `explore` asks for `intact_up_to`, which takes a few more builds.
@@ -106,8 +105,8 @@ def judge(
         _check_fit(loaded, calls)
         simulator = Simulator(loaded, calls.topology)
     except MslError as error:
-        return Verdict(
-            {}, {}, refusal=error.diagnostics[0].message, too_large=error.code == "limit"
+        return Evaluation(
+            {}, {}, rejection=error.diagnostics[0].message, too_large=error.code == "limit"
         )
     schedule = loaded.schedule
     bound = calls.target.largest_size(schedule.max_bytes) or 0
@@ -123,7 +122,7 @@ def judge(
             times[size] = simulator.time(calls.printed(size))
     floors = {s: max(floors[s], implied_floor(times, s)) for s in sizes if s not in times}
     chunks = schedule.chunks_per_loop
-    return Verdict(times, floors, schedule.protocol, chunks, largest, intact_up_to=intact)
+    return Evaluation(times, floors, schedule.protocol, chunks, largest, intact_up_to=intact)
 
 
 @lru_cache(maxsize=4)
@@ -166,7 +165,7 @@ def _check_fit(loaded: Loaded, calls: Calls) -> None:
     elif root != calls.root:
         problem = f"its root is rank {root}"
     else:
-        problem = why_unsafe(schedule, calls)
+        problem = why_unsafe(loaded, calls)
     if problem:
         is_crowded = schedule.peak_threadblocks() > resident_threadblocks(calls.topology)
         raise MslError(Diagnostic("limit" if is_crowded else "unfit", problem))
@@ -187,7 +186,7 @@ _MAX_ON_A_CORE = 4
 
 Task = tuple[Recipe, Calls, dict[int, float], bool]
 """A candidate, its calls, the time for it to beat at each size, and whether it is new."""
-Judge = Callable[[Sequence[Task]], Iterator[Verdict]]
+Judge = Callable[[Sequence[Task]], Iterator[Evaluation]]
 
 _inherited: Sequence[Calls] = ()
 
@@ -205,7 +204,7 @@ def silenced() -> Iterator[None]:
 
 @contextmanager
 def judges(every: Sequence[Calls], workers: int) -> Iterator[Judge]:
-    """Gives a function that yields the verdicts on some tasks, in their order.
+    """Gives a function that yields the evaluations on some tasks, in their order.
 
     Workers are forked, so that they inherit the calls and what has been synthesized, and the
     caller's script is not run again.
@@ -219,7 +218,7 @@ def judges(every: Sequence[Calls], workers: int) -> Iterator[Judge]:
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(workers, context, _start, (every, *lifeline))
 
-    def on_all_cores(tasks: Sequence[Task]) -> Iterator[Verdict]:
+    def on_all_cores(tasks: Sequence[Task]) -> Iterator[Evaluation]:
         futures = [
             pool.submit(
                 _work, recipe._asdict() | {"topology": None}, every.index(calls), to_beat, is_new
@@ -258,12 +257,14 @@ def _start(every: Sequence[Calls], watched: int, held_by_parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _work(fields: dict[str, Any], number: int, to_beat: dict[int, float], is_new: bool) -> Verdict:
+def _work(
+    fields: dict[str, Any], number: int, to_beat: dict[int, float], is_new: bool
+) -> Evaluation:
     calls = _inherited[number]
     fields["topology"] = calls.topology
     return _judge(Recipe(**fields), calls, to_beat, is_new)
 
 
-def _judge(recipe: Recipe, calls: Calls, to_beat: dict[int, float], is_new: bool) -> Verdict:
+def _judge(recipe: Recipe, calls: Calls, to_beat: dict[int, float], is_new: bool) -> Evaluation:
     with silenced():
-        return judge(recipe, calls, to_beat, explore=is_new)
+        return evaluate(recipe, calls, to_beat, explore=is_new)

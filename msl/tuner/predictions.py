@@ -23,7 +23,7 @@ def predictions(
     topology, target = calls.topology, calls.target
     bound = lower_bound(calls.collective, topology, root=calls.root or 0)
     bundle = _Selector(calls, dict(sorted(files.items())))
-    displaced = _Selector(calls, {f.name: f.loaded for f in shipped.files} if shipped else {})
+    displaced = _Selector(calls, {f.name: f.executable for f in shipped.files} if shipped else {})
     unreachable = why_frameworks_skip(calls.collective, target)
     rows = []
     for size in calls.sizes:

@@ -76,7 +76,7 @@ def choose(
 
 def _choices(every: Sequence[Scores], spans: Sequence[Sequence[Span]]) -> list[Choice]:
     return [
-        Choice(scores, list(scores.verdicts)[row], scores.calls.sizes[first : last + 1])
+        Choice(scores, list(scores.evaluations)[row], scores.calls.sizes[first : last + 1])
         for scores, own in zip(every, spans, strict=True)
         for row, first, last in own
     ]
@@ -86,7 +86,7 @@ def _try_at_other_sizes(winners: Sequence[Choice], judge: Judge) -> None:
     """A winner may make its neighbour's file needless, at sizes for which it was not listed."""
     tasks = []
     for scores, recipe in dict.fromkeys((choice.scores, choice.recipe) for choice in winners):
-        known = scores.verdicts[recipe]
+        known = scores.evaluations[recipe]
         to_beat = {
             size: MIN_GAIN * min([stock, *(each.time_us for each in scores.ranked(size))])
             for size, stock in scores.stock.items()
@@ -102,7 +102,7 @@ def _try_at_other_sizes(winners: Sequence[Choice], judge: Judge) -> None:
 def _substitutes(scores: Scores, table: Floats, best: Sequence[Span]) -> Floats:
     """`table` without the files that would miss a round size nearby which the best one serves."""
     calls, table = scores.calls, table.copy()
-    chunks = [verdict.chunks for verdict in scores.verdicts.values()]
+    chunks = [evaluation.chunks for evaluation in scores.evaluations.values()]
     for row, first, last in best:
         for column, size in enumerate(calls.sizes[first : last + 1], first):
             nearby = (size * quarters // 4 for quarters in (5, 6, 7))
@@ -130,16 +130,18 @@ def simulate_missing(wanted: Sequence[Choice], judge: Judge) -> bool:
     missing = [
         (scores, recipe, dict.fromkeys(unknown, inf))
         for scores, recipe, sizes in wanted
-        if (unknown := [size for size in sizes if size in scores.verdicts[recipe].floors])
+        if (unknown := [size for size in sizes if size in scores.evaluations[recipe].floors])
     ]
     _simulate(missing, judge)
     return bool(missing)
 
 
 def _simulate(tasks: Sequence[tuple[Scores, Recipe, dict[int, float]]], judge: Judge) -> None:
-    verdicts = judge([(recipe, scores.calls, to_beat, False) for scores, recipe, to_beat in tasks])
-    for (scores, recipe, _), verdict in zip(tasks, verdicts, strict=True):
-        scores.record(recipe, verdict)
+    evaluations = judge(
+        [(recipe, scores.calls, to_beat, False) for scores, recipe, to_beat in tasks]
+    )
+    for (scores, recipe, _), evaluation in zip(tasks, evaluations, strict=True):
+        scores.record(recipe, evaluation)
 
 
 def best_spans(
@@ -160,6 +162,19 @@ def best_spans(
                     combined[count] = total + gain, [*earlier, spans]
         best = combined
     return max(best.values(), key=lambda option: option[0])[1]
+
+
+def least_bad_span(tables: Sequence[Floats]) -> tuple[int, Span] | None:
+    """The table's number and the one cell with the greatest gain, which may be a loss.
+
+    A bundle needs a file even if none gains enough. A cell of `-inf` cannot be chosen.
+    """
+    cells = [
+        (number, Span(row, column, column))
+        for number, table in enumerate(tables)
+        for row, column in np.argwhere(table > -inf).tolist()
+    ]
+    return max(cells, key=lambda cell: tables[cell[0]][cell[1].row, cell[1].first], default=None)
 
 
 def fewest_spans(table: Floats, best: Sequence[Span], sampled: Flags) -> list[Span]:
@@ -222,14 +237,17 @@ def _best_of_each_count(table: Floats, earning: Flags, most: int) -> list[tuple[
 def _gains(scores: Scores) -> Floats:
     """The logarithm of each speedup. A file that is not selected at a size does no harm there."""
     calls = scores.calls
-    table = np.full((len(scores.verdicts), len(calls.sizes)), _LOSS)
-    for row, verdict in enumerate(scores.verdicts.values()):
-        for column, size in enumerate(calls.sizes if not verdict.refusal else ()):
-            if not scores.incumbents.admits(verdict.chunks, size):
+    table = np.full((len(scores.evaluations), len(calls.sizes)), _LOSS)
+    for row, evaluation in enumerate(scores.evaluations.values()):
+        for column, size in enumerate(calls.sizes if not evaluation.rejection else ()):
+            if not scores.incumbents.admits(evaluation.chunks, size):
                 continue
-            time, stock = verdict.times.get(size, verdict.floors.get(size, inf)), scores.stock[size]
+            time, stock = (
+                evaluation.times.get(size, evaluation.floors.get(size, inf)),
+                scores.stock[size],
+            )
             if time < stock:
                 table[row, column] = log(min(stock, 1e15) / max(time, 1e-9))
-            elif not calls.divides(size, verdict.chunks):
+            elif not calls.divides(size, evaluation.chunks):
                 table[row, column] = 0
     return table

@@ -80,11 +80,11 @@ class Script:
         """Why the bundle has no file of this script's, if it has none."""
         if any(entry.recipe.source == self.path for entry in entries):
             return
-        own = [v for s in searches for r, v in s.verdicts.items() if r.source == self.path]
+        own = [v for s in searches for r, v in s.evaluations.items() if r.source == self.path]
         reason = "other choices are predicted faster"
-        if all(verdict.refusal for verdict in own):
-            reason = next((str(verdict.refusal) for verdict in own), "it was not tried")
-        elif not any(verdict.times or verdict.floors for verdict in own):
+        if all(evaluation.rejection for evaluation in own):
+            reason = next((str(evaluation.rejection) for evaluation in own), "it was not tried")
+        elif not any(evaluation.times or evaluation.floors for evaluation in own):
             reason = "none of the sizes would select its file"
         yield f"{self.name} was not chosen, as {reason}"
 

@@ -11,7 +11,7 @@ from msl.ir.trace import PROTOCOLS
 from msl.simulator.baseline import baseline
 from msl.tuner.calls import Calls
 from msl.tuner.candidates import QUICK, Candidate, Effort, library_candidates
-from msl.tuner.evaluate import Judge, Verdict, implied_floor, judges
+from msl.tuner.evaluate import Evaluation, Judge, implied_floor, judges
 from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import Incumbents
 
@@ -45,7 +45,7 @@ class Scores:
             Candidate(recipe, tuple(sorted({*sizes, *checkpoints}))) for recipe, sizes in candidates
         ]
         self._protocols = protocols
-        self.verdicts: dict[Recipe, Verdict] = {}
+        self.evaluations: dict[Recipe, Evaluation] = {}
         self.timed_out = False
 
     @cached_property
@@ -62,7 +62,9 @@ class Scores:
 
     def ranked(self, size: int) -> list[Scored]:
         """The recipes that were simulated at `size`, fastest first; of equals, the first tried."""
-        scored = (Scored(r, verdict.times.get(size, inf)) for r, verdict in self.verdicts.items())
+        scored = (
+            Scored(r, evaluation.times.get(size, inf)) for r, evaluation in self.evaluations.items()
+        )
         return sorted((each for each in scored if each.time_us < inf), key=lambda s: s.time_us)
 
     def waves(
@@ -79,12 +81,16 @@ class Scores:
         while wave := queue[:length]:
             del queue[:length]
             tasks = [(r, self.calls, {s: best[s] for s in sizes}, True) for r, sizes in wave]
-            for (recipe, sizes), verdict in zip(wave, judge(tasks), strict=True):
-                if verdict.protocol not in ("", *self._protocols):
-                    verdict = Verdict({}, {}, refusal=f"its protocol is {verdict.protocol}")
-                self.verdicts[recipe] = verdict
-                best.update({size: min(best[size], time) for size, time in verdict.times.items()})
-                if (variant := _variant(recipe, verdict)) and variant not in listed:
+            for (recipe, sizes), evaluation in zip(wave, judge(tasks), strict=True):
+                if evaluation.protocol not in ("", *self._protocols):
+                    evaluation = Evaluation(
+                        {}, {}, rejection=f"its protocol is {evaluation.protocol}"
+                    )
+                self.evaluations[recipe] = evaluation
+                best.update(
+                    {size: min(best[size], time) for size, time in evaluation.times.items()}
+                )
+                if (variant := _variant(recipe, evaluation)) and variant not in listed:
                     queue.insert(0, Candidate(variant, sizes))
                     listed.setdefault(variant, False)
                 advance(listed[recipe])
@@ -97,32 +103,32 @@ class Scores:
     def stop(self) -> None:
         """Gives up on the sizes at which a candidate has only a bound."""
         self.timed_out = True
-        for verdict in self.verdicts.values():
-            verdict.floors.clear()
+        for evaluation in self.evaluations.values():
+            evaluation.floors.clear()
 
     def obstacles(self) -> tuple[str, ...]:
         """The commonest reasons why candidates were of no use."""
-        refusals = Counter(v.refusal for v in self.verdicts.values() if v.refusal)
+        refusals = Counter(v.rejection for v in self.evaluations.values() if v.rejection)
         unselected = "files whose chunks divide none of the sizes were not tried"
         return *(reason for reason, _ in refusals.most_common(2)), unselected
 
-    def record(self, recipe: Recipe, further: Verdict) -> None:
+    def record(self, recipe: Recipe, further: Evaluation) -> None:
         """Replaces some of a recipe's bounds by times."""
-        known = self.verdicts[recipe]
+        known = self.evaluations[recipe]
         known.times.update(further.times)
         floors = {
             size: max(floor, implied_floor(known.times, size))
             for size, floor in known.floors.items()
-            if size not in known.times and not further.refusal
+            if size not in known.times and not further.rejection
         }
-        self.verdicts[recipe] = known._replace(floors=floors)
+        self.evaluations[recipe] = known._replace(floors=floors)
 
 
-def _variant(recipe: Recipe, verdict: Verdict) -> Recipe | None:
-    """What else the verdict suggests trying."""
-    if verdict.intact_up_to:
-        return recipe._replace(limit=verdict.intact_up_to)
-    return recipe.halved() if verdict.too_large and not recipe.limit else None
+def _variant(recipe: Recipe, evaluation: Evaluation) -> Recipe | None:
+    """What else the evaluation suggests trying."""
+    if evaluation.intact_up_to:
+        return recipe._replace(limit=evaluation.intact_up_to)
+    return recipe.halved() if evaluation.too_large and not recipe.limit else None
 
 
 def search(calls: Calls, *, effort: Effort = QUICK, workers: int = 1) -> Scores:

@@ -30,7 +30,7 @@ class ShippedFile:
     """A verified file of the runtime's own. Both bounds of its range are inclusive."""
 
     def __init__(self, name: str, data: bytes, loaded: Loaded, topology: Topology) -> None:
-        self.name, self.data, self.loaded, self.topology = name, data, loaded, topology
+        self.name, self.data, self.executable, self.topology = name, data, loaded, topology
         schedule, target = loaded.schedule, loaded.target
         self.collective, self.ranks = collective_name(schedule.coll), schedule.ranks
         self.kind = schedule.coll, schedule.ranks
@@ -65,7 +65,7 @@ class ShippedFile:
 
     @cached_property
     def _simulator(self) -> Simulator:
-        return Simulator(self.loaded, self.topology)
+        return Simulator(self.executable, self.topology)
 
     def with_range(self, min_bytes: int, max_bytes: int) -> bytes:
         """Its text, in which only `minBytes` and `maxBytes` differ, and only if they must."""
@@ -73,7 +73,7 @@ class ShippedFile:
         if min_bytes != self.min_bytes:
             changes[b"minBytes"] = min_bytes
         if max_bytes != self.max_bytes:
-            changes[b"maxBytes"] = self.loaded.target.max_bytes_attribute(max_bytes)
+            changes[b"maxBytes"] = self.executable.target.max_bytes_attribute(max_bytes)
 
         def changed(attribute: re.Match[bytes]) -> bytes:
             name = attribute[1]
@@ -139,7 +139,7 @@ def _usable_file(path: str, calls: Calls) -> ShippedFile:
     file = ShippedFile(name, data, loaded, calls.topology)
     schedule, own_calls = loaded.schedule, calls._replace(collective=file.collective)
     if file.ranks == calls.topology.ranks:
-        problem = evaluate.why_unsafe(schedule, own_calls)
+        problem = evaluate.why_unsafe(loaded, own_calls)
     else:  # which links its ranks have is not known
         problem = evaluate.protocol_hazard(schedule.protocol, own_calls)
     if calls.max_channels and schedule.channels > calls.max_channels:

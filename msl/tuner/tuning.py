@@ -293,8 +293,8 @@ def _search(searches: Sequence[Scores], judge: Judge, deadline: float, shown: bo
 
 def _deepened(scores: Scores, protocols: Sequence[str], judge: Judge, deadline: float) -> Scores:
     """A full search of the library, if the machine suits none of the likeliest few."""
-    verdicts = scores.verdicts.values()
-    if not verdicts or not all(verdict.refusal for verdict in verdicts):
+    evaluations = scores.evaluations.values()
+    if not evaluations or not all(evaluation.rejection for evaluation in evaluations):
         return scores
     calls = scores.calls._replace(sizes=scores.samples)
     library = library_candidates(calls, THOROUGH, protocols, scores.incumbents)
@@ -306,7 +306,7 @@ def _deepened(scores: Scores, protocols: Sequence[str], judge: Judge, deadline: 
 def _cut_short(searches: Sequence[Scores]) -> list[str]:
     if not any(scores.timed_out for scores in searches):
         return []
-    tried = [recipe in s.verdicts for s in searches for recipe, _ in s.candidates]
+    tried = [recipe in s.evaluations for s in searches for recipe, _ in s.candidates]
     share = f"{sum(tried)} of {len(tried)} candidates"
     return [f"the time limit ended the search after {share}, so another run may choose others"]
 
@@ -335,7 +335,7 @@ def _left_out(searches: Sequence[Scores], entries: Sequence[Entry], most_files: 
     notes = []
     for scores in searches:
         calls = scores.calls
-        if any(entry.recipe in scores.verdicts for entry in entries):
+        if any(entry.recipe in scores.evaluations for entry in entries):
             continue
         speedups = [
             scores.stock[size] / ranked[0].time_us

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from msl.backends.msccl.targets import AZURE
 from msl.tuner.boundaries import crossing
 from msl.tuner.calls import IN_PLACE, Calls, common_sizes
-from msl.tuner.evaluate import Verdict
+from msl.tuner.evaluate import Evaluation
 from msl.tuner.ranges import MIN_GAIN, Span, best_spans, choose, fewest_spans
 from msl.tuner.search import Scores
 from tests.tuner.conftest import PAIR, recipe
@@ -87,8 +87,8 @@ def test_no_file_is_saved_by_giving_up_the_round_sizes_beside_a_sample(chunks, f
     """A call of 80 bytes divides into 4 chunks, but not into 16."""
     scores = Scores(Calls("allreduce", PAIR, AZURE, IN_PLACE, (64, 4096)), [])
     scores.stock = {64: 100.0, 4096: 100.0}
-    scores.verdicts[recipe(instances=1)] = Verdict({64: 10.0, 4096: 50.0}, {}, chunks=2)
-    scores.verdicts[recipe(instances=2)] = Verdict({64: 10.1, 4096: 20.0}, {}, chunks=chunks)
+    scores.evaluations[recipe(instances=1)] = Evaluation({64: 10.0, 4096: 50.0}, {}, chunks=2)
+    scores.evaluations[recipe(instances=2)] = Evaluation({64: 10.1, 4096: 20.0}, {}, chunks=chunks)
     assert len(choose([scores], 4, lambda tasks: iter(()))) == files
 
 

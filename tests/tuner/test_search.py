@@ -10,7 +10,7 @@ from msl.topology.physical import MachineTopology
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.candidates import QUICK, THOROUGH, Effort, library_candidates
 from msl.tuner.estimates import families
-from msl.tuner.evaluate import judge, safe_protocols, score
+from msl.tuner.evaluate import evaluate, safe_protocols, score
 from msl.tuner.search import search
 from tests.tuner.conftest import recipe
 
@@ -25,7 +25,7 @@ def test_pruning_skips_most_simulations_and_loses_no_winner():
     every = [score(candidate.recipe, calls) for candidate in scores.candidates]
     best = [scores.ranked(size)[0].time_us for size in SIZES]
     assert best == [min(times) for times in zip(*every, strict=True)]
-    simulated = sum(len(verdict.times) for verdict in scores.verdicts.values())
+    simulated = sum(len(evaluation.times) for evaluation in scores.evaluations.values())
     assert 2 * simulated < sum(time < inf for times in every for time in times)
 
 
@@ -78,14 +78,14 @@ def test_only_safe_protocols_are_tried(collective, topology, target, protocols):
 def test_ll128_may_not_fall_back_on_pcie():
     dgx1 = load_topology("dgx1")
     calls = Calls("allreduce", dgx1, AZURE, IN_PLACE, (1 << 20,))
-    assert "over PCIe" in judge(recipe(topology=dgx1, protocol="LL128"), calls, {}).refusal
-    assert not judge(recipe("allreduce_ring", dgx1, protocol="LL128"), calls, {}).refusal
+    assert "over PCIe" in evaluate(recipe(topology=dgx1, protocol="LL128"), calls, {}).rejection
+    assert not evaluate(recipe("allreduce_ring", dgx1, protocol="LL128"), calls, {}).rejection
 
 
 def test_every_threadblock_must_be_resident():
     small = MachineTopology(A100.machine._replace(multiprocessors=20))
     calls = Calls("allreduce", small, AZURE, IN_PLACE, (1 << 26,))
-    assert "has 20" in judge(recipe(topology=small, instances=4), calls, {}).refusal
+    assert "has 20" in evaluate(recipe(topology=small, instances=4), calls, {}).rejection
     ranked = search(calls, effort=Effort(12, 1 << 20)).ranked(1 << 26)
     assert ranked
     for each, _ in ranked:
@@ -96,7 +96,7 @@ def test_threadblocks_that_would_hang_on_large_sizes_still_compete_on_small_ones
     sizes = 1 << 23, 1 << 30
     paired = recipe(topology=MI300X, target="rccl", protocol="Simple", shards=8, paired=True)
     calls = Calls("allreduce", MI300X, RCCL, IN_PLACE, sizes)
-    verdict = judge(paired, calls, dict.fromkeys(sizes, inf), explore=True)
-    assert (verdict.intact_up_to, list(verdict.times)) == (1 << 23, [1 << 30])
+    evaluation = evaluate(paired, calls, dict.fromkeys(sizes, inf), explore=True)
+    assert (evaluation.intact_up_to, list(evaluation.times)) == (1 << 23, [1 << 30])
     small, large = score(paired._replace(limit=1 << 23), calls)
     assert small < large == inf
