@@ -12,6 +12,7 @@ from msl.diagnostics import spans
 from msl.support.units import MAX_RANKS
 
 Term = tuple[int, int]
+"""An input chunk, as its rank and its index."""
 Value = int | frozenset[tuple[Term, int]]
 Contents = list[Value | None]
 """A buffer's chunks; None is unwritten, or in an expectation, anything."""
@@ -19,6 +20,7 @@ Contents = list[Value | None]
 INDEX_BITS = 24
 _INDEX = (1 << INDEX_BITS) - 1
 _RANK_BITS = [1 << (INDEX_BITS + rank) for rank in range(MAX_RANKS)]
+_MAX_DESCRIBED_PARTS = 4
 
 
 def inputs(rank: int, start: int, count: int) -> Contents:
@@ -59,6 +61,7 @@ def sum_of(chunks: Iterable[Term]) -> Value | None:
 
 
 def terms(value: Value) -> Counter[Term]:
+    """The input chunks in `value`, with how often each is counted."""
     if isinstance(value, frozenset):
         return Counter(dict(value))
     index, ranks = value & _INDEX, value >> INDEX_BITS
@@ -104,7 +107,7 @@ def mismatches(expected: Contents, found: Contents) -> list[tuple[int, Value, Va
 
 
 def fault(expected: Value, found: Value | None) -> tuple[str, str]:
-    """How `found` is wrong: a kind to group by, and words to follow the chunk's name."""
+    """Says how `found` is wrong: returns a kind to group by, and words to follow a chunk's name."""
     if found is None:
         return "unwritten", "is never written"
     wanted, got = terms(expected), terms(found)
@@ -125,19 +128,25 @@ def _pack(counts: Mapping[Term, int]) -> Value | None:
     return frozenset(counts.items()) or None
 
 
-def _name_inputs(counts: Iterable[Term]) -> str:
-    return _describe(dict.fromkeys(counts, 1)).replace("sum of ", "").replace(" over ", " of ")
+def _name_inputs(chunks: Iterable[Term]) -> str:
+    """Names input chunks without saying how often each is counted."""
+    return _describe(dict.fromkeys(chunks, 1), as_sum=False)
 
 
-def _describe(counts: Mapping[Term, int], most: int = 4) -> str:
+def _describe(counts: Mapping[Term, int], as_sum: bool = True) -> str:
     ranks_of = defaultdict(list)
     for (rank, index), times in counts.items():
         ranks_of[index, times].append(rank)
     parts = []
-    for (index, times), ranks in sorted(ranks_of.items())[:most]:
-        text = f"input[{index}] of rank {ranks[0]}"
-        if len(ranks) > 1:
+    for (index, times), ranks in sorted(ranks_of.items())[:_MAX_DESCRIBED_PARTS]:
+        if len(ranks) == 1:
+            text = f"input[{index}] of rank {ranks[0]}"
+        elif as_sum:
             text = f"sum of input[{index}] over ranks {spans(ranks)}"
+        else:
+            text = f"input[{index}] of ranks {spans(ranks)}"
         factor = times if times.bit_length() < 64 else "very many"
         parts.append(text if times == 1 else f"{factor} x {text}")
-    return " + ".join(parts + ["..."] * (len(ranks_of) > most))
+    if len(ranks_of) > _MAX_DESCRIBED_PARTS:
+        parts.append("...")
+    return " + ".join(parts)

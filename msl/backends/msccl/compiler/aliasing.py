@@ -1,4 +1,4 @@
-"""Whether an out-of-place program is also right when its input and output are one buffer."""
+"""Lets one file serve in-place calls too, where the input and the output are one buffer."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from msl.ir.values import Contents
 def in_place_address(
     trace: Trace, rank: Ints, buffer: Ints, offset: Ints, scale: int = 1
 ) -> tuple[Ints, Ints]:
-    """Where addresses lie in an in-place call, with each chunk cut into `scale`."""
+    """Returns where addresses lie in an in-place call, with each chunk cut into `scale`."""
     return stored_at(trace.collective.with_inplace(True), rank, buffer, offset, scale)
 
 
@@ -33,10 +33,11 @@ def stored_at(
 
 
 def for_inplace_too(trace: Trace) -> Trace:
-    """`trace`, to be scheduled for both placements.
+    """Returns `trace`, marked to be scheduled for in-place calls as well.
 
-    In place, copying a block to its own place in the output conflicts with every send of it. Such
-    copies go first, so that each send has one wait instead of the copy having many.
+    In place, copying a block to its own place in the output conflicts with every send of that
+    block. Such copies are moved to the front, so that each send has one wait instead of the copy
+    having many.
     """
     moves, width = trace.moves, trace.collective.largest_buffer
     src = in_place_address(trace, moves.src_rank, moves.src_buffer, moves.src_offset)
@@ -52,6 +53,7 @@ def for_inplace_too(trace: Trace) -> Trace:
 
 
 def also_holds_in_place(trace: Trace) -> bool:
+    """Whether an out-of-place trace also gives the right result when it runs in place."""
     collective, moves = trace.collective, trace.moves
     if collective.inplace or collective.name == "sendrecv" or isinstance(collective, Tabulated):
         return False
@@ -60,7 +62,7 @@ def also_holds_in_place(trace: Trace) -> bool:
 
     def slots(rank: Ints, buffer: Ints, offset: Ints) -> Ints:
         buffer, offset = in_place_address(trace, rank, buffer, offset)
-        slot: Ints = start[rank] + width * (buffer == SCRATCH) + offset
+        slot: Ints = start[rank] + np.where(buffer == SCRATCH, width, 0) + offset
         return slot
 
     src = slots(moves.src_rank, moves.src_buffer, moves.src_offset)

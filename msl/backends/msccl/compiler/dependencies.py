@@ -1,22 +1,15 @@
-"""Which steps must follow which, and the level of each move.
+"""Finds which steps must follow which, from the chunks that the moves read and write.
 
-Move m has two ends: 2m sends and 2m+1 receives. A local move has only the second.
-
-Gives each move a level, and finds the neighbours that can run as one step or one run.
-
-A move of level L sends, or runs locally, at time L and is received at time L+1. Every dependency
-takes a unit of time, except along a link: from a receive to the send that forwards it, or from a
-local reduce to the next one into the same chunks. Sorting each threadblock by time makes rings
-pipeline, and both ends of a connection agree on the order of its messages.
+Move m has two *ends*: end 2m sends and end 2m+1 receives. A local move has only the second. Each
+end becomes a step, or half of a fused step.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from msl.backends.msccl.compiler.aliasing import in_place_address
-from msl.backends.msccl.targets import SAFE_REDUCE_RUN
 from msl.ir.collectives import OUTPUT, Collective
 from msl.ir.columns import (
     Flags,
@@ -34,11 +27,16 @@ from msl.ir.columns import (
 from msl.ir.trace import UNSET, Moves, Trace
 
 _SRC, _BASE, _DST = range(3)
+_SENDS_PER_PASS = 8192
 
 
 @dataclass(eq=False, repr=False)
 class Dependencies:
-    """Edges between ends on one rank, sorted by their later end, and facts about each move."""
+    """The dependency graph of a trace, with some facts about each move.
+
+    End `earlier[i]` must finish before end `later[i]` starts. Both are on one rank, and the edges
+    are sorted by their later end.
+    """
 
     earlier: Ints
     later: Ints
@@ -56,6 +54,7 @@ class Dependencies:
 
 
 def find_dependencies(trace: Trace) -> Dependencies:
+    """Finds the read-after-write, write-after-read, write-after-write and `after=` edges."""
     moves = trace.moves
     operand, rank, buffer, offset = _accesses(trace)
     move, role = np.divmod(operand, 3)
@@ -99,13 +98,17 @@ def find_dependencies(trace: Trace) -> Dependencies:
 
 
 def _accesses(trace: Trace) -> tuple[Ints, Ints, Ints, Ints]:
-    """A row for each chunk that an operand (3 * move + role) touches, by chunk and then by time."""
+    """Returns the operand, rank, buffer and offset of every access to a chunk.
+
+    An operand is numbered 3 * move + role. The rows are sorted by chunk, then in program order.
+    """
     moves = trace.moves
 
     def by_operand(src: Ints, base: Ints, dst: Ints) -> Ints:
         return np.stack([src, base, dst], axis=1).ravel()
 
-    operand, position = expand(by_operand(moves.count, moves.count * moves.reduces, moves.count))
+    base_count = np.where(moves.reduces, moves.count, 0)
+    operand, position = expand(by_operand(moves.count, base_count, moves.count))
     rank = by_operand(moves.src_rank, moves.dst_rank, moves.dst_rank)[operand]
     buffer = by_operand(moves.src_buffer, moves.base_buffer, moves.dst_buffer)[operand]
     offset = by_operand(moves.src_offset, moves.base_offset, moves.dst_offset)[operand] + position
@@ -116,7 +119,7 @@ def _accesses(trace: Trace) -> tuple[Ints, Ints, Ints, Ints]:
 
 
 def _exact_writers(moves: Moves, operand: Ints, writer: Ints) -> Ints:
-    """For each operand, the move of equal count that wrote every one of its chunks."""
+    """For each operand, the move of equal count that wrote all of its chunks, or UNSET."""
     some = filled(3 * len(moves), UNSET)
     some[operand] = writer
     count = np.repeat(moves.count, 3)
@@ -125,13 +128,17 @@ def _exact_writers(moves: Moves, operand: Ints, writer: Ints) -> Ints:
 
 
 def _result_ranges(collective: Collective, instances: int) -> tuple[Ints, Ints]:
+    """For each rank, the first chunk of its result and the chunk after the last."""
     ranks = range(collective.ranks)
     low = ints([collective.window(rank, OUTPUT)[1] for rank in ranks])
-    size = ints([collective.size(r, OUTPUT) * collective.provides(r, OUTPUT) for r in ranks])
+    size = ints(
+        [collective.size(r, OUTPUT) if collective.provides(r, OUTPUT) else 0 for r in ranks]
+    )
     return low * instances, (low + size) * instances
 
 
 def _ordered_ends(trace: Trace) -> tuple[Ints, Ints]:
+    """Returns the edges that `after=` asks for, as (earlier ends, later ends)."""
     moves = trace.moves
     ends: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for move in np.flatnonzero(named_in_after(trace)).tolist():
@@ -150,127 +157,38 @@ def _ordered_ends(trace: Trace) -> tuple[Ints, Ints]:
 
 
 def named_in_after(trace: Trace) -> Flags:
+    """Whether each move is on either side of an `after=`."""
     named = np.zeros(len(trace.sites.line_of_statement), dtype=bool)
     named[ints([statement for pair in trace.after for statement in pair])] = True
     return named[trace.moves.statement]
 
 
-@dataclass(eq=False, repr=False)
-class Levels:
-    level: Ints
-    forwards: Ints
-    """For a transfer, the one whose receive it could be fused with; otherwise UNSET."""
-    continues: Ints
-    """For a local reduce, the one before it in its run; otherwise UNSET."""
+def find_exposed_sends(moves: Moves, dependencies: Dependencies) -> tuple[Ints, Ints]:
+    """Returns the sends whose source may be overwritten before the peer has received it.
 
-
-def assign_levels(moves: Moves, dependencies: Dependencies, chain_reduces: bool) -> Levels:
-    forwards = _forwarding_links(moves, dependencies)
-    continues = _reduce_links(moves, dependencies) if chain_reduces else filled(len(moves), UNSET)
-    link, remote = np.maximum(forwards, continues), moves.remote
-    first, second, gap = _edges(dependencies, link, remote, step_time=1)
-    depth = _depths(len(moves), first, second, gap)
-    level = ints(depth)
-    if ((link != UNSET) & (level != level[link] + remote)).any():
-        _close_slack(depth, link, remote.astype(np.int64), first, second, gap)
-        level = ints(depth)
-    tight = level == level[link] + remote
-    return Levels(level, np.where(tight, forwards, UNSET), np.where(tight, continues, UNSET))
-
-
-def times_left(moves: Moves, dependencies: Dependencies, levels: Levels) -> Ints:
-    """For each move, the longest path from it to the end. A hop of a chain counts half as much as
-    a whole step, which hands on its first half while it works on the second."""
-    link = np.maximum(levels.forwards, levels.continues)
-    first, second, gap = _edges(dependencies, link, moves.remote, step_time=2)
-    return ints(_depths(len(moves), second[::-1], first[::-1], np.maximum(gap, 1)[::-1]))
-
-
-def _edges(
-    dependencies: Dependencies, link: Ints, remote: Flags, step_time: int
-) -> tuple[Ints, Ints, Ints]:
-    """For each dependency its two moves, and the least time between their starts."""
-    first, second = dependencies.earlier >> 1, dependencies.later >> 1
-    first_lag = dependencies.earlier & 1 & remote[first]
-    second_lag = dependencies.later & 1 & remote[second]
-    is_link = (link[second] == first) & (second_lag == 0) & (dependencies.earlier & 1 == 1)
-    return first, second, first_lag - second_lag + step_time * ~is_link
-
-
-def _depths(moves: int, first: Ints, second: Ints, gap: Ints) -> list[int]:
-    depth = [0] * moves
-    for before, move, least in zip(first.tolist(), second.tolist(), gap.tolist(), strict=True):
-        if depth[before] + least > depth[move]:
-            depth[move] = depth[before] + least
-    return depth
-
-
-def chain_heads(predecessor: Ints) -> Ints:
-    """For each move, the first of the chain that `predecessor` links it into."""
-    head = np.where(predecessor == UNSET, np.arange(len(predecessor)), predecessor)
-    while not np.array_equal(further := head[head], head):
-        head = further
-    return head
-
-
-def _forwarding_links(moves: Moves, dependencies: Dependencies) -> Ints:
-    received = dependencies.src_writer
-    able = moves.remote & (received != UNSET) & moves.remote[received]
-    able &= moves.dst_buffer[received] == moves.src_buffer  # not merely its alias in place
-    able &= moves.recv_label[received] == moves.send_label
-    able &= moves.channel[received] == moves.channel
-    senders = np.flatnonzero(able)
-    senders = senders[distinct(received[senders])]
-    forwards = filled(len(moves), UNSET)
-    forwards[senders] = received[senders]
-    return forwards
-
-
-def _reduce_links(moves: Moves, dependencies: Dependencies) -> Ints:
-    previous = dependencies.base_writer
-    adds = moves.reduces & ~moves.remote & ~dependencies.writes_own_source
-    able = adds & (previous != UNSET) & adds[previous] & dependencies.read_once[previous]
-    able &= moves.src_buffer[previous] == moves.src_buffer
-    able &= moves.send_label[previous] == moves.send_label
-    rows = np.flatnonzero(able)
-    place_in_run: dict[int, int] = {}
-    for move, before in zip(rows.tolist(), previous[rows].tolist(), strict=True):
-        place_in_run[move] = (place_in_run.get(before, 0) + 1) % SAFE_REDUCE_RUN
-    able[rows] = ints(list(place_in_run.values())) > 0
-    return np.where(able, previous, UNSET)
-
-
-def _close_slack(
-    depth: list[int], link: Ints, link_gap: Ints, first: Ints, second: Ints, gap: Ints
-) -> None:
-    """Delays a move until just before its link's other end, where nothing else needs it sooner."""
-    order = sort_order(first)
-    bounds = np.searchsorted(first[order], np.arange(len(depth) + 1)).tolist()
-    successor, least = second[order].tolist(), gap[order].tolist()
-    rows = np.flatnonzero(link != UNSET)[::-1]
-    for move, before, lag in zip(
-        *(c.tolist() for c in (rows, link[rows], link_gap[rows])), strict=True
-    ):
-        wanted, edges = depth[move] - lag, range(bounds[before], bounds[before + 1])
-        if depth[before] < wanted and all(depth[successor[e]] - least[e] >= wanted for e in edges):
-            depth[before] = wanted
-
-
-@dataclass(eq=False, repr=False)
-class Analysis:
-    trace: Trace
-    dependencies: Dependencies
-    levels: Levels
-
-    @property
-    def moves(self) -> Moves:
-        return self.trace.moves
-
-    def with_moves(self, moves: Moves) -> "Analysis":
-        return self if moves is self.moves else analyse(replace(self.trace, moves=moves))
-
-
-def analyse(trace: Trace) -> Analysis:
-    dependencies = find_dependencies(trace)
-    levels = assign_levels(trace.moves, dependencies, trace.chain_reduces)
-    return Analysis(trace, dependencies, levels)
+    The result is (sends, the moves that overwrite them). A pair is left out if the overwrite
+    depends, however indirectly, on the receive.
+    """
+    pairs = distinct(dependencies.sends_overwritten, dependencies.overwriters)
+    send, writer = dependencies.sends_overwritten[pairs], dependencies.overwriters[pairs]
+    transfers = np.flatnonzero(moves.remote)
+    earlier = np.concatenate([dependencies.earlier, 2 * transfers])
+    later = np.concatenate([dependencies.later, 2 * transfers + 1])
+    order = sort_order(later)
+    earlier, later = earlier[order], later[order]
+    exposed = []
+    for start in range(0, len(send), _SENDS_PER_PASS):
+        receives = (2 * send[start : start + _SENDS_PER_PASS] + 1).tolist()
+        overwrites = (2 * writer[start : start + _SENDS_PER_PASS] + 1).tolist()
+        follows: dict[int, int] = {}  # for each end, a bit for each of these receives before it
+        for bit, receive in enumerate(receives):
+            follows[receive] = follows.get(receive, 0) | 1 << bit
+        edges = slice(*np.searchsorted(later, [receives[0], max(overwrites) + 1]))
+        for first, second in zip(earlier[edges].tolist(), later[edges].tolist(), strict=True):
+            if first in follows:
+                known = follows.get(second)
+                follows[second] = known | follows[first] if known else follows[first]
+        exposed += [
+            start + bit for bit, end in enumerate(overwrites) if not follows.get(end, 0) >> bit & 1
+        ]
+    return send[ints(exposed)], writer[ints(exposed)]

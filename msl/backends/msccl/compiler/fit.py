@@ -1,182 +1,272 @@
-"""Builds a schedule under one strategy, and repairs it until it fits or cannot."""
+"""The fit loop: repeats place, order and synchronize until the schedule fits the target.
 
+`fit` tries the strategies in turn. Under each, a `_Fitter` repairs what is wrong with an attempt
+and builds again.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from msl.backends.msccl.compiler import limits
-from msl.backends.msccl.compiler.assembly import assemble, awaited_blocks, step_costs
-from msl.backends.msccl.compiler.dependencies import Analysis, chain_heads
+from msl.backends.msccl.compiler.assembly import Attempt, step_costs
 from msl.backends.msccl.compiler.header import Request
 from msl.backends.msccl.compiler.layout import cut_moves
-from msl.backends.msccl.compiler.limits import Plan
-from msl.backends.msccl.compiler.ordering import Ordered, order_steps
-from msl.backends.msccl.compiler.placement.place import Placement, place
-from msl.backends.msccl.compiler.rewrites import send_from_copies
+from msl.backends.msccl.compiler.levels import Analysis, chain_heads
+from msl.backends.msccl.compiler.limits import Unfit
+from msl.backends.msccl.compiler.lowering import send_from_copies
+from msl.backends.msccl.compiler.placement.manual import is_labelled
+from msl.backends.msccl.compiler.replication import awaited_blocks
+from msl.backends.msccl.compiler.strategy import Strategy
 from msl.backends.msccl.compiler.sync import (
-    barrier_steps,
-    exposed_sends,
-    one_after_another,
-    synchronize,
+    sends_needing_barriers,
 )
 from msl.backends.msccl.execution import NEEDS_ROOM, Run, Stall, connect, first_hang
-from msl.backends.msccl.targets import MscclTarget
+from msl.backends.msccl.targets import PIECES_IN_FLIGHT, MscclTarget
 from msl.diagnostics import Diagnostic, warning
 from msl.ir.columns import Ints, distinct, filled, ints, totals
 from msl.ir.operations import Operations, fold
 from msl.ir.schedule import NOBODY, Schedule
-from msl.ir.trace import UNSET
+from msl.ir.trace import UNSET, Trace
 from msl.support.units import format_size
-
-
-@dataclass(eq=False, repr=False)
-class Attempt:
-    schedule: Schedule
-    placement: Placement
-    steps: Ordered
-    step_costs: Ints
-    unfenced_sends: Ints
-    """Moves whose source is overwritten too early on this target, and so must be copied first."""
-    may_deadlock: bool
-
-
-def build(
-    analysis: Analysis,
-    exposed: tuple[Ints, Ints],
-    header: Schedule,
-    plan: Plan,
-    target: MscclTarget,
-) -> Attempt:
-    """`exposed` pairs sends that need a barrier with the moves that overwrite their source."""
-    trace, moves = analysis.trace, analysis.moves
-    placement = place(analysis, plan)
-    blocks = placement.blocks
-    blocks_per_rank = totals(blocks.rank, header.ranks)
-    limits.check_threadblocks(trace, target, blocks_per_rank)
-    steps = order_steps(analysis, placement, plan.serial)
-    rank = blocks.rank[steps.block]
-    limits.check_elements(trace, target, blocks_per_rank + totals(rank, header.ranks))
-
-    step_of = steps.step_of_ends(len(moves))
-    if plan.one_at_a_time:
-        earlier, later = one_after_another(steps, rank)
-    else:
-        earlier, later = (
-            step_of[analysis.dependencies.earlier],
-            step_of[analysis.dependencies.later],
-        )
-    unfenced = exposed[0]
-    if len(unfenced):
-        overwrite = step_of[2 * exposed[1] + 1]
-        barrier = barrier_steps(steps, step_of[2 * exposed[0]], overwrite)
-        earlier = np.concatenate([earlier, barrier[barrier >= 0]])
-        later = np.concatenate([later, overwrite[barrier >= 0]])
-        unfenced = unfenced[barrier < 0]
-    waits = synchronize(steps, rank, earlier, later, hoist=trace.chain_reduces)
-
-    two_way = (blocks.send_peer != NOBODY) & (blocks.recv_peer != NOBODY)
-    return Attempt(
-        schedule=assemble(header, moves, blocks, steps, waits),
-        placement=placement,
-        steps=steps,
-        step_costs=step_costs(steps, waits),
-        unfenced_sends=unfenced[distinct(unfenced)],
-        may_deadlock=not plan.serial and bool(two_way.any() or len(exposed[0])),
-    )
-
+from msl.topology.topology import resident_threadblocks
 
 _MAX_LENGTH_REPAIRS = 5
 _MAX_DEADLOCK_REPAIRS = 5
 _MAX_FENCE_REPAIRS = 2
 
+Prepare = Callable[[Trace, bool], Analysis]
+"""Runs level, merge and lower on a trace. The flag asks for eager merging."""
+Build = Callable[[Analysis, Strategy], Attempt]
+"""Runs place, order and synchronize once."""
+
 
 @dataclass
-class Fitted:
-    """The schedule of one instance, and the largest size that it may be used for."""
+class FitResult:
+    """A schedule that fits the target, the largest size that it may serve, and any warnings."""
 
     schedule: Schedule
     max_bytes: int
     warnings: list[Diagnostic] = field(default_factory=list)
+    transfers: int = 0
+    """The transfers of one instance after lay out, which may have cut some."""
 
 
-class Fitter:
+def fit(
+    trace: Trace, prepare: Prepare, build: Build, request: Request, max_bytes: int
+) -> FitResult:
+    """Returns the schedule of the first strategy that fits. Raises Unfit if none does."""
+    failures: list[Unfit] = []
+    hang_warning = None
+    for analysis, strategy in _strategies(trace, prepare, request.target, failures):
+        if strategy.keep_labels and strategy.serial and not hang_warning:
+            continue  # serial order cures only a hang
+        fitter = _Fitter(analysis, build, replace(strategy), request, max_bytes)
+        try:
+            result = fitter.run()
+        except Unfit as failure:
+            failures.append(failure)
+            continue
+        finally:
+            hang_warning = hang_warning or fitter.hang_warning
+        if _fusion_may_crowd(result, analysis, strategy):
+            with suppress(Unfit):
+                one_channel = replace(strategy, fusion_channels=1)
+                other = _Fitter(analysis, build, one_channel, request, max_bytes).run()
+                if other.schedule.peak_threadblocks() <= strategy.resident_blocks:
+                    result = other
+        if hang_warning and strategy.keep_labels:
+            result.warnings.append(hang_warning)
+        result.warnings += _losses(trace, strategy, failures)
+        result.transfers = int(np.count_nonzero(trace.moves.remote))
+        return result
+    # Too many steps are the likely cause of whatever else was exceeded.
+    raise max(reversed(failures), key=lambda failure: failure.is_step_count)
+
+
+def _strategies(
+    trace: Trace, prepare: Prepare, target: MscclTarget, failures: list[Unfit]
+) -> Iterator[tuple[Analysis, Strategy]]:
+    """Yields the strategies, from the script's own placement down to the tightest packing.
+
+    The caller appends to `failures` as it goes, which lets hopeless strategies be skipped.
+    """
+    channels = target.channels // trace.instances
+    fuses = trace.fuse and target.runs_fused_steps
+
+    def strategy(
+        analysis: Analysis,
+        fusion_channels: int,
+        keep_channels: bool = True,
+        serial: bool = False,
+        one_at_a_time: bool = False,
+    ) -> tuple[Analysis, Strategy]:
+        return analysis, Strategy(
+            moves=len(analysis.moves),
+            channels=channels,
+            blocks=target.max_threadblocks // trace.instances,
+            resident_blocks=resident_threadblocks(trace.topology) // trace.instances,
+            block_length=target.max_steps,
+            pieces_in_flight=PIECES_IN_FLIGHT[trace.protocol],
+            fusion_channels=fusion_channels if fuses else 0,
+            keep_labels=is_labelled(analysis.trace),
+            keep_channels=keep_channels,
+            serial=serial,
+            one_at_a_time=one_at_a_time,
+        )
+
+    # The script's own threadblocks.
+    unset = filled(len(trace.moves), UNSET)
+    unlabelled = trace.moves.replace(send_label=unset, recv_label=unset)
+    if is_labelled(trace):
+        manual = prepare(trace, False)
+        yield strategy(manual, fusion_channels=channels)
+        yield strategy(manual, fusion_channels=0, serial=True)
+        trace = replace(trace, moves=unlabelled)
+
+    # The compiler's threadblocks, on fewer and fewer channels.
+    automatic = prepare(trace, False)
+    yield strategy(automatic, fusion_channels=channels)
+    if not failures[-1].is_step_count:
+        if fuses and channels > 1:
+            yield strategy(automatic, fusion_channels=1)
+        if (trace.moves.channel != UNSET).any():
+            yield strategy(automatic, fusion_channels=1, keep_channels=False)
+
+    # No hints and every possible merge, which gives up pipelining.
+    without_hints = unlabelled.replace(channel=unset)
+    tight = prepare(replace(trace, moves=without_hints, chain_reduces=False, spread=False), True)
+    if fuses and channels > 1:
+        yield strategy(tight, fusion_channels=channels, keep_channels=False)
+    yield strategy(tight, fusion_channels=1, keep_channels=False)
+    yield strategy(tight, fusion_channels=0, keep_channels=False, serial=True, one_at_a_time=True)
+
+
+def _fusion_may_crowd(result: FitResult, analysis: Analysis, strategy: Strategy) -> bool:
+    """Whether channels opened for fusion may be why the blocks cannot all be resident."""
+    if strategy.keep_labels or strategy.fusion_channels <= 1 or result.schedule.channels == 1:
+        return False
+    fuses = bool((analysis.levels.forwards != UNSET).any())
+    return fuses and result.schedule.peak_threadblocks() > strategy.resident_blocks
+
+
+def _losses(trace: Trace, strategy: Strategy, failures: list[Unfit]) -> Iterator[Diagnostic]:
+    """Warnings for what the program asked for and `strategy` gave up."""
+    lost = []
+    if is_labelled(trace) and not strategy.keep_labels:
+        lost.append("threadblocks")
+    if not strategy.keep_channels and (trace.moves.channel != UNSET).any():
+        lost.append("channels")
+    if lost:
+        message = f"the program's own {' and '.join(lost)} do not fit, so msl chose others"
+        yield warning("hints-ignored", message, trace.site, failures[0].cause)
+    if strategy.one_at_a_time:
+        message = "to fit, each rank runs its steps one at a time, which is slow"
+        yield warning("serialized", message, trace.site, failures[-1].cause)
+
+
+class _Fitter:
+    """The state of the repairs under one strategy.
+
+    Each `_repair_` method returns whether it changed the strategy or the moves, in which case the
+    schedule must be built again.
+    """
+
     def __init__(
-        self, analysis: Analysis, header: Schedule, plan: Plan, request: Request, max_bytes: int
+        self, analysis: Analysis, build: Build, strategy: Strategy, request: Request, max_bytes: int
     ) -> None:
-        self._header, self._plan, self._request = header, plan, request
-        self._target, self._max_bytes = request.target, max_bytes
+        self._analysis = analysis
+        self._build = build
+        self._strategy = strategy
+        self._request = request
+        self._target = request.target
+        self._max_bytes = max_bytes
         self._length_repairs = self._deadlock_repairs = self._fence_repairs = 0
         self._has_halved = False
         self.hang_warning: Diagnostic | None = None
         """Set once the script's own placement has been changed because it would hang."""
-        self._adopt(analysis)
 
-    def fit(self) -> Fitted:
-        """Raises Unfit if a limit cannot be met."""
+    def run(self) -> FitResult:
+        """Builds and repairs until an attempt needs no repair. Raises Unfit if none can fit."""
         while True:
-            limits.check_scratch(self._analysis.trace, self._target)
-            attempt = build(self._analysis, self._exposed, self._header, self._plan, self._target)
-            if self._fence(attempt) or self._shorten(attempt) or self._renumber(attempt):
+            trace = self._analysis.trace
+            limits.check_scratch(trace, self._target)
+            attempt = self._build(self._analysis, self._strategy)
+            if (
+                self._repair_unfenced_sends(attempt)
+                or self._repair_long_blocks(attempt)
+                or self._repair_high_ids(attempt)
+            ):
                 continue
-            blocks = attempt.schedule.blocks
-            elements = totals(blocks.rank, self._header.ranks, blocks.length + 1)
-            limits.check_elements(self._analysis.trace, self._target, elements)
-            fitted = Fitted(attempt.schedule, self._max_bytes, attempt.placement.warnings)
-            if not (attempt.may_deadlock and self._unblock(attempt, fitted)):
-                return fitted
+            schedule = attempt.schedule
+            elements = totals(schedule.blocks.rank, schedule.ranks, schedule.blocks.length + 1)
+            limits.check_elements(trace, self._target, elements)
+            result = FitResult(schedule, self._max_bytes, attempt.placement.warnings)
+            if not (self._may_deadlock(schedule) and self._repair_deadlock(attempt, result)):
+                return result
 
-    def _adopt(self, analysis: Analysis) -> None:
-        self._analysis, self._exposed = analysis, (filled(0, 0), filled(0, 0))
-        if analysis.trace.protocol == self._target.unfenced_protocol:
-            self._exposed = exposed_sends(analysis)
+    def _may_deadlock(self, schedule: Schedule) -> bool:
+        """Whether the search for a deadlock is needed, which it is not for one-way threadblocks."""
+        if self._strategy.serial:
+            return False
+        two_way = (schedule.blocks.send_peer != NOBODY) & (schedule.blocks.recv_peer != NOBODY)
+        sends, _ = sends_needing_barriers(self._analysis, self._target)
+        return bool(two_way.any() or len(sends))
 
-    def _fence(self, attempt: Attempt) -> bool:
-        sends = attempt.unfenced_sends
+    def _repair_unfenced_sends(self, attempt: Attempt) -> bool:
+        """Makes each send whose source is overwritten too early send a copy instead."""
+        sends = attempt.waits.unfenced_sends
         if not len(sends):
             return False
         self._fence_repairs += 1
         if self._fence_repairs > _MAX_FENCE_REPAIRS:
-            sends = self._exposed[0][distinct(self._exposed[0])]
-        moves = send_from_copies(self._analysis.moves, self._header.ranks, sends)
-        self._adopt(self._analysis.with_moves(moves))
-        self._plan = replace(self._plan, moves=len(moves))
+            sends, _ = sends_needing_barriers(self._analysis, self._target)
+            sends = sends[distinct(sends)]
+        moves = send_from_copies(self._analysis.moves, attempt.schedule.ranks, sends)
+        self._analysis = self._analysis.with_moves(moves)
+        self._strategy = replace(self._strategy, moves=len(moves))
         return True
 
-    def _shorten(self, attempt: Attempt) -> bool:
-        """Places again, now knowing how many `nop`s the steps need."""
-        blocks, plan, most = attempt.schedule.blocks, self._plan, self._target.max_steps
-        too_long = blocks.length > most
+    def _repair_long_blocks(self, attempt: Attempt) -> bool:
+        """If a threadblock has too many steps, records how many `nop`s each step needed."""
+        blocks, strategy = attempt.schedule.blocks, self._strategy
+        max_steps = self._target.max_steps
+        too_long = blocks.length > max_steps
         if not too_long.any():
             return False
         self._length_repairs += 1
         longest = int(blocks.length.argmax())
-        is_scripts = (attempt.placement.label[too_long] != UNSET).any()
-        if self._length_repairs > (1 if is_scripts else _MAX_LENGTH_REPAIRS):
+        is_labelled_block = (attempt.placement.label[too_long] != UNSET).any()
+        if self._length_repairs > (1 if is_labelled_block else _MAX_LENGTH_REPAIRS):
             rank, length = int(blocks.rank[longest]), int(blocks.length[longest])
             raise limits.block_too_long(self._analysis.trace, self._target, rank, length)
-        plan.cost[attempt.steps.end] = np.maximum(plan.cost[attempt.steps.end], attempt.step_costs)
+        ends, costs = attempt.steps.end, step_costs(attempt.steps, attempt.waits)
+        strategy.cost[ends] = np.maximum(strategy.cost[ends], costs)
         if self._length_repairs > 1:
-            plan.block_length -= most // 16
+            strategy.block_length -= max_steps // 16
         return True
 
-    def _renumber(self, attempt: Attempt) -> bool:
-        """Joins more threadblocks if the awaited ones cannot all get ids that `depid` can hold."""
+    def _repair_high_ids(self, attempt: Attempt) -> bool:
+        """Lowers the budget of threadblocks if `depid` cannot name all those that are awaited."""
         schedule, trace = attempt.schedule, self._analysis.trace
         budget = self._target.awaitable_threadblocks // trace.instances
         if schedule.blocks.id.max(initial=0) < budget:
             return False
         awaited = totals(schedule.blocks.rank[awaited_blocks(schedule)], schedule.ranks)
-        if awaited.max() > budget and self._plan.blocks > budget:
-            self._plan.blocks = budget
+        if awaited.max() > budget and self._strategy.blocks > budget:
+            self._strategy.blocks = budget
             return True
         limits.check_awaited(trace, self._target, awaited)
         return False
 
-    def _unblock(self, attempt: Attempt, fitted: Fitted) -> bool:
-        """Changes the plan if the schedule can hang, unless bounding its size is the answer."""
-        schedule, plan = attempt.schedule, self._plan
+    def _repair_deadlock(self, attempt: Attempt, result: FitResult) -> bool:
+        """Changes the strategy if the schedule can hang, or else lowers the result's size bound."""
+        schedule, strategy = attempt.schedule, self._strategy
         operations, connections = fold(schedule), connect(schedule)
-        stalls = [s for c in Run(schedule, operations, connections).every_cycle() for s in c]
+        cycles = Run(schedule, operations, connections).every_cycle()
+        stalls = [stall for cycle in cycles for stall in cycle]
         if not stalls:
             return False
         blocks, label = schedule.blocks, attempt.placement.label
@@ -188,61 +278,75 @@ class Fitter:
         forwarded = attempt.steps.forwarded[(stuck & (label == UNSET))[attempt.steps.block]]
         forwarded = forwarded[forwarded != UNSET]
         if len(forwarded) and not exhausted:
-            self._loosen(forwarded, schedule.channels)
+            self._spread_or_unfuse(forwarded, schedule.channels)
             return True
-        scripts = np.flatnonzero(stuck & (label != UNSET))
-        if len(scripts):
+        labelled = np.flatnonzero(stuck & (label != UNSET))
+        if len(labelled):
             sizes = schedule.min_bytes, self._max_bytes
             found = first_hang(schedule, operations, connections, self._target, sizes, set())
             if not found:
                 return False
-            safe, run = found
-            if self._request.max_bytes is None and safe and not self.hang_warning:
-                fitted.max_bytes = safe
-                fitted.warnings.append(
-                    self._hang(schedule, operations, run.cycles()[0], safe, True)
+            safe_bytes, run = found
+            if self._request.max_bytes is None and safe_bytes and not self.hang_warning:
+                result.max_bytes = safe_bytes
+                result.warnings.append(
+                    self._warn_of_hang(
+                        schedule, operations, run.cycles()[0], safe_bytes, is_kept=True
+                    )
                 )
                 return False
-            hang = self._hang(schedule, operations, run.cycles()[0], safe, False)
-            self.hang_warning = self.hang_warning or hang
-            plan.parted |= frozenset(
-                zip(blocks.rank[scripts].tolist(), label[scripts].tolist(), strict=True)
+            hang = self._warn_of_hang(
+                schedule, operations, run.cycles()[0], safe_bytes, is_kept=False
             )
-        elif plan.resident_blocks < plan.blocks:
-            plan.resident_blocks = plan.blocks  # joining for residency is not worth taking turns
+            self.hang_warning = self.hang_warning or hang
+            strategy.split_blocks |= frozenset(
+                zip(blocks.rank[labelled].tolist(), label[labelled].tolist(), strict=True)
+            )
+        elif strategy.resident_blocks < strategy.blocks:
+            # Pairing threadblocks so that all are resident is not worth a serial schedule.
+            strategy.resident_blocks = strategy.blocks
             return True
-        if exhausted or not len(scripts):
-            plan.serial, plan.fusion_channels = True, 0
+        if exhausted or not len(labelled):
+            strategy.serial = True
+            strategy.fusion_channels = 0
         return True
 
-    def _loosen(self, forwarded: Ints, channels_used: int) -> None:
-        """Spreads chains over channels, halved if too wide for a FIFO; or else unfuses them."""
-        plan, moves = self._plan, self._analysis.moves
-        widest = plan.pieces_in_flight - 1  # a ring of fused steps needs one free slot
+    def _spread_or_unfuse(self, forwarded: Ints, channels_used: int) -> None:
+        """Spreads chains over channels, halving those too wide for a FIFO, or unfuses them."""
+        strategy, moves = self._strategy, self._analysis.moves
+        widest = strategy.pieces_in_flight - 1  # a ring of fused steps needs one free slot
         narrow = moves.count[forwarded] <= widest
         halvable = forwarded[~narrow & (moves.count[forwarded] <= 2 * widest)]
-        if len(halvable) and not self._has_halved and 2 * channels_used <= plan.fusion_channels:
+        if len(halvable) and not self._has_halved and 2 * channels_used <= strategy.fusion_channels:
             self._has_halved = True
             head = chain_heads(self._analysis.levels.forwards)
             halved = totals(head[halvable], len(moves))[head] > 0
             moves = cut_moves(moves, np.where(halved, -(-moves.count // 2), moves.count))
-            self._adopt(self._analysis.with_moves(moves))
-            self._plan = replace(plan, moves=len(moves))
-            self._plan.crowded = np.repeat(halved, halved + 1)
+            self._analysis = self._analysis.with_moves(moves)
+            self._strategy = replace(strategy, moves=len(moves))
+            self._strategy.crowded = np.repeat(halved, np.where(halved, 2, 1))
             return
-        spread = narrow & ~plan.crowded[forwarded] & (plan.fusion_channels > 1)
-        plan.crowded[forwarded[spread]] = True
-        plan.unfused[forwarded[~spread]] = True
+        spread = narrow & ~strategy.crowded[forwarded] & (strategy.fusion_channels > 1)
+        strategy.crowded[forwarded[spread]] = True
+        strategy.unfused[forwarded[~spread]] = True
 
-    def _hang(
-        self, schedule: Schedule, operations: Operations, cycle: list[Stall], safe: int, kept: bool
+    def _warn_of_hang(
+        self,
+        schedule: Schedule,
+        operations: Operations,
+        cycle: list[Stall],
+        safe_bytes: int,
+        is_kept: bool,
     ) -> Diagnostic:
+        """Returns the warning for a script's placement that hangs above `safe_bytes`."""
         stall = next((stall for stall in cycle if stall.need == NEEDS_ROOM), cycle[0])
         rank, peer = schedule.blocks.rank[[stall.block, stall.blocker]]
-        when = f"above {format_size(safe)}" if safe else "at the smallest size asked for"
+        when = (
+            f"above {format_size(safe_bytes)}" if safe_bytes else "at the smallest size asked for"
+        )
         cause = f"rank {rank} sends more to rank {peer} here than the FIFO holds before it is read"
         site = schedule.site_of(int(operations.first_step[stall.operation]))
-        if kept:
+        if is_kept:
             message = f"this placement would hang {when}, so the file admits no larger size"
             remedy = "pass a larger --max-bytes to have the placement repaired instead"
             return warning("size-limited", message, site, cause, remedy)

@@ -1,8 +1,6 @@
-"""Gives each instance its share of every buffer, in ranges that one step can hold.
+"""The lay out stage: gives each instance its share of every buffer.
 
-Where each instance's share of the input and output lies.
-
-A buffer falls into blocks that the collective moves as wholes. With n instances a block of b
+A buffer falls into blocks that the collective moves as wholes. With n instances, a block of b
 chunks widens to n*b, and instance i owns chunks i*b to (i+1)*b of it. So a range inside one block
 stays contiguous, and the instances' addresses differ by multiples of b. Scratch is one block.
 """
@@ -22,6 +20,8 @@ from msl.ir.trace import UNSET, Moves, Trace
 
 
 class Shares:
+    """The division of every input and output into blocks, of which each instance owns a share."""
+
     def __init__(self, collective: Collective, instances: int) -> None:
         self.instances = instances
         self._width = collective.largest_buffer + 1
@@ -45,8 +45,11 @@ class Shares:
 
 
 def _needed_cuts(collective: Collective, width: int) -> list[int]:
-    """A block ends where neighbouring chunks are not made of neighbouring inputs. An output chunk
-    and the inputs in it must have their cuts on the same sides, so each cut spreads."""
+    """Returns the edges of the blocks of a collective that is given as a table.
+
+    A block ends where neighbouring chunks are not made of neighbouring inputs. An output chunk and
+    the inputs in it must be cut on the same sides, so each cut is propagated between them.
+    """
     linked: dict[Hashable, list[Hashable]] = defaultdict(list)
     cuts: list[Hashable] = []
 
@@ -62,8 +65,10 @@ def _needed_cuts(collective: Collective, width: int) -> list[int]:
             for index, value in enumerate(contents):
                 if index and value != values.renumbered(contents[index - 1], 1, 1):
                     cuts.append(first + index)
-                for side in range(2 if value else 0):
-                    if value and ("value", value, side) not in linked:
+                if not value:
+                    continue
+                for side in range(2):
+                    if ("value", value, side) not in linked:
                         for term in values.terms(value):
                             link(("value", value, side), ("input", term, side))
                     link(("value", value, side), first + index + side)
@@ -76,24 +81,30 @@ def _needed_cuts(collective: Collective, width: int) -> list[int]:
     return [cut for cut in reached if isinstance(cut, int)]
 
 
-def lay_out(moves: Moves, ranks: int, shares: Shares) -> Moves:
-    moves = _without_scratch_holes(moves, ranks)
-    if shares.instances == 1:
-        return cut_long_moves(moves)
+def lay_out(trace: Trace, shares: Shares) -> Trace:
+    """Returns the trace of instance 0, with its scratch packed and no move too long for a step."""
+    moves = _without_scratch_holes(trace.moves, trace.collective.ranks)
+    if shares.instances > 1:
+        moves = _in_first_share(moves, shares)
+    return replace(trace, moves=cut_long_moves(moves))
+
+
+def _in_first_share(moves: Moves, shares: Shares) -> Moves:
+    """Cuts the moves at the edges of blocks, and points them at the chunks of instance 0."""
     move, position = expand(moves.count)
     starts = position == 0
     for rank, buffer, offset in _operands(moves):
         chunk = offset[move] + position
-        starts |= (buffer[move] != SCRATCH) & (
-            shares.block(rank[move], buffer[move], chunk)[0] == chunk
-        )
+        block_start, _ = shares.block(rank[move], buffer[move], chunk)
+        starts |= (buffer[move] != SCRATCH) & (block_start == chunk)
     moves = _cut(moves, move, position, starts)
-    src, dst, base = (
-        offset
-        + (buffer != SCRATCH) * shares.block(rank, buffer, offset)[0] * (shares.instances - 1)
-        for rank, buffer, offset in _operands(moves)
-    )
-    return cut_long_moves(moves.replace(src_offset=src, dst_offset=dst, base_offset=base))
+
+    def widened(rank: Ints, buffer: Ints, offset: Ints) -> Ints:
+        block_start, _ = shares.block(rank, buffer, offset)
+        return np.where(buffer == SCRATCH, offset, offset + block_start * (shares.instances - 1))
+
+    src, dst, base = (widened(*operand) for operand in _operands(moves))
+    return moves.replace(src_offset=src, dst_offset=dst, base_offset=base)
 
 
 def interleaved(trace: Trace) -> Trace:
@@ -118,15 +129,16 @@ def interleaved(trace: Trace) -> Trace:
 
 
 def cut_long_moves(moves: Moves) -> Moves:
+    """Cuts each move that has more chunks than one step can hold."""
     if moves.count.max(initial=0) <= MAX_COUNT:
         return moves
     return cut_moves(moves, filled(len(moves), MAX_COUNT))
 
 
-def cut_moves(moves: Moves, longest: Ints) -> Moves:
-    """Cuts each move into parts of at most its `longest` chunks."""
+def cut_moves(moves: Moves, max_count: Ints) -> Moves:
+    """Cuts each move into parts of at most its `max_count` chunks."""
     move, position = expand(moves.count)
-    return _cut(moves, move, position, position % longest[move] == 0)
+    return _cut(moves, move, position, position % max_count[move] == 0)
 
 
 def _operands(moves: Moves) -> list[tuple[Ints, Ints, Ints]]:
@@ -138,7 +150,7 @@ def _operands(moves: Moves) -> list[tuple[Ints, Ints, Ints]]:
 
 
 def _cut(moves: Moves, move: Ints, position: Ints, starts: Flags) -> Moves:
-    """One move for each marked chunk, reaching up to the next."""
+    """Returns a move for each chunk that `starts` marks, reaching up to the next such chunk."""
     firsts = np.flatnonzero(starts)
     parts, shift = moves.take(move[firsts]), position[firsts]
     return parts.replace(
@@ -150,6 +162,7 @@ def _cut(moves: Moves, move: Ints, position: Ints, starts: Flags) -> Moves:
 
 
 def _without_scratch_holes(moves: Moves, ranks: int) -> Moves:
+    """Renumbers each rank's scratch to leave out the chunks that are never written."""
     rows = np.flatnonzero(moves.dst_buffer == SCRATCH)
     if not len(rows):
         return moves

@@ -1,17 +1,21 @@
-"""Turns the ends of moves into steps, and orders each threadblock's steps by time."""
+"""The order stage: turns the ends of moves into steps, and sorts each threadblock's by time."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from msl.backends.msccl.compiler.dependencies import Analysis, chain_heads, times_left
+from msl.backends.msccl.compiler import limits
+from msl.backends.msccl.compiler.levels import Analysis, chain_heads, times_left
 from msl.backends.msccl.compiler.placement.manual import is_labelled
 from msl.backends.msccl.compiler.placement.place import Placement
+from msl.backends.msccl.compiler.strategy import Strategy
+from msl.backends.msccl.targets import MscclTarget
 from msl.ir import schedule
 from msl.ir.columns import Flags, Ints, Table, filled, sort_order, totals
 from msl.ir.trace import UNSET
 
-# By 4 * (sends on) + 2 * (reduces) + (its result is read only by that send).
+# The type of a receiving step, indexed by
+# 4 * (sends on) + 2 * (reduces) + (its result is read only by that send).
 _RECEIVE_TYPES = np.array(
     [schedule.RECV] * 2
     + [schedule.RECV_ADD] * 2
@@ -21,8 +25,8 @@ _RECEIVE_TYPES = np.array(
 
 
 @dataclass(eq=False, repr=False)
-class Ordered(Table):
-    """Steps without waits, by threadblock and then in execution order."""
+class StepOrder(Table):
+    """A table of steps without waits, sorted by threadblock and then in execution order."""
 
     block: Ints
     end: Ints
@@ -39,6 +43,7 @@ class Ordered(Table):
     writes_own_source: Flags
 
     def step_of_ends(self, moves: int) -> Ints:
+        """The step that performs each end of `moves` moves, or UNSET."""
         step = filled(2 * moves, UNSET)
         step[self.end] = np.arange(len(self))
         fused = np.flatnonzero(self.forwarded != UNSET)
@@ -62,30 +67,35 @@ def _chain_order(analysis: Analysis, fused: Flags) -> Ints:
     return np.where(is_urgent[head], head, head + len(moves))
 
 
-def order_steps(analysis: Analysis, placement: Placement, serial: bool) -> Ordered:
-    """Steps of one time go in order of their chains, which both ends of a lane agree on.
+def order(
+    analysis: Analysis, placement: Placement, strategy: Strategy, target: MscclTarget
+) -> StepOrder:
+    """Sorts the steps by threadblock and time. Raises Unfit if a rank has too many.
 
-    A threadblock without fused steps takes its receives, then its local steps, then its sends.
-    Unless it sends and receives at one level, that equals the `serial` order: whole moves by
-    level. A schedule in serial order throughout cannot deadlock, as the first unfinished move is
-    next in line at both of its ends.
+    Steps of one time go in the order of their chains, on which both ends of a connection agree. A
+    threadblock without fused steps takes its receives, then its local steps, then its sends. Unless
+    it sends and receives at one level, that equals the serial order, which sorts whole moves by
+    level. A schedule that is in serial order throughout cannot deadlock, because the first
+    unfinished move is next in line at both of its ends.
     """
     moves, levels, fused = analysis.moves, analysis.levels, placement.fused
     remote = moves.remote
     end = np.flatnonzero(np.stack([remote & ~fused, np.ones_like(remote)], axis=1))
     move, block = end >> 1, placement.block_of_end[end]
+    ranks, rank = analysis.trace.collective.ranks, placement.blocks.rank
+    limits.check_elements(analysis.trace, target, totals(rank, ranks) + totals(rank[block], ranks))
     local, sends = ~remote[move], end & 1 == 0
     receives = ~local & ~sends
     chain = _chain_order(analysis, fused)[move]
-    if serial:
+    if strategy.serial:
         by_time = sort_order(levels.level[move], ~local, chain)
     else:
         fuses = totals(placement.block_of_end[0::2][fused], len(placement.blocks)) > 0
         turn = np.where(fuses[block], 1 + local, local + 2 * sends)
         by_time = sort_order(levels.level[move] + receives, turn, chain)
     moment = sort_order(block[by_time])
-    order = by_time[moment]
-    end, move, local, sends = end[order], move[order], local[order], sends[order]
+    rows = by_time[moment]
+    end, move, local, sends = end[rows], move[rows], local[rows], sends[rows]
 
     onward = filled(len(moves), UNSET)
     onward[levels.forwards[fused]] = np.flatnonzero(fused)
@@ -101,8 +111,8 @@ def order_steps(analysis: Analysis, placement: Placement, serial: bool) -> Order
     src_buffer = np.where(reads_src, moves.src_buffer[move], moves.base_buffer[move])
     src_offset = np.where(reads_src, moves.src_offset[move], moves.base_offset[move])
     writes = schedule.WRITES_DST[step_type]
-    return Ordered(
-        block=block[order],
+    return StepOrder(
+        block=block[rows],
         end=end,
         forwarded=forwarded,
         moment=moment,
@@ -114,3 +124,21 @@ def order_steps(analysis: Analysis, placement: Placement, serial: bool) -> Order
         count=moves.count[move],
         writes_own_source=analysis.dependencies.writes_own_source[move],
     )
+
+
+def _chain_order(analysis: Analysis, fused: Flags) -> Ints:
+    """Returns a sort key that all the moves of a chain share.
+
+    Chains that other moves wait for come first, and labelled ones keep the script's order.
+    """
+    moves, levels, dependencies = analysis.moves, analysis.levels, analysis.dependencies
+    head = chain_heads(np.where(fused, levels.forwards, levels.continues))
+    if (
+        analysis.trace.spread
+        and (levels.forwards != UNSET).any()
+        and not is_labelled(analysis.trace)
+    ):
+        return head - times_left(moves, dependencies, levels)[head] * len(moves)
+    is_urgent = (moves.send_label != UNSET) | (moves.recv_label != UNSET)
+    is_urgent[head[dependencies.earlier >> 1]] = True
+    return np.where(is_urgent[head], head, head + len(moves))

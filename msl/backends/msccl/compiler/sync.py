@@ -1,19 +1,20 @@
-"""The fewest waits that enforce the dependencies between threadblocks.
+"""The synchronize stage: adds the waits that enforce dependencies between threadblocks.
 
-Orders overwrites after sends that have no closing barrier.
-
-Such a send may still be reading its source when it publishes or its next step starts. The source
-is free once the peer has received it, or once a later step of the sending threadblock, which does
-not touch the source, has ended.
+On some targets a send does not end with a barrier, so it may still be reading its source when it
+publishes or when its next step starts. The source is free once the peer has received it, or once a
+later step of the sending threadblock, which does not touch the source, has ended. A step that
+overwrites the source is made to wait for such a later step.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from msl.backends.msccl.compiler.dependencies import Analysis
-from msl.backends.msccl.compiler.ordering import Ordered
-from msl.backends.msccl.targets import SAFE_REDUCE_RUN
+from msl.backends.msccl.compiler.levels import Analysis
+from msl.backends.msccl.compiler.ordering import StepOrder
+from msl.backends.msccl.compiler.placement.place import Placement
+from msl.backends.msccl.compiler.strategy import Strategy
+from msl.backends.msccl.targets import SAFE_REDUCE_RUN, MscclTarget
 from msl.ir.columns import (
     Flags,
     Ints,
@@ -31,22 +32,61 @@ from msl.ir.schedule import ADD
 
 @dataclass(eq=False, repr=False)
 class Waits:
-    """Each `waiter` step waits for its `awaited` step. They are sorted by waiter."""
+    """The waits of a schedule: step `waiter[i]` waits for step `awaited[i]`. Sorted by waiter."""
 
     waiter: Ints
     awaited: Ints
     publishes: Flags
     """For each step, whether it sets `hasdep`."""
+    unfenced_sends: Ints
+    """The moves whose source no wait can protect, and which must therefore send a copy."""
 
 
-def synchronize(steps: Ordered, rank: Ints, earlier: Ints, later: Ints, hoist: bool) -> Waits:
-    """`earlier` and `later` are the dependencies, as steps; `rank` is each step's rank.
+def synchronize(
+    analysis: Analysis,
+    placement: Placement,
+    steps: StepOrder,
+    strategy: Strategy,
+    target: MscclTarget,
+) -> Waits:
+    """Returns the fewest waits that enforce the dependencies between threadblocks."""
+    rank = placement.blocks.rank[steps.block]
+    step_of = steps.step_of_ends(len(analysis.moves))
+    if strategy.one_at_a_time:
+        earlier, later = _one_after_another(steps, rank)
+    else:
+        earlier = step_of[analysis.dependencies.earlier]
+        later = step_of[analysis.dependencies.later]
+    sends, overwriters = sends_needing_barriers(analysis, target)
+    if len(sends):
+        overwrite = step_of[2 * overwriters + 1]
+        barrier = _barrier_steps(steps, step_of[2 * sends], overwrite)
+        earlier = np.concatenate([earlier, barrier[barrier >= 0]])
+        later = np.concatenate([later, overwrite[barrier >= 0]])
+        sends = sends[barrier < 0]
+    hoist = analysis.trace.chain_reduces
+    waiter, awaited, publishes = _minimal_waits(steps, rank, earlier, later, hoist)
+    return Waits(waiter, awaited, publishes, unfenced_sends=sends[distinct(sends)])
 
-    With `hoist`, the waits of a run of reduces go in front of it, so that the loader fuses it.
+
+def sends_needing_barriers(analysis: Analysis, target: MscclTarget) -> tuple[Ints, Ints]:
+    """Returns the sends that could race with an overwrite on `target`, and the overwriters."""
+    if analysis.trace.protocol == target.unfenced_protocol:
+        return analysis.exposed_sends
+    return filled(0, 0), filled(0, 0)
+
+
+def _minimal_waits(
+    steps: StepOrder, rank: Ints, earlier: Ints, later: Ints, hoist: bool
+) -> tuple[Ints, Ints, Flags]:
+    """Returns the waiting steps, the awaited steps, and whether each step publishes.
+
+    `earlier` and `later` are the dependencies between steps, and `rank` is each step's rank. With
+    `hoist`, the waits of a run of reduces go in front of it, so that the loader fuses the run.
     """
     crossing = steps.block[earlier] != steps.block[later]
     awaited, waiter = earlier[crossing], later[crossing]
-    loader_may_fuse, may_fuse = fusable_reduces(steps)
+    loader_may_fuse, may_fuse = _fusable_reduces(steps)
     if hoist and may_fuse.any():
         joins = may_fuse & ~shifted(_marked(awaited, len(steps)), False)
         starts = ~joins | _overlong(joins)
@@ -63,10 +103,10 @@ def synchronize(steps: Ordered, rank: Ints, earlier: Ints, later: Ints, hoist: b
     fuses = loader_may_fuse & ~_marked(waiter, len(steps)) & ~shifted(publishes, False)
     cut_before = fuses & (~may_fuse | _overlong(fuses & may_fuse))
     publishes[:-1] |= cut_before[1:]
-    return Waits(waiter, awaited, publishes)
+    return waiter, awaited, publishes
 
 
-def one_after_another(steps: Ordered, rank: Ints) -> tuple[Ints, Ints]:
+def _one_after_another(steps: StepOrder, rank: Ints) -> tuple[Ints, Ints]:
     """Dependencies that make each rank run a single step at a time, which implies all others."""
     order = sort_order(rank, steps.moment)
     same_rank = rank[order[1:]] == rank[order[:-1]]
@@ -84,7 +124,7 @@ def _overlong(joins: Flags) -> Flags:
     return np.equal((np.arange(len(joins)) - latest(~joins)) % SAFE_REDUCE_RUN, 0)
 
 
-def fusable_reduces(steps: Ordered) -> tuple[Flags, Flags]:
+def _fusable_reduces(steps: StepOrder) -> tuple[Flags, Flags]:
     """The steps that the loader could fuse with the one before, and those where that is right."""
     adds = steps.type == ADD
     if not adds.any():
@@ -95,10 +135,13 @@ def fusable_reduces(steps: Ordered) -> tuple[Flags, Flags]:
     return alike, alike & ~changes(steps.count) & apart & shifted(apart, False)
 
 
-def _without_implied(steps: Ordered, rank: Ints, waiter: Ints, awaited: Ints) -> tuple[Ints, Ints]:
-    """Drops the waits that program order and the other waits imply.
+def _without_implied(
+    steps: StepOrder, rank: Ints, waiter: Ints, awaited: Ints
+) -> tuple[Ints, Ints]:
+    """Drops the waits that program order and the other waits imply (a transitive reduction).
 
-    Each threadblock has a clock: a bit for every step of its rank that it knows to have ended.
+    Each threadblock has a vector clock, with a bit for every step of its rank that it knows to have
+    ended.
     """
     if not len(waiter):
         return waiter, awaited
@@ -128,47 +171,16 @@ def _without_implied(steps: Ordered, rank: Ints, waiter: Ints, awaited: Ints) ->
     return waiter[order], awaited[order]
 
 
-_SENDS_PER_PASS = 8192
-
-
-def exposed_sends(analysis: Analysis) -> tuple[Ints, Ints]:
-    """Pairs of a send and an overwrite of its source that does not follow from the receive."""
-    dependencies, remote = analysis.dependencies, analysis.moves.remote
-    pairs = distinct(dependencies.sends_overwritten, dependencies.overwriters)
-    send, writer = dependencies.sends_overwritten[pairs], dependencies.overwriters[pairs]
-    transfers = np.flatnonzero(remote)
-    earlier = np.concatenate([dependencies.earlier, 2 * transfers])
-    later = np.concatenate([dependencies.later, 2 * transfers + 1])
-    order = sort_order(later)
-    earlier, later = earlier[order], later[order]
-    exposed = []
-    for start in range(0, len(send), _SENDS_PER_PASS):
-        receives = (2 * send[start : start + _SENDS_PER_PASS] + 1).tolist()
-        overwrites = (2 * writer[start : start + _SENDS_PER_PASS] + 1).tolist()
-        follows: dict[int, int] = {}  # for each end, a bit for each of these receives before it
-        for bit, receive in enumerate(receives):
-            follows[receive] = follows.get(receive, 0) | 1 << bit
-        edges = slice(*np.searchsorted(later, [receives[0], max(overwrites) + 1]))
-        for first, second in zip(earlier[edges].tolist(), later[edges].tolist(), strict=True):
-            if first in follows:
-                known = follows.get(second)
-                follows[second] = known | follows[first] if known else follows[first]
-        exposed += [
-            start + bit for bit, end in enumerate(overwrites) if not follows.get(end, 0) >> bit & 1
-        ]
-    return send[ints(exposed)], writer[ints(exposed)]
-
-
-def barrier_steps(steps: Ordered, send: Ints, writer: Ints) -> Ints:
-    """For each pair of steps, the first that can stand between them as a barrier, or -1."""
+def _barrier_steps(steps: StepOrder, send: Ints, writer: Ints) -> Ints:
+    """For each send and overwrite, the first step that can be a barrier between them, or -1."""
     block, moment, count = steps.block.tolist(), steps.moment.tolist(), steps.count.tolist()
     operands = [
         (steps.src_buffer.tolist(), steps.src_offset.tolist()),
         (steps.dst_buffer.tolist(), steps.dst_offset.tolist()),
     ]
     src_buffer, src_offset = operands[0]
-    # The loader may make one operation of a run of reduces, so all of it must leave the source be.
-    run_end = (earliest(np.append(~fusable_reduces(steps)[0][1:], True)) + 1).tolist()
+    # The loader may make one operation of a run of reduces, so none may touch the source.
+    run_end = (earliest(np.append(~_fusable_reduces(steps)[0][1:], True)) + 1).tolist()
 
     def barrier(sender: int, overwriter: int) -> int:
         low, high = src_offset[sender], src_offset[sender] + count[sender]

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -18,7 +19,7 @@ from msl import (
 )
 from msl.algorithms.allreduce_halving_doubling import allreduce_halving_doubling
 from msl.algorithms.alltoall_direct import alltoall_direct
-from msl.backends.msccl.compiler import fit
+from msl.backends.msccl.compiler import scheduler
 from msl.backends.msccl.compiler.sync import synchronize
 from tests.support.building import (
     IN,
@@ -284,10 +285,11 @@ def test_an_in_place_alltoall_is_custom_where_the_runtime_has_no_such_call(targe
 
 
 def test_a_faulty_schedule_is_a_compiler_bug_and_gives_no_file(monkeypatch):
-    def without_waits(steps, rank, earlier, later, hoist):
-        return synchronize(steps, rank, earlier[:0], later[:0], hoist)
+    def without_waits(*arguments):
+        waits = synchronize(*arguments)
+        return replace(waits, waiter=waits.waiter[:0], awaited=waits.awaited[:0])
 
-    monkeypatch.setattr(fit, "synchronize", without_waits)
+    monkeypatch.setattr(scheduler, "synchronize", without_waits)
     error = refusal(one_shot_allreduce(3))
     assert [diagnostic.code for diagnostic in error.diagnostics] == ["compiler-bug", "race"]
 

@@ -1,1 +1,1 @@
-"""Gives each step a threadblock and a channel, and with that decides what is fused."""
+"""The place stage: gives each step a threadblock and a channel, which decides what is fused."""

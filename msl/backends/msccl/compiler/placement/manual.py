@@ -1,11 +1,17 @@
-"""Lanes and threadblocks for the transfers that a script has labelled."""
+"""Places the transfers that a script has labelled with `sendtb` or `recvtb`."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from msl.backends.msccl.compiler.limits import Plan, out_of_channels
-from msl.backends.msccl.compiler.placement.connections import Block, Pair, Wiring, join
+from msl.backends.msccl.compiler.limits import out_of_channels
+from msl.backends.msccl.compiler.placement.connections import (
+    ConnectionGraph,
+    Pair,
+    Threadblock,
+    join,
+)
+from msl.backends.msccl.compiler.strategy import Strategy
 from msl.diagnostics import Diagnostic, MslError, plural, warning
 from msl.ir.columns import Ints, grouped, ints, sort_order, totals
 from msl.ir.trace import UNSET, Trace
@@ -25,21 +31,24 @@ class _Route:
     channel: int = UNSET
     onward: "_Route | None" = None
     """The route that this one's receiving threadblock sends on."""
-    lane: int = UNSET
+    connection: int = UNSET
 
 
 @dataclass
 class ManualPlacement:
-    blocks: dict[Label, Block] = field(default_factory=dict)
+    """The threadblocks that the script's labels name, and warnings about changes to them."""
+
+    blocks: dict[Label, Threadblock] = field(default_factory=dict)
     warnings: list[Diagnostic] = field(default_factory=list)
 
 
 def is_labelled(trace: Trace) -> bool:
+    """Whether the script places any step itself."""
     moves = trace.moves
     return trace.pinned and bool(((moves.send_label != UNSET) | (moves.recv_label != UNSET)).any())
 
 
-def labelled_transfers(trace: Trace) -> Ints:
+def _labelled_transfers(trace: Trace) -> Ints:
     moves = trace.moves
     return np.flatnonzero(
         moves.remote & ((moves.send_label != UNSET) | (moves.recv_label != UNSET))
@@ -47,8 +56,8 @@ def labelled_transfers(trace: Trace) -> Ints:
 
 
 def check_labels(trace: Trace) -> None:
-    """Refuses a threadblock with two send peers, two receive peers or two channels."""
-    moves, rows = trace.moves, labelled_transfers(trace)
+    """Raises MslError for a threadblock with two send peers, two receive peers or two channels."""
+    moves, rows = trace.moves, _labelled_transfers(trace)
     move = np.repeat(rows, 2)
     sends = np.arange(len(move)) % 2 == 0
     rank = np.where(sends, moves.src_rank[move], moves.dst_rank[move])
@@ -67,7 +76,8 @@ def check_labels(trace: Trace) -> None:
             late, early = ends[clashes[0]], ends[first[group[clashes[0]]]]
             others = len(set(group[clashes].tolist())) - 1
             notes = [(trace.site_of(move[early]), f"it first {does} {value[early]} here")]
-            notes += [(None, f"{plural(others, 'more threadblock')} likewise")] * bool(others)
+            if others:
+                notes.append((None, f"{plural(others, 'more threadblock')} likewise"))
             raise MslError(
                 Diagnostic(
                     "threadblock-conflict",
@@ -81,10 +91,10 @@ def check_labels(trace: Trace) -> None:
 
 
 def place_labelled(
-    trace: Trace, plan: Plan, channel: Ints, wiring: Wiring, lane_of: Ints
+    trace: Trace, strategy: Strategy, channel: Ints, graph: ConnectionGraph, connection_of: Ints
 ) -> ManualPlacement:
-    """Opens a lane for each route, and writes it into `lane_of` for the route's transfers."""
-    rows = labelled_transfers(trace)
+    """Opens a connection for each route, and notes it in `connection_of` for its transfers."""
+    rows = _labelled_transfers(trace)
     routes, route_of = _routes(trace, rows, channel)
     sends_on: dict[Label, _Route] = {}
     receives_on: dict[Label, _Route] = {}
@@ -92,29 +102,34 @@ def place_labelled(
         sends_on.setdefault((route.pair[0], route.send_label), route)
         receives_on.setdefault((route.pair[1], route.recv_label), route)
     for label, route in receives_on.items():
-        if label[1] != UNSET and label not in plan.parted:
+        if label[1] != UNSET and label not in strategy.split_blocks:
             route.onward = sends_on.get(label)
 
     groups, cut = _channel_groups(routes)
-    displaced = [g for g in groups if not _open(g, max(0, *(r.channel for r in g)), wiring)]
+    displaced = [g for g in groups if not _open(g, max(0, *(r.channel for r in g)), graph)]
     for group in displaced:
-        if not any(_open(group, other, wiring) for other in range(plan.channels)):
-            raise out_of_channels(trace, plan, group[0].first_move)
+        if not any(_open(group, other, graph) for other in range(strategy.channels)):
+            raise out_of_channels(trace, strategy, group[0].first_move)
 
-    lane_of[rows] = ints([route.lane for route in routes])[route_of]
+    connection_of[rows] = ints([route.connection for route in routes])[route_of]
     sent, received = (
-        totals(lane_of[rows], len(wiring.lanes), plan.cost[2 * rows + end]) for end in (0, 1)
+        totals(connection_of[rows], len(graph.connections), strategy.cost[2 * rows + end])
+        for end in (0, 1)
     )
-    for lane in wiring.lanes:
-        lane.sender.load += int(sent[lane.number])
-        lane.receiver.load += int(received[lane.number])
-    blocks = {label: wiring.lanes[route.lane].sender for label, route in sends_on.items()}
-    blocks |= {label: wiring.lanes[route.lane].receiver for label, route in receives_on.items()}
+    for connection in graph.connections:
+        connection.sender.load += int(sent[connection.number])
+        connection.receiver.load += int(received[connection.number])
+    blocks = {
+        label: graph.connections[route.connection].sender for label, route in sends_on.items()
+    }
+    blocks |= {
+        label: graph.connections[route.connection].receiver for label, route in receives_on.items()
+    }
     blocks = {label: block for label, block in blocks.items() if label[1] != UNSET}
     for label, block in blocks.items():
         block.label = label[1]
-    shared = [r for group in displaced for r in group if len(wiring.between[r.pair]) > 1]
-    return ManualPlacement(blocks, _warnings(trace, wiring, shared, cut))
+    shared = [r for group in displaced for r in group if len(graph.between[r.pair]) > 1]
+    return ManualPlacement(blocks, _warnings(trace, graph, shared, cut))
 
 
 def _routes(trace: Trace, rows: Ints, channel: Ints) -> tuple[list[_Route], Ints]:
@@ -146,8 +161,10 @@ def _routes(trace: Trace, rows: Ints, channel: Ints) -> tuple[list[_Route], Ints
 
 
 def _channel_groups(routes: list[_Route]) -> tuple[list[list[_Route]], list[_Route]]:
-    """Paths and rings of routes that must share a channel; and the routes at which one had to be
-    cut, because it used a connection twice or named two channels."""
+    """Returns the paths and rings of routes that must share a channel, and where any were cut.
+
+    A path is cut at a route that uses one of its connections again or names another channel.
+    """
     followers = {route.onward for route in routes}
     seen: set[_Route] = set()
     groups: list[list[_Route]] = []
@@ -157,11 +174,13 @@ def _channel_groups(routes: list[_Route]) -> tuple[list[list[_Route]], list[_Rou
         pairs: set[Pair] = set()
         hint = UNSET
         while route and route not in seen:
-            clashes = route.pair in pairs or UNSET != hint != route.channel != UNSET
+            names_other_channel = UNSET not in (hint, route.channel) and hint != route.channel
+            clashes = route.pair in pairs or names_other_channel
             if route is start or clashes:
                 groups.append([])
                 pairs, hint = set(), UNSET
-                cut += [route] * clashes
+            if clashes:
+                cut.append(route)
             groups[-1].append(route)
             seen.add(route)
             pairs.add(route.pair)
@@ -171,30 +190,33 @@ def _channel_groups(routes: list[_Route]) -> tuple[list[list[_Route]], list[_Rou
     return groups, cut
 
 
-def _open(group: list[_Route], channel: int, wiring: Wiring) -> bool:
+def _open(group: list[_Route], channel: int, graph: ConnectionGraph) -> bool:
+    """Opens the group's connections on `channel` if they are free, and returns whether it did."""
     pairs = [route.pair for route in group]
-    if any(p in wiring.on_channel[channel] for p in pairs) or not wiring.has_room(pairs, channel):
+    if any(p in graph.on_channel[channel] for p in pairs) or not graph.has_room(pairs, channel):
         return False
-    lanes = {route: wiring.open(route.pair, channel) for route in group}
-    for route, lane in lanes.items():
-        route.lane, lane.pinned = lane.number, True
-        if route.onward in lanes:
-            join(lane, lanes[route.onward])
+    connections = {route: graph.open(route.pair, channel) for route in group}
+    for route, connection in connections.items():
+        route.connection = connection.number
+        connection.pinned = True
+        if route.onward in connections:
+            join(connection, connections[route.onward])
     return True
 
 
 def _warnings(
-    trace: Trace, wiring: Wiring, shared: list[_Route], cut: list[_Route]
+    trace: Trace, graph: ConnectionGraph, shared: list[_Route], cut: list[_Route]
 ) -> list[Diagnostic]:
     found = []
     if shared:
         route = min(shared, key=lambda route: route.first_move)
-        (src, dst), channel = route.pair, wiring.lanes[route.lane].sender.channel
+        src, dst = route.pair
+        channel = graph.connections[route.connection].sender.channel
         message = (
             f"two threadblocks would share the connection from rank {src} to rank {dst} and could "
             f"take each other's data; this transfer was moved to channel {channel}"
         )
-        more = [f"{plural(len(shared) - 1, 'more connection')} likewise"] * (len(shared) > 1)
+        more = [f"{plural(len(shared) - 1, 'more connection')} likewise"] if len(shared) > 1 else []
         found.append(warning("shared-connection", message, trace.site_of(route.first_move), *more))
     if cut:
         name = _name(trace, cut[0].pair[0], cut[0].send_label)

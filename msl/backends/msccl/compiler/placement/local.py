@@ -1,0 +1,133 @@
+"""Places the copies and reduces that stay within one rank."""
+
+import numpy as np
+
+from msl.backends.msccl.compiler.levels import Analysis, chain_heads
+from msl.backends.msccl.compiler.placement.connections import ConnectionGraph, Threadblock
+from msl.backends.msccl.compiler.placement.manual import Label
+from msl.backends.msccl.compiler.strategy import Strategy
+from msl.ir.columns import Ints, filled, grouped, ints, sort_order, totals
+from msl.ir.trace import UNSET
+
+_MAX_SPREAD_BLOCKS = 8
+"""Spreading opens threadblocks for local steps only while a rank has fewer than this."""
+
+
+class LocalPlacer:
+    """Chooses the threadblocks of local steps, once the transfers have theirs.
+
+    A local step goes next to a step that it depends on or that depends on it, which saves a wait.
+    Steps of one level go to different threadblocks, so that they run in parallel.
+    """
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        graph: ConnectionGraph,
+        block_of_end: Ints,
+        blocks: list[Threadblock],
+    ) -> None:
+        self._strategy, self._graph = strategy, graph
+        self._block_of_end, self._blocks = block_of_end, blocks
+        self._on_rank: dict[int, list[Threadblock]] = {}
+        for block in blocks:
+            self._on_rank.setdefault(block.rank, []).append(block)
+        self._busy_level: dict[int, int] = {}
+        self._turn: dict[int, int] = {}
+
+    def place_labelled(self, analysis: Analysis, labelled: dict[Label, Threadblock]) -> None:
+        moves = analysis.moves
+        rows = np.flatnonzero(~moves.remote & (moves.send_label != UNSET))
+        group, first = grouped(moves.dst_rank[rows], moves.send_label[rows])
+        costs = totals(group, len(first), self._strategy.cost[2 * rows + 1]).tolist()
+        numbers = []
+        for move, cost in zip(rows[first].tolist(), costs, strict=True):
+            rank, label = int(moves.dst_rank[move]), int(moves.send_label[move])
+            block = labelled.get((rank, label)) or self._open(rank)
+            block.label = label
+            block.load += cost
+            numbers.append(block.number)
+        self._block_of_end[2 * rows + 1] = ints(numbers)[group]
+
+    def place_rest(self, analysis: Analysis) -> None:
+        """Places each run of reduces, and each other local step, as a whole."""
+        moves, level, block_of_end = analysis.moves, analysis.levels.level, self._block_of_end
+        rows = np.flatnonzero(~moves.remote & (block_of_end[1::2] == UNSET))
+        if not len(rows):
+            return
+        head = chain_heads(analysis.levels.continues)
+        runs = rows[head[rows] == rows]
+        runs = runs[sort_order(level[runs])]
+        run_of = filled(len(moves), UNSET)
+        run_of[runs] = np.arange(len(runs))
+        run_of = run_of[head]
+        costs = totals(run_of[rows], len(runs), self._strategy.cost[2 * rows + 1]).tolist()
+        bounds, neighbour_blocks, neighbour_runs = self._neighbours(analysis, run_of, len(runs))
+
+        chosen: list[int] = []
+        ranks, levels = moves.dst_rank[runs].tolist(), level[runs].tolist()
+        for run, (rank, run_level, cost) in enumerate(zip(ranks, levels, costs, strict=True)):
+            room = self._strategy.block_length - cost
+            for edge in range(bounds[run], bounds[run + 1]):
+                other = neighbour_runs[edge]
+                block = self._blocks[neighbour_blocks[edge] if other == UNSET else chosen[other]]
+                if block.load <= room and self._busy_level.get(block.number) != run_level:
+                    break
+            else:
+                block = self._any_block(rank, room)
+            if analysis.trace.spread and not run_level and block.load and self._has_spare(rank):
+                block = self._open(rank)  # it needs no data, so it can run ahead of the others
+            block.load += cost
+            self._busy_level[block.number] = run_level
+            chosen.append(block.number)
+        block_of_end[2 * rows + 1] = ints(chosen)[run_of[rows]]
+
+    def _neighbours(
+        self, analysis: Analysis, run_of: Ints, runs: int
+    ) -> tuple[list[int], list[int], list[int]]:
+        """Lists for each run the threadblocks and earlier runs with which it has a dependency.
+
+        The writer of its source comes first, then other producers from the latest, then consumers
+        from the earliest. Returns where each run's entries start, their threadblocks, and their
+        runs.
+        """
+        dependencies, level = analysis.dependencies, analysis.levels.level
+        own = np.concatenate([dependencies.later, dependencies.earlier]) >> 1
+        other = np.concatenate([dependencies.earlier, dependencies.later])
+        is_consumer = np.arange(len(own)) >= len(dependencies.later)
+        run, other_run = run_of[own], run_of[other >> 1]
+        kept = np.flatnonzero((run != UNSET) & (other_run < run))
+        own, other, is_consumer, run = own[kept], other[kept], is_consumer[kept], run[kept]
+        is_source = other == 2 * dependencies.src_writer[own] + 1
+        distance = np.abs(level[other >> 1] - level[own])
+        order = sort_order(run, is_consumer, ~is_source, distance)
+        bounds = np.searchsorted(run[order], np.arange(runs + 1))
+        other = other[order]
+        return bounds.tolist(), self._block_of_end[other].tolist(), run_of[other >> 1].tolist()
+
+    def _has_spare(self, rank: int) -> bool:
+        strategy = self._strategy
+        return len(self._on_rank.get(rank, ())) < min(
+            _MAX_SPREAD_BLOCKS, strategy.blocks, strategy.resident_blocks
+        )
+
+    def _any_block(self, rank: int, room: int) -> Threadblock:
+        """Picks the rank's threadblocks round-robin, starting with those that do not send."""
+        blocks = self._on_rank.setdefault(rank, [])
+        if rank not in self._turn:
+            blocks.sort(key=lambda block: block.outgoing is not None)
+        turn = self._turn.setdefault(rank, 0)
+        for tried in range(turn, turn + len(blocks)):
+            if blocks[tried % len(blocks)].load <= room:
+                self._turn[rank] = tried + 1
+                return blocks[tried % len(blocks)]
+        if len(blocks) < self._strategy.blocks or not blocks:
+            return self._open(rank)
+        return min(blocks, key=lambda block: block.load)
+
+    def _open(self, rank: int) -> Threadblock:
+        block = self._graph.open_local(rank)
+        block.number = len(self._blocks)
+        self._blocks.append(block)
+        self._on_rank.setdefault(rank, []).append(block)
+        return block
