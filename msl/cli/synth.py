@@ -23,7 +23,7 @@ from msl.synthesis import Frontier, Synthesized, frontier, synthesize
 from msl.synthesis.arguments import (
     COPIES_OF,
     METHODS,
-    checked_figures,
+    checked_counts,
     checked_method,
     checked_root,
 )
@@ -61,7 +61,7 @@ def _refuse_early(
     name, figures = options.collective, (options.chunks, options.steps, options.rounds)
     try:
         checked_method(name, options.method, any(figures[1:]))
-        checked_figures(name, topology.ranks, *figures)
+        checked_counts(name, topology.ranks, *figures)
         checked_root(name, options.root)
     except MslError as error:
         if error.code != "bad-argument":

@@ -21,11 +21,15 @@ COPIES_OF = {
 """The collective that each is made of, played forwards, backwards or both."""
 
 METHODS = "exact", "trees", "greedy", "flow"
+_MAX_TRANSFERS = 1 << 22
 _PACKAGES = {"scipy": "scipy", "pysat": "python-sat"}
 
 
-class Figures(NamedTuple):
-    """Those of one plan, which is half of an allreduce. None leaves a figure open."""
+class Counts(NamedTuple):
+    """The chunks, steps and rounds that are asked for. None leaves a count to the method.
+
+    For an allreduce they are those of one half: the reduce-scatter, or the allgather.
+    """
 
     chunks: int | None
     steps: int | None
@@ -33,6 +37,7 @@ class Figures(NamedTuple):
 
 
 def require_extra() -> None:
+    """Raises MslError if the solvers are not installed."""
     if missing := [package for module, package in _PACKAGES.items() if not find_spec(module)]:
         message = f"synthesis needs {' and '.join(missing)}, from msl's `synth` extra"
         remedy = f"in msl's checkout: pip install '.[synth]'; or: pip install {' '.join(missing)}"
@@ -64,10 +69,11 @@ def checked_seconds(time_limit: object) -> float | None:
 
 
 def checked_method(collective: str, method: object, fixes_steps: bool) -> str | None:
-    """None leaves the choice open."""
+    """The method to use, or None if msl is to choose one."""
     if method is None:
         return "exact" if fixes_steps else None
-    usable = [m for m in METHODS if m != ("trees" if collective == "alltoall" else "flow")]
+    unsuited = "trees" if collective == "alltoall" else "flow"
+    usable = [name for name in METHODS if name != unsuited]
     if method not in usable:
         problem = f"the method for {collective} is one of {', '.join(usable)}, not {method!r}"
         raise bad_call("bad-argument", problem)
@@ -78,12 +84,13 @@ def checked_method(collective: str, method: object, fixes_steps: bool) -> str | 
     return str(method)
 
 
-def checked_figures(
+def checked_counts(
     collective: str, ranks: int, chunks: object, steps: object, rounds: object
-) -> Figures:
+) -> Counts:
+    """The user's counts, which for an allreduce are divided between its halves."""
     units = (ranks, 2, 2) if collective == "allreduce" else (1, 1, 1)
-    figures: list[int | None] = []
-    for value, unit, what in zip((chunks, steps, rounds), units, Figures._fields, strict=True):
+    counts: list[int | None] = []
+    for value, unit, what in zip((chunks, steps, rounds), units, Counts._fields, strict=True):
         number = None if value is None else checked_integer(value, what, minimum=1)
         if number and number % unit:
             raise bad_call(
@@ -91,8 +98,8 @@ def checked_figures(
                 f"the {what} of this allreduce must be a multiple of {unit}, not {number}",
                 f"it is a reduce-scatter and then an allgather among {plural(ranks, 'rank')}",
             )
-        figures.append(number and number // unit)
-    each = Figures(*figures)
+        counts.append(None if number is None else number // unit)
+    each = Counts(*counts)
     if each.steps and each.rounds and each.rounds < each.steps:
         problem = f"a step takes at least one round, so {steps} steps cannot have {rounds}"
         raise bad_call("bad-argument", problem)
@@ -102,9 +109,9 @@ def checked_figures(
 
 
 def _check_chunks(collective: str, ranks: int, chunks: int, unit: int) -> None:
-    COLLECTIVES[collective](ranks, chunks * unit)
+    COLLECTIVES[collective](ranks, chunks * unit)  # raises if the language allows no such buffer
     if chunks > MAX_ELEMENTS or (
-        COPIES_OF[collective] != "broadcast" and chunks * ranks**2 > 1 << 22
+        COPIES_OF[collective] != "broadcast" and chunks * ranks**2 > _MAX_TRANSFERS
     ):
         problem = f"{chunks * unit:,} chunks among {ranks:,} ranks are too many to search over"
         raise bad_call("limit", problem, "ask for fewer chunks, and use more instances")

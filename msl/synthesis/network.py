@@ -19,9 +19,10 @@ TOLERANCE = 1e-9
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """Pair p leads from `src[p]` to `dst[p]`. `routes[p, w]` is 1 if it crosses wire w.
+    """The pairs of ranks that can communicate, and the wires that their routes cross.
 
-    `bandwidth` is each wire's GB/s, and `unit` that of one cable of the slowest kind.
+    Pair p leads from `src[p]` to `dst[p]`. `routes[p, w]` is 1 if it crosses wire w. `bandwidth` is
+    each wire's GB/s, and `unit` that of one cable of the slowest kind.
     """
 
     ranks: int
@@ -51,7 +52,7 @@ class Network:
         return cls(topology.ranks, src, dst, routes, bandwidth, unit)._without_slack_wires()
 
     def _without_slack_wires(self) -> Self:
-        """Of the wires that the same pairs cross, only the narrowest can fill."""
+        """Keeps only the narrowest of the wires that the same pairs cross, as it fills first."""
         users = self.routes.T.tocsr()
         narrowest: dict[bytes, int] = {}
         for wire in np.argsort(self.bandwidth, kind="stable").tolist():
@@ -68,6 +69,7 @@ class Network:
 
     @cached_property
     def hops(self) -> Ints:
+        """The fewest transfers from each rank to each other, or UNREACHABLE."""
         hops = shortest_path(csr_array(self.pair >= 0), unweighted=True)
         return np.where(np.isinf(hops), UNREACHABLE, hops).astype(np.int64)
 
@@ -85,7 +87,7 @@ class Network:
         return self.bandwidth / self.unit
 
     @property
-    def has_whole_widths(self) -> bool:
+    def has_integer_widths(self) -> bool:
         return bool(np.abs(np.rint(self.width) - self.width).max() <= TOLERANCE)
 
     def load(self, src: Ints, dst: Ints) -> Floats:
@@ -97,10 +99,10 @@ class Network:
         """How long those chunks keep the busiest wire busy, in seconds for each GB of a chunk."""
         return float((self.load(src, dst) / self.bandwidth).max(initial=0))
 
-    def least_on_route(self, of_wire: Floats) -> Floats:
-        """For each pair, the least value among its wires."""
-        least: Floats = np.minimum.reduceat(of_wire[self.routes.indices], self.routes.indptr[:-1])
-        return least
+    def minimum_on_route(self, of_wire: Floats) -> Floats:
+        """For each pair, the minimum of `of_wire` over the wires of its route."""
+        minimum: Floats = np.minimum.reduceat(of_wire[self.routes.indices], self.routes.indptr[:-1])
+        return minimum
 
 
 def row_of(matrix: Any, row: int) -> Ints:
@@ -125,12 +127,15 @@ def busiest_wire_time(topology: Topology, src: Ints, dst: Ints) -> float:
 
 
 def node_of_ranks(topology: Topology) -> Ints:
-    """All ranks count as one node if the topology does not say."""
+    """The node of each rank. All ranks are in one node if the topology does not say."""
     return np.arange(topology.ranks) * len(topology.node_ranks or [()]) // topology.ranks
 
 
 def on_rails(topology: Topology, linked: Flags) -> Flags:
-    """Across a network switch, only the pairs that have the same place in their nodes."""
+    """`linked` without the pairs that cross a network switch between different rails.
+
+    A rail is the ranks that have the same position in their nodes.
+    """
     node = node_of_ranks(topology)
     remote = node[:, None] != node
     last = topology.ranks - 1
@@ -140,25 +145,25 @@ def on_rails(topology: Topology, linked: Flags) -> Flags:
     return _if_connected(linked & (~remote | (place[:, None] == place)), linked)
 
 
-def with_few_peers(topology: Topology, linked: Flags, most: int) -> Flags:
-    """At most `most` peers of a rank in its node, and as many outside it."""
+def with_few_peers(topology: Topology, linked: Flags, max_peers: int) -> Flags:
+    """`linked` with at most `max_peers` peers of a rank in its node, and as many outside it."""
     node, ranks = node_of_ranks(topology), topology.ranks
     kept = linked.copy()
     for rank in range(ranks):
         around = (np.arange(1, ranks) + rank) % ranks
         around = around[linked[rank, around]]
         for peers in around[node[around] == node[rank]], around[node[around] != node[rank]]:
-            if len(peers) > most:
-                kept[rank, np.delete(peers, _strides(len(peers), most))] = False
+            if len(peers) > max_peers:
+                kept[rank, np.delete(peers, _strides(len(peers), max_peers))] = False
     return _if_connected(kept, linked)
 
 
-def _strides(peers: int, most: int) -> list[int]:
-    """Near neighbours and even strides, so that any peer is two hops away where that can be."""
-    near = most // 2
-    far = np.linspace(near - 1, peers, most - near + 1, endpoint=False)[1:]
+def _strides(peers: int, max_peers: int) -> list[int]:
+    """Which peers to keep: near ones and evenly spaced ones, so that most are two hops away."""
+    near = max_peers // 2
+    far = np.linspace(near - 1, peers, max_peers - near + 1, endpoint=False)[1:]
     return [*range(near), *np.ceil(far).astype(int).clip(max=peers - 1).tolist()]
 
 
-def _if_connected(thinned: Flags, whole: Flags) -> Flags:
-    return thinned if connected_components(thinned, connection="strong")[0] == 1 else whole
+def _if_connected(thinned: Flags, original: Flags) -> Flags:
+    return thinned if connected_components(thinned, connection="strong")[0] == 1 else original

@@ -1,4 +1,4 @@
-"""What a method is asked for, and how it searches for a chunk count."""
+"""What a method is asked for, and the search for a chunk count that the methods share."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -15,14 +15,14 @@ from msl.ir.columns import Flags, totals
 from msl.support.deadline import Clock, OutOfTime
 from msl.support.units import MAX_BUFFER_CHUNKS
 from msl.synthesis.network import Network
-from msl.synthesis.transfers import Plan
+from msl.synthesis.transfers import Transfers
 from msl.topology import Topology, reverse_topology
 from msl.topology.topology import cached
 
 NEAR_ENOUGH = Fraction(98, 100)
-"""More chunks are not worth their steps once this part of the bandwidth is reached."""
+"""More chunks are not worth their steps once this fraction of the bandwidth is reached."""
 WORTH_A_POWER_OF_TWO = Fraction(95, 100)
-"""A runtime selects a file only for counts that its chunks divide, so this part will do."""
+"""A runtime selects a file only for counts that its chunks divide, so this fraction will do."""
 
 _STEPS_FOR_EACH_END = 2
 """A send or a receive may need a `nop` or a local reduce beside it."""
@@ -30,7 +30,10 @@ _STEPS_FOR_EACH_END = 2
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """An allgather, a broadcast or an alltoall, which a file will hold `repeats` times."""
+    """An allgather, a broadcast or an alltoall to be found on one topology.
+
+    A file will hold the answer `repeats` times: twice for an allreduce. `advance` reports progress.
+    """
 
     kind: str
     topology: Topology
@@ -69,48 +72,48 @@ class Problem:
         graph = capacity_graph(self.topology, pcie=self.pcie)
         return graph.is_two_way and np.array_equal(self.linked, self.linked.T)
 
-    def turned(self) -> Self:
-        """The problem on the reversed topology, whose plans are sums when played backwards."""
+    def reversed_problem(self) -> Self:
+        """The problem on the reversed topology, whose transfers are sums when played backwards."""
         if self.is_two_way:
             return self
         topology = self.topology
-        turned = cached(topology, "reversed", lambda: reverse_topology(topology))
-        return replace(self, topology=turned)
+        reverse = cached(topology, "reversed", lambda: reverse_topology(topology))
+        return replace(self, topology=reverse)
 
-    def algbw(self, plan: Plan, network: Network) -> float:
-        return len(self.origins) * plan.chunks / network.time(plan.src, plan.dst)
+    def algbw(self, transfers: Transfers, network: Network) -> float:
+        return len(self.origins) * transfers.chunks / network.time(transfers.src, transfers.dst)
 
-    def surely_fits(self, plan: Plan) -> bool:
-        """Whether the target has room for the plan even if no steps merge or fuse."""
-        ends = totals(plan.src, self.ranks) + totals(plan.dst, self.ranks)
+    def surely_fits(self, transfers: Transfers) -> bool:
+        """Whether the target has room for the transfers even if no steps merge or fuse."""
+        ends = totals(transfers.src, self.ranks) + totals(transfers.dst, self.ranks)
         blocks = self.target.awaitable_threadblocks // 2
         room = min(MAX_ELEMENTS - self.ranks - 2 * blocks, blocks * self.target.max_steps)
         steps = int(ends.max()) * _STEPS_FOR_EACH_END * self.repeats
-        return steps <= room and len(self.origins) * plan.chunks <= MAX_BUFFER_CHUNKS
+        return steps <= room and len(self.origins) * transfers.chunks <= MAX_BUFFER_CHUNKS
 
 
 def fewest_chunks(
     problem: Problem,
     network: Network,
     counts: Iterable[int],
-    plan_with: Callable[[int], Plan],
+    transfers_with: Callable[[int], Transfers],
     goal: float,
-) -> Plan:
-    """Of the plans for rising `counts`, the first near the algbw `goal`, or else near the best.
+) -> Transfers:
+    """Tries rising chunk `counts`, and returns the first answer near the algbw `goal`.
 
-    A power of two is preferred. The search ends where plans stop fitting the target, and when
-    time is up.
+    If none comes near, it returns the first that is near the best. A power of two is preferred. The
+    search ends where answers stop fitting the target, and when time is up.
     """
-    found: list[tuple[float, Plan]] = []
+    found: list[tuple[float, Transfers]] = []
     is_near = False
     try:
         for count in counts:
             if is_near and count.bit_count() > 1:
                 continue
-            plan = plan_with(count)
-            if found and not problem.surely_fits(plan):
+            transfers = transfers_with(count)
+            if found and not problem.surely_fits(transfers):
                 break
-            found.append((problem.algbw(plan, network), plan))
+            found.append((problem.algbw(transfers, network), transfers))
             is_near |= found[-1][0] >= goal * NEAR_ENOUGH
             if (is_near and _preferred(found).chunks.bit_count() == 1) or problem.clock.is_up():
                 break
@@ -120,11 +123,17 @@ def fewest_chunks(
     return _preferred(found)
 
 
-def _preferred(found: list[tuple[float, Plan]]) -> Plan:
+def _preferred(found: list[tuple[float, Transfers]]) -> Transfers:
+    """The first of (algbw, transfers) that is near the best, with a bias to powers of two."""
     best = max(algbw for algbw, _ in found)
-    powers = [(algbw, plan) for algbw, plan in found if plan.chunks.bit_count() == 1]
+    powers = [(algbw, transfers) for algbw, transfers in found if transfers.chunks.bit_count() == 1]
     choices = (powers, NEAR_ENOUGH), (powers, WORTH_A_POWER_OF_TWO), (found, NEAR_ENOUGH)
-    return next(plan for plans, part in choices for algbw, plan in plans if algbw >= best * part)
+    return next(
+        transfers
+        for candidates, fraction in choices
+        for algbw, transfers in candidates
+        if algbw >= best * fraction
+    )
 
 
 def _linked(topology: Topology, pcie: bool) -> Flags:

@@ -1,4 +1,4 @@
-"""A synthesized algorithm, with its score."""
+"""The results of synthesis: an algorithm with its predicted bandwidth, and a frontier of them."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -38,8 +38,10 @@ class Synthesized:
         self.topology = topology
         self.root = root if issubclass(COLLECTIVES[collective], Rooted) else None
         self.method = method
-        self.chunks = phases.plans[0].chunks * (topology.ranks if collective == "allreduce" else 1)
-        self.steps = sum(plan.steps for plan in phases.plans)
+        self.chunks = phases.present[0].chunks * (
+            topology.ranks if collective == "allreduce" else 1
+        )
+        self.steps = sum(half.steps for half in phases.present)
         self.rounds = rounds
         self.bound = bound
         self.timed_out = timed_out
@@ -49,7 +51,7 @@ class Synthesized:
     def algbw(self) -> float:
         from msl.synthesis.network import busiest_wire_time
 
-        time = busiest_wire_time(self.topology, *self._phases.transfers())
+        time = busiest_wire_time(self.topology, *self._phases.endpoints())
         return self._collective(inplace=False).chunks_per_loop / time
 
     @property
@@ -111,9 +113,15 @@ class Synthesized:
         return f"<Synthesized {str(self).splitlines()[0]}>"
 
 
-class Frontier(NamedTuple):
-    """Each of `points` has more steps than the one before it, and fewer rounds for each chunk.
+def phases_of(result: Synthesized) -> Phases:
+    """The transfers of a result. This is not part of the public interface."""
+    return result._phases
 
+
+class Frontier(NamedTuple):
+    """The Pareto frontier of steps against bandwidth.
+
+    Each of `points` has more steps than the one before it, and fewer rounds for each chunk.
     `proved` says that no schedule within the limits of the search beats one of them.
     """
 

@@ -17,7 +17,7 @@ from msl.ir.columns import Ints
 from msl.synthesis.network import TOLERANCE, row_of
 from msl.synthesis.problem import Problem
 from msl.synthesis.symmetry import Symmetry
-from msl.synthesis.transfers import Plan, Send
+from msl.synthesis.transfers import Send, Transfers
 
 _MAX_FOR_PAIRWISE = 8
 _TRUE = 1
@@ -35,28 +35,39 @@ def formula_size(problem: Problem, symmetry: Symmetry, chunks: int, steps: int, 
 
 
 class Formula:
+    """A SAT solver loaded with the clauses for one choice of chunks, steps and rounds.
+
+    `items` are the chunks that have variables, each as its origin and index. `crosses[item, pair,
+    step]` is a variable, or 0 where the transfer is impossible.
+    """
+
     def __init__(
         self, problem: Problem, symmetry: Symmetry, chunks: int, steps: int, rounds: int
     ) -> None:
-        self.problem, self.symmetry, self.network = problem, symmetry, symmetry.network
-        self.chunks, self.steps, self.spare = chunks, steps, rounds - steps
+        self.problem = problem
+        self.symmetry = symmetry
+        self.network = symmetry.network
+        self.chunks = chunks
+        self.steps = steps
+        self.spare = rounds - steps
+        """The rounds beyond the one that each step has."""
         self.solver = Solver(name="cadical195", bootstrap_with=[[_TRUE]])
         self.variables = _TRUE
-        self.personal = problem.kind == "alltoall"
+        self.is_alltoall = problem.kind == "alltoall"
         origins = [rank for rank in symmetry.leaders if rank in problem.origins]
-        blocks = range(problem.ranks) if self.personal else [0]
+        blocks = range(problem.ranks) if self.is_alltoall else [0]
         self.items = [
             (origin, block * chunks + index)
             for origin in origins
             for block in blocks
-            if not (self.personal and block == origin)
+            if not (self.is_alltoall and block == origin)
             for index in range(chunks)
         ]
         self.crosses = np.zeros((len(self.items), len(self.network.src), steps), dtype=np.int64)
         for item in range(len(self.items)):
             problem.clock.check()
             self._route(item)
-        self._order_twins()
+        self._order_chunks()
         self.longer = [self._fresh(self.spare) for _ in range(steps)]
         """`longer[t][j]`: step t has more than j spare rounds."""
         self._share_rounds()
@@ -71,8 +82,8 @@ class Formula:
             for extra, literal in enumerate(literals)
         ]
 
-    def _order_twins(self) -> None:
-        """An origin's chunks are alike, so any schedule can have them sorted by their routes."""
+    def _order_chunks(self) -> None:
+        """Breaks the symmetry among an origin's chunks, by ordering their routes lexically."""
         for item, (one, other) in enumerate(pairwise(self.crosses)):
             if self.items[item + 1][1] % self.chunks:
                 self.problem.clock.check()
@@ -82,22 +93,24 @@ class Formula:
                     self._add([[-equal, a, -b], [-equal, a, still], [-equal, -b, still]])
                     equal = still
 
-    def plan(self) -> Plan:
-        """The model that the solver has found."""
+    def transfers(self) -> Transfers:
+        """The transfers of the satisfying assignment that the solver has found."""
         true = np.array([-1, *self.solver.get_model()]) > 0
         src, dst = self.network.src.tolist(), self.network.dst.tolist()
         sends: list[Send] = [
             (*self.items[item], src[pair], dst[pair], step)
             for item, pair, step in np.argwhere(true[self.crosses]).tolist()
         ]
-        return self.symmetry.spread(Plan.of(self.chunks, sends), personal=self.personal)
+        own = Transfers.of(self.chunks, sends)
+        return own.with_images(self.symmetry.images, is_alltoall=self.is_alltoall)
 
     def _route(self, item: int) -> None:
+        """Adds the clauses that take one chunk from its origin to each rank that needs it."""
         network, (origin, index) = self.network, self.items[item]
         goal, step = index // self.chunks, np.arange(self.steps)
         possible = network.hops[origin, network.src, None] <= step
         possible[network.dst == origin] = False
-        if self.personal:
+        if self.is_alltoall:
             possible &= network.hops[network.dst, goal, None] < self.steps - step
             possible[network.src == goal] = False
         self.crosses[item][possible] = self._fresh(int(possible.sum()))
@@ -112,7 +125,7 @@ class Formula:
                 self._add([[-literal, holds] for literal in leaving[rank, when]])
                 if ways := arriving[rank, when]:
                     holds = self._receive(holds, ways)
-            if not self.personal or rank == goal:
+            if not self.is_alltoall or rank == goal:
                 self._add([[holds]])
             else:  # a relay sends on, once
                 onward = [literal for when in range(self.steps) for literal in leaving[rank, when]]
@@ -132,6 +145,7 @@ class Formula:
         self._at_most(self.spare, [literal for literals in self.longer for literal in literals])
 
     def _limit_wires(self) -> None:
+        """Adds the clauses that limit a wire's chunks in a step to its width times the rounds."""
         weights, typical = self.symmetry.wires
         users = weights.T.tocsr()
         for kind, width in enumerate(self.network.width[typical].tolist()):
@@ -146,18 +160,18 @@ class Formula:
                     needs = zip(room, [*self.longer[step], -_TRUE], strict=True)
                     self._add([[-more_than[n], need] for n, need in needs if n < len(more_than)])
 
-    def _count(self, literals: list[int], most: int) -> list[int]:
-        """Entry n is forced true if more than n of the literals are."""
-        with ITotalizer(literals, ubound=most, top_id=self.variables) as counter:
+    def _count(self, literals: list[int], limit: int) -> list[int]:
+        """A totalizer, whose entry n is forced true if more than n of the literals are."""
+        with ITotalizer(literals, ubound=limit, top_id=self.variables) as counter:
             self._add(counter.cnf.clauses)
             self.variables = max(self.variables, counter.top_id)
             return list(counter.rhs)
 
-    def _at_most(self, most: int, literals: list[int]) -> None:
-        if most == 1 and len(literals) <= _MAX_FOR_PAIRWISE:
+    def _at_most(self, limit: int, literals: list[int]) -> None:
+        if limit == 1 and len(literals) <= _MAX_FOR_PAIRWISE:
             self._add([[-a, -b] for a, b in combinations(literals, 2)])
-        elif len(literals) > most:
-            formula = CardEnc.atmost(literals, most, self.variables, encoding=EncType.seqcounter)
+        elif len(literals) > limit:
+            formula = CardEnc.atmost(literals, limit, self.variables, encoding=EncType.seqcounter)
             self._add(formula.clauses)
             self.variables = max(self.variables, formula.nv)
 

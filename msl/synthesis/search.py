@@ -1,4 +1,4 @@
-"""The Python calls of synthesis."""
+"""The public functions of synthesis. They check their arguments before they import a solver."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,15 +35,15 @@ def synthesize(
 ) -> Synthesized:
     """Finds an algorithm. `method` is exact, trees, greedy or flow; by default msl chooses.
 
-    `steps` or `rounds` ask for the exact method. Figures that are left out are chosen to suit
+    `steps` or `rounds` ask for the exact method. Counts that are left out are chosen to suit
     `target`. After `time_limit` seconds the best so far is returned. Raises MslError with the code
-    `impossible` if no schedule has the figures, and `out-of-time` if there is no answer yet.
+    `impossible` if no schedule has the counts, and `out-of-time` if there is no answer yet.
     """
     name = arguments.checked_collective(collective, topology)
     method = arguments.checked_method(name, method, steps is not None or rounds is not None)
-    figures = arguments.checked_figures(name, topology.ranks, chunks, steps, rounds)
+    counts = arguments.checked_counts(name, topology.ranks, chunks, steps, rounds)
     with _synthesis(name, topology, target, root, time_limit, pcie, seed, progress) as synthesis:
-        return synthesis.run(method, figures)
+        return synthesis.run(method, counts)
 
 
 def frontier(
@@ -62,10 +62,10 @@ def frontier(
     `chunks` defaults to 6 for each source, and to 12 for a broadcast or reduce.
     """
     name = arguments.checked_collective(collective, topology)
-    most = arguments.checked_figures(name, topology.ranks, chunks, steps, None)
+    limits = arguments.checked_counts(name, topology.ranks, chunks, steps, None)
     with _synthesis(name, topology, "msccl", root, time_limit, pcie, 0, progress) as synthesis:
         usual = _CHUNKS_ON_THE_FRONTIER[synthesis.problem.kind]
-        return synthesis.frontier(most.chunks or usual, most.steps)
+        return synthesis.frontier(limits.chunks or usual, limits.steps)
 
 
 @contextmanager
@@ -77,7 +77,7 @@ def _synthesis(
     time_limit: float | None,
     pcie: bool,
     seed: int,
-    shown: bool,
+    show_progress: bool,
 ) -> Iterator["Synthesis"]:
     root, seconds = arguments.checked_root(name, root), arguments.checked_seconds(time_limit)
     runtime, seed = target_named(target), checked_integer(seed, "seed")
@@ -86,7 +86,7 @@ def _synthesis(
     from msl.synthesis.problem import Problem
 
     kind, repeats = arguments.COPIES_OF[name], 2 if name == "allreduce" else 1
-    with bars.progress(f"synthesizing {name}", None, shown) as advance:
+    with bars.progress(f"synthesizing {name}", None, show_progress) as advance:
         clock = Clock(seconds)
         yield Synthesis(
             name, Problem(kind, topology, runtime, root, bool(pcie), seed, clock, advance, repeats)

@@ -5,7 +5,7 @@ by cycle, with a digest for each rank of how it is linked to the ranks placed so
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -16,26 +16,28 @@ from scipy.sparse import csr_array, diags
 from msl.ir.columns import Column, Flags, Ints, distinct, filled, grouped
 from msl.support.deadline import Clock
 from msl.synthesis.network import Network, row_of
-from msl.synthesis.transfers import Plan
 
 _MAX_FIRST_MOVES = 12
 _PLACEMENTS_FOR_EACH_ORBIT = 4
 
 
-class _Style(NamedTuple):
-    """An early choice can rule out later ones, so the group is grown in several styles."""
+class _SearchStyle(NamedTuple):
+    """An order in which to try permutations. Several are used, as one choice rules out others."""
 
     long_cycles_first: bool
     evenly: bool
     """Whether every rank must move as rank 0 does, as in a shift round a torus."""
 
 
-_STYLES = _Style(True, True), _Style(True, False), _Style(False, False)
+_STYLES = _SearchStyle(True, True), _SearchStyle(True, False), _SearchStyle(False, False)
 
 
 @dataclass(frozen=True, eq=False)
 class Symmetry:
-    """`images[g, r]` is where element g takes rank r. Element 0 is the identity."""
+    """A group of permutations of the ranks that map the network to itself.
+
+    `images[g, r]` is where element g takes rank r. Element 0 is the identity.
+    """
 
     network: Network
     images: Ints
@@ -46,7 +48,7 @@ class Symmetry:
 
     @cached_property
     def leaders(self) -> list[int]:
-        """The least rank of each orbit."""
+        """The lowest rank of each orbit."""
         return sorted(set(self.images.min(axis=0).tolist()))
 
     @cached_property
@@ -86,16 +88,6 @@ class Symmetry:
             for bandwidth, pairs in wires
         )
 
-    def spread(self, plan: Plan, *, personal: bool) -> Plan:
-        """The leaders' plan with all its images. `personal` chunks are each bound for one rank."""
-        origin, src, dst = (self.images[:, c].ravel() for c in (plan.origin, plan.src, plan.dst))
-        index = np.tile(plan.index, self.order)
-        if personal:
-            bound_for = self.images[:, plan.index // plan.chunks].ravel()
-            index = bound_for * plan.chunks + index % plan.chunks
-        step = np.tile(plan.step, self.order)
-        return replace(plan, origin=origin, index=index, src=src, dst=dst, step=step)
-
 
 def no_symmetry(network: Network) -> Symmetry:
     return Symmetry(network, np.arange(network.ranks)[None, :])
@@ -103,7 +95,7 @@ def no_symmetry(network: Network) -> Symmetry:
 
 def find_symmetry(network: Network, clock: Clock) -> Symmetry:
     """A large group, though not always the largest; when time is up, the one found so far."""
-    colours = _colours(network)
+    colours = _pair_colours(network)
     images = _grown(colours, clock, _STYLES[0])
     for style in _STYLES[1:]:
         if len(images) < network.ranks:
@@ -111,12 +103,12 @@ def find_symmetry(network: Network, clock: Clock) -> Symmetry:
     return Symmetry(network, images)
 
 
-def _colours(network: Network) -> Column:
+def _pair_colours(network: Network) -> Column:
     """A digest for each pair of ranks: their distance, their route, and the wires they share."""
     ranks, routes = network.ranks, network.routes
     speed = np.unique(network.bandwidth, return_inverse=True)[1]
     kind = grouped(speed, routes.sum(axis=0).astype(np.int64))[0]
-    weight = (_noise(int(kind.max()) + 1)[kind] >> 40).astype(np.float64)
+    weight = (_random_words(int(kind.max()) + 1)[kind] >> 40).astype(np.float64)
     route = np.zeros((ranks, ranks))
     route[network.src, network.dst] = routes @ weight
     features = [network.hops, route]
@@ -125,14 +117,16 @@ def _colours(network: Network) -> Column:
         features.append((touches @ diags(weight) @ touches.T).toarray())
     columns = [way.astype(np.int64).ravel() for f in features for way in (f, f.T)]
     colour = grouped(*columns)[0]
-    return _noise(int(colour.max()) + 1)[colour].reshape(ranks, ranks)
+    return _random_words(int(colour.max()) + 1)[colour].reshape(ranks, ranks)
 
 
-def _noise(count: int) -> Column:
+def _random_words(count: int) -> Column:
+    """Odd 64-bit numbers for hashing, which are the same in every run."""
     return np.random.PCG64(count).random_raw(count) | np.uint64(1)
 
 
-def _grown(colours: Column, clock: Clock, style: _Style) -> Ints:
+def _grown(colours: Column, clock: Clock, style: _SearchStyle) -> Ints:
+    """The images of a group that is extended by one permutation at a time, while any is found."""
     images = np.arange(len(colours))[None, :]
     while True:
         orbits = len(colours) // len(images)
@@ -140,7 +134,9 @@ def _grown(colours: Column, clock: Clock, style: _Style) -> Ints:
         lengths.sort(reverse=style.long_cycles_first)
         for length, first in product(lengths, _first_moves(colours, images)):
             moves = (colours == colours[0, first]) | (not style.evenly)
-            if (found := _Search(colours, moves, images, length, clock).run(first)) is not None:
+            if (
+                found := _PermutationSearch(colours, moves, images, length, clock).run(first)
+            ) is not None:
                 break
         else:
             return images
@@ -160,7 +156,7 @@ def _first_moves(colours: Column, images: Ints) -> list[int]:
     return list(dict.fromkeys([*sorted(firsts), *sorted(lasts)]))[:_MAX_FIRST_MOVES]
 
 
-class _Partial(NamedTuple):
+class _PartialPermutation(NamedTuple):
     """Part of a permutation. A rank may go where its digest `before` equals the digest `after`."""
 
     image: Ints
@@ -175,19 +171,27 @@ class _Partial(NamedTuple):
     """The element of the group that a whole cycle amounts to; -1 until one has closed."""
 
 
-class _Search:
-    """Looks for a symmetry that commutes with `images` and moves their orbits in equal cycles."""
+class _PermutationSearch:
+    """A backtracking search for a symmetry that commutes with `images`.
+
+    It must move their orbits in cycles of `length`.
+    """
 
     def __init__(
         self, colours: Column, moves: Flags, images: Ints, length: int, clock: Clock
     ) -> None:
-        self.colours, self.images, self.length, self.clock = colours, images, length, clock
+        self.colours = colours
+        self.images = images
+        self.length = length
+        self.clock = clock
         self.moves = moves
-        self.salt = _noise(len(colours))
+        self.salt = _random_words(len(colours))
 
     def run(self, first: int) -> Ints | None:
         ranks, digest = len(self.colours), self.colours.sum(axis=1)
-        empty = _Partial(filled(ranks, -1), np.zeros(ranks, bool), digest, digest, 0, 0, 0, -1)
+        empty = _PartialPermutation(
+            filled(ranks, -1), np.zeros(ranks, bool), digest, digest, 0, 0, 0, -1
+        )
         stack = [self._extended(empty, [first])]
         budget = _PLACEMENTS_FOR_EACH_ORBIT * ranks // len(self.images) + 2 * len(self.images)
         while stack and budget and not self.clock.is_up():
@@ -201,7 +205,7 @@ class _Search:
                 return image
         return None
 
-    def _choices(self, partial: _Partial) -> list[int]:
+    def _choices(self, partial: _PartialPermutation) -> list[int]:
         fits = self.moves[partial.last] & (partial.after == partial.before[partial.last])
         if (partial.placed + 1) % self.length == 0:
             ends = self.images[:, partial.start]
@@ -211,7 +215,9 @@ class _Search:
         fits[self.images[:, partial.last]] = False
         return sorted(np.flatnonzero(fits).tolist(), key=lambda rank: rank < partial.last)
 
-    def _extended(self, partial: _Partial, choices: list[int]) -> Iterator[_Partial]:
+    def _extended(
+        self, partial: _PartialPermutation, choices: list[int]
+    ) -> Iterator[_PartialPermutation]:
         moved = self.images[:, partial.last]
         salt = self.salt[moved, None]
         before = partial.before + (self.colours[moved] * salt).sum(axis=0)
@@ -228,4 +234,6 @@ class _Search:
             if (partial.placed + 1) % self.length == 0:
                 closing = int(np.argmax(self.images[:, start] == choice))
                 start = last = int(touched.argmin())
-            yield _Partial(image, touched, before, after, start, last, partial.placed + 1, closing)
+            yield _PartialPermutation(
+                image, touched, before, after, start, last, partial.placed + 1, closing
+            )

@@ -1,4 +1,7 @@
-"""Which chunk crosses which pair of ranks at which step, and the Program that says so."""
+"""What every method returns: which chunk crosses which pair of ranks in which step.
+
+`build_program` turns these transfers into a Program.
+"""
 
 import heapq
 from collections.abc import Hashable, Iterable, Iterator
@@ -24,19 +27,23 @@ from msl.lang import Buffer, Program, chunk
 from msl.topology import Topology
 
 Send = tuple[int, int, int, int, int]
-"""One row of a plan: origin, index, src, dst, step."""
+"""One row of Transfers: origin, index, src, dst, step."""
+
+_OUTGOING = "outgoing"
+MIN_ADDENDS_VIA_SCRATCH = 3
+"""When this many addends reach a chunk in one step, they are received into scratch first."""
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
-    """Copies only: an allgather, a broadcast or an alltoall. Sums are plans played backwards.
+class Transfers:
+    """A table of the copies that make an allgather, a broadcast or an alltoall.
 
     In each row, chunk `index` of the input of rank `origin` goes from `src` to `dst` in `step`.
     Steps count from 0. `src` is the origin, or received the chunk in an earlier step, and no rank
-    receives a chunk twice. The rows may be in any order.
+    receives a chunk twice. The rows may be in any order. A reduction is a table played backwards.
 
-    An input has `chunks` chunks. In an alltoall it has that many for each rank, so chunk `index`
-    is bound for rank `index // chunks`.
+    An input has `chunks` chunks. In an alltoall it has that many for each rank, so chunk `index` is
+    bound for rank `index // chunks`.
     """
 
     chunks: int
@@ -58,16 +65,29 @@ class Plan:
         return len(self.step)
 
     def fan_out(self) -> Ints:
-        """For each row, the ranks that its sender gives the chunk to in that step."""
+        """For each row, the number of ranks that its sender gives the chunk to in that step."""
         together = grouped(self.origin, self.index, self.src, self.step)[0]
         return totals(together, 0)[together]
 
     def refined(self, parts: int) -> Self:
-        """The same plan with each chunk cut into `parts`."""
+        """The same transfers with each chunk cut into `parts`."""
         row, part = expand(filled(len(self), parts))
         ends = self.src[row], self.dst[row], self.step[row]
         index = self.index[row] * parts + part
         return type(self)(self.chunks * parts, self.origin[row], index, *ends)
+
+    def with_images(self, images: Ints, *, is_alltoall: bool = False) -> Self:
+        """These transfers under each of some permutations of the ranks.
+
+        `images[g, r]` is where permutation g takes rank r. In an alltoall, the rank that a chunk
+        is bound for is permuted too.
+        """
+        origin, src, dst = (images[:, ranks].ravel() for ranks in (self.origin, self.src, self.dst))
+        index = np.tile(self.index, len(images))
+        if is_alltoall:
+            bound_for = images[:, self.index // self.chunks].ravel()
+            index = bound_for * self.chunks + index % self.chunks
+        return type(self)(self.chunks, origin, index, src, dst, np.tile(self.step, len(images)))
 
     def _chunk_numbers(self) -> Ints:
         return grouped(self.origin, self.index)[0]
@@ -84,9 +104,9 @@ class Plan:
         return replace(self, step=step)
 
     def tidied(self) -> Self:
-        """Without idle steps, and with chunks that go the same ways side by side.
+        """The same copies without idle steps, renumbered so that chunks on one route are adjacent.
 
-        Only for plans in which an origin's chunks all have the same destinations.
+        All the chunks of an origin must have the same destinations, so this is not for an alltoall.
         """
         step = grouped(self.step)[0]
         if self.chunks == 1:
@@ -98,37 +118,38 @@ class Plan:
 
 
 _BUFFERS: dict[int, Hashable] = {INPUT: Buffer.input, OUTPUT: Buffer.output, SCRATCH: "landed"}
-_OUTGOING = "outgoing"
-LEAST_TO_LAND_APART = 3
 
 
 class Phases(NamedTuple):
-    """`sums` is a plan for the reversed topology, which is played backwards before `copies`."""
+    """The two halves of an algorithm, of which one may be absent.
 
-    sums: Plan | None
-    copies: Plan | None
+    `sums` was found on the reversed topology, and is played backwards before `copies`.
+    """
+
+    sums: Transfers | None
+    copies: Transfers | None
 
     @property
-    def plans(self) -> list[Plan]:
-        return [plan for plan in self if plan is not None]
+    def present(self) -> list[Transfers]:
+        return [half for half in self if half is not None]
 
-    def transfers(self) -> tuple[Ints, Ints]:
-        """The ranks that each chunk really leaves and reaches."""
+    def endpoints(self) -> tuple[Ints, Ints]:
+        """The source and destination rank of every transfer, with `sums` turned round."""
         ends = [(self.sums.dst, self.sums.src)] if self.sums is not None else []
         ends += [(self.copies.src, self.copies.dst)] if self.copies is not None else []
         src, dst = zip(*ends, strict=True)
         return np.concatenate(src), np.concatenate(dst)
 
 
-class Places(NamedTuple):
-    """For each row of a plan, where its chunk lies at one end."""
+class _Locations(NamedTuple):
+    """Where the chunk of each row of Transfers is stored, at one end of the transfer."""
 
     rank: Ints
     buffer: Ints
     offset: Ints
 
-    def take(self, rows: Ints | Flags) -> "Places":
-        return Places(self.rank[rows], self.buffer[rows], self.offset[rows])
+    def take(self, rows: Ints | Flags) -> "_Locations":
+        return _Locations(self.rank[rows], self.buffer[rows], self.offset[rows])
 
 
 def build_program(
@@ -139,12 +160,13 @@ def build_program(
     instances: int,
     protocol: str,
 ) -> Program:
+    """Writes the transfers of `phases` as copies and reductions of the language."""
     with Program(name, topology, collective, instances, protocol, stage_input=True) as program:
         if collective.name == "alltoall":
             assert phases.copies is not None
             _exchange(collective, phases.copies)
             return program
-        chunks = phases.plans[0].chunks
+        chunks = phases.present[0].chunks
         for owner in range(collective.ranks) if collective.root is None else [collective.root]:
             start, end = (_own_offset(collective, b, owner, chunks) for b in (INPUT, OUTPUT))
             chunk(owner, Buffer.input, start, chunks).copy(owner, Buffer.output, end)
@@ -156,38 +178,47 @@ def build_program(
 
 
 def _own_offset(collective: Collective, buffer: int, owner: int, chunks: int) -> int:
+    """Where the owner's own block begins in one of its buffers."""
     return owner * chunks if collective.size(owner, buffer) > chunks else 0
 
 
-def _places(collective: Collective, plan: Plan, rank: Ints, at_owner: int, other: int) -> Places:
+def _locations(
+    collective: Collective, transfers: Transfers, rank: Ints, at_owner: int, other: int
+) -> _Locations:
     """A chunk lies in the buffer `at_owner` on the rank that owns it, and else in `other`."""
     if collective.inplace:
         at_owner = other = collective.storage
-    buffer = np.where(rank == plan.origin, at_owner, other)
-    has_blocks = np.array([collective.size(0, b) > plan.chunks for b in (INPUT, OUTPUT)])
-    return Places(rank, buffer, has_blocks[buffer] * plan.origin * plan.chunks + plan.index)
+    buffer = np.where(rank == transfers.origin, at_owner, other)
+    has_blocks = np.array([collective.size(0, b) > transfers.chunks for b in (INPUT, OUTPUT)])
+    block_start = np.where(has_blocks[buffer], transfers.origin * transfers.chunks, 0)
+    return _Locations(rank, buffer, block_start + transfers.index)
 
 
-def _spread(collective: Collective, plan: Plan, from_input: bool) -> None:
-    source = _places(collective, plan, plan.src, INPUT if from_input else OUTPUT, OUTPUT)
-    target = _places(collective, plan, plan.dst, OUTPUT, OUTPUT)
-    for _, src, buffer, offset, count, dst, into, start in ranges(plan.step, source, target):
+def _spread(collective: Collective, transfers: Transfers, from_input: bool) -> None:
+    source = _locations(
+        collective, transfers, transfers.src, INPUT if from_input else OUTPUT, OUTPUT
+    )
+    target = _locations(collective, transfers, transfers.dst, OUTPUT, OUTPUT)
+    for _, src, buffer, offset, count, dst, into, start in _ranges(transfers.step, source, target):
         chunk(src, _BUFFERS[buffer], offset, count).copy(dst, _BUFFERS[into], start)
 
 
-def _sum(collective: Collective, plan: Plan) -> None:
-    """Addends that reach a chunk together land in scratch, or each would wait for the last."""
-    source = _places(collective, plan, plan.dst, OUTPUT, INPUT)
-    total = _places(collective, plan, plan.src, OUTPUT, INPUT)
-    lands = plan.fan_out() >= LEAST_TO_LAND_APART
-    slot = _slots(plan.src, np.flatnonzero(lands), plan.step, plan.dst, total.offset)
-    turn = 2 * (plan.steps - plan.step)
-    arrival = Places(
-        plan.src, np.where(lands, SCRATCH, total.buffer), np.where(lands, slot, total.offset)
+def _sum(collective: Collective, transfers: Transfers) -> None:
+    """Plays the transfers backwards, adding each chunk to the one that it reaches.
+
+    Addends that reach a chunk together land in scratch, or each would wait for the one before.
+    """
+    source = _locations(collective, transfers, transfers.dst, OUTPUT, INPUT)
+    total = _locations(collective, transfers, transfers.src, OUTPUT, INPUT)
+    lands = transfers.fan_out() >= MIN_ADDENDS_VIA_SCRATCH
+    slot = _slots(transfers.src, np.flatnonzero(lands), transfers.step, transfers.dst, total.offset)
+    turn = 2 * (transfers.steps - transfers.step)
+    arrival = _Locations(
+        transfers.src, np.where(lands, SCRATCH, total.buffer), np.where(lands, slot, total.offset)
     )
     # Summed chunk by chunk, a range is shared among threadblocks.
-    local = ranges(turn[lands] + 1, arrival.take(lands), total.take(lands), merged=False)
-    moves = heapq.merge(ranges(turn, source, arrival), local, key=lambda move: move[0])
+    local = _ranges(turn[lands] + 1, arrival.take(lands), total.take(lands), merged=False)
+    moves = heapq.merge(_ranges(turn, source, arrival), local, key=lambda move: move[0])
     for _, src, buffer, offset, count, dst, into, start in moves:
         addend = chunk(src, _BUFFERS[buffer], offset, count)
         if into == SCRATCH:
@@ -204,49 +235,54 @@ def _slots(rank: Ints, rows: Ints, *keys: Ints) -> Ints:
     return slot
 
 
-def _exchange(collective: Collective, plan: Plan) -> None:
-    chunks, buffers = plan.chunks, dict(_BUFFERS)
+def _exchange(collective: Collective, transfers: Transfers) -> None:
+    """Writes an alltoall, in which a rank relays the chunks of others through scratch."""
+    chunks, buffers = transfers.chunks, dict(_BUFFERS)
     if collective.inplace:  # a block must be saved before its place is filled
         buffers[INPUT] = _OUTGOING
     for rank in range(collective.ranks):
         for peer in range(collective.ranks) if collective.inplace else [rank]:
             into = Buffer.output if peer == rank else _OUTGOING
             chunk(rank, Buffer.input, peer * chunks, chunks).copy(rank, into, peer * chunks)
-    for _, src, buffer, offset, count, dst, to, start in ranges(*_relayed(plan)):
+    for _, src, buffer, offset, count, dst, to, start in _ranges(*_relayed(transfers)):
         chunk(src, buffers[buffer], offset, count).copy(dst, _BUFFERS[to], start)
 
 
-def _relayed(plan: Plan) -> tuple[Ints, Places, Places]:
+def _relayed(transfers: Transfers) -> tuple[Ints, _Locations, _Locations]:
     """The turn and both ends of each row of an alltoall.
 
     Within a step, the chunks with the most hops still to go are first. A relay keeps together
     what it sends on together.
     """
-    along_path = sort_order(plan.origin, plan.index, plan.step)
-    before = filled(len(plan), 0)
+    along_path = sort_order(transfers.origin, transfers.index, transfers.step)
+    before = filled(len(transfers), 0)
     before[along_path[1:]] = along_path[:-1]
-    starts, arrives = plan.src == plan.origin, plan.dst == plan.index // plan.chunks
-    to_go = filled(len(plan), 0)
-    to_go[along_path] = earliest(arrives[along_path]) - np.arange(len(plan))
-    turn = plan.step * plan.steps - to_go
+    starts, arrives = (
+        transfers.src == transfers.origin,
+        transfers.dst == transfers.index // transfers.chunks,
+    )
+    to_go = filled(len(transfers), 0)
+    to_go[along_path] = earliest(arrives[along_path]) - np.arange(len(transfers))
+    turn = transfers.step * transfers.steps - to_go
     onward = np.flatnonzero(~starts)
-    slot = _slots(plan.src, onward, turn, plan.dst, plan.origin, plan.index)
-    read = np.where(starts, plan.index, slot)
-    written = plan.origin * plan.chunks + plan.index % plan.chunks
+    slot = _slots(transfers.src, onward, turn, transfers.dst, transfers.origin, transfers.index)
+    read = np.where(starts, transfers.index, slot)
+    written = transfers.origin * transfers.chunks + transfers.index % transfers.chunks
     written[before[onward]] = read[onward]
     return (
         turn,
-        Places(plan.src, np.where(starts, INPUT, SCRATCH), read),
-        Places(plan.dst, np.where(arrives, OUTPUT, SCRATCH), written),
+        _Locations(transfers.src, np.where(starts, INPUT, SCRATCH), read),
+        _Locations(transfers.dst, np.where(arrives, OUTPUT, SCRATCH), written),
     )
 
 
-def ranges(
-    step: Ints, source: Places, target: Places, *, merged: bool = True
+def _ranges(
+    step: Ints, source: _Locations, target: _Locations, *, merged: bool = True
 ) -> Iterator[tuple[int, ...]]:
     """The moves in order, with the chunks that are adjacent at both ends as one range.
 
-    Each is its step, the source's rank, buffer and offset, the count, and the target's three.
+    A move is its step; the source's rank, buffer and offset; the count; and the target's rank,
+    buffer and offset.
     """
     # Every rank starts with a different peer, so that no rank is everyone's first.
     distance = (target.rank - source.rank) % (int(source.rank.max(initial=0)) + 1)

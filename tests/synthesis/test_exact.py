@@ -19,9 +19,10 @@ from msl import (
     ring,
 )
 from msl.synthesis import exact, frontier, synthesize
-from msl.synthesis.exact import least_rounds_a_chunk
+from msl.synthesis.exact import min_rounds_per_chunk
+from msl.synthesis.result import phases_of
 from msl.synthesis.symmetry import Symmetry, no_symmetry
-from tests.synthesis.checks import check_plan, connected_topologies, problem_on, rounds_taken
+from tests.synthesis.checks import check_transfers, connected_topologies, problem_on, rounds_taken
 
 DGX1 = dgx1()
 SATISFIABLE = {
@@ -53,11 +54,11 @@ def figures(result):
 @pytest.mark.parametrize(("collective", "point"), POINTS, ids=str)
 def test_each_satisfiable_point_of_dgx1_has_a_schedule(collective, point):
     result = ask(collective, DGX1, point)
-    plan = result._phases.copies
-    check_plan(plan, DGX1, collective)
-    assert plan.chunks == point[0]
-    assert plan.steps == result.steps <= point[1]
-    assert rounds_taken(plan, DGX1) == result.rounds <= point[2]
+    transfers = phases_of(result).copies
+    check_transfers(transfers, DGX1, collective)
+    assert transfers.chunks == point[0]
+    assert transfers.steps == result.steps <= point[1]
+    assert rounds_taken(transfers, DGX1) == result.rounds <= point[2]
     assert compile_program(result.program()).accepted_by
 
 
@@ -91,7 +92,7 @@ def test_the_time_limit_stops_a_solver_that_is_running(monkeypatch):
     problem = replace(problem_on(load_topology("mi250")), advance=slices.append)
     monkeypatch.setattr(type(problem.clock), "left", property(lambda _: float(len(slices) < 2)))
     with pytest.raises(MslError, match="out-of-time"):
-        exact.Exact(problem).solve(3, 7, 7)
+        exact.ExactSolver(problem).solve(3, 7, 7)
     assert len(slices) == 2
 
 
@@ -106,7 +107,7 @@ def test_an_interrupt_that_the_solver_caught_is_an_interrupt_again(monkeypatch):
 
 def test_no_schedule_with_the_symmetry_proves_nothing():
     problem = problem_on(ring(4))
-    solver = exact.Exact(problem)
+    solver = exact.ExactSolver(problem)
     false = Symmetry(problem.network, solver.symmetries[0].images)
     weights, typical = false.wires
     vars(false)["wires"] = weights * 100, typical
@@ -124,7 +125,7 @@ def test_a_schedule_with_fewer_steps_is_not_called_impossible():
 def test_allowing_more_steps_never_loses_a_schedule(topology, kind):
     least = synthesize(kind, topology, method="exact", chunks=3)
     result = ask(kind, topology, (3, least.rounds, least.rounds))
-    check_plan(result._phases.copies, topology, kind)
+    check_transfers(phases_of(result).copies, topology, kind)
     assert result.rounds <= least.rounds
 
 
@@ -150,8 +151,8 @@ def test_a_switch_port_is_shared_by_all_peers():
 def test_a_nic_is_shared_by_its_gpus():
     topology = load_topology("dgx1", 2)
     result = ask("alltoall", topology, (1, 2, 18))
-    check_plan(result._phases.copies, topology, "alltoall")
-    assert 16 <= rounds_taken(result._phases.copies, topology, unit=12.5) == result.rounds <= 18
+    check_transfers(phases_of(result).copies, topology, "alltoall")
+    assert 16 <= rounds_taken(phases_of(result).copies, topology, unit=12.5) == result.rounds <= 18
     assert error_of("alltoall", topology, (1, 2, 15)).code == "impossible"
 
 
@@ -161,9 +162,9 @@ def test_a_nic_is_shared_by_its_gpus():
 )
 def test_the_relaxation_meets_the_frontier_of_dgx1(kind, steps, cost):
     problem = problem_on(DGX1, kind)
-    for symmetry in exact.Exact(problem).symmetries:
+    for symmetry in exact.ExactSolver(problem).symmetries:
         assert symmetry.keeps_wires
-        assert cost - 1e-3 < least_rounds_a_chunk(problem, symmetry, steps) < cost
+        assert cost - 1e-3 < min_rounds_per_chunk(problem, symmetry, steps) < cost
 
 
 @settings(max_examples=15)
@@ -171,7 +172,7 @@ def test_the_relaxation_meets_the_frontier_of_dgx1(kind, steps, cost):
 def test_the_relaxation_refutes_no_real_schedule(topology, kind):
     result = synthesize(kind, topology, chunks=2, steps=3)
     problem = problem_on(topology, kind)
-    least = least_rounds_a_chunk(problem, no_symmetry(problem.network), result.steps)
+    least = min_rounds_per_chunk(problem, no_symmetry(problem.network), result.steps)
     assert 0 < 2 * least <= result.rounds
 
 
@@ -223,7 +224,7 @@ def test_bundles_of_cables_do_not_multiply_the_frontier_s_chunks():
 def test_a_frontier_that_is_cut_short_says_so():
     found = frontier("allgather", DGX1, time_limit=0)
     assert found.timed_out and not found.proved
-    check_plan(found.points[0]._phases.copies, DGX1, "allgather")
+    check_transfers(phases_of(found.points[0]).copies, DGX1, "allgather")
 
 
 def can_broadcast(topology, chunks, steps):
@@ -249,9 +250,9 @@ def can_broadcast(topology, chunks, steps):
 @given(connected_topologies(4, widths=(0, 1)), st.integers(1, 3), st.integers(1, 4))
 def test_the_solver_agrees_with_trying_everything(topology, chunks, steps):
     if can_broadcast(topology, chunks, steps):
-        plan = ask("broadcast", topology, (chunks, steps, steps))._phases.copies
-        check_plan(plan, topology, "broadcast")
-        assert rounds_taken(plan, topology) <= steps
+        transfers = phases_of(ask("broadcast", topology, (chunks, steps, steps))).copies
+        check_transfers(transfers, topology, "broadcast")
+        assert rounds_taken(transfers, topology) <= steps
     else:
         assert error_of("broadcast", topology, (chunks, steps, steps)).code == "impossible"
 
@@ -260,7 +261,9 @@ def test_the_solver_agrees_with_trying_everything(topology, chunks, steps):
     ("column", "value", "complaint"),
     [("step", 0, "sent too soon"), ("dst", 1, "received twice")],
 )
-def test_the_checker_of_plans_can_fail(column, value, complaint):
-    plan = ask("broadcast", line(3), (1, 2, 2))._phases.copies
+def test_the_checker_of_transfers_can_fail(column, value, complaint):
+    transfers = phases_of(ask("broadcast", line(3), (1, 2, 2))).copies
     with pytest.raises(AssertionError, match=complaint):
-        check_plan(replace(plan, **{column: plan.step * 0 + value}), line(3), "broadcast")
+        check_transfers(
+            replace(transfers, **{column: transfers.step * 0 + value}), line(3), "broadcast"
+        )

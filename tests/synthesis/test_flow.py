@@ -8,9 +8,10 @@ from msl import Topology, compile_program, dgx1, load_topology, torus
 from msl.support.deadline import Clock, OutOfTime
 from msl.synthesis import flow as alltoall
 from msl.synthesis import synthesize
-from msl.synthesis.flow import best_flow, peeled
+from msl.synthesis.flow import best_flow, decompose_flow
+from msl.synthesis.result import phases_of
 from msl.synthesis.symmetry import find_symmetry, no_symmetry
-from tests.synthesis.checks import check_plan, connected_topologies, problem_on
+from tests.synthesis.checks import check_transfers, connected_topologies, problem_on
 
 
 def two_boxes():
@@ -49,7 +50,7 @@ def test_the_program_and_its_rounding_reach_the_best_rate(machine, nodes, rate, 
     topology, rate = load_topology(machine, nodes), float(Fraction(rate))
     assert rate_on(topology) == pytest.approx(rate)
     result = synthesize("alltoall", topology, chunks=chunks)
-    check_plan(result._phases.copies, topology, "alltoall")
+    check_transfers(phases_of(result).copies, topology, "alltoall")
     assert (result.method, result.algbw) == ("flow", pytest.approx(rate * topology.ranks))
 
 
@@ -67,7 +68,7 @@ def test_symmetry_costs_no_bandwidth(topology):
 def test_peeled_paths_carry_each_whole_block_within_the_links(topology):
     symmetry = no_symmetry(problem_on(topology, "alltoall").network)
     rate, flow = best_flow(symmetry, Clock())
-    shares, load = peeled(symmetry, flow, Clock()), {}
+    shares, load = decompose_flow(symmetry, flow, Clock()), {}
     assert len(shares) == topology.ranks * (topology.ranks - 1)
     for ends, paths in shares.items():
         assert sum(paths.values()) == pytest.approx(1, abs=1e-4)
@@ -91,7 +92,7 @@ def test_a_solver_that_runs_out_of_time_leaves_the_greedy_routes(monkeypatch):
     monkeypatch.setattr(alltoall, "best_flow", too_slow)
     result = synthesize("alltoall", dgx1(), time_limit=1000)
     assert (result.method, result.timed_out) == ("greedy", True)
-    check_plan(result._phases.copies, dgx1(), "alltoall")
+    check_transfers(phases_of(result).copies, dgx1(), "alltoall")
 
 
 def test_too_many_peers_are_reached_through_relays_at_no_cost_to_the_network():

@@ -2,7 +2,8 @@ import pytest
 
 from msl import compile_program, dgx1, fully_connected, load_topology, mesh_2d, torus
 from msl.synthesis import synthesize
-from tests.synthesis.checks import check_plan, rounds_taken, rows
+from msl.synthesis.result import phases_of
+from tests.synthesis.checks import check_transfers, rounds_taken, rows
 
 
 def greedy(topology, collective="allgather", **options):
@@ -22,8 +23,8 @@ def greedy(topology, collective="allgather", **options):
 )
 def test_grids_take_the_fewest_steps_that_their_corners_allow(topology, chunks, steps):
     result = greedy(topology, chunks=chunks)
-    check_plan(result._phases.copies, topology, "allgather")
-    assert result.steps == rounds_taken(result._phases.copies, topology) == steps
+    check_transfers(phases_of(result).copies, topology, "allgather")
+    assert result.steps == rounds_taken(phases_of(result).copies, topology) == steps
 
 
 def test_a_failed_link_is_avoided(workdir, mslc):
@@ -31,7 +32,7 @@ def test_a_failed_link_is_avoided(workdir, mslc):
     text = (workdir / "failed.toml").read_text()
     (workdir / "failed.toml").write_text(text.replace("[0, 3, 2], ", ""))
     result = greedy(load_topology("failed.toml"))
-    assert not {(0, 3), (3, 0)} & {row[3:] for row in rows(result._phases.copies)}
+    assert not {(0, 3), (3, 0)} & {row[3:] for row in rows(phases_of(result).copies)}
     assert result.bound.algbw == pytest.approx(800 / 7) and result.gap <= 0.02
     chosen, trees = (
         synthesize("allreduce", result.topology, method=method) for method in (None, "trees")
@@ -40,8 +41,8 @@ def test_a_failed_link_is_avoided(workdir, mslc):
 
 
 def test_a_chunk_crosses_the_network_once_for_each_node():
-    plan = greedy(load_topology("dgx_a100", 4), chunks=1)._phases.copies
-    assert (plan.src // 8 != plan.dst // 8).sum() == 32 * 3
+    transfers = phases_of(greedy(load_topology("dgx_a100", 4), chunks=1)).copies
+    assert (transfers.src // 8 != transfers.dst // 8).sum() == 32 * 3
 
 
 def test_a_rank_keeps_to_the_peers_that_a_file_has_room_for():
@@ -50,5 +51,5 @@ def test_a_rank_keeps_to_the_peers_that_a_file_has_room_for():
 
 
 def test_the_seed_alone_decides_the_result():
-    one, same, other = (rows(greedy(dgx1(), chunks=3, seed=s)._phases.copies) for s in (1, 1, 2))
+    one, same, other = (rows(phases_of(greedy(dgx1(), chunks=3, seed=s)).copies) for s in (1, 1, 2))
     assert one == same != other

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from msl import MslError, Topology, compile_program, load_topology, mesh_2d, ring
 from msl.lang.program import trace_of
 from msl.synthesis import arguments, synthesize
+from msl.synthesis.result import phases_of
 from tests.synthesis.checks import connected_topologies
 from tools.oracle.xml_interpreter import faults
 
@@ -89,7 +90,7 @@ def test_many_addends_are_summed_in_parts_and_do_not_wait_for_each_other():
 @pytest.mark.parametrize("method", ["trees", "greedy", "exact"])
 def test_pcie_is_used_only_when_asked_for(method):
     def pairs(pcie):
-        src, dst = synthesize("allgather", DGX1, method=method, pcie=pcie)._phases.transfers()
+        src, dst = phases_of(synthesize("allgather", DGX1, method=method, pcie=pcie)).endpoints()
         return zip(src.tolist(), dst.tolist(), strict=True)
 
     assert all(DGX1.is_fast(*pair) for pair in pairs(False))

@@ -14,7 +14,7 @@ from msl.bounds.graph import capacity_graph
 from msl.bounds.lower_bound import lower_bound
 from msl.synthesis import synthesize
 from msl.synthesis.trees import grow, pack
-from msl.synthesis.trees.feasibility import Demand
+from msl.synthesis.trees.feasibility import TreeDemand
 from msl.synthesis.trees.pack import pack_trees
 from msl.topology import Topology, distributed_hub_and_spoke, fully_connected, load_topology, torus
 from tests.support.known_bounds import KNOWN, known_machine
@@ -22,26 +22,28 @@ from tests.support.random_topologies import direct_topologies, topologies
 from tests.support.throughput import best_rate, rate_by_link_load, routes_of, spreading
 
 
-def sends(plan):
-    columns = plan.origin, plan.index, plan.src, plan.dst, plan.step
+def sends(transfers):
+    columns = transfers.origin, transfers.index, transfers.src, transfers.dst, transfers.step
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
-def rate_of(plan, topology, roots=None):
+def rate_of(transfers, topology, roots=None):
     """Each root's GB/s, after checking that every chunk reaches every rank once and in order."""
     roots = range(topology.ranks) if roots is None else roots
-    arrival = {(root, index, root): -1 for root in roots for index in range(plan.chunks)}
-    for origin, index, src, dst, step in sorted(sends(plan), key=lambda send: send[-1]):
+    arrival = {(root, index, root): -1 for root in roots for index in range(transfers.chunks)}
+    for origin, index, src, dst, step in sorted(sends(transfers), key=lambda send: send[-1]):
         assert arrival[origin, index, src] < step
         assert (origin, index, dst) not in arrival
         arrival[origin, index, dst] = step
-    assert len(arrival) == len(roots) * plan.chunks * topology.ranks
-    return plan.chunks * rate_by_link_load(topology, Counter(send[2:4] for send in sends(plan)))
+    assert len(arrival) == len(roots) * transfers.chunks * topology.ranks
+    return transfers.chunks * rate_by_link_load(
+        topology, Counter(send[2:4] for send in sends(transfers))
+    )
 
 
 def optimal_trees(topology, roots):
     """A number of trees at which no capacity is rounded."""
-    demand = Demand(capacity_graph(topology), roots)
+    demand = TreeDemand(capacity_graph(topology), roots)
     return (gcd(*demand.graph.capacities) / demand.best_rate).denominator
 
 
@@ -53,9 +55,9 @@ def allgather(topology, target=MSCCL, **options):
 def test_enough_trees_reach_the_known_optimum_exactly(key):
     topology = known_machine(key)
 
-    plan = allgather(topology, trees=optimal_trees(topology, range(topology.ranks)))
+    transfers = allgather(topology, trees=optimal_trees(topology, range(topology.ranks)))
 
-    assert rate_of(plan, topology) == KNOWN[key].shard
+    assert rate_of(transfers, topology) == KNOWN[key].shard
 
 
 @pytest.mark.parametrize(
@@ -89,10 +91,10 @@ def test_one_tree_a_root_is_as_fast_as_it_can_be(key, algbw):
 def test_the_default_is_near_the_bound_shallow_and_divides_powers_of_two(key, trees, depth):
     topology = known_machine(key)
 
-    plan = allgather(topology, RCCL)
+    transfers = allgather(topology, RCCL)
 
-    assert rate_of(plan, topology) >= KNOWN[key].shard * Fraction(98, 100)
-    assert (plan.chunks, plan.steps) == (trees, depth)
+    assert rate_of(transfers, topology) >= KNOWN[key].shard * Fraction(98, 100)
+    assert (transfers.chunks, transfers.steps) == (trees, depth)
 
 
 def test_the_optimum_of_two_nodes_is_shallow_too():
@@ -102,18 +104,18 @@ def test_the_optimum_of_two_nodes_is_shallow_too():
 def test_a_power_of_two_is_given_up_where_it_costs_much():
     topology = load_topology("mi300x")
 
-    plan = pack_trees(topology, [3], MSCCL)
+    transfers = pack_trees(topology, [3], MSCCL)
 
-    assert (plan.chunks, plan.steps, rate_of(plan, topology, [3])) == (7, 2, 448)
+    assert (transfers.chunks, transfers.steps, rate_of(transfers, topology, [3])) == (7, 2, 448)
 
 
 def test_a_broadcast_over_a_switch_is_no_chain():
     topology = load_topology("dgx2")
 
-    plan = pack_trees(topology, [0], MSCCL)
+    transfers = pack_trees(topology, [0], MSCCL)
 
-    assert rate_of(plan, topology, [0]) == 150
-    assert plan.steps <= 4
+    assert rate_of(transfers, topology, [0]) == 150
+    assert transfers.steps <= 4
 
 
 def test_trading_parents_lowers_the_trees_and_keeps_their_rate(monkeypatch):
@@ -129,10 +131,10 @@ def test_trading_parents_lowers_the_trees_and_keeps_their_rate(monkeypatch):
 def test_a_rank_gets_no_more_peers_than_half_the_threadblocks():
     topology = load_topology("dgx_a100", 8)
 
-    plan = allgather(topology, replace(AZURE, max_threadblocks=20))
+    transfers = allgather(topology, replace(AZURE, max_threadblocks=20))
 
-    assert len({dst for _, _, src, dst, _ in sends(plan) if src == 0}) == 10
-    assert rate_of(plan, topology) == Fraction(200, 56)
+    assert len({dst for _, _, src, dst, _ in sends(transfers) if src == 0}) == 10
+    assert rate_of(transfers, topology) == Fraction(200, 56)
 
 
 def test_fewer_steps_on_the_target_mean_fewer_trees():
@@ -150,9 +152,9 @@ def test_pcie_is_used_only_when_asked_for():
 def test_gpus_that_share_a_nic_share_its_bandwidth():
     topology = load_topology("dgx2", 2)
 
-    plan = allgather(topology, trees=optimal_trees(topology, range(32)))
+    transfers = allgather(topology, trees=optimal_trees(topology, range(32)))
 
-    assert rate_of(plan, topology) == Fraction(2 * 150 + Fraction(25, 2), 2 * 31)
+    assert rate_of(transfers, topology) == Fraction(2 * 150 + Fraction(25, 2), 2 * 31)
 
 
 @settings(max_examples=40)
@@ -161,10 +163,10 @@ def test_without_switches_one_root_or_all_get_their_optimum(topology, data):
     every = range(topology.ranks)
     roots = data.draw(st.just(every) | st.sampled_from([[rank] for rank in every]))
 
-    plan = pack_trees(topology, roots, MSCCL, trees=optimal_trees(topology, roots))
+    transfers = pack_trees(topology, roots, MSCCL, trees=optimal_trees(topology, roots))
 
     best = best_rate(topology, spreading(roots, topology.ranks))
-    assert float(rate_of(plan, topology, roots)) == pytest.approx(best)
+    assert float(rate_of(transfers, topology, roots)) == pytest.approx(best)
 
 
 @settings(max_examples=40)
@@ -172,10 +174,10 @@ def test_without_switches_one_root_or_all_get_their_optimum(topology, data):
 def test_the_default_is_within_five_percent_of_the_best_over_the_routes(topology, one_root):
     roots = [topology.ranks - 1] if one_root else range(topology.ranks)
 
-    plan = pack_trees(topology, roots, MSCCL, pcie=True)
+    transfers = pack_trees(topology, roots, MSCCL, pcie=True)
 
     best = best_rate(topology, spreading(roots, topology.ranks))
-    assert 0.94 * best <= rate_of(plan, topology, roots) <= best + 1e-6
+    assert 0.94 * best <= rate_of(transfers, topology, roots) <= best + 1e-6
 
 
 @settings(max_examples=20)
@@ -193,9 +195,9 @@ def test_symmetry_never_costs_throughput(period, copies, trees, data):
         links[dst][dst - 1] = links[dst][dst - 1] or 1
     topology = Topology("Periodic", links)
 
-    plan = allgather(topology, trees=optimal_trees(topology, range(ranks)) * trees)
+    transfers = allgather(topology, trees=optimal_trees(topology, range(ranks)) * trees)
 
-    assert rate_of(plan, topology) * ranks == lower_bound("allgather", topology).algbw
+    assert rate_of(transfers, topology) * ranks == lower_bound("allgather", topology).algbw
 
 
 def test_grafts_that_are_safe_alone_but_not_with_their_images_are_taken_back():
@@ -203,13 +205,13 @@ def test_grafts_that_are_safe_alone_but_not_with_their_images_are_taken_back():
     links = [{(dst - offset) % 6: width for offset, width in widths.items()} for dst in range(6)]
     topology = Topology("Circulant", links)
 
-    plan = allgather(topology, trees=1)
+    transfers = allgather(topology, trees=1)
 
-    assert rate_of(plan, topology) * 6 == lower_bound("allgather", topology).algbw
+    assert rate_of(transfers, topology) * 6 == lower_bound("allgather", topology).algbw
 
 
 def test_trees_that_cannot_go_on_alike_go_on_singly(monkeypatch):
-    graft = grow._graft_safely
+    graft = grow.graft_safely
 
     def stuck_after_a_round(forest, child):
         return 0 if forest.round > 1 and forest.period < forest.ranks else graft(forest, child)
@@ -230,10 +232,14 @@ def test_a_lone_root_is_judged_by_two_periods_as_by_all_ranks(period, copies, tr
         for src, dst, width in data.draw(st.lists(ends, min_size=period, max_size=4 * period))
         for shift in range(0, ranks, period)
     ]
-    demand = Demand(capacity_graph(fully_connected(ranks)), [data.draw(st.integers(0, ranks - 1))])
+    demand = TreeDemand(
+        capacity_graph(fully_connected(ranks)), [data.draw(st.integers(0, ranks - 1))]
+    )
 
     assert len(demand.sinks(period)) == 2 * period - 1
-    assert bool(demand.starved(arcs, trees, period)) == bool(demand.starved(arcs, trees, ranks))
+    assert bool(demand.violated_cut(arcs, trees, period)) == bool(
+        demand.violated_cut(arcs, trees, ranks)
+    )
 
 
 @pytest.mark.parametrize("roots", [range(16), [5]])
@@ -244,8 +250,8 @@ def test_a_deadline_at_any_point_still_gives_whole_trees(monkeypatch, roots):
 
     for deadline in range(0, len(ticks), len(ticks) // 8):
         ticks.clear()
-        plan = pack_trees(topology, roots, MSCCL, deadline=deadline, advance=ticks.append)
-        assert 0 < rate_of(plan, topology, roots) <= best
+        transfers = pack_trees(topology, roots, MSCCL, deadline=deadline, advance=ticks.append)
+        assert 0 < rate_of(transfers, topology, roots) <= best
         assert len(ticks) <= deadline + 3
 
 

@@ -1,4 +1,4 @@
-"""What a graph must offer for each root to have some number of spanning trees."""
+"""Edmonds' branching condition: what a graph needs for each root to have k spanning trees."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -14,11 +14,11 @@ Arc = tuple[int, int, int]
 """Tail, head and capacity."""
 
 
-class Demand:
-    """Each of `roots`, which are one rank or all, sends to all ranks over `wires`.
+class TreeDemand:
+    """The spanning trees that are wanted: from each of `roots` to all ranks, over `wires`.
 
-    A scale turns a wire's capacity into the trees that may cross it, by multiplying and rounding
-    down. With k trees a root, the rate of each root is k / scale.
+    The roots are one rank or all. A scale turns a wire's capacity into the trees that may cross it,
+    by multiplying and rounding down. With k trees a root, the rate of each root is k / scale.
     """
 
     def __init__(self, wires: CapacityGraph, roots: Sequence[int]) -> None:
@@ -27,7 +27,7 @@ class Demand:
         self._routes: dict[Pair, tuple[int, ...]] = {}
         self._crossings: dict[tuple[Pair, int], Counter[int]] = {}
         typical = roots[: wires.block] if len(roots) == wires.ranks else roots
-        self.graph = _without_false_turns(wires)
+        self.graph = _with_switches_split(wires)
         self.hops = farthest(self.graph, hop_lengths(self.graph), typical)
         cut = slowest_cut(self.graph, roots, self.sinks(wires.block))
         self._deliveries = Deliveries(self.graph, roots)
@@ -61,18 +61,19 @@ class Demand:
     def sinks(self, period: int) -> Sequence[int]:
         return typical_sinks(self.wires.ranks, period, self.roots)
 
-    def starved(self, arcs: Iterable[Arc], trees: int, period: int) -> Collection[int]:
-        """Vertices into which too few trees can come; none if the trees exist (Edmonds)."""
+    def violated_cut(self, arcs: Iterable[Arc], trees: int, period: int) -> Collection[int]:
+        """A vertex set that violates Edmonds' branching condition, or () if there is none."""
         flow = Flow(self.graph.size, arcs)
         failed = first_starved(flow, self.roots, trees, self.sinks(period))
         return () if failed is None else flow.sink_side
 
     def room(self, scale: Fraction) -> list[int]:
-        times, over = scale.as_integer_ratio()
-        return [capacity * times // over for capacity in self.graph.capacities]
+        """The number of trees that may cross each wire."""
+        numerator, denominator = scale.as_integer_ratio()
+        return [capacity * numerator // denominator for capacity in self.graph.capacities]
 
-    def least_scale(self, trees: int) -> Fraction:
-        """The least at which no cut of the wires is too narrow."""
+    def min_scale(self, trees: int) -> Fraction:
+        """The minimum scale at which no cut of the wires is too narrow for `trees`."""
         scale = trees / self.best_rate
         while narrow := self._too_narrow(trees, self.room(scale)):
             arcs, needed = narrow
@@ -85,7 +86,7 @@ class Demand:
         """Some wires that lack room, and the trees that must cross them."""
         graph, deliveries = self.graph, self._deliveries
         arcs = zip(graph.tails, graph.heads, room, strict=True)
-        if inside := self.starved(arcs, trees, self.wires.block):
+        if inside := self.violated_cut(arcs, trees, self.wires.block):
             cut = cut_into(graph, inside)
             return cut.arcs, trees * self.roots_outside(cut.ranks)
         graph, each = deliveries.graph, trees * deliveries.each
@@ -100,12 +101,12 @@ class Demand:
 
 
 def next_scale(capacities: Iterable[int], scale: Fraction) -> Fraction:
-    """The least scale above `scale` at which one of the capacities takes another tree."""
+    """The smallest scale above `scale` at which one of the capacities takes another tree."""
     return min(Fraction(int(capacity * scale) + 1, capacity) for capacity in capacities)
 
 
-def _without_false_turns(wires: CapacityGraph) -> Arcs:
-    """Parts each switch into the pieces that routes join, such as a NIC's two directions.
+def _with_switches_split(wires: CapacityGraph) -> Arcs:
+    """Splits each switch into the pieces that routes join, such as a NIC's two directions.
 
     Otherwise two GPUs that share a NIC would seem to have a link through it.
     """

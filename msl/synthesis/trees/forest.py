@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.bounds.maxflow import Flow
-from msl.synthesis.transfers import Plan
+from msl.synthesis.transfers import Transfers
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Tree:
 
 
 class Graft(NamedTuple):
-    """`child` joins the image of `tree` whose ranks are moved on by `shift`, under `parent`."""
+    """A new edge: `child` joins under `parent` in the image of `tree` shifted by `shift`."""
 
     tree: Tree
     shift: int
@@ -78,7 +78,7 @@ class Forest:
         return range(0, self.ranks, self.period)
 
     @property
-    def is_whole(self) -> bool:
+    def is_spanning(self) -> bool:
         return all(len(tree.depth) == self.ranks for tree in self.trees)
 
     @property
@@ -86,6 +86,7 @@ class Forest:
         return max(tree.height for tree in self.trees)
 
     def refill(self) -> None:
+        """Adds each pair's full capacity to its room."""
         for (parent, child), amount in self.links.items():
             self._widen(parent, child, amount)
 
@@ -106,6 +107,7 @@ class Forest:
             tree.ready = tree.members
 
     def shifted(self, ranks: int, shift: int) -> int:
+        """A set of ranks, with each moved on by `shift`."""
         return (ranks << shift | ranks >> (self.ranks - shift)) & ((1 << self.ranks) - 1)
 
     def lacking(self, child: int) -> Iterator[tuple[Tree, int]]:
@@ -134,7 +136,8 @@ class Forest:
         parent, child = (parent - shift) % self.ranks, (child - shift) % self.ranks
         tree.parent[child], tree.depth[child] = parent, tree.depth[parent] + 1
         tree.members |= 1 << child
-        tree.ready |= (tree.depth[child] < self.round) << child
+        if tree.depth[child] < self.round:
+            tree.ready |= 1 << child
 
     def remove(self, graft: Graft) -> None:
         tree, shift, parent, child = graft
@@ -163,22 +166,18 @@ class Forest:
             self.shifted(tree.ready, shift),
         )
 
-    def plan(self) -> Plan:
+    def transfers(self) -> Transfers:
         sends = (
             (tree.root, tree.index, parent, child, tree.depth[child] - 1)
             for tree in self.trees
             for child, parent in tree.parent.items()
         )
-        own, shifts = Plan.of(self.chunks, sends), np.array(self.shifts)[:, None]
-        origin, src, dst = (
-            ((column + shifts) % self.ranks).ravel() for column in (own.origin, own.src, own.dst)
-        )
-        index, step = (np.tile(column, len(shifts)) for column in (own.index, own.step))
-        return Plan(self.chunks, origin, index, src, dst, step)
+        images = (np.arange(self.ranks) + np.array(self.shifts)[:, None]) % self.ranks
+        return Transfers.of(self.chunks, sends).with_images(images)
 
 
-def least_period(ranks: int, links: Mapping[tuple[int, int], int]) -> int:
-    """The least shift of all ranks that leaves the graph as it is."""
+def min_period(ranks: int, links: Mapping[tuple[int, int], int]) -> int:
+    """The smallest shift of all ranks that leaves the graph as it is."""
 
     def keeps(shift: int) -> bool:
         return all(
@@ -190,6 +189,7 @@ def least_period(ranks: int, links: Mapping[tuple[int, int], int]) -> int:
 
 
 def members_of(ranks: int) -> Iterator[int]:
+    """The ranks in a bit set."""
     while ranks:
         lowest = ranks & -ranks
         yield lowest.bit_length() - 1

@@ -1,10 +1,8 @@
 """Grows all trees a level at a time, and then lets them trade parents to lose depth.
 
-Which trees can reach a rank now, and still leave every tree a way to be finished.
-
-The trees can be finished if, for each rank, those that lack it have separate paths to it
-(Edmonds). So one flow into a rank settles all its grafts at once: each tree whose path is a single
-pair may take that pair, as the other paths remain.
+By Edmonds' theorem the trees can be finished if, for each rank, those that lack it have
+edge-disjoint paths to it. So one flow into a rank settles all its grafts at once: each tree whose
+path is a single pair may take that pair, as the other paths remain.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -15,8 +13,88 @@ from random import Random
 from msl.bounds.graph import Arcs, farthest
 from msl.synthesis.trees.forest import Forest, Graft, Tree, members_of
 
+_TRIALS_FOR_AN_EDGE = 300
+_MAX_TRIALS = 30_000
+_TRIALS_FOR_A_TICK = 1000
+_COST_OF_A_LEVEL = 3
+"""A rank costs this many times what it would cost one level higher."""
+_FIRST_TOLERANCE = 3
+"""At first a trade may add up to this many times its cost; at the end, nothing (annealing)."""
 
-class Arrival:
+
+def grow(forest: Forest, tick: Callable[[], object]) -> None:
+    """Finishes the trees within the pairs' room. If `tick` raises, they are left partly grown."""
+    while not forest.is_spanning:
+        forest.next_round()
+        if not _grow_level(forest, tick):
+            assert forest.period < forest.ranks, "without symmetry, some tree can always grow"
+            forest.break_symmetry()
+            _grow_level(forest, tick)
+
+
+def grow_hastily(forest: Forest) -> None:
+    """Finishes the trees with no search, overloading the pairs evenly where it must."""
+    while not forest.is_spanning:
+        forest.next_round()
+        if not sum(_graft_where_room(forest, child) for child in range(forest.period)):
+            forest.refill()
+
+
+def _grow_level(forest: Forest, tick: Callable[[], object]) -> bool:
+    """Makes all the safe grafts of this round. Returns whether there were any."""
+
+    def grafted(child: int) -> int:
+        if not forest.offers(child):
+            return 0
+        tick()
+        return graft_safely(forest, child)
+
+    has_grown = False
+    while sum(map(grafted, range(forest.period))):
+        has_grown = True
+    return has_grown
+
+
+def graft_safely(forest: Forest, child: int) -> int:
+    """Adds `child` to as many trees as leaves every tree a way to finish. Returns how many."""
+    grafts = _ArrivalFlow(forest, child).grafts()
+    for graft in grafts:
+        forest.add(graft)
+    # Each image of the grafts is safe alone, but together they can drain a cut that holds several.
+    while grafts and forest.period < forest.ranks:
+        shortage, blocked = _ArrivalFlow(forest, child).shortage()
+        if not shortage:
+            break
+        inside = sum(1 << vertex for vertex in blocked if vertex < forest.ranks)
+        for place in reversed(range(len(grafts))):
+            if shortage > 0 and (waste := _waste(forest, grafts[place], inside)):
+                forest.remove(grafts.pop(place))
+                shortage -= waste
+    return len(grafts)
+
+
+def _waste(forest: Forest, graft: Graft, inside: int) -> int:
+    """How many images of the graft enter `inside` for a tree that is in there already."""
+    others = forest.shifted(graft.tree.members, graft.shift) & ~(1 << graft.child)
+    return sum(
+        bool(forest.shifted(others, shift) & inside)
+        for shift in forest.shifts
+        if inside >> (graft.child + shift) & 1
+        and not inside >> (graft.parent + shift) % forest.ranks & 1
+    )
+
+
+def _graft_where_room(forest: Forest, child: int) -> int:
+    room, grafted = forest.room[child], 0
+    for tree, shift in forest.lacking(child):
+        if offered := forest.shifted(tree.ready, shift) & forest.parents[child]:
+            parent = max(members_of(offered), key=room.__getitem__)
+            forest.add(Graft(tree, shift, parent, child))
+            grafted += 1
+    return grafted
+
+
+class _ArrivalFlow:
     """The flow into `child` from the trees that lack it. Trees that are alike share a vertex."""
 
     def __init__(self, forest: Forest, child: int) -> None:
@@ -76,10 +154,10 @@ class Arrival:
         """A tree can also have a parent if the flow can be made to start there in its place."""
         flow, batch = self.flow, self.batches[vertex]
         for parent in batch.first_arc:
-            if not (most := min(batch.waiting, self.room[parent])):
+            if not (limit := min(batch.waiting, self.room[parent])):
                 continue
-            flow.supply[parent] = most
-            amount = flow.pull([vertex], most)
+            flow.supply[parent] = limit
+            amount = flow.pull([vertex], limit)
             flow.supply[parent] = 0
             edge = 2 * self.last_arc[parent]
             roundabout = max(0, amount - flow.room[edge + 1])
@@ -109,89 +187,14 @@ class _Batch:
         self.first_arc: dict[int, int] = {}
 
 
-def grow(forest: Forest, tick: Callable[[], object]) -> None:
-    """Finishes the trees within the pairs' room. If `tick` raises, they are left partly grown."""
-    while not forest.is_whole:
-        forest.next_round()
-        if not _grow_level(forest, tick):
-            assert forest.period < forest.ranks, "without symmetry, some tree can always grow"
-            forest.break_symmetry()
-            _grow_level(forest, tick)
-
-
-def grow_hastily(forest: Forest) -> None:
-    """Finishes the trees with no search, overloading the pairs evenly where it must."""
-    while not forest.is_whole:
-        forest.next_round()
-        if not sum(_graft_where_room(forest, child) for child in range(forest.period)):
-            forest.refill()
-
-
-def _grow_level(forest: Forest, tick: Callable[[], object]) -> bool:
-    def grafted(child: int) -> int:
-        if not forest.offers(child):
-            return 0
-        tick()
-        return _graft_safely(forest, child)
-
-    has_grown = False
-    while sum(map(grafted, range(forest.period))):
-        has_grown = True
-    return has_grown
-
-
-def _graft_safely(forest: Forest, child: int) -> int:
-    grafts = Arrival(forest, child).grafts()
-    for graft in grafts:
-        forest.add(graft)
-    # Each image of the grafts is safe alone, but together they can drain a cut that holds several.
-    while grafts and forest.period < forest.ranks:
-        shortage, starved = Arrival(forest, child).shortage()
-        if not shortage:
-            break
-        inside = sum(1 << vertex for vertex in starved if vertex < forest.ranks)
-        for place in reversed(range(len(grafts))):
-            if shortage > 0 and (waste := _waste(forest, grafts[place], inside)):
-                forest.remove(grafts.pop(place))
-                shortage -= waste
-    return len(grafts)
-
-
-def _waste(forest: Forest, graft: Graft, inside: int) -> int:
-    """How many images of the graft enter `inside` for a tree that is in there already."""
-    others = forest.shifted(graft.tree.members, graft.shift) & ~(1 << graft.child)
-    return sum(
-        bool(forest.shifted(others, shift) & inside)
-        for shift in forest.shifts
-        if inside >> (graft.child + shift) & 1
-        and not inside >> (graft.parent + shift) % forest.ranks & 1
-    )
-
-
-def _graft_where_room(forest: Forest, child: int) -> int:
-    room, grafted = forest.room[child], 0
-    for tree, shift in forest.lacking(child):
-        if offered := forest.shifted(tree.ready, shift) & forest.parents[child]:
-            parent = max(members_of(offered), key=room.__getitem__)
-            forest.add(Graft(tree, shift, parent, child))
-            grafted += 1
-    return grafted
-
-
-_TRIALS_FOR_AN_EDGE = 300
-_MAX_TRIALS = 30_000
-_TRIALS_FOR_A_TICK = 1000
-_COST_OF_A_LEVEL = 3
-"""A rank costs this many times what it would cost one level higher."""
-_FIRST_TOLERANCE = 3
-"""At first a trade may add up to this many times its cost; at the end, nothing (annealing)."""
-
-
 def flatten(forest: Forest, tick: Callable[[], object]) -> None:
-    """Leaves the trees as they are, in their regular pattern, unless the deepest can be lowered."""
-    if forest.height <= _least_height(forest):
+    """Lowers the trees by simulated annealing, in which two trees trade the parents of a rank.
+
+    The trees keep their regular pattern unless the deepest of them gets shallower.
+    """
+    if forest.height <= _min_height(forest):
         return
-    trees = [_Branches(tree) for tree in forest.trees]
+    trees = [_EditableTree(tree) for tree in forest.trees]
     ranks, draw = forest.ranks, Random(0).random
     trials = min(_MAX_TRIALS, _TRIALS_FOR_AN_EDGE * len(trees) * ranks)
     for trial in range(trials):
@@ -216,7 +219,7 @@ def flatten(forest: Forest, tick: Callable[[], object]) -> None:
         forest.trees = _alike_together([branches.tree for branches in trees], forest.chunks)
 
 
-class _Branches:
+class _EditableTree:
     """A copy of a tree, with each rank's children."""
 
     def __init__(self, tree: Tree) -> None:
@@ -226,7 +229,7 @@ class _Branches:
             self.children[parent].append(child)
 
     def move(self, child: int, parent: int) -> "_Move | None":
-        """None if nothing would change, or if the tree would be torn."""
+        """The move of `child` under `parent`; None if it changes nothing or makes a cycle."""
         if parent == self.tree.parent[child]:
             return None
         branch = [child]
@@ -236,9 +239,12 @@ class _Branches:
 
 
 class _Move:
-    """Hangs `branch`, which begins with its top, under `parent`."""
+    """A move of the subtree `branch`, which begins with its top, to a new `parent`.
 
-    def __init__(self, branches: _Branches, branch: list[int], parent: int) -> None:
+    `before` and `after` are the costs of its ranks' depths.
+    """
+
+    def __init__(self, branches: _EditableTree, branch: list[int], parent: int) -> None:
         self.branches = branches
         self.branch = branch
         self.parent = parent
@@ -256,7 +262,7 @@ class _Move:
             tree.depth[rank] += self.drop
 
 
-def _least_height(forest: Forest) -> int:
+def _min_height(forest: Forest) -> int:
     tails, heads = map(list, zip(*forest.links, strict=True))
     ones = [1] * len(tails)
     graph = Arcs(forest.ranks, forest.ranks, tails, heads, ones)

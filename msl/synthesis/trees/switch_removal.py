@@ -1,8 +1,7 @@
 """Replaces each switch by direct arcs between GPUs, keeping every cut wide enough.
 
-Shares the wires among pairs by integer programming, where moving capacity bit by bit fails.
-
-That happens when a switch's spare capacity lies along a way that no route takes.
+Edge splitting is tried first. It fails when a switch's spare capacity lies along a path that no
+route takes, and then an integer program shares the wires among the pairs.
 """
 
 from collections import Counter
@@ -15,20 +14,126 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.bounds.cuts import cut_into
-from msl.synthesis.trees.feasibility import Arc, Demand, Pair, next_scale
+from msl.synthesis.trees.feasibility import Arc, Pair, TreeDemand, next_scale
 
 Share = tuple[Pair, int]
 
+_MAX_CUTS_A_CALL = 40
+_MAX_BRANCHES = 200
+"""Limits count work and not time, so that results repeat."""
+_MAX_RANKS_WITHOUT_SYMMETRY = 64
+_MAX_INTEGER_VARIABLES = 256
+_FINEST_STEP = Fraction(1, 256)
 
-class Splitting:
-    """A pair stands for all its images when the ranks shift by `period`.
 
-    A pair wastes a cut's capacity if its route enters the cut more often than the pair itself
-    does. Once a cut has been overdrawn, what it has to spare is shared out like a wire: `room`
-    lists the wires and then those cuts.
+class RankGraph(NamedTuple):
+    """A graph without switches. `links` has the trees that may cross each pair at `scale`."""
+
+    links: dict[Pair, int]
+    scale: Fraction
+
+
+class SwitchRemoval:
+    """Finds graphs of ranks alone that carry as many trees as the wires do.
+
+    `max_peers` is a wish: a rank gets more peers only if the trees need them. `tick` is called
+    between steps, and may raise to end the search.
     """
 
-    def __init__(self, demand: Demand, trees: int, scale: Fraction, period: int) -> None:
+    def __init__(self, demand: TreeDemand, max_peers: int, tick: Callable[[], object]) -> None:
+        self.demand = demand
+        self.max_peers = max_peers
+        self.tick = tick
+        self._tiers_at: dict[int, list[list[Pair]]] = {}
+
+    def best_graph(self, trees: int, min_scale: Fraction, known: RankGraph | None) -> RankGraph:
+        """The graph at the `min_scale` that the wires allow, or as near as the routes come."""
+        if known is not None and known.scale <= min_scale:
+            return known
+        failed, step = min_scale, 4 * _FINEST_STEP
+        graph = self.graph_at(trees, min_scale) or known
+        while graph is None:
+            scale = self._above(failed * (1 + step))
+            if not (graph := self.graph_at(trees, scale)):
+                failed, step = scale, 2 * step
+        while graph.scale > failed * (1 + _FINEST_STEP) and self._above(failed) < graph.scale:
+            middle = max(self._above(failed), (failed + graph.scale) / 2)
+            if better := self.graph_at(trees, middle):
+                graph = better
+            else:
+                failed = middle
+        return graph
+
+    def graph_at(self, trees: int, scale: Fraction) -> RankGraph | None:
+        """The scale must be one that the wires allow. None if no graph was found for the routes."""
+        graph, block, room = self.demand.graph, self.demand.wires.block, self.demand.room(scale)
+        scale = max(Fraction(*each) for each in set(zip(room, graph.capacities, strict=True)))
+        if graph.size == graph.ranks:
+            arcs = zip(graph.tails, graph.heads, room, strict=True)
+            return RankGraph({(tail, head): amount for tail, head, amount in arcs if amount}, scale)
+        periods = [block]
+        if block < graph.ranks <= _MAX_RANKS_WITHOUT_SYMMETRY:
+            periods.append(graph.ranks)
+        for in_tiers, period in product((True, False), periods):
+            tiers = self._tiers(period)
+            if not in_tiers and len(tiers) == 1:
+                continue
+            splitting = _EdgeSplitting(self.demand, trees, scale, period)
+            for tier in tiers if in_tiers else [list(chain(*tiers))]:
+                splitting.share_among(tier, self.tick)
+                if splitting.suffices():
+                    return RankGraph(splitting.links(), scale)
+        if self._integer_program is None:
+            return None
+        links = self._integer_program.links(trees, room, self.tick)
+        return RankGraph(links, scale) if links else None
+
+    @cached_property
+    def _integer_program(self) -> "_IntegerProgram | None":
+        wires = self.demand.wires
+        period = wires.ranks if wires.ranks**2 <= _MAX_INTEGER_VARIABLES else wires.block
+        pairs = list(chain(*self._tiers(period)))
+        return (
+            _IntegerProgram(self.demand, pairs, period)
+            if len(pairs) <= _MAX_INTEGER_VARIABLES
+            else None
+        )
+
+    def _above(self, scale: Fraction) -> Fraction:
+        return next_scale(set(self.demand.graph.capacities), scale)
+
+    def _tiers(self, period: int) -> list[list[Pair]]:
+        """The pairs that start in the first period: within a node, along a rail, and the rest.
+
+        Trees that cross the network between equal places spread from there, so they stay shallow
+        with few peers. Each tier lists every rank's first choice before any second one.
+        """
+        if period in self._tiers_at:
+            return self._tiers_at[period]
+        ranks, block = self.demand.wires.ranks, self.demand.wires.block
+        tiers: list[list[Pair]] = [[], [], []]
+        peers = [0] * period
+        for node, place, src in product(_offsets(ranks // block), _offsets(block), range(period)):
+            dst = (src - src % block + node * block) % ranks + (src + place) % block
+            if route := self.demand.route((src, dst)):
+                is_spare = bool(node and place) or (len(route) > 1 and peers[src] >= self.max_peers)
+                if is_spare:
+                    tiers[2].append((src, dst))
+                else:
+                    tiers[1 if node else 0].append((src, dst))
+                    peers[src] += 1
+        return self._tiers_at.setdefault(period, [tier for tier in tiers if tier])
+
+
+class _EdgeSplitting:
+    """Moves the capacity of wires to pairs of ranks, a fair share at a time.
+
+    A pair stands for all its images when the ranks shift by `period`. It wastes a cut's capacity if
+    its route enters the cut more often than the pair itself does. Once a cut has been overdrawn,
+    what it has to spare is shared out like a wire: `room` lists the wires and then those cuts.
+    """
+
+    def __init__(self, demand: TreeDemand, trees: int, scale: Fraction, period: int) -> None:
         self.demand = demand
         self.trees = trees
         self.period = period
@@ -44,13 +149,15 @@ class Splitting:
             self._move(shares, 1)
             graph = self.demand.graph
             wires = zip(graph.tails, graph.heads, self.room, strict=False)
-            if starved := self.demand.starved(chain(self._arcs(), wires), self.trees, self.period):
+            if inside := self.demand.violated_cut(
+                chain(self._arcs(), wires), self.trees, self.period
+            ):
                 self._move(shares, -1)
-                self._watch(starved)
+                self._watch(inside)
 
     def suffices(self) -> bool:
         """Whether the pairs carry the trees without what is left on the wires."""
-        return not self.demand.starved(self._arcs(), self.trees, self.period)
+        return not self.demand.violated_cut(self._arcs(), self.trees, self.period)
 
     def links(self) -> dict[Pair, int]:
         return {(src, dst): amount for src, dst, amount in self._arcs()}
@@ -61,6 +168,7 @@ class Splitting:
                 yield from ((*image, amount) for image in self.demand.images(pair, self.period))
 
     def _watch(self, inside: Collection[int]) -> None:
+        """Adds the spare capacity of the cut into `inside` to `room`."""
         cut = cut_into(self.demand.graph, inside)
         ranks = frozenset(cut.ranks)
         entering = sum(self.room[arc] for arc in cut.arcs) + sum(
@@ -114,15 +222,13 @@ class Splitting:
                 self.room[place] -= sign * amount * times
 
 
-_MAX_CUTS_A_CALL = 40
-_MAX_BRANCHES = 200
-"""Limits count work and not time, so that results repeat."""
+class _IntegerProgram:
+    """An integer program for the trees on each pair, solved by cutting planes.
 
+    A pair stands for all its images. A cut is added whenever a solution violates it.
+    """
 
-class Allotment:
-    """A variable for each pair, which stands for its images; cuts are added as they are broken."""
-
-    def __init__(self, demand: Demand, pairs: Sequence[Pair], period: int) -> None:
+    def __init__(self, demand: TreeDemand, pairs: Sequence[Pair], period: int) -> None:
         self.demand = demand
         self.pairs = pairs
         self.period = period
@@ -142,9 +248,10 @@ class Allotment:
 
         ones = np.ones(len(self.pairs))
         # More room than all the trees is of no use, and would strain the solver's precision.
-        most = trees * len(self.demand.roots)
+        all_trees = trees * len(self.demand.roots)
         limits = [
-            min(each, int(most * row.sum())) for each, row in zip(room, self._wires, strict=True)
+            min(each, int(all_trees * row.sum()))
+            for each, row in zip(room, self._wires, strict=True)
         ]
         for _ in range(_MAX_CUTS_A_CALL):
             tick()
@@ -152,7 +259,7 @@ class Allotment:
             rules = LinearConstraint(self._wires, ub=limits), LinearConstraint(self._entries, needs)
             options = {"node_limit": _MAX_BRANCHES, "mip_rel_gap": 0.5}
             found = milp(
-                -ones, integrality=ones, bounds=(0, most), constraints=rules, options=options
+                -ones, integrality=ones, bounds=(0, all_trees), constraints=rules, options=options
             )
             if found.x is None or (self._wires @ np.rint(found.x) > limits).any():
                 return None
@@ -163,7 +270,7 @@ class Allotment:
                 if amount
             }
             arcs = ((src, dst, amount) for (src, dst), amount in links.items())
-            if not (inside := self.demand.starved(arcs, trees, self.period)):
+            if not (inside := self.demand.violated_cut(arcs, trees, self.period)):
                 return links
             self._add_cut(inside)
         return None
@@ -173,101 +280,6 @@ class Allotment:
             [self.demand.entries(pair, self.period, inside) for pair in self.pairs]
         )
         self._roots_outside.append(self.demand.roots_outside(inside))
-
-
-_MAX_RANKS_WITHOUT_SYMMETRY = 64
-_MAX_PAIRS_TO_ALLOT = 256
-_FINEST_STEP = Fraction(1, 256)
-
-
-class RankGraph(NamedTuple):
-    """`links` has the trees that may cross each pair, when the wires are taken at `scale`."""
-
-    links: dict[Pair, int]
-    scale: Fraction
-
-
-class SwitchRemoval:
-    """Finds graphs of ranks alone that carry as many trees as the wires do.
-
-    `most_peers` is a wish: a rank gets more peers only if the trees need them. `tick` is called
-    between steps, and may raise to end the search.
-    """
-
-    def __init__(self, demand: Demand, most_peers: int, tick: Callable[[], object]) -> None:
-        self.demand = demand
-        self.most_peers = most_peers
-        self.tick = tick
-        self._tiers_at: dict[int, list[list[Pair]]] = {}
-
-    def best_graph(self, trees: int, least: Fraction, known: RankGraph | None) -> RankGraph:
-        """The graph at the `least` scale that the wires allow, or as near as the routes come."""
-        if known is not None and known.scale <= least:
-            return known
-        failed, step = least, 4 * _FINEST_STEP
-        graph = self.graph_at(trees, least) or known
-        while graph is None:
-            scale = self._above(failed * (1 + step))
-            if not (graph := self.graph_at(trees, scale)):
-                failed, step = scale, 2 * step
-        while graph.scale > failed * (1 + _FINEST_STEP) and self._above(failed) < graph.scale:
-            middle = max(self._above(failed), (failed + graph.scale) / 2)
-            if better := self.graph_at(trees, middle):
-                graph = better
-            else:
-                failed = middle
-        return graph
-
-    def graph_at(self, trees: int, scale: Fraction) -> RankGraph | None:
-        """The scale must be one that the wires allow. None if no graph was found for the routes."""
-        graph, block, room = self.demand.graph, self.demand.wires.block, self.demand.room(scale)
-        scale = max(Fraction(*each) for each in set(zip(room, graph.capacities, strict=True)))
-        if graph.size == graph.ranks:
-            arcs = zip(graph.tails, graph.heads, room, strict=True)
-            return RankGraph({(tail, head): amount for tail, head, amount in arcs if amount}, scale)
-        periods = [block] + [graph.ranks] * (block < graph.ranks <= _MAX_RANKS_WITHOUT_SYMMETRY)
-        for in_tiers, period in product((True, False), periods):
-            tiers = self._tiers(period)
-            if not in_tiers and len(tiers) == 1:
-                continue
-            splitting = Splitting(self.demand, trees, scale, period)
-            for tier in tiers if in_tiers else [list(chain(*tiers))]:
-                splitting.share_among(tier, self.tick)
-                if splitting.suffices():
-                    return RankGraph(splitting.links(), scale)
-        links = self._allotment and self._allotment.links(trees, room, self.tick)
-        return RankGraph(links, scale) if links else None
-
-    @cached_property
-    def _allotment(self) -> Allotment | None:
-        wires = self.demand.wires
-        period = wires.ranks if wires.ranks**2 <= _MAX_PAIRS_TO_ALLOT else wires.block
-        pairs = list(chain(*self._tiers(period)))
-        return Allotment(self.demand, pairs, period) if len(pairs) <= _MAX_PAIRS_TO_ALLOT else None
-
-    def _above(self, scale: Fraction) -> Fraction:
-        return next_scale(set(self.demand.graph.capacities), scale)
-
-    def _tiers(self, period: int) -> list[list[Pair]]:
-        """The pairs that start in the first period: within a node, along a rail, and the rest.
-
-        Trees that cross the network between equal places spread from there, so they stay shallow
-        with few peers. Each tier lists every rank's first choice before any second one.
-        """
-        if period in self._tiers_at:
-            return self._tiers_at[period]
-        ranks, block = self.demand.wires.ranks, self.demand.wires.block
-        tiers: list[list[Pair]] = [[], [], []]
-        peers = [0] * period
-        for node, place, src in product(_offsets(ranks // block), _offsets(block), range(period)):
-            dst = (src - src % block + node * block) % ranks + (src + place) % block
-            if route := self.demand.route((src, dst)):
-                is_spare = bool(node and place) or (
-                    len(route) > 1 and peers[src] >= self.most_peers
-                )
-                tiers[2 if is_spare else bool(node)].append((src, dst))
-                peers[src] += not is_spare
-        return self._tiers_at.setdefault(period, [tier for tier in tiers if tier])
 
 
 def _offsets(size: int) -> list[int]:
