@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from msl.backends.msccl.targets import MscclTarget
-from msl.diagnostics import warning
+from msl.diagnostics import Diagnostic, warning
 from msl.planner.job import PRECISIONS, Job
 from msl.planner.selection import why_ineligible, why_never_selects
 from msl.planner.traffic import Call, Traffic, stream_of
@@ -24,28 +24,41 @@ def read_for_job(
     traffic: Sequence[Traffic],
     max_channels: int | None,
 ) -> Shipped:
-    """The usable files that are also safe on every group that could select them."""
+    """The shipped files that the job's bundle may carry, and a diagnostic for each of the rest.
+
+    A file must be safe on every group that could select it. If the job has such groups, one of
+    them must fill its nodes, or the bundle would turn on a file that the runtime leaves off.
+    """
     node = Calls("allreduce", job.topology, target, EITHER, (), max_channels=max_channels)
     shipped = read_shipped(folder, node)
     files, warnings = [], list(shipped.warnings)
     for file in shipped.files:
         ways = [part.topology for g in traffic if g.ranks == file.ranks for part in g.parts]
-        ways.sort(key=lambda way: not fills_nodes(job, way))
+        filling = [way for way in ways if fills_nodes(job, way)]
+        left_out = f"{file.name} is left out of the baseline and the bundle"
         calls = (node._replace(collective=file.collective, topology=way) for way in ways)
         problems = (why_unsafe(file.executable, each) for each in calls)
-        if problem := next(filter(None, problems), None):
-            message = f"{file.name} is left out of the baseline and the bundle: {problem}"
-            warnings.append(warning("not-carried", message))
-        else:
-            files.append(
-                ShippedFile(file.name, file.data, file.executable, ways[0]) if ways else file
+        if not ways:
+            files.append(file)
+        elif not filling:
+            message = (
+                f"{left_out}: {target.name} uses it only for groups that fill their nodes, "
+                f"and no group of {file.ranks} ranks in this job does"
             )
+            warnings.append(Diagnostic("not-carried", message, severity="note"))
+        elif problem := next(filter(None, problems), None):
+            warnings.append(warning("not-carried", f"{left_out}: {problem}"))
+        else:
+            files.append(ShippedFile(file.name, file.data, file.executable, filling[0]))
     return Shipped(tuple(files), tuple(warnings))
 
 
 def fills_nodes(job: Job, way: Topology) -> bool:
-    """Left to itself, the runtime uses its files only for groups that have whole nodes."""
-    return way.ranks == (way.node_count or 1) * job.topology.ranks // (job.topology.node_count or 1)
+    """Whether a group has every GPU of its nodes, as the runtime requires for its own files."""
+    machine = job.topology
+    if way.node_count is None and machine.node_count is not None:  # it is spread unevenly
+        return False
+    return way.ranks == (way.node_count or 1) * machine.ranks // (machine.node_count or 1)
 
 
 def shipped_prices(job: Job, traffic: Sequence[Traffic], shipped: Shipped) -> dict[Call, Baseline]:

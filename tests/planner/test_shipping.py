@@ -5,7 +5,10 @@ import pytest
 from msl import MslError
 from msl.backends.msccl.targets import RCCL
 from msl.planner import plan_job
+from msl.planner.job_file import read_job
+from msl.planner.shipping import fills_nodes
 from msl.topology import fully_connected
+from msl.topology.subsets import Parts
 from msl.tuner.calls import IN_PLACE, Calls
 from msl.tuner.search import search
 from tests.planner.jobs import MIB, TINY, tables
@@ -52,6 +55,31 @@ def test_a_second_stream_selects_no_carried_file(shipped, tmp_path):
     for call in dp.calls:
         assert call.bytes < MIB and "ships" not in call.baseline
         assert not any(file.min_bytes <= call.bytes <= file.max_bytes for file in plan.files)
+
+
+def test_a_file_is_not_carried_if_every_group_of_its_size_spans_nodes(shipped, tmp_path):
+    """The one-node file has two ranks, like each dp group, which has one rank in each node."""
+    thirds = {"topology": "fully_connected(3)", "heads": 6, "width": 96, "ffn_width": 192}
+    plan = plan_job(
+        tables(**ALLREDUCES | thirds, nodes=2, tp=3), against=shipped, output=tmp_path / "bundle"
+    )
+    assert [(group.name, group.ranks) for group in plan.groups] == [("tp", 3), ("dp", 2)]
+    assert plan.files and not any("own.xml" in file.algorithm for file in plan.files)
+    [note] = [each for each in plan.warnings if each.code == "not-carried"]
+    assert note.severity == "note" and "no group of 2 ranks in this job does" in note.message
+
+
+def test_a_file_is_carried_if_no_group_has_its_size(shipped):
+    plan = plan_job(tables(**ALLREDUCES, nodes=2), against=shipped)
+    assert [group.ranks for group in plan.groups] == [4]
+    assert "shipped own.xml" in [file.algorithm for file in plan.files]
+
+
+def test_a_group_that_is_spread_unevenly_fills_no_node():
+    three_gpus = read_job(tables(topology="fully_connected(3)", nodes=2)).job
+    for members, fills in ([0, 1, 2], True), ([1, 2, 3], False), (list(range(6)), True):
+        [part] = Parts(three_gpus.topology.joined(2)).of([members])
+        assert fills_nodes(three_gpus, part.topology) == fills
 
 
 def test_an_average_gains_nothing_from_a_shipped_file(shipped):
