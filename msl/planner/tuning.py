@@ -135,8 +135,7 @@ class Tuning:
             self._choice.entries,
             calls,
             notes=notes,
-            # A job has many calls and groups, so even the runtime's notes are hazards here.
-            warnings=[each._replace(severity="warning") for each in self.warnings()],
+            warnings=self.warnings(),
             shipped=self._shipped,
             carried=self._carried,
         )

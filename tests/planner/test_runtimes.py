@@ -136,7 +136,18 @@ def test_the_plan_and_its_bundle_carry_the_runtimes_hazards(target, tmp_path):
     manifest = json.loads((tmp_path / "bundle" / "manifest.json").read_text())
     for hazard in runtime_hazards(target_named(target), load_topology("fully_connected(2)")):
         [own] = [each for each in plan.warnings if each.message == hazard.message]
-        assert "; ".join([own.message, *own.details]) in manifest["hazards"]
+        sentence = "; ".join([own.message, *own.details])
+        assert (sentence in manifest["hazards"]) == (own.severity == "warning")
+        assert (sentence in manifest["notes"]) == (own.severity == "note")
+
+
+def test_a_note_is_no_hazard_of_the_bundle(tmp_path):
+    plan = plan_job(tables(**TWO_GROUPS), target="rccl", output=tmp_path / "bundle")
+    manifest = json.loads((tmp_path / "bundle" / "manifest.json").read_text())
+    [average] = [each for each in plan.warnings if "average" in each.message]
+    assert average.severity == "note" and average.code not in manifest["hazard_codes"]
+    assert average.message not in (tmp_path / "bundle" / "env.sh").read_text()
+    assert "second-communicator" in manifest["hazard_codes"]
 
 
 @pytest.mark.parametrize(
