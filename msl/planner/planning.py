@@ -89,7 +89,7 @@ def plan_layout(job: Job, places: Places, settings: Settings) -> Plan:
         left = [f"left to the stock library: {reason}" for reason in reasons]
         tuning.write(settings.output, [*notes, *left])
     tuned_us = sum(group.tuned_us or group.stock_us for group in groups)
-    return Plan(
+    plan = Plan(
         machine=pricer.whole.name,
         target=job.target,
         parameters=job.model.parameters,
@@ -105,8 +105,9 @@ def plan_layout(job: Job, places: Places, settings: Settings) -> Plan:
         files=tuning.files(),
         notes=tuple(notes),
         warnings=(*pricer.whole.warnings, *tuning.warnings()),
-        baseline=tuning.baseline(),
     )
+    plan.baseline = tuning.baseline()
+    return plan
 
 
 def _is_quick_to_tune(job: Job, group: Traffic) -> bool:
@@ -168,7 +169,8 @@ def _group(job: Job, pricer: Pricer, traffic: Traffic, tuning: Tuning, is_tuned:
         if own := tuning.selections.get(call):
             planned = planned._replace(tuned_us=own.time_us, file=own.path)
         elif is_tuned:
-            planned = planned._replace(tuned_us=library.time_us, why_stock=tuning.why_stock(call))
+            planned = planned._replace(tuned_us=library.time_us)
+            planned.why_stock = tuning.why_stock(call)
         calls[call] = planned
     tuned_us = traffic.total({call: each.tuned_us or 0.0 for call, each in calls.items()})
     return Group(

@@ -1,7 +1,7 @@
 """What the planner returns, as data and as the text that `mslc plan` prints."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from msl.diagnostics import Diagnostic, plural, spans
 from msl.planner.memory import Memory
@@ -12,8 +12,8 @@ from msl.support.units import gibibytes, milliseconds, rounded_size
 FORMAT_VERSION = 1
 
 
-class PlannedCall(NamedTuple):
-    """Times are for one call. Without a `file`, the stock library runs it."""
+class _PlannedCallFields(NamedTuple):
+    """The fields of PlannedCall. Callers may unpack them, so none can be added."""
 
     collective: str
     bytes: int
@@ -26,8 +26,18 @@ class PlannedCall(NamedTuple):
     stock_us: float
     tuned_us: float | None
     file: str | None
+
+
+class PlannedCall(_PlannedCallFields):
+    """A call that a group makes. Times are for one call; without a `file`, the library runs it."""
+
     why_stock: str | None = None
-    """Why a tuned plan has no file for it."""
+    """Why a tuned plan has no file for it. This is an attribute, and not a field."""
+
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
+        copy = super()._replace(**changes)
+        copy.why_stock = self.why_stock
+        return copy
 
 
 class Group(NamedTuple):
@@ -52,8 +62,8 @@ class File(NamedTuple):
     max_bytes: int
 
 
-class Plan(NamedTuple):
-    """A job's groups and traffic. Times are predicted, for one step."""
+class _PlanFields(NamedTuple):
+    """The fields of Plan. Callers may unpack them, so none can be added."""
 
     machine: str
     target: str | None
@@ -72,8 +82,18 @@ class Plan(NamedTuple):
     notes: tuple[str, ...]
     warnings: tuple[Diagnostic, ...]
     """With the runtime's hazards, of which some are notes."""
+
+
+class Plan(_PlanFields):
+    """A job's groups and traffic. Times are predicted, for one step."""
+
     baseline: str = ""
-    """What the stock times stand for."""
+    """What the stock times stand for. This is an attribute, and not a field."""
+
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
+        copy = super()._replace(**changes)
+        copy.baseline = self.baseline
+        return copy
 
     def as_dict(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, "passed": True, **plain(self)}
@@ -118,7 +138,11 @@ def plain(value: Any) -> Any:
         return str(value)
     if isinstance(value, Memory):
         return value._asdict() | {"total": value.total}
-    if hasattr(value, "_asdict"):
+    if isinstance(value, Plan):
+        value = value._asdict() | {"baseline": value.baseline}
+    elif isinstance(value, PlannedCall):
+        value = value._asdict() | {"why_stock": value.why_stock}
+    elif hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
         return {key: plain(each) for key, each in value.items()}

@@ -1,3 +1,4 @@
+import pickle
 import re
 from itertools import permutations, product
 
@@ -167,3 +168,16 @@ def test_a_search_drops_layouts_that_lack_links():
 def test_a_search_that_finds_nothing_says_why(keys, words):
     with pytest.raises(MslError, match=words):
         search_layouts(tables(**keys, sequence=16384))
+
+
+def test_a_plan_and_its_calls_unpack_into_the_released_fields():
+    plan = plan_job(tables(topology="dgx_b200"))
+    call = plan.groups[0].calls[0]
+    *_, warnings = plan
+    *_, file = call
+    assert (len(plan), len(call)) == (15, 10)
+    assert warnings is plan.warnings and file is None
+    for same in plan, plan._replace(notes=()), pickle.loads(pickle.dumps(plan)):
+        assert same.baseline == same.as_dict()["baseline"] == "the library with no file loaded"
+        assert "no runtime" in same.as_dict()["groups"][0]["calls"][0]["why_stock"]
+    assert "no runtime" in call._replace(bytes=1).why_stock
