@@ -4,7 +4,6 @@ from importlib.util import find_spec
 from numbers import Real
 from typing import NamedTuple
 
-from msl.backends.msccl.targets import MAX_ELEMENTS
 from msl.bounds.lower_bound import check_topology
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.collectives import COLLECTIVES, collective_called
@@ -21,6 +20,7 @@ COPIES_OF = {
 """The collective that each is made of, played forwards, backwards or both."""
 
 METHODS = "exact", "trees", "greedy", "flow"
+_MAX_CHUNKS = 4095
 _MAX_TRANSFERS = 1 << 22
 _PACKAGES = {"scipy": "scipy", "pysat": "python-sat"}
 
@@ -110,7 +110,7 @@ def checked_counts(
 
 def _check_chunks(collective: str, ranks: int, chunks: int, unit: int) -> None:
     COLLECTIVES[collective](ranks, chunks * unit)  # raises if the language allows no such buffer
-    if chunks > MAX_ELEMENTS or (
+    if chunks > _MAX_CHUNKS or (
         COPIES_OF[collective] != "broadcast" and chunks * ranks**2 > _MAX_TRANSFERS
     ):
         problem = f"{chunks * unit:,} chunks among {ranks:,} ranks are too many to search over"

@@ -78,7 +78,7 @@ class ExactSolver:
         A root stays where it is, so no symmetry that moves every rank serves a broadcast.
         """
         if self.problem.kind != "broadcast":
-            found = find_symmetry(self.network, self.problem.clock)
+            found = find_symmetry(self.network, self.problem.deadline)
             if found.order > 1:
                 return [found, no_symmetry(self.network)]
         return [no_symmetry(self.network)]
@@ -215,7 +215,7 @@ class ExactSolver:
                 if not models:
                     size = f"about {max(sizes.values()):,} clauses"
                     raise Undecided(f"the exact model has {size}, over msl's {_MAX_CLAUSES:,}")
-                problem.clock.check()
+                problem.deadline.check()
                 if turn == _SLICES_BEFORE_RELAXING or steps in self._relaxed:
                     self._check_relaxation(*point)
                 model = models[0 if turn < _SLICES_FOR_SYMMETRY_ALONE else turn // 2 % len(models)]
@@ -271,7 +271,7 @@ def min_rounds_per_chunk(problem: Problem, symmetry: Symmetry, steps: int) -> fl
     fits = sparse.bmat([[held, None, None], served, [None, load, -room]])
     arrives.resize(len(ends), fits.shape[1])
     is_time = np.arange(fits.shape[1]) >= fits.shape[1] - steps
-    rounds = solve_lp(is_time, fits, arrives, np.inf, problem.clock)[is_time].sum()
+    rounds = solve_lp(is_time, fits, arrives, np.inf, problem.deadline)[is_time].sum()
     return float(rounds) * (1 - _MARGIN)
 
 
@@ -309,7 +309,7 @@ def pareto_frontier(
     for effort in _FIRST_PASS_EFFORT, _EFFORT:
         exact.proved = True
         for chunks, steps, max_rounds in _questions(exact, found, max_chunks, max_steps):
-            if problem.clock.is_up():
+            if problem.deadline.has_passed():
                 return _unbeaten(found), False
             if (transfers := exact.within(chunks, steps, max_rounds, effort)) is not None:
                 found.append(

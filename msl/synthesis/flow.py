@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import dijkstra
 
 from msl.diagnostics import Diagnostic, MslError
 from msl.ir.columns import Floats
-from msl.support.deadline import Clock, OutOfTime
+from msl.support.deadline import Deadline, OutOfTime
 from msl.synthesis.network import TOLERANCE, Network, on_rails, path_to, with_few_peers
 from msl.synthesis.problem import Problem, fewest_chunks
 from msl.synthesis.symmetry import Symmetry, find_symmetry
@@ -42,9 +42,9 @@ def alltoall_transfers(
     problem: Problem, method: str | None, chunks: int | None
 ) -> tuple[Transfers, str]:
     """The transfers of an alltoall, and the name of the method that routed them."""
-    network, clock = _network(problem), problem.clock.for_first_answer()
-    symmetry = find_symmetry(network, clock)
-    shortest = _Rounder(symmetry, _balanced_paths(symmetry, 1, clock), clock).transfers(1)
+    network, deadline = _network(problem), problem.deadline.for_first_answer()
+    symmetry = find_symmetry(network, deadline)
+    shortest = _Rounder(symmetry, _balanced_paths(symmetry, 1, deadline), deadline).transfers(1)
     problem.advance(1)
     if problem.algbw(shortest, network) >= float(problem.bound.algbw) * (1 - TOLERANCE):
         return shortest.refined(chunks or 1), method or "flow"  # a best flow, with no solver
@@ -54,12 +54,12 @@ def alltoall_transfers(
     best, found_by = shortest.refined(chunks or 1), "greedy"
     with suppress(OutOfTime):
         passes = _PATHS_FOR_ALL_PASSES // (len(symmetry.leaders) * problem.ranks)
-        shares = _balanced_paths(symmetry, max(2, min(passes, _MAX_PASSES)), problem.clock)
+        shares = _balanced_paths(symmetry, max(2, min(passes, _MAX_PASSES)), problem.deadline)
         goal = float(problem.bound.algbw)
         if method == "flow":
-            if problem.clock.deadline is not None:
+            if problem.deadline.is_limited:
                 best = _rounded(problem, symmetry, shares, shortest, chunks or 1, goal)
-            shares, goal = _by_flow(symmetry, shares, problem.clock)
+            shares, goal = _by_flow(symmetry, shares, problem.deadline)
         best, found_by = _rounded(problem, symmetry, shares, shortest, chunks, goal), method
     return best, found_by
 
@@ -73,7 +73,7 @@ def _rounded(
     goal: float,
 ) -> Transfers:
     """Rounds `shares` to `chunks`, or to the fewest chunks that come near the algbw `goal`."""
-    network, rounder = symmetry.network, _Rounder(symmetry, shares, problem.clock)
+    network, rounder = symmetry.network, _Rounder(symmetry, shares, problem.deadline)
 
     def with_chunks(count: int) -> Transfers:
         problem.advance(1)
@@ -83,10 +83,10 @@ def _rounded(
     return fewest_chunks(problem, network, [chunks] if chunks else _CHUNK_COUNTS, with_chunks, goal)
 
 
-def _by_flow(symmetry: Symmetry, spare: Shares, clock: Clock) -> tuple[Shares, float]:
+def _by_flow(symmetry: Symmetry, spare: Shares, deadline: Deadline) -> tuple[Shares, float]:
     """The best flow's shares and algbw. The `spare` paths give rounding more to choose from."""
-    rate, flow = best_flow(symmetry, clock)
-    best = decompose_flow(symmetry, flow, clock)
+    rate, flow = best_flow(symmetry, deadline)
+    best = decompose_flow(symmetry, flow, deadline)
     shares = {ends: dict.fromkeys(paths, 0.0) | best[ends] for ends, paths in spare.items()}
     return shares, rate * symmetry.network.ranks
 
@@ -104,10 +104,10 @@ def _network(problem: Problem) -> Network:
         for_relaying = len(nodes[0]) + 2 * topology.ranks // problem.target.max_steps
         max_peers = max(max_peers - for_relaying, max_peers // 4)
     thinned = with_few_peers(topology, on_rails(topology, linked), max_peers)
-    return Network.of(topology, thinned, problem.clock.for_first_answer())
+    return Network.of(topology, thinned, problem.deadline.for_first_answer())
 
 
-def best_flow(symmetry: Symmetry, clock: Clock) -> tuple[float, Floats]:
+def best_flow(symmetry: Symmetry, deadline: Deadline) -> tuple[float, Floats]:
     """The maximum concurrent flow: the GB/s of every pair, and each leader's flow on each pair."""
     network, leaders = symmetry.network, symmetry.leaders
     pairs, (weights, typical) = len(network.src), symmetry.wires
@@ -119,25 +119,25 @@ def best_flow(symmetry: Symmetry, clock: Clock) -> tuple[float, Floats]:
     arrives = sparse.hstack([kept, sparse.csr_array((kept.shape[0], 1))])
     fits = sparse.hstack([*[weights.T] * len(leaders), sparse.csr_array(-width[:, None])])
     is_time = np.arange(len(leaders) * pairs + 1) == len(leaders) * pairs
-    rounds = solve_lp(is_time, fits, arrives, np.inf, clock)[-1]
+    rounds = solve_lp(is_time, fits, arrives, np.inf, deadline)[-1]
     # Of the flows that fast, the least has no cycles and no needless detours.
-    flow = solve_lp(~is_time, fits, arrives, rounds * (1 + 1e-9), clock)
+    flow = solve_lp(~is_time, fits, arrives, rounds * (1 + 1e-9), deadline)
     return network.unit / float(rounds), flow[:-1].reshape(len(leaders), pairs)
 
 
-def solve_lp(cost: Any, fits: Any, arrives: Any, max_time: float, clock: Clock) -> Floats:
+def solve_lp(cost: Any, fits: Any, arrives: Any, max_time: float, deadline: Deadline) -> Floats:
     """Minimizes `cost @ x`, with `fits @ x <= 0`, `arrives @ x == 1` and `x[-1] <= max_time`."""
     from scipy.optimize import linprog  # slow to import, and most runs solve no linear program
 
-    clock.check()
+    deadline.check()
     bounds = np.full((len(cost), 2), [0, np.inf])
     bounds[-1, 1] = max_time
     method = "highs-ds" if len(cost) <= _MAX_VARIABLES_FOR_SIMPLEX else "highs-ipm"
     nothing, one_block = np.zeros(fits.shape[0]), np.ones(arrives.shape[0])
-    options = {"time_limit": clock.left}
+    options = {"time_limit": deadline.seconds_left}
     answer = linprog(cost * 1.0, fits, nothing, arrives, one_block, bounds, method, None, options)
-    if answer.status == 1 and clock.deadline is not None:
-        clock.cut_short = True
+    if answer.status == 1 and deadline.is_limited:
+        deadline.cut_short = True
         raise OutOfTime
     if not answer.success:
         message = f"the linear program was not solved: {answer.message}"
@@ -146,11 +146,11 @@ def solve_lp(cost: Any, fits: Any, arrives: Any, max_time: float, clock: Clock) 
     return solution
 
 
-def decompose_flow(symmetry: Symmetry, flow: Floats, clock: Clock) -> Shares:
+def decompose_flow(symmetry: Symmetry, flow: Floats, deadline: Deadline) -> Shares:
     """Decomposes a flow into weighted paths, shortest first."""
     network, shares = symmetry.network, defaultdict[tuple[int, int], dict[Path, float]](dict)
     for leader, on_pairs in zip(symmetry.leaders, flow, strict=True):
-        clock.check()
+        deadline.check()
         left: list[dict[int, float]] = [{} for _ in range(network.ranks)]
         for pair in np.flatnonzero(on_pairs > _NEGLIGIBLE).tolist():
             left[network.src[pair]][int(network.dst[pair])] = float(on_pairs[pair])
@@ -180,7 +180,7 @@ def _shortest_paths(
     return [path for path in paths[1:] if needs[path[-1]] > _NEGLIGIBLE]
 
 
-def _balanced_paths(symmetry: Symmetry, passes: int, clock: Clock) -> Shares:
+def _balanced_paths(symmetry: Symmetry, passes: int, deadline: Deadline) -> Shares:
     """Approximates the best flow without a solver, by multiplicative weights.
 
     The first pass takes the fewest hops, and each later one avoids the wires that are busiest so
@@ -191,11 +191,11 @@ def _balanced_paths(symmetry: Symmetry, passes: int, clock: Clock) -> Shares:
     width, load = network.width[typical], np.zeros(len(typical))
     taken: dict[tuple[int, int], Counter[Path]] = defaultdict(Counter)
     for number in range(passes):
-        if number and clock.is_up():
+        if number and deadline.has_passed():
             break
         for leader in leaders:
             if not number:
-                clock.check()
+                deadline.check()
             busy = load / width
             price = weights @ (np.exp(_STEEPNESS * (busy / (busy.max() or 1) - 1)) / width)
             price += _PRICE_OF_A_HOP * price.mean()
@@ -214,10 +214,10 @@ def _balanced_paths(symmetry: Symmetry, passes: int, clock: Clock) -> Shares:
 class _Rounder:
     """Rounds fractional shares of paths to chunks, and improves the result by local search."""
 
-    def __init__(self, symmetry: Symmetry, shares: Shares, clock: Clock) -> None:
+    def __init__(self, symmetry: Symmetry, shares: Shares, deadline: Deadline) -> None:
         self.symmetry = symmetry
         self.shares = shares
-        self.clock = clock
+        self.deadline = deadline
         weights, typical = symmetry.wires
         network = symmetry.network
         kinds, ends = weights.indices.tolist(), weights.indptr.tolist()
@@ -225,7 +225,7 @@ class _Rounder:
         self.usage: dict[Path, Usage] = {}
         """The time that a chunk on each path, with its images, takes on each kind of wire."""
         for path in (path for paths in shares.values() for path in paths):
-            clock.check()
+            deadline.check()
             used: dict[int, float] = {}
             for pair in (network.pair[hop] for hop in pairwise(path)):
                 for entry in range(ends[pair], ends[pair + 1]):
@@ -267,7 +267,7 @@ class _Rounder:
         for ends, choices in self.shares.items():
             if len(choices) == 1:
                 continue
-            if self.clock.is_up():
+            if self.deadline.has_passed():
                 break
             for path in Counter(chosen[ends]):
                 self._add(path, -1)

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from msl.ir.columns import Floats, Ints, grouped, ints, totals
-from msl.support.deadline import Clock, OutOfTime
+from msl.support.deadline import Deadline, OutOfTime
 from msl.synthesis.network import TOLERANCE, Network, node_of_ranks, on_rails, with_few_peers
 from msl.synthesis.problem import Problem, fewest_chunks
 from msl.synthesis.transfers import Transfers
@@ -58,7 +58,7 @@ class _Matcher:
         topology = problem.topology
         linked = with_few_peers(topology, on_rails(topology, problem.linked), _MAX_PEERS)
         self.problem = problem
-        self.network = network = Network.of(topology, linked, problem.clock.for_first_answer())
+        self.network = network = Network.of(topology, linked, problem.deadline.for_first_answer())
         share = _max_min_fair_shares(network)
         self.ticks = np.rint(np.minimum(share.max() / share, 1e9) * _TICKS).astype(np.int64)
         self.links = _Links(network.src.tolist(), network.dst.tolist(), self.ticks.tolist())
@@ -77,10 +77,10 @@ class _Matcher:
         tried: list[tuple[float, int, int, Transfers]] = []
         for run in range(runs):
             grouping = run if run < len(groupings) else tried[0][2]
-            clock = problem.clock if self.has_answer else problem.clock.for_first_answer()
+            deadline = problem.deadline if self.has_answer else problem.deadline.for_first_answer()
             try:
                 transfers, finish = _match_over_time(
-                    self.links, groupings[grouping], problem.origins, chunks, rng, clock
+                    self.links, groupings[grouping], problem.origins, chunks, rng, deadline
                 )
             except OutOfTime:
                 if tried:
@@ -122,7 +122,12 @@ class _Matcher:
 
 
 def _match_over_time(
-    links: _Links, group: list[int], origins: Sequence[int], chunks: int, rng: Random, clock: Clock
+    links: _Links,
+    group: list[int],
+    origins: Sequence[int],
+    chunks: int,
+    rng: Random,
+    deadline: Deadline,
 ) -> tuple[Transfers, int]:
     """One run's transfers, and the tick at which they end.
 
@@ -150,7 +155,7 @@ def _match_over_time(
     while True:
         rng.shuffle(woken)
         for rank in woken:
-            clock.check()
+            deadline.check()
             home, offers, once, twice = group[rank], [], 0, 0
             for link in into[rank]:
                 offer = held[src[link]] & lacks[rank]

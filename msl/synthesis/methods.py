@@ -53,7 +53,7 @@ class Synthesis:
         if method == "greedy" or (method is None and not self._suits_trees()):
             return self._by("greedy", greedy_transfers, counts.chunks)
         fallbacks = []
-        if self.problem.clock.deadline is not None:
+        if self.problem.deadline.is_limited:
             with suppress(OutOfTime):
                 fallbacks = [self._by("greedy", _hurried_greedy_transfers, counts.chunks)]
         best = self._by("trees", _tree_transfers, counts.chunks)
@@ -65,7 +65,7 @@ class Synthesis:
             with suppress(OutOfTime):
                 rival = self._by("greedy", greedy_transfers, counts.chunks)
                 best = rival if rival.algbw * NEAR_ENOUGH > best.algbw else best
-        best.timed_out = self.problem.clock.cut_short
+        best.timed_out = self.problem.deadline.cut_short
         return best
 
     def frontier(self, max_chunks: int, max_steps: int | None) -> Frontier:
@@ -82,7 +82,7 @@ class Synthesis:
                 ExactSolver(problem).best(transfers.chunks, steps) for problem in others
             ]
             points.append(self._result("exact", [transfers, *other_halves]))
-        return Frontier(tuple(points), proved and not others, first.clock.cut_short)
+        return Frontier(tuple(points), proved and not others, first.deadline.cut_short)
 
     def _exact(self, counts: Counts) -> Synthesized:
         chunks, steps, rounds = counts.chunks or 1, counts.steps, counts.rounds
@@ -137,9 +137,17 @@ class Synthesis:
                 ExactSolver(half).rounds_of(transfers_for[half]) for half in halves if half
             )
         topology, root = self.problem.topology, self.problem.root
-        timed_out = self.problem.clock.cut_short
+        timed_out = self.problem.deadline.cut_short
         return Synthesized(
-            self.collective, topology, root, method, phases, rounds, self.bound, timed_out
+            self.collective,
+            topology,
+            root,
+            method,
+            phases,
+            rounds,
+            self.bound,
+            timed_out,
+            self.problem.target,
         )
 
     def _suits_trees(self) -> bool:
@@ -188,14 +196,12 @@ def _hurried_greedy_transfers(problem: Problem, chunks: int | None) -> Transfers
 
 
 def _tree_transfers(problem: Problem, chunks: int | None) -> Transfers:
-    transfers = pack_trees(
+    return pack_trees(
         problem.topology,
         problem.origins,
         problem.target,
         trees=chunks,
         pcie=problem.pcie,
-        deadline=problem.clock.deadline,
+        deadline=problem.deadline,
         advance=problem.advance,
     )
-    problem.clock.is_up()
-    return transfers

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components, shortest_path
 
 from msl.ir.columns import Flags, Floats, Ints, ints
-from msl.support.deadline import Clock
+from msl.support.deadline import Deadline
 from msl.topology import Topology
 from msl.topology.topology import Wire, wiring_of
 
@@ -33,14 +33,14 @@ class Network:
     unit: float
 
     @classmethod
-    def of(cls, topology: Topology, linked: Flags, clock: Clock | None = None) -> Self:
+    def of(cls, topology: Topology, linked: Flags, deadline: Deadline | None = None) -> Self:
         """The pairs that are set in the matrix `linked`, on the topology's own routes."""
         src, dst = np.nonzero(linked)
         numbers: dict[Wire, int] = {}
         crossed, ends = [], [0]
         for pair in zip(src.tolist(), dst.tolist(), strict=True):
-            if clock:
-                clock.check()
+            if deadline:
+                deadline.check()
             crossed += [
                 numbers.setdefault(w, len(numbers)) for w in wiring_of(topology).path(*pair)
             ]

@@ -8,11 +8,11 @@ from typing import Self
 
 import numpy as np
 
-from msl.backends.msccl.targets import MAX_ELEMENTS, MscclTarget
+from msl.backends.target import Target
 from msl.bounds.graph import capacity_graph
 from msl.bounds.lower_bound import Bound, lower_bound
 from msl.ir.columns import Flags, totals
-from msl.support.deadline import Clock, OutOfTime
+from msl.support.deadline import Deadline, OutOfTime
 from msl.support.units import MAX_BUFFER_CHUNKS
 from msl.synthesis.network import Network
 from msl.synthesis.transfers import Transfers
@@ -37,11 +37,11 @@ class Problem:
 
     kind: str
     topology: Topology
-    target: MscclTarget
+    target: Target
     root: int
     pcie: bool
     seed: int
-    clock: Clock
+    deadline: Deadline
     advance: Callable[[int], object]
     repeats: int = 1
 
@@ -65,7 +65,7 @@ class Problem:
 
     @cached_property
     def network(self) -> Network:
-        return Network.of(self.topology, self.linked, self.clock.for_first_answer())
+        return Network.of(self.topology, self.linked, self.deadline.for_first_answer())
 
     @cached_property
     def is_two_way(self) -> bool:
@@ -86,8 +86,9 @@ class Problem:
     def surely_fits(self, transfers: Transfers) -> bool:
         """Whether the target has room for the transfers even if no steps merge or fuse."""
         ends = totals(transfers.src, self.ranks) + totals(transfers.dst, self.ranks)
-        blocks = self.target.awaitable_threadblocks // 2
-        room = min(MAX_ELEMENTS - self.ranks - 2 * blocks, blocks * self.target.max_steps)
+        target = self.target
+        blocks = min(target.awaitable_threadblocks // 2, target.max_elements // 4)
+        room = min(target.max_elements - self.ranks - 2 * blocks, blocks * target.max_steps)
         steps = int(ends.max()) * _STEPS_FOR_EACH_END * self.repeats
         return steps <= room and len(self.origins) * transfers.chunks <= MAX_BUFFER_CHUNKS
 
@@ -115,7 +116,9 @@ def fewest_chunks(
                 break
             found.append((problem.algbw(transfers, network), transfers))
             is_near |= found[-1][0] >= goal * NEAR_ENOUGH
-            if (is_near and _preferred(found).chunks.bit_count() == 1) or problem.clock.is_up():
+            if (
+                is_near and _preferred(found).chunks.bit_count() == 1
+            ) or problem.deadline.has_passed():
                 break
     except OutOfTime:
         if not found:

@@ -3,7 +3,8 @@
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msl.backends.msccl.targets import is_simple_chain
+from msl.backends.registry import protocol_hazards, target_named
+from msl.backends.target import Target
 from msl.diagnostics import plural
 from msl.ir.collectives import COLLECTIVES, Collective, Rooted
 from msl.ir.trace import DefaultProtocol
@@ -33,6 +34,7 @@ class Synthesized:
         rounds: int | None,
         bound: "Bound",
         timed_out: bool,
+        target: Target | None = None,
     ) -> None:
         self.collective = collective
         self.topology = topology
@@ -46,6 +48,7 @@ class Synthesized:
         self.bound = bound
         self.timed_out = timed_out
         self._phases = phases
+        self._target = target_named("msccl") if target is None else target
 
     @cached_property
     def algbw(self) -> float:
@@ -67,7 +70,8 @@ class Synthesized:
         defaults to True, but for an alltoall.
         """
         if protocol is None:
-            may_hang = is_simple_chain("Simple", self.collective) and self.topology.node_count != 1
+            hazards = protocol_hazards("Simple", self.collective, self._target, self.topology)
+            may_hang = any(hazard.diagnostic.code == "hangs-across-nodes" for hazard in hazards)
             protocol = DefaultProtocol("LL128") if may_hang else "Simple"
         collective = self._collective(self.collective != "alltoall" if inplace is None else inplace)
         name = f"{self.collective}_{self.method}_c{self.chunks}_s{self.steps}"

@@ -65,7 +65,7 @@ class Formula:
         ]
         self.crosses = np.zeros((len(self.items), len(self.network.src), steps), dtype=np.int64)
         for item in range(len(self.items)):
-            problem.clock.check()
+            problem.deadline.check()
             self._route(item)
         self._order_chunks()
         self.longer = [self._fresh(self.spare) for _ in range(steps)]
@@ -86,7 +86,7 @@ class Formula:
         """Breaks the symmetry among an origin's chunks, by ordering their routes lexically."""
         for item, (one, other) in enumerate(pairwise(self.crosses)):
             if self.items[item + 1][1] % self.chunks:
-                self.problem.clock.check()
+                self.problem.deadline.check()
                 equal, possible = _TRUE, one.T > 0
                 for a, b in zip(one.T[possible].tolist(), other.T[possible].tolist(), strict=True):
                     [still] = self._fresh(1)
@@ -153,7 +153,7 @@ class Formula:
             pairs: Ints = np.repeat(row_of(users, kind), times)
             room = [int(width * (1 + extra) + TOLERANCE) for extra in range(self.spare + 1)]
             for step in range(self.steps):
-                self.problem.clock.check()
+                self.problem.deadline.check()
                 literals = self.crosses[:, pairs, step].T
                 if (literals > 0).sum() > room[0]:
                     more_than = self._count(literals[literals > 0].tolist(), room[-1])

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from msl.backends.msccl.targets import target_named
+from msl.backends.registry import target_named
 from msl.support import console as bars
-from msl.support.deadline import Clock
+from msl.support.deadline import Deadline
 from msl.support.units import checked_integer
 from msl.synthesis import arguments
 from msl.synthesis.result import Frontier, Synthesized
@@ -87,7 +87,8 @@ def _synthesis(
 
     kind, repeats = arguments.COPIES_OF[name], 2 if name == "allreduce" else 1
     with bars.progress(f"synthesizing {name}", None, show_progress) as advance:
-        clock = Clock(seconds)
+        deadline = Deadline(seconds)
         yield Synthesis(
-            name, Problem(kind, topology, runtime, root, bool(pcie), seed, clock, advance, repeats)
+            name,
+            Problem(kind, topology, runtime, root, bool(pcie), seed, deadline, advance, repeats),
         )

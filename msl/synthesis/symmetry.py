@@ -14,7 +14,7 @@ import numpy as np
 from scipy.sparse import csr_array, diags
 
 from msl.ir.columns import Column, Flags, Ints, distinct, filled, grouped
-from msl.support.deadline import Clock
+from msl.support.deadline import Deadline
 from msl.synthesis.network import Network, row_of
 
 _MAX_FIRST_MOVES = 12
@@ -93,13 +93,13 @@ def no_symmetry(network: Network) -> Symmetry:
     return Symmetry(network, np.arange(network.ranks)[None, :])
 
 
-def find_symmetry(network: Network, clock: Clock) -> Symmetry:
+def find_symmetry(network: Network, deadline: Deadline) -> Symmetry:
     """A large group, though not always the largest; when time is up, the one found so far."""
     colours = _pair_colours(network)
-    images = _grown(colours, clock, _STYLES[0])
+    images = _grown(colours, deadline, _STYLES[0])
     for style in _STYLES[1:]:
         if len(images) < network.ranks:
-            images = max(images, _grown(colours, clock, style), key=len)
+            images = max(images, _grown(colours, deadline, style), key=len)
     return Symmetry(network, images)
 
 
@@ -125,7 +125,7 @@ def _random_words(count: int) -> Column:
     return np.random.PCG64(count).random_raw(count) | np.uint64(1)
 
 
-def _grown(colours: Column, clock: Clock, style: _SearchStyle) -> Ints:
+def _grown(colours: Column, deadline: Deadline, style: _SearchStyle) -> Ints:
     """The images of a group that is extended by one permutation at a time, while any is found."""
     images = np.arange(len(colours))[None, :]
     while True:
@@ -135,7 +135,7 @@ def _grown(colours: Column, clock: Clock, style: _SearchStyle) -> Ints:
         for length, first in product(lengths, _first_moves(colours, images)):
             moves = (colours == colours[0, first]) | (not style.evenly)
             if (
-                found := _PermutationSearch(colours, moves, images, length, clock).run(first)
+                found := _PermutationSearch(colours, moves, images, length, deadline).run(first)
             ) is not None:
                 break
         else:
@@ -178,12 +178,12 @@ class _PermutationSearch:
     """
 
     def __init__(
-        self, colours: Column, moves: Flags, images: Ints, length: int, clock: Clock
+        self, colours: Column, moves: Flags, images: Ints, length: int, deadline: Deadline
     ) -> None:
         self.colours = colours
         self.images = images
         self.length = length
-        self.clock = clock
+        self.deadline = deadline
         self.moves = moves
         self.salt = _random_words(len(colours))
 
@@ -194,7 +194,7 @@ class _PermutationSearch:
         )
         stack = [self._extended(empty, [first])]
         budget = _PLACEMENTS_FOR_EACH_ORBIT * ranks // len(self.images) + 2 * len(self.images)
-        while stack and budget and not self.clock.is_up():
+        while stack and budget and not self.deadline.has_passed():
             if (partial := next(stack[-1], None)) is None:
                 stack.pop()
                 continue

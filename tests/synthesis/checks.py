@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from msl import Topology
 from msl.backends.msccl.targets import MSCCL
-from msl.support.deadline import Clock
+from msl.support.deadline import Deadline
 from msl.synthesis.problem import Problem
 
 
 def problem_on(topology, kind="allgather"):
-    return Problem(kind, topology, MSCCL, 0, False, 0, Clock(), lambda units: None)
+    return Problem(kind, topology, MSCCL, 0, False, 0, Deadline(), lambda units: None)
 
 
 def rows(transfers):

@@ -90,7 +90,9 @@ def test_running_out_of_time_is_not_a_proof():
 def test_the_time_limit_stops_a_solver_that_is_running(monkeypatch):
     slices = []
     problem = replace(problem_on(load_topology("mi250")), advance=slices.append)
-    monkeypatch.setattr(type(problem.clock), "left", property(lambda _: float(len(slices) < 2)))
+    monkeypatch.setattr(
+        type(problem.deadline), "seconds_left", property(lambda _: float(len(slices) < 2))
+    )
     with pytest.raises(MslError, match="out-of-time"):
         exact.ExactSolver(problem).solve(3, 7, 7)
     assert len(slices) == 2

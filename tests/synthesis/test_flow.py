@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 
 from msl import Topology, compile_program, dgx1, load_topology, torus
-from msl.support.deadline import Clock, OutOfTime
+from msl.support.deadline import Deadline, OutOfTime
 from msl.synthesis import flow as alltoall
 from msl.synthesis import synthesize
 from msl.synthesis.flow import best_flow, decompose_flow
@@ -27,7 +27,7 @@ def two_boxes():
 def rate_on(topology, symmetric=True):
     network = problem_on(topology, "alltoall").network
     return best_flow(
-        find_symmetry(network, Clock()) if symmetric else no_symmetry(network), Clock()
+        find_symmetry(network, Deadline()) if symmetric else no_symmetry(network), Deadline()
     )[0]
 
 
@@ -67,8 +67,8 @@ def test_symmetry_costs_no_bandwidth(topology):
 @given(connected_topologies())
 def test_peeled_paths_carry_each_whole_block_within_the_links(topology):
     symmetry = no_symmetry(problem_on(topology, "alltoall").network)
-    rate, flow = best_flow(symmetry, Clock())
-    shares, load = decompose_flow(symmetry, flow, Clock()), {}
+    rate, flow = best_flow(symmetry, Deadline())
+    shares, load = decompose_flow(symmetry, flow, Deadline()), {}
     assert len(shares) == topology.ranks * (topology.ranks - 1)
     for ends, paths in shares.items():
         assert sum(paths.values()) == pytest.approx(1, abs=1e-4)
@@ -85,8 +85,8 @@ def test_a_power_of_two_that_comes_near_is_chosen():
 
 
 def test_a_solver_that_runs_out_of_time_leaves_the_greedy_routes(monkeypatch):
-    def too_slow(symmetry, clock):
-        clock.cut_short = True
+    def too_slow(symmetry, deadline):
+        deadline.cut_short = True
         raise OutOfTime
 
     monkeypatch.setattr(alltoall, "best_flow", too_slow)

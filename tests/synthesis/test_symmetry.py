@@ -3,14 +3,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from msl import dgx1, fully_connected, hypercube, line, load_topology, mesh_2d, ring, star, torus
-from msl.support.deadline import Clock
+from msl.support.deadline import Deadline
 from msl.synthesis.symmetry import find_symmetry
 from tests.synthesis.checks import problem_on, renumbered
 
 
 def checked_order(topology):
     problem = problem_on(topology)
-    images = find_symmetry(problem.network, Clock()).images.tolist()
+    images = find_symmetry(problem.network, Deadline()).images.tolist()
     ranks = list(range(topology.ranks))
     assert images[0] == ranks
     for image in images[1:]:

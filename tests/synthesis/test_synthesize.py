@@ -6,10 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from msl import MslError, Topology, compile_program, load_topology, mesh_2d, ring
+from msl.backends import registry
+from msl.backends.backend import Backend
+from msl.backends.target import Target
 from msl.lang.program import trace_of
 from msl.synthesis import arguments, synthesize
 from msl.synthesis.result import phases_of
-from tests.synthesis.checks import connected_topologies
+from tests.synthesis.checks import check_transfers, connected_topologies
 from tools.oracle.xml_interpreter import faults
 
 COLLECTIVES = list(arguments.COPIES_OF)
@@ -147,3 +150,31 @@ def test_what_cannot_be_done_is_refused(collective, topology, options, code):
     with pytest.raises(MslError) as caught:
         synthesize(collective, topology, **options)
     assert caught.value.code == code
+
+
+@pytest.fixture
+def unlimited_target(monkeypatch):
+    """The name of a registered target that has no limits and no hazards."""
+    target = Target(name="unlimited", library="none")
+    members = dict.fromkeys(Backend.__abstractmethods__) | {"targets": {target.name: target}}
+    backend = type("OtherBackend", (Backend,), members)()
+    monkeypatch.setattr(registry, "BACKENDS", (*registry.BACKENDS, backend))
+    monkeypatch.setitem(registry.TARGETS, target.name, target)
+    return target.name
+
+
+@pytest.mark.parametrize(
+    ("collective", "method"),
+    [("allgather", "trees"), ("allgather", "greedy"), ("alltoall", "flow")],
+)
+def test_a_target_without_limits_gets_as_many_chunks_as_pay(unlimited_target, collective, method):
+    result = synthesize(collective, DGX1, method=method, target=unlimited_target)
+    check_transfers(phases_of(result).copies, DGX1, collective)
+    assert result.chunks > 1
+    assert result.algbw >= synthesize(collective, DGX1, method=method).algbw
+
+
+def test_the_default_protocol_avoids_only_the_targets_own_hazards(unlimited_target):
+    two_nodes = load_topology("fully_connected(2)", 2)
+    for target, protocol in ("msccl", "LL128"), (unlimited_target, "Simple"):
+        assert synthesize("broadcast", two_nodes, target=target).program().protocol == protocol

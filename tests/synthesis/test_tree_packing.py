@@ -12,6 +12,7 @@ from msl import MslError
 from msl.backends.msccl.targets import AZURE, MSCCL, RCCL
 from msl.bounds.graph import capacity_graph
 from msl.bounds.lower_bound import lower_bound
+from msl.support.deadline import Deadline
 from msl.synthesis import synthesize
 from msl.synthesis.trees import grow, pack
 from msl.synthesis.trees.feasibility import TreeDemand
@@ -243,14 +244,16 @@ def test_a_lone_root_is_judged_by_two_periods_as_by_all_ranks(period, copies, tr
 
 
 @pytest.mark.parametrize("roots", [range(16), [5]])
-def test_a_deadline_at_any_point_still_gives_whole_trees(monkeypatch, roots):
+def test_a_deadline_at_any_point_still_gives_spanning_trees(monkeypatch, roots):
     topology, ticks = load_topology("dgx1", 2), []
     best = rate_of(pack_trees(topology, roots, MSCCL, advance=ticks.append), topology, roots)
     monkeypatch.setattr(time, "monotonic", lambda: len(ticks))
 
     for deadline in range(0, len(ticks), len(ticks) // 8):
         ticks.clear()
-        transfers = pack_trees(topology, roots, MSCCL, deadline=deadline, advance=ticks.append)
+        transfers = pack_trees(
+            topology, roots, MSCCL, deadline=Deadline(deadline), advance=ticks.append
+        )
         assert 0 < rate_of(transfers, topology, roots) <= best
         assert len(ticks) <= deadline + 3
 
@@ -258,11 +261,14 @@ def test_a_deadline_at_any_point_still_gives_whole_trees(monkeypatch, roots):
 def test_even_with_no_time_the_trees_spare_the_network():
     topology = load_topology("dgx_a100", 4)
 
-    assert rate_of(allgather(topology, deadline=0), topology) >= KNOWN["dgx_a100*4"].shard / 2
+    assert (
+        rate_of(allgather(topology, deadline=Deadline(0)), topology)
+        >= KNOWN["dgx_a100*4"].shard / 2
+    )
 
 
 def test_a_deadline_keeps_the_count_that_was_asked_for():
-    assert allgather(load_topology("dgx_a100", 2), trees=3, deadline=0).chunks == 3
+    assert allgather(load_topology("dgx_a100", 2), trees=3, deadline=Deadline(0)).chunks == 3
 
 
 def test_results_repeat():

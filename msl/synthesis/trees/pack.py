@@ -1,13 +1,13 @@
 """Spanning trees that together reach the best throughput of an allgather or a broadcast."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fractions import Fraction
 
-from msl.backends.msccl.targets import MAX_ELEMENTS, MscclTarget
+from msl.backends.target import Target
 from msl.bounds.graph import capacity_graph
 from msl.diagnostics import bad_call
+from msl.support.deadline import Deadline, OutOfTime
 from msl.synthesis.problem import NEAR_ENOUGH, WORTH_A_POWER_OF_TWO
 from msl.synthesis.transfers import Transfers
 from msl.synthesis.trees.feasibility import Pair, TreeDemand
@@ -27,33 +27,28 @@ _DEEP = 4
 """Trees this many times deeper than the farthest rank is away are worth a second try."""
 
 
-class _TimeIsUp(Exception):
-    pass
-
-
 def pack_trees(
     topology: Topology,
     roots: Sequence[int],
-    target: MscclTarget,
+    target: Target,
     *,
     trees: int | None = None,
     pcie: bool = False,
-    deadline: float | None = None,
+    deadline: Deadline | None = None,
     advance: Callable[[int], object] | None = None,
 ) -> Transfers:
     """Spreads the input of each of `roots` to all ranks, each chunk along a tree of its own.
 
     The roots are one rank or all, and routes must lead to every rank. A root has `trees` trees;
-    by default few, that come near the bound and fit `target`. Once `time.monotonic` passes
-    `deadline`, the trees are finished with no more search. `advance` is called with 1 for each
-    step of the search.
+    by default few, that come near the bound and fit `target`. Once `deadline` passes, the trees are
+    finished with no more search. `advance` is called with 1 for each step of the search.
     """
 
     def tick() -> None:
         if advance is not None:
             advance(1)
-        if deadline is not None and time.monotonic() >= deadline:
-            raise _TimeIsUp
+        if deadline is not None:
+            deadline.check()
 
     if trees is not None:
         _check_size(trees, len(roots), topology.ranks)
@@ -63,11 +58,11 @@ def pack_trees(
     try:
         count = trees or counts.choose(target)
         links = counts.graph(count).links
-    except _TimeIsUp:
+    except OutOfTime:
         removal.tick = lambda: None  # without one rank graph there is nothing to return
         count, links = counts.best_so_far() or (trees or 1, counts.graph(trees or 1).links)
     forest = _grown(demand, links, count, tick)
-    with suppress(_TimeIsUp):
+    with suppress(OutOfTime):
         tick()
         is_deep = forest.height > _DEEP * demand.hops
         if trees is None and is_deep and (more := counts.bushier(count, target)):
@@ -88,7 +83,7 @@ class _TreeCounts:
         self._scales: dict[int, Fraction] = {}
         self._graphs: dict[int, RankGraph] = {}
 
-    def choose(self, target: MscclTarget) -> int:
+    def choose(self, target: Target) -> int:
         """The fewest trees that come near the best rate, a power of two if that costs little."""
         demand = self.removal.demand
         counts = range(1, self._max_trees(target) + 1)
@@ -104,7 +99,7 @@ class _TreeCounts:
         assert found
         return found
 
-    def bushier(self, count: int, target: MscclTarget) -> int | None:
+    def bushier(self, count: int, target: Target) -> int | None:
         """A count that is as fast and lets trees branch: one tree on a switch is a chain."""
         if (more := max(_BUSHY_TREES, 2 * count)) > self._max_trees(target):
             return None
@@ -121,9 +116,11 @@ class _TreeCounts:
         count = max(self._graphs, key=lambda n: n / self._graphs[n].scale, default=None)
         return None if count is None else (count, self._graphs[count].links)
 
-    def _max_trees(self, target: MscclTarget) -> int:
+    def _max_trees(self, target: Target) -> int:
         demand = self.removal.demand
-        steps = min(MAX_ELEMENTS - demand.wires.ranks, target.max_steps * target.max_threadblocks)
+        steps = min(
+            target.max_elements - demand.wires.ranks, target.max_steps * target.max_threadblocks
+        )
         return max(1, min(_MAX_TREES, steps // (_STEPS_FOR_A_CHUNK * len(demand.roots))))
 
     def _scale(self, count: int) -> Fraction:
@@ -164,7 +161,7 @@ def _grown(
     try:
         grow(forest, tick)
         flatten(forest, tick)
-    except _TimeIsUp:
+    except OutOfTime:
         grow_hastily(forest)
     return forest
 
