@@ -9,7 +9,7 @@ from msl.diagnostics import Diagnostic, plural
 from msl.loader.flags import count
 from msl.planner import plan_job, search_layouts
 from msl.planner.planning import FailedChecks
-from msl.planner.results import FORMAT_VERSION, LAYOUTS_SHOWN, Plan, Ranking, plain, ranking_text
+from msl.planner.results import FORMAT_VERSION, LAYOUTS_SHOWN, Plan, Ranking, as_json, ranking_text
 
 
 def main(arguments: list[str]) -> int:
@@ -45,7 +45,9 @@ def main(arguments: list[str]) -> int:
             _print_plan(plan_job(options.job, tune=not options.no_tune, **common), options)
     except FailedChecks as failure:
         if options.json:
-            show_json({"version": FORMAT_VERSION, "passed": False, "checks": plain(failure.checks)})
+            show_json(
+                {"version": FORMAT_VERSION, "passed": False, "checks": as_json(failure.checks)}
+            )
         raise
     return 0
 

@@ -9,22 +9,25 @@ from msl.planner.memory import peak_memory
 from msl.planner.traffic import dense_sizes, expert_sizes, stride
 from msl.support.units import gibibytes
 
-Verdict = tuple[bool, str]
+_Outcome = tuple[bool, str]
+"""Whether a job passes a rule, and a message that says why."""
 
 
 class Rule(NamedTuple):
+    """A condition that a job must meet in order to run."""
+
     name: str
     keys: tuple[str, ...]
-    """The job's keys that can mend a failure, the likeliest first."""
-    judge: Callable[[Job], Verdict]
+    """The job's keys that can repair a failure, the likeliest first."""
+    evaluate: Callable[[Job], _Outcome]
 
 
-def _verdict(result: ConstraintResult) -> Verdict:
+def _outcome(result: ConstraintResult) -> _Outcome:
     return result.passed, result.message
 
 
-def _divides(*pairs: tuple[str, int, str, int]) -> Verdict:
-    """Each pair is a name and a number, then the name and value of its divisor."""
+def _divides(*pairs: tuple[str, int, str, int]) -> _Outcome:
+    """Whether each number divides. A pair is a name, a number, and its divisor's name and value."""
     for name, number, parts, divisor in pairs:
         if number % divisor:
             return False, f"{name}={number} not divisible by {parts}={divisor}"
@@ -32,57 +35,62 @@ def _divides(*pairs: tuple[str, int, str, int]) -> Verdict:
 
 
 def not_positive(job: Job) -> dict[str, int]:
+    """The degrees that are below 1, by key."""
     values = ((key, getattr(job, key)) for key in POSITIVE.keys)
     return {key: value for key, value in values if value is not None and value < 1}
 
 
-def _positive(job: Job) -> Verdict:
+def _positive(job: Job) -> _Outcome:
     low = ", ".join(f"{key}={value}" for key, value in not_positive(job).items())
-    return not low, f"{low} must be >= 1" if low else "every degree is at least 1"
+    if low:
+        return False, f"{low} must be >= 1"
+    return True, "every degree is at least 1"
 
 
-def _experts(job: Job) -> Verdict:
-    return _verdict(EpConstraints.check_ep_divisibility(max(job.model.experts, 1), job.ep))
+def _experts(job: Job) -> _Outcome:
+    return _outcome(EpConstraints.check_ep_divisibility(max(job.model.experts, 1), job.ep))
 
 
-def _expert_width(job: Job) -> Verdict:
+def _expert_width(job: Job) -> _Outcome:
     width = job.model.expert_width
-    return _verdict(EpConstraints.check_expert_hidden_divisibility(width, job.expert_split))
+    return _outcome(EpConstraints.check_expert_hidden_divisibility(width, job.expert_split))
 
 
-def _devices(job: Job) -> Verdict:
+def _devices(job: Job) -> _Outcome:
     degrees = job.data_ranks, job.tp, job.pp, job.cp
-    return _verdict(EpConstraints.check_device_limit(*degrees, job.gpus))
+    return _outcome(EpConstraints.check_device_limit(*degrees, job.gpus))
 
 
-def _stage_experts(job: Job) -> Verdict:
+def _stage_experts(job: Job) -> _Outcome:
     model = job.model
     if job.pp == 1 and model.expert_layers:
         return True, "pp=1: left to the memory check"
     layers = max(stage.expert_layers for stage in stages_of(job))
-    figures = model.experts, model.width, model.expert_width, PRECISIONS[job.precision]
-    stage = StageExperts(layers, *figures, model.matrices)
-    return _verdict(
+    sizes = model.experts, model.width, model.expert_width, PRECISIONS[job.precision]
+    stage = StageExperts(layers, *sizes, model.matrices)
+    return _outcome(
         EpConstraints.check_ep_pp_stage_feasibility(
             stage, job.ep, job.data_ranks, job.memory / 1e9, job.zero, job.expert_split
         )
     )
 
 
-def _dense_ranks(job: Job) -> Verdict:
+def _dense_ranks(job: Job) -> _Outcome:
     ranks = job.gpus if job.dp is None else job.ranks
     return _divides(("ranks", ranks, "(tp*cp*pp)", job.tp * job.cp * job.pp))
 
 
-def _expert_ranks(job: Job) -> Verdict:
+def _expert_ranks(job: Job) -> _Outcome:
     if not job.model.experts:
         return True, "no experts"
     return _divides(("ranks", job.ranks, "(etp*ep*pp)", job.expert_split * job.ep * job.pp))
 
 
-def _order(job: Job) -> Verdict:
+def _order(job: Job) -> _Outcome:
     order = "-".join(job.order)
-    meshes = [dense_sizes(job), *[expert_sizes(job)] * bool(job.model.experts)]
+    meshes = [dense_sizes(job)]
+    if job.model.experts:
+        meshes.append(expert_sizes(job))
     for sizes in meshes:
         for axis, size in sizes.items():
             if size > 1 and axis not in job.order:
@@ -94,17 +102,17 @@ def _order(job: Job) -> Verdict:
     return True, f"{order}, fastest first"
 
 
-def _tensor_split(job: Job) -> Verdict:
+def _tensor_split(job: Job) -> _Outcome:
     model = job.model
-    figures = {"heads": model.heads, "kv_heads": model.kv_heads}
+    sizes = {"heads": model.heads, "kv_heads": model.kv_heads}
     if model.expert_layers < model.layers:
-        figures["ffn_width"] = model.ffn_width
+        sizes["ffn_width"] = model.ffn_width
     if model.expert_layers and model.shared_width:
-        figures["shared_width"] = model.shared_width
-    return _divides(*((name, number, "tp", job.tp) for name, number in figures.items()))
+        sizes["shared_width"] = model.shared_width
+    return _divides(*((name, number, "tp", job.tp) for name, number in sizes.items()))
 
 
-def _sequence_split(job: Job) -> Verdict:
+def _sequence_split(job: Job) -> _Outcome:
     pairs = [("sequence", job.sequence, "cp", job.cp)]
     if job.cp > 1 and job.context == "ulysses":
         pairs.append(("kv_heads", job.model.kv_heads, "(tp*cp)", job.tp * job.cp))
@@ -115,7 +123,7 @@ def _sequence_split(job: Job) -> Verdict:
     return _divides(*pairs)
 
 
-def _layer_split(job: Job) -> Verdict:
+def _layer_split(job: Job) -> _Outcome:
     layers, chunks = job.model.layers, job.pp * job.interleave
     parts = "pp" if job.interleave == 1 else "(pp*interleave)"
     if job.interleave > 1 and job.pp == 1:
@@ -127,14 +135,14 @@ def _layer_split(job: Job) -> Verdict:
     return _divides(("layers", layers, parts, chunks))
 
 
-def _batch_split(job: Job) -> Verdict:
+def _batch_split(job: Job) -> _Outcome:
     pairs = [("batch", job.batch, "(dp*micro_batch)", job.data_ranks * job.micro_batch)]
     if job.interleave > 1:
         pairs.append(("microbatches", job.microbatches, "pp", job.pp))
     return _divides(*pairs)
 
 
-def _memory(job: Job) -> Verdict:
+def _memory(job: Job) -> _Outcome:
     memory = peak_memory(job)
     needs = f"stage {memory.stage} needs {gibibytes(memory.total)}"
     if memory.total <= job.memory:
@@ -158,17 +166,18 @@ SHAPE_RULES = (
     Rule("batch_split", ("batch", "micro_batch", "interleave"), _batch_split),
 )
 
-_SAVERS = "zero", "recompute", "micro_batch", "sequence_parallel", "nodes"
+_MEMORY_SAVING_KEYS = "zero", "recompute", "micro_batch", "sequence_parallel", "nodes"
 MEMORY_RULES = (
     Rule("ep_pp_stage_feasibility", ("ep", "pp", "etp", "zero"), _stage_experts),
-    Rule("memory", ("tp", "pp", "cp", "ep", "etp", *_SAVERS), _memory),
+    Rule("memory", ("tp", "pp", "cp", "ep", "etp", *_MEMORY_SAVING_KEYS), _memory),
 )
 
 RULES = *SHAPE_RULES, *MEMORY_RULES
 
 
 def failed(job: Job, rules: tuple[Rule, ...] = RULES) -> Iterator[Rule]:
-    return (rule for rule in rules if not rule.judge(job)[0])
+    """The rules that the job fails, evaluated one at a time."""
+    return (rule for rule in rules if not rule.evaluate(job)[0])
 
 
 def passes(job: Job, rules: tuple[Rule, ...] = RULES) -> bool:

@@ -6,9 +6,19 @@ from typing import Any, NamedTuple
 
 from msl.topology import Topology
 
+DEGREES = "tp", "cp", "pp", "dp", "ep", "etp"
+DEFAULT_ORDER = "tp", "cp", "ep", "dp", "pp"
+PRECISIONS = {"bf16": 2, "fp16": 2, "fp32": 4}
+RECOMPUTATIONS = "none", "selective", "full"
+CONTEXT_METHODS = "ring", "gather", "ulysses"
+REDUCTIONS = "sum", "average"
+
 
 class Model(NamedTuple):
-    """The fields are the keys of a job file's [model]. Biases and learnt positions are left out."""
+    """The shape of a transformer. The fields are the keys of a job file's [model].
+
+    Biases and learnt positions are left out.
+    """
 
     layers: int
     width: int
@@ -28,7 +38,7 @@ class Model(NamedTuple):
 
     @property
     def matrices(self) -> int:
-        """In one MLP or expert."""
+        """The number of weight matrices in one MLP or expert."""
         return 3 if self.gated else 2
 
     def has_experts(self, layer: int) -> bool:
@@ -43,8 +53,9 @@ class Model(NamedTuple):
         return self.shared_width if with_experts else self.ffn_width
 
     def unsplit_parameters(self, with_experts: bool) -> int:
-        """A layer's norms and router, which every tp rank holds whole."""
-        return (2 + self.experts * with_experts) * self.width
+        """A layer's norms and router, which every tp rank holds in full."""
+        router = self.experts if with_experts else 0
+        return (2 + router) * self.width
 
     def layer_parameters(self, with_experts: bool, tp: int = 1) -> int:
         """A rank's share of a layer, apart from its routed experts."""
@@ -60,27 +71,23 @@ class Model(NamedTuple):
 
     @property
     def parameters(self) -> int:
+        tables = 1 if self.tied_embeddings else 2
         return (
             (self.layers - self.expert_layers) * self.layer_parameters(False)
             + self.expert_layers * (self.layer_parameters(True) + self.expert_parameters())
-            + (2 - self.tied_embeddings) * self.embedding_parameters()
+            + tables * self.embedding_parameters()
         )
 
 
-DEGREES = "tp", "cp", "pp", "dp", "ep", "etp"
-DEFAULT_ORDER = "tp", "cp", "ep", "dp", "pp"
-PRECISIONS = {"bf16": 2, "fp16": 2, "fp32": 4}
-RECOMPUTATIONS = "none", "selective", "full"
-CONTEXT_METHODS = "ring", "gather", "ulysses"
-REDUCTIONS = "sum", "average"
-
-
 class Job(NamedTuple):
-    """The fields are a job file's keys. None stands for a default that depends on others."""
+    """A model, a machine and a parallel layout. The fields are a job file's keys.
+
+    None stands for a default that depends on other keys.
+    """
 
     model: Model
     topology: Topology
-    """One of `nodes` copies."""
+    """The machine is `nodes` copies of this."""
     memory: int
     sequence: int
     batch: int
@@ -155,7 +162,7 @@ class Job(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """Of one microbatch on one cp rank."""
+        """The tokens of one microbatch on one cp rank."""
         return self.micro_batch * self.sequence // self.cp
 
     @property
@@ -164,7 +171,7 @@ class Job(NamedTuple):
 
     @property
     def own_tokens(self) -> int:
-        """Those that a rank holds between a layer's blocks."""
+        """The tokens of a microbatch that a rank holds between a layer's blocks."""
         return self.tokens // self.tp if self.splits_sequence else self.tokens
 
     @property
@@ -173,7 +180,10 @@ class Job(NamedTuple):
 
     @property
     def averages_gradients(self) -> bool:
-        """By default as FSDP2 does, which sums only float16. Megatron and DDP sum."""
+        """Whether gradients are averaged, rather than summed, by the collective.
+
+        The default follows FSDP2 for ZeRO 3, which sums only float16. Megatron and DDP sum.
+        """
         if self.reduction is None:
             return self.zero == 3 and self.gradient_precision != "fp16"
         return self.reduction == "average"
@@ -184,6 +194,8 @@ class Job(NamedTuple):
 
 
 class Stage(NamedTuple):
+    """The layers that one pipeline stage holds."""
+
     dense_layers: int
     expert_layers: int
     is_first: bool
@@ -195,7 +207,7 @@ class Stage(NamedTuple):
 
     @property
     def layer_kinds(self) -> list[tuple[bool, int]]:
-        """Whether they have experts, and how many layers are so."""
+        """For each kind of layer in the stage: whether it has experts, and its count."""
         kinds = (False, self.dense_layers), (True, self.expert_layers)
         return [kind for kind in kinds if kind[1]]
 
@@ -213,13 +225,18 @@ def stages_of(job: Job) -> tuple[Stage, ...]:
 
 @lru_cache(maxsize=256)
 def _stages(model: Model, pp: int, interleave: int) -> tuple[Stage, ...]:
-    """Chunks go round the stages. Short ones lie at the ends, beside the embeddings."""
+    """Deals chunks of layers to the stages in turn.
+
+    If the chunks cannot be equal, the shorter ones are at the ends, beside the embeddings.
+    """
     chunks = min(pp * interleave, model.layers)
     size, longer = divmod(model.layers, chunks)
     first_longer = (chunks - longer) // 2
-    held, start = [[0, 0] for _ in range(pp)], 0
+    held = [[0, 0] for _ in range(pp)]  # each stage's dense and expert layers
+    start = 0
     for chunk in range(chunks):
-        end = start + size + (first_longer <= chunk < first_longer + longer)
+        is_longer = first_longer <= chunk < first_longer + longer
+        end = start + (size + 1 if is_longer else size)
         for layer in range(start, end):
             held[chunk % pp][model.has_experts(layer)] += 1
         start = end

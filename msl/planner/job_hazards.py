@@ -6,13 +6,16 @@ from msl.backends.msccl.hazards import runtime_hazards
 from msl.backends.msccl.targets import target_named
 from msl.diagnostics import Diagnostic
 from msl.planner.job import Job
-from msl.planner.traffic import Call, Traffic, stream_of
+from msl.planner.traffic import GroupCall, Traffic, stream_of
 
 
 def job_hazards(
-    job: Job, traffic: Sequence[Traffic], served: Collection[Call], file_ranks: Collection[int]
+    job: Job, traffic: Sequence[Traffic], served: Collection[GroupCall], file_ranks: Collection[int]
 ) -> list[Diagnostic]:
-    """`served` are the calls that select a file, and `file_ranks` the files' rank counts."""
+    """The runtime's hazards for this job.
+
+    `served` are the calls that select a file, and `file_ranks` are the files' rank counts.
+    """
     if job.target is None:
         return []
     hazards = runtime_hazards(target_named(job.target), job.topology)
@@ -31,9 +34,12 @@ def job_hazards(
 
 
 def _overlaps(
-    job: Job, traffic: Sequence[Traffic], served: Collection[Call], file_ranks: Collection[int]
+    job: Job, traffic: Sequence[Traffic], served: Collection[GroupCall], file_ranks: Collection[int]
 ) -> Iterator[str]:
-    """Planned calls never run files at once, but any group of a file's size can select it."""
+    """The ways in which two of the job's groups could run files at once.
+
+    Planned calls never do, but any group of a file's rank count can select it.
+    """
     streams = dict.fromkeys(stream_of(job, call) for call in served)
     if len(streams) > 1:
         yield f"{' and '.join(streams)} have files, which is safe only with overlap = false"

@@ -1,4 +1,4 @@
-"""An estimate of the most memory that any GPU of a job needs."""
+"""An estimate of the peak memory that any GPU of a job needs."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from msl.planner.traffic import bucket_parameters
 
 
 class Memory(NamedTuple):
-    """Bytes on a GPU of pipeline stage `stage`."""
+    """The memory that a GPU of pipeline stage `stage` needs, in bytes."""
 
     stage: int
     weights: int
@@ -47,21 +47,22 @@ def peak_memory(job: Job) -> Memory:
 def stage_memory(job: Job, number: int) -> Memory:
     stage = stages_of(job)[number]
     weights = gradients = optimized = 0
-    gathered = unreduced = 0  # what is whole for a moment, though ZeRO shards it
+    gathered = unreduced = 0  # held in full for a moment, though ZeRO shards them
     for held, ranks in (
         (dense_weights(job, stage), job.replicas),
         (expert_weights(job, stage), job.edp),
     ):
-        whole = parameters_in(held)
-        shard = -(-whole // ranks)
-        optimized += shard if job.zero >= 1 else whole
-        gradients += shard if job.zero >= 2 else whole
-        weights += shard if job.zero >= 3 else whole
+        unsharded = parameters_in(held)
+        shard = -(-unsharded // ranks)
+        optimized += shard if job.zero >= 1 else unsharded
+        gradients += shard if job.zero >= 2 else unsharded
+        weights += shard if job.zero >= 3 else unsharded
         if held and ranks > 1 and job.zero >= 2:
             largest = max(unit.parameters for unit in held)
-            bucket = min(whole, bucket_parameters(job, ranks)) if job.zero == 2 else largest
-            unreduced += min(bucket, whole - shard)
-            gathered += min(2 * largest, whole - shard) * (job.zero == 3)  # one is prefetched
+            bucket = min(unsharded, bucket_parameters(job, ranks)) if job.zero == 2 else largest
+            unreduced += min(bucket, unsharded - shard)
+            if job.zero == 3:  # one unit is in use, and the next is prefetched
+                gathered += min(2 * largest, unsharded - shard)
     adam = 8 if job.precision == "fp32" else 12  # two moments, and a master copy of short weights
     return Memory(
         number,
@@ -105,4 +106,4 @@ def _activations(job: Job, stage: Stage, number: int) -> int:
         kept, working = sum(size * count for size, count in layers), 0
     logits = job.tokens * -(-job.model.vocabulary // job.vocabulary_split) * (4 + element)
     in_flight = kept * chunks_in_flight(job, number) // job.interleave
-    return in_flight + max(working, logits * stage.is_last)
+    return in_flight + max(working, logits if stage.is_last else 0)

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msl.backends.msccl.targets import TARGETS, target_named
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural
+from msl.planner.call_classes import why_ineligible
 from msl.planner.checks import POSITIVE, RULES, failed, not_positive
 from msl.planner.job import DEGREES, Job
 from msl.planner.job_file import JobFile, JobSource, Places, read_job
 from msl.planner.memory import peak_memory
 from msl.planner.remedies import Check, changes_text, layouts, nearest_layout, run_checks
 from msl.planner.results import Group, Layout, Plan, PlannedCall, Ranking, stock_reasons
-from msl.planner.selection import why_ineligible
-from msl.planner.traffic import Call, Pricer, Traffic
-from msl.planner.tuning import Folder, Settings, Tuning
+from msl.planner.traffic import GroupCall, Pricer, Traffic
+from msl.planner.tuning import Folder, JobTuner, PlanOptions
 from msl.simulator.costs import calibration_of
 from msl.support.console import progress as progress_bar
 from msl.support.units import checked_integer
@@ -21,13 +21,20 @@ from msl.topology import Topology
 from msl.topology.subsets import Part
 from msl.tuner.storage import check_destination
 
-NOT_MODELLED = "compute, overlap and pipeline bubbles are not modelled: this is not the step's time"
+_NOT_MODELLED = (
+    "compute, overlap and pipeline bubbles are not modelled: this is not the step's time"
+)
 
 _MAX_RANKS_TUNED = 256
 
+_SEARCH_NOTES = (
+    "times are predicted for the stock library, and are rougher than those of a single plan",
+    _NOT_MODELLED,
+)
+
 
 class FailedChecks(MslError):
-    """Has a diagnostic for each of `checks` that failed."""
+    """The error of a job that fails a check. It has a diagnostic for each failure in `checks`."""
 
     checks: Sequence[Check]
 
@@ -54,43 +61,71 @@ def plan_job(
     the runtime ships, and `max_channels` the job's NCCL_MAX_NCHANNELS.
     """
     read = read_job(job, target)
-    settings = Settings(output, against, max_channels, tune, progress)
-    return plan_layout(read.single_job(), read.places, settings)
+    options = PlanOptions(output, against, max_channels, tune, progress)
+    return _plan_layout(read.single_job(), read.places, options)
 
 
-def plan_layout(job: Job, places: Places, settings: Settings) -> Plan:
-    checks = passed_checks(job, places)
-    check_settings(job, places, settings)
+def search_layouts(
+    job: JobSource,
+    *,
+    output: Folder | None = None,
+    target: str | None = None,
+    against: Folder | None = None,
+    max_channels: int | None = None,
+    progress: bool = False,
+) -> Ranking:
+    """Tries the degrees that the job omits or lists; raises MslError if no layout passes.
+
+    With `output`, the best layout is planned in full, and its bundle is written there.
+    `against` and `max_channels` are for that plan, as in `plan_job`.
+    """
+    read = read_job(job, target)
+    if output is None and (against is not None or max_channels is not None):
+        raise bad_call("bad-argument", "a search uses against and max_channels only for a bundle")
+    options = PlanOptions(output, against, max_channels, show_progress=progress)
+    _check_options(read.job, read.places, options)
+    ranking = _ranked(read, progress)
+    if output is None:
+        return ranking
+    best = ranking.layouts[0]
+    degrees = {key: value for key, value in best.degrees.items() if key in DEGREES}
+    chosen = read.job.changed(degrees | {"zero": best.zero})
+    return ranking._replace(plan=_plan_layout(chosen, read.places, options))
+
+
+def _plan_layout(job: Job, places: Places, options: PlanOptions) -> Plan:
+    checks = _passed_checks(job, places)
+    _check_options(job, places, options)
     pricer = Pricer(job)
     traffic = pricer.traffic(job)
     for each in traffic:
         for call in each.counts:
             pricer.slowest(job, call, each.parts)  # fails where links are lacking
-    tuning = Tuning(job, pricer, traffic, settings)
+    tuner = JobTuner(job, pricer, traffic, options)
     tuned: list[Traffic] = []
-    if settings.tune:
-        tuned = [g for g in traffic if settings.output is not None or _is_quick_to_tune(job, g)]
-        tuning.tune(tuned)
-    groups = [_group(job, pricer, each, tuning, each in tuned) for each in traffic]
-    notes = tuning.notes()
+    if options.tune:
+        tuned = [g for g in traffic if options.output is not None or _is_quick_to_tune(job, g)]
+        tuner.tune(tuned)
+    groups = [_group(job, pricer, each, tuner, each in tuned) for each in traffic]
+    notes = tuner.notes()
     notes += (
         f"the {each.name} groups were not tuned: above {_MAX_RANKS_TUNED} ranks that "
         "takes minutes, so it is done only for a bundle"
         for each in traffic
-        if settings.tune and each not in tuned
+        if options.tune and each not in tuned
     )
-    notes += _caveats(job, traffic, tuning.selections)
-    if settings.output is not None:
+    notes += _caveats(job, traffic, tuner.selections)
+    if options.output is not None:
         reasons = tuple(stock_reasons(groups))
-        if not tuning.files():
+        if not tuner.files():
             cause = "none of its calls can have a file" if reasons else "it makes no call"
             problem = f"there is no bundle to write for this job, as {cause}"
             raise MslError(Diagnostic("nothing-to-tune", problem, None, reasons))
         left = [f"left to the stock library: {reason}" for reason in reasons]
-        tuning.write(settings.output, [*notes, *left])
+        tuner.write(options.output, [*notes, *left])
     tuned_us = sum(group.tuned_us or group.stock_us for group in groups)
     plan = Plan(
-        machine=pricer.whole.name,
+        machine=pricer.machine.name,
         target=job.target,
         parameters=job.model.parameters,
         degrees=job.degrees,
@@ -100,27 +135,27 @@ def plan_layout(job: Job, places: Places, settings: Settings) -> Plan:
         memory=peak_memory(job),
         groups=tuple(groups),
         stock_us=sum(group.stock_us for group in groups),
-        tuned_us=tuned_us if settings.tune else None,
+        tuned_us=tuned_us if options.tune else None,
         costliest=max(groups, key=lambda group: group.stock_us).name if groups else None,
-        files=tuning.files(),
+        files=tuner.files(),
         notes=tuple(notes),
-        warnings=(*pricer.whole.warnings, *tuning.warnings()),
+        warnings=(*pricer.machine.warnings, *tuner.warnings()),
     )
-    plan.baseline = tuning.baseline()
+    plan.baseline = tuner.baseline()
     return plan
 
 
 def _is_quick_to_tune(job: Job, group: Traffic) -> bool:
-    has_no_lane = all(why_ineligible(job, call) for call in group.counts)
-    return group.ranks <= _MAX_RANKS_TUNED or has_no_lane
+    has_nothing_to_tune = all(why_ineligible(job, call) for call in group.counts)
+    return group.ranks <= _MAX_RANKS_TUNED or has_nothing_to_tune
 
 
-def check_settings(job: Job, places: Places, settings: Settings) -> None:
-    if settings.output is not None and not settings.tune:
+def _check_options(job: Job, places: Places, options: PlanOptions) -> None:
+    if options.output is not None and not options.tune:
         raise bad_call("bad-argument", "a bundle cannot be written without tuning")
-    if settings.max_channels is not None:
-        checked_integer(settings.max_channels, "max_channels", minimum=1)
-    if job.target is None and (settings.output is not None or settings.against is not None):
+    if options.max_channels is not None:
+        checked_integer(options.max_channels, "max_channels", minimum=1)
+    if job.target is None and (options.output is not None or options.against is not None):
         problem = (
             f"none of {', '.join(TARGETS)} runs on the GPUs of {job.topology.name}, "
             "so nothing there could load a file"
@@ -128,11 +163,12 @@ def check_settings(job: Job, places: Places, settings: Settings) -> None:
         advice = "leave out -o and --against, or name a target if you have a build for these GPUs"
         site = places.site("topology")
         raise MslError(Diagnostic("wrong-gpu", problem, site, (advice,), quotes_source=False))
-    if job.target and settings.output is not None:
-        check_destination(settings.output, target_named(job.target))
+    if job.target and options.output is not None:
+        check_destination(options.output, target_named(job.target))
 
 
-def passed_checks(job: Job, places: Places) -> list[Check]:
+def _passed_checks(job: Job, places: Places) -> list[Check]:
+    """The job's checks. Raises FailedChecks, at the line of a key to change, if one fails."""
     checks = run_checks(job)
     if all(checks):
         return checks
@@ -140,8 +176,8 @@ def passed_checks(job: Job, places: Places) -> list[Check]:
     diagnostics = []
     for check in (check for check in checks if not check):
         own = keys[check.name]
-        mending = (key for changes in check.nearest for key in changes if key in own)
-        key = "memory" if check.name == "memory" else next(mending, own[0])
+        repairing = (key for changes in check.nearest for key in changes if key in own)
+        key = "memory" if check.name == "memory" else next(repairing, own[0])
         problem = f"{check.name}: {check.message}"
         site = places.site(key)
         diagnostics.append(
@@ -160,24 +196,24 @@ def _advice(check: Check) -> tuple[str, ...]:
     return *partly, "no degrees on this machine pass every check"
 
 
-def _group(job: Job, pricer: Pricer, traffic: Traffic, tuning: Tuning, is_tuned: bool) -> Group:
+def _group(job: Job, pricer: Pricer, traffic: Traffic, tuner: JobTuner, is_tuned: bool) -> Group:
     calls = {}
     for call, counts in traffic.counts.items():
         library = pricer.slowest(job, call, traffic.parts)
-        stock = tuning.shipped_prices.get(call, library)
+        stock = tuner.shipped_prices.get(call, library)
         planned = PlannedCall(*call[1:], tuple(counts), stock.name, stock.time_us, None, None)
-        if own := tuning.selections.get(call):
+        if own := tuner.selections.get(call):
             planned = planned._replace(tuned_us=own.time_us, file=own.path)
         elif is_tuned:
             planned = planned._replace(tuned_us=library.time_us)
-            planned.why_stock = tuning.why_stock(call)
+            planned.why_stock = tuner.why_stock(call)
         calls[call] = planned
     tuned_us = traffic.total({call: each.tuned_us or 0.0 for call, each in calls.items()})
     return Group(
         traffic.name,
         traffic.ranks,
         tuple(sorted(tuple(group) for part in traffic.parts for group in part.groups)),
-        _placement(pricer.whole, traffic.parts),
+        _where_it_lies(pricer.machine, traffic.parts),
         tuple(calls.values()),
         round(traffic.total({call: call.bytes_sent(traffic.ranks) for call in calls})),
         traffic.total({call: each.stock_us for call, each in calls.items()}),
@@ -185,10 +221,10 @@ def _group(job: Job, pricer: Pricer, traffic: Traffic, tuning: Tuning, is_tuned:
     )
 
 
-def _placement(whole: Topology, parts: Sequence[Part]) -> str:
-    if not whole.node_ranks:
+def _where_it_lies(machine: Topology, parts: Sequence[Part]) -> str:
+    if not machine.node_ranks:
         return "on a topology that names no nodes"
-    size = len(whole.node_ranks[0])
+    size = len(machine.node_ranks[0])
     spread = sorted({len({r // size for r in group}) for part in parts for group in part.groups})
     across = [count for count in spread if count > 1]
     ways = ["inside a node"] if spread[0] == 1 else []
@@ -197,7 +233,10 @@ def _placement(whole: Topology, parts: Sequence[Part]) -> str:
     return ", or ".join(ways)
 
 
-def _caveats(job: Job, traffic: Sequence[Traffic], served: Mapping[Call, object]) -> Iterator[str]:
+def _caveats(
+    job: Job, traffic: Sequence[Traffic], served: Mapping[GroupCall, object]
+) -> Iterator[str]:
+    """The notes on what the plan's times assume and leave out."""
     if idle := job.gpus - job.ranks:
         yield f"the layout leaves {plural(idle, 'GPU')} idle"
     for group in traffic:
@@ -219,48 +258,16 @@ def _caveats(job: Job, traffic: Sequence[Traffic], served: Mapping[Call, object]
     if trust:
         each = (f"{status} for {', '.join(names)}" for status, names in trust.items())
         yield f"times are predicted, and the simulator is {'; '.join(each)}"
-    yield NOT_MODELLED
-
-
-_NOTES = (
-    "times are predicted for the stock library, and are rougher than those of a single plan",
-    NOT_MODELLED,
-)
-
-
-def search_layouts(
-    job: JobSource,
-    *,
-    output: Folder | None = None,
-    target: str | None = None,
-    against: Folder | None = None,
-    max_channels: int | None = None,
-    progress: bool = False,
-) -> Ranking:
-    """Tries the degrees that the job omits or lists; raises MslError if no layout passes.
-
-    With `output`, the best layout is planned in full, and its bundle is written there.
-    `against` and `max_channels` are for that plan, as in `plan_job`.
-    """
-    read = read_job(job, target)
-    if output is None and (against is not None or max_channels is not None):
-        raise bad_call("bad-argument", "a search uses against and max_channels only for a bundle")
-    settings = Settings(output, against, max_channels, show_progress=progress)
-    check_settings(read.job, read.places, settings)
-    ranking = _ranked(read, progress)
-    if output is None:
-        return ranking
-    best = ranking.layouts[0]
-    degrees = {key: value for key, value in best.degrees.items() if key in DEGREES}
-    chosen = read.job.changed(degrees | {"zero": best.zero})
-    return ranking._replace(plan=plan_layout(chosen, read.places, settings))
+    yield _NOT_MODELLED
 
 
 def _ranked(read: JobFile, show_progress: bool) -> Ranking:
     if not_positive(read.job):
-        passed_checks(read.job, read.places)
+        _passed_checks(read.job, read.places)
     every = list(layouts(read.job, read.choices))
-    pricer, dropped, found = Pricer(read.job, quick=True), Counter[str](), []
+    pricer = Pricer(read.job, quick=True)
+    dropped = Counter[str]()
+    found = []
     with progress_bar("searching", len(every), show_progress) as advance:
         for job in every:
             if rule := next(failed(job), None):
@@ -272,15 +279,17 @@ def _ranked(read: JobFile, show_progress: bool) -> Ranking:
             advance(1)
     if not found:
         if len(every) <= 1:  # its own failures say the most
-            passed_checks(every[0] if every else read.job, read.places)
+            _passed_checks(every[0] if every else read.job, read.places)
         raise _none_passes(read, dropped)
     found.sort(key=lambda layout: (round(layout.stock_us, 3), layout.memory.total))
     counts = dict(dropped.most_common())
-    return Ranking(pricer.whole.name, tuple(found), counts, None, _NOTES, pricer.whole.warnings)
+    return Ranking(
+        pricer.machine.name, tuple(found), counts, None, _SEARCH_NOTES, pricer.machine.warnings
+    )
 
 
 def _priced(job: Job, pricer: Pricer) -> Layout | None:
-    """None if a group lacks the links for its calls."""
+    """The layout with its predicted times; None if a group lacks the links for its calls."""
     times = {}
     for group in pricer.traffic(job):
         try:
@@ -291,7 +300,8 @@ def _priced(job: Job, pricer: Pricer) -> Layout | None:
             return None
         times[group.name] = group.total(each)
     costliest = max(times, key=times.__getitem__, default=None)
-    total, memory = sum(times.values(), 0.0), peak_memory(job)
+    total = sum(times.values(), 0.0)
+    memory = peak_memory(job)
     return Layout(job.degrees, job.zero, job.microbatches, memory, total, times, costliest)
 
 

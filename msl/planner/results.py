@@ -11,6 +11,10 @@ from msl.support.units import gibibytes, milliseconds, rounded_size
 
 FORMAT_VERSION = 1
 
+LAYOUTS_SHOWN = 10
+_MIN_GAIN = 0.01
+"""A smaller share of the time is well within the error of the predictions."""
+
 
 class _PlannedCallFields(NamedTuple):
     """The fields of PlannedCall. Callers may unpack them, so none can be added."""
@@ -21,7 +25,7 @@ class _PlannedCallFields(NamedTuple):
     inplace: bool
     purpose: str
     counts: tuple[int, ...]
-    """In a step, by a rank of each pipeline stage."""
+    """How often a rank of each pipeline stage makes the call in a step."""
     baseline: str
     stock_us: float
     tuned_us: float | None
@@ -54,7 +58,7 @@ class Group(NamedTuple):
 
 
 class File(NamedTuple):
-    """`path` is relative to the bundle, and both bounds are inclusive."""
+    """A file of the bundle. `path` is relative to the bundle, and both bounds are inclusive."""
 
     path: str
     algorithm: str
@@ -81,7 +85,7 @@ class _PlanFields(NamedTuple):
     files: tuple[File, ...]
     notes: tuple[str, ...]
     warnings: tuple[Diagnostic, ...]
-    """With the runtime's hazards, of which some are notes."""
+    """These include the runtime's hazards, of which some are only notes."""
 
 
 class Plan(_PlanFields):
@@ -96,10 +100,10 @@ class Plan(_PlanFields):
         return copy
 
     def as_dict(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, "passed": True, **plain(self)}
+        return {"version": FORMAT_VERSION, "passed": True, **as_json(self)}
 
     def __str__(self) -> str:
-        return plan_text(self)
+        return _plan_text(self)
 
 
 class Layout(NamedTuple):
@@ -121,18 +125,18 @@ class Ranking(NamedTuple):
     layouts: tuple[Layout, ...]
     dropped: Mapping[str, int]
     plan: Plan | None
-    """The best layout's, if its bundle was written."""
+    """The plan of the best layout, if its bundle was written."""
     notes: tuple[str, ...]
     warnings: tuple[Diagnostic, ...]
 
     def as_dict(self) -> dict[str, Any]:
-        return {"version": FORMAT_VERSION, **plain(self)}
+        return {"version": FORMAT_VERSION, **as_json(self)}
 
     def __str__(self) -> str:
         return ranking_text(self)
 
 
-def plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """Records as dicts and lists that JSON can hold."""
     if isinstance(value, Diagnostic):
         return str(value)
@@ -145,18 +149,13 @@ def plain(value: Any) -> Any:
     elif hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
-        return {key: plain(each) for key, each in value.items()}
+        return {key: as_json(each) for key, each in value.items()}
     if isinstance(value, tuple | list):
-        return list(map(plain, value))
+        return list(map(as_json, value))
     return round(value, 3) if isinstance(value, float) else value
 
 
-LAYOUTS_SHOWN = 10
-_LEAST_GAIN = 0.01
-"""A smaller share of the time is well within the error of the predictions."""
-
-
-def plan_text(plan: Plan) -> str:
+def _plan_text(plan: Plan) -> str:
     degrees = ", ".join(f"{name} {size}" for name, size in plan.degrees.items())
     microbatches = f"{plan.microbatches:,} microbatch{'es' if plan.microbatches > 1 else ''}"
     memory = plan.memory
@@ -231,20 +230,20 @@ def _summary(plan: Plan) -> Iterator[str]:
     if plan.tuned_us is not None:
         gain = 1 - plan.tuned_us / plan.stock_us
         left = ", ".join(group.name for group in plan.groups if group.tuned_us is None)
-        yield f"the tuned time counts {left} at its stock time" if left else _verdict(plan, gain)
+        yield f"the tuned time counts {left} at its stock time" if left else _conclusion(plan, gain)
     baselines = dict.fromkeys(call.baseline for group in plan.groups for call in group.calls)
     yield f"stock is {plan.baseline}"
     yield f"stock times are from: {'; '.join(baselines)}"
 
 
-def _verdict(plan: Plan, gain: float) -> str:
+def _conclusion(plan: Plan, gain: float) -> str:
     if plan.target is None:
         return "tuning cannot help here: no runtime that loads files runs on these GPUs"
     if any(warning.code == "wrong-gpu" for warning in plan.warnings):
         return f"tuning cannot help here: {plan.target} does not run on these GPUs"
-    if gain >= _LEAST_GAIN:
+    if gain >= _MIN_GAIN:
         return f"tuning is predicted to save {gain:.0%} of the stock time"
-    saved = f"less than {_LEAST_GAIN:.0%}" if gain > 0 else "none"
+    saved = f"less than {_MIN_GAIN:.0%}" if gain > 0 else "none"
     return f"tuning does not help here: it is predicted to save {saved} of the stock time"
 
 
@@ -265,8 +264,8 @@ def _group_row(group: Group) -> list[str]:
 
 def _call_row(call: PlannedCall) -> list[str]:
     made = {stage: count for stage, count in enumerate(call.counts) if count}
-    least, most = min(made.values()), max(made.values())
-    count = f"{most:,}" if least == most else f"{least:,} to {most:,}"
+    minimum, maximum = min(made.values()), max(made.values())
+    count = f"{maximum:,}" if minimum == maximum else f"{minimum:,} to {maximum:,}"
     stages = spans(made, 4) if len(made) < len(call.counts) else "all"
     times = f"{call.stock_us:,.1f}", "-" if call.tuned_us is None else f"{call.tuned_us:,.1f}"
     return [call.collective, call.purpose, rounded_size(call.bytes), count, stages, *times]
@@ -283,23 +282,22 @@ def ranking_text(ranking: Ranking, top: int = LAYOUTS_SHOWN) -> str:
         [*ranking.layouts[0].degrees, "zero", "microbatches", "memory", "stock ms", "costs most"]
     ]
     for layout in ranking.layouts[:top]:
-        figures = *layout.degrees.values(), layout.zero, layout.microbatches
+        values = *layout.degrees.values(), layout.zero, layout.microbatches
         costs = gibibytes(layout.memory.total), milliseconds(layout.stock_us)
-        rows.append([*map(str, figures), *costs, layout.costliest or "-"])
-    lines = [
-        f"layouts that pass on {ranking.machine}: {passed:,} of {passed + dropped:,}",
-        *(["omit a degree, or list its values, to search it"] if passed + dropped == 1 else []),
-        *([f"dropped: {causes}"] if dropped else []),
-        "",
-        table_text(rows, ">" * (len(rows[0]) - 1) + "<"),
-        *([f"and {passed - top:,} more"] if passed > top else []),
+        rows.append([*map(str, values), *costs, layout.costliest or "-"])
+    lines = [f"layouts that pass on {ranking.machine}: {passed:,} of {passed + dropped:,}"]
+    if passed + dropped == 1:
+        lines.append("omit a degree, or list its values, to search it")
+    if dropped:
+        lines.append(f"dropped: {causes}")
+    lines += ["", table_text(rows, ">" * (len(rows[0]) - 1) + "<")]
+    if passed > top:
+        lines.append(f"and {passed - top:,} more")
+    lines += [
         "",
         "ranked by predicted communication per step; "
         "compute, overlap and pipeline bubbles are not modelled",
-        *(
-            ["", "the bundle is for the first layout", *_summary(ranking.plan)]
-            if ranking.plan
-            else []
-        ),
     ]
+    if ranking.plan:
+        lines += ["", "the bundle is for the first layout", *_summary(ranking.plan)]
     return "\n".join(lines)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from msl.backends.msccl.targets import MscclTarget
 from msl.diagnostics import Diagnostic, warning
+from msl.planner.call_classes import why_ineligible, why_never_selects
 from msl.planner.job import PRECISIONS, Job
-from msl.planner.selection import why_ineligible, why_never_selects
-from msl.planner.traffic import Call, Traffic, stream_of
+from msl.planner.traffic import GroupCall, Traffic, stream_of
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
 from msl.topology import Topology
@@ -61,21 +61,24 @@ def fills_nodes(job: Job, way: Topology) -> bool:
     return way.ranks == (way.node_count or 1) * machine.ranks // (machine.node_count or 1)
 
 
-def shipped_prices(job: Job, traffic: Sequence[Traffic], shipped: Shipped) -> dict[Call, Baseline]:
-    """For the calls that select a shipped file when no bundle is loaded."""
-    whole = [Carried(file, 0, file.min_bytes, file.max_bytes) for file in shipped.files]
+def shipped_prices(
+    job: Job, traffic: Sequence[Traffic], shipped: Shipped
+) -> dict[GroupCall, Baseline]:
+    """The time of each call that selects a shipped file when no bundle is loaded."""
+    uncut = [Carried(file, 0, file.min_bytes, file.max_bytes) for file in shipped.files]
     prices = {}
     for group in traffic:
         for call in group.counts:
-            if _runs_as_shipped(job, group, call) and (own := selected(whole, group, call)):
+            if _runs_as_shipped(job, group, call) and (own := selected(uncut, group, call)):
                 prices[call] = Baseline(own[0], f"the files that {job.target} ships")
     return prices
 
 
-def selected(parts: Sequence[Carried], group: Traffic, call: Call) -> tuple[float, str] | None:
-    """The time on the group that lies worst, and the path, of the file that the call selects.
+def selected(parts: Sequence[Carried], group: Traffic, call: GroupCall) -> tuple[float, str] | None:
+    """The time and the path of the carried file that the call selects, if it selects one.
 
-    If the runtime's order is not known, it is taken to be the fastest that matches.
+    The time is that of the slowest group. If the runtime's order of files is not known, the fastest
+    file that matches is taken.
     """
     matches = [part for part in parts if _matches(part, group, call)]
     if matches and matches[0].file.executable.target.has_file_order:
@@ -86,9 +89,10 @@ def selected(parts: Sequence[Carried], group: Traffic, call: Call) -> tuple[floa
 def without_unsafe_sizes(
     job: Job, traffic: Sequence[Traffic], parts: Sequence[Carried], only_stream: str | None
 ) -> list[Carried]:
-    """Cuts out the planned calls that a bundle must not start to give, or go on giving, a file.
+    """Cuts out of the files' ranges the sizes of planned calls that must not select them.
 
-    A bundle turns files on for every group, and `only_stream` alone may run them, if it is given.
+    A bundle turns files on for every group, even those for which the runtime leaves them off. If
+    `only_stream` is given, no other stream may run a file.
     """
     for group in traffic:
         for call in group.counts:
@@ -99,12 +103,12 @@ def without_unsafe_sizes(
     return list(parts)
 
 
-def _runs_as_shipped(job: Job, group: Traffic, call: Call) -> bool:
+def _runs_as_shipped(job: Job, group: Traffic, call: GroupCall) -> bool:
     has_whole_nodes = all(fills_nodes(job, part.topology) for part in group.parts)
     return has_whole_nodes and not why_ineligible(job, call)
 
 
-def _matches(part: Carried, group: Traffic, call: Call) -> bool:
+def _matches(part: Carried, group: Traffic, call: GroupCall) -> bool:
     file = part.file
     if (file.collective, file.ranks) != (call.collective, group.ranks):
         return False
@@ -112,11 +116,12 @@ def _matches(part: Carried, group: Traffic, call: Call) -> bool:
     return call.inplace in file.placements and call.size in sizes
 
 
-def _time(file: ShippedFile, group: Traffic, call: Call) -> float:
+def _time(file: ShippedFile, group: Traffic, call: GroupCall) -> float:
     return max(Simulator(file.executable, part.topology).time(call.size) for part in group.parts)
 
 
-def _around(part: Carried, group: Traffic, call: Call) -> Iterator[Carried]:
+def _around(part: Carried, group: Traffic, call: GroupCall) -> Iterator[Carried]:
+    """The part, or if the call selects it, the pieces of its range on each side of the call."""
     if not _matches(part, group, call):
         yield part
         return

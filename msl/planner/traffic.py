@@ -27,9 +27,16 @@ from msl.topology import Topology
 from msl.topology.subsets import Part, Parts
 from msl.topology.topology import route_wires
 
+SEND = "sendrecv"
+REPLICA_GROUPS = "dp", "dp-cp", "edp"
+"""The groups whose ranks hold the same weights."""
+
 
 class Axes(NamedTuple):
-    """The groups in which the axes marked in `varying` vary. `sizes` go fastest first."""
+    """A kind of process group: the ranks of a mesh that differ only along the `varying` axes.
+
+    `sizes` go fastest first. With `ends_only`, a group keeps only its first and last rank.
+    """
 
     sizes: tuple[int, ...]
     varying: tuple[bool, ...]
@@ -51,6 +58,7 @@ def expert_sizes(job: Job) -> dict[str, int]:
 
 
 def stride(axis: str, sizes: dict[str, int], order: tuple[str, ...]) -> int:
+    """The difference in rank between neighbours along `axis`."""
     return math.prod(sizes[name] for name in order[: order.index(axis)])
 
 
@@ -71,7 +79,7 @@ def group_axes(job: Job) -> dict[str, Axes]:
 
 
 def _axes(sizes: dict[str, int], order: tuple[str, ...], kind: str) -> Axes:
-    """Neighbouring axes are joined, so that equal groups have equal Axes."""
+    """The Axes of a kind of group. Neighbouring axes are joined, so equal groups compare equal."""
     joined: list[int] = []
     varying: list[bool] = []
     for name in order:
@@ -84,13 +92,11 @@ def _axes(sizes: dict[str, int], order: tuple[str, ...], kind: str) -> Axes:
     return Axes(tuple(joined), tuple(varying))
 
 
-SEND = "sendrecv"
-REPLICA_GROUPS = "dp", "dp-cp", "edp"
-"""The groups whose ranks hold the same weights."""
+class GroupCall(NamedTuple):
+    """A collective call that one kind of group makes.
 
-
-class Call(NamedTuple):
-    """`size` is the whole buffer in bytes, as nccl-tests prints it."""
+    `size` is the whole buffer in bytes, as nccl-tests prints it.
+    """
 
     group: str
     collective: str
@@ -100,16 +106,16 @@ class Call(NamedTuple):
     purpose: str
 
     def bytes_sent(self, ranks: int) -> float:
-        """By each of the group's `ranks`."""
+        """The bytes that each of the group's `ranks` sends."""
         return self.size * bus_factor(self.collective, ranks)
 
 
-Counted = Iterator[tuple[Call, int]]
+_CallCounts = Iterator[tuple[GroupCall, int]]
 
 
-def stage_calls(job: Job, stage: Stage) -> dict[Call, int]:
+def stage_calls(job: Job, stage: Stage) -> dict[GroupCall, int]:
     """How often each call is made. Of a send and its receive, the send is counted."""
-    counts: dict[Call, int] = {}
+    counts: dict[GroupCall, int] = {}
     for calls in (
         _tensor(job, stage),
         _context(job, stage),
@@ -124,31 +130,40 @@ def stage_calls(job: Job, stage: Stage) -> dict[Call, int]:
     return counts
 
 
-def stream_of(job: Job, call: Call) -> str:
-    """Calls on one stream never overlap. FSDP2 gathers on one and reduces on another."""
+def stream_of(job: Job, call: GroupCall) -> str:
+    """The name of the call's stream. Calls on one stream never overlap.
+
+    FSDP2 gathers on one stream and reduces on another.
+    """
     if job.zero == 3 and call.group in REPLICA_GROUPS:
         return f"{call.group} {call.collective}"
     return call.group
 
 
 def bucket_parameters(job: Job, ranks: int) -> int:
-    """Megatron's default, unless the job gives a size."""
+    """The parameters in a gradient bucket: Megatron's default, unless the job gives a size."""
     if job.bucket is None:
         return max(40_000_000, 1_000_000 * ranks)
     return max(1, job.bucket // PRECISIONS[job.gradient_precision])
 
 
-def weight_calls(job: Job, group: str, ranks: int, weights: list[Weights]) -> Counted:
-    """What keeps the weights of `ranks` replicas equal."""
+def weight_calls(job: Job, group: str, ranks: int, weights: list[Weights]) -> _CallCounts:
+    """The calls that keep the weights of `ranks` replicas equal."""
     if ranks == 1:
         return
-    gradients, m = job.gradient_precision, job.microbatches
+    gradients, microbatches = job.gradient_precision, job.microbatches
     if job.zero == 3:
         for parameters, count in weights:
             padded = _rounded_up(parameters, ranks)
             gather = _call(group, "allgather", padded, job.precision, "weights")
-            yield gather._replace(inplace=True), 2 * count * m  # FSDP2 copies its shard in first
-            yield _call(group, "reduce_scatter", padded, gradients, "gradients"), count * m
+            yield (
+                gather._replace(inplace=True),
+                2 * count * microbatches,
+            )  # FSDP2 copies its shard in first
+            yield (
+                _call(group, "reduce_scatter", padded, gradients, "gradients"),
+                count * microbatches,
+            )
         return
     unit = math.lcm(ranks, 128) if job.zero else 1  # shards of a bucket are padded
     bucket = _rounded_up(bucket_parameters(job, ranks), unit)
@@ -159,35 +174,49 @@ def weight_calls(job: Job, group: str, ranks: int, weights: list[Weights]) -> Co
             continue
         scatter = _call(group, "reduce_scatter", parameters, gradients, f"gradients{last}")
         gather = _call(group, "allgather", parameters, job.precision, f"weights{last}")
-        yield scatter._replace(inplace=True), count * (m if job.zero == 2 else 1)
+        yield scatter._replace(inplace=True), count * (microbatches if job.zero == 2 else 1)
         yield gather._replace(inplace=True), count
 
 
-def _tensor(job: Job, stage: Stage) -> Counted:
+def _tensor(job: Job, stage: Stage) -> _CallCounts:
     if job.tp == 1:
         return
-    model, m, forwards = job.model, job.microbatches, _forward_passes(job)
-    whole = job.tokens * model.width
+    model, microbatches = job.model, job.microbatches
+    forwards = _forward_passes(job)
+    activations = job.tokens * model.width
     # Attention is one block; the MLP is another, unless routed experts are all that it has.
-    blocks = m * sum(n * (1 + (model.mlp_width(kind) > 0)) for kind, n in stage.layer_kinds)
+    blocks = microbatches * sum(
+        n * (2 if model.mlp_width(kind) else 1) for kind, n in stage.layer_kinds
+    )
     if job.sequence_parallel:
-        gathers = blocks * (forwards + 1 + job.regather)
-        yield _call("tp", "allgather", whole, job.precision, "layers"), gathers
-        yield _call("tp", "reduce_scatter", whole, job.precision, "layers"), blocks * (forwards + 1)
+        gathers = blocks * (forwards + (2 if job.regather else 1))
+        yield _call("tp", "allgather", activations, job.precision, "layers"), gathers
+        yield (
+            _call("tp", "reduce_scatter", activations, job.precision, "layers"),
+            blocks * (forwards + 1),
+        )
         unsplit = sum(n * model.unsplit_parameters(kind) for kind, n in stage.layer_kinds)
         yield _call("tp", "allreduce", unsplit, job.gradient_precision, "norm gradients"), 1
     else:
-        yield _call("tp", "allreduce", whole, job.precision, "layers"), blocks * (forwards + 1)
+        yield (
+            _call("tp", "allreduce", activations, job.precision, "layers"),
+            blocks * (forwards + 1),
+        )
     if job.split_vocabulary:
         ends = stage.is_first + stage.is_last
-        yield _call("tp", "allreduce", whole, job.precision, "vocabulary"), ends * m
-        yield _call("tp", "allreduce", job.tokens, "fp32", "loss"), 3 * stage.is_last * m
+        yield (
+            _call("tp", "allreduce", activations, job.precision, "vocabulary"),
+            ends * microbatches,
+        )
+        if stage.is_last:
+            yield _call("tp", "allreduce", job.tokens, "fp32", "loss"), 3 * microbatches
 
 
-def _context(job: Job, stage: Stage) -> Counted:
+def _context(job: Job, stage: Stage) -> _CallCounts:
     if job.cp == 1:
         return
-    model, precision, layers = job.model, job.precision, stage.layers * job.microbatches
+    model, precision = job.model, job.precision
+    layers = stage.layers * job.microbatches
     forwards = 1 if job.recompute == "none" else 2  # selective recomputation repeats attention
     per_head = job.tokens * model.head_width
     keys, queries = per_head * model.kv_heads // job.tp, per_head * model.heads // job.tp
@@ -203,10 +232,11 @@ def _context(job: Job, stage: Stage) -> Counted:
             yield _call("cp", "alltoall", elements, precision, purpose), layers * 2 * (forwards + 1)
 
 
-def _pipeline(job: Job, stage: Stage) -> Counted:
+def _pipeline(job: Job, stage: Stage) -> _CallCounts:
     if job.pp == 1:
         return
-    model, sends = job.model, 2 * job.interleave - stage.is_first - stage.is_last
+    model = job.model
+    sends = 2 * job.interleave - stage.is_first - stage.is_last
     passed = _call("pp", SEND, job.own_tokens * model.width, job.precision, "activations")
     yield passed, sends * job.microbatches
     if model.tied_embeddings and (stage.is_first or stage.is_last):
@@ -214,7 +244,7 @@ def _pipeline(job: Job, stage: Stage) -> Counted:
         yield _call("embedding", "allreduce", table, job.gradient_precision, "gradients"), 1
 
 
-def _experts(job: Job, stage: Stage) -> Counted:
+def _experts(job: Job, stage: Stage) -> _CallCounts:
     passes = stage.expert_layers * job.microbatches * (_forward_passes(job) + 1)
     routed = _rounded_up(job.model.top_k * job.own_tokens, job.ep) * job.model.width
     if job.ep > 1:
@@ -227,9 +257,9 @@ def _experts(job: Job, stage: Stage) -> Counted:
             )
 
 
-def _call(group: str, collective: str, elements: int, precision: str, purpose: str) -> Call:
+def _call(group: str, collective: str, elements: int, precision: str, purpose: str) -> GroupCall:
     size = elements * PRECISIONS[precision]
-    return Call(group, collective, size, precision, collective == "allreduce", purpose)
+    return GroupCall(group, collective, size, precision, collective == "allreduce", purpose)
 
 
 def _forward_passes(job: Job) -> int:
@@ -245,28 +275,31 @@ class Traffic(NamedTuple):
 
     name: str
     parts: list[Part]
-    counts: dict[Call, list[int]]
-    """For a rank of each pipeline stage."""
+    counts: dict[GroupCall, list[int]]
+    """How often a rank of each pipeline stage makes each call."""
 
     @property
     def ranks(self) -> int:
         return self.parts[0].topology.ranks
 
-    def total(self, each: Mapping[Call, float]) -> float:
-        """The sum of a figure over the calls of the stage for which that is greatest."""
+    def total(self, each: Mapping[GroupCall, float]) -> float:
+        """The sum of `each` call's value times its count, on the stage where that is greatest."""
         stages = set(zip(*self.counts.values(), strict=True))
-        figures = [each[call] for call in self.counts]
-        return max(sum(map(mul, row, figures), 0.0) for row in stages)
+        values = [each[call] for call in self.counts]
+        return max(sum(map(mul, row, values), 0.0) for row in stages)
 
 
 class Pricer:
-    """Keeps what it finds, as the layouts of a search have many groups and calls in common."""
+    """Finds a job's traffic, and predicts the stock library's time for each call.
+
+    It caches both, as the layouts of a search have many groups and calls in common.
+    """
 
     def __init__(self, job: Job, quick: bool = False) -> None:
-        self.whole = job.topology.joined(job.nodes)
+        self.machine = job.topology.joined(job.nodes)
         self._target = job.target or MSCCL.name  # any gives the piece sizes of a plain algorithm
         self._baseline = quick_baseline if quick else baseline
-        self._cutter = Parts(self.whole, evened=quick)
+        self._splitter = Parts(self.machine, evened=quick)
         self._parts: dict[Axes, list[Part]] = {}
         self._hops: dict[tuple[Topology, bool], list[tuple[int, int]]] = {}
         self._prices: dict[tuple[Topology, str, int, bool], Baseline] = {}
@@ -274,15 +307,15 @@ class Pricer:
     def traffic(self, job: Job) -> list[Traffic]:
         stages, axes = stages_of(job), group_axes(job)
         calls_of = {stage: stage_calls(job, stage) for stage in dict.fromkeys(stages)}
-        counts: dict[str, dict[Call, list[int]]] = {name: {} for name in axes}
+        counts: dict[str, dict[GroupCall, list[int]]] = {name: {} for name in axes}
         made = dict.fromkeys(call for calls in calls_of.values() for call in calls)
         purposes = [call.purpose for call in made]
         for call in sorted(made, key=lambda call: purposes.index(call.purpose)):
             counts[call.group][call] = [calls_of[stage].get(call, 0) for stage in stages]
         return [Traffic(name, self._cut(axes[name]), counts[name]) for name in axes if counts[name]]
 
-    def slowest(self, job: Job, call: Call, parts: Sequence[Part]) -> Baseline:
-        """Groups of one kind keep in step, so the one that lies worst sets the pace."""
+    def slowest(self, job: Job, call: GroupCall, parts: Sequence[Part]) -> Baseline:
+        """The call's time on the slowest of `parts`, as groups of one kind keep in step."""
         is_ring = call.collective == SEND and (call.group == "cp" or job.interleave > 1)
         price, part = max(
             ((self.price(part.topology, call, is_ring), part) for part in parts),
@@ -290,11 +323,11 @@ class Pricer:
         )
         if price.time_us == inf:
             group = f"the {call.group} group of ranks {spans(part.groups[0])}"
-            problem = f"{group} lacks the links for {call.collective} in {self.whole.name}"
+            problem = f"{group} lacks the links for {call.collective} in {self.machine.name}"
             raise MslError(Diagnostic("no-link", problem, None, ("try other degrees or order",)))
         return price
 
-    def price(self, topology: Topology, call: Call, is_ring: bool = False) -> Baseline:
+    def price(self, topology: Topology, call: GroupCall, is_ring: bool = False) -> Baseline:
         key = topology, call.collective, call.size, is_ring
         if key not in self._prices:
             if call.collective == SEND:
@@ -309,12 +342,15 @@ class Pricer:
 
     def _cut(self, axes: Axes) -> list[Part]:
         if axes not in self._parts:
-            self._parts[axes] = self._cutter.of(axes.groups())
+            self._parts[axes] = self._splitter.of(axes.groups())
         return self._parts[axes]
 
     def _different_hops(self, topology: Topology, is_ring: bool) -> list[tuple[int, int]]:
+        """One pair of neighbouring ranks for each kind of route between neighbours."""
         if (topology, is_ring) not in self._hops:
-            onward = list(pairwise([*range(topology.ranks), *[0] * is_ring]))
+            onward = list(pairwise(range(topology.ranks)))
+            if is_ring:
+                onward.append((topology.ranks - 1, 0))
             hops = [*onward, *((dst, src) for src, dst in onward)]
             by_route = {
                 tuple(wire[2:] for wire in route_wires(topology, *hop)): hop for hop in hops

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from msl.backends.msccl.targets import target_named
 from msl.diagnostics import Diagnostic
+from msl.planner.call_classes import CallClass, call_classes_of, why_ineligible
 from msl.planner.job import Job
 from msl.planner.job_hazards import job_hazards
 from msl.planner.results import File
-from msl.planner.selection import Choice, Lane, choose_files, lanes_of, why_ineligible
+from msl.planner.selection import BundleChoice, choose_files
 from msl.planner.shipping import (
     fills_nodes,
     read_for_job,
@@ -17,7 +18,7 @@ from msl.planner.shipping import (
     shipped_prices,
     without_unsafe_sizes,
 )
-from msl.planner.traffic import Call, Pricer, Traffic
+from msl.planner.traffic import GroupCall, Pricer, Traffic
 from msl.simulator.results import Baseline
 from msl.tuner.bundle import Carried, write_bundle
 from msl.tuner.carrying import carried_parts, unordered_overlaps
@@ -26,7 +27,7 @@ from msl.tuner.shipped import Shipped
 Folder = str | os.PathLike[str]
 
 
-class Settings(NamedTuple):
+class PlanOptions(NamedTuple):
     """The options of `plan_job` that a job file does not hold."""
 
     output: Folder | None = None
@@ -43,37 +44,40 @@ class Selection(NamedTuple):
     path: str
 
 
-class Tuning:
-    """A job's baseline and, once `tune` has run, its files."""
+class JobTuner:
+    """Holds a job's baseline and, once `tune` has run, the files of its bundle."""
 
     def __init__(
-        self, job: Job, pricer: Pricer, traffic: Sequence[Traffic], settings: Settings
+        self, job: Job, pricer: Pricer, traffic: Sequence[Traffic], options: PlanOptions
     ) -> None:
-        self._job, self._pricer, self._traffic, self._settings = job, pricer, traffic, settings
+        self._job = job
+        self._pricer = pricer
+        self._traffic = traffic
+        self._options = options
         self._target = target_named(job.target) if job.target else None
         self._shipped: Shipped | None = None
-        self.shipped_prices: dict[Call, Baseline] = {}
-        if self._target and settings.against is not None:
+        self.shipped_prices: dict[GroupCall, Baseline] = {}
+        if self._target and options.against is not None:
             self._shipped = read_for_job(
-                settings.against, job, self._target, traffic, settings.max_channels
+                options.against, job, self._target, traffic, options.max_channels
             )
             self.shipped_prices = shipped_prices(job, traffic, self._shipped)
-        self._lanes: list[Lane] = []
-        self._choice = Choice([], {}, {}, [])
+        self._call_classes: list[CallClass] = []
+        self._choice = BundleChoice([], {}, {}, [])
         self._carried: list[Carried] = []
-        self.selections: dict[Call, Selection] = {}
+        self.selections: dict[GroupCall, Selection] = {}
 
     def tune(self, groups: Sequence[Traffic]) -> None:
         if self._target is None:
             return
-        job, settings, target = self._job, self._settings, self._target
+        job, options, target = self._job, self._options, self._target
         shipped = self._shipped.files if self._shipped else ()
-        self._lanes = lanes_of(
-            job, groups, self._pricer, target, shipped, self.shipped_prices, settings.max_channels
+        self._call_classes = call_classes_of(
+            job, groups, self._pricer, target, shipped, self.shipped_prices, options.max_channels
         )
-        needs_file = settings.output is not None and not shipped
-        choice = choose_files(job, target, self._lanes, settings.show_progress, needs_file)
-        searches = [scores for lane in self._lanes for scores in lane.searches]
+        needs_file = options.output is not None and not shipped
+        choice = choose_files(job, target, self._call_classes, options.show_progress, needs_file)
+        searches = [scores for call_class in self._call_classes for scores in call_class.searches]
         parts = carried_parts(shipped, choice.entries, searches)
         self._choice = choice
         self._carried = without_unsafe_sizes(job, self._traffic, parts, choice.only_stream)
@@ -86,8 +90,8 @@ class Tuning:
                 ):
                     self.selections[call] = Selection(*kept)
 
-    def why_stock(self, call: Call) -> str:
-        """For a call of a tuned group that selects no file."""
+    def why_stock(self, call: GroupCall) -> str:
+        """Why a call of a tuned group selects no file."""
         return why_ineligible(self._job, call) or self._choice.why_stock[call]
 
     def files(self) -> tuple[File, ...]:
@@ -126,9 +130,9 @@ class Tuning:
         # A manifest's predictions take any shipped file that matches to be the baseline.
         calls = [
             each
-            for lane in self._lanes
-            for each in lane.calls.values()
-            if not lane.rivals or fills_nodes(self._job, each.topology)
+            for call_class in self._call_classes
+            for each in call_class.calls.values()
+            if not call_class.rivals or fills_nodes(self._job, each.topology)
         ]
         write_bundle(
             folder,

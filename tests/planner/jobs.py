@@ -32,7 +32,7 @@ TINY = {"layers": 2, "width": 64, "ffn_width": 128, "heads": 8, "vocabulary": 64
 def brief_tuning():
     """Few and small candidates, as no test depends on finding the very best."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("msl.planner.selection._EFFORT", Effort(recipes=3, messages=200))
+        patch.setattr("msl.planner.call_classes._EFFORT", Effort(recipes=3, messages=200))
         yield
 
 

@@ -10,8 +10,9 @@ from msl import MslError, verify_file
 from msl.backends.msccl.targets import AZURE, MSCCL, RCCL
 from msl.emulator import ProcessGroup
 from msl.planner import plan_job
-from msl.planner.selection import Demand, Lane, choose_files
-from msl.planner.traffic import Call
+from msl.planner.call_classes import CallClass, Demand
+from msl.planner.selection import choose_files
+from msl.planner.traffic import GroupCall
 from msl.topology import fully_connected, load_topology
 from msl.topology.subsets import Parts
 from tests.planner.jobs import TINY, job, tables
@@ -30,11 +31,13 @@ def bundle(request, tmp_path_factory):
 
 
 def lane_of(demands, target, **others):
-    return Lane(demands, target, {d.call.group: d.topologies for d in demands} | others)
+    return CallClass(demands, target, {d.call.group: d.topologies for d in demands} | others)
 
 
-def choose(target, lanes, **keys):
-    return choose_files(job(target=target.name, **{"overlap": False} | keys), target, lanes, False)
+def choose(target, call_classes, **keys):
+    return choose_files(
+        job(target=target.name, **{"overlap": False} | keys), target, call_classes, False
+    )
 
 
 def pair_of(machine):
@@ -126,7 +129,7 @@ def test_a_file_that_is_unsafe_on_one_of_two_groups_serves_neither():
     """LL128 is safe over NVLink, but not over PCIe."""
     nvlink, pcie = pair_of("dgx_a100"), pair_of("pcie8")
     tp, dp = (
-        Demand(Call(group, "allreduce", 1 << 18, "bf16", True, ""), 1, (topology,), 1e6)
+        Demand(GroupCall(group, "allreduce", 1 << 18, "bf16", True, ""), 1, (topology,), 1e6)
         for group, topology in (("tp", nvlink), ("dp", pcie))
     )
     alone, both = lane_of([tp], AZURE), lane_of([tp, dp], AZURE)
@@ -138,7 +141,9 @@ def test_a_file_that_is_unsafe_on_one_of_two_groups_serves_neither():
 
 
 def test_a_file_is_sound_even_on_a_group_that_plans_no_call_for_it():
-    tp = Demand(Call("tp", "allreduce", 1 << 19, "bf16", True, ""), 1, (pair_of("dgx_a100"),), 1e6)
+    tp = Demand(
+        GroupCall("tp", "allreduce", 1 << 19, "bf16", True, ""), 1, (pair_of("dgx_a100"),), 1e6
+    )
     [alone], [beside_pcie] = (
         choose(AZURE, [lane_of([tp], AZURE, **others)]).entries
         for others in ({}, {"pp": [pair_of("pcie8")]})
@@ -148,7 +153,7 @@ def test_a_file_is_sound_even_on_a_group_that_plans_no_call_for_it():
 
 def test_a_group_that_a_file_would_slow_is_named():
     """All pairs suit one node, but send most blocks over the network where there are two."""
-    call = Call("tp", "allgather", 1 << 23, "bf16", False, "")
+    call = GroupCall("tp", "allgather", 1 << 23, "bf16", False, "")
     tp = Demand(call, 1, (load_topology("mi300x"),), 1e6)
     two_nodes = Parts(load_topology("mi300x", 2)).of([[0, 1, 2, 3, 8, 9, 10, 11]])[0].topology
     quiet, warned = (
@@ -161,7 +166,9 @@ def test_a_group_that_a_file_would_slow_is_named():
 
 def test_a_shared_file_that_slows_one_of_its_groups_says_so():
     tp, dp = (
-        Demand(Call(group, "allreduce", 1024, "bf16", True, ""), 1, (fully_connected(2),), stock)
+        Demand(
+            GroupCall(group, "allreduce", 1024, "bf16", True, ""), 1, (fully_connected(2),), stock
+        )
         for group, stock in (("tp", 1e6), ("dp", 1.0))
     )
     choice = choose(MSCCL, [lane_of([tp, dp], MSCCL)])
@@ -174,7 +181,7 @@ def test_a_shared_file_that_slows_one_of_its_groups_says_so():
 def test_groups_of_equal_size_get_a_range_each_and_buckets_may_overshoot():
     topology = fully_connected(8)
     dp, tp = (
-        Demand(Call(group, "allreduce", size, "bf16", True, ""), 1, (topology,), stock)
+        Demand(GroupCall(group, "allreduce", size, "bf16", True, ""), 1, (topology,), stock)
         for group, size, stock in (("dp", 1024, 1e6), ("tp", 1536, 0))
     )
     choice = choose(MSCCL, [lane_of([tp, dp], MSCCL)])
@@ -198,7 +205,7 @@ def test_a_job_without_collectives_has_no_bundle(tmp_path):
 
 def tp_allreduce(size, stock_us, group="tp"):
     return Demand(
-        Call(group, "allreduce", size, "bf16", True, ""), 1, (fully_connected(2),), stock_us
+        GroupCall(group, "allreduce", size, "bf16", True, ""), 1, (fully_connected(2),), stock_us
     )
 
 
@@ -210,7 +217,7 @@ def test_a_file_is_kept_only_for_a_gain_of_three_percent(gain, files):
     assert list(choice.why_stock.values()) == ([] if files else ["no file is predicted to gain 3%"])
 
 
-class TimedLane(Lane):
+class TimedLane(CallClass):
     """A lane whose two candidates take given times at its two sizes."""
 
     def __init__(self, times):
@@ -240,28 +247,28 @@ def test_a_file_must_also_gain_on_its_neighbour(times, ranges):
 @pytest.mark.parametrize("target", [AZURE, RCCL])
 def test_a_size_that_two_overlapping_groups_call_gets_no_file(target):
     demands = [tp_allreduce(size, 1e6) for size in (1024, 2048, 4096)]
-    lane = lane_of([*demands, tp_allreduce(2048, 1e6, "dp")], target)
-    choice = choose(target, [lane], overlap=True)
+    call_class = lane_of([*demands, tp_allreduce(2048, 1e6, "dp")], target)
+    choice = choose(target, [call_class], overlap=True)
     assert [(e.min_bytes, e.max_bytes) for e in choice.entries] == [(1024, 1024), (4096, 4096)]
-    assert len(choose(target, [lane], overlap=False).served) == 4
+    assert len(choose(target, [call_class], overlap=False).served) == 4
 
 
 def test_no_range_covers_a_barred_size():
     demands = [tp_allreduce(size, 1e6, "dp") for size in (1024, 1536, 4096)]
-    choice = choose(AZURE, [Lane(demands, AZURE, {}, barred=[1536])])
+    choice = choose(AZURE, [CallClass(demands, AZURE, {}, barred=[1536])])
     assert [(e.min_bytes, e.max_bytes) for e in choice.entries] == [(1024, 1024), (4096, 4096)]
     assert "coalesced" in choice.why_stock[demands[1].call]
 
 
 @pytest.mark.parametrize(("target", "is_served"), [(MSCCL, False), (AZURE, True)])
 def test_no_file_reaches_a_count_that_msccl_would_wrap(target, is_served):
-    call = Call("dp", "allgather", 3 << 30, "bf16", True, "")
-    lane = lane_of([Demand(call, 1, (fully_connected(6),), 1e12)], target)
-    assert (call in choose(target, [lane]).served) == is_served
+    call = GroupCall("dp", "allgather", 3 << 30, "bf16", True, "")
+    call_class = lane_of([Demand(call, 1, (fully_connected(6),), 1e12)], target)
+    assert (call in choose(target, [call_class]).served) == is_served
 
 
 def test_where_nothing_gains_a_bundle_has_the_nearest_file_and_says_so():
-    lane = lane_of([tp_allreduce(size, 0.1) for size in (1 << 10, 1 << 24)], MSCCL)
-    choice = choose_files(job(), MSCCL, [lane], False, needs_file=True)
+    call_class = lane_of([tp_allreduce(size, 0.1) for size in (1 << 10, 1 << 24)], MSCCL)
+    choice = choose_files(job(), MSCCL, [call_class], False, needs_file=True)
     assert [entry.max_bytes for entry in choice.entries] == [1 << 10]
     assert "no file is predicted to gain 3% on any call" in choice.notes[0]

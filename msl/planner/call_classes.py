@@ -1,0 +1,234 @@
+"""Sorts a job's calls into the classes that a runtime can tell apart, and times files on each."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
+from math import inf
+from typing import NamedTuple
+
+from msl.backends.msccl.hazards import why_frameworks_skip
+from msl.backends.msccl.targets import MscclTarget, target_named
+from msl.planner.job import PRECISIONS, Job
+from msl.planner.traffic import REPLICA_GROUPS, SEND, GroupCall, Pricer, Traffic
+from msl.simulator.baseline import baseline
+from msl.simulator.results import Baseline
+from msl.topology import Topology
+from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls
+from msl.tuner.candidates import Effort
+from msl.tuner.evaluate import Evaluation, evaluate, score
+from msl.tuner.recipes import Recipe
+from msl.tuner.search import Scores, search
+from msl.tuner.shipped import Incumbents, ShippedFile
+
+_EFFORT = Effort(recipes=20, messages=100_000)
+_KEPT_FOR_EACH_SIZE = 2
+
+_Where = tuple[Topology, int]
+"""A part of the machine, and the bytes of an element."""
+
+
+def why_ineligible(job: Job, call: GroupCall) -> str | None:
+    """Why the call stays with the stock library; None if a file may serve it."""
+    if reason := why_never_selects(job, call):
+        return reason
+    if job.coalesced and call.group in REPLICA_GROUPS:
+        return "the job coalesces these calls, and a group of several cannot rely on a file"
+    return None
+
+
+def why_never_selects(job: Job, call: GroupCall) -> str | None:
+    """As `why_ineligible`, for the calls that would not select another group's file either."""
+    if job.target is None:
+        return "no runtime that loads files runs on these GPUs"
+    if call.collective == SEND:
+        return "a file for sends would capture those to every peer"
+    if reason := why_frameworks_skip(call.collective, target_named(job.target)):
+        return reason
+    reduces = call.collective in ("allreduce", "reduce_scatter")
+    if reduces and call.group in REPLICA_GROUPS and job.averages_gradients:
+        if job.reduction:
+            return "an average selects no file"
+        return 'FSDP2 averages, which selects no file; if your job sums, set reduction = "sum"'
+    return None
+
+
+class _Selector(NamedTuple):
+    """What a runtime looks at in a call, besides its size."""
+
+    ranks: int
+    collective: str
+    inplace: bool
+
+
+class Demand(NamedTuple):
+    """A planned call that a file could serve, with its count and its stock time."""
+
+    call: GroupCall
+    per_step: int
+    topologies: tuple[Topology, ...]
+    """Each way in which its groups lie on the machine."""
+    stock_us: float
+    shipped_saving_us: float = 0.0
+    """What a shipped file, if `stock_us` is its time, saves over the library."""
+
+    @property
+    def element_bytes(self) -> int:
+        return PRECISIONS[self.call.precision]
+
+
+class CallClass:
+    """The planned calls that a runtime can tell apart only by size, whatever their group.
+
+    They have one collective and one rank count, and are all in place or all out of place.
+
+    `peers` has the topologies of each kind of group with that many ranks. Any of them can select a
+    file by a call that the plan did not foresee, so a file must be sound on all. `barred` are the
+    sizes of calls that would select a file, but must get none.
+    """
+
+    def __init__(
+        self,
+        demands: Sequence[Demand],
+        target: MscclTarget,
+        peers: Mapping[str, Sequence[Topology]],
+        barred: Collection[int] = (),
+        shipped: Sequence[ShippedFile] = (),
+        max_channels: int | None = None,
+    ) -> None:
+        self.demands = demands
+        self.peers = peers
+        self.barred = barred
+        self.sizes = sorted({*barred, *(demand.call.size for demand in demands)})
+        first = demands[0].call
+        sizes: dict[_Where, set[int]] = {}
+        for demand in demands:
+            for topology in demand.topologies:
+                sizes.setdefault((topology, demand.element_bytes), set()).add(demand.call.size)
+        placement = IN_PLACE if first.inplace else OUT_OF_PLACE
+        self.calls = {
+            (on, element): Calls(
+                first.collective, on, target, placement, (*sorted(own),), element
+            )._replace(max_channels=max_channels)
+            for (on, element), own in sizes.items()
+        }
+        self.rivals = [file for file in shipped if any(map(file.serves, self.calls.values()))]
+        self.searches: list[Scores] = []
+        self._evaluations: dict[tuple[Recipe, _Where], Evaluation] = {}
+        self._soundness: dict[Recipe, bool] = {}
+
+    def candidates(self) -> list[Recipe]:
+        """The best few recipes for each group's own part of the machine."""
+        recipes: list[Recipe] = []
+        for where, calls in self.calls.items():
+            scores = search(calls, effort=_EFFORT)
+            self.searches.append(scores)
+            self._evaluations |= {
+                (recipe, where): each for recipe, each in scores.evaluations.items()
+            }
+            for size in calls.sizes:
+                sound = filter(self._is_sound, _best_first(scores, size))
+                recipes += islice(sound, _KEPT_FOR_EACH_SIZE)
+        return list(dict.fromkeys(recipes))
+
+    def time(self, recipe: Recipe, demand: Demand) -> float | None:
+        """The call's time on its slowest group.
+
+        It is infinite if the file is unfit for one of them, and None if the call would not select
+        it.
+        """
+        size = demand.call.size
+        times = []
+        for topology in demand.topologies:
+            where = topology, demand.element_bytes
+            evaluation = self._evaluation(recipe, where, size)
+            if not evaluation.rejection and not self.calls[where].divides(size, evaluation.chunks):
+                return None
+            may_replace = Incumbents(self.calls[where], self.rivals).admits(evaluation.chunks, size)
+            times.append(evaluation.times.get(size, inf) if may_replace else inf)
+        return max(times)
+
+    def saving(self, recipe: Recipe, size: int) -> float:
+        """The microseconds saved in a step, if the recipe's file covers `size`."""
+        if size in self.barred:
+            return -inf
+        timed = ((demand, self.time(recipe, demand)) for demand in self.demands_at(size))
+        return sum(d.per_step * (d.stock_us - time) for d, time in timed if time is not None)
+
+    def replaced_us(self, recipe: Recipe, size: int) -> float:
+        """The stock time in a step of the calls of `size` that select the recipe's file."""
+        selecting = (d for d in self.demands_at(size) if self.time(recipe, d) is not None)
+        return sum(demand.per_step * demand.stock_us for demand in selecting)
+
+    def demands_at(self, size: int) -> list[Demand]:
+        return [demand for demand in self.demands if demand.call.size == size]
+
+    def slowdown(self, recipe: Recipe, on: Sequence[Topology], size: int, element: int) -> float:
+        """The recipe's time over the stock library's for a call, where that is greatest."""
+        ratios = []
+        for topology in on:
+            calls = self._calls_on(topology)._replace(sizes=(size,), element_bytes=element)
+            stock = baseline(calls.collective, topology, size, calls.target).time_us
+            ratios.append(score(recipe, calls)[0] / stock if stock < inf else 0.0)
+        return max(ratios)
+
+    def _calls_on(self, topology: Topology) -> Calls:
+        return next(iter(self.calls.values()))._replace(topology=topology, sizes=(*self.sizes,))
+
+    def _is_sound(self, recipe: Recipe) -> bool:
+        if recipe not in self._soundness:
+            others = (on for ways in self.peers.values() for on in ways if on != recipe.topology)
+            evaluations = (evaluate(recipe, self._calls_on(on), {}) for on in others)
+            self._soundness[recipe] = not any(evaluation.rejection for evaluation in evaluations)
+        return self._soundness[recipe]
+
+    def _evaluation(self, recipe: Recipe, where: _Where, size: int) -> Evaluation:
+        calls, known = self.calls[where], self._evaluations.get((recipe, where))
+        if known is None or (
+            size <= known.largest and size not in known.times and calls.divides(size, known.chunks)
+        ):
+            further = evaluate(recipe, calls, {size: inf})
+            known = further._replace(times=(known.times if known else {}) | further.times)
+            self._evaluations[recipe, where] = known
+        return known
+
+
+def _best_first(scores: Scores, size: int) -> Iterator[Recipe]:
+    """The recipes by their time at `size`, followed by those that have only a lower bound.
+
+    The latter are needed if the faster ones are unsound on another group.
+    """
+    yield from (each.recipe for each in scores.ranked(size))
+    floors = {r: each.floors[size] for r, each in scores.evaluations.items() if size in each.floors}
+    yield from sorted(floors, key=floors.__getitem__)
+
+
+def call_classes_of(
+    job: Job,
+    traffic: Sequence[Traffic],
+    pricer: Pricer,
+    target: MscclTarget,
+    shipped: Sequence[ShippedFile],
+    shipped_prices: Mapping[GroupCall, Baseline],
+    max_channels: int | None,
+) -> list[CallClass]:
+    """The classes of all the calls in `traffic` that a file may serve."""
+    demands: dict[_Selector, list[Demand]] = {}
+    barred: dict[_Selector, set[int]] = {}
+    peers: dict[int, dict[str, tuple[Topology, ...]]] = {}
+    for group in traffic:
+        topologies = tuple(part.topology for part in group.parts)
+        peers.setdefault(group.ranks, {})[group.name] = topologies
+        for call, counts in group.counts.items():
+            selector = _Selector(group.ranks, call.collective, call.inplace)
+            if not why_ineligible(job, call):
+                library = max(pricer.price(topology, call).time_us for topology in topologies)
+                stock = shipped_prices[call].time_us if call in shipped_prices else library
+                demand = Demand(call, max(counts), topologies, stock, library - stock)
+                demands.setdefault(selector, []).append(demand)
+            elif not why_never_selects(job, call):
+                barred.setdefault(selector, set()).add(call.size)
+    return [
+        CallClass(
+            each, target, peers[selector.ranks], barred.get(selector, ()), shipped, max_channels
+        )
+        for selector, each in demands.items()
+    ]
