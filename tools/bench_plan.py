@@ -10,7 +10,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from msl import verify_file
-from msl.backends.msccl.targets import TARGETS
+from msl.backends.registry import DEFAULT_TARGETS
 from tools.peer import MSLC, errors_of, measure
 
 JOBS = Path(__file__).resolve().parents[1] / "docs" / "jobs"
@@ -20,7 +20,7 @@ SEARCHED = "search-1024"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", choices=list(TARGETS), help="replaces each job's own")
+    parser.add_argument("--target", choices=list(DEFAULT_TARGETS), help="replaces each job's own")
     target = parser.parse_args().target
     flags = ["--target", target] if target else []
     print("| Job | CPU s | MB | With -o, CPU s | Sound files | Predicted ms: stock | Tuned |")

@@ -18,6 +18,7 @@ from msl.topology import load_topology
 from tools.peer import MSLC, errors_of, measure
 
 Point = tuple[int, int, int]
+"""Chunks, steps and rounds."""
 
 SATISFIABLE: dict[str, list[Point]] = {
     "allgather": [
@@ -102,7 +103,8 @@ def processes(only: list[str]) -> None:
             print(f"| `{line}` | {answer} | {run.cpu_seconds:.2f} | {run.peak_megabytes:.0f} |")
             sys.stdout.flush()
             falls_short = line in SEARCHES["optimal"] and not answer.endswith("; 0.0%")
-            if (run.status or falls_short) if possible else answer != "impossible":
+            is_right = not (run.status or falls_short) if possible else answer == "impossible"
+            if not is_right:
                 wrong.append(line)
     if wrong:
         sys.exit("\n".join(["These got the wrong answer:", *wrong]))

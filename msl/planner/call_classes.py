@@ -5,8 +5,8 @@ from itertools import islice
 from math import inf
 from typing import NamedTuple
 
-from msl.backends.msccl.hazards import why_frameworks_skip
-from msl.backends.msccl.targets import MscclTarget, target_named
+from msl.backends.registry import target_named
+from msl.backends.target import Target
 from msl.planner.job import PRECISIONS, Job
 from msl.planner.traffic import REPLICA_GROUPS, SEND, GroupCall, Pricer, Traffic
 from msl.simulator.baseline import baseline
@@ -41,7 +41,7 @@ def why_never_selects(job: Job, call: GroupCall) -> str | None:
         return "no runtime that loads files runs on these GPUs"
     if call.collective == SEND:
         return "a file for sends would capture those to every peer"
-    if reason := why_frameworks_skip(call.collective, target_named(job.target)):
+    if reason := target_named(job.target).why_frameworks_skip(call.collective):
         return reason
     reduces = call.collective in ("allreduce", "reduce_scatter")
     if reduces and call.group in REPLICA_GROUPS and job.averages_gradients:
@@ -88,7 +88,7 @@ class CallClass:
     def __init__(
         self,
         demands: Sequence[Demand],
-        target: MscclTarget,
+        target: Target,
         peers: Mapping[str, Sequence[Topology]],
         barred: Collection[int] = (),
         shipped: Sequence[ShippedFile] = (),
@@ -166,7 +166,7 @@ class CallClass:
         ratios = []
         for topology in on:
             calls = self._calls_on(topology)._replace(sizes=(size,), element_bytes=element)
-            stock = baseline(calls.collective, topology, size, calls.target).time_us
+            stock = baseline(calls.collective, topology, size, calls.target.name).time_us
             ratios.append(score(recipe, calls)[0] / stock if stock < inf else 0.0)
         return max(ratios)
 
@@ -205,7 +205,7 @@ def call_classes_of(
     job: Job,
     traffic: Sequence[Traffic],
     pricer: Pricer,
-    target: MscclTarget,
+    target: Target,
     shipped: Sequence[ShippedFile],
     shipped_prices: Mapping[GroupCall, Baseline],
     max_channels: int | None,

@@ -2,108 +2,90 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from msl.backends.msccl.hazards import default_target
-from msl.backends.msccl.targets import target_named
-from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site, bad_call, plural
+from msl.diagnostics import ArgumentError, MslError, Site, bad_call, plural
 from msl.planner.hugging_face import SPELLINGS, read_config
 from msl.planner.job import DEGREES, Job, Model
-from msl.planner.schema import EXPERT_KEYS, OTHER_NAMES, REQUIRED, TABLE_OF, TABLES
-from msl.support.inputs import read_text
-from msl.support.toml import Mistake, check_version, key_line, known_key, parse_toml, shown
+from msl.planner.schema import ERROR_CODE, EXPERT_KEYS, OTHER_NAMES, REQUIRED, TABLE_OF, TABLES
+from msl.support.inputs import display_name, read_text
+from msl.support.toml import BadValue, TomlFile, as_toml, inside, must_be, unknown_key
 from msl.support.units import MAX_RANKS
 from msl.topology import Topology, load_topology
 from msl.topology.load import built_in_name
+from msl.tuner.calls import target_to_tune
 
 VERSION = 1
+_BOOLEAN_SETTING = re.compile(r"(?im)^[^#\"'\n=]++=[ \t]*+(?:true|false)\b")
+"""TOML has only `true` and `false`, but a job file takes them in any letter case."""
 
 JobSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
-class Places(NamedTuple):
-    """Finds keys in a job file's text. A job that is given as a dict has no `file`."""
-
-    file: str | None
-    text: str = ""
-
-    def site(self, key: str, table: str | None = None) -> Site | None:
-        """The key's line, or else its table's. A `table` of "" is the top of the file."""
-        if self.file is None:
-            return None
-        text, table = _plain(self.text), TABLE_OF.get(key) if table is None else table
-        start = key_line(text, table) if table else 0
-        dotted = key_line(text, f"{table}.{key}") if table else 0
-        line = key_line(text, _plain(key), start + 1) if start or not table else 0
-        return Site(self.file, dotted or line or start)
-
-    @contextmanager
-    def blaming(self, key: str, table: str | None = None) -> Iterator[None]:
-        try:
-            yield
-        except Mistake as mistake:
-            raise bad_job(f"{shown(key)} {mistake}", self.site(key, table)) from None
-
-
 class JobFile(NamedTuple):
+    """A job as it was read, with the values that its file leaves open."""
+
     job: Job
     """Where a key lists several values, this has the first."""
     choices: Mapping[str, tuple[int, ...]]
     """The values that the file allows for each degree that it names, and for `zero`."""
-    places: Places
+    toml: TomlFile
 
     def single_job(self) -> Job:
+        """The job. Raises MslError if a key lists several values."""
         for key, values in self.choices.items():
             if len(values) > 1:
-                with self.places.blaming(key):
-                    raise Mistake("lists several values; give one, or search them with --search")
+                problem = "lists several values; give one, or search them with --search"
+                raise _error(self.toml, key, problem)
         return self.job
 
 
-def bad_job(problem: str, site: Site | None, *details: str) -> ArgumentError:
-    """The line is not quoted, as it may be in any encoding."""
-    return ArgumentError(Diagnostic("bad-job", problem, site, details, quotes_source=False))
+def site_of(toml: TomlFile, key: str) -> Site | None:
+    """The line of a job's key, or else of its table. A job given as a dict has no site."""
+    return toml.site(TABLE_OF[key], key)
 
 
 def read_job(source: JobSource, target: str | None = None) -> JobFile:
-    """`target` replaces the file's own."""
-    if isinstance(source, Mapping):
-        document, places = source, Places(None)
-    elif isinstance(source, str | os.PathLike):
-        file = os.fspath(source)
-        text = read_text(file, "a job file", bad_job)
-        text = re.sub(r"(?im)^[^#\"'\n=]++=[ \t]*+(?:true|false)\b", _lowered_flag, text)
-        places = Places("<stdin>" if file == "-" else file, text)
-        document = parse_toml(text, places.file or file, "job file", bad_job)
-    else:
-        raise bad_call("bad-argument", f"a job must be a path or a dict, not {shown(source)}")
-    values = _values(document, places)
-    folder = os.path.dirname(places.file or "")
-    model = _model({k: values.pop(k) for k in TABLES["model"] if k in values}, folder, places)
-    _require(values, places, "sequence", "batch", "topology", "memory")
-    values["topology"] = _topology(values["topology"], folder, places)
+    """Reads a job from a file or a dict of its tables. `target` replaces the job's own."""
+    toml, document = _opened(source)
+    values = _values(document, toml)
+    model = _model({key: values.pop(key) for key in TABLES["model"] if key in values}, toml)
+    _require(values, toml, "sequence", "batch", "topology", "memory")
+    values["topology"] = _topology(values["topology"], toml)
     choices = {key: _several(values[key]) for key in (*DEGREES, "zero") if key in values}
     values.update({key: options[0] for key, options in choices.items()})
     job = Job(model, **values)
-    with places.blaming("nodes"):
-        if job.gpus > MAX_RANKS:
-            raise Mistake(f"makes {job.gpus:,} GPUs, but msl plans for at most {MAX_RANKS:,}")
-    with places.blaming("etp"):
-        if not model.experts and max(choices.get("etp", (1,))) > 1:
-            raise Mistake("splits experts, but the model has none")
-    named = job.target if target is None else target
-    runtime = default_target(job.topology) if named is None else target_named(named)
-    return JobFile(job._replace(target=runtime.name if runtime else None), choices, places)
+    if job.gpus > MAX_RANKS:
+        problem = f"makes {job.gpus:,} GPUs, but msl plans for at most {MAX_RANKS:,}"
+        raise _error(toml, "nodes", problem)
+    if not model.experts and max(choices.get("etp", (1,))) > 1:
+        raise _error(toml, "etp", "splits experts, but the model has none")
+    runtime = target_to_tune(job.target if target is None else target, job.topology)
+    return JobFile(job._replace(target=runtime.name if runtime else None), choices, toml)
 
 
-def _lowered_flag(match: re.Match[str]) -> str:
+def _opened(source: JobSource) -> tuple[TomlFile, Mapping[str, Any]]:
+    if isinstance(source, Mapping):
+        return TomlFile(None, "", ERROR_CODE), source
+    if not isinstance(source, str | os.PathLike):
+        raise bad_call("bad-argument", f"a job must be a path or a dict, not {as_toml(source)}")
+    file = os.fspath(source)
+    text = _BOOLEAN_SETTING.sub(_with_lower_case_value, read_text(file, "a job file", ERROR_CODE))
+    toml = TomlFile(display_name(file), text, ERROR_CODE, _normalized)
+    return toml, toml.parse("job file")
+
+
+def _error(toml: TomlFile, key: str, problem: str) -> ArgumentError:
+    return toml.error((TABLE_OF[key], key), problem)
+
+
+def _with_lower_case_value(match: re.Match[str]) -> str:
     key, _, value = match[0].partition("=")
     return f"{key}={value.lower()}"
 
 
-def _plain(key: object) -> str:
+def _normalized(key: object) -> str:
     return str(key).lower().replace("-", "_")
 
 
@@ -111,108 +93,120 @@ def _several(value: int | tuple[int, ...]) -> tuple[int, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _values(document: Mapping[str, Any], places: Places) -> dict[str, Any]:
+def _values(document: Mapping[str, Any], toml: TomlFile) -> dict[str, Any]:
     """The checked values of all tables together."""
-    tables = _plain_keys(document, places, None)
-    with places.blaming("version"):
-        check_version(tables.pop("version", None), VERSION, "job file")
+    with toml.checking():
+        tables = _with_normalized_keys(document)
+    toml.check_version(tables.pop("version", None), VERSION, "job file")
     values = {}
     for name, table in tables.items():
-        with places.blaming(name, ""):
+        with toml.checking(name):
             if name not in TABLES:
-                _refuse_key(name, None)
+                raise _misplaced_key(name, None)
             if not isinstance(table, Mapping):
-                raise Mistake(f"has {shown(table)}, but it must be a table: write [{name}]")
-        for key, value in _plain_keys(table, places, name).items():
-            with places.blaming(key, name):
-                if key not in TABLES[name]:
-                    _refuse_key(key, name)
-                values[key] = TABLES[name][key](value)
+                raise must_be(f"a table, written [{name}]", table)
+            for key, value in _with_normalized_keys(table).items():
+                with inside(key):
+                    if key not in TABLES[name]:
+                        raise _misplaced_key(key, name)
+                    values[key] = TABLES[name][key](value)
     return values
 
 
-def _plain_keys(table: Mapping[str, Any], places: Places, name: str | None) -> dict[str, Any]:
-    plain: dict[str, Any] = {}
+def _with_normalized_keys(table: Mapping[str, Any]) -> dict[str, Any]:
+    normalized: dict[str, Any] = {}
     for key, value in table.items():
-        if _plain(key) in plain:
-            with places.blaming(key, name):
-                raise Mistake("is given twice; letter case does not tell keys apart")
-        plain[_plain(key)] = value
-    return plain
+        if _normalized(key) in normalized:
+            raise BadValue("is given twice; letter case does not tell keys apart", str(key))
+        normalized[_normalized(key)] = value
+    return normalized
 
 
-def _refuse_key(key: str, table: str | None) -> None:
+def _misplaced_key(key: str, table: str | None) -> BadValue:
+    """The problem with a key that `table` does not take, with advice on what was meant."""
     if key in TABLE_OF:
-        raise Mistake(f"belongs in [{TABLE_OF[key]}]")
-    others = OTHER_NAMES | {name: own for own in reversed(SPELLINGS) for name in SPELLINGS[own]}
+        return BadValue(f"belongs in [{TABLE_OF[key]}]")
     if key == "edp":
-        raise Mistake("is not a key: it is the ranks divided by etp, ep and pp")
+        return BadValue("is not a key: it is the ranks divided by etp, ep and pp")
+    others = OTHER_NAMES | {name: own for own in reversed(SPELLINGS) for name in SPELLINGS[own]}
     short = re.sub("_model(?=_parallel)|_(size|degree)$", "", key)
     if own := others.get(key) or others.get(short):
         where = "" if TABLE_OF[own] == table else f" in [{TABLE_OF[own]}]"
-        raise Mistake(f"is not a key here; did you mean {own!r}{where}?")
-    known_key(key, TABLES[table] if table else ("version", *TABLES))
+        return BadValue(f"is not a known key; did you mean {own!r}{where}?")
+    return unknown_key(key, TABLES[table] if table else ("version", *TABLES))
 
 
-def _require(values: Mapping[str, Any], places: Places, *keys: str, config: str = "") -> None:
+def _require(values: Mapping[str, Any], toml: TomlFile, *keys: str, config: str = "") -> None:
+    """Raises MslError for a missing key. `config` is the config.json that lacks it too."""
     for key in keys:
         if key not in values:
-            with places.blaming(key):
-                also = f", and {config} has no {SPELLINGS[key][0]}" if config else ""
-                raise Mistake(f"is missing from [{TABLE_OF[key]}]{also}; it is {REQUIRED[key]}")
+            also = f", and {config} has no {SPELLINGS[key][0]}" if config else ""
+            raise _error(toml, key, f"is missing{also}; it is {REQUIRED[key]}")
 
 
-def _model(own: dict[str, Any], folder: str, places: Places) -> Model:
-    figures, config = own, own.pop("config", "")
-    if config:
-        config = os.path.join(folder, os.path.expanduser(config))
-        config = os.path.join(config, "config.json") if os.path.isdir(config) else config
-        with places.blaming("config"):
-            if not os.path.isfile(config):
-                where = "paths start at the job file, and no model is downloaded"
-                raise Mistake(f"names {config}, which is no file; {where}")
-        figures = read_config(config, bad_job, "experts" in own) | own
-    _require(figures, places, "layers", "width", "heads", "vocabulary", config=config)
-    layers, width, heads = figures["layers"], figures["width"], figures["heads"]
-    with places.blaming("heads"):
-        if "head_width" not in figures and width % heads:
-            raise Mistake(f"is {heads}, which does not divide width {width}; give head_width")
-    with places.blaming("kv_heads"):
-        if heads % (kv_heads := figures.setdefault("kv_heads", heads)):
-            raise Mistake(f"is {kv_heads}, which does not divide the {heads} heads")
-    head_width = figures.setdefault("head_width", width // heads)
-    figures.setdefault("attention_parameters", 2 * width * (heads + kv_heads) * head_width)
-    with places.blaming("dense_layers"):
-        if max(own.get("dense_layers", ()), default=0) >= layers:
-            raise Mistake(f"goes beyond the {plural(layers, 'layer')}, which count from 0")
-    dense = frozenset(n for n in figures.get("dense_layers", ()) if n < layers)
-    if not figures.get("experts"):
+def _model(own: dict[str, Any], toml: TomlFile) -> Model:
+    """The model that the job's `own` keys describe, over those of its config.json."""
+    values, config = own, ""
+    if "config" in own:
+        config = _config_path(own.pop("config"), toml)
+        values = read_config(config, "experts" in own) | own
+    _require(values, toml, "layers", "width", "heads", "vocabulary", config=config)
+    _complete_attention(values, toml)
+    layers = values["layers"]
+    if max(own.get("dense_layers", ()), default=0) >= layers:
+        problem = f"goes beyond the {plural(layers, 'layer')}, which count from 0"
+        raise _error(toml, "dense_layers", problem)
+    if not values.get("experts"):
         for key in EXPERT_KEYS:
-            with places.blaming(key):
-                if own.get(key):
-                    raise Mistake("describes experts, but 'experts' does not give their number")
-        _require(figures, places, "ffn_width", config=config)
-        return Model(**{key: value for key, value in figures.items() if key not in EXPERT_KEYS})
-    if not dense and "expert_width" in figures:
-        figures.setdefault("ffn_width", figures["expert_width"])
-    _require(figures, places, "top_k", "ffn_width", config=config)
-    with places.blaming("top_k"):
-        if figures["top_k"] > figures["experts"]:
-            raise Mistake(f"is more than the {plural(figures['experts'], 'expert')}")
-    figures.setdefault("expert_width", figures["ffn_width"])
-    return Model(**figures)._replace(dense_layers=dense)
+            if own.get(key):
+                problem = "describes experts, but 'experts' does not give their number"
+                raise _error(toml, key, problem)
+        _require(values, toml, "ffn_width", config=config)
+        return Model(**{key: value for key, value in values.items() if key not in EXPERT_KEYS})
+    dense = frozenset(layer for layer in values.get("dense_layers", ()) if layer < layers)
+    if not dense and "expert_width" in values:
+        values.setdefault("ffn_width", values["expert_width"])
+    _require(values, toml, "top_k", "ffn_width", config=config)
+    if values["top_k"] > values["experts"]:
+        raise _error(toml, "top_k", f"is more than the {plural(values['experts'], 'expert')}")
+    values.setdefault("expert_width", values["ffn_width"])
+    return Model(**values)._replace(dense_layers=dense)
 
 
-def _topology(name: str, folder: str, places: Places) -> Topology:
-    path = os.path.join(folder or os.curdir, os.path.expanduser(name))
+def _complete_attention(values: dict[str, Any], toml: TomlFile) -> None:
+    """Adds the sizes of attention that follow from the width and the heads."""
+    width, heads = values["width"], values["heads"]
+    if "head_width" not in values and width % heads:
+        problem = f"is {heads}, which does not divide width {width}; give head_width"
+        raise _error(toml, "heads", problem)
+    kv_heads = values.setdefault("kv_heads", heads)
+    if heads % kv_heads:
+        raise _error(toml, "kv_heads", f"is {kv_heads}, which does not divide the {heads} heads")
+    head_width = values.setdefault("head_width", width // heads)
+    values.setdefault("attention_parameters", 2 * width * (heads + kv_heads) * head_width)
+
+
+def _config_path(name: str, toml: TomlFile) -> str:
+    path = os.path.join(os.path.dirname(toml.file or ""), os.path.expanduser(name))
+    if os.path.isdir(path):
+        path = os.path.join(path, "config.json")
+    if not os.path.isfile(path):
+        advice = "paths start at the job file, and no model is downloaded"
+        raise _error(toml, "config", f"names {path}, which is not a file; {advice}")
+    return path
+
+
+def _topology(name: str, toml: TomlFile) -> Topology:
+    """A built-in machine, or a file whose path starts at the job file."""
+    folder = os.path.dirname(toml.file or "") or os.curdir
+    path = os.path.join(folder, os.path.expanduser(name))
+    is_file = os.path.isfile(path) and name not in (built_in_name(name), "-")
+    if not is_file and (name == "-" or (os.path.exists(name) and not built_in_name(name))):
+        raise _error(toml, "topology", f"names {path}, which is not a file")
     try:
-        if os.path.isfile(path) and name not in (built_in_name(name), "-"):
-            return load_topology(os.path.normpath(path))
-        if name == "-" or (os.path.exists(name) and not built_in_name(name)):
-            raise bad_job(f"'topology' names {path}, which is no file", None)
-        return load_topology(name)
+        return load_topology(os.path.normpath(path) if is_file else name)
     except MslError as error:
         first, *others = error.diagnostics
         if first.site is None or not first.site.file.endswith(os.path.basename(path)):
-            first = first._replace(site=places.site("topology"), quotes_source=False)
+            first = first._replace(site=site_of(toml, "topology"), quotes_source=False)
         raise ArgumentError(first, *others) from None

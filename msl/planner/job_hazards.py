@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from msl.backends.msccl.hazards import runtime_hazards
-from msl.backends.msccl.targets import target_named
+from msl.backends.registry import runtime_hazards, target_named
 from msl.diagnostics import Diagnostic
 from msl.planner.job import Job
 from msl.planner.traffic import GroupCall, Traffic, stream_of

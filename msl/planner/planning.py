@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from msl.backends.msccl.targets import TARGETS, target_named
+from msl.backends.registry import target_named
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural
 from msl.planner.call_classes import why_ineligible
 from msl.planner.checks import POSITIVE, RULES, failed, not_positive
 from msl.planner.job import DEGREES, Job
-from msl.planner.job_file import JobFile, JobSource, Places, read_job
+from msl.planner.job_file import JobFile, JobSource, read_job, site_of
 from msl.planner.memory import peak_memory
 from msl.planner.remedies import Check, changes_text, layouts, nearest_layout, run_checks
 from msl.planner.results import Group, Layout, Plan, PlannedCall, Ranking, stock_reasons
@@ -16,9 +16,11 @@ from msl.planner.traffic import GroupCall, Pricer, Traffic
 from msl.planner.tuning import Folder, JobTuner, PlanOptions
 from msl.simulator.costs import calibration_of
 from msl.support.console import progress as progress_bar
+from msl.support.toml import TomlFile
 from msl.support.units import checked_integer
 from msl.topology import Topology
 from msl.topology.subsets import Part
+from msl.tuner.calls import no_runtime_error
 from msl.tuner.storage import check_destination
 
 _NOT_MODELLED = (
@@ -62,7 +64,7 @@ def plan_job(
     """
     read = read_job(job, target)
     options = PlanOptions(output, against, max_channels, tune, progress)
-    return _plan_layout(read.single_job(), read.places, options)
+    return _plan_layout(read.single_job(), read.toml, options)
 
 
 def search_layouts(
@@ -83,19 +85,19 @@ def search_layouts(
     if output is None and (against is not None or max_channels is not None):
         raise bad_call("bad-argument", "a search uses against and max_channels only for a bundle")
     options = PlanOptions(output, against, max_channels, show_progress=progress)
-    _check_options(read.job, read.places, options)
+    _check_options(read.job, read.toml, options)
     ranking = _ranked(read, progress)
     if output is None:
         return ranking
     best = ranking.layouts[0]
     degrees = {key: value for key, value in best.degrees.items() if key in DEGREES}
     chosen = read.job.changed(degrees | {"zero": best.zero})
-    return ranking._replace(plan=_plan_layout(chosen, read.places, options))
+    return ranking._replace(plan=_plan_layout(chosen, read.toml, options))
 
 
-def _plan_layout(job: Job, places: Places, options: PlanOptions) -> Plan:
-    checks = _passed_checks(job, places)
-    _check_options(job, places, options)
+def _plan_layout(job: Job, toml: TomlFile, options: PlanOptions) -> Plan:
+    checks = _passed_checks(job, toml)
+    _check_options(job, toml, options)
     pricer = Pricer(job)
     traffic = pricer.traffic(job)
     for each in traffic:
@@ -150,24 +152,19 @@ def _is_quick_to_tune(job: Job, group: Traffic) -> bool:
     return group.ranks <= _MAX_RANKS_TUNED or has_nothing_to_tune
 
 
-def _check_options(job: Job, places: Places, options: PlanOptions) -> None:
+def _check_options(job: Job, toml: TomlFile, options: PlanOptions) -> None:
     if options.output is not None and not options.tune:
         raise bad_call("bad-argument", "a bundle cannot be written without tuning")
     if options.max_channels is not None:
         checked_integer(options.max_channels, "max_channels", minimum=1)
     if job.target is None and (options.output is not None or options.against is not None):
-        problem = (
-            f"none of {', '.join(TARGETS)} runs on the GPUs of {job.topology.name}, "
-            "so nothing there could load a file"
-        )
         advice = "leave out -o and --against, or name a target if you have a build for these GPUs"
-        site = places.site("topology")
-        raise MslError(Diagnostic("wrong-gpu", problem, site, (advice,), quotes_source=False))
+        raise no_runtime_error(job.topology, advice, site_of(toml, "topology"))
     if job.target and options.output is not None:
         check_destination(options.output, target_named(job.target))
 
 
-def _passed_checks(job: Job, places: Places) -> list[Check]:
+def _passed_checks(job: Job, toml: TomlFile) -> list[Check]:
     """The job's checks. Raises FailedChecks, at the line of a key to change, if one fails."""
     checks = run_checks(job)
     if all(checks):
@@ -179,7 +176,7 @@ def _passed_checks(job: Job, places: Places) -> list[Check]:
         repairing = (key for changes in check.nearest for key in changes if key in own)
         key = "memory" if check.name == "memory" else next(repairing, own[0])
         problem = f"{check.name}: {check.message}"
-        site = places.site(key)
+        site = site_of(toml, key)
         diagnostics.append(
             Diagnostic("bad-layout", problem, site, _advice(check), quotes_source=False)
         )
@@ -263,7 +260,7 @@ def _caveats(
 
 def _ranked(read: JobFile, show_progress: bool) -> Ranking:
     if not_positive(read.job):
-        _passed_checks(read.job, read.places)
+        _passed_checks(read.job, read.toml)
     every = list(layouts(read.job, read.choices))
     pricer = Pricer(read.job, quick=True)
     dropped = Counter[str]()
@@ -279,7 +276,7 @@ def _ranked(read: JobFile, show_progress: bool) -> Ranking:
             advance(1)
     if not found:
         if len(every) <= 1:  # its own failures say the most
-            _passed_checks(every[0] if every else read.job, read.places)
+            _passed_checks(every[0] if every else read.job, read.toml)
         raise _none_passes(read, dropped)
     found.sort(key=lambda layout: (round(layout.stock_us, 3), layout.memory.total))
     counts = dict(dropped.most_common())
@@ -312,5 +309,5 @@ def _none_passes(read: JobFile, dropped: Counter[str]) -> MslError:
         details += (
             f"nearest that passes: {changes_text(c)}" for c in nearest_layout(read.job) if c
         )
-    site = Site(read.places.file) if read.places.file else None
+    site = Site(read.toml.file) if read.toml.file else None
     return MslError(Diagnostic("bad-layout", "no layout passes the checks", site, tuple(details)))

@@ -38,7 +38,7 @@ class PlannedCall(_PlannedCallFields):
     why_stock: str | None = None
     """Why a tuned plan has no file for it. This is an attribute, and not a field."""
 
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
+    def _replace(self, **changes: Any) -> Self:
         copy = super()._replace(**changes)
         copy.why_stock = self.why_stock
         return copy
@@ -94,7 +94,7 @@ class Plan(_PlanFields):
     baseline: str = ""
     """What the stock times stand for. This is an attribute, and not a field."""
 
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
+    def _replace(self, **changes: Any) -> Self:
         copy = super()._replace(**changes)
         copy.baseline = self.baseline
         return copy

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.backends.msccl.targets import MscclTarget
+from msl.backends.target import Target
 from msl.diagnostics import plural
 from msl.ir.columns import Floats
 from msl.planner.call_classes import CallClass, Demand
@@ -15,7 +15,7 @@ from msl.planner.traffic import REPLICA_GROUPS, GroupCall, stream_of
 from msl.support.console import progress
 from msl.support.units import rounded_size
 from msl.tuner.bundle import Entry
-from msl.tuner.ranges import MIN_GAIN, Span, best_spans
+from msl.tuner.ranges import MIN_GAIN, Span, best_spans, least_bad_span
 from msl.tuner.recipes import Recipe
 
 _UNFIT = -1e18
@@ -57,7 +57,7 @@ class _Candidates(NamedTuple):
     surplus: Floats
     """What is saved beyond the minimum gain."""
 
-    def only_for(self, job: Job, stream: str) -> "_Options":
+    def only_for(self, job: Job, stream: str) -> "_Candidates":
         """The same, but unfit at the sizes where a call on another stream would select the file."""
         others = {d.call.size for d in self.call_class.demands if stream_of(job, d.call) != stream}
         is_barred = [size in others for size in self.call_class.sizes]
@@ -74,7 +74,7 @@ class _Candidates(NamedTuple):
 
 def choose_files(
     job: Job,
-    target: MscclTarget,
+    target: Target,
     call_classes: Sequence[CallClass],
     show_progress: bool,
     needs_file: bool = False,
@@ -112,7 +112,7 @@ def choose_files(
             f"{restriction}; {plural(sum(map(len, wanted)), 'file')} would save "
             f"a predicted {lost:,.1f} us more in a step"
         )
-    if needs_file and not any(spans) and (nearest := _nearest_to_a_gain(allowed)):
+    if needs_file and not any(spans) and (nearest := _least_bad_file(allowed)):
         stream, number, span = nearest
         spans[number] = [span]
         notes.append(
@@ -142,17 +142,20 @@ def _shipped_saving(job: Job, call_classes: Sequence[CallClass], stream: str | N
     return sum(demand.per_step * demand.shipped_saving_us for demand in own)
 
 
-def _nearest_to_a_gain(
+def _least_bad_file(
     allowed: Mapping[str | None, Sequence[_Candidates]],
 ) -> tuple[str | None, int, Span] | None:
-    """The stream, the call class's number and the file that saves most, or loses least, at one size."""
-    files = [
-        (each.savings[row, column], (stream, number, Span(row, column, column)))
-        for stream, candidates in allowed.items()
-        for number, each in enumerate(candidates)
-        for row, column in np.argwhere((each.surplus != 0) & (each.surplus > _UNFIT)).tolist()
-    ]
-    return max(files, key=lambda file: file[0])[1] if files else None
+    """The file for one size that saves most or loses least, with its stream and class number."""
+    owners, tables = [], []
+    for stream, candidates in allowed.items():
+        for number, each in enumerate(candidates):
+            is_usable = (each.surplus != 0) & (each.surplus > _UNFIT)  # 0: no call selects it
+            owners.append((stream, number))
+            tables.append(np.where(is_usable, each.savings, -np.inf))
+    if (found := least_bad_span(tables)) is None:
+        return None
+    table, span = found
+    return *owners[table], span
 
 
 def _candidates_of(call_class: CallClass) -> _Candidates:
@@ -194,15 +197,16 @@ def _total(table: Floats, span: Span) -> float:
 
 
 def _saving(candidates: Sequence[_Candidates], spans: _Spans) -> float:
-    each = zip(candidates, spans, strict=True)
-    return sum(_total(each_class.savings, span) for each_class, own in each for span in own)
+    classes = zip(candidates, spans, strict=True)
+    return sum(_total(each.savings, span) for each, own in classes for span in own)
 
 
 def _why_unserved(
     candidates: _Candidates, ideal: list[Span], demand: Demand, crowded_out: str
 ) -> str:
     """Why a call has no file. `ideal` are the files that it would have without any limit."""
-    call_class, column = candidates.call_class, candidates.call_class.sizes.index(demand.call.size)
+    call_class = candidates.call_class
+    column = call_class.sizes.index(demand.call.size)
     if demand.call.size in call_class.barred:
         return "its file would also capture coalesced calls of the same size"
     covering = (candidates.recipes[row] for row, first, last in ideal if first <= column <= last)

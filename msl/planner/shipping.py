@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from msl.backends.msccl.targets import MscclTarget
+from msl.backends.target import Target
 from msl.diagnostics import Diagnostic, warning
 from msl.planner.call_classes import why_ineligible, why_never_selects
 from msl.planner.job import PRECISIONS, Job
@@ -20,7 +20,7 @@ from msl.tuner.shipped import Shipped, ShippedFile, read_shipped
 def read_for_job(
     folder: str | os.PathLike[str],
     job: Job,
-    target: MscclTarget,
+    target: Target,
     traffic: Sequence[Traffic],
     max_channels: int | None,
 ) -> Shipped:
@@ -56,7 +56,8 @@ def read_for_job(
 def fills_nodes(job: Job, way: Topology) -> bool:
     """Whether a group has every GPU of its nodes, as the runtime requires for its own files."""
     machine = job.topology
-    if way.node_count is None and machine.node_count is not None:  # it is spread unevenly
+    has_nodes = job.nodes > 1 or machine.node_count is not None
+    if has_nodes and way.node_count is None:  # the group is spread unevenly
         return False
     return way.ranks == (way.node_count or 1) * machine.ranks // (machine.node_count or 1)
 

@@ -7,7 +7,7 @@ from math import inf
 from operator import mul
 from typing import NamedTuple
 
-from msl.backends.msccl.targets import MSCCL
+from msl.backends.registry import DEFAULT_TARGETS
 from msl.diagnostics import Diagnostic, MslError, spans
 from msl.ir.collectives import bus_factor
 from msl.parallel import NamedSharding
@@ -297,7 +297,8 @@ class Pricer:
 
     def __init__(self, job: Job, quick: bool = False) -> None:
         self.machine = job.topology.joined(job.nodes)
-        self._target = job.target or MSCCL.name  # any gives the piece sizes of a plain algorithm
+        # Without a target, any default one gives the piece sizes of a plain algorithm.
+        self._target = job.target or next(iter(DEFAULT_TARGETS))
         self._baseline = quick_baseline if quick else baseline
         self._splitter = Parts(self.machine, evened=quick)
         self._parts: dict[Axes, list[Part]] = {}

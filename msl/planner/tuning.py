@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from msl.backends.msccl.targets import target_named
+from msl.backends.registry import target_named
 from msl.diagnostics import Diagnostic
 from msl.planner.call_classes import CallClass, call_classes_of, why_ineligible
 from msl.planner.job import Job

@@ -45,7 +45,7 @@ def pair_of(machine):
 
 
 def run(group, call):
-    """Makes the call on small whole numbers, whose sums are exact, and checks its result."""
+    """Makes the call on small integers, whose sums are exact, and checks its result."""
     ranks, dtype = group.size(), np.dtype(TYPES[call.precision])
     data = np.random.default_rng(0).integers(-8, 8, (ranks, call.bytes // dtype.itemsize))
     if call.collective == "allreduce":
@@ -218,7 +218,7 @@ def test_a_file_is_kept_only_for_a_gain_of_three_percent(gain, files):
 
 
 class TimedLane(CallClass):
-    """A lane whose two candidates take given times at its two sizes."""
+    """A call class whose two candidates take given times at its two sizes."""
 
     def __init__(self, times):
         super().__init__([tp_allreduce(size, 100) for size in (1024, 2048)], MSCCL, {})

@@ -9,12 +9,12 @@ from tests.planner.jobs import EXAMPLES, EXPERTS, GIB, job, tables, toml
 CLEAN = toml(tp=2, order="tp-dp-pp", precision="bf16", gated=False, target="azure")
 
 
-def figures(file):
+def comparable(file):
     read = read_job(file).job
     return read._replace(topology=read.topology.name)
 
 
-def refusal(source):
+def error_of(source):
     with pytest.raises(MslError) as raised:
         read_job(source).single_job()
     return raised.value.diagnostics[0]
@@ -32,7 +32,7 @@ def refusal(source):
     ],
 )
 def test_case_encoding_and_line_ends_do_not_matter(script, text, encoding, newline):
-    assert figures(script(text, "other.toml", encoding, newline)) == figures(
+    assert comparable(script(text, "other.toml", encoding, newline)) == comparable(
         script(CLEAN, "a.toml")
     )
 
@@ -46,19 +46,19 @@ def test_defaults():
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("layers =", "Layres =", "'layres' is not a key here; did you mean 'layers'?"),
+        ("layers =", "Layres =", "model.layres is not a known key; did you mean 'layers'?"),
         ("width = 4096", "hidden_size = 4096", "did you mean 'width'?"),
         ("heads = 32", "seq_len = 32", "did you mean 'sequence' in [training]?"),
         ("tp = 2", "tensor_model_parallel_size = 2", "did you mean 'tp'?"),
         ("tp = 2", "expert_tensor_parallel_size = 2", "did you mean 'etp'?"),
         ("tp = 2", "edp = 2", "it is the ranks divided by etp, ep and pp"),
-        ("batch = 64", "pp = 2", "'pp' belongs in [parallel]"),
-        ("[model]", "pp = 2\n[model]", "'pp' belongs in [parallel]"),
+        ("batch = 64", "pp = 2", "training.pp belongs in [parallel]"),
+        ("[model]", "pp = 2\n[model]", "pp belongs in [parallel]"),
         ("[parallel]", "[paralel]", "did you mean 'parallel'?"),
-        ("tp = 2", 'tp = "2"', "'tp' has '2' where it needs a whole number"),
-        ("tp = 2", "tp = 2.0", "'tp' has 2.0 where"),
-        ("tp = 2", "tp = true", "'tp' has True where"),
-        ("tp = 2", "tp = []", "'tp' has [] where"),
+        ("tp = 2", 'tp = "2"', 'parallel.tp must be an integer from 1 to 1,024, not "2"'),
+        ("tp = 2", "tp = 2.0", "parallel.tp must be an integer from 1 to 1,024, not 2.0"),
+        ("tp = 2", "tp = true", "parallel.tp must be an integer from 1 to 1,024, not true"),
+        ("tp = 2", "tp = []", "parallel.tp must be an integer from 1 to 1,024, not []"),
         ("tp = 2", "tp = [2, 4]", "search them with --search"),
         ("tp = 2", "etp = 2", "the model has none"),
         ("tp = 2", "zero = 4", "from 0 to 3"),
@@ -67,11 +67,11 @@ def test_defaults():
         ('"80 GiB"', '"80"', "a size with its unit"),
         ('"80 GiB"', '"80 gigs"', "a size with its unit"),
         ('"80 GiB"', '"80 B"', "too small"),
-        ('"bf16"', '"int4"', "choose from bf16, fp16, fp32"),
+        ('"bf16"', '"int4"', "training.precision must be one of bf16, fp16, fp32"),
         ('"tp-dp-pp"', '"tp-tp"', "each at most once"),
         ('"dgx_a100"', '"dgx_a10"', "did you mean dgx_a100?"),
         ('"dgx_a100"', '"ring(x)"', "ring"),
-        ('"dgx_a100"', '"-"', "is no file"),
+        ('"dgx_a100"', '"-"', "is not a file"),
         ('target = "azure"', "nodes = 129", "1,032 GPUs, but msl plans for at most 1,024"),
         ("gated = false", 'gated = "no"', "true or false"),
         ("gated = false", "kv_heads = 5", "does not divide the 32 heads"),
@@ -82,27 +82,40 @@ def test_defaults():
         ("version = 1", "version = 2", "this msl reads version 1"),
     ],
 )
-def test_a_mistake_is_named_at_its_line(script, old, new, words):
-    error = refusal(script(CLEAN.replace(f"{old}", new, 1), "job.toml"))
+def test_an_error_is_named_at_its_line(script, old, new, words):
+    error = error_of(script(CLEAN.replace(f"{old}", new, 1), "job.toml"))
     assert words in str(error)
     assert error.site == ("job.toml", CLEAN[: CLEAN.index(old)].count("\n") + 1)
 
 
 def test_a_missing_key_is_blamed_on_its_table(script):
-    error = refusal(script(toml(batch=None), "job.toml"))
-    assert error.message.startswith("'batch' is missing from [training]; it is the number")
+    error = error_of(script(toml(batch=None), "job.toml"))
+    assert error.message.startswith("training.batch is missing; it is the number")
     assert error.site.line == toml().split("\n").index("[training]") + 1
-    assert "begins with `version = 1`" in refusal(script("", "empty.toml")).message
+    assert "begins with `version = 1`" in error_of(script("", "empty.toml")).message
+
+
+def test_an_item_of_a_list_is_named_at_its_own_line(script):
+    text = CLEAN.replace("tp = 2", 'TP = [\n  2,\n  "four",\n]')
+    error = error_of(script(text, "job.toml"))
+    assert error.message.startswith("parallel.tp[1] must be an integer")
+    assert error.site.line == text.split("\n").index('  "four",') + 1
+
+
+def test_a_dotted_key_is_named_at_its_line(script):
+    text = toml().replace("[model]", "parallel.tp = 2\nparallel.zero = 4\n[model]")
+    error = error_of(script(text, "job.toml"))
+    assert (error.site.line, error.message.split()[0]) == (3, "parallel.zero")
 
 
 def test_keys_that_differ_only_in_case(script):
-    assert "is given twice" in refusal(script(CLEAN + "TP = 4\n", "job.toml")).message
+    assert "is given twice" in error_of(script(CLEAN + "TP = 4\n", "job.toml")).message
 
 
 def test_a_dict_is_checked_like_a_file():
-    assert "'top_k' is more than the 8 experts" in refusal(tables(experts=8, top_k=9)).message
-    assert "must be a table" in refusal({"version": 1, "model": "llama"}).message
-    assert refusal(3).code == "bad-argument"
+    assert "model.top_k is more than the 8 experts" in error_of(tables(experts=8, top_k=9)).message
+    assert "must be a table" in error_of({"version": 1, "model": "llama"}).message
+    assert error_of(3).code == "bad-argument"
 
 
 def test_paths_start_at_the_job_file(script):
@@ -111,9 +124,9 @@ def test_paths_start_at_the_job_file(script):
     assert read_job(script(toml(topology="four.toml"), "jobs/job.toml")).job.gpus == 4
 
 
-def test_a_mistake_in_the_machine_file_is_blamed_on_that(script):
+def test_an_error_in_the_machine_file_is_blamed_on_that(script):
     script("version = 1\ngpus = 0", "m.toml")
-    assert refusal(script(toml(topology="m.toml"), "job.toml")).site == ("m.toml", 2)
+    assert error_of(script(toml(topology="m.toml"), "job.toml")).site == ("m.toml", 2)
 
 
 @pytest.mark.parametrize(
@@ -177,49 +190,51 @@ def test_a_config_json_gives_the_models_size(configured, config, billions):
 
 
 def test_a_config_json_and_the_jobs_own_keys_describe_the_same_model(configured):
-    assert figures(configured(DEEPSEEK)).model == figures(EXAMPLES / "experts-256.toml").model
+    assert comparable(configured(DEEPSEEK)).model == comparable(EXAMPLES / "experts-256.toml").model
 
 
 def test_the_job_overrides_its_config(configured):
     config = QWEN | {"decoder_sparse_step": 2, "mlp_only_layers": [1]}
-    model = figures(configured(config, layers=6)).model
+    model = comparable(configured(config, layers=6)).model
     assert (model.layers, sorted(model.dense_layers)) == (6, [0, 1, 2, 4])
-    assert figures(configured(LLAMA, **EXPERTS)).model.expert_width == 14336
+    assert comparable(configured(LLAMA, **EXPERTS)).model.expert_width == 14336
 
 
 @pytest.mark.parametrize(
     ("config", "line", "words"),
     [
-        (LLAMA | {"hidden_size": "4096"}, 4, "'hidden_size' has '4096' where it needs a whole"),
+        (LLAMA | {"hidden_size": "4096"}, 4, "hidden_size must be an integer from 1 to"),
         ('{\n"a": 1,\n}', 3, "not valid JSON"),
         ("[]", 0, "holds no object"),
     ],
 )
-def test_a_mistake_in_a_config_json_is_blamed_on_that(configured, config, line, words):
-    error = refusal(configured(config))
+def test_an_error_in_a_config_json_is_blamed_on_that(configured, config, line, words):
+    error = error_of(configured(config))
     assert (error.site, words in error.message) == (("jobs/model/config.json", line), True)
 
 
 def test_ffn_width_overrides_a_config_whose_experts_have_no_width_of_their_own(configured):
     mixtral = (EXAMPLES / "mixtral.json").read_text()
-    assert figures(configured(mixtral, ffn_width=1024)).model.expert_width == 1024
+    assert comparable(configured(mixtral, ffn_width=1024)).model.expert_width == 1024
 
 
 def test_llama_4_has_two_widths_and_a_shared_expert(configured):
     scout = spelt(48, 5120, 40, 8, 8192, 202048, "llama4_text", intermediate_size_mlp=16384)
-    model = figures(configured(scout | {"num_local_experts": 16, "num_experts_per_tok": 1})).model
+    model = comparable(
+        configured(scout | {"num_local_experts": 16, "num_experts_per_tok": 1})
+    ).model
     assert (model.ffn_width, model.expert_width, model.shared_width) == (16384, 8192, 8192)
 
 
 def test_experts_in_an_unknown_spelling_are_not_taken_for_a_dense_model(configured):
     config = LLAMA | {"moe_num_experts": 64, "moe_k": 6}
-    assert "'moe_num_experts' describes experts in a" in refusal(configured(config)).message
-    assert figures(configured(config, **EXPERTS)).model.experts == 8
-    assert figures(configured(config, experts=0)).model.experts == 0
+    assert "moe_num_experts describes experts in a" in error_of(configured(config)).message
+    assert comparable(configured(config, **EXPERTS)).model.experts == 8
+    assert comparable(configured(config, experts=0)).model.experts == 0
 
 
-def test_a_figure_that_neither_file_has(configured):
-    error = refusal(configured(LLAMA | {"vocab_size": None}))
-    assert "'vocabulary' is missing from [model], and jobs/model/config.json has no vocab_size" in (
+def test_a_value_that_neither_file_has(configured):
+    error = error_of(configured(LLAMA | {"vocab_size": None}))
+    assert "model.vocabulary is missing, and jobs/model/config.json has no vocab_size" in (
         error.message
     )
