@@ -217,7 +217,7 @@ def test_trees_that_cannot_go_on_alike_go_on_singly(monkeypatch):
     def stuck_after_a_round(forest, child):
         return 0 if forest.round > 1 and forest.period < forest.ranks else graft(forest, child)
 
-    monkeypatch.setattr(grow, "_graft_safely", stuck_after_a_round)
+    monkeypatch.setattr(grow, "graft_safely", stuck_after_a_round)
     topology = known_machine("dgx_h100*2")
 
     assert rate_of(allgather(topology), topology) == KNOWN["dgx_h100*2"].shard
