@@ -1,4 +1,4 @@
-"""The narrowest cuts of a graph of GPUs and switches."""
+"""Minimum cuts and minimum-ratio cuts in a graph of GPUs and switches."""
 
 from collections.abc import Collection, Iterable, Sequence
 from fractions import Fraction
@@ -24,10 +24,10 @@ def cut_into(graph: Arcs, inside: Collection[int]) -> Cut:
 
 
 def typical_sinks(ranks: int, period: int, sources: Sequence[int]) -> list[int]:
-    """Ranks that stand for all, in a graph that stays the same when ranks shift by `period`.
+    """The only sinks that need checking, in a graph that is symmetric under a shift by `period`.
 
-    The sources are one rank or every rank. A lone source that can feed its own period and its
-    next image can feed every rank, as that image can do the same in turn.
+    The sources are one rank or every rank. If a single source can feed the ranks of its own period
+    and of the next, it can feed every rank, because its image there can do the same in turn.
     """
     if len(sources) > 1:
         return list(range(period))
@@ -37,15 +37,17 @@ def typical_sinks(ranks: int, period: int, sources: Sequence[int]) -> list[int]:
 
 
 def slowest_cut(graph: Arcs, sources: Collection[int], sinks: Sequence[int]) -> Cut:
-    """The cut round one of `sinks` that has least capacity for each of the `sources` outside it.
+    """The cut around one of `sinks` with the minimum capacity per source outside it.
 
+    It is found by Dinkelbach's method: each rate that cannot be met gives a cut with a lower one.
     Every sink needs a source other than itself.
     """
 
     def rate(cut: Cut) -> Fraction:
         return Fraction(cut.capacity, len(senders.difference(cut.ranks)))
 
-    senders, passed = set(sources), 0
+    senders = set(sources)
+    passed = 0
     cut = min((cut_into(graph, {sink}) for sink in sinks), key=rate)
     while True:
         each, scale = rate(cut).as_integer_ratio()
@@ -61,10 +63,10 @@ def slowest_cut(graph: Arcs, sources: Collection[int], sinks: Sequence[int]) -> 
 def first_starved(
     flow: Flow, sources: Collection[int], each: int, sinks: Iterable[int]
 ) -> int | None:
-    """The place of the first sink that cannot get `each` from every one of the `sources`.
+    """The index of the first sink that cannot get `each` from every source; None if all can.
 
-    No later cut needs to hold a sink that has passed, so that one becomes an endless source. The
-    flow to its neighbour is then found close by (Hao and Orlin's way with least cuts).
+    As in Hao and Orlin's minimum-cut algorithm, a sink that has passed becomes an unlimited source,
+    because no later cut needs to contain it. The next sink's flow is then found nearby.
     """
     for source in sources:
         flow.supply[source] = each
@@ -77,11 +79,11 @@ def first_starved(
 
 
 class Deliveries:
-    """The sources' data as it last enters each rank, from whichever GPU sent it.
+    """A flow problem for the last hop of the data into each rank, from whichever GPU sent it.
 
-    A cut alone lets a switch serve many ranks with one copy; this does not. `graph` runs backwards,
-    from the `receivers` to one `sink` that stands for every sender. Each receiver gets the data of
-    `each` sources.
+    A plain cut assumes that a switch can serve many ranks with one copy, and this does not. `graph`
+    runs backwards, from the `receivers` to one `sink` that stands for every sender. Each receiver
+    needs the data of `each` sources.
     """
 
     def __init__(self, graph: Arcs, sources: Collection[int]) -> None:
@@ -92,15 +94,16 @@ class Deliveries:
         self.each = max(1, len(sources) - 1)
 
     def slowest(self) -> Cut:
-        """The cut whose `ranks` get the least capacity each."""
+        """The cut with the minimum capacity per receiver. Its `ranks` are those receivers."""
         return self.served_by(slowest_cut(self.graph, self.receivers, [self.sink]))
 
     def served_by(self, cut: Cut) -> Cut:
+        """A cut of the backward graph, with the receivers that depend on it as its `ranks`."""
         return cut._replace(ranks=tuple(sorted(set(self.receivers).difference(cut.ranks))))
 
 
-class Enclosures:
-    """Finds the least cut between a group of GPUs and all the others."""
+class GroupCuts:
+    """A solver for the minimum cut between a group of GPUs and all the others."""
 
     def __init__(self, graph: Arcs) -> None:
         self.graph = graph

@@ -18,11 +18,11 @@ from msl.topology.topology import (
     wiring_of,
 )
 
-_LARGEST_FIGURE = 1e18
+_MAX_VALUE = 1e18
 
 
 class Arcs:
-    """A directed graph with whole capacities, whose first `ranks` vertices are GPUs."""
+    """A directed graph with integer capacities, whose first `ranks` vertices are GPUs."""
 
     def __init__(
         self, ranks: int, size: int, tails: list[int], heads: list[int], capacities: list[int]
@@ -35,7 +35,7 @@ class Arcs:
 
     @cached_property
     def turned(self) -> "Arcs":
-        """Every arc the other way round, under the same number."""
+        """The reversed graph, in which every arc keeps its number."""
         return Arcs(self.ranks, self.size, self.heads, self.tails, self.capacities)
 
     @cached_property
@@ -48,11 +48,12 @@ class Arcs:
 
     @cached_property
     def is_two_way(self) -> bool:
-        """Whether the graph is the same when turned."""
+        """Whether the graph equals its reverse."""
         forward = set(zip(self.tails, self.heads, self.capacities, strict=True))
         return forward.issuperset(zip(self.heads, self.tails, self.capacities, strict=True))
 
     def reached(self, start: int, usable: Callable[[int], bool] = lambda arc: True) -> set[int]:
+        """The vertices that `start` can reach over `usable` arcs."""
         found, waiting = {start}, [start]
         while waiting:
             for arc in self.leaving[waiting.pop()]:
@@ -62,25 +63,25 @@ class Arcs:
         return found
 
     def groups(self, joining: Iterable[int]) -> list[list[int]]:
-        """The GPUs, grouped by what the arcs `joining` connect in either direction."""
-        leader = list(range(self.size))
+        """The GPUs of each weakly connected component of the arcs `joining`, by union-find."""
+        parent = list(range(self.size))
 
-        def leader_of(vertex: int) -> int:
-            while leader[vertex] != vertex:
-                leader[vertex] = leader[leader[vertex]]
-                vertex = leader[vertex]
+        def root_of(vertex: int) -> int:
+            while parent[vertex] != vertex:
+                parent[vertex] = parent[parent[vertex]]
+                vertex = parent[vertex]
             return vertex
 
         for arc in joining:
-            leader[leader_of(self.tails[arc])] = leader_of(self.heads[arc])
+            parent[root_of(self.tails[arc])] = root_of(self.heads[arc])
         groups: dict[int, list[int]] = {}
         for rank in range(self.ranks):
-            groups.setdefault(leader_of(rank), []).append(rank)
+            groups.setdefault(root_of(rank), []).append(rank)
         return list(groups.values())
 
 
 class CapacityGraph(Arcs):
-    """Arc i is `wires[i]`, and a capacity of 1 is `unit` GB/s.
+    """The graph of a topology's wires. Arc i is `wires[i]`, and a capacity of 1 is `unit` GB/s.
 
     The ranks come in interchangeable blocks of `block`: the nodes, if they are identical.
     """
@@ -91,9 +92,9 @@ class CapacityGraph(Arcs):
         number: dict[Vertex, int] = {rank: rank for rank in range(topology.ranks)}
         tails = [number.setdefault(wire.tail, len(number)) for wire in wires]
         heads = [number.setdefault(wire.head, len(number)) for wire in wires]
-        capacities, self.unit = whole_multiples([wire.bandwidth for wire in wires])
+        capacities, self.unit = integer_multiples([wire.bandwidth for wire in wires])
         super().__init__(topology.ranks, len(number), tails, heads, capacities)
-        self.block = _block(wiring_of(topology))
+        self.block = _symmetry_period(wiring_of(topology))
 
     def route(self, src: int, dst: int) -> tuple[int, ...] | None:
         """The arcs of the pair's one route; None if it has no link or its route is left out."""
@@ -109,37 +110,37 @@ class CapacityGraph(Arcs):
 
 
 def capacity_graph(topology: Topology, *, pcie: bool = False) -> CapacityGraph:
-    """Unless `pcie`, it leaves out the PCIe paths of each node that faster links connect."""
+    """The topology's graph. Without `pcie`, nodes that faster links connect lose their PCIe."""
 
     def build() -> CapacityGraph:
         if pcie:
             return CapacityGraph(topology, _wires(wiring_of(topology)))
-        whole = capacity_graph(topology, pcie=True)
-        spare = _needless_pcie(whole)
-        kept = [wire for arc, wire in enumerate(whole.wires) if arc not in spare]
-        return CapacityGraph(topology, kept) if spare else whole
+        complete = capacity_graph(topology, pcie=True)
+        unneeded = _needless_pcie(complete)
+        kept = [wire for arc, wire in enumerate(complete.wires) if arc not in unneeded]
+        return CapacityGraph(topology, kept) if unneeded else complete
 
     return cached(topology, ("capacity graph", bool(pcie)), build)
 
 
 @cache
-def exact(figure: float) -> Fraction:
+def exact(value: float) -> Fraction:
     """The simple fraction that a float stands for."""
-    precise = Fraction(min(figure, _LARGEST_FIGURE))
+    precise = Fraction(min(value, _MAX_VALUE))
     simple = precise.limit_denominator(10**6)
     return simple if abs(simple - precise) <= precise / 10**14 else precise
 
 
-def whole_multiples(figures: Sequence[float]) -> tuple[list[int], Fraction]:
-    """The figures as whole multiples of one unit, and that unit."""
-    scale = lcm(*(exact(figure).denominator for figure in set(figures)))
-    multiple = {figure: int(exact(figure) * scale) for figure in set(figures)}
-    return [multiple[figure] for figure in figures], Fraction(1, scale)
+def integer_multiples(values: Sequence[float]) -> tuple[list[int], Fraction]:
+    """The values as integer multiples of one unit, and that unit."""
+    scale = lcm(*(exact(value).denominator for value in set(values)))
+    multiple = {value: int(exact(value) * scale) for value in set(values)}
+    return [multiple[value] for value in values], Fraction(1, scale)
 
 
-def _block(wiring: Wiring) -> int:
+def _symmetry_period(wiring: Wiring) -> int:
     if isinstance(wiring, ReversedWiring):
-        return _block(wiring.forward)
+        return _symmetry_period(wiring.forward)
     return wiring.local.ranks if isinstance(wiring, CopiesWiring) else wiring.ranks
 
 
@@ -156,20 +157,21 @@ def _needless_pcie(graph: CapacityGraph) -> set[int]:
     def is_fast(arc: int) -> bool:
         return graph.wires[arc].kind not in SLOW_KINDS
 
-    spare: set[int] = set()
+    unneeded: set[int] = set()
     for ranks in graph.groups(filter(is_pcie, range(len(graph.wires)))):
         ways = graph, graph.turned
         if len(ranks) > 1 and all(w.reached(ranks[0], is_fast).issuperset(ranks) for w in ways):
             tree = graph.reached(ranks[0], is_pcie).union(ranks)
-            spare.update(arc for vertex in tree for arc in graph.leaving[vertex] if is_pcie(arc))
-    return spare
+            unneeded.update(arc for vertex in tree for arc in graph.leaving[vertex] if is_pcie(arc))
+    return unneeded
 
 
 def arrivals(
     graph: Arcs, lengths: Sequence[int], sources: Iterable[int]
 ) -> Iterator[tuple[int, int, int]]:
-    """(distance, GPU, a bit for each source at that distance from it), nearest first.
+    """Dijkstra's algorithm from many sources at once.
 
+    Yields (distance, GPU, a bit for each source at that distance from it), nearest first.
     Sources that reach a vertex together travel on together, so a regular graph costs little more
     than it would for one source.
     """
@@ -194,10 +196,10 @@ def arrivals(
 
 
 def farthest(graph: Arcs, lengths: Sequence[int], sources: Iterable[int]) -> int:
-    """The greatest distance from a source to a GPU."""
+    """The maximum distance from a source to a GPU."""
     return max(distance for distance, _, _ in arrivals(graph, lengths, sources))
 
 
 def hop_lengths(graph: Arcs) -> list[int]:
-    """Lengths by which a trip from GPU to GPU is 1, however many switches it passes."""
+    """Arc lengths that make each hop from GPU to GPU count 1, however many switches it passes."""
     return [int(tail < graph.ranks) for tail in graph.tails]

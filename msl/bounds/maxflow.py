@@ -3,13 +3,14 @@
 from collections.abc import Collection, Iterable
 
 ENDLESS = 1 << 4096
-"""More than any graph can carry."""
+"""A supply or a demand that is larger than any graph can carry."""
 
 
 class Flow:
-    """A flow that is kept between calls, so that a question near the last one costs little.
+    """A flow network, solved by augmenting paths in exact integers.
 
-    `room[2 * i]` is what arc i can still take, and `room[2 * i + 1]` what it carries.
+    The flow is kept between calls, so a query that is close to the last one costs little.
+    `room[2 * i]` is the residual capacity of arc i, and `room[2 * i + 1]` what it carries.
     """
 
     def __init__(self, size: int, arcs: Iterable[tuple[int, int, int]] = ()) -> None:
@@ -17,7 +18,7 @@ class Flow:
         self.entering: list[list[tuple[int, int]]] = [[] for _ in range(size)]
         self.supply = [0] * size
         self.sink_side: Collection[int] = ()
-        """After a pull that fell short, the vertices beyond the least cut."""
+        """After a pull that fell short, the vertices on the sink's side of the minimum cut."""
         self._ends: list[int] = []
         self._used: set[int] = set()
         for arc in arcs:
@@ -32,13 +33,13 @@ class Flow:
         return edge // 2
 
     def fork(self, size: int) -> "Flow":
-        """A copy with `size` vertices, whose arcs no search takes until its `join`."""
+        """A copy with `size` vertices. Searches ignore the copied arcs until `join` is called."""
         fork = Flow(size)
         fork.room, fork._ends = self.room.copy(), self._ends.copy()
         return fork
 
     def join(self, origin: "Flow") -> None:
-        """Opens the arcs copied from `origin`. No arc may be added after this."""
+        """Lets searches use the arcs copied from `origin`. No arc may be added after this."""
         for vertex, edges in enumerate(origin.entering):
             own = self.entering[vertex]
             self.entering[vertex] = own + edges if own else edges
@@ -59,7 +60,10 @@ class Flow:
         return moved
 
     def _search(self, onward: dict[int, int], wanted: int) -> int:
-        """Grows a tree backwards from the sinks, and empties each supply that it meets into it."""
+        """One breadth-first search back from the sinks, augmenting from each supply that it meets.
+
+        `onward` maps each vertex reached to its edge towards a sink, or to -1 for a sink.
+        """
         room, supply, moved = self.room, self.supply, 0
         queue = list(onward)
         for vertex in queue:
@@ -79,9 +83,10 @@ class Flow:
         self.sink_side = onward
         return moved
 
-    def _push(self, source: int, edge: int, onward: dict[int, int], most: int) -> int:
+    def _push(self, source: int, edge: int, onward: dict[int, int], maximum: int) -> int:
+        """Augments along the path from `source` that begins with `edge`; returns the amount."""
         room, path = self.room, []
-        amount = min(most, self.supply[source])
+        amount = min(maximum, self.supply[source])
         while edge >= 0:
             if room[edge] < amount and not (amount := room[edge]):
                 return 0

@@ -289,7 +289,7 @@ def test_a_bound_is_remembered_no_longer_than_its_topology():
 def test_bounds_need_no_scipy():
     code = (
         "import sys; sys.modules['scipy'] = None\n"
-        "from msl.simulator.bounds import COLLECTIVES, lower_bound\n"
+        "from msl.bounds.lower_bound import COLLECTIVES, lower_bound\n"
         "from msl.topology import dgx1\n"
         "print(len([lower_bound(name, dgx1()) for name in COLLECTIVES]))"
     )
