@@ -24,7 +24,7 @@ from tools.fitting import fit_constants, fit_curve, rounded
 from tools.measured import Point, Programs, errors, orderings, read_points
 
 ROOT = Path(__file__).resolve().parents[1]
-# Round guesses. The network's extra latencies are NCCL's planning figures, less that of LL.
+# Round guesses. The extra network latencies are those of NCCL's tuning model, minus LL's.
 PRIOR = Calibration(
     status=ROUGHLY_FITTED,
     source="",
@@ -170,13 +170,13 @@ def predict_left_out(
 
 def report(what: str, predicted: Mapping[Point, float]) -> None:
     median, high, worst = errors(predicted)
-    figures = f"median {median:5.1%}, 90th percentile {high:5.1%}, worst {worst:5.1%}"
-    print(f"{what:44} {len(predicted):3} points, {figures}", flush=True)
+    text = f"median {median:5.1%}, 90th percentile {high:5.1%}, worst {worst:5.1%}"
+    print(f"{what:44} {len(predicted):3} points, {text}", flush=True)
 
 
 def store(path: Path, calibration: Calibration) -> None:
-    figures = path.read_text(encoding="utf-8").partition("\n[calibration]")[0]
-    write_whole(str(path), f"{figures}\n{calibration_text(calibration)}")
+    text = path.read_text(encoding="utf-8").partition("\n[calibration]")[0]
+    write_whole(str(path), f"{text}\n{calibration_text(calibration)}")
 
 
 if __name__ == "__main__":

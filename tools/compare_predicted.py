@@ -11,7 +11,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from msl.loader.sources import load_schedule
+from msl.loader.sources import load_executable
 from msl.simulator.predict import Simulator
 from msl.support.units import format_size
 from msl.topology import load_topology
@@ -20,7 +20,7 @@ from tools.compare_examples import example_lists, judge, mslc_options
 from tools.peer import Peer, add_peer_options
 
 SIZES = 32 << 10, 1 << 20, 32 << 20
-TOLERATED = 1.02
+MAX_RATIO = 1.02
 _GPUS = 8
 
 
@@ -44,9 +44,11 @@ def main() -> int:
             print(f"| {example} | {' | '.join(f'{a:,.1f} / {b:,.1f}' for a, b in pairs)} |")
             ratios |= {(example, size): b / a for size, (a, b) in zip(SIZES, pairs, strict=True)}
     mean = statistics.geometric_mean(ratios.values())
-    least = min(ratios.values())
-    print(f"\nmslc over peer: {len(ratios)} ratios, geometric mean {mean:.3f}, least {least:.2f}")
-    slower = {case: ratio for case, ratio in ratios.items() if ratio > TOLERATED}
+    minimum = min(ratios.values())
+    print(
+        f"\nmslc over peer: {len(ratios)} ratios, geometric mean {mean:.3f}, minimum {minimum:.2f}"
+    )
+    slower = {case: ratio for case, ratio in ratios.items() if ratio > MAX_RATIO}
     for (example, size), ratio in slower.items():
         print(f"slower: {example} at {format_size(size)}, {ratio:.3f}")
     return int(bool(slower))
@@ -55,10 +57,10 @@ def main() -> int:
 def predicted(output: Path) -> list[float]:
     """The times of the first program in `output`, on the first GPUs of enough nodes."""
     output.write_text(output.read_text().partition("</algo>")[0] + "</algo>\n")
-    loaded = load_schedule(output, "msccl")
-    ranks = loaded.schedule.ranks
+    executable = load_executable(output, "msccl")
+    ranks = executable.signature.ranks
     [part] = Parts(load_topology("dgx_a100", -(-ranks // _GPUS))).of([tuple(range(ranks))])
-    simulator = Simulator(loaded, part.topology)
+    simulator = Simulator(executable, part.topology)
     return [simulator.time(size) for size in SIZES]
 
 

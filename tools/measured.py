@@ -10,16 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.loader.sources import load_schedule
-from msl.simulator.fifo import Placed
+from msl.loader.sources import load_executable
+from msl.simulator.fifo import FifoModel, fifo_model
 from msl.topology import Topology
 from msl.topology.machine import Calibration
 
 CLEAR_DIFFERENCE = 1.2
+"""The ratio from which two measured times count as different."""
 
 
 class Point(NamedTuple):
-    """`program` is empty where the stock library chose its own algorithm."""
+    """One measured time. `program` is empty where the stock library chose its own algorithm."""
 
     series: str
     collective: str
@@ -55,23 +56,22 @@ def read_points(folder: Path) -> list[Point]:
 
 
 class Programs:
-    """The measured programs on one machine, laid out once and priced many times."""
+    """The measured programs on one machine, each loaded once and predicted with many constants."""
 
     def __init__(self, folder: Path, topology: Topology, target: str) -> None:
         self._folder, self._topology, self._target = folder, topology, target
-        self._placed: dict[str, Placed] = {}
+        self._models: dict[str, FifoModel] = {}
 
     def predict(self, points: list[Point], calibration: Calibration | None = None) -> list[float]:
         for name in dict.fromkeys(point.program for point in points):
-            if name not in self._placed:
-                loaded = load_schedule(self._folder / "programs" / f"{name}.xml.gz", self._target)
-                operations = loaded.execution().operations
-                self._placed[name] = Placed(
-                    loaded.schedule, operations, loaded.target, self._topology
-                )
+            if name not in self._models:
+                path = self._folder / "programs" / f"{name}.xml.gz"
+                model = fifo_model(load_executable(path, self._target), self._topology)
+                assert model, "the measured programs are MSCCL XML"
+                self._models[name] = model
             if calibration:
-                self._placed[name].price_with(calibration)
-        return [self._placed[point.program].time(point.size) for point in points]
+                self._models[name].price_with(calibration)
+        return [self._models[point.program].time(point.size) for point in points]
 
 
 def errors(predicted: Mapping[Point, float]) -> tuple[float, float, float]:
@@ -83,16 +83,16 @@ def errors(predicted: Mapping[Point, float]) -> tuple[float, float, float]:
 
 def orderings(predicted: Mapping[Point, float]) -> tuple[int, int]:
     """Of the pairs of programs whose times at a size clearly differ: those in order, and all."""
-    rivals: dict[tuple[str, int], list[Point]] = defaultdict(list)
+    groups: dict[tuple[str, int], list[Point]] = defaultdict(list)
     for point in predicted:
-        rivals[point.collective, point.size].append(point)
-    verdicts = [
+        groups[point.collective, point.size].append(point)
+    is_in_order = [
         predicted[fast] < predicted[slow]
-        for group in rivals.values()
+        for group in groups.values()
         for fast, slow in combinations(_by_time(group), 2)
         if slow.time_us > CLEAR_DIFFERENCE * fast.time_us
     ]
-    return sum(verdicts), len(verdicts)
+    return sum(is_in_order), len(is_in_order)
 
 
 def _by_time(points: Iterable[Point]) -> list[Point]:

@@ -1,5 +1,6 @@
 """`mslc simulate`: predicted times by size."""
 
+import argparse
 import os
 
 from msl.cli.options import (
@@ -25,7 +26,7 @@ from msl.simulator.predict import (
     checked_size,
     default_sizes,
     load_all,
-    traced,
+    perfetto_trace,
 )
 from msl.simulator.report import report_text
 
@@ -33,6 +34,38 @@ _TRACED_SIZE = 1 << 20
 
 
 def main(arguments: list[str]) -> int:
+    options, algorithm_arguments = _parse(arguments)
+    topology = machine(options)
+    # Resolved now, as a script may change directory.
+    trace_path = os.path.abspath(options.trace) if options.trace else None
+    with prints_to_stderr():
+        files = load_all(options.files, options.target, algorithm_arguments, topology)
+    simulators = [Simulator(executable, topology) for executable in files]
+    for simulator in simulators:
+        warn(_warnings(simulator), options.quiet)
+    chosen = list(
+        map(checked_size, options.sizes or default_sizes(simulators, options.element_bytes))
+    )
+    predictions = [[s.predict(size, options.element_bytes) for size in chosen] for s in simulators]
+    if trace_path:
+        size = chosen[-1] if options.sizes else _TRACED_SIZE
+        write_result(perfetto_trace(simulators, size), trace_path)
+    cuts = [str(s.bound) if options.bound and s.bound else None for s in simulators]
+    if options.json:
+        records = [
+            each._asdict() | ({"bound": cut} if options.bound else {})
+            for of_file, cut in zip(predictions, cuts, strict=True)
+            for each in of_file
+        ]
+        show_json(records)
+    else:
+        show(
+            "\n\n".join([report_text(simulators, predictions), *dict.fromkeys(filter(None, cuts))])
+        )
+    return 0
+
+
+def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     usage = "mslc simulate FILE... [THEIR ARGS] --topology MACHINE [options]"
     parser = command_parser("simulate", usage=usage)
     parser.epilog = f"{EPILOG} A call's size is a rank's larger buffer, as in nccl-tests."
@@ -47,49 +80,28 @@ def main(arguments: list[str]) -> int:
     add("--trace", type=output_name, metavar="FILE", help=words)
     add("--bound", action="store_true", help="also print the cut that gives the lower bound")
     add_json(parser)
-    options, theirs = parse_with_algorithm(parser, arguments)
+    options, algorithm_arguments = parse_with_algorithm(parser, arguments)
     if options.trace == "-":
         parser.error("--trace needs a file, as the table goes to standard output")
-    protect_inputs(parser, options.trace, [*options.files, options.topology, *machines_in(theirs)])
-
-    topology = machine(options)
-    # Resolved now, as a script may change directory.
-    trace = options.trace and os.path.abspath(options.trace)
-    with prints_to_stderr():
-        files = load_all(options.files, options.target, theirs, topology)
-    simulators = [Simulator(loaded, topology) for loaded in files]
-    for simulator in simulators:
-        warn(_doubts(simulator), options.quiet)
-    chosen = list(
-        map(checked_size, options.sizes or default_sizes(simulators, options.element_bytes))
+    protect_inputs(
+        parser, options.trace, [*options.files, options.topology, *machines_in(algorithm_arguments)]
     )
-    columns = [[s.predict(size, options.element_bytes) for size in chosen] for s in simulators]
-    if trace:
-        write_result(traced(simulators, chosen[-1] if options.sizes else _TRACED_SIZE), trace)
-    cuts = [str(s.bound) if options.bound and s.bound else None for s in simulators]
-    if options.json:
-        records = [
-            each._asdict() | ({"bound": cut} if options.bound else {})
-            for column, cut in zip(columns, cuts, strict=True)
-            for each in column
-        ]
-        show_json(records)
-    else:
-        show("\n\n".join([report_text(simulators, columns), *dict.fromkeys(filter(None, cuts))]))
-    return 0
+    return options, algorithm_arguments
 
 
-def _doubts(simulator: Simulator) -> list[Diagnostic]:
-    """A faulty file still gets a time, but not in silence."""
-    loaded = simulator.loaded
-    found = loaded.diagnostics(simulator.topology)
+def _warnings(simulator: Simulator) -> list[Diagnostic]:
+    """The file's warnings. A faulty file still gets a time, so its first fault is one of them."""
+    executable = simulator.executable
+    found = executable.diagnostics(simulator.topology)
     warnings = [diagnostic for diagnostic in found if diagnostic.severity == "warning"]
-    if not loaded.faults:
+    if not executable.faults:
         return warnings
-    message = f"the file is faulty on {loaded.target.name}: {loaded.faults[0].diagnostic.message}"
+    message = (
+        f"the file is faulty on {executable.target.name}: {executable.faults[0].diagnostic.message}"
+    )
     advice = ("`mslc verify` lists its faults",)
     return [
-        loaded.faults[0].diagnostic._replace(
+        executable.faults[0].diagnostic._replace(
             message=message, details=advice, notes=(), severity="warning"
         ),
         *warnings,

@@ -1,4 +1,4 @@
-"""What the stock library is predicted to take, where no file is loaded."""
+"""The baseline: what the stock library is predicted to take when no file is loaded."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -9,18 +9,22 @@ from typing import NamedTuple
 
 from msl.backends.msccl.compiler.header import Request
 from msl.backends.msccl.compiler.scheduler import schedule_trace
-from msl.backends.msccl.targets import MSCCL, MscclTarget, target_named
+from msl.backends.msccl.targets import MSCCL, MscclTarget
+from msl.backends.registry import target_named
+from msl.backends.target import Target
 from msl.diagnostics import MslError
 from msl.ir.operations import fold
 from msl.lang.program import trace_of
 from msl.library.names import library_algorithm
 from msl.nccl.estimate import estimate
 from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices, costs_of
-from msl.simulator.fifo import Placed
+from msl.simulator.fifo import FifoModel
 from msl.simulator.results import Baseline
 from msl.topology import Topology, disjoint_rings
 from msl.topology.machine import Segment
 from msl.topology.topology import CopiesWiring, Wire, cached, route_wires, wiring_of
+
+NO_BASELINE = Baseline(inf, "none")
 
 _SHAPES = {
     "allreduce": "ring",
@@ -32,15 +36,77 @@ _SHAPES = {
     "gather": "direct",
     "scatter": "direct",
 }
+"""The textbook algorithm that stands in for the library where nothing better is known."""
 _PROTOCOLS = "LL", "Simple"
 """LL128 is left out, as the stock libraries enable it only on some machines."""
 _THREADBLOCKS = 32
 """About as many as the stock libraries use on a rank, for each direction."""
 _MAX_RINGS = 8
+_MAX_RANKS_SIMULATED = 64
 
 
-def simulated_plain(
-    collective: str, topology: Topology, size: int, target: MscclTarget
+class _Hop(NamedTuple):
+    """The latency of one route, and whether it leaves the node."""
+
+    latency: float
+    leaves_node: bool
+
+
+class _Traffic(NamedTuple):
+    """The data that an algorithm moves in a call of one byte."""
+
+    wires: dict[Wire, float]
+    """The bytes on each wire that can be the limit."""
+    through_rank: float
+    """The bytes that the busiest rank sends or receives."""
+    serial_hops: Counter[_Hop]
+    """The hops that data makes one after another."""
+
+
+def baseline(collective: str, topology: Topology, size: int, target: Target | str) -> Baseline:
+    """A measured curve, NCCL's tuning model, or else a simulated textbook algorithm."""
+    if known := _modelled(collective, topology, size):
+        return known
+    runtime = target_named(target) if isinstance(target, str) else target
+    simulated = None
+    if topology.ranks <= _MAX_RANKS_SIMULATED:
+        simulated = _simulated(collective, topology, size, runtime)
+    return simulated or _estimated(collective, topology, size) or NO_BASELINE
+
+
+def quick_baseline(
+    collective: str, topology: Topology, size: int, target: Target | str
+) -> Baseline:
+    """As `baseline`, but the textbook algorithm is estimated from its link loads, on any target."""
+    known = _modelled(collective, topology, size)
+    return known or _estimated(collective, topology, size) or NO_BASELINE
+
+
+def curve_time(curve: tuple[Segment, ...], size: int) -> float:
+    """The time at `size` on a piecewise linear curve that was fitted to measured times."""
+    _, latency, rate = next(segment for segment in reversed(curve) if segment.start <= size)
+    return latency + size / rate / 1e3
+
+
+def point_to_point(topology: Topology, src: int, dst: int, size: int) -> float:
+    """The time of one send and its receive, with no other traffic; infinite without a link."""
+    if not (path := route_wires(topology, src, dst)):
+        return inf
+    return _time(_Traffic(dict.fromkeys(path, 1.0), 1.0, Counter([_hop(path)])), topology, size)
+
+
+def _modelled(collective: str, topology: Topology, size: int) -> Baseline | None:
+    """The library's own time, from a measured curve or from NCCL's tuning model."""
+    costs = costs_of(topology)
+    if collective in costs.stock and topology.node_count == 1 and topology.ranks == costs.ranks:
+        name = f"stock {costs.runtime.upper()}, fitted to measured times"
+        return Baseline(curve_time(costs.stock[collective], size), name)
+    model = estimate(collective, topology, size)
+    return Baseline(model.time_us, model.label) if model else None
+
+
+def _simulated(
+    collective: str, topology: Topology, size: int, target: Target
 ) -> Baseline | None:
     if collective not in _SHAPES or topology.ranks == 1:
         return None
@@ -58,30 +124,29 @@ def _name(collective: str) -> str:
     return f"direct {collective}" if _SHAPES[collective] == "direct" else _SHAPES[collective]
 
 
-def _variants(collective: str, topology: Topology, target: MscclTarget) -> Iterator[Placed]:
-    """Each protocol, with the most instances that compile.
-
-    The stock libraries have kernels of their own, so only the pieces are the target's.
-    """
-    target = replace(MSCCL, piece_bytes=target.piece_bytes)
+def _variants(collective: str, topology: Topology, target: Target) -> Iterator[FifoModel]:
+    """The textbook algorithm with each protocol, at the maximum instances that compile."""
+    # The stock libraries have kernels of their own, so only the size of a piece is the target's.
+    piece_bytes = target.piece_bytes if isinstance(target, MscclTarget) else MSCCL.piece_bytes
+    runtime = replace(MSCCL, piece_bytes=piece_bytes)
     shape = _SHAPES[collective]
     algorithm = library_algorithm(f"{collective}_{shape}")
     rings = len(_rings(topology)) if shape == "ring" else 1
     options = {"rings": max(1, rings)} if shape == "ring" else {}
-    each = topology.ranks - 1 if shape == "direct" else max(1, rings)
+    per_instance = topology.ranks - 1 if shape == "direct" else max(1, rings)
     for protocol in _PROTOCOLS:
-        instances = max(1, _THREADBLOCKS // each)
+        instances = max(1, _THREADBLOCKS // per_instance)
         while instances:
             try:
                 program = algorithm(
                     topology=topology, protocol=protocol, instances=instances, **options
                 )
                 assert program
-                schedule, _ = schedule_trace(trace_of(program, check_result=False), Request(target))
+                schedule, _ = schedule_trace(trace_of(program, check_result=False), Request(runtime))
             except MslError:
                 instances //= 2
             else:
-                yield Placed(schedule, fold(schedule), target, topology)
+                yield FifoModel(schedule, fold(schedule), runtime, topology)
                 break
 
 
@@ -95,28 +160,12 @@ def _rings(topology: Topology) -> list[list[int]]:
     return cached(topology, ("plain rings",), search)
 
 
-class _Traffic(NamedTuple):
-    """For a call of one byte: the bytes on each wire and through the busiest rank; and the routes
-    that are taken one after another."""
-
-    wires: dict[Wire, float]
-    through_rank: float
-    in_a_row: Counter[tuple[float, bool]]
-
-
-def estimated_plain(collective: str, topology: Topology, size: int) -> Baseline | None:
+def _estimated(collective: str, topology: Topology, size: int) -> Baseline | None:
     if collective not in _SHAPES or topology.ranks == 1:
         return None
     traffic = cached(topology, ("traffic", collective), lambda: _traffic(collective, topology))
     name = f"{_name(collective)}, estimated from link loads"
-    return traffic and Baseline(_time(traffic, topology, size), name)
-
-
-def point_to_point(topology: Topology, src: int, dst: int, size: int) -> float:
-    """The time of one send and its receive, with no other traffic; infinite without a link."""
-    if not (path := route_wires(topology, src, dst)):
-        return inf
-    return _time(_Traffic(dict.fromkeys(path, 1.0), 1.0, Counter([_hop(path)])), topology, size)
+    return Baseline(_time(traffic, topology, size), name) if traffic else None
 
 
 def _traffic(collective: str, topology: Topology) -> _Traffic | None:
@@ -126,7 +175,8 @@ def _traffic(collective: str, topology: Topology) -> _Traffic | None:
         others = range(1, ranks)
         rooted = [(0, r, 1) if collective == "scatter" else (r, 0, 1) for r in others]
         pairs = _all_pairs(topology) if collective == "alltoall" else rooted
-        share, sent = 1 / ranks, (ranks - 1) / ranks
+        share = 1 / ranks
+        sent = (ranks - 1) / ranks
     else:
         rings = _rings(topology)
         laps = 2 if collective == "allreduce" else 1
@@ -134,7 +184,7 @@ def _traffic(collective: str, topology: Topology) -> _Traffic | None:
         pairs = [(*pair, 1) for ring in rings for pair in pairwise([*ring, ring[0]])]
         share = sent / max(1, len(rings))
     crossings: Counter[Wire] = Counter()
-    hops: Counter[tuple[float, bool]] = Counter()
+    hops: Counter[_Hop] = Counter()
     for src, dst, alike in pairs:
         if not (path := route_wires(topology, src, dst)):
             return None
@@ -147,12 +197,16 @@ def _traffic(collective: str, topology: Topology) -> _Traffic | None:
         hops = Counter([max(hops)])
     else:
         hops = Counter({hop: laps * count // len(rings) for hop, count in hops.items()})
-    narrowest = {(w.kind, w.bandwidth, n): w for w, n in crossings.items()}
-    return _Traffic({wire: key[2] * share for key, wire in narrowest.items()}, sent, hops)
+    # One wire stands for all that have its kind, its bandwidth and its load.
+    typical = {(wire.kind, wire.bandwidth, count): wire for wire, count in crossings.items()}
+    return _Traffic({wire: crossings[wire] * share for wire in typical.values()}, sent, hops)
 
 
 def _all_pairs(topology: Topology) -> Iterator[tuple[int, int, int]]:
-    """Pairs, and how many each stands for. Of equal nodes on one switch, two show every load."""
+    """Yields (src, dst, the number of pairs that it stands for).
+
+    When identical nodes hang on one switch, the pairs of the first two show every load.
+    """
     wiring = wiring_of(topology)
     if not (isinstance(wiring, CopiesWiring) and wiring.uplinks and wiring.copies > 1):
         yield from ((*pair, 1) for pair in permutations(range(topology.ranks), 2))
@@ -163,12 +217,14 @@ def _all_pairs(topology: Topology) -> Iterator[tuple[int, int, int]]:
         yield from ((here, there, others), (there, here, others))
 
 
-def _hop(path: list[Wire]) -> tuple[float, bool]:
-    return sum(wire.latency for wire in path), any(wire.kind == "network" for wire in path)
+def _hop(path: list[Wire]) -> _Hop:
+    return _Hop(sum(wire.latency for wire in path), any(wire.kind == "network" for wire in path))
 
 
 def _time(traffic: _Traffic, topology: Topology, size: int) -> float:
-    def under(prices: Prices) -> float:
+    """The latency-bandwidth model of `traffic`, with the better protocol."""
+
+    def time_with(prices: Prices) -> float:
         costs = prices.costs
         per_byte = max(
             traffic.through_rank / (_THREADBLOCKS * costs.send_rate * BYTES_PER_MICROSECOND),
@@ -178,43 +234,9 @@ def _time(traffic: _Traffic, topology: Topology, size: int) -> float:
             ),
         )
         step = costs.overhead + costs.least_bytes / costs.send_rate / BYTES_PER_MICROSECOND
-        hops = sum((prices.latency(*hop) + step) * n for hop, n in traffic.in_a_row.items())
+        hops = sum((prices.latency(*hop) + step) * n for hop, n in traffic.serial_hops.items())
         return prices.call(hops + step + per_byte * size)
 
-    return min(under(Prices(costs_of(topology), protocol)) for protocol in _PROTOCOLS)
+    return min(time_with(Prices(costs_of(topology), protocol)) for protocol in _PROTOCOLS)
 
 
-NO_BASELINE = Baseline(inf, "none")
-_MAX_RANKS_SIMULATED = 64
-
-
-def baseline(collective: str, topology: Topology, size: int, target: MscclTarget | str) -> Baseline:
-    """A measured curve, NCCL's tuning model, or else a plain algorithm under the simulator."""
-    if known := _stock(collective, topology, size):
-        return known
-    runtime = target_named(target) if isinstance(target, str) else target
-    is_small = topology.ranks <= _MAX_RANKS_SIMULATED
-    simulated = simulated_plain(collective, topology, size, runtime) if is_small else None
-    return simulated or estimated_plain(collective, topology, size) or NO_BASELINE
-
-
-def quick_baseline(
-    collective: str, topology: Topology, size: int, target: MscclTarget | str
-) -> Baseline:
-    """As `baseline`, but a plain algorithm is estimated from its link loads. Any target will do."""
-    known = _stock(collective, topology, size)
-    return known or estimated_plain(collective, topology, size) or NO_BASELINE
-
-
-def curve_time(curve: tuple[Segment, ...], size: int) -> float:
-    _, latency, rate = next(segment for segment in reversed(curve) if segment.start <= size)
-    return latency + size / rate / 1e3
-
-
-def _stock(collective: str, topology: Topology, size: int) -> Baseline | None:
-    costs = costs_of(topology)
-    if collective in costs.stock and topology.node_count == 1 and topology.ranks == costs.ranks:
-        name = f"stock {costs.runtime.upper()}, fitted to measured times"
-        return Baseline(curve_time(costs.stock[collective], size), name)
-    model = estimate(collective, topology, size)
-    return model and Baseline(model.time_us, model.label)

@@ -1,16 +1,12 @@
-"""The timing model of a two-sided schedule: threadblocks that pass pieces through bounded FIFOs.
+"""The timing model of MSCCL XML, whose threadblocks pass pieces through bounded FIFOs."""
 
-Each threadblock is a generator with a clock of its own. It runs ahead until it needs a time that
-is not known yet. Only the wires need events in global order, because what one gives a piece
-depends on the pieces that arrive later.
-"""
-
-from collections.abc import Iterator, Sequence
-from heapq import heappop, heappush
 from math import inf, isclose
-from typing import NamedTuple
 
-from msl.backends.msccl.execution import connect
+import numpy as np
+
+from msl.backends.executable import Executable
+from msl.backends.msccl.executable import MscclExecutable
+from msl.backends.msccl.execution import connect, match_messages
 from msl.backends.msccl.hazards import network_hang
 from msl.backends.msccl.targets import (
     MAX_ITERATIONS,
@@ -20,386 +16,344 @@ from msl.backends.msccl.targets import (
     collective_name,
     cut_into_pieces,
 )
+from msl.diagnostics import Site, plural
 from msl.ir.collectives import blocks_in_size
+from msl.ir.columns import Floats, Ints, expand, ints, offsets, totals
 from msl.ir.operations import Operations
-from msl.ir.schedule import ADD, READS_SRC, RECEIVES, SENDS, Schedule
+from msl.ir.schedule import NEEDS_FUSED_KERNEL, NOBODY, SENDS, Schedule
 from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices, costs_of
-from msl.simulator.network import find_routes
-from msl.simulator.symmetry import BlockClass, Lumped, Operation, WireClass, lump
+from msl.simulator.model import TimingModel
+from msl.simulator.network import check_rank_count, find_routes, link_loads, wire_name
+from msl.simulator.results import LinkLoad, Timeline
+from msl.simulator.symmetry import Lumped, WireClass, lump
+from msl.simulator.threadblocks import SimulatedCall, Task, iteration_tasks
+from msl.support.units import short_figure
 from msl.topology import Topology
-from msl.topology.machine import Calibration
+from msl.topology.machine import CALIBRATED, ROUGHLY_FITTED, Calibration
 from msl.topology.topology import resident_threadblocks
 
-_HANDED_ON = {"Simple": 0.5, "LL": 0.0, "LL128": 0.0}
-"""The share of a piece that a receiver must wait for. Simple has two slices; the others flag each
-line, so one pass of the threads is enough."""
+_MAX_SIMULATED_PIECES = 24_000
+_USUAL_SIMULATED_ITERATIONS = 16
+_MAX_SIMULATED_ITERATIONS = 128
+_STEADY_TOLERANCE = 0.01
+
+_MAX_TIMELINE_ROWS = 200_000
+_MAX_TIMELINE_ITERATIONS = 8
+_ROUNDING_SLACK_US = 1e-6
+
+_LATENCY_BOUND_SHARE = 0.6
+"""A call is latency-bound if an empty call takes this share of its time."""
+_LINK_BOUND_SHARE = 0.8
+"""A wire that is full for this share of the time is the limit, whatever else is slow."""
 
 
-class Piece(NamedTuple):
-    bytes: float
-    busy: float
-    """The threadblock's time for it, if nothing holds it up."""
-    grain: float
-    """The time for the first part that can be handed on, and also for the last."""
+def fifo_model(executable: Executable, topology: Topology) -> "FifoModel | None":
+    """The model of a file of MSCCL XML; None for any other format.
 
-
-class Task(NamedTuple):
-    """An operation in one iteration."""
-
-    waits: tuple[tuple[int, int], ...]
-    receives: bool
-    sends: bool
-    pieces: tuple[Piece, ...]
-
-
-class FifoPrices(Prices):
-    def can_fill(self, wire: WireClass) -> bool:
-        demand = sum(flows for _, flows in wire.flows) * self.costs.send_rate
-        return demand * BYTES_PER_MICROSECOND > self.capacity(wire.bandwidth, wire.is_network)
-
-    def tasks(self, blocks: list[BlockClass], chunk: float, per_piece: int) -> list[list[Task]]:
-        """One iteration of every class, on `chunk` bytes of each chunk."""
-        known: dict[tuple[int, ...], tuple[bool, bool, tuple[Piece, ...]]] = {}
-
-        def task(operation: Operation) -> Task:
-            if (shape := operation[:3]) not in known:
-                whole, rest = divmod(operation.chunks, per_piece)
-                pieces = (self._piece(operation, per_piece * chunk),) * whole
-                pieces += (self._piece(operation, rest * chunk),) * bool(rest)
-                known[shape] = bool(RECEIVES[operation.type]), bool(SENDS[operation.type]), pieces
-            return Task(operation.waits, *known[shape])
-
-        return [[task(operation) for operation in block.operations] for block in blocks]
-
-    def _piece(self, operation: Operation, size: float) -> Piece:
-        machine, costs, kind = self.calibration, self.costs, operation.type
-        if not (SENDS[kind] or RECEIVES[kind]):
-            operands = operation.fused_steps + (kind == ADD)
-            busy = operands * size / (machine.local_rate * BYTES_PER_MICROSECOND)
-            return Piece(size, machine.local_overhead + busy, 0.0)
-        # A fused step makes one pass over the data, at the pace of its slower half.
-        per_byte = max(int(SENDS[kind]) / costs.send_rate, int(RECEIVES[kind]) / costs.recv_rate)
-        per_byte += int(RECEIVES[kind] and READS_SRC[kind]) / machine.local_rate / 2
-        per_byte /= BYTES_PER_MICROSECOND
-        whole, grain = (max(n, costs.least_bytes) for n in (size, size * _HANDED_ON[self.protocol]))
-        return Piece(size, costs.overhead + whole * per_byte, costs.overhead + grain * per_byte)
-
-
-_Thread = Iterator[None]
-
-
-class _SharedWire:
-    """Shares its capacity equally among the pieces on it.
-
-    `served` is what a piece that had been there from the start would have been given, so a piece
-    is through when `served` has grown by its size.
+    Raises MslError if the file cannot run to its end at any size.
     """
-
-    __slots__ = "capacity", "due", "flows", "pieces", "served", "updated"
-
-    def __init__(self, capacity: float) -> None:
-        self.capacity = capacity
-        self.pieces: list[tuple[float, int, int]] = []
-        self.flows = 0
-        self.served = self.updated = 0.0
-        self.due = inf
+    if not isinstance(executable, MscclExecutable):
+        return None
+    operations = executable.execution().operations
+    return FifoModel(executable.schedule, operations, executable.target, topology)
 
 
-class _Connection:
-    """For each piece so far: when it begins to arrive, has arrived, and has freed its place."""
-
-    __slots__ = "freed", "heads", "tails"
-
-    def __init__(self) -> None:
-        self.heads: list[float] = []
-        self.tails: list[float] = []
-        self.freed: list[float] = []
-
-
-class Call:
-    """Simulates `iterations`, each a list of tasks for each class. `time` is infinite for a hang.
-
-    `starts` and `ends` have, for each class, the times of its operations in all iterations.
-    """
+class FifoModel(TimingModel):
+    """Predicts the time of a two-sided schedule on one topology."""
 
     def __init__(
-        self,
-        blocks: list[BlockClass],
-        wires: Sequence[WireClass],
-        prices: FifoPrices,
-        iterations: list[list[list[Task]]],
+        self, schedule: Schedule, operations: Operations, target: MscclTarget, topology: Topology
     ) -> None:
-        self.starts: list[list[float]] = [[] for _ in blocks]
-        self.ends: list[list[float]] = [[] for _ in blocks]
-        self._blocks, self._prices, self.iterations = blocks, prices, iterations
-        self._connections = [_Connection() for _ in blocks]  # indexed by the sender
-        self._sleepers: list[list[int]] = [[] for _ in blocks]  # woken when an operation ends
-        self._needs_peer = [False] * len(blocks)
-        self._wires = [_SharedWire(prices.capacity(w.bandwidth, w.is_network)) for w in wires]
-        self._crossed: list[list[tuple[int, int]]] = [[] for _ in blocks]
-        for number, wire in enumerate(wires):
-            for block, flows in wire.flows:
-                self._crossed[block].append((number, flows))
-        self._wires_left = [0] * len(blocks)
-        self._through = [0.0] * len(blocks)
-        self._events: list[tuple[float, int, float]] = []  # a piece of a class, or ~wire
-        self._runnable = list(range(len(blocks)))
-        self._run([self._thread(block) for block in range(len(blocks))])
-        finished = all(
-            len(ends) == len(block.operations) * len(iterations)
-            for block, ends in zip(blocks, self.ends, strict=True)
+        def locate(block: int) -> tuple[str, Site | None]:
+            return schedule.block_name(block), schedule.site_of_block(block)
+
+        check_rank_count(schedule.ranks, topology, schedule.site)
+        self.schedule, self.operations = schedule, operations
+        self._target, self._topology = target, topology
+        blocks = schedule.blocks
+        sent = np.where(SENDS[operations.type], operations.count, 0)
+        self._chunks_sent = totals(operations.block, len(blocks), sent)
+        self.connections = connect(schedule)
+        is_sender = self._chunks_sent > 0
+        self.routes = find_routes(topology, blocks.rank, blocks.send_peer, is_sender, locate)
+        self.wires = self.routes.wires
+        self.lumped = lump(operations, *self.connections, self.routes)
+        blocks_per_size = blocks_in_size(collective_name(schedule.coll), schedule.ranks)
+        self._chunks_in_size = schedule.chunks_per_loop * blocks_per_size
+        crosses_nodes = self.routes.leaves_node.any()
+        self._network_hang = (
+            network_hang(schedule.protocol, schedule.coll) if crosses_nodes else None
         )
-        self.time = max((ends[-1] for ends in self.ends if ends), default=0.0) if finished else inf
+        self.price_with(costs_of(topology))
 
-    def _run(self, threads: list[_Thread]) -> None:
-        runnable, events, wires = self._runnable, self._events, self._wires
-        crossed, wires_left, through = self._crossed, self._wires_left, self._through
-        while True:
-            while runnable:
-                next(threads[runnable.pop()], None)
-            if not events:
-                return
-            now, who, size = heappop(events)
-            if who >= 0:
-                for number, flows in crossed[who]:
-                    wire = wires[number]
-                    if wire.flows:
-                        wire.served += (now - wire.updated) * wire.capacity / wire.flows
-                    wire.updated = now
-                    wire.flows += flows
-                    heappush(wire.pieces, (wire.served + size, who, flows))
-                    due = now + (wire.pieces[0][0] - wire.served) * wire.flows / wire.capacity
-                    if due < wire.due:  # if it is later, the pending event finds that out
-                        wire.due = due
-                        heappush(events, (due, ~number, 0.0))
-                continue
-            wire = wires[~who]
-            if now != wire.due:
-                continue
-            pieces, wire.due = wire.pieces, inf
-            wire.served += (now - wire.updated) * wire.capacity / wire.flows
-            wire.updated = now
-            while pieces:
-                due = now + (pieces[0][0] - wire.served) * wire.flows / wire.capacity
-                if due > now * (1 + 1e-12):
-                    wire.due = due
-                    heappush(events, (due, who, 0.0))
-                    break
-                _, block, flows = heappop(pieces)
-                wire.flows -= flows
-                wires_left[block] -= 1
-                if not wires_left[block]:
-                    through[block] = now
-                    runnable.append(block)
+    def price_with(self, calibration: Calibration) -> None:
+        """Replaces the machine's constants, as fitting them does many times."""
+        self.prices = Prices(calibration, self.schedule.protocol)
+        self.timing = KernelTiming(self.lumped, self.prices)
+        self._timing_without_wires = KernelTiming(self.lumped, self.prices, shares_wires=False)
 
-    def _thread(self, me: int) -> _Thread:
-        block, prices = self._blocks[me], self._prices
-        upstream, downstream = block.upstream, block.downstream
-        inward, outward = self._connections[upstream], self._connections[me]
-        heads, tails, freed = inward.heads, inward.tails, outward.freed
-        latency, latency_back = (
-            prices.latency(each.latency, each.leaves_node)
-            for each in (block, self._blocks[upstream])
+    @property
+    def calibration(self) -> str:
+        """The machine's status, lowered for a runtime or for steps that were not measured."""
+        costs, target = self.prices.calibration, self._target
+        cannot_run = not target.runs_fused_steps and NEEDS_FUSED_KERNEL[self.operations.type].any()
+        if costs.status == CALIBRATED and (target.name != costs.runtime or cannot_run):
+            return ROUGHLY_FITTED
+        return costs.status
+
+    def pieces(self, size: int) -> Pieces:
+        """How the runtime cuts a call into loop iterations and pieces."""
+        chunk_bytes = max(1, -(-size // self._chunks_in_size))
+        return cut_into_pieces(self.schedule, self._target, chunk_bytes)
+
+    def time(self, size: int) -> float:
+        if self._unsimulated_hang(size):
+            return inf
+        return self.prices.call(self.timing.time(self.pieces(size)))
+
+    def floor(self, size: int) -> float:
+        return self.prices.call(self.timing.floor(self.pieces(size)))
+
+    def link_loads(self, size: int) -> tuple[LinkLoad, ...]:
+        chunk_bytes = size / self._chunks_in_size
+        return link_loads(self.routes, self._chunks_sent, chunk_bytes, self.prices, self.time(size))
+
+    def limit(self, size: int) -> str:
+        """Found by asking what the call would take without each resource's cost."""
+        time, prices = self.time(size), self.prices
+        if time == inf:
+            deadlock = "threadblocks wait for each other; `mslc verify` shows which"
+            return f"hangs: {self._unsimulated_hang(size) or deadlock}"
+        if time <= prices.calibration.least_call:
+            return f"launch-bound: the host issues a call every {short_figure(time)} us"
+        if (launch := prices.costs.launch) >= time / 2:
+            quickest = min(each.launch for each in prices.calibration.protocols.values())
+            advice = "; use another protocol" if quickest < launch / 2 else ""
+            cause = f"{prices.protocol} takes {short_figure(launch)} us to start"
+            return f"launch-bound: {cause}{advice}"
+        if (empty := self.time(1)) >= _LATENCY_BOUND_SHARE * time:
+            advice = "fewer hops" if prices.protocol == "LL" else "LL or fewer hops"
+            cause = f"an empty call takes {short_figure(empty)} us"
+            return f"latency-bound: {cause}; {advice} would help"
+        busiest = next(iter(self.link_loads(size)), None)
+        if busiest and (busiest.busy >= _LINK_BOUND_SHARE or self._wires_cost_most(size)):
+            load = f"{plural(busiest.flows, 'flow')}, and is full {busiest.busy:.0%} of the time"
+            return f"link-bound: {wire_name(busiest.tail, busiest.head)} carries {load}"
+        if self._has_room_to_double():
+            return "threadblock-bound: more instances would help"
+        advice = "" if prices.protocol == "Simple" else "; Simple moves more in each"
+        return f"threadblock-bound: there is no room for twice the instances{advice}"
+
+    def timeline(self, size: int) -> Timeline:
+        operations, whole, time = self.operations, self.pieces(size), self.time(size)
+        per_iteration = max(1, len(operations))
+        shown = min(
+            whole.iterations,
+            self.timing.simulated_iterations,
+            _MAX_TIMELINE_ITERATIONS,
+            max(1, _MAX_TIMELINE_ROWS // per_iteration),
         )
-        overhead, wait = prices.costs.overhead, prices.calibration.wait
-        runnable, needs_peer, all_ends = self._runnable, self._needs_peer, self.ends
-        starts, ends, sleepers = self.starts[me], all_ends[me], self._sleepers[me]
-        wires = len(self._crossed[me])
-        clock, received, needs_freed = 0.0, 0, -PIECES_IN_FLIGHT[prices.protocol]
-        for iteration, tasks in enumerate(self.iterations):
-            for waits, receives, sends, pieces in tasks[me]:
-                if waits:
-                    for other, position in waits:
-                        position += iteration * len(tasks[other])
-                        while len(all_ends[other]) <= position:
-                            self._sleepers[other].append(me)
-                            yield
-                        if all_ends[other][position] > clock:
-                            clock = all_ends[other][position]
-                    clock += wait
-                began = None
-                for size, busy, grain in pieces:
-                    if receives:
-                        while len(heads) <= received:
-                            needs_peer[me] = True
-                            yield
-                        if heads[received] > clock:
-                            clock = heads[received]
-                    if sends:
-                        if needs_freed >= 0:
-                            while len(freed) <= needs_freed:
-                                needs_peer[me] = True
-                                yield
-                            if freed[needs_freed] > clock:
-                                clock = freed[needs_freed]
-                        needs_freed += 1
-                        outward.heads.append(clock + grain + latency)
-                        if needs_peer[downstream]:
-                            needs_peer[downstream] = False
-                            runnable.append(downstream)
-                    if began is None:
-                        began = clock
-                    if sends and wires:
-                        self._wires_left[me] = wires
-                        heappush(self._events, (clock + overhead, me, size))
-                        yield
-                        clock = max(clock + busy, self._through[me])
-                    else:
-                        clock += busy
-                    if receives:
-                        while len(tails) <= received:
-                            needs_peer[me] = True
-                            yield
-                        if tails[received] + grain > clock:
-                            clock = tails[received] + grain
-                        received += 1
-                        inward.freed.append(clock + latency_back)
-                        if needs_peer[upstream]:
-                            needs_peer[upstream] = False
-                            runnable.append(upstream)
-                    if sends:
-                        outward.tails.append(clock + latency)
-                        if needs_peer[downstream]:
-                            needs_peer[downstream] = False
-                            runnable.append(downstream)
-                starts.append(clock if began is None else began)
-                ends.append(clock)
-                if sleepers:
-                    runnable += sleepers
-                    sleepers.clear()
+        pieces = whole
+        if shown < whole.iterations:
+            pieces = whole._replace(iterations=shown, last_chunk_bytes=whole.chunk_bytes)
+        call = self.timing.call(pieces)
+
+        # The call has times for each class, so find each row's place among those.
+        iteration, operation = np.divmod(np.arange(shown * len(operations)), per_iteration)
+        lengths = totals(operations.block, len(self.schedule.blocks))
+        first_of_class = offsets(ints([len(times) for times in call.ends]))
+        block = operations.block[operation]
+        position = iteration * lengths[block] + expand(lengths)[1][operation]
+        place = first_of_class[self.lumped.class_of_block[block]] + position
+        launch = time - self.timing.time(whole)
+        start, end = (
+            np.array([moment for times in by_class for moment in times])[place] + launch
+            for by_class in (call.starts, call.ends)
+        )
+        return Timeline(
+            bytes=size,
+            time_us=time,
+            limit=self.limit(size),
+            iterations=whole.iterations,
+            shown_iterations=shown,
+            operation=operations.first_step[operation],
+            last_operation=operations.last_step[operation],
+            iteration=iteration,
+            start=start,
+            end=end,
+            critical=_CriticalPath(self, start, end, call.iterations).rows(),
+            links=self.link_loads(size),
+        )
+
+    def _unsimulated_hang(self, size: int) -> str | None:
+        """Why a call hangs, if it does so for a cause that the simulation does not see."""
+        if self.pieces(size).iterations > MAX_ITERATIONS and len(self.operations.wait_owner):
+            return f"it needs over {MAX_ITERATIONS:,} loop iterations"
+        return self._network_hang
+
+    def _wires_cost_most(self, size: int) -> bool:
+        """Whether the wires add more time than the threadblocks' own work does."""
+        without_wires = self.prices.call(self._timing_without_wires.time(self.pieces(size)))
+        return self.time(size) - without_wires >= without_wires - self.time(1)
+
+    def _has_room_to_double(self) -> bool:
+        """Whether twice the instances would fit the machine and the runtime."""
+        schedule, target = self.schedule, self._target
+        max_threadblocks = min(resident_threadblocks(self._topology), target.max_threadblocks)
+        return (
+            2 * schedule.peak_threadblocks() <= max_threadblocks
+            and 2 * schedule.channels <= target.channels
+        )
 
 
-_PIECES_IN_A_RUN = 24_000
-_USUAL_ITERATIONS, _MAX_ITERATIONS = 16, 128
-_STEADY = 0.01
+class KernelTiming:
+    """The time that a schedule's threadblocks take, without the launch.
 
-
-class Timing:
-    """Times are those of the threadblocks, without the launch.
-
-    A call of more than `simulated_iterations` is simulated until its pace is steady, and goes on
-    at that pace.
+    A call of more than `simulated_iterations` is simulated until its pace is steady, and is then
+    extrapolated at that pace. Without `shares_wires`, no wire limits any transfer.
     """
 
-    def __init__(self, lumped: Lumped, prices: FifoPrices, shares_wires: bool = True) -> None:
-        self.lumped, self.prices = lumped, prices
+    def __init__(self, lumped: Lumped, prices: Prices, shares_wires: bool = True) -> None:
+        self._lumped, self._prices = lumped, prices
         self._wires = self._limiting_wires() if shares_wires else []
         pieces = sum(op.chunks for block in lumped.blocks for op in block.operations)
-        self._affordable = max(2, _PIECES_IN_A_RUN // (pieces + 1))
-        self.simulated_iterations = min(_USUAL_ITERATIONS, self._affordable)
+        self._affordable_iterations = max(2, _MAX_SIMULATED_PIECES // (pieces + 1))
+        self.simulated_iterations = min(_USUAL_SIMULATED_ITERATIONS, self._affordable_iterations)
         self._times: dict[Pieces, float] = {}
 
-    def time(self, cut: Pieces) -> float:
-        if cut.iterations <= self.simulated_iterations:
-            return self._simulated(cut)
-        if self._full(self.simulated_iterations, cut.chunk_bytes) == inf:
+    def time(self, pieces: Pieces) -> float:
+        chunk_bytes = pieces.chunk_bytes
+        if pieces.iterations <= self.simulated_iterations:
+            return self._simulated_time(pieces)
+        if self._time_of_full(self.simulated_iterations, chunk_bytes) == inf:
             return inf
-        known = self._settled(cut)
-        if cut.iterations <= known:
-            return self._simulated(cut)
-        rest = cut.iterations - 1 - known + cut.last_chunk_bytes / cut.chunk_bytes
-        return self._full(known, cut.chunk_bytes) + rest * self._pace(known, cut.chunk_bytes)
+        known = self._iterations_until_steady(pieces)
+        if pieces.iterations <= known:
+            return self._simulated_time(pieces)
+        rest = pieces.iterations - 1 - known + pieces.last_chunk_bytes / chunk_bytes
+        return self._time_of_full(known, chunk_bytes) + rest * self._pace(known, chunk_bytes)
 
-    def _settled(self, cut: Pieces) -> int:
-        """Doubles the iterations while the pace still changes; FIFOs can take long to fill."""
-        known, most = self.simulated_iterations, min(self._affordable, _MAX_ITERATIONS)
-        while known < cut.iterations and 2 * known <= most:
-            before, now = (self._pace(n, cut.chunk_bytes) for n in (known // 2, known))
-            if isclose(before, now, rel_tol=_STEADY):
+    def floor(self, pieces: Pieces) -> float:
+        """The work of the busiest threadblock or wire, which no simulation can undercut."""
+        iterations = pieces.iterations - 1 + pieces.last_chunk_bytes / max(1, pieces.chunk_bytes)
+        block_times = (
+            sum(piece.busy for task in tasks for piece in task.pieces)
+            for tasks in self._tasks(pieces.chunk_bytes, pieces.chunks_per_piece)
+        )
+        sent = [
+            sum(op.chunks for op in block.operations if SENDS[op.type]) * pieces.chunk_bytes
+            for block in self._lumped.blocks
+        ]
+        wire_times = (
+            sum(sent[block] * flows for block, flows in wire.flows) / self._capacity(wire)
+            for wire in self._wires
+        )
+        return iterations * max([0.0, *block_times, *wire_times])
+
+    def call(self, pieces: Pieces) -> SimulatedCall:
+        """Simulates every iteration, however many there are."""
+        iterations = []
+        if pieces.iterations > 1:
+            iterations = [self._tasks(pieces.chunk_bytes, 1)] * (pieces.iterations - 1)
+        iterations.append(self._tasks(pieces.last_chunk_bytes, pieces.chunks_per_piece))
+        slots = PIECES_IN_FLIGHT[self._prices.protocol]
+        return SimulatedCall(self._lumped.blocks, self._wires, self._prices, slots, iterations)
+
+    def _iterations_until_steady(self, pieces: Pieces) -> int:
+        """Doubles the iterations while the pace still changes, as FIFOs can take long to fill."""
+        known = self.simulated_iterations
+        maximum = min(self._affordable_iterations, _MAX_SIMULATED_ITERATIONS)
+        while known < pieces.iterations and 2 * known <= maximum:
+            before, now = (self._pace(n, pieces.chunk_bytes) for n in (known // 2, known))
+            if isclose(before, now, rel_tol=_STEADY_TOLERANCE):
                 break
             known *= 2
         return known
 
     def _pace(self, iterations: int, chunk_bytes: int) -> float:
-        """The time that each of the second half of `iterations` adds."""
+        """The time that one iteration adds, averaged over the second half of `iterations`."""
         half = iterations // 2
-        added = self._full(iterations, chunk_bytes) - self._full(half, chunk_bytes)
-        least = self.least_time(Pieces(1, chunk_bytes, chunk_bytes, 1))
-        return max(added / (iterations - half), least)
+        added = self._time_of_full(iterations, chunk_bytes) - self._time_of_full(half, chunk_bytes)
+        return max(added / (iterations - half), self.floor(Pieces(1, chunk_bytes, chunk_bytes, 1)))
 
-    def _full(self, iterations: int, chunk_bytes: int) -> float:
-        return self._simulated(Pieces(iterations, chunk_bytes, chunk_bytes, 1))
+    def _time_of_full(self, iterations: int, chunk_bytes: int) -> float:
+        """The time of a call whose last iteration is as large as the others."""
+        return self._simulated_time(Pieces(iterations, chunk_bytes, chunk_bytes, 1))
 
-    def call(self, cut: Pieces) -> Call:
-        full = [self.tasks(cut.chunk_bytes, 1)] * (cut.iterations - 1) if cut.iterations > 1 else []
-        last = self.tasks(cut.last_chunk_bytes, cut.chunks_per_piece)
-        return Call(self.lumped.blocks, self._wires, self.prices, [*full, last])
+    def _simulated_time(self, pieces: Pieces) -> float:
+        if pieces not in self._times:
+            self._times[pieces] = self.call(pieces).time
+        return self._times[pieces]
 
-    def tasks(self, chunk_bytes: int, chunks_per_piece: int) -> list[list[Task]]:
-        return self.prices.tasks(self.lumped.blocks, chunk_bytes, chunks_per_piece)
-
-    def least_time(self, cut: Pieces) -> float:
-        """The work of the busiest threadblock or wire, which no simulation can undercut."""
-        loops = cut.iterations - 1 + cut.last_chunk_bytes / max(1, cut.chunk_bytes)
-        busiest = max(
-            (
-                sum(piece.busy for task in tasks for piece in task.pieces)
-                for tasks in self.tasks(cut.chunk_bytes, cut.chunks_per_piece)
-            ),
-            default=0.0,
-        )
-        sent = [
-            sum(op.chunks for op in block.operations if SENDS[op.type]) * cut.chunk_bytes
-            for block in self.lumped.blocks
-        ]
-        crossings = (
-            sum(sent[block] * flows for block, flows in wire.flows) / self._capacity(wire)
-            for wire in self._wires
-        )
-        return loops * max([busiest, *crossings])
-
-    def _simulated(self, cut: Pieces) -> float:
-        if cut not in self._times:
-            self._times[cut] = self.call(cut).time
-        return self._times[cut]
+    def _tasks(self, chunk_bytes: int, chunks_per_piece: int) -> list[list[Task]]:
+        return iteration_tasks(self._lumped.blocks, self._prices, chunk_bytes, chunks_per_piece)
 
     def _limiting_wires(self) -> list[WireClass]:
-        """Of the wires that carry the same flows, the narrowest; and only if they can fill it."""
+        """The wires that their senders can fill; of those with the same flows, the narrowest."""
         narrowest: dict[tuple[tuple[int, int], ...], WireClass] = {}
-        for wire in sorted(filter(self.prices.can_fill, self.lumped.wires), key=self._capacity):
+        for wire in sorted(filter(self._can_fill, self._lumped.wires), key=self._capacity):
             narrowest.setdefault(wire.flows, wire)
         return list(narrowest.values())
 
+    def _can_fill(self, wire: WireClass) -> bool:
+        demand = sum(flows for _, flows in wire.flows) * self._prices.costs.send_rate
+        return demand * BYTES_PER_MICROSECOND > self._capacity(wire)
+
     def _capacity(self, wire: WireClass) -> float:
-        return self.prices.capacity(wire.bandwidth, wire.is_network)
+        return self._prices.capacity(wire.bandwidth, wire.is_network)
 
 
-class Placed:
-    """Sizes are bytes as nccl-tests prints them."""
+class _CriticalPath:
+    """The chain of a timeline's rows that decides when the call ends.
+
+    It is found by walking back from the last row to end, each time to what held that row up.
+    """
 
     def __init__(
-        self, schedule: Schedule, operations: Operations, target: MscclTarget, topology: Topology
+        self, model: FifoModel, start: Floats, end: Floats, tasks: list[list[list[Task]]]
     ) -> None:
-        self.schedule, self.operations, self.target = schedule, operations, target
-        self.collective = collective_name(schedule.coll)
-        self.resident_blocks = resident_threadblocks(topology)
-        self.connections = connect(schedule)
-        self.routes = find_routes(schedule, operations, topology)
-        self.lumped = lump(operations, self.connections, self.routes)
-        self.blocks_in_size = blocks_in_size(self.collective, schedule.ranks)
-        self.chunks_in_size = schedule.chunks_per_loop * self.blocks_in_size
-        self.peak_threadblocks = schedule.peak_threadblocks()
-        crosses_nodes = bool(self.routes.leaves_node.any())
-        self._network_hang = crosses_nodes and network_hang(schedule.protocol, schedule.coll)
-        self.price_with(costs_of(topology))
+        self._model, self._start, self._end, self._tasks = model, start, end, tasks
+        self._sender = match_messages(model.schedule, model.operations, model.connections)
+        self._first_operation = offsets(totals(model.operations.block, len(model.schedule.blocks)))
 
-    def price_with(self, calibration: Calibration) -> None:
-        self.prices = FifoPrices(calibration, self.schedule.protocol)
-        self.timing = Timing(self.lumped, self.prices)
-        self.unshared = Timing(self.lumped, self.prices, shares_wires=False)
-        """As if every connection had wires of its own, and of any width."""
+    def rows(self) -> Ints:
+        path: dict[int, None] = {}
+        row = int(self._end.argmax()) if len(self._end) else NOBODY
+        while row != NOBODY:
+            path[row] = None
+            row = next((cause for cause in self._causes(row) if cause not in path), NOBODY)
+        return ints(list(reversed(path)))
 
-    def cut(self, size: int) -> Pieces:
-        return cut_into_pieces(self.schedule, self.target, max(1, -(-size // self.chunks_in_size)))
+    def _causes(self, row: int) -> list[int]:
+        """The rows that may have held this one up, the likeliest first."""
+        model, operations = self._model, self._model.operations
+        start, end = self._start, self._end
+        iteration, op = divmod(row, len(operations))
+        iteration_row = row - op
+        block = operations.block[op]
+        first, last = self._first_operation[block], self._first_operation[block + 1] - 1
+        waits = slice(*np.searchsorted(operations.wait_owner, [op, op + 1]))
+        on_rank: list[int] = (iteration_row + operations.wait_target[waits]).tolist()
+        wait = model.prices.calibration.wait if on_rank else 0.0
+        if op > first:
+            on_rank.append(row - 1)
+        elif iteration:
+            on_rank.append(int(iteration_row - len(operations) + last))
+        on_rank.sort(key=lambda cause: -end[cause])
+        ready = end[on_rank[0]] + wait if on_rank else start.min()
+        task = self._tasks[iteration][model.lumped.class_of_block[block]][op - first]
+        if end[row] <= ready + sum(piece.busy for piece in task.pieces) + _ROUNDING_SLACK_US:
+            return on_rank
+        if self._sender[op] != NOBODY:
+            return [int(iteration_row + self._sender[op]), *on_rank]
+        if SENDS[operations.type[op]] and start[row] > ready + _ROUNDING_SLACK_US:
+            return [*self._freed_slot(block, start[row]), *on_rank]
+        return on_rank
 
-    def other_hang(self, size: int) -> str | None:
-        """Why the call hangs, if for a cause that the simulation does not see."""
-        if self.cut(size).iterations > MAX_ITERATIONS and len(self.operations.wait_owner):
-            return f"it needs over {MAX_ITERATIONS:,} loop iterations"
-        return self._network_hang or None
-
-    def time(self, size: int) -> float:
-        return inf if self.other_hang(size) else self.prices.call(self.timing.time(self.cut(size)))
-
-    def floor(self, size: int) -> float:
-        return self.prices.call(self.timing.least_time(self.cut(size)))
+    def _freed_slot(self, block: int, time: float) -> list[int]:
+        """The receiver's last row to begin before `time`, when `block` could send again."""
+        receiver = self._model.connections.downstream[block]
+        own = np.arange(self._first_operation[receiver], self._first_operation[receiver + 1])
+        rows = (np.arange(len(self._tasks))[:, None] * len(self._model.operations) + own).ravel()
+        earlier: list[int] = rows[self._start[rows] < time][-1:].tolist()
+        return earlier

@@ -1,64 +1,191 @@
-"""The wires that each sending threadblock's messages cross."""
+"""The network, for any timing model: the route of each transfer, and how transfers share wires."""
 
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from heapq import heappop, heappush
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
-from msl.diagnostics import Diagnostic, MslError, plural
-from msl.ir.columns import Flags, Floats, Ints, expand, grouped, ints, offsets
-from msl.ir.operations import Operations
-from msl.ir.schedule import SENDS, Schedule
+from msl.diagnostics import Diagnostic, MslError, Site, plural
+from msl.ir.columns import Flags, Floats, Ints, expand, grouped, ints, offsets, totals
+from msl.simulator.costs import Prices
+from msl.simulator.results import LinkLoad
 from msl.topology import Topology
-from msl.topology.topology import Wire, route_wires
+from msl.topology.topology import Device, Vertex, Wire, route_wires
+
+Thread = Iterator[None]
+"""A simulated threadblock. It yields whenever it needs a time that is not known yet."""
 
 
 class Routes(NamedTuple):
-    """`latency` and `leaves_node` have a row for each threadblock, `block` and `wire` one for each
-    wire that a threadblock's route crosses."""
+    """The wires that each sender's data crosses. A sender is one stream from a rank to a peer.
+
+    `latency` and `leaves_node` have a row for each sender. `sender` and `wire` have a row for each
+    wire on each sender's route, and `wire` indexes `wires`.
+    """
 
     wires: list[Wire]
     latency: Floats
     leaves_node: Flags
-    block: Ints
+    sender: Ints
     wire: Ints
 
 
-def find_routes(schedule: Schedule, operations: Operations, topology: Topology) -> Routes:
-    _check_ranks(schedule, topology)
-    blocks = schedule.blocks
-    senders = np.unique(operations.block[SENDS[operations.type] & (operations.count > 0)])
-    pair_of_sender, firsts = grouped(blocks.rank[senders], blocks.send_peer[senders])
-    examples = senders[firsts]
-    pairs = zip(blocks.rank[examples].tolist(), blocks.send_peer[examples].tolist(), strict=True)
-    numbers: dict[Wire, int] = {}
-    paths = []
-    for block, (src, dst) in zip(examples.tolist(), pairs, strict=True):
-        if not (path := route_wires(topology, src, dst)):
-            message = f"{topology.name} has no link from rank {src} to rank {dst}"
-            detail = f"{schedule.block_name(block)} sends there"
-            raise MslError(Diagnostic("no-link", message, schedule.site_of_block(block), (detail,)))
-        paths.append([numbers.setdefault(wire, len(numbers)) for wire in path])
-    wires, lengths = list(numbers), ints([len(path) for path in paths])
-    sender, position = expand(lengths[pair_of_sender])
-    crossed = ints([number for path in paths for number in path])
-    block, wire = senders[sender], crossed[offsets(lengths)[pair_of_sender[sender]] + position]
-
-    def summed(of_wires: list[float]) -> Floats:
-        return np.bincount(block, np.array(of_wires)[wire], len(blocks)).astype(np.float64)
-
-    leaves_node = summed([each.kind == "network" for each in wires]) > 0
-    return Routes(wires, summed([each.latency for each in wires]), leaves_node, block, wire)
-
-
-def _check_ranks(schedule: Schedule, topology: Topology) -> None:
-    if schedule.ranks == topology.ranks:
+def check_rank_count(ranks: int, topology: Topology, site: Site | None) -> None:
+    """Raises MslError unless the topology has exactly the `ranks` of the file at `site`."""
+    if ranks == topology.ranks:
         return
     message = (
-        f"the schedule is for {plural(schedule.ranks, 'rank')}, "
-        f"but {topology.name} has {topology.ranks:,}"
+        f"the schedule is for {plural(ranks, 'rank')}, but {topology.name} has {topology.ranks:,}"
     )
-    node = topology.ranks // (topology.node_count or 1)
-    hints = [f"use --nodes {schedule.ranks // node}"] if schedule.ranks % node == 0 else []
-    raise MslError(
-        Diagnostic("rank-mismatch", message, schedule.site, tuple(hints), (), "error", False)
-    )
+    node_size = topology.ranks // (topology.node_count or 1)
+    hints = (f"use --nodes {ranks // node_size}",) if ranks % node_size == 0 else ()
+    raise MslError(Diagnostic("rank-mismatch", message, site, hints, quotes_source=False))
+
+
+def find_routes(
+    topology: Topology,
+    src: Ints,
+    dst: Ints,
+    is_used: Flags,
+    locate: Callable[[int], tuple[str, Site | None]],
+) -> Routes:
+    """Routes each sender that `is_used` marks from rank `src` to rank `dst`.
+
+    Raises MslError for a pair without a link, with the name and the site that `locate` gives.
+    """
+    senders = np.flatnonzero(is_used)
+    pair_of_sender, firsts = grouped(src[senders], dst[senders])
+    wire_numbers: dict[Wire, int] = {}
+    paths = []
+    for first in senders[firsts].tolist():
+        tail, head = int(src[first]), int(dst[first])
+        if not (path := route_wires(topology, tail, head)):
+            name, site = locate(first)
+            message = f"{topology.name} has no link from rank {tail} to rank {head}"
+            raise MslError(Diagnostic("no-link", message, site, (f"{name} sends there",)))
+        paths.append([wire_numbers.setdefault(wire, len(wire_numbers)) for wire in path])
+    wires = list(wire_numbers)
+    lengths = ints([len(path) for path in paths])
+    row, position = expand(lengths[pair_of_sender])
+    all_paths = ints([number for path in paths for number in path])
+    sender = senders[row]
+    wire = all_paths[offsets(lengths)[pair_of_sender[row]] + position]
+
+    def along_routes(per_wire: list[float]) -> Floats:
+        return np.bincount(sender, np.array(per_wire)[wire], len(src)).astype(np.float64)
+
+    leaves_node = along_routes([each.kind == "network" for each in wires]) > 0
+    return Routes(wires, along_routes([each.latency for each in wires]), leaves_node, sender, wire)
+
+
+def link_loads(
+    routes: Routes, chunks_sent: Ints, chunk_bytes: float, prices: Prices, time: float
+) -> tuple[LinkLoad, ...]:
+    """Each wire's load, the busiest first, when the senders send `chunks_sent` in `time`."""
+    chunks = totals(routes.wire, len(routes.wires), chunks_sent[routes.sender]).tolist()
+    flows = totals(routes.wire, len(routes.wires)).tolist()
+    loads = []
+    for wire, chunk_count, flow_count in zip(routes.wires, chunks, flows, strict=True):
+        size = chunk_count * chunk_bytes
+        busy = size / prices.capacity(wire.bandwidth, wire.kind == "network") / time
+        loads.append(LinkLoad(wire.tail, wire.head, size, busy, flow_count))
+    return tuple(sorted(loads, key=lambda load: -load.busy))
+
+
+def vertex_name(vertex: Vertex) -> str:
+    return f"GPU {vertex}" if isinstance(vertex, int) else str(vertex)
+
+
+def wire_name(tail: Vertex, head: Vertex) -> str:
+    for end in tail, head:
+        if isinstance(end, Device) and end.kind == "nic":
+            return str(end)
+    return f"the link from {vertex_name(tail)} to {vertex_name(head)}"
+
+
+class _SharedWire:
+    """A wire that divides its capacity equally among its flows (processor sharing).
+
+    `served` is the bytes that a flow would have got if it had been there from the start, so a
+    piece has crossed once `served` has grown by its size. `due` is the time of the wire's event.
+    """
+
+    __slots__ = "capacity", "due", "flows", "pieces", "served", "updated"
+
+    def __init__(self, capacity: float) -> None:
+        self.capacity = capacity
+        self.pieces: list[tuple[float, int, int]] = []
+        self.flows = 0
+        self.served = self.updated = 0.0
+        self.due = inf
+
+
+class WireQueue:
+    """The event loop that carries pieces over shared wires, and runs the threads that send them.
+
+    Threads run ahead on clocks of their own. Only the wires need events in global order, because
+    the bandwidth that a piece gets depends on the pieces that arrive after it.
+
+    `routes[thread]` lists the wires that the thread's pieces cross, each as its index in
+    `capacities` and the number of flows that one piece counts as.
+    """
+
+    def __init__(self, capacities: Sequence[float], routes: list[list[tuple[int, int]]]) -> None:
+        self._wires = [_SharedWire(capacity) for capacity in capacities]
+        # An event is (time, thread, bytes) for a new piece, or (time, ~wire, 0) for a wire.
+        self._events: list[tuple[float, int, float]] = []
+        self.routes = routes
+        self.send: Callable[[tuple[float, int, float]], None] = partial(heappush, self._events)
+        """Takes (time, thread, bytes). The thread then yields until the piece has crossed."""
+        self.crossed_at = [0.0] * len(routes)
+        """When each thread's latest piece had crossed all its wires."""
+        self.runnable = list(range(len(routes)))
+        """The threads to resume. A thread wakes another by adding it here."""
+
+    def run(self, threads: Sequence[Thread]) -> None:
+        """Returns when no thread can go on, and no piece is under way."""
+        runnable, events, wires = self.runnable, self._events, self._wires
+        routes, crossed_at = self.routes, self.crossed_at
+        wires_left = [len(route) for route in routes]
+        while True:
+            while runnable:
+                next(threads[runnable.pop()], None)
+            if not events:
+                return
+            now, subject, size = heappop(events)
+            if subject >= 0:
+                for number, flows in routes[subject]:
+                    wire = wires[number]
+                    if wire.flows:
+                        wire.served += (now - wire.updated) * wire.capacity / wire.flows
+                    wire.updated = now
+                    wire.flows += flows
+                    heappush(wire.pieces, (wire.served + size, subject, flows))
+                    due = now + (wire.pieces[0][0] - wire.served) * wire.flows / wire.capacity
+                    if due < wire.due:  # if it is later, the pending event finds that out
+                        wire.due = due
+                        heappush(events, (due, ~number, 0.0))
+                continue
+            wire = wires[~subject]
+            if now != wire.due:  # an earlier event has replaced this one
+                continue
+            pieces, wire.due = wire.pieces, inf
+            wire.served += (now - wire.updated) * wire.capacity / wire.flows
+            wire.updated = now
+            while pieces:
+                due = now + (pieces[0][0] - wire.served) * wire.flows / wire.capacity
+                if due > now * (1 + 1e-12):
+                    wire.due = due
+                    heappush(events, (due, subject, 0.0))
+                    break
+                _, thread, flows = heappop(pieces)
+                wire.flows -= flows
+                wires_left[thread] -= 1
+                if not wires_left[thread]:
+                    wires_left[thread] = len(routes[thread])
+                    crossed_at[thread] = now
+                    runnable.append(thread)
+

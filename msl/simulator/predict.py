@@ -5,135 +5,132 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from math import inf, lcm
 
-from msl.backends.msccl.hazards import default_target
-from msl.backends.msccl.targets import placements, why_not_selected
+from msl.backends.executable import Executable
+from msl.backends.registry import default_target
 from msl.bounds.lower_bound import Bound, lower_bound
-from msl.diagnostics import bad_call
-from msl.ir.collectives import COLLECTIVES, bus_factor
-from msl.ir.schedule import NEEDS_FUSED_KERNEL
-from msl.loader.sources import Loaded, Source, load_schedule
+from msl.diagnostics import Diagnostic, MslError, bad_call
+from msl.ir.collectives import COLLECTIVES, Rooted, blocks_in_size, bus_factor
+from msl.loader.sources import Source, load_executable
 from msl.simulator.baseline import baseline
-from msl.simulator.fifo import Placed
+from msl.simulator.fifo import fifo_model
+from msl.simulator.model import TimingModel
+from msl.simulator.perfetto import trace_text
 from msl.simulator.results import Prediction, Timeline
-from msl.simulator.timeline import limiting_resource, timeline_of, trace_text
 from msl.support.inputs import is_schedule
 from msl.support.units import checked_integer, format_size
 from msl.topology import Topology
 from msl.topology.load import MachineLike, as_topology
-from msl.topology.machine import CALIBRATED, ROUGHLY_FITTED
+from msl.topology.topology import resident_threadblocks
 
 ELEMENT_BYTES = 4
-_HARMLESS_TO_DATA = "load", "deadlock"
+MAX_SIZE = 1 << 50
+
+_MODELS = (fifo_model,)
+"""For each format that can be timed, a function that gives its model, or None for other formats."""
+_FAULTS_THAT_LEAVE_DATA_RIGHT = "load", "deadlock"
+
+
+def timing_model(executable: Executable, topology: Topology) -> TimingModel:
+    """The model for the file's format. Raises MslError with code `unsupported` if there is none."""
+    for model_of in _MODELS:
+        if model := model_of(executable, topology):
+            return model
+    message = f"msl has no timing model for the target {executable.target.name}"
+    detail = "the file can still be verified, emulated and drawn"
+    raise MslError(
+        Diagnostic("unsupported", message, executable.site, (detail,), quotes_source=False)
+    )
 
 
 class Simulator:
-    """Sizes are bytes as nccl-tests prints them, and times are microseconds."""
+    """Predictions for one file on one topology, with its lower bound and its baseline.
 
-    def __init__(self, loaded: Loaded, topology: Topology) -> None:
-        self.loaded, self.topology = loaded, topology
-        self.placed = Placed(
-            loaded.schedule, loaded.execution().operations, loaded.target, topology
-        )
+    Sizes are in bytes, as nccl-tests reports them. Times are in microseconds. `time` and `floor`
+    do not verify the file, so they are cheap enough for the tuner's candidates.
+    """
+
+    def __init__(self, executable: Executable, topology: Topology) -> None:
+        self.executable, self.topology = executable, topology
+        self.model = timing_model(executable, topology)
+        signature = executable.signature
+        self._blocks_in_size = blocks_in_size(signature.collective, signature.ranks)
+        self.chunks_in_size = signature.chunks * self._blocks_in_size
 
     def time(self, size: int) -> float:
-        """Infinite if the call hangs."""
-        return self.placed.time(size)
+        """The time of a call; infinite if the call hangs."""
+        return self.model.time(size)
 
     def floor(self, size: int) -> float:
         """A time that `time` is never below, found without simulating."""
-        return self.placed.floor(size)
+        return self.model.floor(size)
+
+    def timeline(self, size: int) -> Timeline | None:
+        """When each operation runs; None if the call hangs."""
+        return None if self.time(size) == inf else self.model.timeline(size)
 
     def predict(self, size: int, element_bytes: int = ELEMENT_BYTES) -> Prediction:
-        loaded, name = self.loaded, self.placed.collective
+        collective = self.executable.signature.collective
         time = self.time(size)
         algbw = size / time / 1e3 if time < inf else None
-        stock = baseline(name, self.topology, size, loaded.target)
-        has_stock = stock.time_us < inf
+        stock = baseline(collective, self.topology, size, self.executable.target)
+        has_baseline = stock.time_us < inf
         return Prediction(
-            file=loaded.name,
+            file=self.executable.name,
             bytes=size,
             time_us=time if time < inf else None,
             algbw=algbw,
-            busbw=algbw and algbw * bus_factor(name, self.topology.ranks),
-            bound_us=self.bound and self.bound.time_us(size),
-            baseline_us=stock.time_us if has_stock else None,
-            baseline=stock.name if has_stock else None,
-            limit=limiting_resource(self.placed, size),
-            not_selected=self._not_selected(size, element_bytes),
-            doubt=self.doubt,
-            calibration=self.calibration,
+            busbw=None if algbw is None else algbw * bus_factor(collective, self.topology.ranks),
+            bound_us=self.bound.time_us(size) if self.bound else None,
+            baseline_us=stock.time_us if has_baseline else None,
+            baseline=stock.name if has_baseline else None,
+            limit=self.model.limit(size),
+            not_selected=self._why_not_selected(size, element_bytes),
+            doubt=self.warning,
+            calibration=self.model.calibration,
         )
-
-    def timeline(self, size: int) -> Timeline | None:
-        """None if the call hangs."""
-        if self.time(size) == inf:
-            return None
-        return timeline_of(self.placed, self.loaded.execution().sender, size)
-
-    def default_sizes(self) -> list[int]:
-        return default_sizes([self], ELEMENT_BYTES)
 
     @cached_property
-    def doubt(self) -> str | None:
+    def warning(self) -> str | None:
         """Why the file may not run, or not compute its collective, whatever the size."""
-        loaded = self.loaded
-        for fault in loaded.faults:
+        executable = self.executable
+        for fault in executable.faults:
             if fault.code != "deadlock":
-                return f"faulty on {loaded.target.name}: {fault.diagnostic.message}"
-        for hazard in loaded.hazards(self.topology):
-            if hazard.diagnostic.code == "resident-threadblocks" and self.topology.multiprocessors:
-                blocks, resident = self.placed.peak_threadblocks, self.placed.resident_blocks
-                crowd = f"{blocks} threadblocks on {resident} multiprocessors"
-                return f"may hang: {crowd} may not all be resident"
+                return f"faulty on {executable.target.name}: {fault.diagnostic.message}"
+        codes = {hazard.diagnostic.code for hazard in executable.hazards(self.topology)}
+        if "resident-threadblocks" in codes and self.topology.multiprocessors:
+            return (
+                f"may hang: {executable.resources.threadblocks} threadblocks on "
+                f"{resident_threadblocks(self.topology)} multiprocessors may not all be resident"
+            )
         return None
-
-    def _not_selected(self, size: int, element_bytes: int) -> str | None:
-        schedule, target, blocks = (
-            self.loaded.schedule,
-            self.loaded.target,
-            self.placed.blocks_in_size,
-        )
-        if schedule.coll in target.uncalled:
-            return f"no {schedule.coll} call on {target.name} looks for a file"
-        if size % blocks:
-            return f"it does not divide among {blocks} ranks"
-        return why_not_selected(schedule, target, size // blocks, element_bytes)
 
     @cached_property
     def bound(self) -> Bound | None:
-        """None for a custom collective, and for a file that does not compute its own."""
-        loaded, name = self.loaded, self.placed.collective
-        is_wrong = any(fault.code not in _HARMLESS_TO_DATA for fault in loaded.faults)
-        if name not in COLLECTIVES or is_wrong or self.topology.ranks == 1:
+        """None for a custom collective, and for a file that does not compute its collective."""
+        executable, signature = self.executable, self.executable.signature
+        is_wrong = any(f.code not in _FAULTS_THAT_LEAVE_DATA_RIGHT for f in executable.faults)
+        if signature.collective not in COLLECTIVES or is_wrong or self.topology.ranks == 1:
             return None
-        collective = loaded.schedule.collective
-        if collective is None:
-            data = loaded.verifier.data(placements(loaded.schedule, loaded.target)[0])
-            if data is None:
+        root = signature.root
+        is_rooted = issubclass(COLLECTIVES[signature.collective], Rooted)
+        if executable.faults or (is_rooted and root is None):
+            # Only what the file does shows its root, and whether its result could be checked.
+            dataflow = executable.dataflow()
+            has_every_rank = len(set(dataflow.threadblocks.rank.tolist())) == signature.ranks
+            if dataflow.collective is None or not has_every_rank:
                 return None
-            collective = data.collective
-        pcie = any(wire.kind == "pcie" for wire in self.placed.routes.wires)
-        return lower_bound(name, self.topology, root=collective.root or 0, pcie=pcie)
+            root = dataflow.collective.root
+        pcie = any(wire.kind == "pcie" for wire in self.model.wires)
+        return lower_bound(signature.collective, self.topology, root=root or 0, pcie=pcie)
 
-    @cached_property
-    def calibration(self) -> str:
-        """The machine's status, lowered for what its timings did not cover."""
-        costs, target = self.placed.prices.calibration, self.loaded.target
-        cannot_run = (
-            not target.runs_fused_steps and NEEDS_FUSED_KERNEL[self.placed.operations.type].any()
-        )
-        if costs.status == CALIBRATED and (target.name != costs.runtime or cannot_run):
-            return ROUGHLY_FITTED
-        return costs.status
-
-
-def default_sizes(simulators: Sequence[Simulator], element_bytes: int) -> list[int]:
-    """Powers of two from 1 KiB to 1 GiB, each raised until it divides into every file's chunks."""
-    unit = element_bytes * lcm(*(each.placed.chunks_in_size for each in simulators))
-    return sorted({-(-(1 << power) // unit) * unit for power in range(10, 31)})
-
-
-MAX_SIZE = 1 << 50
+    def _why_not_selected(self, size: int, element_bytes: int) -> str | None:
+        signature, target = self.executable.signature, self.executable.target
+        if not target.selects(signature.collective):
+            call = signature.runtime_call or signature.collective
+            return f"no {call} call on {target.name} looks for a file"
+        if size % self._blocks_in_size:
+            return f"it does not divide among {self._blocks_in_size} ranks"
+        return self.executable.why_not_selected(size // self._blocks_in_size, element_bytes)
 
 
 def simulate(
@@ -167,7 +164,7 @@ def timeline_trace(
     arguments: Sequence[str] = (),
 ) -> str:
     """The predicted timeline of one call, as JSON that Perfetto opens."""
-    return traced([_simulator(source, topology, target, arguments)], checked_size(size))
+    return perfetto_trace([_simulator(source, topology, target, arguments)], checked_size(size))
 
 
 def load_all(
@@ -175,37 +172,42 @@ def load_all(
     target: str | None,
     arguments: Sequence[str],
     machine: Topology | None,
-) -> list[Loaded]:
-    """`arguments` go to each script and library algorithm, so XML can stand beside those.
+) -> list[Executable]:
+    """Loads each source. Only scripts and library algorithms get `arguments`.
 
     Without `target`, the runtime that the machine runs is tried first.
     """
-    runs = [isinstance(s, str | os.PathLike) and not is_schedule(os.fspath(s)) for s in sources]
-    if arguments and not any(runs):
+    takes_arguments = [
+        isinstance(s, str | os.PathLike) and not is_schedule(os.fspath(s)) for s in sources
+    ]
+    if arguments and not any(takes_arguments):
         problem = f"only scripts and library algorithms take arguments: {' '.join(arguments)}"
         raise bad_call("bad-argument", problem)
     runtime = default_target(machine) if machine else None
-    usual = runtime.name if runtime else None
+    preferred = runtime.name if runtime else None
     return [
-        load_schedule(source, target, arguments if takes else (), preferred=usual, topology=machine)
-        for source, takes in zip(sources, runs, strict=True)
+        load_executable(
+            source, target, arguments if takes else (), preferred=preferred, topology=machine
+        )
+        for source, takes in zip(sources, takes_arguments, strict=True)
     ]
 
 
-def _simulator(
-    source: Source, topology: MachineLike, target: str | None, arguments: Sequence[str]
-) -> Simulator:
-    machine = as_topology(topology)
-    return Simulator(load_all([source], target, arguments, machine)[0], machine)
+def default_sizes(simulators: Sequence[Simulator], element_bytes: int = ELEMENT_BYTES) -> list[int]:
+    """Powers of two from 1 KiB to 1 GiB, each raised until it divides into every file's chunks."""
+    unit = element_bytes * lcm(*(each.chunks_in_size for each in simulators))
+    return sorted({-(-(1 << power) // unit) * unit for power in range(10, 31)})
 
 
-def traced(simulators: Sequence[Simulator], size: int) -> str:
+def perfetto_trace(simulators: Sequence[Simulator], size: int) -> str:
+    """One trace with a call of each file. Raises MslError if one of the calls hangs."""
     timelines = []
     for simulator in simulators:
+        executable = simulator.executable
         if (timeline := simulator.timeline(size)) is None:
-            problem = f"{simulator.loaded.name} hangs at {format_size(size)}, so it has no timeline"
+            problem = f"{executable.name} hangs at {format_size(size)}, so it has no timeline"
             raise bad_call("deadlock", problem)
-        timelines.append((simulator.loaded, timeline))
+        timelines.append((executable, timeline))
     return trace_text(timelines)
 
 
@@ -213,3 +215,10 @@ def checked_size(size: object) -> int:
     if (number := checked_integer(size, "a size", minimum=1)) > MAX_SIZE:
         raise bad_call("limit", f"{number:,} bytes are over the limit of {format_size(MAX_SIZE)}")
     return number
+
+
+def _simulator(
+    source: Source, topology: MachineLike, target: str | None, arguments: Sequence[str]
+) -> Simulator:
+    machine = as_topology(topology)
+    return Simulator(load_all([source], target, arguments, machine)[0], machine)

@@ -7,7 +7,7 @@ from msl.topology.topology import Vertex
 
 
 class LinkLoad(NamedTuple):
-    """An edge of the topology's graph. `busy` is the share of the call for which it is full."""
+    """The traffic on one wire. `busy` is the share of the call for which the wire is full."""
 
     tail: Vertex
     head: Vertex
@@ -18,7 +18,7 @@ class LinkLoad(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """One call. The columns have a row for each operation in each iteration that is shown.
+    """The predicted course of one call, with a row for each operation in each loop iteration.
 
     A long call is shown by its first `shown_iterations`, so the rows can end before `time_us`.
     """
@@ -29,7 +29,9 @@ class Timeline(NamedTuple):
     iterations: int
     shown_iterations: int
     operation: Ints
-    """A row of the schedule's folded `Operations`."""
+    """A row of the operations of the file's Dataflow."""
+    last_operation: Ints
+    """The same, unless the runtime fuses several operations into this row: then their last."""
     iteration: Ints
     start: Floats
     """When the operation began to move data; before that its threadblock was waiting."""
@@ -47,7 +49,7 @@ class Baseline(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """A file at one size. Times are in microseconds and bandwidths in GB/s, as in nccl-tests."""
+    """The prediction for one file at one size, in microseconds and GB/s as in nccl-tests."""
 
     file: str
     bytes: int

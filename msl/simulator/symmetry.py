@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msl.backends.msccl.execution import Connections
 from msl.ir.columns import Ints, grouped, ints, offsets, totals
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY
@@ -19,7 +18,9 @@ from msl.simulator.network import Routes
 _Hashes = np.ndarray[Any, np.dtype[np.uint64]]
 
 
-class Operation(NamedTuple):
+class BlockOperation(NamedTuple):
+    """An operation that every threadblock of a class runs."""
+
     type: int
     chunks: int
     fused_steps: int
@@ -28,7 +29,9 @@ class Operation(NamedTuple):
 
 
 class BlockClass(NamedTuple):
-    operations: list[Operation]
+    """Threadblocks that keep time with each other. `upstream` and `downstream` are classes."""
+
+    operations: list[BlockOperation]
     upstream: int
     downstream: int
     latency: float
@@ -36,6 +39,8 @@ class BlockClass(NamedTuple):
 
 
 class WireClass(NamedTuple):
+    """Wires of one bandwidth that carry the same traffic at the same times."""
+
     bandwidth: float
     is_network: bool
     flows: tuple[tuple[int, int], ...]
@@ -43,55 +48,60 @@ class WireClass(NamedTuple):
 
 
 class Lumped(NamedTuple):
+    """A schedule on a topology, reduced to its classes of threadblocks and of wires."""
+
     blocks: list[BlockClass]
     wires: list[WireClass]
     class_of_block: Ints
 
 
-def lump(operations: Operations, connections: Connections, routes: Routes) -> Lumped:
-    return quotient(operations, connections, routes, *_refine(operations, connections, routes))
+def lump(operations: Operations, upstream: Ints, downstream: Ints, routes: Routes) -> Lumped:
+    """Each threadblock receives from its `upstream` one, and sends to its `downstream` one."""
+    classes = _refine(operations, upstream, downstream, routes)
+    return quotient(operations, upstream, downstream, routes, *classes)
 
 
-def _refine(operations: Operations, connections: Connections, routes: Routes) -> tuple[Ints, Ints]:
+def _refine(operations: Operations, upstream: Ints, downstream: Ints, routes: Routes) -> tuple[Ints, Ints]:
     """The class of each threadblock, and that of each wire."""
     blocks, wires = len(routes.latency), len(routes.wires)
     position = _positions(operations, blocks)
-    steps = _mixed(position, operations.type, operations.count, operations.fused_steps)
-    colour = _mixed(
-        _gathered(operations.block, blocks, steps),
+    steps = _hash_rows(position, operations.type, operations.count, operations.fused_steps)
+    colour = _hash_rows(
+        _hash_groups(operations.block, blocks, steps),
         routes.latency.view(np.uint64),
         routes.leaves_node,
     )
-    wire_colour = _mixed(
+    wire_colour = _hash_rows(
         np.array([wire.bandwidth for wire in routes.wires], np.float64).view(np.uint64),
         ints([wire.kind == "network" for wire in routes.wires]),
     )
     waiter = operations.block[operations.wait_owner]
     awaited = operations.block[operations.wait_target]
-    wait = _mixed(position[operations.wait_owner], position[operations.wait_target])
-    classes = 0
-    while classes < (classes := len(np.unique(colour)) + len(np.unique(wire_colour))):
-        traffic = _gathered(routes.wire, wires, _mixed(colour[routes.block]))
-        wire_colour = _mixed(wire_colour, traffic)
+    wait = _hash_rows(position[operations.wait_owner], position[operations.wait_target])
+    class_count = 0
+    while (refined := len(np.unique(colour)) + len(np.unique(wire_colour))) > class_count:
+        class_count = refined
+        traffic = _hash_groups(routes.wire, wires, _hash_rows(colour[routes.sender]))
+        wire_colour = _hash_rows(wire_colour, traffic)
         peers = np.append(colour, np.uint64(0))  # NOBODY indexes the last
-        colour = _mixed(
+        colour = _hash_rows(
             colour,
-            peers[connections.upstream],
-            peers[connections.downstream],
-            _gathered(waiter, blocks, _mixed(wait, colour[awaited])),
-            _gathered(routes.block, blocks, _mixed(wire_colour[routes.wire])),
+            peers[upstream],
+            peers[downstream],
+            _hash_groups(waiter, blocks, _hash_rows(wait, colour[awaited])),
+            _hash_groups(routes.sender, blocks, _hash_rows(wire_colour[routes.wire])),
         )
     return _numbered(colour), _numbered(wire_colour)
 
 
 def quotient(
     operations: Operations,
-    connections: Connections,
+    upstream: Ints, downstream: Ints,
     routes: Routes,
     class_of_block: Ints,
     class_of_wire: Ints,
 ) -> Lumped:
-    """Describes each class by its first member."""
+    """The schedule reduced to the given classes, each described by its first member."""
     blocks = len(class_of_block)
     firsts = offsets(totals(operations.block, blocks)).tolist()
     examples = grouped(class_of_block)[1]
@@ -110,15 +120,16 @@ def quotient(
         waits.setdefault(owner, {})[awaited, position] = None
 
     kind, count = operations.type.tolist(), operations.count.tolist()
-    fused, class_of = operations.fused_steps.tolist(), [*class_of_block.tolist(), NOBODY]
+    fused = operations.fused_steps.tolist()
+    class_of = [*class_of_block.tolist(), NOBODY]  # NOBODY indexes the last
     classes = [
         BlockClass(
             [
-                Operation(kind[op], count[op], fused[op], tuple(waits.get(op, ())))
+                BlockOperation(kind[op], count[op], fused[op], tuple(waits.get(op, ())))
                 for op in range(firsts[block], firsts[block + 1])
             ],
-            class_of[connections.upstream[block]],
-            class_of[connections.downstream[block]],
+            class_of[upstream[block]],
+            class_of[downstream[block]],
             float(routes.latency[block]),
             bool(routes.leaves_node[block]),
         )
@@ -132,7 +143,7 @@ def _wire_classes(routes: Routes, class_of_block: Ints, class_of_wire: Ints) -> 
         wire: Counter() for wire in grouped(class_of_wire)[1].tolist()
     }
     kept = np.isin(routes.wire, list(flows))
-    senders = class_of_block[routes.block[kept]].tolist()
+    senders = class_of_block[routes.sender[kept]].tolist()
     for wire, sender in zip(routes.wire[kept].tolist(), senders, strict=True):
         flows[wire][sender] += 1
     return [
@@ -142,10 +153,11 @@ def _wire_classes(routes: Routes, class_of_block: Ints, class_of_wire: Ints) -> 
 
 
 def _positions(operations: Operations, blocks: int) -> Ints:
+    """Each operation's position in its threadblock."""
     return np.arange(len(operations)) - offsets(totals(operations.block, blocks))[operations.block]
 
 
-def _mixed(*columns: np.ndarray[Any, Any]) -> _Hashes:
+def _hash_rows(*columns: np.ndarray[Any, Any]) -> _Hashes:
     """A 64-bit hash of each row, by SplitMix64's finalizer."""
     result = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
@@ -157,7 +169,7 @@ def _mixed(*columns: np.ndarray[Any, Any]) -> _Hashes:
     return result
 
 
-def _gathered(groups: Ints, size: int, hashes: _Hashes) -> _Hashes:
+def _hash_groups(groups: Ints, size: int, hashes: _Hashes) -> _Hashes:
     """A hash of each group's multiset."""
     result = np.zeros(size, np.uint64)
     np.add.at(result, groups, hashes)

@@ -10,7 +10,7 @@ import numpy as np
 from msl.backends.msccl.targets import collective_name
 from msl.diagnostics import plural
 from msl.loader.sources import Loaded
-from msl.simulator.predict import Simulator
+from msl.simulator.predict import Simulator, default_sizes
 from msl.simulator.results import LinkLoad, Prediction, Timeline
 from msl.support.console import progress
 from msl.support.units import format_size
@@ -63,8 +63,8 @@ def predicted(
 
 
 def _sweep(simulator: Simulator, sizes: Sequence[int] | None) -> list[Prediction]:
-    is_slow = len(simulator.loaded.schedule.steps) > _MAX_STEPS_SWEPT_FINELY
-    chosen, rows = sizes or sorted(simulator.default_sizes()[:: -5 if is_slow else 1]), []
+    is_slow = len(simulator.executable.schedule.steps) > _MAX_STEPS_SWEPT_FINELY
+    chosen, rows = sizes or sorted(default_sizes([simulator])[:: -5 if is_slow else 1]), []
     with progress("predicting", len(chosen)) as advance:
         for size in chosen:
             rows.append(simulator.predict(size))
@@ -100,15 +100,16 @@ def _summary(prediction: Prediction, machine: str) -> str:
 
 def _bars(timeline: Timeline, excerpt: Excerpt) -> Json:
     """The operations of the shown ranks and of the critical path, in as many iterations as fit."""
-    operations = excerpt.flow.operations
-    step = excerpt.row[operations.last_step[timeline.operation]]
+    step = excerpt.row[timeline.last_operation]
     wanted = step >= 0
     wanted[timeline.critical] = True
     so_far = np.cumsum(np.bincount(timeline.iteration[wanted], minlength=1))
     iterations = max(1, int(np.searchsorted(so_far, _MAX_BARS, side="right")))
     wanted &= timeline.iteration < iterations
     rows = np.flatnonzero(wanted)
-    rank = excerpt.loaded.schedule.blocks.rank[operations.block[timeline.operation[rows]]]
+    rank = excerpt.loaded.schedule.blocks.rank[
+        excerpt.loaded.schedule.block_of_steps()[timeline.operation[rows]]
+    ]
     return {
         "time": round(timeline.time_us, 3),
         "iterations": timeline.iterations,

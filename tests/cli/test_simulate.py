@@ -114,7 +114,7 @@ def test_a_simple_broadcast_is_marked_as_hanging_across_nodes(mslc):
         simulate("b.xml", machine, [1 << 20])[0]
         for machine in (load_topology("dgx_a100", 2), "dgx2")
     )
-    assert across.time_us is None and "cannot cross nodes" in across.limit and inside.time_us
+    assert across.time_us is None and "hangs across nodes" in across.limit and inside.time_us
 
 
 def test_a_file_that_may_not_run_is_never_the_fastest(mslc, script):

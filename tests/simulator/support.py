@@ -1,6 +1,6 @@
 """A machine with round constants, on which times can be worked out by hand."""
 
-from msl.loader.sources import load_schedule
+from msl.loader.sources import load_executable
 from msl.simulator.predict import Simulator
 from msl.topology.machine import Calibration, MachineSpec, ProtocolCosts
 from msl.topology.physical import MachineTopology
@@ -31,4 +31,4 @@ def switched(gpus, port=1000.0, **constants):
 
 
 def simulator(source, topology, target=None):
-    return Simulator(load_schedule(source, target), topology)
+    return Simulator(load_executable(source, target), topology)

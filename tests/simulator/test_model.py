@@ -10,8 +10,9 @@ import msl
 from msl import AllGather, Broadcast, Gather, MslError, chunk, compile_program, load_topology
 from msl.backends.msccl.targets import Pieces
 from msl.library.names import library_algorithm, library_names
-from msl.simulator.fifo import Call, Timing
+from msl.simulator.fifo import KernelTiming
 from msl.simulator.symmetry import quotient
+from msl.simulator.threadblocks import SimulatedCall
 from tests.simulator.support import MB, simulator, switched
 from tests.support.building import IN, OUT, direct_alltoall, program, ring_allreduce
 from tests.support.handmade import block, step, two_ranks
@@ -89,10 +90,10 @@ def test_a_size_hangs_exactly_where_the_verifier_says(script):
     [hang] = [
         f for f in msl.verify_file(file, target="msccl").findings["msccl"] if f.code == "deadlock"
     ]
-    model = simulator(file, switched(2))
-    assert model.time(hang.safe_bytes) < inf
-    assert model.time(hang.safe_bytes + 3) == model.time(1 << 34) == inf
-    assert model.timeline(1 << 24) is None
+    predictor = simulator(file, switched(2))
+    assert predictor.time(hang.safe_bytes) < inf
+    assert predictor.time(hang.safe_bytes + 3) == predictor.time(1 << 34) == inf
+    assert predictor.timeline(1 << 24) is None
 
 
 def test_too_many_iterations_hang_only_a_file_that_waits():
@@ -101,7 +102,7 @@ def test_too_many_iterations_hang_only_a_file_that_waits():
     assert "65,536" in simulator(chain(3, 1, "LL", fuse=False), switched(3)).predict(size).limit
 
 
-def placed_case(rng):
+def random_simulator(rng):
     case = random_program(rng, 6, shape="plain")
     machine = rng.choice([switched(case.ranks, port=15.0), msl.fully_connected(case.ranks)])
     try:
@@ -110,30 +111,34 @@ def placed_case(rng):
         raise AssertionError(case.script()) from error
 
 
-def without_lumping(placed):
-    blocks, wires = np.arange(len(placed.schedule.blocks)), np.arange(len(placed.routes.wires))
-    return Timing(
-        quotient(placed.operations, placed.connections, placed.routes, blocks, wires), placed.prices
+def without_lumping(fifo):
+    blocks, wires = np.arange(len(fifo.schedule.blocks)), np.arange(len(fifo.routes.wires))
+    return KernelTiming(
+        quotient(fifo.operations, *fifo.connections, fifo.routes, blocks, wires), fifo.prices
     )
 
 
 @settings(max_examples=40)
 @given(st.randoms(), st.integers(6, 27))
 def test_on_any_program_lumping_is_exact_and_the_bounds_hold(rng, power):
-    model = placed_case(rng)
-    size, placed = 1 << power, model.placed
-    cut = placed.cut(size)._replace(iterations=min(2, placed.cut(size).iterations))
-    assert placed.timing.time(cut) == approx(without_lumping(placed).time(cut), rel=1e-6)
-    prediction = model.predict(size)
-    assert inf > prediction.time_us >= max(model.floor(size) * (1 - 1e-9), prediction.bound_us or 0)
+    predictor = random_simulator(rng)
+    size, fifo = 1 << power, predictor.model
+    cut = fifo.pieces(size)._replace(iterations=min(2, fifo.pieces(size).iterations))
+    assert fifo.timing.time(cut) == approx(without_lumping(fifo).time(cut), rel=1e-6)
+    prediction = predictor.predict(size)
+    assert (
+        inf
+        > prediction.time_us
+        >= max(predictor.floor(size) * (1 - 1e-9), prediction.bound_us or 0)
+    )
 
 
 def test_symmetric_threadblocks_are_simulated_once_and_others_are_not():
-    assert len(simulator(ring_allreduce(8, instances=4), switched(8)).placed.lumped.blocks) == 1
-    assert len(simulator(chain(5, instances=4), switched(5)).placed.lumped.blocks) == 5
-    nodes = simulator(direct_alltoall(16), load_topology("dgx_a100", 2)).placed
-    assert nodes.timing.time(nodes.cut(1 << 26)) == approx(
-        without_lumping(nodes).time(nodes.cut(1 << 26))
+    assert len(simulator(ring_allreduce(8, instances=4), switched(8)).model.lumped.blocks) == 1
+    assert len(simulator(chain(5, instances=4), switched(5)).model.lumped.blocks) == 5
+    nodes = simulator(direct_alltoall(16), load_topology("dgx_a100", 2)).model
+    assert nodes.timing.time(nodes.pieces(1 << 26)) == approx(
+        without_lumping(nodes).time(nodes.pieces(1 << 26))
     )
 
 
@@ -141,25 +146,27 @@ def test_symmetric_threadblocks_are_simulated_once_and_others_are_not():
 def test_the_library_keeps_above_the_bound_and_long_calls_keep_their_pace(name):
     nodes = 2 if any(word in name for word in ("hierarchical", "step", "next")) else 1
     machine = load_topology("dgx1" if "ring" in name or "direct" in name else "dgx_a100", nodes)
-    model = simulator(
+    predictor = simulator(
         library_algorithm(name)(topology=machine, protocol="LL", instances=2), machine
     )
     for size in 1 << 10, 1 << 20, 1 << 27:
-        assert (model.bound.time_us(size) if model.bound else 0) <= model.time(size) < inf
-    timing = model.placed.timing
+        assert (
+            (predictor.bound.time_us(size) if predictor.bound else 0) <= predictor.time(size) < inf
+        )
+    timing = predictor.model.timing
     cut = Pieces(3 * timing.simulated_iterations, 32768, 32768, 1)
     assert timing.time(cut) == approx(timing.call(cut).time, rel=0.03)
 
 
 def test_the_work_does_not_grow_with_the_size(monkeypatch):
-    model, iterations = simulator(ring_allreduce(4, protocol="LL"), switched(4)), []
+    predictor, iterations = simulator(ring_allreduce(4, protocol="LL"), switched(4)), []
 
     def counted(*arguments):
         iterations.append(len(arguments[-1]))
-        return Call(*arguments)
+        return SimulatedCall(*arguments)
 
-    monkeypatch.setattr("msl.simulator.fifo.Call", counted)
-    times = [model.time(1 << power) for power in range(24, 33)]
+    monkeypatch.setattr("msl.simulator.fifo.SimulatedCall", counted)
+    times = [predictor.time(1 << power) for power in range(24, 33)]
     assert times == sorted(set(times))
     assert sorted(iterations) == [4, 8, 16]
 
@@ -192,8 +199,8 @@ def test_the_limit_is_named(built, machine, size, words):
 @settings(max_examples=25)
 @given(st.randoms(), st.integers(8, 26))
 def test_a_timeline_respects_every_dependency_and_its_critical_path_spans_the_call(rng, power):
-    model = placed_case(rng)
-    timeline, execution = model.timeline(1 << power), model.loaded.execution()
+    predictor = random_simulator(rng)
+    timeline, execution = predictor.timeline(1 << power), predictor.executable.execution()
     operations = execution.operations
     if not len(operations):
         return
@@ -212,9 +219,9 @@ def test_a_timeline_respects_every_dependency_and_its_critical_path_spans_the_ca
 
 
 def test_the_critical_path_follows_the_chain():
-    model = simulator(chain(4), switched(4))
-    timeline, schedule = model.timeline(MB), model.loaded.schedule
-    blocks = model.placed.operations.block[timeline.operation[timeline.critical]]
+    predictor = simulator(chain(4), switched(4))
+    timeline, schedule = predictor.timeline(MB), predictor.executable.schedule
+    blocks = schedule.block_of_steps()[timeline.operation[timeline.critical]]
     assert schedule.blocks.rank[blocks].tolist() == [0, 1, 2, 3]
 
 

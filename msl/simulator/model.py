@@ -1,0 +1,41 @@
+"""What the simulator needs of a back end's timing model."""
+
+from abc import ABC, abstractmethod
+
+from msl.simulator.results import LinkLoad, Timeline
+from msl.topology.topology import Wire
+
+
+class TimingModel(ABC):
+    """Predicts the calls of one file on one topology, without verifying the file.
+
+    Sizes are in bytes, as nccl-tests reports them. Times are in microseconds.
+    """
+
+    wires: list[Wire]
+    """The wires that the file's data crosses."""
+
+    @property
+    @abstractmethod
+    def calibration(self) -> str:
+        """`calibrated`, `roughly fitted` or `uncalibrated`, for this file on this machine."""
+
+    @abstractmethod
+    def time(self, size: int) -> float:
+        """The time of a call; infinite if the call hangs."""
+
+    @abstractmethod
+    def floor(self, size: int) -> float:
+        """A time that `time` is never below, found without simulating."""
+
+    @abstractmethod
+    def limit(self, size: int) -> str:
+        """What holds a call back, or why it hangs, in words."""
+
+    @abstractmethod
+    def timeline(self, size: int) -> Timeline:
+        """When each operation runs, in a call that does not hang."""
+
+    @abstractmethod
+    def link_loads(self, size: int) -> tuple[LinkLoad, ...]:
+        """The load on each of `wires`, the busiest first."""

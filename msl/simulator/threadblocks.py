@@ -1,0 +1,195 @@
+"""The event simulation of one call by threadblocks that pass pieces through bounded FIFOs."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple
+
+from msl.ir.schedule import ADD, READS_SRC, RECEIVES, SENDS
+from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices
+from msl.simulator.network import Thread, WireQueue
+from msl.simulator.symmetry import BlockClass, BlockOperation, WireClass
+
+_FIRST_SLICE_SHARE = {"Simple": 0.5, "LL": 0.0, "LL128": 0.0}
+"""The share of a piece that a receiver must wait for before it can begin. Simple sends a piece as
+two slices. The others flag each line, so one pass of the threads is enough."""
+
+
+class Piece(NamedTuple):
+    """The data that takes one slot of a FIFO, and the time that a threadblock spends on it."""
+
+    bytes: float
+    busy: float
+    """The threadblock's time for the whole piece, if nothing holds it up."""
+    grain: float
+    """The time for the first part that can be forwarded, and also for the last."""
+
+
+class Task(NamedTuple):
+    """One operation in one loop iteration."""
+
+    waits: tuple[tuple[int, int], ...]
+    """Each class that it waits for, with the position of the awaited operation."""
+    receives: bool
+    sends: bool
+    pieces: tuple[Piece, ...]
+
+
+def iteration_tasks(
+    blocks: list[BlockClass], prices: Prices, chunk_bytes: float, chunks_per_piece: int
+) -> list[list[Task]]:
+    """Each class's tasks in a loop iteration that handles `chunk_bytes` of each chunk."""
+    known: dict[tuple[int, ...], tuple[bool, bool, tuple[Piece, ...]]] = {}
+
+    def task(operation: BlockOperation) -> Task:
+        if (shape := operation[:3]) not in known:
+            full_pieces, rest = divmod(operation.chunks, chunks_per_piece)
+            pieces = (_piece(operation, prices, chunks_per_piece * chunk_bytes),) * full_pieces
+            if rest:
+                pieces += (_piece(operation, prices, rest * chunk_bytes),)
+            known[shape] = bool(RECEIVES[operation.type]), bool(SENDS[operation.type]), pieces
+        return Task(operation.waits, *known[shape])
+
+    return [[task(operation) for operation in block.operations] for block in blocks]
+
+
+def _piece(operation: BlockOperation, prices: Prices, size: float) -> Piece:
+    machine, costs, kind = prices.calibration, prices.costs, operation.type
+    if not (SENDS[kind] or RECEIVES[kind]):
+        operands = operation.fused_steps + 1 if kind == ADD else operation.fused_steps
+        busy = operands * size / (machine.local_rate * BYTES_PER_MICROSECOND)
+        return Piece(size, machine.local_overhead + busy, 0.0)
+    # A fused step makes one pass over the data, at the pace of its slower half.
+    sending = 1 / costs.send_rate if SENDS[kind] else 0.0
+    receiving = 1 / costs.recv_rate if RECEIVES[kind] else 0.0
+    adding = 1 / machine.local_rate / 2 if RECEIVES[kind] and READS_SRC[kind] else 0.0
+    per_byte = (max(sending, receiving) + adding) / BYTES_PER_MICROSECOND
+    whole = max(size, costs.least_bytes)
+    grain = max(size * _FIRST_SLICE_SHARE[prices.protocol], costs.least_bytes)
+    return Piece(size, costs.overhead + whole * per_byte, costs.overhead + grain * per_byte)
+
+
+class _Fifo:
+    """The history of a connection: when each piece began to arrive, arrived, and left its slot."""
+
+    __slots__ = "freed", "heads", "tails"
+
+    def __init__(self) -> None:
+        self.heads: list[float] = []
+        self.tails: list[float] = []
+        self.freed: list[float] = []
+
+
+class SimulatedCall:
+    """The result of simulating one call, with a thread for each class of threadblocks.
+
+    `iterations` has each class's tasks for each loop iteration. `starts` and `ends` have each
+    class's times for those tasks, iteration after iteration. `time` is infinite if the call hangs.
+    """
+
+    def __init__(
+        self,
+        blocks: list[BlockClass],
+        wires: Sequence[WireClass],
+        prices: Prices,
+        fifo_slots: int,
+        iterations: list[list[list[Task]]],
+    ) -> None:
+        self.iterations = iterations
+        self.starts: list[list[float]] = [[] for _ in blocks]
+        self.ends: list[list[float]] = [[] for _ in blocks]
+        self._blocks, self._prices, self._fifo_slots = blocks, prices, fifo_slots
+        self._connections = [_Fifo() for _ in blocks]  # indexed by the sender
+        self._sleepers: list[list[int]] = [[] for _ in blocks]  # woken when an operation ends
+        self._needs_peer = [False] * len(blocks)
+        routes: list[list[tuple[int, int]]] = [[] for _ in blocks]
+        for number, wire in enumerate(wires):
+            for block, flows in wire.flows:
+                routes[block].append((number, flows))
+        self._queue = WireQueue([prices.capacity(w.bandwidth, w.is_network) for w in wires], routes)
+        self._queue.run([self._thread(block) for block in range(len(blocks))])
+        finished = all(
+            len(ends) == len(block.operations) * len(iterations)
+            for block, ends in zip(blocks, self.ends, strict=True)
+        )
+        self.time = max((ends[-1] for ends in self.ends if ends), default=0.0) if finished else inf
+
+    def _thread(self, me: int) -> Thread:
+        """Runs the tasks of class `me`. It is the hot loop, hence the local names."""
+        block, prices = self._blocks[me], self._prices
+        upstream, downstream = block.upstream, block.downstream
+        inward, outward = self._connections[upstream], self._connections[me]
+        heads, tails, freed = inward.heads, inward.tails, outward.freed
+        latency, latency_back = (
+            prices.latency(each.latency, each.leaves_node)
+            for each in (block, self._blocks[upstream])
+        )
+        overhead, wait = prices.costs.overhead, prices.calibration.wait
+        runnable, needs_peer, all_ends = self._queue.runnable, self._needs_peer, self.ends
+        starts, ends, sleepers = self.starts[me], all_ends[me], self._sleepers[me]
+        shares_wires = bool(self._queue.routes[me])
+        send, crossed_at = self._queue.send, self._queue.crossed_at
+        clock = 0.0
+        received = 0
+        needs_freed = -self._fifo_slots  # the piece whose slot the next send reuses
+        for iteration, tasks in enumerate(self.iterations):
+            for waits, receives, sends, pieces in tasks[me]:
+                if waits:
+                    for other, position in waits:
+                        position += iteration * len(tasks[other])
+                        while len(all_ends[other]) <= position:
+                            self._sleepers[other].append(me)
+                            yield
+                        if all_ends[other][position] > clock:
+                            clock = all_ends[other][position]
+                    clock += wait
+                began = None
+                for size, busy, grain in pieces:
+                    if receives:
+                        while len(heads) <= received:
+                            needs_peer[me] = True
+                            yield
+                        if heads[received] > clock:
+                            clock = heads[received]
+                    if sends:
+                        if needs_freed >= 0:
+                            while len(freed) <= needs_freed:
+                                needs_peer[me] = True
+                                yield
+                            if freed[needs_freed] > clock:
+                                clock = freed[needs_freed]
+                        needs_freed += 1
+                        outward.heads.append(clock + grain + latency)
+                        if needs_peer[downstream]:
+                            needs_peer[downstream] = False
+                            runnable.append(downstream)
+                    if began is None:
+                        began = clock
+                    if sends and shares_wires:
+                        send((clock + overhead, me, size))
+                        yield
+                        clock = max(clock + busy, crossed_at[me])
+                    else:
+                        clock += busy
+                    if receives:
+                        while len(tails) <= received:
+                            needs_peer[me] = True
+                            yield
+                        if tails[received] + grain > clock:
+                            clock = tails[received] + grain
+                        received += 1
+                        inward.freed.append(clock + latency_back)
+                        if needs_peer[upstream]:
+                            needs_peer[upstream] = False
+                            runnable.append(upstream)
+                    if sends:
+                        outward.tails.append(clock + latency)
+                        if needs_peer[downstream]:
+                            needs_peer[downstream] = False
+                            runnable.append(downstream)
+                starts.append(clock if began is None else began)
+                ends.append(clock)
+                if sleepers:
+                    runnable += sleepers
+                    sleepers.clear()
+
+
