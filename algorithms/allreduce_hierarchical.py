@@ -24,7 +24,8 @@ def allreduce_hierarchical(
     buffer, but only 2(M-1)/N to other nodes.
 
     `within` and `across` are the methods inside and between nodes: ring, halving, bruck or
-    allpairs. The cost is for rings; another method takes its own hops on that level.
+    allpairs. The cost is for rings; another method takes its own hops on that level. `across`
+    can also be one_shot, which with allpairs within gives 3 hops in all, for small messages.
     """
     topology, node_ranks = cluster(topology, nodes, gpus_per_node)
     if within == "ring":

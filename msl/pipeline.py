@@ -45,6 +45,8 @@ class Compiled:
     @cached_property
     def xml(self) -> str:
         """The file, for a target that loads MSCCL XML."""
+        if backend_of(self.target).suffix != ".xml":
+            raise bad_call("unsupported", f"a file for {self.target} is not XML; use `text`")
         return self.text
 
     @property
@@ -80,6 +82,9 @@ def compile_program(
     recv_side: bool = False,
     max_channels: int | None = None,
     keep_protocol: bool = False,
+    zero_copy: bool = False,
+    switch: bool = False,
+    gpus_per_node: int | None = None,
 ) -> Compiled:
     """Checks, schedules and verifies `program`; raises MslError if any of that fails.
 
@@ -89,6 +94,9 @@ def compile_program(
     gives the `recv` file of a send/recv instead of its `send` file. `max_channels` is for a job
     that lowers NCCL_MAX_NCHANNELS. `keep_protocol` keeps LL128 on `rccl`, where it is wrong at
     some sizes.
+
+    For `mscclpp`, `zero_copy` reaches peers' buffers directly, `switch` uses NVSwitch, and
+    `gpus_per_node` says where the ranks are if the topology does not.
     """
     if not isinstance(program, Program):
         raise bad_call("bad-argument", f"compile_program takes a Program, not {program!r}")
@@ -101,6 +109,9 @@ def compile_program(
         recv_side,
         max_channels,
         keep_protocol,
+        zero_copy,
+        switch,
+        gpus_per_node,
     )
     options = checked_options(options)
     return compile_trace(trace_of(program, check_result), options)
@@ -117,6 +128,9 @@ def repair_file(
     recv_side: bool = False,
     max_channels: int | None = None,
     keep_protocol: bool = False,
+    zero_copy: bool = False,
+    switch: bool = False,
+    gpus_per_node: int | None = None,
 ) -> Compiled:
     """Compiles an XML file again. The size bounds default to the file's own."""
     options = CompileOptions(
@@ -128,6 +142,9 @@ def repair_file(
         recv_side,
         max_channels,
         keep_protocol,
+        zero_copy,
+        switch,
+        gpus_per_node,
     )
     return compile_trace(*lift_file(os.fspath(path), checked_options(options)))
 
@@ -173,6 +190,7 @@ def checked_options(options: CompileOptions) -> CompileOptions:
         min_bytes=checked(options.min_bytes, "min_bytes", 0),
         max_bytes=checked(options.max_bytes, "max_bytes", 1),
         max_channels=checked(options.max_channels, "max_channels", 1),
+        gpus_per_node=checked(options.gpus_per_node, "gpus_per_node", 1),
         target=target_named(options.target).name,
     )
 

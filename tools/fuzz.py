@@ -3,6 +3,8 @@
 programs:  correct, irregular programs, compiled for every target and run by the interpreter
 mutations: changed schedules, on which the verifier must agree with the interpreter
 text:      damaged XML text, which must never crash the reader
+plans:     the same programs as MSCCL++ plans, on one node or several, run by their interpreter
+plan-mutations: changed plans, in which the verifier must find what the interpreter finds
 
 Each trial depends on its seed alone, so `--first SEED --count 1` shows a failure again.
 """
@@ -19,12 +21,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tools.oracle import trials
+from tools.oracle import plan_trials, trials
 
 TRIALS = {
     "programs": trials.program_trial,
     "mutations": trials.mutation_trial,
     "text": trials.text_trial,
+    "plans": plan_trials.plan_program_trial,
+    "plan-mutations": plan_trials.plan_mutation_trial,
 }
 _FAILURE_PREVIEW = 1500
 

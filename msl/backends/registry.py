@@ -3,12 +3,13 @@
 from msl.backends.backend import Backend
 from msl.backends.findings import Hazard
 from msl.backends.msccl.backend import MscclBackend
+from msl.backends.mscclpp.backend import MscclppBackend
 from msl.backends.target import Target
 from msl.diagnostics import Diagnostic, bad_call
 from msl.support.inputs import leading_text
 from msl.topology import Topology
 
-BACKENDS: tuple[Backend, ...] = (MscclBackend(),)
+BACKENDS: tuple[Backend, ...] = (MscclBackend(), MscclppBackend())
 TARGETS = {name: target for backend in BACKENDS for name, target in backend.targets.items()}
 DEFAULT_TARGETS = BACKENDS[0].targets
 """The targets that msl chooses among, and sizes its defaults for. Any other must be named."""

@@ -95,5 +95,8 @@ class CompileOptions(NamedTuple):
     recv_side: bool = False
     max_channels: int | None = None
     keep_protocol: bool = False
+    zero_copy: bool = False
+    switch: bool = False
+    gpus_per_node: int | None = None
     is_unbounded: bool = False
     """Whether `max_bytes` only stands in for the missing bound of a file that is being repaired."""

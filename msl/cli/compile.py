@@ -27,7 +27,7 @@ from msl.support.inputs import is_schedule
 from msl.support.outputs import is_compressed_name, release_input
 
 _HELP = "-h", "--help"
-_YIELDING = "--max-channels", "--keep-protocol"
+_YIELDING = "--max-channels", "--keep-protocol", "--zero-copy", "--switch", "--gpus-per-node"
 """After ALGO, these are the algorithm's if it has them. Every new flag must be listed here."""
 
 
@@ -82,6 +82,15 @@ def add_runtime_conditions(add_argument: Callable[..., object]) -> None:
     add_argument("--keep-protocol", action="store_true", help=words)
 
 
+def add_plan_options(add_argument: Callable[..., object]) -> None:
+    words = "for mscclpp: reach peers' buffers directly, rather than through scratch"
+    add_argument("--zero-copy", action="store_true", help=words)
+    words = "for mscclpp: reduce and multicast in NVSwitch"
+    add_argument("--switch", action="store_true", help=words)
+    words = "for mscclpp: the ranks in each node, if the topology does not say"
+    add_argument("--gpus-per-node", type=count, metavar="N", help=words)
+
+
 def compression_warnings(output: str | None) -> list[Diagnostic]:
     if not (output and is_compressed_name(output)):
         return []
@@ -99,6 +108,9 @@ def _compile_options(options: argparse.Namespace) -> CompileOptions:
         recv_side=options.recv_side,
         max_channels=options.max_channels,
         keep_protocol=options.keep_protocol,
+        zero_copy=options.zero_copy,
+        switch=options.switch,
+        gpus_per_node=options.gpus_per_node,
     )
 
 
@@ -138,6 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--one-placement", action="store_true", help="do not also serve in-place calls")
     add("--recv-side", action="store_true", help="for send/recv: write the receiver's file")
     add_runtime_conditions(add)
+    add_plan_options(add)
     return parser
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from msl.backends.registry import backend_of
 from msl.backends.target import CompileOptions
 from msl.cli import options as shared
-from msl.cli.compile import add_runtime_conditions, compression_warnings
+from msl.cli.compile import add_plan_options, add_runtime_conditions, compression_warnings
 from msl.cli.output import note, show, show_json, warn, write_result
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir.collectives import COLLECTIVES
@@ -70,7 +70,13 @@ def _refuse_early(
     collective = COLLECTIVES[name](topology.ranks)
     empty = Program(name, topology, collective, options.instances, options.protocol or "LL")
     trace = trace_of(empty, check_result=False)
-    wanted = CompileOptions(options.target, max_channels=options.max_channels)
+    wanted = CompileOptions(
+        options.target,
+        max_channels=options.max_channels,
+        zero_copy=options.zero_copy,
+        switch=options.switch,
+        gpus_per_node=options.gpus_per_node,
+    )
     backend_of(options.target).check_early(trace, wanted)
     if options.output:
         _check_output(options.output, is_folder=options.frontier)
@@ -106,6 +112,9 @@ def _compile(result: Synthesized, options: argparse.Namespace) -> Compiled:
         one_placement=options.one_placement,
         max_channels=options.max_channels,
         keep_protocol=options.keep_protocol,
+        zero_copy=options.zero_copy,
+        switch=options.switch,
+        gpus_per_node=options.gpus_per_node,
     )
 
 
@@ -134,7 +143,8 @@ def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
         os.makedirs(options.output, exist_ok=True)
     reports = []
     for point, each in zip(found.points, compiled, strict=True):
-        name = f"{point.collective}_c{point.chunks}_s{point.steps}_r{point.rounds}.xml"
+        name = f"{point.collective}_c{point.chunks}_s{point.steps}_r{point.rounds}"
+        name += backend_of(options.target).suffix
         if path := options.output and os.path.join(options.output, name):
             write_result(each.text, path)
         reports.append(_report(point, each, path))
@@ -199,6 +209,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--one-placement", action="store_true", help="do not also serve in-place calls")
     shared.add_size_range(add, "128MiB")
     add_runtime_conditions(add)
+    add_plan_options(add)
     return parser
 
 

@@ -19,6 +19,8 @@ from msl.phases.arguments import (
 from msl.phases.patterns import METHODS
 
 _ADDENDS = "addends of reduce_scatter"
+_GATHERED = "addends of allreduce"
+_ONE_SHOT = "one_shot"
 
 
 def reduce_scatter(
@@ -106,11 +108,32 @@ def allreduce(
 ) -> dict[int, Ref]:
     """Gives each rank the sum of its group's ranges, by a reduce-scatter and an allgather.
 
-    It works in `data`, and the sum ends there unless `into` names other ranges.
+    It works in `data`, and the sum ends there unless `into` names other ranges. `method` is one
+    of `reduce_scatter`'s, or one_shot: every rank gets all ranges in one hop, and sums them itself,
+    so they are given whole rather than as parts.
     """
     groups = checked_groups(groups)
+    if chosen_method(method, {**METHODS, _ONE_SHOT: None}) is None:
+        return _one_shot(data, groups, into, ch)
     shares = reduce_scatter(data, groups, method=method, ch=ch)
     return allgather(shares, groups, method=method, into=data if into is None else into, ch=ch)
+
+
+def _one_shot(
+    data: Divisible, groups: list[list[int]], into: Divisible | None, ch: int | None
+) -> dict[int, Ref]:
+    """All members add in the same order, so that they round alike and end with the same bits."""
+    result: dict[int, Ref] = {}
+    for group in groups:
+        ranges = member_ranges(data, group, "data")
+        places = ranges if into is None else member_ranges(into, group, "into")
+        check_equally_long([ranges[0], places[0]], "ranges and their places")
+        gathered = [[each.copy(rank, _GATHERED, ch=ch) for each in ranges] for rank in group]
+        for (total, *addends), place in zip(gathered, places, strict=True):
+            for addend in addends:
+                total.reduce(addend)
+            result[place.rank] = _copy(total, place)
+    return result
 
 
 def _copy(source: Ref, place: Ref, ch: int | None = None) -> Ref:

@@ -51,6 +51,7 @@ class Case:
     # In the file's chunk units. Set wherever msccl writes coll="custom"; harmless elsewhere.
     expected: dict[Slot, list[Slot]] | None = field(repr=False)
     body: str = field(repr=False)
+    problem: "Problem" = field(repr=False)
 
     def script(self) -> str:
         names = sorted([self.collective, "Buffer", "Program", "chunk", "fully_connected"])
@@ -101,6 +102,7 @@ def random_program(
         targets=problem.targets(),
         expected=problem.expected(instances),
         body="\n".join(lines) + "\n",
+        problem=problem,
     )
 
 
@@ -236,6 +238,10 @@ class Problem:
     def expected(self, instances: int) -> dict[Slot, list[Slot]] | None:
         if self.name not in ("Gather", "Scatter", "SendRecv", "Custom"):
             return None
+        return self.results(instances)
+
+    def results(self, instances: int) -> dict[Slot, list[Slot]]:
+        """The terms of each output chunk, with every chunk cut into `instances`."""
 
         def in_file(slot: Slot, buffer: str, slice_number: int) -> Slot:
             rank, index = slot

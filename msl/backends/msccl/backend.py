@@ -17,7 +17,7 @@ from msl.backends.msccl.note import custom_call_warnings
 from msl.backends.msccl.targets import TARGETS, MscclTarget
 from msl.backends.msccl.verifier.verify import Verifier
 from msl.backends.target import CompileOptions
-from msl.diagnostics import Diagnostic, MslError, warning
+from msl.diagnostics import Diagnostic, MslError, bad_call, warning
 from msl.ir import Schedule, Trace
 from msl.ir.trace import PROTOCOLS
 from msl.topology import Topology
@@ -49,11 +49,13 @@ class MscclBackend(Backend):
             )
 
     def check_early(self, trace: Trace, options: CompileOptions) -> None:
+        _check_options(options)
         target = TARGETS[options.target]
         check_hard_limits(trace, target.with_max_channels(options.max_channels))
         _check_network_hang(trace, target)
 
     def compile(self, trace: Trace, options: CompileOptions) -> Executable:
+        _check_options(options)
         request = request_for(options)
         target = request.target
         _check_network_hang(trace, target)
@@ -74,6 +76,17 @@ class MscclBackend(Backend):
         self, target: str, protocol: str, collective: str, topology: Topology | None
     ) -> list[Hazard]:
         return list(protocol_hazards(protocol, collective, TARGETS[target], topology))
+
+
+def _check_options(options: CompileOptions) -> None:
+    for flag, is_given in (
+        ("--zero-copy", options.zero_copy),
+        ("--switch", options.switch),
+        ("--gpus-per-node", options.gpus_per_node is not None),
+    ):
+        if is_given:
+            message = f"{flag} is for --target mscclpp, and means nothing to {options.target}"
+            raise bad_call("unsupported", message)
 
 
 def _check_network_hang(trace: Trace, target: MscclTarget) -> None:

@@ -1,0 +1,64 @@
+"""Reads and compiles MSCCL++ plans. The work is imported late, as most commands never need it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from msl.backends.backend import Backend
+from msl.backends.executable import Executable
+from msl.backends.target import CompileOptions, Target
+from msl.diagnostics import Diagnostic, MslError, bad_call
+from msl.ir.trace import Trace
+
+MSCCLPP = Target(name="mscclpp", library="microsoft/mscclpp")
+
+
+class MscclppBackend(Backend):
+    """The back end of MSCCL++'s executor, which loads JSON execution plans."""
+
+    targets: Mapping[str, Target] = {MSCCLPP.name: MSCCLPP}
+    suffix = ".json"
+
+    def recognizes(self, start: str) -> bool:
+        return start.startswith(("{", "["))
+
+    def read(
+        self, data: bytes, file: str, targets: Sequence[str], max_bytes: int | None = None
+    ) -> Iterator[Executable]:
+        from msl.backends.mscclpp.executable import PlanExecutable
+
+        yield PlanExecutable(file, MSCCLPP, data, max_bytes=max_bytes)
+
+    def check_early(self, trace: Trace, options: CompileOptions) -> None:
+        for flag, is_given in (
+            ("--recv-side", options.recv_side),
+            ("--max-channels", options.max_channels is not None),
+        ):
+            if is_given:
+                raise bad_call("unsupported", f"{flag} is for MSCCL XML, and not for a plan")
+
+    def compile(self, trace: Trace, options: CompileOptions) -> Executable:
+        from msl.backends.mscclpp.compiler.stages import compile_plan
+        from msl.backends.mscclpp.executable import PlanExecutable, PlanOrigin
+        from msl.backends.mscclpp.json_text import MAX_FILE_BYTES
+
+        self.check_early(trace, options)
+        compiled = compile_plan(trace, options)
+        data = compiled.text.encode()
+        if len(data) > MAX_FILE_BYTES:
+            message = (
+                f"the plan would take {len(data) >> 20:,} MiB, over the {MAX_FILE_BYTES >> 20} MiB "
+                "that msl verifies; the executor would parse all of it for every new size"
+            )
+            remedy = "use fewer instances, or an algorithm with fewer transfers"
+            raise MslError(Diagnostic("limit", message, trace.site, (remedy,)))
+        origin = PlanOrigin(trace, compiled.collective, compiled.statements)
+        executable = PlanExecutable(trace.name, MSCCLPP, data, origin=origin)
+        # A plan's own `limit` is the verifier's, and so no fault of the compiler.
+        if limits := [fault.diagnostic for fault in executable.faults if fault.code == "limit"]:
+            raise MslError(limits[0]._replace(site=trace.site))
+        hazards = (hazard.diagnostic for hazard in executable.hazards(trace.topology))
+        executable.warnings = (
+            *trace.warnings,
+            *compiled.warnings,
+            *(hazard for hazard in hazards if hazard.severity == "warning"),
+        )
+        return executable

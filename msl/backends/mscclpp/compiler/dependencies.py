@@ -1,0 +1,153 @@
+"""Which operations must happen before which, and the level of each.
+
+A plain access to a peer's memory is bracketed by two unnamed operations on that peer: a grant before
+it, and an acknowledgement after. Hazards are then found rank by rank, and every such access lies
+between the start and the end of its owner's kernel, whatever ran before or runs next.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from msl.backends.mscclpp.compiler.graph import Address
+from msl.backends.mscclpp.compiler.lowering import EVERY_RANK, Operation
+from msl.backends.mscclpp.limits import MAX_OPERATION_CHANNELS
+from msl.ir.collectives import SCRATCH
+
+START, ENTRY, FIRST_DATA_LEVEL = range(3)
+"""The levels of a threadblock's start, of signals that depend on nothing, and of the first data."""
+
+
+class Dependencies:
+    """The operations, with the unnamed ones added, each after all of its predecessors."""
+
+    def __init__(self, operations: list[Operation], ranks: int, uses_packets: bool) -> None:
+        self.predecessors: dict[Operation, list[Operation]] = {}
+        """What must be synchronized with. A packet's writer is not listed for its reader."""
+        self.level: dict[Operation, int] = {}
+        self.peer: dict[Operation, int] = {}
+        """For each unnamed operation, the rank that it synchronizes with."""
+        self.delivery: dict[Operation, Operation] = {}
+        """For each acknowledgement of a plain put through a port, that put."""
+        self.accesses: dict[Address, list[Operation]] = defaultdict(list)
+        """The operations of its own rank that touch each range, in order."""
+        self._ranks, self._uses_packets = ranks, uses_packets
+        self._last_writer: dict[Address, Operation] = {}
+        self._readers: dict[Address, list[Operation]] = defaultdict(list)
+        acknowledgements = [found for each in operations for found in self._add(each)]
+        # One that nothing follows only keeps the kernel from ending, so it holds up no other work.
+        followed = {earlier for found in self.predecessors.values() for earlier in found}
+        last = max(self.level.values(), default=START) + 1
+        self.level.update((each, last) for each in acknowledgements if each not in followed)
+
+    def add_rendezvous(self, is_linked: Callable[[int, int], bool]) -> None:
+        """Makes every rank's end wait for every rank's start, up and down a tree."""
+        parent = _spanning_tree(self._ranks, is_linked)
+        children: dict[int, list[int]] = defaultdict(list)
+        for rank, above in parent.items():
+            children[above].append(rank)
+        gathered: dict[int, Operation] = {}
+        for rank in *reversed(parent), 0:
+            below = [gathered[child] for child in children[rank]]
+            gathered[rank] = self._unnamed(rank, parent.get(rank, rank), None, below)
+        released = {0: gathered[0]}
+        for rank, above in parent.items():
+            released[rank] = self._unnamed(rank, above, None, [released[above]])
+
+    def _add(self, operation: Operation) -> list[Operation]:
+        """Returns the acknowledgements of its remote accesses."""
+        reads, writes = map(self._by_owner, (operation.sources, operation.destinations))
+        rank = operation.rank
+        if self._uses_packets:
+            self._add_with_packets(operation, reads[rank], writes[rank])
+            return []
+        peers = sorted((reads.keys() | writes.keys()) - {rank})
+        # With too many peers for one threadblock's channels, others must relay the signals.
+        is_relayed = len(peers) > MAX_OPERATION_CHANNELS
+        earlier = self._hazards(reads[rank], writes[rank])
+        for peer in peers:
+            grant = self._unnamed(peer, rank, operation, self._hazards(reads[peer], writes[peer]))
+            for address in writes[peer]:
+                self.accesses[address].append(grant)
+            earlier.append(self._unnamed(rank, peer, operation, [grant]) if is_relayed else grant)
+        self._append(operation, earlier)
+        self._record(operation, reads[rank], writes[rank])
+        acknowledgements = []
+        for peer in peers:
+            done = self._unnamed(rank, peer, operation, [operation]) if is_relayed else operation
+            acknowledgements.append(self._unnamed(peer, rank, operation, [done]))
+            self._record(acknowledgements[-1], reads[peer], writes[peer])
+            if operation.uses_port:
+                self.delivery[acknowledgements[-1]] = operation
+        return acknowledgements
+
+    def _add_with_packets(
+        self, operation: Operation, reads: list[Address], writes: list[Address]
+    ) -> None:
+        """Packets order themselves, so they count only for the level."""
+        plain_reads = [address for address in reads if address.buffer != SCRATCH]
+        plain_writes = [address for address in writes if address.buffer != SCRATCH]
+        self._append(operation, self._hazards(plain_reads, plain_writes))
+        self._record(operation, plain_reads, plain_writes)
+        for address in reads:
+            if address.buffer == SCRATCH:
+                after = self.level[self._last_writer[address]] + 1
+                self.level[operation] = max(self.level[operation], after)
+        for address in operation.destinations:
+            if address.buffer == SCRATCH:
+                self._last_writer[address] = operation
+
+    def _by_owner(self, addresses: list[Address]) -> dict[int, list[Address]]:
+        owned: dict[int, list[Address]] = defaultdict(list)
+        for address in addresses:
+            if address.rank == EVERY_RANK:
+                for rank in range(self._ranks):
+                    owned[rank].append(address._replace(rank=rank))
+            else:
+                owned[address.rank].append(address)
+        return owned
+
+    def _hazards(self, reads: list[Address], writes: list[Address]) -> list[Operation]:
+        """The earlier operations that conflict with these accesses."""
+        found = [self._last_writer[a] for a in (*reads, *writes) if a in self._last_writer]
+        found += (reader for address in writes for reader in self._readers[address])
+        return list(dict.fromkeys(found))
+
+    def _record(self, operation: Operation, reads: list[Address], writes: list[Address]) -> None:
+        for address in reads:
+            self._readers[address].append(operation)
+        for address in writes:
+            self._last_writer[address], self._readers[address] = operation, []
+        for address in *reads, *writes:
+            self.accesses[address].append(operation)
+
+    def _unnamed(
+        self, rank: int, peer: int, access: Operation | None, earlier: list[Operation]
+    ) -> Operation:
+        operation = Operation("", rank, access and access.component)
+        operation.statement = access.statement if access else -1
+        self.peer[operation] = peer
+        self._append(operation, earlier)
+        return operation
+
+    def _append(self, operation: Operation, earlier: list[Operation]) -> None:
+        lowest = FIRST_DATA_LEVEL if operation.name else ENTRY
+        self.predecessors[operation] = earlier
+        self.level[operation] = max((lowest, *(self.level[other] + 1 for other in earlier)))
+
+
+def _spanning_tree(ranks: int, is_linked: Callable[[int, int], bool]) -> dict[int, int]:
+    """Each rank's parent, parents first, in a shallow tree from rank 0 that keeps to links.
+
+    A rank that no link reaches is joined all the same, as a signal needs no bandwidth.
+    """
+    parent: dict[int, int] = {}
+    reached, waiting = [0], list(range(1, ranks))
+    for rank in reached:
+        children = [other for other in waiting if is_linked(rank, other)]
+        if not children and rank == reached[-1]:
+            children = waiting[:1]
+        for child in children[: MAX_OPERATION_CHANNELS - 1]:
+            parent[child] = rank
+            reached.append(child)
+            waiting.remove(child)
+    return parent

@@ -1,0 +1,266 @@
+"""The passes from a Trace to a plan, and the choice of how its data travels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msl.backends.mscclpp import limits
+from msl.backends.mscclpp.compiler.dependencies import Dependencies
+from msl.backends.mscclpp.compiler.graph import Graph, build_graph
+from msl.backends.mscclpp.compiler.lowering import (
+    Lowering,
+    PacketLowering,
+    PlainLowering,
+    SwitchLowering,
+)
+from msl.backends.mscclpp.compiler.switch import why_not_switched
+from msl.backends.mscclpp.compiler.threadblocks import (
+    DoesNotFitError,
+    Threadblock,
+    check_ports,
+    schedule_operations,
+)
+from msl.backends.mscclpp.compiler.writer import Header, write_plan
+from msl.backends.target import DEFAULT_MAX_BYTES, CompileOptions
+from msl.diagnostics import Diagnostic, MslError, plural, warning
+from msl.ir.collectives import INPUT, OUTPUT, Collective
+from msl.ir.custom import Tabulated, as_custom
+from msl.ir.trace import Trace
+from msl.support.units import format_size
+from msl.topology.topology import resident_threadblocks
+
+COLLECTIVE_NAMES = {name: name for name in ("allreduce", "allgather", "alltoall", "broadcast")}
+COLLECTIVE_NAMES["reduce_scatter"] = "reducescatter"
+"""The collectives that MSCCL++ knows, each with its spelling in a plan."""
+
+_GPUS_IN_A_USUAL_NODE = 8
+_MAX_PASS_BYTES = 1 << 20
+"""Of each chunk. Passes this short overlap along a chain of ranks, and still hide their signals."""
+
+
+class CompiledPlan(NamedTuple):
+    """A plan's text, with what the text does not say."""
+
+    text: str
+    collective: Collective
+    """In the plan's own chunks."""
+    statements: dict[int, int]
+    """For each line that has a data operation, the script's statement that it came from."""
+    warnings: list[Diagnostic]
+
+
+def compile_plan(trace: Trace, options: CompileOptions) -> CompiledPlan:
+    """Raises MslError if no plan can run `trace` as `options` ask."""
+    warnings: list[Diagnostic] = []
+    nodes = _node_of_each_rank(trace, options, warnings)
+    graph = build_graph(trace, _as_called(trace, warnings))
+    lowering = _lower(graph, nodes, trace, options, warnings)
+    dependencies = _find_dependencies(lowering, trace)
+    sizes = _size_range(lowering, trace, options, warnings)
+    blocks, instances = _schedule(lowering, dependencies, nodes, sizes[1], trace, warnings)
+    text, statements = write_plan(_header(lowering, sizes, instances, trace), blocks)
+    return CompiledPlan(text, lowering.graph.collective, statements, warnings)
+
+
+def _node_of_each_rank(
+    trace: Trace, options: CompileOptions, warnings: list[Diagnostic]
+) -> list[int]:
+    ranks, topology = trace.collective.ranks, trace.topology
+    known = len(topology.node_ranks[0]) if topology and topology.node_ranks else None
+    per_node = options.gpus_per_node or known
+    if per_node is None and ranks > _GPUS_IN_A_USUAL_NODE:
+        message = f"the program does not say where its {ranks} ranks are, so one node is assumed"
+        remedy = "only ports cross nodes; if there are several, give --gpus-per-node"
+        warnings.append(warning("assumed", message, trace.site, remedy))
+    if per_node and (ranks % per_node or (known or per_node) % per_node):
+        nodes = f"the topology's nodes of {known}" if known else plural(ranks, "rank")
+        message = f"{nodes} cannot be divided into nodes of {plural(per_node, 'GPU')}"
+        raise MslError(Diagnostic("rank-mismatch", message, trace.site))
+    return [rank // (per_node or ranks) for rank in range(ranks)]
+
+
+def _as_called(trace: Trace, warnings: list[Diagnostic]) -> Collective:
+    """The collective as the executor's caller sees it, who passes two buffers on every rank."""
+    if trace.collective.name in COLLECTIVE_NAMES:
+        return trace.collective
+    custom = as_custom(trace.collective)
+    chunks, ranks = custom.largest_buffer, range(custom.ranks)
+    starts, ends = (
+        [[*row, *[None] * (chunks - len(row))] for row in map(contents, ranks)]
+        for contents in (custom.starts_with, custom.ends_with)
+    )
+    if trace.collective.name != "custom":
+        message = f"MSCCL++ has no {trace.collective.name}, so this is written as a custom plan"
+        where = "rank r's own block is block r" if custom.inplace else "a lone block comes first"
+        rule = (
+            f"call the Executor itself, with an input and an output of {plural(chunks, 'chunk')} "
+            f"on every rank; {where}"
+        )
+        warnings.append(warning("written-as-custom", message, trace.site, rule))
+    return Tabulated(starts, ends, custom.inplace)
+
+
+def _lower(
+    graph: Graph,
+    nodes: Sequence[int],
+    trace: Trace,
+    options: CompileOptions,
+    warnings: list[Diagnostic],
+) -> Lowering:
+    """Packets where the protocol asks for them; or else plain data, in a pipeline if need be."""
+    if options.switch and (reason := why_not_switched(graph, trace.topology, nodes)):
+        raise MslError(Diagnostic("unsupported", f"--switch cannot apply: {reason}", trace.site))
+    smallest = options.min_bytes or 0
+    if trace.protocol != "Simple":
+        if options.zero_copy or options.switch:
+            reason = f"{'--switch' if options.switch else '--zero-copy'} moves plain data"
+        else:
+            packets = PacketLowering(graph, nodes).run()
+            if smallest <= _largest_size(packets):
+                return packets
+            reason = f"packets fit in scratch only up to {format_size(_largest_size(packets))}"
+        if not trace.protocol_is_default:
+            message = f"{reason}, so the plan uses Simple instead of {trace.protocol}"
+            warnings.append(warning("protocol-changed", message, trace.site))
+
+    kind = SwitchLowering if options.switch else PlainLowering
+    whole = kind(graph, nodes, options.zero_copy, is_pipelined=False).run()
+    largest = _largest_size(whole)
+    if options.zero_copy or (options.max_bytes or DEFAULT_MAX_BYTES) <= largest:
+        return whole
+    # Every range in a pipeline must be one chunk long, and cannot be shared among threadblocks.
+    is_free = trace.instances == 1 and all(c.width == 1 for c in graph.components)
+    if is_free or options.max_bytes is not None or smallest > largest:
+        return kind(graph.subdivided(trace.instances), nodes, False, is_pipelined=True).run()
+    return whole
+
+
+def _find_dependencies(lowering: Lowering, trace: Trace) -> Dependencies:
+    """With a rendezvous, if the data alone would let one rank end before another has started.
+
+    The two halves of scratch protect packets only while no rank is two calls ahead of another, and
+    the executor picks the half by counting the calls of every plan.
+    """
+    graph, topology = lowering.graph, trace.topology
+    dependencies = Dependencies(lowering.operations, graph.collective.ranks, lowering.uses_packets)
+    if not graph.synchronizes_all_ranks():
+        dependencies.add_rendezvous(
+            lambda a, b: topology is None or bool(topology.link(a, b) and topology.link(b, a))
+        )
+    return dependencies
+
+
+def _size_range(
+    lowering: Lowering, trace: Trace, options: CompileOptions, warnings: list[Diagnostic]
+) -> tuple[int, int]:
+    unit, largest = _size_unit(lowering), _largest_size(lowering)
+    # An empty call would wait for no peer, and so is left out.
+    low, high = max(options.min_bytes or 0, unit), options.max_bytes or DEFAULT_MAX_BYTES
+    if high > largest:
+        high = largest
+        if options.max_bytes is None:
+            rounded = largest >> 20 << 20
+            high = rounded if rounded >= low + unit else largest
+        else:
+            if lowering.uses_packets:
+                cause, remedy = "its packets fill the executor's scratch", ["use Simple above that"]
+            else:
+                cause, remedy = "the executor's offsets and counts overflow", []
+            message = f"above {format_size(largest)} {cause}, so that is the plan's bound"
+            warnings.append(warning("size-limited", message, trace.site, *remedy))
+    if low > limits.MAX_MIN_MESSAGE_SIZE:
+        problem = (
+            f"the executor reads the smallest size in 32 bits, so {format_size(low)} is too large"
+        )
+    elif high // unit * unit < low:
+        sizes = f"{format_size(options.min_bytes or 0)} to {format_size(high)}"
+        problem = f"no size from {sizes} is a multiple of the plan's {unit:,} bytes"
+    else:
+        return low, high
+    raise MslError(Diagnostic("bad-size-range", f"no call could match: {problem}", trace.site))
+
+
+def _size_unit(lowering: Lowering) -> int:
+    """What every size that the plan accepts is a multiple of."""
+    collective = lowering.graph.collective
+    counted = OUTPUT if collective.name == "allgather" else INPUT
+    return limits.VECTOR_BYTES * collective.size(0, counted)
+
+
+def _scratch_chunks(lowering: Lowering) -> int:
+    """The same on every rank. In a pipeline it is a power of two, so that shares are exact."""
+    chunks = max(lowering.scratch_chunks)
+    return 1 << (max(chunks, 1) - 1).bit_length() if lowering.is_pipelined else chunks
+
+
+def _pass_bytes(lowering: Lowering) -> int:
+    """It divides a scratch chunk's share, so that no pass runs over the share's end."""
+    share = limits.scratch_share(_scratch_chunks(lowering), double_scratch=False)
+    return min(share, _MAX_PASS_BYTES)
+
+
+def _largest_size(lowering: Lowering) -> int:
+    scratch, collective = _scratch_chunks(lowering), lowering.graph.collective
+    chunk_bytes = (limits.ADDRESSABLE_BYTES - 1) // collective.largest_buffer
+    if lowering.is_pipelined:
+        chunk_bytes = min(chunk_bytes, _pass_bytes(lowering) * limits.MAX_PIPELINE_PASSES)
+    elif lowering.zero_copy:
+        chunk_bytes = min(chunk_bytes, (limits.ADDRESSABLE_BYTES - 1) // max(scratch, 1))
+    elif scratch:
+        room = limits.DIVIDED_SCRATCH_BYTES // (2 if lowering.uses_packets else 1)
+        chunk_bytes = min(chunk_bytes, room // scratch)
+    return chunk_bytes // limits.VECTOR_BYTES * _size_unit(lowering)
+
+
+def _schedule(
+    lowering: Lowering,
+    dependencies: Dependencies,
+    nodes: Sequence[int],
+    max_bytes: int,
+    trace: Trace,
+    warnings: list[Diagnostic],
+) -> tuple[list[Threadblock], int]:
+    """The threadblocks of one instance, and as many instances as fit, up to the program's."""
+    resident = resident_threadblocks(trace.topology)
+    wanted = 1 if lowering.is_pipelined else trace.instances
+    units = max_bytes // _size_unit(lowering) * _narrowest(lowering)
+    instances = min(wanted, units, resident)
+    while True:
+        try:
+            blocks = schedule_operations(
+                dependencies, nodes, resident // instances, lowering.is_pipelined
+            )
+            check_ports(blocks, instances)
+            break
+        except DoesNotFitError as error:
+            if instances == 1:
+                remedy = "move the data in fewer steps, or let each rank talk to fewer peers"
+                raise MslError(Diagnostic("limit", str(error), trace.site, (remedy,))) from None
+            instances //= 2
+    if instances < wanted:
+        cause = "some would have no data" if instances == units else "more do not fit on a GPU"
+        message = f"the plan has {plural(instances, 'instance')} instead of {wanted}, as {cause}"
+        warnings.append(warning("instances-joined", message, trace.site))
+    return blocks, instances
+
+
+def _narrowest(lowering: Lowering) -> int:
+    return min((component.width for component in lowering.graph.components), default=1)
+
+
+def _header(lowering: Lowering, sizes: tuple[int, int], instances: int, trace: Trace) -> Header:
+    collective, scratch = lowering.graph.collective, _scratch_chunks(lowering)
+    # Releases up to 0.10.0 cut a range wrongly if it has fewer units than it has threadblocks.
+    filling = -(-instances // _narrowest(lowering)) * _size_unit(lowering)
+    return Header(
+        name=trace.name,
+        collective=COLLECTIVE_NAMES.get(collective.name, "custom"),
+        inplace=collective.inplace,
+        uses_packets=lowering.uses_packets,
+        reuses_resources=not lowering.zero_copy,
+        min_bytes=max(sizes[0], filling),
+        max_bytes=sizes[1],
+        ranks=collective.ranks,
+        chunks=(collective.size(0, INPUT), collective.size(0, OUTPUT), scratch),
+        instances=instances,
+        pipeline_bytes=_pass_bytes(lowering) if lowering.is_pipelined else None,
+    )

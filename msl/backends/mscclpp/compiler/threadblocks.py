@@ -1,0 +1,423 @@
+"""Places operations in threadblocks, and adds the signals, waits and `nop`s that order them.
+
+Every threadblock runs its operations by rising level, so none can wait for another in a cycle.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from math import ceil
+from typing import NamedTuple
+
+from msl.backends.mscclpp.compiler.dependencies import ENTRY, START, Dependencies
+from msl.backends.mscclpp.compiler.graph import Address, Component
+from msl.backends.mscclpp.compiler.lowering import EVERY_RANK, Operation, batches
+from msl.backends.mscclpp.limits import (
+    CONTEXT_REGIONS,
+    MAX_OPERATION_CHANNELS,
+    MAX_OPERATION_SEMAPHORES,
+    MAX_OPERATION_SPANS,
+    MAX_OPERATIONS,
+    MAX_PORT_CHANNELS,
+    MAX_PROXY_REGIONS,
+    MAX_THREADBLOCK_CHANNELS,
+    MAX_THREADBLOCK_REMOTE_BUFFERS,
+)
+from msl.ir.collectives import SCRATCH
+
+_MAX_INITIAL_THREADBLOCKS = 64
+_ONE_ENTRY_FOR_EACH_DESTINATION = "put", "ppkt"
+
+
+class Channel(NamedTuple):
+    """One end of a channel. Packets need no counters, so their ports have no `block`."""
+
+    uses_port: bool
+    peer: int
+    block: "Threadblock | None"
+
+
+class Control(NamedTuple):
+    """An operation that moves no data. `blocks` are the other ends of its semaphores."""
+
+    name: str
+    channels: tuple[Channel, ...] = ()
+    blocks: tuple["Threadblock", ...] = ()
+
+
+_NOP = Control("nop")
+
+
+@dataclass(eq=False, slots=True)
+class Threadblock:
+    """The operations that one threadblock of a rank is given, and the code that runs them."""
+
+    rank: int
+    operations: list[Operation]
+    code: list[Operation | Control] = field(default_factory=list)
+    put_channels: dict[Operation, list[Channel]] = field(default_factory=dict)
+    """For each operation that uses ports, the channel of each destination."""
+
+    def channels(self) -> list[Channel]:
+        used = [c for line in self.code if isinstance(line, Control) for c in line.channels]
+        used += (channel for channels in self.put_channels.values() for channel in channels)
+        return list(dict.fromkeys(used))
+
+    def remote_buffers(self) -> list[tuple[bool, int, int]]:
+        """Whether it is through a port, the rank and the buffer of each that it reaches."""
+        reached = {
+            (operation.uses_port, address.rank, address.buffer)
+            for operation in self.operations
+            for address in (*operation.sources, *operation.destinations)
+            if address.rank not in (self.rank, EVERY_RANK)
+        }
+        return sorted(reached)
+
+
+class DoesNotFitError(Exception):
+    """Some rank needs more than the executor or a GPU has."""
+
+
+def schedule_operations(
+    dependencies: Dependencies, node_of_rank: Sequence[int], max_blocks: int, is_pipelined: bool
+) -> list[Threadblock]:
+    """Spreads the operations as widely as leaves room to split the threadblocks that overflow."""
+    count = min(max_blocks, _MAX_INITIAL_THREADBLOCKS)
+    while True:
+        blocks = _initial_threadblocks(dependencies, count)
+        try:
+            return _fitted(blocks, dependencies, node_of_rank, max_blocks, is_pipelined)
+        except DoesNotFitError:
+            if count == 1:
+                raise
+            count = max(1, count // 3)
+
+
+def check_ports(blocks: list[Threadblock], instances: int) -> None:
+    """Raises DoesNotFitError if a rank needs more of the proxy than an executor has."""
+    for rank, own in groupby(blocks, key=lambda block: block.rank):
+        shared, private, regions = set[int](), 0, set[int]()
+        for block in own:
+            ports = [channel for channel in block.channels() if channel.uses_port]
+            shared.update(channel.peer for channel in ports if not channel.block)
+            private += sum(1 for channel in ports if channel.block) * instances
+            regions.update(peer for uses_port, peer, _ in block.remote_buffers() if uses_port)
+        for what, needed, limit in (
+            ("port channels", len(shared) + private, MAX_PORT_CHANNELS),
+            ("peers in other nodes", len(regions), MAX_PROXY_REGIONS - CONTEXT_REGIONS),
+        ):
+            if needed > limit:
+                problem = f"rank {rank} needs {needed:,} {what}, but an executor has {limit:,}"
+                raise DoesNotFitError(problem)
+
+
+def _fitted(
+    blocks: list[Threadblock],
+    dependencies: Dependencies,
+    node_of_rank: Sequence[int],
+    max_blocks: int,
+    is_pipelined: bool,
+) -> list[Threadblock]:
+    """Synchronizes the threadblocks, and splits them until each is within the limits."""
+    while True:
+        _Synchronizer(blocks, dependencies, node_of_rank, is_pipelined).run()
+        parts = [part for block in blocks for part in _split(block, dependencies, is_pipelined)]
+        if len(parts) == len(blocks):
+            return blocks
+        rank, count = Counter(block.rank for block in parts).most_common(1)[0]
+        if count > max_blocks:
+            raise DoesNotFitError(
+                f"rank {rank} needs at least {count:,} threadblocks of {MAX_OPERATIONS} operations "
+                f"and {MAX_THREADBLOCK_CHANNELS} channels, but only {max_blocks} can be resident"
+            )
+        blocks = parts
+
+
+def _initial_threadblocks(dependencies: Dependencies, count: int) -> list[Threadblock]:
+    """Gives components that share memory the same number of threadblock on every rank.
+
+    They then need no semaphore, and the channels of a threadblock go only to its counterparts.
+    """
+    load: dict[int, list[int]] = defaultdict(lambda: [0] * count)
+    placed: dict[tuple[int, int], list[Operation]] = defaultdict(list)
+    for group in _groups(dependencies):
+        ranks = [load[rank] for rank in {operation.rank for operation in group}]
+        number = min(range(count), key=lambda n: max(blocks[n] for blocks in ranks))
+        for operation in group:
+            load[operation.rank][number] += 1
+            placed[operation.rank, number].append(operation)
+
+    blocks: list[Threadblock] = []
+    for rank, keys in groupby(sorted(placed), key=lambda key: key[0]):
+        own = [placed[key] for key in keys]
+        # A threadblock that would only grant and acknowledge is not worth a multiprocessor.
+        kept = [ops for ops in own if any(op.name or not op.component for op in ops)] or own[:1]
+        kept_ids = set(map(id, kept))
+        kept[0] += (op for ops in own if id(ops) not in kept_ids for op in ops)
+        blocks += (Threadblock(rank, operations) for operations in kept)
+    return blocks
+
+
+def _groups(dependencies: Dependencies) -> Iterable[list[Operation]]:
+    """The operations of each set of components that depend on each other."""
+    leader: dict[Component | None, Component | None] = {}
+
+    def find(component: Component | None) -> Component | None:
+        while (above := leader.setdefault(component, component)) is not component:
+            leader[component] = leader[above]
+            component = above
+        return component
+
+    for operation, earlier in dependencies.predecessors.items():
+        for other in earlier:
+            leader[find(other.component)] = find(operation.component)
+    groups: dict[Component | None, list[Operation]] = defaultdict(list)
+    for operation in dependencies.predecessors:
+        groups[find(operation.component)].append(operation)
+    return groups.values()
+
+
+def _split(block: Threadblock, dependencies: Dependencies, is_pipelined: bool) -> list[Threadblock]:
+    """`block` alone if it fits. Otherwise its parts: by peer if it has too many, or else by time."""
+    level = dependencies.level
+
+    def peer_and_level(operation: Operation) -> tuple[int, int]:
+        peers = operation.remote_ranks() or [dependencies.peer.get(operation, block.rank)]
+        return peers[0], level[operation]
+
+    channels, buffers = block.channels(), block.remote_buffers()
+    crowding = max(
+        max(sum(c.uses_port == port for c in channels) for port in (False, True))
+        / MAX_THREADBLOCK_CHANNELS,
+        max(sum(b[0] == port for b in buffers) for port in (False, True))
+        / MAX_THREADBLOCK_REMOTE_BUFFERS,
+    )
+    length = (len(block.code) + is_pipelined) / MAX_OPERATIONS
+    if max(crowding, length) <= 1:
+        return [block]
+    if len(block.operations) == 1:
+        raise DoesNotFitError(f"one operation of rank {block.rank} waits for too many others")
+    ordered = sorted(block.operations, key=peer_and_level if crowding > 1 else level.__getitem__)
+    size = ceil(len(ordered) / ceil(crowding if crowding > 1 else length))
+    return [Threadblock(block.rank, part) for part in batches(ordered, size)]
+
+
+class _Step:
+    """The operations of one level in one threadblock, which do not depend on each other."""
+
+    __slots__ = "block", "clock", "level", "operations", "signals", "waits"
+
+    def __init__(self, block: Threadblock, level: int) -> None:
+        self.block, self.level = block, level
+        self.operations: list[Operation] = []
+        self.waits: list[_Step] = []
+        self.signals: list[Threadblock] = []
+        self.clock: dict[Threadblock, int] = {}
+        """The last level of each threadblock that is known to have ended by this step's start."""
+
+
+class _Synchronizer:
+    """Writes each threadblock's `code`."""
+
+    def __init__(
+        self,
+        blocks: list[Threadblock],
+        dependencies: Dependencies,
+        node_of_rank: Sequence[int],
+        is_pipelined: bool,
+    ) -> None:
+        self._dependencies, self._node_of_rank = dependencies, node_of_rank
+        self._is_pipelined = is_pipelined
+        self._step_of: dict[Operation, _Step] = {}
+        self._steps: dict[Threadblock, list[_Step]] = {}
+        for block in blocks:
+            steps = {START: _Step(block, START)}
+            for operation in block.operations:
+                level = dependencies.level[operation]
+                if level not in steps:
+                    steps[level] = _Step(block, level)
+                steps[level].operations.append(operation)
+                self._step_of[operation] = steps[level]
+            self._steps[block] = [steps[level] for level in sorted(steps)]
+
+    def run(self) -> None:
+        self._add_waits()
+        landing: dict[tuple[Operation, int], Threadblock] = {
+            (put, acknowledgement.rank): self._step_of[acknowledgement].block
+            for acknowledgement, put in self._dependencies.delivery.items()
+        }
+        for block in self._steps:
+            block.put_channels = {
+                put: [Channel(True, a.rank, landing.get((put, a.rank))) for a in put.destinations]
+                for put in block.operations
+                if put.uses_port
+            }
+            block.code = self._code(block)
+
+    def _add_waits(self) -> None:
+        """Keeps the dependencies between threadblocks that earlier waits do not imply."""
+        previous_pass = self._previous_pass() if self._is_pipelined else {}
+        clocks: dict[Threadblock, dict[Threadblock, int]] = {block: {} for block in self._steps}
+        awaited: dict[tuple[Threadblock, Threadblock], int] = {}
+        steps = [step for own in self._steps.values() for step in own[1:]]
+        for step in sorted(steps, key=lambda step: step.level):
+            block, clock = step.block, clocks[step.block]
+            needed: dict[_Step, bool] = {}
+            for operation in step.operations:
+                is_delivery = operation in self._dependencies.delivery
+                sources = [self._step_of[e] for e in self._dependencies.predecessors[operation]]
+                for source in *sources, *previous_pass.get(operation, ()):
+                    if source.block is not block:
+                        needed[source] = needed.get(source, False) or is_delivery
+            for source in sorted(needed, key=lambda source: -source.level):
+                # Only a signal on the same port shows that a put has landed.
+                direct = awaited.get((source.block, block), -1)
+                if (direct if needed[source] else clock.get(source.block, -1)) < source.level:
+                    awaited[source.block, block] = source.level
+                    step.waits.append(source)
+                    source.signals.append(block)
+                    clock = clock.copy() if clock is clocks[block] else clock
+                    for other, level in *source.clock.items(), (source.block, source.level):
+                        if clock.get(other, -1) < level:
+                            clock[other] = level
+            step.clock = clocks[block] = clock
+
+    def _previous_pass(self) -> dict[Operation, list[_Step]]:
+        """A pipeline reuses scratch, so its first writer follows all who used it in the last pass.
+
+        A threadblock has finished one pass when it starts the next.
+        """
+        starts: dict[Operation, list[_Step]] = defaultdict(list)
+        for address, (first, *others) in self._dependencies.accesses.items():
+            if address.buffer == SCRATCH:
+                starts[first] += (self._steps[self._step_of[other].block][0] for other in others)
+        return starts
+
+    def _code(self, block: Threadblock) -> list[Operation | Control]:
+        code = _Code()
+        for step in self._steps[block]:
+            for is_relaxed in True, False:
+                sources = [s.block for s in step.waits if self._is_relaxed(s, block) == is_relaxed]
+                code.wait(self._controls("rlxwait" if is_relaxed else "wait", block, sources))
+            data = [operation for operation in step.operations if operation.name]
+            code.move(data, self._dependencies.predecessors)
+            for is_relaxed in True, False:
+                targets = [b for b in step.signals if self._is_relaxed(step, b) == is_relaxed]
+                code.signal(self._controls("rlxsignal" if is_relaxed else "signal", block, targets))
+        # A put may read its source after the kernel has ended, unless it is flushed.
+        puts = [c for channels in block.put_channels.values() for c in channels if c.block]
+        flushed = batches(list(dict.fromkeys(puts)), MAX_OPERATION_CHANNELS)
+        code.flush([Control("flush", tuple(channels)) for channels in flushed])
+        if self._is_pipelined:
+            code.fence()
+        return code.lines
+
+    def _is_relaxed(self, source: _Step, target: Threadblock) -> bool:
+        """Whether the signal says no more than that the source's kernel has started."""
+        is_entry = source.level == ENTRY and not self._is_pipelined
+        return (
+            is_entry and source.block.rank != target.rank and not self._is_far(source.block, target)
+        )
+
+    def _is_far(self, one: Threadblock, other: Threadblock) -> bool:
+        return self._node_of_rank[one.rank] != self._node_of_rank[other.rank]
+
+    def _controls(self, name: str, block: Threadblock, others: list[Threadblock]) -> list[Control]:
+        """Signals or waits for `others`: semaphores on this rank, and channels for the rest."""
+        local = [other for other in others if other.rank == block.rank]
+        semaphore_name = "sem_acquire" if name == "wait" else "sem_release"
+        controls = [
+            Control(semaphore_name, blocks=tuple(batch))
+            for batch in batches(local, MAX_OPERATION_SEMAPHORES)
+        ]
+        for uses_port in False, True:
+            channels = [
+                Channel(uses_port, other.rank, other)
+                for other in others
+                if other.rank != block.rank and self._is_far(block, other) == uses_port
+            ]
+            controls += (Control(name, tuple(b)) for b in batches(channels, MAX_OPERATION_CHANNELS))
+        return controls
+
+
+class _Code:
+    """A threadblock's operations, with a `nop` wherever its threads must meet.
+
+    Data operations use every thread, and each entry of any other uses one. Two data operations with
+    the same stride give each byte to the same thread, so they need no `nop` between them.
+    """
+
+    def __init__(self) -> None:
+        self.lines: list[Operation | Control] = []
+        self._moved: dict[Operation, str] = {}
+        """The data operations since the last `nop`, each with its stride."""
+        self._awaited: set[Channel | Threadblock] = set()
+        self._signalled: set[Channel | Threadblock] = set()
+
+    def fence(self) -> None:
+        if self.lines and self.lines[-1] is not _NOP:
+            self.lines.append(_NOP)
+        self._moved, self._awaited, self._signalled = {}, set(), set()
+
+    def wait(self, controls: list[Control]) -> None:
+        counters = _counters(controls)
+        if counters & self._awaited:  # two threads must not share a counter
+            self.fence()
+        self.lines += controls
+        self._awaited |= counters
+
+    def signal(self, controls: list[Control]) -> None:
+        counters = _counters(controls)
+        if controls and (self._moved or self._awaited or counters & self._signalled):
+            self.fence()
+        self.lines += controls
+        self._signalled |= counters
+
+    def flush(self, controls: list[Control]) -> None:
+        if controls and (self._moved or self._signalled):
+            self.fence()
+        self.lines += controls
+
+    def move(self, data: list[Operation], predecessors: dict[Operation, list[Operation]]) -> None:
+        changes_threads = any(
+            self._moved.get(earlier, _stride(operation)) != _stride(operation)
+            for operation in data
+            for earlier in predecessors[operation]
+        )
+        if data and (self._awaited or changes_threads):
+            self.fence()
+        self.lines += _merged(data)
+        self._moved.update((operation, _stride(operation)) for operation in data)
+
+
+def _counters(controls: list[Control]) -> set[Channel | Threadblock]:
+    return {end for control in controls for end in (*control.channels, *control.blocks)}
+
+
+def _stride(operation: Operation) -> str:
+    """Equal for two operations only if they give each byte to the same thread."""
+    if operation.uses_port:
+        return "one thread"
+    if operation.name in ("glres", "gstore"):
+        return "switch"
+    return "packet" if operation.name.endswith("pkt") else "plain"
+
+
+def _merged(data: list[Operation]) -> list[Operation]:
+    """`data` with sends first, and those from one buffer through memory channels joined."""
+    sends: dict[tuple[str, int, int], list[tuple[Address, Address, Operation]]] = {}
+    others = []
+    for operation in data:
+        if operation.name in _ONE_ENTRY_FOR_EACH_DESTINATION and not operation.uses_port:
+            key = operation.name, operation.sources[0].buffer, operation.width
+            pairs = zip(operation.sources, operation.destinations, strict=True)
+            sends.setdefault(key, []).extend((*pair, operation) for pair in pairs)
+        else:
+            others.append(operation)
+    joined = []
+    for entries in sends.values():
+        for batch in batches(entries, MAX_OPERATION_SPANS):
+            sources, destinations, (first, *_) = map(list, zip(*batch, strict=True))
+            joined.append(replace(first, sources=sources, destinations=destinations))
+    return joined + sorted(others, key=lambda operation: not operation.remote_ranks())

@@ -1,0 +1,271 @@
+"""Writes threadblocks as the executor's JSON, with an operation on each line."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from msl.backends.mscclpp.compiler.graph import Address
+from msl.backends.mscclpp.compiler.lowering import EVERY_RANK, Operation
+from msl.backends.mscclpp.compiler.threadblocks import Channel, Control, Threadblock
+from msl.ir.collectives import SCRATCH
+
+_BUFFER_LETTERS = "i", "o", "s"
+_CHANNEL_TYPES = "memory", "port"
+_MAX_NAME_LENGTH = 64
+_Json = dict[str, Any]
+
+
+class Header(NamedTuple):
+    """What a plan says of itself, apart from its operations."""
+
+    name: str
+    collective: str
+    inplace: bool
+    uses_packets: bool
+    reuses_resources: bool
+    min_bytes: int
+    max_bytes: int
+    ranks: int
+    chunks: tuple[int, int, int]
+    """Of the input, the output and scratch."""
+    instances: int
+    """The threadblocks that share each one's work."""
+    pipeline_bytes: int | None
+    """The bytes of each chunk in one pass, if the operations run in a pipeline."""
+
+
+def write_plan(header: Header, blocks: list[Threadblock]) -> tuple[str, dict[int, int]]:
+    """The text, and the script's statement for each line that has a data operation.
+
+    The executor caches a plan's connections by its name, so the name ends in a hash of the rest.
+    """
+    of_rank: dict[int, list[Threadblock]] = defaultdict(list)
+    for block in blocks:
+        of_rank[block.rank].append(block)
+    numbers = {block: number for own in of_rank.values() for number, block in enumerate(own)}
+    packet_peers: dict[int, set[int]] = defaultdict(set)
+    for block in blocks:
+        for end in block.channels():
+            if end.block is None:  # both ranks must list a channel, though only one may use it
+                packet_peers[block.rank].add(end.peer)
+                packet_peers[end.peer].add(block.rank)
+    settings = {
+        "collective": header.collective,
+        "protocol": "LL" if header.uses_packets else "Simple",
+        "inplace": header.inplace,
+        "reuse_resources": header.reuses_resources,
+        "use_double_scratch_buffer": header.uses_packets,
+        "buffer_alignment": 16,
+        "num_threads_per_block": 1024,
+        "min_message_size": header.min_bytes,
+        "max_message_size": header.max_bytes,
+    }
+    lines = _Lines()
+    lines.add("{", "", *(f'  "{key}": {json.dumps(value)},' for key, value in settings.items()))
+    lines.add('  "gpus": [')
+    for rank in range(header.ranks):
+        own = of_rank[rank] or [Threadblock(rank, [])]
+        _Gpu(header, own, numbers, packet_peers[rank]).write(lines)
+    lines.close("  ]")
+    lines.add("}", "")
+    digest = hashlib.sha256("\n".join(lines.text).encode()).hexdigest()[:16]
+    name = re.sub(r"[^\w.-]", "_", header.name, flags=re.ASCII)[:_MAX_NAME_LENGTH]
+    lines.text[1] = f'  "name": "{name}-{digest}",'
+    return "\n".join(lines.text), lines.statements
+
+
+class _Lines:
+    """Lines of JSON, in which every item of a list is first written with a comma after it."""
+
+    def __init__(self) -> None:
+        self.text: list[str] = []
+        self.statements: dict[int, int] = {}
+
+    def add(self, *lines: str) -> None:
+        self.text += lines
+
+    def close(self, bracket: str) -> None:
+        self.text[-1] = self.text[-1].removesuffix(",")
+        self.text.append(bracket)
+
+
+class _Gpu:
+    """Numbers one rank's channels, remote buffers and semaphores, and writes its threadblocks."""
+
+    def __init__(
+        self,
+        header: Header,
+        blocks: list[Threadblock],
+        numbers: dict[Threadblock, int],
+        packet_peers: set[int],
+    ) -> None:
+        self._header, self._blocks, self._numbers = header, blocks, numbers
+        self._rank = blocks[0].rank
+        self._channel_ends = {block: block.channels() for block in blocks}
+        keys = {
+            self._channel_key(block, channel, instance)
+            for block, channels in self._channel_ends.items()
+            for channel in channels
+            for instance in range(header.instances)
+        }
+        keys.update((True, peer) for peer in packet_peers)
+        # Both ranks sort their channels alike, and the k-th of one meets the k-th of the other.
+        self._channels = [
+            _numbered(sorted(key for key in keys if key[0] == uses_port))
+            for uses_port in (False, True)
+        ]
+        self._buffers = _numbered(sorted({b for block in blocks for b in block.remote_buffers()}))
+        self._switches = _numbered(
+            sorted({b for block in blocks for b in _switched_buffers(block)})
+        )
+        self._semaphores = _numbered(
+            [
+                (block, target, instance)
+                for block in blocks
+                for line in block.code
+                if line.name == "sem_release" and isinstance(line, Control)
+                for target in line.blocks
+                for instance in range(header.instances)
+            ]
+        )
+
+    def write(self, lines: _Lines) -> None:
+        header = self._header
+        channels: list[_Json] = [
+            {"channel_type": kind, "connected_to": [key[1] for key in keys]}
+            for kind, keys in zip(_CHANNEL_TYPES, self._channels, strict=True)
+            if keys
+        ]
+        for buffer in self._switches:
+            group = {"size": header.chunks[buffer], "ranks": list(range(header.ranks))}
+            kind = {"channel_type": "switch", "buffer_type": _BUFFER_LETTERS[buffer]}
+            channels.append(kind | {"rank_groups": [group]})
+        remote_buffers = [
+            {
+                "rank": rank,
+                "type": _BUFFER_LETTERS[buffer],
+                "access_channel_types": [_CHANNEL_TYPES[uses_port]],
+            }
+            for uses_port, rank, buffer in self._buffers
+        ]
+        counts = zip(("input", "output", "scratch"), header.chunks, strict=True)
+        lines.add(
+            "    {",
+            f'      "id": {self._rank}, ' + " ".join(f'"{k}_chunks": {n},' for k, n in counts),
+            f'      "channels": {json.dumps(channels)},',
+            f'      "remote_buffers": {json.dumps(remote_buffers)},',
+            f'      "semaphores": {json.dumps([{"init_value": 0}] * len(self._semaphores))},',
+            '      "threadblocks": [',
+        )
+        for number, block in enumerate(self._blocks):
+            for instance in range(header.instances):
+                self._write_block(lines, block, instance, number * header.instances + instance)
+        lines.close("      ]")
+        lines.add("    },")
+
+    def _write_block(self, lines: _Lines, block: Threadblock, instance: int, number: int) -> None:
+        tables = _Tables(block, self._channel_ends[block])
+        channels = [
+            {
+                "channel_type": kind,
+                "channel_ids": [numbers[self._channel_key(block, end, instance)] for end in ends],
+            }
+            for kind, numbers, ends in zip(
+                _CHANNEL_TYPES, self._channels, tables.channels, strict=True
+            )
+            if ends
+        ]
+        if tables.switches:
+            switches = [self._switches[buffer] for buffer in tables.switches]
+            channels.append({"channel_type": "switch", "channel_ids": switches})
+        buffers = [
+            {"access_channel_type": kind, "remote_buffer_ids": [self._buffers[b] for b in reached]}
+            for kind, reached in zip(_CHANNEL_TYPES, tables.buffers, strict=True)
+            if reached
+        ]
+        lines.add(
+            f'        {{"id": {number}, "channels": {json.dumps(channels)}, '
+            f'"remote_buffer_refs": {json.dumps(buffers)}, "ops": ['
+        )
+        if unit := self._header.pipeline_bytes:
+            context = json.dumps({"unit_size": unit, "num_chunks": 1})
+            lines.add(f'         {{"name": "pipeline", "iter_context": {context}, "ops": [')
+        for line in block.code or [Control("nop")]:
+            if isinstance(line, Control):
+                fields = self._control(line, block, instance, tables)
+            else:
+                fields = self._data(line, block, instance, tables)
+                lines.statements[len(lines.text) + 1] = line.statement
+            lines.add(f"          {json.dumps(fields)},")
+        lines.close("         ]}]}," if unit else "        ]},")
+
+    def _control(
+        self, line: Control, block: Threadblock, instance: int, tables: "_Tables"
+    ) -> _Json:
+        fields: _Json = {"name": line.name}
+        if line.blocks:
+            releases = line.name == "sem_release"
+            pairs = [(block, other) if releases else (other, block) for other in line.blocks]
+            fields["semaphore_ids"] = [self._semaphores[*pair, instance] for pair in pairs]
+        if line.channels:
+            uses_port = line.channels[0].uses_port
+            fields["channel_type"] = _CHANNEL_TYPES[uses_port]
+            fields["channel_ids"] = [tables.channels[uses_port][end] for end in line.channels]
+        if line.name == "flush":  # it counts its destinations, not its channels
+            dummies = [Address(end.peer, SCRATCH, 0) for end in line.channels]
+            fields["dst_buff"] = [tables.span(address, 1, uses_port=True) for address in dummies]
+        return fields
+
+    def _data(self, line: Operation, block: Threadblock, instance: int, tables: "_Tables") -> _Json:
+        fields: _Json = {"name": line.name}
+        if EVERY_RANK in (peers := line.remote_ranks()):
+            fields["channel_type"] = "switch"
+        elif peers:
+            fields["channel_type"] = _CHANNEL_TYPES[line.uses_port]
+        if line.uses_port:
+            fields["channel_ids"] = [tables.channels[True][end] for end in block.put_channels[line]]
+        for key, addresses in ("src_buff", line.sources), ("dst_buff", line.destinations):
+            fields[key] = [tables.span(a, line.width, line.uses_port) for a in addresses]
+        if self._header.instances > 1:
+            fields["tbg_info"] = {"tb_id": instance, "tbg_size": self._header.instances}
+        return fields
+
+    def _channel_key(self, block: Threadblock, end: Channel, instance: int) -> tuple[int, ...]:
+        """The same at both ends but for the peer. Every threadblock shares a port for packets."""
+        if end.block is None:
+            return end.uses_port, end.peer
+        own, other = self._numbers[block], self._numbers[end.block]
+        pair = (own, other) if self._rank < end.peer else (other, own)
+        return end.uses_port, end.peer, *pair, instance
+
+
+class _Tables:
+    """A threadblock's private numbering of its channels and of the buffers that it reaches."""
+
+    def __init__(self, block: Threadblock, channels: list[Channel]) -> None:
+        self._rank, buffers = block.rank, block.remote_buffers()
+        kinds = False, True
+        self.channels = [_numbered([c for c in channels if c.uses_port == port]) for port in kinds]
+        self.buffers = [_numbered([b for b in buffers if b[0] == port]) for port in kinds]
+        self.switches = _numbered(_switched_buffers(block))
+
+    def span(self, address: Address, width: int, uses_port: bool) -> _Json:
+        rank, buffer, offset = address
+        if rank == self._rank:
+            where: _Json = {"type": _BUFFER_LETTERS[buffer]}
+        elif rank == EVERY_RANK:
+            where = {"switch_channel_id": self.switches[buffer]}
+        else:
+            where = {"buffer_id": self.buffers[uses_port][uses_port, rank, buffer]}
+        return where | {"index": offset, "size": width}
+
+
+def _switched_buffers(block: Threadblock) -> list[int]:
+    addresses = (a for op in block.operations for a in (*op.sources, *op.destinations))
+    return sorted({address.buffer for address in addresses if address.rank == EVERY_RANK})
+
+
+def _numbered(items: list[Any]) -> dict[Any, int]:
+    return {item: number for number, item in enumerate(dict.fromkeys(items))}

@@ -1,0 +1,100 @@
+"""JSON text, accepted as the executor's parser accepts it, and the line of any value in it."""
+
+import json
+import re
+from typing import Any, NoReturn
+
+from msl.backends.mscclpp.plan import JsonPath
+from msl.diagnostics import Diagnostic, MslError, Site
+from msl.support.units import format_size
+
+MAX_FILE_BYTES = 64 << 20
+_MAX_DEPTH = 100
+_MAX_DIGITS = 309  # the executor's parser refuses a number that overflows a double
+
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+_BRACKET = re.compile(rf"{_STRING}|([\[{{])|([\]}}])")
+_BAD_NUMBER = re.compile(rf"{_STRING}|(NaN|Infinity|\d{{{_MAX_DIGITS + 1}}})|\d+")
+_SEPARATORS = re.compile(r"[ \t\r\n,:]*")
+
+
+class JsonText:
+    """A parsed document. Lines are worked out on request, by skipping values with the decoder."""
+
+    def __init__(self, data: bytes, file: str) -> None:
+        self._file = file
+        self._children: dict[int, dict[str | int, int]] = {}
+        if len(data) > MAX_FILE_BYTES:
+            self._refuse(f"the file is over the {format_size(MAX_FILE_BYTES)} that msl reads", 0)
+        try:
+            self._text = data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            self._refuse("the text is not UTF-8", error.object.count(b"\n", 0, error.start) + 1)
+        self.value = self._parse()
+
+    def line_of(self, path: JsonPath) -> int:
+        """The line on which the value at `path` begins, or its nearest ancestor that exists."""
+        offset = self._skip_separators(0)
+        for key in path:
+            if offset not in self._children:
+                self._children[offset] = self._find_children(offset)
+            if key not in self._children[offset]:
+                break
+            offset = self._children[offset][key]
+        return self._line_at(offset)
+
+    def _parse(self) -> Any:
+        try:
+            return json.loads(self._text, parse_constant=int)  # int refuses NaN and Infinity
+        except json.JSONDecodeError as error:
+            cause = error.msg.removesuffix(" at").removesuffix(" starting")
+            if not self._text[error.pos :].strip() or cause == "Unterminated string":
+                self._refuse("the text ends before the JSON is complete", error.lineno)
+            cause = cause[0].lower() + cause[1:]
+            self._refuse(f"this is not JSON: {cause} at column {error.colno}", error.lineno)
+        except ValueError:
+            offset = next((m.start() for m in _BAD_NUMBER.finditer(self._text) if m[1]), 0)
+            self._refuse("a number is not finite, or is too long", self._line_at(offset))
+        except RecursionError:
+            self._refuse("lists and objects are nested too deeply", self._line_of_deep_nesting())
+
+    def _line_of_deep_nesting(self) -> int:
+        depth = 0
+        for match in _BRACKET.finditer(self._text):
+            if match[1]:
+                depth += 1
+            elif match[2]:
+                depth -= 1
+            if depth > _MAX_DEPTH:
+                return self._line_at(match.start())
+        return 1
+
+    def _find_children(self, offset: int) -> dict[str | int, int]:
+        """Where each member begins, of the list or object at `offset`."""
+        children: dict[str | int, int] = {}
+        opening = self._text[offset]
+        if opening not in "[{":
+            return children
+        decode = json.JSONDecoder().raw_decode
+        offset = self._skip_separators(offset + 1)
+        while self._text[offset] not in "]}":
+            key: str | int = len(children)
+            if opening == "{":
+                key, end = decode(self._text, offset)
+                offset = self._skip_separators(end)
+            children[key] = offset
+            try:
+                offset = self._skip_separators(decode(self._text, offset)[1])
+            except RecursionError:  # the stack is deeper now than when the text was parsed
+                break
+        return children
+
+    def _skip_separators(self, offset: int) -> int:
+        match = _SEPARATORS.match(self._text, offset)
+        return match.end() if match else offset
+
+    def _line_at(self, offset: int) -> int:
+        return self._text.count("\n", 0, offset) + 1
+
+    def _refuse(self, message: str, line: int) -> NoReturn:
+        raise MslError(Diagnostic("not-json", message, Site(self._file, line))) from None

@@ -1,0 +1,501 @@
+"""JSON text to an ExecutionPlan.
+
+Text that is not a plan at all raises. A field that the loader would refuse or misread, or an
+operand that the kernel would take for something else, becomes one of the plan's `faults`, and
+reading goes on with the next operation, threadblock or GPU.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from msl.backends.mscclpp import limits
+from msl.backends.mscclpp.json_text import JsonText
+from msl.backends.mscclpp.plan import (
+    DATA_OPERATIONS,
+    LOCAL,
+    LOCAL_PACKETS,
+    MEMORY,
+    OPERATION_NAMES,
+    PORT,
+    PORT_TRANSFERS,
+    PUTS,
+    REMOTE,
+    SEMAPHORE,
+    SIGNALS,
+    SWITCH,
+    WAITS,
+    ExecutionPlan,
+    Gpu,
+    JsonPath,
+    Operands,
+    Operation,
+    Span,
+    SwitchGroup,
+    SyncCounter,
+    Threadblock,
+)
+from msl.diagnostics import Diagnostic, MslError, Site, plural
+from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
+from msl.support.units import MAX_RANKS
+
+_MAX_FAULTS = 20
+_MAX_INT = (1 << 31) - 1
+_BUFFERS = {"i": INPUT, "o": OUTPUT, "s": SCRATCH}
+_CHANNEL_TYPES = MEMORY, PORT, SWITCH, "none"
+_TYPE_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
+_SPAN_KEYS = {LOCAL: "type", REMOTE: "buffer_id", SWITCH: "switch_channel_id"}
+_MISSING = object()
+
+_OVERLAID_FIELDS = {
+    "barrier_id": ("barrier",),
+    "num_threadblocks": ("barrier",),
+    "semaphore_ids": ("sem_acquire", "sem_release"),
+    "iter_context": ("pipeline",),
+}
+"""The loader keeps these in a union with the spans and channels, whatever the operation is."""
+
+_T = TypeVar("_T")
+
+
+def read_plan(data: bytes, file: str) -> ExecutionPlan:
+    """The plan in `data`; `file` names it in findings."""
+    text = JsonText(data, file)
+    if problem := _why_no_plan(text.value):
+        raise MslError(Diagnostic("not-plan", problem, Site(file, text.line_of(("gpus",)))))
+    plan = ExecutionPlan(file, text.line_of)
+    _PlanReader(plan, len(text.value["gpus"])).read(_Fields(text.value, ()))
+    return plan
+
+
+def _why_no_plan(document: Any) -> str | None:
+    gpus = document.get("gpus") if isinstance(document, dict) else None
+    if not isinstance(gpus, list):
+        return "this JSON is not an execution plan, which is an object with a list `gpus`"
+    if not 1 <= len(gpus) <= MAX_RANKS:
+        return f"`gpus` has {len(gpus):,} entries, and must have from 1 to {MAX_RANKS:,}"
+    if isinstance(gpus[0], dict) and "inputChunks" in gpus[0]:
+        return "this plan has the format of MSCCL++ 0.7 and earlier, which 0.8 replaced"
+    return None
+
+
+class _FieldError(Exception):
+    """A value that cannot be used, with its place in the document."""
+
+    def __init__(self, path: JsonPath, problem: str) -> None:
+        super().__init__(path, problem)
+        self.path = path
+        self.problem = problem
+
+    def __str__(self) -> str:
+        name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.path)
+        return f"`{name.removeprefix('.')}` {self.problem}"
+
+
+def _unexpected(path: JsonPath, value: Any, wanted: str) -> _FieldError:
+    if value is _MISSING:
+        return _FieldError(path, f"is missing; it must be {wanted}")
+    shown = _TYPE_NAMES[type(value)] if isinstance(value, dict | list) else json.dumps(value)
+    if len(shown) > 40:
+        shown = shown[:40] + "..."
+    return _FieldError(path, f"must be {wanted}, not {shown}")
+
+
+class _Fields:
+    """A JSON object, or a list by its positions, whose members are checked as they are taken."""
+
+    __slots__ = "members", "path"
+
+    def __init__(self, members: Any, path: JsonPath) -> None:
+        if type(members) is not dict:
+            raise _unexpected(path, members, "an object")
+        self.members: dict[str | int, Any] = members
+        self.path = path
+
+    def integer(
+        self, key: str | int, minimum: int = 0, maximum: int = _MAX_INT, default: Any = _MISSING
+    ) -> int:
+        value = self.members.get(key, default)
+        if type(value) is float and value.is_integer():
+            value = int(value)
+        if type(value) is int and minimum <= value <= maximum:
+            return value
+        wanted = str(minimum)
+        if minimum != maximum:
+            wanted = f"an integer from {minimum:,} to {maximum:,}"
+        raise _unexpected((*self.path, key), self.members.get(key, default), wanted)
+
+    def typed(self, key: str, kind: type[_T], default: Any = _MISSING) -> _T:
+        value = self.members.get(key, default)
+        if isinstance(value, kind):
+            return value
+        raise _unexpected((*self.path, key), value, _TYPE_NAMES[kind])
+
+    def choice(self, key: str | int, choices: Collection[str], default: Any = _MISSING) -> str:
+        value = self.members.get(key, default)
+        if type(value) is str and value in choices:
+            return value
+        raise _unexpected((*self.path, key), value, "one of " + ", ".join(sorted(choices)))
+
+    def entry(self, key: str | int, table: Sequence[_T], table_name: str) -> _T:
+        """The entry of `table` at the position that the member gives."""
+        position = self.integer(key)
+        if position >= len(table):
+            problem = f"is {position:,}, but there are only {len(table):,} {table_name}"
+            raise _FieldError((*self.path, key), problem)
+        return table[position]
+
+    def child(self, key: str | int) -> "_Fields":
+        return _Fields(self.members.get(key, _MISSING), (*self.path, key))
+
+    def listed(self, key: str, maximum: int = _MAX_INT, required: bool = True) -> list[Any]:
+        value = self.members.get(key, _MISSING if required else None)
+        if value is None:  # the loader iterates over null as over an empty list
+            return []
+        if type(value) is not list:
+            raise _unexpected((*self.path, key), value, "a list")
+        if len(value) > maximum:
+            problem = f"has {len(value):,} entries, and the executor has room for {maximum}"
+            raise _FieldError((*self.path, key), problem)
+        return value
+
+    def items(self, key: str, maximum: int = _MAX_INT, required: bool = True) -> "_Fields":
+        return _Fields(dict(enumerate(self.listed(key, maximum, required))), (*self.path, key))
+
+    def objects(self, key: str, required: bool = True) -> list["_Fields"]:
+        values = self.listed(key, required=required)
+        return [_Fields(value, (*self.path, key, index)) for index, value in enumerate(values)]
+
+    def entries(
+        self, key: str, table: Sequence[_T], table_name: str, maximum: int = _MAX_INT
+    ) -> list[_T]:
+        """The entries of `table` at the positions that the member lists."""
+        positions = self.listed(key, maximum)
+        if all(type(position) is int and 0 <= position < len(table) for position in positions):
+            return [table[position] for position in positions]
+        items = self.items(key)
+        return [items.entry(index, table, table_name) for index in items.members]
+
+
+class _RemoteBuffer(NamedTuple):
+    """A peer's buffer, and the types of channel that may reach it."""
+
+    rank: int
+    buffer: int
+    channel_types: frozenset[str]
+
+
+class _Tables(NamedTuple):
+    """What a GPU, or one of its threadblocks, refers to by position."""
+
+    channels: dict[str, list[SyncCounter]]
+    switch_groups: list[SwitchGroup]
+    remote_buffers: dict[str, list[_RemoteBuffer]]
+    semaphores: list[SyncCounter]
+
+
+class _TooManyFaultsError(Exception):
+    """Ends the reading of a file that is wrong all over."""
+
+
+class _PlanReader:
+    """Fills in a plan from its document."""
+
+    def __init__(self, plan: ExecutionPlan, ranks: int) -> None:
+        self._plan = plan
+        self._ranks = range(ranks)
+
+    def read(self, document: _Fields) -> None:
+        gpus = document.items("gpus")
+        with suppress(_TooManyFaultsError):
+            try:
+                self._read_header(document)
+            except _FieldError as error:
+                self._record(error)
+            for rank in self._ranks:
+                try:
+                    self._read_gpu(gpus.child(rank), rank)
+                except _FieldError as error:
+                    self._record(error)
+
+    def _record(self, error: _FieldError) -> None:
+        self._plan.faults.append(self._plan.error("load", str(error), error.path))
+        if len(self._plan.faults) >= _MAX_FAULTS:
+            raise _TooManyFaultsError
+
+    def _read_header(self, fields: _Fields) -> None:
+        plan = self._plan
+        plan.name = fields.typed("name", str)
+        plan.collective = fields.typed("collective", str)
+        plan.protocol = fields.typed("protocol", str)
+        plan.inplace = fields.typed("inplace", bool)
+        plan.double_scratch = fields.typed("use_double_scratch_buffer", bool, False)
+        plan.reuse_resources = fields.typed("reuse_resources", bool, False)
+        plan.threads = fields.integer("num_threads_per_block", 1, limits.MAX_THREADS, plan.threads)
+        plan.alignment = fields.integer("buffer_alignment", 1, default=plan.alignment)
+        plan.min_message_size = fields.integer(
+            "min_message_size", 0, limits.MAX_MIN_MESSAGE_SIZE, 0
+        )
+        plan.max_message_size = fields.integer(
+            "max_message_size", 0, limits.MAX_MESSAGE_SIZE, limits.MAX_MESSAGE_SIZE
+        )
+
+    def _read_gpu(self, fields: _Fields, rank: int) -> None:
+        fields.integer("id", rank, rank)
+        inputs, outputs = fields.integer("input_chunks"), fields.integer("output_chunks")
+        chunks = inputs, outputs, fields.integer("scratch_chunks")
+        semaphores = fields.objects("semaphores", required=False)
+        initial_values = [semaphore.integer("init_value") for semaphore in semaphores]
+        tables = self._gpu_tables(fields, rank, len(semaphores))
+        gpu = Gpu(rank, chunks, tables.switch_groups, initial_values)
+        self._plan.gpus.append(gpu)
+        for number, block in enumerate(fields.objects("threadblocks")):
+            try:
+                block.integer("id", number, number)
+                threadblock = Threadblock(rank, number, [])
+                self._read_operations(block, threadblock, _threadblock_tables(block, tables))
+                gpu.threadblocks.append(threadblock)
+            except _FieldError as error:
+                self._record(error)
+
+    def _gpu_tables(self, fields: _Fields, rank: int, semaphores: int) -> _Tables:
+        channels: dict[str, list[SyncCounter]] = {MEMORY: [], PORT: []}
+        groups = []
+        seen: Counter[tuple[str, int]] = Counter()
+        for channel in fields.objects("channels"):
+            kind = channel.choice("channel_type", _CHANNEL_TYPES)
+            if kind == SWITCH:
+                buffer = _BUFFERS[channel.choice("buffer_type", _BUFFERS)]
+                for group in channel.objects("rank_groups"):
+                    group.integer("size")
+                    members = group.entries("ranks", self._ranks, "ranks")
+                    groups.append(SwitchGroup(buffer, tuple(members)))
+                continue
+            for peer in channel.entries("connected_to", self._ranks, "ranks"):
+                if kind in channels:
+                    channels[kind].append(SyncCounter(kind, rank, peer, seen[kind, peer]))
+                    seen[kind, peer] += 1
+        remote = []
+        for entry in fields.objects("remote_buffers"):
+            listed = entry.items("access_channel_types")
+            types = frozenset(listed.choice(index, _CHANNEL_TYPES) for index in listed.members)
+            peer = entry.entry("rank", self._ranks, "ranks")
+            remote.append(_RemoteBuffer(peer, _BUFFERS[entry.choice("type", _BUFFERS)], types))
+        if len(channels[PORT]) > limits.MAX_PORT_CHANNELS:
+            problem = f"has more than the {limits.MAX_PORT_CHANNELS:,} port channels of a proxy"
+            raise _FieldError((*fields.path, "channels"), problem)
+        regions = limits.MAX_PROXY_REGIONS - limits.CONTEXT_REGIONS
+        if sum(PORT in entry.channel_types for entry in remote) > regions:
+            problem = f"has more than the {regions} port buffers that a proxy can address"
+            raise _FieldError((*fields.path, "remote_buffers"), problem)
+        counters = [SyncCounter(SEMAPHORE, rank, rank, number) for number in range(semaphores)]
+        return _Tables(channels, groups, {MEMORY: remote, PORT: remote}, counters)
+
+    def _read_operations(self, fields: _Fields, block: Threadblock, tables: _Tables) -> None:
+        fields.listed("ops", limits.MAX_OPERATIONS)
+        position = 0
+        for entry in fields.objects("ops"):
+            try:
+                operation = _read_operation(entry, block, position, tables)
+                if operation.name == "pipeline":
+                    _read_pipeline(entry, operation, block, tables)
+                block.operations.append(operation)
+                position += 1 + len(operation.body)
+            except _FieldError as error:
+                self._record(error)
+        if position > limits.MAX_OPERATIONS:
+            problem = f"has {position} operations, counting those in pipelines"
+            limit = f"the executor has room for {limits.MAX_OPERATIONS}"
+            raise _FieldError((*fields.path, "ops"), f"{problem}, and {limit}")
+
+
+def _threadblock_tables(fields: _Fields, gpu: _Tables) -> _Tables:
+    tables = _Tables({MEMORY: [], PORT: []}, [], {MEMORY: [], PORT: []}, gpu.semaphores)
+    for entry in fields.objects("channels"):
+        kind = entry.choice("channel_type", _CHANNEL_TYPES)
+        name = f"{kind} channels on this GPU"
+        if kind == SWITCH:
+            tables.switch_groups.extend(entry.entries("channel_ids", gpu.switch_groups, name))
+        elif kind in tables.channels:
+            tables.channels[kind] += entry.entries("channel_ids", gpu.channels[kind], name)
+    for entry in fields.objects("remote_buffer_refs", required=False):
+        kind = entry.choice("access_channel_type", _CHANNEL_TYPES)
+        if kind in tables.remote_buffers:
+            name = "remote buffers on this GPU"
+            buffers = entry.entries("remote_buffer_ids", gpu.remote_buffers[kind], name)
+            if any(kind not in buffer.channel_types for buffer in buffers):
+                problem = f"names a remote buffer whose `access_channel_types` lack {kind}"
+                raise _FieldError(entry.path, problem)
+            tables.remote_buffers[kind] += buffers
+    channels = max(len(tables.switch_groups), *map(len, tables.channels.values()))
+    if channels > limits.MAX_THREADBLOCK_CHANNELS:
+        limit = f"the executor has room for {limits.MAX_THREADBLOCK_CHANNELS}"
+        raise _FieldError((*fields.path, "channels"), f"has {channels} of one type, and {limit}")
+    remote = max(map(len, tables.remote_buffers.values()))
+    if remote > limits.MAX_THREADBLOCK_REMOTE_BUFFERS:
+        limit = f"the executor has room for {limits.MAX_THREADBLOCK_REMOTE_BUFFERS}"
+        path = *fields.path, "remote_buffer_refs"
+        raise _FieldError(path, f"has {remote} of one type, and {limit}")
+    return tables
+
+
+def _read_pipeline(
+    fields: _Fields, pipeline: Operation, block: Threadblock, tables: _Tables
+) -> None:
+    context = fields.child("iter_context")
+    pipeline.unit_size = context.integer("unit_size", 1, limits.ADDRESSABLE_BYTES - 1)
+    pipeline.pipeline_chunks = context.integer("num_chunks")
+    fields.listed("ops", limits.MAX_OPERATIONS)
+    pipeline.body = tuple(
+        _read_operation(entry, block, position, tables)
+        for position, entry in enumerate(fields.objects("ops"), pipeline.position + 1)
+    )
+    for operation in pipeline.body:
+        operation.is_repeated = True
+        if operation.name == "pipeline":
+            raise _FieldError(operation.path, "is a pipeline in a pipeline, which cannot run")
+
+
+def _read_operation(
+    fields: _Fields, block: Threadblock, position: int, tables: _Tables
+) -> Operation:
+    name = fields.choice("name", OPERATION_NAMES)
+    operation = Operation(name, block.rank, block.id, position, fields.path)
+    members = fields.members
+    if len(members) == 1 and name == "nop":
+        return operation
+    operation.channel_type = fields.choice("channel_type", _CHANNEL_TYPES, "none")
+    for key, owners in _OVERLAID_FIELDS.items():
+        if key in members and name not in owners and name != "nop":
+            problem = f"does not belong in `{name}`, whose own fields the loader stores it over"
+            raise _FieldError((*fields.path, key), problem)
+    if "tbg_info" in members:
+        group = fields.child("tbg_info")
+        operation.slice_count = group.integer("tbg_size", 1)
+        operation.slice_index = group.integer("tb_id", 0, operation.slice_count - 1)
+    if "src_buff" in members:
+        operation.sources = _read_spans(fields, "src_buff", operation, tables)
+    if "dst_buff" in members:
+        operation.destinations = _read_spans(fields, "dst_buff", operation, tables)
+    if name in DATA_OPERATIONS:
+        _assign_roles(operation)
+    elif name == "barrier":
+        operation.barrier_id = fields.integer("barrier_id", 0, limits.MAX_BARRIERS - 1)
+        operation.barrier_size = fields.integer("num_threadblocks", 1)
+    operation.counters = _read_counters(fields, operation, tables)
+    return operation
+
+
+def _read_spans(
+    fields: _Fields, key: str, operation: Operation, tables: _Tables
+) -> tuple[Span, ...]:
+    spans = []
+    own_rank = (operation.rank,)
+    for index, value in enumerate(fields.listed(key, limits.MAX_OPERATION_SPANS)):
+        if type(value) is dict and len(value) == 3:  # most of a file is local spans, well formed
+            name, first, chunks = value.get("type"), value.get("index"), value.get("size")
+            if (
+                type(name) is str
+                and type(first) is int
+                and type(chunks) is int
+                and name in _BUFFERS
+                and 0 <= first | chunks <= _MAX_INT
+            ):
+                spans.append(Span(LOCAL, own_rank, _BUFFERS[name], first, chunks))
+                continue
+        spans.append(_read_span(_Fields(value, (*fields.path, key, index)), operation, tables))
+    return tuple(spans)
+
+
+def _read_span(fields: _Fields, operation: Operation, tables: _Tables) -> Span:
+    first, chunks = fields.integer("index"), fields.integer("size")
+    if "switch_channel_id" in fields.members:
+        name = "switch channels in this threadblock"
+        group = fields.entry("switch_channel_id", tables.switch_groups, name)
+        return Span(SWITCH, group.ranks, group.buffer, first, chunks)
+    if "buffer_id" in fields.members:
+        if operation.channel_type not in tables.remote_buffers:
+            raise _FieldError(fields.path, "is remote, so `channel_type` must be memory or port")
+        table = tables.remote_buffers[operation.channel_type]
+        remote = fields.entry("buffer_id", table, "such remote buffers in this threadblock")
+        buffer_id = int(fields.members["buffer_id"])
+        return Span(REMOTE, (remote.rank,), remote.buffer, first, chunks, buffer_id)
+    return Span(LOCAL, (operation.rank,), _BUFFERS[fields.choice("type", _BUFFERS)], first, chunks)
+
+
+def _assign_roles(operation: Operation) -> None:
+    """Checks that each span is what the kernel will take it for."""
+    name = operation.name
+    sources, destinations = DATA_OPERATIONS[name]
+    if name == "ppkt" and operation.channel_type == PORT:
+        sources = Operands((), LOCAL_PACKETS)
+    source_count, destination_count = len(operation.sources), len(operation.destinations)
+    if name in PUTS or name == "ppkt":
+        source_count = destination_count
+    elif name == "get":
+        destination_count = source_count
+    operation.source_roles = sources.roles(source_count)
+    operation.destination_roles = destinations.roles(destination_count)
+    for key, spans, roles in (
+        ("src_buff", operation.sources, operation.source_roles),
+        ("dst_buff", operation.destinations, operation.destination_roles),
+    ):
+        if len(spans) < len(roles):
+            problem = f"has {plural(len(spans), 'span')}, but this `{name}` uses {len(roles)}"
+            raise _FieldError((*operation.path, key), problem)
+        if len(spans) > 1 and roles and roles[0].place == SWITCH:
+            raise _FieldError((*operation.path, key), f"must have only one span in `{name}`")
+        for index, role in enumerate(roles):
+            span = spans[index]
+            if span.place != role.place:
+                problem = (
+                    f"must be a {role.place} span in `{name}`, with `{_SPAN_KEYS[role.place]}`"
+                )
+            elif role.holds_packets and span.buffer != SCRATCH:
+                problem = f"holds packets in `{name}`, so it must be in scratch"
+            elif span.place == REMOTE and operation.channel_type == PORT:
+                if name in PORT_TRANSFERS:
+                    continue
+                problem = f"is behind a port, but `{name}` works through memory channels only"
+            else:
+                continue
+            raise _FieldError((*operation.path, key, index), problem)
+        operation.operands += tuple(zip(spans, roles, strict=False))
+
+
+def _read_counters(
+    fields: _Fields, operation: Operation, tables: _Tables
+) -> tuple[SyncCounter, ...]:
+    name = operation.name
+    listed = fields.listed("channel_ids", limits.MAX_OPERATION_CHANNELS, required=False)
+    if name in ("sem_acquire", "sem_release"):
+        maximum = limits.MAX_OPERATION_SEMAPHORES
+        table_name = "semaphores on this GPU"
+        return tuple(fields.entries("semaphore_ids", tables.semaphores, table_name, maximum))
+    if name in SIGNALS or name in WAITS:
+        kind = fields.choice("channel_type", tables.channels)
+        table_name = f"{kind} channels in this threadblock"
+        channels = fields.entries("channel_ids", tables.channels[kind], table_name)
+        if name in SIGNALS:
+            return tuple(channels)
+        return tuple([SyncCounter(kind, peer, rank, number) for _, rank, peer, number in channels])
+    if name != "flush" and not operation.is_port_transfer:
+        if listed:
+            fields.entries("channel_ids", range(256), "positions that the loader can store")
+        return ()
+    # Port requests, `flush` among them, are counted by their destinations.
+    requests = len(operation.destinations)
+    if len(listed) < requests:
+        problem = f"must name a port channel for each of the {requests} spans of `dst_buff`"
+        raise _FieldError((*fields.path, "channel_ids"), problem)
+    if not listed:
+        return ()
+    table_name = "port channels in this threadblock"
+    channels = fields.entries("channel_ids", tables.channels[PORT], table_name)[:requests]
+    for index, channel in enumerate(channels):
+        if name != "flush" and operation.destinations[index].ranks != (channel.receiver,):
+            problem = f"is not on rank {channel.receiver}, to which its port channel leads"
+            raise _FieldError((*fields.path, "dst_buff", index), problem)
+    return tuple(channels)

@@ -1,0 +1,1 @@
+"""Verifies a plan from its JSON alone: `verify.PlanVerifier` runs the checks in order."""

@@ -1,0 +1,478 @@
+"""Runs one call's threadblocks until all have ended or none can go on, and records its events.
+
+A threadblock goes on only when its whole operation is complete. Counters only rise and packets stay
+once written, so what can complete does not depend on the order, and one run decides a deadlock.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Generator, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msl.backends.findings import Finding
+from msl.backends.mscclpp.plan import (
+    PACKET_OPERATIONS,
+    PORT,
+    SEMAPHORE,
+    SIGNALS,
+    WAITS,
+    Operation,
+    SyncCounter,
+    Threadblock,
+)
+from msl.backends.mscclpp.verifier.expand import PACKETS, Access, Expansion, Step
+from msl.backends.mscclpp.verifier.happens_before import (
+    EdgeKind,
+    Gate,
+    HappensBefore,
+    Link,
+    StepEvent,
+)
+from msl.diagnostics import plural
+
+_PROGRAM_ORDER = EdgeKind.PROGRAM_ORDER
+
+
+def unbalanced_counters(expansion: Expansion) -> list[Finding]:
+    """Counters live across calls, so each call must take from one exactly what it adds."""
+    raised: Counter[SyncCounter] = Counter()
+    taken: Counter[SyncCounter] = Counter()
+    user: dict[SyncCounter, Operation] = {}
+    for instructions in expansion.instructions.values():
+        for operation, _ in instructions:
+            if operation.counters and (operation.name in WAITS or operation.raises_counters):
+                tally = taken if operation.name in WAITS else raised
+                for counter in operation.counters:
+                    tally[counter] += 1
+                    user[counter] = operation
+    broken = [counter for counter in user if raised[counter] != taken[counter]]
+    if not broken:
+        return []
+    counter = broken[0]
+    adds, takes = ("release", "acquire") if counter.kind == SEMAPHORE else ("signal", "wait")
+    message = (
+        f"each call makes {plural(raised[counter], adds)} and {plural(taken[counter], takes)} on "
+        f"{counter}, whose count carries over to the next call"
+    )
+    finding = expansion.plan.error("unbalanced", message, user[counter])
+    return [finding.repeated(len(broken), "counter")]
+
+
+class _Slot(NamedTuple):
+    """Packets of one rank that every access reaches either all or none of."""
+
+    rank: int
+    number: int
+
+
+class _Barrier(NamedTuple):
+    """One meeting of the threadblocks that use a barrier id."""
+
+    rank: int
+    id: int
+    meeting: int
+
+
+class _Wait(NamedTuple):
+    """An entry of a wait. On a counter that several threadblocks wait on, it has a gate."""
+
+    operation: Operation
+    thread: int
+    epoch: int
+    gate: Gate | None
+
+
+@dataclass(slots=True)
+class _CounterState:
+    """The signals and waits on one counter so far."""
+
+    initial: int
+    signals: list[tuple[Gate, EdgeKind]] = field(default_factory=list)
+    waits: int = 0
+    delivered: int = 0
+    last_wait: _Wait | None = None
+
+
+class _Threads:
+    """What the threads of a block have done since they last met."""
+
+    __slots__ = "block", "completed", "epoch", "gate", "learned", "steps", "strides", "threads"
+
+    def __init__(self, block: Threadblock, start: Gate) -> None:
+        self.block = block
+        self.completed = 0
+        """The instructions behind the block."""
+        self.gate = start
+        self.epoch = 0
+        self.steps: list[StepEvent] = []
+        self.strides: dict[str, list[StepEvent]] = defaultdict(list)
+        """For each stride, the steps that were last at some position; the longest is first."""
+        self.threads: dict[int, dict[Gate, EdgeKind]] = {}
+        """What thread j alone comes after, by its waits and port requests."""
+        self.learned: dict[Gate, EdgeKind] = {}
+        """What some thread comes after, though not a known one."""
+
+
+_Run = Generator[Hashable, None, None]
+"""Yields whatever it has to wait for."""
+
+
+def run_call(expansion: Expansion) -> "Call":
+    """A call whose waits come after just those signals that they must have counted."""
+    unordered: set[tuple[SyncCounter, int]] = set()
+    while True:
+        call = Call(expansion, unordered)
+        more = set(call.overtaken_signals())
+        if not more:
+            return call
+        unordered |= more
+
+
+class Call:
+    """One run of all threadblocks.
+
+    The n-th wait on a counter comes after its first n signals, unless (counter, n) is among
+    `unordered`: then a later signal can overtake one of them, and only a later wait is sure of it.
+    """
+
+    def __init__(self, expansion: Expansion, unordered: set[tuple[SyncCounter, int]]) -> None:
+        self._expansion = expansion
+        self._plan = plan = expansion.plan
+        self._unordered = unordered
+        self.order = HappensBefore(plan.ranks)
+        self.competing_waits: tuple[SyncCounter, Operation, Operation] | None = None
+        """Two waits on one counter, either of which can take the other's signal."""
+        self._counters: dict[SyncCounter, _CounterState] = {}
+        self._shared_counters = self._find_shared_counters()
+        self._queues: dict[SyncCounter, list[tuple[Gate, Gate]]] = defaultdict(list)
+        self._queue_tails: dict[SyncCounter, list[tuple[Gate, Gate]]] = defaultdict(list)
+        self._arrivals: dict[_Barrier, dict[Threadblock, Gate]] = defaultdict(dict)
+        self._departures: dict[_Barrier, Gate] = {}
+        self._divide_packets()
+        self._waiting: dict[Hashable, list[_Threads]] = defaultdict(list)
+        self._blocked: dict[Threadblock, tuple[_Threads, Hashable]] = {}
+        self._ready: deque[_Threads] = deque()
+        self._run_all()
+
+    @property
+    def hangs(self) -> bool:
+        return bool(self._blocked)
+
+    def _find_shared_counters(self) -> set[SyncCounter]:
+        waiter: dict[SyncCounter, int] = {}
+        return {
+            counter
+            for operation in self._plan.operations
+            if operation.name in WAITS
+            for counter in operation.counters
+            if waiter.setdefault(counter, operation.threadblock) != operation.threadblock
+        }
+
+    def _divide_packets(self) -> None:
+        edges: list[set[int]] = [set() for _ in self._plan.gpus]
+        for step in self._expansion.steps:
+            for rank, buffer, start, stop in step.sources + step.destinations:
+                if buffer == PACKETS:
+                    edges[rank].add(start)
+                    edges[rank].add(stop)
+        self._slot_edges = [sorted(offsets) for offsets in edges]
+        self._slot_at = [{edge: n for n, edge in enumerate(row)} for row in self._slot_edges]
+        self._slot_writers: list[list[tuple[StepEvent, Access] | None]] = [
+            [None] * len(row) for row in edges
+        ]
+
+    def _run_all(self) -> None:
+        order = self.order
+        blocks = [_Threads(b, order.kernel_starts[b.rank]) for b in self._plan.threadblocks]
+        runs = {threads: self._run(threads) for threads in blocks}
+        self._ready.extend(blocks)
+        while self._ready:
+            threads = self._ready.popleft()
+            awaited = next(runs[threads], None)
+            if awaited is None:
+                self._blocked.pop(threads.block, None)
+            else:
+                self._blocked[threads.block] = threads, awaited
+                self._waiting[awaited].append(threads)
+        ends = [{start: _PROGRAM_ORDER} for start in order.kernel_starts]
+        for threads in blocks:
+            ends[threads.block.rank][threads.gate] = _PROGRAM_ORDER
+        order.kernel_ends = [order.add_gate(after) for after in ends]
+        order.port_queues = list(self._queues.values())
+
+    def _wake(self, awaited: Hashable) -> None:
+        if awaited in self._waiting:
+            self._ready.extend(self._waiting.pop(awaited))
+
+    def _run(self, threads: _Threads) -> _Run:
+        meetings: Counter[int] = Counter()
+        for operation, steps in self._expansion.instructions[threads.block]:
+            name = operation.name
+            if steps:
+                for step in steps:
+                    if step.length and not step.by_proxy:
+                        links: list[Link] = []
+                        for access in step.sources:
+                            if access.buffer == PACKETS:
+                                while slot := self._link_packets(access, links):
+                                    yield slot
+                        self._perform(threads, step, links)
+                if operation.is_port_transfer:
+                    self._request_transfers(threads, operation, steps)
+            elif name == "nop":
+                self._meet(threads)
+            elif name in WAITS:
+                yield from self._wait(threads, operation)
+            elif name in SIGNALS or name == "flush":
+                self._signal_or_flush(threads, operation)
+            elif name == "barrier":
+                self._meet(threads)
+                if operation.barrier_size > 1:
+                    meetings[operation.barrier_id] += 1
+                    yield from self._barrier(threads, operation, meetings[operation.barrier_id])
+            threads.completed += 1
+        self._meet(threads)
+
+    def _link_packets(self, access: Access, links: list[Link]) -> _Slot | None:
+        """Links a read to the first writers of its packets, or returns a slot that has none yet."""
+        rank, _, start, stop = access
+        writers, edges = self._slot_writers[rank], self._slot_edges[rank]
+        found: list[Link] = []
+        previous = None
+        for number in range(self._slot_at[rank][start], self._slot_at[rank][stop]):
+            writer = writers[number]
+            if writer is None:
+                return _Slot(rank, number)
+            low = found.pop()[1] if writer is previous else edges[number] - start
+            shift = start - writer[1].start
+            found.append((writer[0], low, edges[number + 1] - start, shift, EdgeKind.PACKET))
+            previous = writer
+        links += found
+        return None
+
+    def _perform(self, threads: _Threads, step: Step, links: list[Link]) -> None:
+        name = step.operation.name
+        if name in PACKET_OPERATIONS:
+            stride = "payload"
+        else:
+            stride = "element" if name == "glres" else "vector"
+        latest = threads.strides[stride]
+        linked = 0
+        while latest and linked < step.length:
+            earlier = latest[-1]
+            links.append((earlier, linked, min(earlier.length, step.length), 0, _PROGRAM_ORDER))
+            linked = earlier.length
+            if earlier.length <= step.length:
+                latest.pop()
+        event = self._add_step(step, threads.gate, links)
+        event.thread_mapping = threads.block, stride
+        latest.append(event)
+        threads.steps.append(event)
+
+    def _add_step(self, step: Step, gate: Gate, links: list[Link]) -> StepEvent:
+        event = self.order.add_step(step, gate, links)
+        for access in step.destinations:
+            rank, buffer, start, stop = access
+            if buffer == PACKETS:
+                writers, writer = self._slot_writers[rank], (event, access)
+                for number in range(self._slot_at[rank][start], self._slot_at[rank][stop]):
+                    if writers[number] is None:
+                        writers[number] = writer
+                        self._wake((rank, number))
+        return event
+
+    def _meet(self, threads: _Threads) -> None:
+        """A barrier among the threads of the block."""
+        threads.epoch += 1
+        if not (threads.steps or threads.threads or threads.learned):
+            return
+        after = {threads.gate: _PROGRAM_ORDER}
+        for known in *threads.threads.values(), threads.learned:
+            for gate, kind in known.items():
+                _add_edge(after, gate, kind)
+        threads.gate = self.order.add_gate(after, threads.steps)
+        threads.steps = []
+        threads.strides.clear()
+        threads.threads = {}
+        threads.learned = {}
+
+    def _barrier(self, threads: _Threads, operation: Operation, meeting: int) -> _Run:
+        barrier = _Barrier(operation.rank, operation.barrier_id, meeting)
+        arrivals = self._arrivals[barrier]
+        arrivals[threads.block] = threads.gate
+        if len(arrivals) == operation.barrier_size:
+            after = dict.fromkeys(arrivals.values(), EdgeKind.BARRIER)
+            self._departures[barrier] = self.order.add_gate(after)
+            self._wake(barrier)
+        while barrier not in self._departures:
+            yield barrier
+        threads.gate = self._departures[barrier]
+
+    def _moment(self, threads: _Threads, thread: int, distinct: bool = False) -> Gate:
+        """A gate for where one thread is now; unless `distinct`, the block's gate may serve."""
+        known = threads.threads.get(thread)
+        if known is None and not distinct:
+            return threads.gate
+        gate = self.order.add_gate((known or {}) | {threads.gate: _PROGRAM_ORDER})
+        threads.threads[thread] = {gate: _PROGRAM_ORDER}
+        return gate
+
+    def _state(self, counter: SyncCounter) -> _CounterState:
+        if counter not in self._counters:
+            self._counters[counter] = _CounterState(self._plan.initial_count(counter))
+        return self._counters[counter]
+
+    def _raise(self, counter: SyncCounter, gate: Gate, kind: EdgeKind) -> None:
+        self._state(counter).signals.append((gate, kind))
+        self._wake(counter)
+
+    def _signal_or_flush(self, threads: _Threads, operation: Operation) -> None:
+        kind = EdgeKind.SIGNAL
+        if operation.name == "sem_release":
+            kind = EdgeKind.SEMAPHORE
+        elif operation.name == "rlxsignal":
+            kind = EdgeKind.RELAXED_SIGNAL
+        for thread, counter in enumerate(operation.counters):
+            if counter.kind == PORT:
+                self._request(threads, operation, thread, None)
+            else:
+                self._raise(counter, self._moment(threads, thread), kind)
+
+    def _request_transfers(
+        self, threads: _Threads, operation: Operation, steps: list[Step]
+    ) -> None:
+        if operation.name == "rppkt":
+            self._meet(threads)
+        for thread, step in enumerate(step for step in steps if step.by_proxy):
+            self._request(threads, operation, thread, step)
+
+    def _request(
+        self, threads: _Threads, operation: Operation, thread: int, step: Step | None
+    ) -> None:
+        """Queues a request, which the proxy performs after those surely queued before it."""
+        channel = operation.counters[thread]
+        queued = self._moment(threads, thread, distinct=True)
+        after = {queued: _PROGRAM_ORDER}
+        tails = []
+        for other_queued, other_complete in self._queue_tails[channel]:
+            if self.order.gate_precedes(other_queued, queued):
+                after[other_complete] = _PROGRAM_ORDER
+            else:
+                tails.append((other_queued, other_complete))
+        begun = complete = self.order.add_gate(after)
+        if step and step.length:
+            event = self._add_step(step, begun, [])
+            complete = self.order.add_gate({begun: _PROGRAM_ORDER}, [event])
+        self._queue_tails[channel] = [*tails, (queued, complete)]
+        self._queues[channel].append((begun, complete))
+        if operation.raises_counters:
+            self._raise(channel, complete, EdgeKind.SIGNAL)
+        if operation.name in ("flush", "pwsf"):
+            threads.threads[thread][complete] = _PROGRAM_ORDER
+
+    def _wait(self, threads: _Threads, operation: Operation) -> _Run:
+        for thread, counter in enumerate(operation.counters):
+            state = self._state(counter)
+            is_shared = counter in self._shared_counters
+            began = self._moment(threads, thread) if is_shared else None
+            while state.waits >= state.initial + len(state.signals):
+                yield counter
+            state.waits += 1
+            last = state.last_wait
+            in_same_operation = operation.counters.index(counter) < thread
+            if last and not in_same_operation and not self._follows(last, threads, thread, began):
+                self.competing_waits = self.competing_waits or (counter, last.operation, operation)
+            counted = state.waits - state.initial
+            if counted > 0 and (counter, counted) not in self._unordered:
+                known = threads.learned
+                if not in_same_operation:
+                    known = threads.threads.setdefault(thread, {})
+                is_relaxed = operation.name == "rlxwait" and counter.kind != PORT
+                for gate, kind in state.signals[state.delivered : counted]:
+                    _add_edge(known, gate, EdgeKind.RELAXED_SIGNAL if is_relaxed else kind)
+                state.delivered = counted
+            ended = self._moment(threads, thread, distinct=True) if is_shared else None
+            state.last_wait = _Wait(operation, thread, threads.epoch, ended)
+
+    def _follows(self, last: _Wait, threads: _Threads, thread: int, began: Gate | None) -> bool:
+        """Whether a wait begins only after the last on its counter has ended."""
+        if last.operation.threadblock == threads.block.id:
+            return last.thread == thread or last.epoch < threads.epoch
+        return bool(last.gate and began and self.order.gate_precedes(last.gate, began))
+
+    def overtaken_signals(self) -> Iterator[tuple[SyncCounter, int]]:
+        """Each (counter, n) for which this run wrongly took the first n signals to come first."""
+        for counter, state in self._counters.items():
+            earlier: list[Gate] = []
+            current: list[Gate] = []
+            boundary = 0
+            for number, (gate, _) in enumerate(state.signals):
+                if (counter, number) not in self._unordered:
+                    earlier, current, boundary = current, [], number
+                current.append(gate)
+                for other in earlier:
+                    if not self.order.gate_precedes(other, gate):
+                        yield counter, boundary
+                        break
+
+    def deadlock(self) -> Finding:
+        """The cycle of waits, or a wait for what never comes, of a call that hangs."""
+        chain: dict[Threadblock, tuple[Operation, str]] = {}
+        block: Threadblock | None = next(iter(self._blocked))
+        while block and block not in chain:
+            threads, awaited = self._blocked[block]
+            operation, _ = self._expansion.instructions[block][threads.completed]
+            what, provider = self._provider(awaited)
+            chain[block] = operation, f"{operation} waits for {what}"
+            block = provider
+        waits = list(chain.values())
+        if block is None:
+            operation, text = waits[-1]
+            return self._plan.error("deadlock", f"{text}, which never comes", operation)
+        cycle = waits[list(chain).index(block) :]
+        message = f"{plural(len(cycle), 'threadblock')} wait in a cycle, each for the next"
+        if len(cycle) == 1:
+            message = "a threadblock waits for what only a later operation of its own provides"
+        return self._plan.error("deadlock", message, cycle[0][0], *cycle)
+
+    def _provider(self, awaited: Hashable) -> tuple[str, Threadblock | None]:
+        """What is awaited, in words, and a blocked threadblock that has yet to provide it."""
+        instructions = self._expansion.instructions
+        if isinstance(awaited, _Slot):
+            start, stop = self._slot_edges[awaited.rank][awaited.number : awaited.number + 2]
+            writers = (
+                block
+                for block in self._blocked
+                for _, steps in instructions[block]
+                for step in steps
+                for rank, buffer, low, high in step.destinations
+                if (rank, buffer) == (awaited.rank, PACKETS) and low <= start < high
+            )
+            return f"a write to {Access(awaited.rank, PACKETS, start, stop)}", next(writers, None)
+        if isinstance(awaited, _Barrier):
+            absent = (
+                block
+                for block in self._plan.gpus[awaited.rank].threadblocks
+                if block not in self._arrivals[awaited]
+                and awaited.meeting
+                <= sum(
+                    op.barrier_size > 1 and op.barrier_id == awaited.id
+                    for op, _ in instructions[block]
+                )
+            )
+            return f"another threadblock at barrier {awaited.id}", next(absent, None)
+        assert isinstance(awaited, SyncCounter)
+        senders = (
+            block
+            for block in self._plan.gpus[awaited.sender].threadblocks
+            if block in self._blocked
+            for operation, _ in instructions[block][self._blocked[block][0].completed :]
+            if operation.raises_counters and awaited in operation.counters
+        )
+        what = "a release of" if awaited.kind == SEMAPHORE else "a signal on"
+        return f"{what} {awaited}", next(senders, None)
+
+
+def _add_edge(after: dict[Gate, EdgeKind], gate: Gate, kind: EdgeKind) -> None:
+    if after.get(gate, EdgeKind.RELAXED_SIGNAL) is EdgeKind.RELAXED_SIGNAL:
+        after[gate] = kind

@@ -1,0 +1,433 @@
+import copy
+import json
+
+import numpy as np
+import pytest
+
+from msl.backends.mscclpp.verifier.expand import PACKETS, Access
+from msl.backends.mscclpp.verifier.happens_before import EdgeKind
+from msl.diagnostics import MslError
+from msl.ir.collectives import INPUT, OUTPUT, AllReduce, Broadcast
+from tests.backends.mscclpp import plans
+from tests.backends.mscclpp.plans import (
+    NOP,
+    PACKET_HEADER,
+    acquire,
+    barrier,
+    conditions,
+    errors,
+    meet,
+    move,
+    pipeline,
+    plan,
+    release,
+    sync,
+    verifier,
+)
+
+RACE = {"race"}
+
+
+def local(*blocks, chunks=(1, 1, 4), **header):
+    """A plan of one rank, which must copy its input to its output."""
+    return plan("allreduce", 1, chunks, lambda _: blocks, **header)
+
+
+def pair(blocks_of, scratch=2, **header):
+    """An allgather of two ranks; `blocks_of` takes the rank and its peer."""
+    return plan("allgather", 2, (1, 2, scratch), lambda rank: blocks_of(rank, 1 - rank), **header)
+
+
+def first_error(document):
+    return verifier(document).findings()[0].diagnostic
+
+
+class TestOrderWithinAGpu:
+    def test_one_thread_takes_the_same_position_of_two_operations(self):
+        assert not errors(local([move("copy", "i0", "s0"), move("copy", "s0", "o0")]))
+
+    @pytest.mark.parametrize(("between", "expected"), [([], RACE), ([NOP], set())])
+    def test_different_positions_need_a_nop(self, between, expected):
+        halves = [move("copy", "s0", "o0"), move("copy", "s1", "o1")]
+        block = [move("copy", "i0+2", "s0+2"), *between, *halves]
+        assert errors(local(block, chunks=(2, 2, 2))) == expected
+
+    @pytest.mark.parametrize(("between", "expected"), [([], RACE), ([NOP], set())])
+    def test_different_strides_need_a_nop(self, between, expected):
+        block = [move("copy", "i0", "o0"), *between, move("cpkt", "o0", "s0")]
+        assert errors(local(block, **PACKET_HEADER)) == expected
+
+    def test_a_copy_onto_its_own_source_races_with_itself(self):
+        document = plan("test", 1, (3, 3, 0), lambda _: [[move("copy", "i0+2", "i1+2")]])
+        assert errors(document) == RACE
+
+    @pytest.mark.parametrize(
+        ("after", "before", "expected"),
+        [
+            ([NOP, release(0)], [acquire(0), NOP], set()),
+            ([release(0)], [acquire(0), NOP], RACE),
+            ([NOP, release(0)], [acquire(0)], RACE),
+            ([barrier(2)], [barrier(2)], set()),
+            ([barrier(1)], [barrier(1)], RACE),
+            ([barrier(2, 0)], [barrier(2, 1)], {"deadlock"}),
+            ([NOP, release(0), release(0)], [acquire(0), NOP], {"unbalanced"}),
+        ],
+    )
+    def test_two_threadblocks(self, after, before, expected):
+        blocks = [move("copy", "i0", "s0"), *after], [*before, move("copy", "s0", "o0")]
+        assert errors(local(*blocks, semaphores=[0])) == expected
+
+    @pytest.mark.parametrize(("relay", "expected"), [((1,), set()), ((2, 1), RACE)])
+    def test_control_entries_are_ordered_only_at_the_same_position(self, relay, expected):
+        blocks = (
+            [move("copy", "i0", "s0"), NOP, release(0)],
+            [acquire(0), release(*relay)],
+            [acquire(1), NOP, move("copy", "s0", "o0"), *(acquire(s) for s in relay[:-1])],
+        )
+        assert errors(local(*blocks, semaphores=[0, 0, 0])) == expected
+
+    @pytest.mark.parametrize(("early", "expected"), [(False, set()), (True, RACE)])
+    def test_a_count_does_not_say_whose_release_came(self, early, expected):
+        producers = [[move("copy", f"i{k}", f"s{k}"), NOP, release(0)] for k in range(2)]
+        first, second = (move("copy", f"s{k}", f"o{k}") for k in range(2))
+        consumer = [acquire(0), acquire(0), NOP, first, second]
+        if early:
+            consumer = [acquire(0), NOP, first, acquire(0), NOP, second]
+        assert errors(local(*producers, consumer, chunks=(2, 2, 2), semaphores=[0])) == expected
+
+    def test_two_threadblocks_must_not_compete_for_one_count(self):
+        producer = [move("copy", "i0", "o0"), release(0), release(0)]
+        error = first_error(local(producer, [acquire(0)], [acquire(0)], semaphores=[0]))
+        assert (error.code, "semaphore 0" in error.message) == ("race", True)
+        in_turn = [acquire(0), barrier(2)], [barrier(2), acquire(0)]
+        assert not errors(local(producer, *in_turn, semaphores=[0]))
+
+    def test_storing_the_value_that_is_there_harms_no_reader(self):
+        reader = [move("copy", "i0", "o0")]
+        assert not errors(local([move("copy", "i0", "i0")], reader))
+        assert errors(local([move("re", "i0 i0", "i0")], reader)) == RACE
+
+
+class TestPackets:
+    @pytest.mark.parametrize("width", [1, 3])
+    def test_a_chain_of_packets_orders_a_read_before_an_overwrite(self, width):
+        assert "same-size" not in conditions(plans.two_shot_packets(3, width))
+
+    def test_that_chain_orders_only_its_own_position(self):
+        forward = [move("cpkt", f"i{k}", f"s{k}") for k in range(2)]
+        crossed = [[move("upkt", f"s{k}", f"i{1 - k}")] for k in range(2)]
+        blocks = [[step] for step in forward] + crossed
+        document = plan("test", 1, (2, 2, 2), lambda _: blocks, inplace=True, **PACKET_HEADER)
+        assert errors(document) == RACE
+
+    def test_a_packet_says_nothing_of_a_later_entry_of_its_operation(self):
+        def overwriting(chunk):
+            blocks = [move("ppkt", "i0 i1", "s0@0 s1@0")], [move("upkt", "s0", chunk)]
+            return plan("test", 1, (2, 2, 2), lambda _: blocks, inplace=True, **PACKET_HEADER)
+
+        assert (errors(overwriting("i0")), errors(overwriting("i1"))) == (set(), RACE)
+
+    def test_a_slot_written_twice_no_longer_makes_its_reader_wait(self):
+        writer = [move("cpkt", "i0", "s0"), barrier(2), barrier(2), move("cpkt", "i1", "s0")]
+        reader = [barrier(2), move("upkt", "s0", "o0"), barrier(2), move("upkt", "s0", "o1")]
+        assert errors(local(writer, reader, chunks=(2, 2, 1), **PACKET_HEADER)) == RACE
+
+    def test_single_scratch_races_with_the_next_call(self):
+        def blocks(rank, peer):
+            send = move("ppkt", "i0", f"s0@{peer}")
+            return [[move("copy", "i0", f"o{rank}"), send, move("upkt", "s0", f"o{peer}")]]
+
+        assert not errors(pair(blocks, **PACKET_HEADER))
+        assert "in the next call" in first_error(pair(blocks, protocol="LL")).message
+
+    @pytest.mark.parametrize("handshake", [False, True])
+    def test_a_root_that_hears_nothing_runs_calls_ahead(self, handshake):
+        def blocks(rank):
+            if rank == 1:
+                entry, data = [sync("rlxwait", 0), NOP], move("ppkt", "i0", "s0@0")
+            else:
+                entry, data = [sync("rlxsignal", 1)], move("upkt", "s0", "i0")
+            return [[*entry, data] if handshake else [data]]
+
+        document = plan("broadcast", 2, (1, 1, 1), blocks, inplace=True, **PACKET_HEADER)
+        if not handshake:
+            assert "two calls later" in first_error(document).message
+            return
+        checked = verifier(document)
+        assert (checked.collective.root, checked.synchronizes_all_ranks) == (1, True)
+        assert errors(document, Broadcast(2, 1, True, root=1)) == set()
+        assert errors(document, Broadcast(2, 1, True, root=0)) == {"unwritten", "wrong-result"}
+
+    def test_plain_data_in_the_scratch_of_packets(self):
+        def keeping(chunk):
+            block = [move("cpkt", "i0", "s1"), move("upkt", "s1", chunk), NOP]
+            return local([*block, move("copy", chunk, "o0")], **PACKET_HEADER)
+
+        assert "shared-scratch" in conditions(keeping("s1"))
+        assert errors(keeping("s3")) == RACE
+
+    def test_a_packet_does_not_fence_a_plain_store(self):
+        first = [move("cpkt", "i0", "s0"), move("recpkt", "i0 s0", "o0 s1")]
+        for source, is_noted in ("o0", True), ("i0", False):
+            blocks = first, [move("repkt", f"{source} s1", "o1")]
+            document = plan("test", 1, (1, 2, 2), lambda _, b=blocks: b, **PACKET_HEADER)
+            assert ("unfenced-store" in conditions(document)) == is_noted
+
+    def test_packets_across_nodes(self):
+        document = plans.hierarchical_packets(3, 2, 2)
+        assert conditions(document) == {"cuda-graph", "release", "resident-threadblocks"}
+        assert verifier(document).synchronizes_all_ranks
+        assert "release" not in conditions(document | {"min_message_size": 64})
+
+
+class TestSignalsAndPorts:
+    @pytest.mark.parametrize("position", range(7))
+    def test_every_operation_of_a_tight_plan_is_needed(self, position):
+        document = plans.zero_copy_allgather()
+        assert conditions(document) == {"equal-offsets", "new-allocations"}
+        del document["gpus"][0]["threadblocks"][0]["ops"][position]
+        assert errors(document)
+
+    def test_relaxed_signals_publish_nothing(self):
+        def pushing(target, *rest):
+            def blocks(rank, peer):
+                put = move("put", "i0", f"{target.format(rank)}@{peer}")
+                copies = [move("copy", source, f"o{peer}") for source in rest]
+                relaxed = meet(peer, prefix="rlx")
+                return [[move("copy", "i0", f"o{rank}"), *relaxed, put, *relaxed, *copies]]
+
+            return pair(blocks)
+
+        assert "relaxed-exit" in conditions(pushing("o{}"))
+        assert "only a relaxed signal" in first_error(pushing("s0", "s0")).message
+
+    @pytest.mark.parametrize("flush", ["with a span", "without a span", None])
+    def test_a_port_reads_its_source_until_it_is_flushed(self, flush):
+        def blocks(rank, peer):
+            entry = [sync(name, peer, via="port") for name in ("signal", "wait")]
+            send = [move("pws", "i0", f"o{rank}@{peer}", via="port")]
+            if flush == "with a span":
+                send.append(move("flush", "", f"o0@{peer}", via="port"))
+            elif flush:
+                send.append(sync("flush", peer, via="port"))
+            return [[move("copy", "i0", f"o{rank}"), *entry, *send, entry[1]]]
+
+        if flush == "with a span":
+            assert "zero-offset" in conditions(pair(blocks))
+        else:
+            assert "after that rank's kernel has ended" in first_error(pair(blocks)).message
+
+    @pytest.mark.parametrize(("lane", "expected"), [(0, set()), (1, RACE)])
+    def test_a_signal_follows_the_puts_of_its_own_channel_only(self, lane, expected):
+        def blocks(rank, peer):
+            entry = [sync(name, peer, via="port") for name in ("signal", "wait")]
+            put = move("put", "i0", f"s0@{peer}", via="port")
+            told = [sync(name, peer, via="port", lane=lane) for name in ("signal", "wait")]
+            copies = move("copy", "s0", f"o{peer}"), move("copy", "i0", f"o{rank}")
+            return [[*entry, put, *told, move("flush", "", f"s0@{peer}", via="port"), NOP, *copies]]
+
+        assert errors(pair(blocks)) == expected
+
+    @pytest.mark.parametrize("entry", [False, True])
+    def test_a_put_before_the_peer_has_started_needs_equal_calls(self, entry):
+        def blocks(rank, peer):
+            copies = move("copy", "s0", f"o{peer}"), move("copy", "i0", f"o{rank}")
+            body = [move("put", "i0", f"s0@{peer}"), *meet(peer), *copies]
+            return [[*meet(peer, prefix="rlx"), *body] if entry else [*body, *meet(peer)]]
+
+        assert ("same-size" in conditions(pair(blocks, reuse_resources=True))) != entry
+
+    def test_plain_remote_accesses_ignore_the_half_of_double_scratch(self):
+        document = plans.staged_pull(2, use_double_scratch_buffer=True)
+        assert errors(document) == {"unwritten", "wrong-result"}
+        assert any("every second call" in detail for detail in first_error(document).details)
+
+    def test_a_sum_in_the_switch(self):
+        def blocks(rank):
+            peers = plans.others(rank, 3)
+            return [[*meet(*peers), move("glres", f"i{rank}@*", f"i{rank}@*"), *meet(*peers)]]
+
+        notes = conditions(plan("allreduce", 3, (3, 3, 0), blocks, inplace=True))
+        assert notes == {"switch-hardware", "equal-offsets", "new-allocations"}
+
+    def test_get_swaps_its_offsets(self):
+        def pulling(chunk):
+            def blocks(rank, peer):
+                staging = move("copy", "i0", f"s{chunk(rank)}"), move("copy", "i0", f"o{rank}")
+                get = move("get", f"s{chunk(peer)}@{peer}", f"o{peer}")
+                return [[*staging, *meet(peer), get, *meet(peer)]]
+
+            return pair(blocks)
+
+        assert not errors(pulling(lambda rank: rank))
+        assert errors(pulling(lambda rank: 1 - rank)) == {"unwritten", "wrong-result"}
+
+
+class TestSizes:
+    def test_slices_that_line_up_at_most_sizes(self):
+        """Quarters 0 and 1 make up half 0, except where a chunk has 4n + 2 units."""
+        halves = [[move("copy", "i0", "s0", (k, 2)), barrier(3, k)] for k in range(2)]
+        quarters = [[barrier(3, k // 2), move("copy", "s0", "o0", (k, 4))] for k in range(4)]
+        for units, expected in (4, set()), (5, set()), (6, RACE), (1000, RACE):
+            document = local(*halves, *quarters, min_message_size=64, max_message_size=16 * units)
+            assert errors(document) == expected
+
+    def test_an_empty_slice_waits_for_nothing(self):
+        writer = [move("copy", "i0", "o0"), NOP, move("cpkt", "i0", "s0")]
+        reader = [move("upkt", "s0", "o1", (1, 2)), NOP, move("copy", "o0", "o1")]
+        document = plan("test", 1, (1, 2, 1), lambda _: [writer, reader], **PACKET_HEADER)
+        assert errors(document) == RACE
+        assert not errors(document | {"min_message_size": 32})
+
+    def test_a_chunk_that_outgrows_its_share_outside_a_pipeline(self):
+        block = [move("copy", f"{a}{k}", f"{b}{k}") for a, b in ("is", "so") for k in range(2)]
+        document = local(block, chunks=(2, 2, 1024), reuse_resources=True)
+        assert not errors(document | {"max_message_size": 2 << 16})
+        assert errors(document | {"max_message_size": 4 << 16}) == RACE
+
+    def test_a_wrapping_pipeline_serves_any_size(self):
+        assert conditions(plans.staged_pull(3)) == set()
+
+    @pytest.mark.parametrize(("credits", "expected"), [(1, set()), (16, set()), (17, RACE)])
+    def test_a_producer_may_lead_by_the_passes_in_a_share(self, credits, expected):
+        unit = 1 << 22
+        fill = pipeline(unit, acquire(1), NOP, move("copy", "i0", "s0"), NOP, release(0))
+        drain = pipeline(unit, acquire(0), NOP, move("copy", "s0", "o0"), NOP, release(1))
+        header = {"reuse_resources": True, "max_message_size": 1 << 31}
+        document = local([fill], [drain], chunks=(1, 1, 1), semaphores=[0, credits], **header)
+        assert errors(document) == expected
+
+    def test_a_race_in_a_share_of_many_passes_is_shown_in_a_model(self):
+        fill = pipeline(2048, move("copy", "i0", "s0"), NOP, release(0))
+        drain = pipeline(2048, acquire(0), NOP, move("copy", "s0", "o0"))
+        document = local([fill], [drain], chunks=(1, 1, 1), semaphores=[0], reuse_resources=True)
+        assert not errors(document | {"max_message_size": 64 << 20})
+        error = first_error(document | {"max_message_size": 65 << 20})
+        assert (error.code, "in a model" in error.details[-1]) == ("race", True)
+
+    def test_credits_that_run_out_late(self):
+        block = [pipeline(64, acquire(0), move("copy", "i0", "o0")), pipeline(64, release(0))]
+        assert errors(local(block, semaphores=[9])) == {"deadlock"}
+        assert not errors(local(block, semaphores=[9], max_message_size=9 * 64))
+
+    def test_pipelines_of_nearly_the_same_pace(self):
+        first, second = pipeline(1024, release(0)), pipeline(1040, acquire(0))
+        document = local([move("copy", "i0", "o0"), first], [second], semaphores=[0])
+        assert errors(document) == {"unbalanced"}
+
+    @pytest.mark.parametrize(("sources", "is_right"), [("s0 i1", True), ("i1 s0", False)])
+    def test_re_does_not_wrap_its_later_sources(self, sources, is_right):
+        body = move("copy", "i0", "s0"), move("re", sources, "o0")
+        blocks = [[pipeline(1 << 14, *body)]]
+        document = plan("test", 1, (2, 1, 1024), lambda _: blocks, reuse_resources=True)
+        assert errors(document) == (set() if is_right else {"unwritten"})
+
+
+class TestResults:
+    @pytest.mark.parametrize(
+        ("block", "expected", "words"),
+        [
+            ([], {"wrong-result"}, "output[0] of rank 0 is never written"),
+            ([move("re", "i0 i0", "o0")], {"wrong-result"}, "more than once"),
+            ([move("copy", "i0", "o0", (0, 2))], {"wrong-result"}, "never written"),
+            ([move("copy", "s0", "o0")], {"unwritten", "wrong-result"}, "nothing has written"),
+            (
+                [move("copy", "i0", "o0"), move("re", "i0 i0", "i0")],
+                {"input-overwritten"},
+                "input[0] of rank 0 is overwritten",
+            ),
+        ],
+    )
+    def test_wrong_data(self, block, expected, words):
+        assert errors(local(block)) == expected
+        assert words in first_error(local(block)).message
+
+    def test_bytes_from_the_wrong_half_of_a_chunk(self):
+        swapped = move("copy", "i0", "s0+2", (1, 2)), NOP, move("copy", "s1", "o0", (0, 2))
+        document = local([move("copy", "i0", "o0"), NOP, *swapped], min_message_size=32)
+        assert "other offsets" in first_error(document | {"max_message_size": 32}).message
+
+    def test_an_unknown_collective_has_no_result(self):
+        document = plan("sendrecv", 2, (1, 1, 0), lambda rank: [[]] if rank else [])
+        assert conditions(document) == {"unknown-result", "empty-launch", "new-allocations"}
+        assert errors(document, AllReduce(2)) == {"wrong-result"}
+        assert not verifier(document).synchronizes_all_ranks
+
+
+class TestReports:
+    def lines_of(self, document, name):
+        text = json.dumps(document, indent=1).splitlines()
+        return [number for number, line in enumerate(text, 1) if f'"name": "{name}"' in line]
+
+    def test_a_race_gives_both_lines(self):
+        document = local([move("copy", "i0", "s0")], [move("re", "s0", "o0")])
+        error = first_error(document)
+        found = [error.site.line, error.notes[0][0].line]
+        assert found == self.lines_of(document, "copy") + self.lines_of(document, "re")
+
+    def test_a_deadlock_gives_its_whole_cycle(self):
+        def blocks(rank):
+            return [[sync("wait", (rank + 1) % 3), sync("signal", (rank - 1) % 3)]]
+
+        document = plan("test", 3, (1, 1, 0), blocks)
+        error = first_error(document)
+        assert error.code == "deadlock"
+        assert [site.line for site, _ in error.notes] == self.lines_of(document, "wait")
+
+    def test_a_packet_that_nobody_writes(self):
+        error = first_error(local([move("upkt", "s0", "o0")], **PACKET_HEADER))
+        assert (error.code, "never comes" in error.message) == ("deadlock", True)
+
+    def test_findings_do_not_change_when_asked_again(self):
+        checked = verifier(plans.two_shot_packets(2))
+        assert copy.copy(checked.findings()) == checked.findings() != []
+
+
+class TestExecution:
+    @pytest.mark.parametrize(
+        "document",
+        [plans.two_shot_packets(4, 3), plans.staged_pull(4, 32, max_message_size=4096)],
+        ids=["packets", "pipeline"],
+    )
+    def test_its_steps_compute_the_collective(self, document):
+        execution = verifier(document).execution(80)
+        memory = np.zeros((4, 4, 1024), dtype=np.int64)
+        memory[:, INPUT, :320] = np.random.default_rng(0).integers(0, 1000, (4, 320))
+        expected = memory[:, INPUT, :320].sum(axis=0)
+        for step in execution.steps:
+            total = sum(memory[r, b, start:stop].copy() for r, b, start, stop in step.sources)
+            for rank, buffer, start, stop in step.destinations:
+                memory[rank, buffer, start:stop] = total
+        assert execution.is_complete
+        assert (memory[:, execution.windows[0][OUTPUT][0], :320] == expected).all()
+        assert all(edge.earlier < edge.later for edge in execution.edges)
+
+    def test_a_packet_sum_adds_its_own_chunk_last(self):
+        steps = verifier(plans.two_shot_packets(3)).execution(16).steps
+        (step,) = [step for step in steps if (step.name, step.rank) == ("respkt", 0)]
+        assert (step.threadblock, step.position, step.starts_from_zero) == (1, 0, True)
+        sources = Access(0, PACKETS, 16, 32), Access(0, PACKETS, 32, 48), Access(0, INPUT, 0, 16)
+        assert step.sources == list(sources)
+
+    def test_edges_have_kinds(self):
+        blocks = (
+            [move("cpkt", "i0", "s0")],
+            [move("upkt", "s0", "s2"), NOP, move("copy", "s2", "s3"), NOP, release(0)],
+            [acquire(0), NOP, move("copy", "s3", "s4"), barrier(2)],
+            [barrier(2), move("copy", "s4", "s5"), NOP, sync("signal", 0)],
+            [sync("wait", 0), NOP, move("copy", "s5", "o0")],
+        )
+        document = local(*blocks, chunks=(1, 1, 3), semaphores=[0], **PACKET_HEADER)
+        kinds = "packet", "program order", "semaphore", "barrier", "signal"
+        expected = [(number, number + 1, EdgeKind(kind)) for number, kind in enumerate(kinds)]
+        assert verifier(document).execution(16).edges == expected
+
+    def test_a_call_that_hangs_is_partial(self):
+        block = [move("copy", "i0", "s0"), acquire(0), NOP, move("copy", "s0", "o0")]
+        execution = verifier(local(block, semaphores=[0])).execution(16)
+        assert (len(execution.steps), execution.is_complete) == (1, False)
+
+    @pytest.mark.parametrize("chunk_bytes", [0, 24, 1 << 21])
+    def test_a_size_that_the_plan_refuses(self, chunk_bytes):
+        with pytest.raises(MslError, match="takes chunks of 16 B to 1 MiB"):
+            verifier(local([move("copy", "i0", "o0")])).execution(chunk_bytes)
