@@ -1,5 +1,5 @@
 from msl import AllGather, Buffer, Program, Topology, algorithm
-from msl.library.machines import library_program, machine
+from msl.library.machines import DEFAULT_LL, library_program, machine
 from msl.library.patterns import on_each
 from msl.phases import allgather
 
@@ -8,7 +8,7 @@ from msl.phases import allgather
 def allgather_allpairs(
     ranks: int | None = None,
     instances: int = 1,
-    protocol: str = "LL",
+    protocol: str = DEFAULT_LL,
     inplace: bool = True,
     topology: Topology | None = None,
 ) -> Program:

@@ -1,7 +1,7 @@
 from itertools import permutations
 
 from msl import AllReduce, Buffer, Program, Topology, algorithm
-from msl.library.machines import library_program, machine
+from msl.library.machines import DEFAULT_LL, library_program, machine
 from msl.library.patterns import on_each, sent, sum_at_owners
 from msl.phases import allreduce
 from msl.support.units import checked_integer
@@ -11,7 +11,7 @@ from msl.support.units import checked_integer
 def allreduce_allpairs(
     ranks: int | None = None,
     instances: int = 1,
-    protocol: str = "LL",
+    protocol: str = DEFAULT_LL,
     inplace: bool = True,
     topology: Topology | None = None,
     shards: int = 1,

@@ -1,5 +1,5 @@
 from msl import AllReduce, Buffer, Program, Topology, algorithm
-from msl.library.machines import library_program, machine
+from msl.library.machines import DEFAULT_LL, library_program, machine
 from msl.library.patterns import on_each
 
 
@@ -7,7 +7,7 @@ from msl.library.patterns import on_each
 def allreduce_one_shot(
     ranks: int | None = None,
     instances: int = 1,
-    protocol: str = "LL",
+    protocol: str = DEFAULT_LL,
     inplace: bool = True,
     topology: Topology | None = None,
 ) -> Program:

@@ -1,5 +1,5 @@
 from msl import AllReduce, Buffer, Program, Topology, algorithm, chunk
-from msl.library.machines import library_program, machine
+from msl.library.machines import DEFAULT_LL, library_program, machine
 from msl.library.patterns import dimensions, surplus_folded
 
 
@@ -7,7 +7,7 @@ from msl.library.patterns import dimensions, surplus_folded
 def allreduce_recursive_doubling(
     ranks: int | None = None,
     instances: int = 1,
-    protocol: str = "LL",
+    protocol: str = DEFAULT_LL,
     inplace: bool = True,
     topology: Topology | None = None,
 ) -> Program:

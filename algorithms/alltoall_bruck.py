@@ -1,5 +1,5 @@
 from msl import AllToAll, Buffer, Program, Topology, algorithm, chunk
-from msl.library.machines import library_program, machine
+from msl.library.machines import DEFAULT_LL, library_program, machine
 from msl.library.patterns import packed
 
 
@@ -7,7 +7,7 @@ from msl.library.patterns import packed
 def alltoall_bruck(
     ranks: int | None = None,
     instances: int = 1,
-    protocol: str = "LL",
+    protocol: str = DEFAULT_LL,
     inplace: bool = False,
     topology: Topology | None = None,
 ) -> Program:

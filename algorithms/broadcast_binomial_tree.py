@@ -1,5 +1,5 @@
 from msl import Broadcast, Buffer, Program, Topology, algorithm, chunk
-from msl.library.machines import library_program, machine, tree_order
+from msl.library.machines import DEFAULT_LL, library_program, machine, tree_order
 from msl.phases import broadcast
 
 
@@ -7,7 +7,7 @@ from msl.phases import broadcast
 def broadcast_binomial_tree(
     ranks: int | None = None,
     instances: int = 1,
-    protocol: str = "LL",
+    protocol: str = DEFAULT_LL,
     root: int = 0,
     inplace: bool = True,
     topology: Topology | None = None,

@@ -1,5 +1,5 @@
 from msl import Buffer, Program, ReduceScatter, Topology, algorithm
-from msl.library.machines import library_program, machine
+from msl.library.machines import DEFAULT_LL, library_program, machine
 from msl.library.patterns import on_each, sum_at_owners
 from msl.phases import reduce_scatter
 from msl.support.units import checked_integer
@@ -9,7 +9,7 @@ from msl.support.units import checked_integer
 def reduce_scatter_allpairs(
     ranks: int | None = None,
     instances: int = 1,
-    protocol: str = "LL",
+    protocol: str = DEFAULT_LL,
     inplace: bool = True,
     topology: Topology | None = None,
     shards: int = 1,

@@ -16,6 +16,7 @@ from msl.library.names import library_algorithm, library_names
 from msl.support.units import MAX_RANKS, checked_integer
 from msl.topology import disjoint_rings
 
+DEFAULT_LL = DefaultProtocol("LL")
 DEFAULT_LL128 = DefaultProtocol("LL128")
 
 _looking_for_others = ContextVar("looking_for_others", default=False)
@@ -47,7 +48,9 @@ def cluster(
             checked_integer(value, name, minimum=1)
     if topology is None:
         gpus_per_node = gpus_per_node or 8
-    topology = machine(topology, None, (nodes or 2) * (gpus_per_node or 8))
+        topology = fully_connected((nodes or 2) * gpus_per_node)
+        topology.node_count = nodes or 2
+    topology = machine(topology, None)
     if nodes and nodes * (gpus_per_node or 0) != topology.ranks:
         topology = topology.joined(nodes)
     ranks, groups = topology.ranks, [list(node) for node in topology.node_ranks or ()]

@@ -105,8 +105,13 @@ def read_bytes(path: str) -> bytes:
 def _check_compiled(start: bytes, file: str) -> None:
     """Rejects a file whose first bytes show that it is no compiled file, before more is read."""
     content = start.lstrip(BEFORE_MARKUP)
-    if (content and not content.startswith(b"<")) or start.startswith(bytes(4)):
-        raise file_error("not-xml", "this is not XML: it does not begin with a tag", file, 1)
+    if (content and not content.startswith((b"<", b"{", b"["))) or start.startswith(bytes(4)):
+        raise file_error(
+            "not-xml",
+            "this is not XML or a plan: it begins with neither a tag nor a brace",
+            file,
+            1,
+        )
 
 
 def leading_text(data: bytes) -> str:

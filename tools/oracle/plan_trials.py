@@ -5,6 +5,7 @@ Each takes a random generator and a folder, asserts what must hold, and returns 
 
 import json
 import random
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ _UNTESTED_CONDITIONS = {
 
 
 def interpret(
-    plan: dict[str, Any],
+    plan: Mapping[str, Any],
     rng: random.Random,
     nodes: list[int],
     *,
@@ -95,7 +96,7 @@ def plan_mutation_trial(rng: random.Random, folder: Path, max_ranks: int = 4) ->
     """
     collective = rng.choice(("AllReduce", "AllGather", "ReduceScatter", "AllToAll"))
     case = random_program(rng, max_ranks, collective=collective, shape="plain")
-    compiled, nodes, _ = _compile(case, rng)
+    compiled, _, _ = _compile(case, rng)
     good, path, outcomes = json.loads(compiled.text), folder / "mutant.json", []
     for _ in range(6):
         name, mutant = mutate(good, rng)
@@ -116,7 +117,7 @@ def plan_mutation_trial(rng: random.Random, folder: Path, max_ranks: int = 4) ->
     return outcomes
 
 
-def _interpret_plainly(plan: dict[str, Any], rng: random.Random, seeds: int) -> Outcome:
+def _interpret_plainly(plan: Mapping[str, Any], rng: random.Random, seeds: int) -> Outcome:
     """Three equal calls at each size, on the same buffers, which meets any plan's conditions."""
     outcome = first_fault([Call(plan, small_sizes(plan)[0])], seeds=[0])
     if outcome.kind != "ok":

@@ -17,7 +17,7 @@ from msl.backends.findings import Finding
 from msl.backends.msccl.compiler.aliasing import stored_at
 from msl.backends.msccl.compiler.dependencies import find_dependencies
 from msl.backends.msccl.execution import connect, largest_size
-from msl.backends.msccl.targets import TARGETS, MscclTarget, collective_name, placements
+from msl.backends.msccl.targets import MSCCL, TARGETS, MscclTarget, collective_name, placements
 from msl.backends.msccl.verifier.results import MemoryAnalysis
 from msl.backends.msccl.verifier.verify import Verifier
 from msl.backends.msccl.xml.builder import Document
@@ -234,7 +234,8 @@ def lift_document(document: Document, options: CompileOptions) -> tuple[Trace, C
     """The file's meaning, and `options` completed with the file's own sizes and placements."""
     verifier = Verifier(as_meant(document.schedule))
     schedule, origin = verifier.schedule, _written_for(document, verifier)
-    target = TARGETS[options.target]
+    # Another back end's target, like MSCCL itself, takes one kind of call in a file.
+    target = TARGETS.get(options.target, MSCCL)
     admitted = placements(schedule, origin)
     if len(admitted) > 1 and (options.one_placement or not target.both_placements):
         has_call = collective_name(schedule.coll) in target.spellings
@@ -243,7 +244,8 @@ def lift_document(document: Document, options: CompileOptions) -> tuple[Trace, C
     largest = options.max_bytes or _largest_size(schedule, origin)
     options = options._replace(
         min_bytes=max(schedule.min_bytes, 0) if options.min_bytes is None else options.min_bytes,
-        max_bytes=largest or largest_size(schedule, target),
+        max_bytes=largest
+        or (largest_size(schedule, target) if options.target in TARGETS else None),
         is_unbounded=largest is None,
         one_placement=len(admitted) == 1,
         recv_side=options.recv_side or (schedule.coll == "recv" and "recv" in target.colls),

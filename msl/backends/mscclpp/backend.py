@@ -8,7 +8,8 @@ from msl.backends.target import CompileOptions, Target
 from msl.diagnostics import Diagnostic, MslError, bad_call
 from msl.ir.trace import Trace
 
-MSCCLPP = Target(name="mscclpp", library="microsoft/mscclpp")
+MSCCLPP = Target(name="mscclpp", library="microsoft/mscclpp", architecture_family="")
+"""It runs on NVIDIA's GPUs and on AMD's. The compiler fits a program to its limits by itself."""
 
 
 class MscclppBackend(Backend):

@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 from msl.backends.executable import Executable, Resources, Signature
 from msl.backends.findings import Finding, Hazard
+from msl.backends.mscclpp.dataflow import PlanCall
 from msl.backends.mscclpp.hazards import plan_hazards
 from msl.backends.mscclpp.note import plan_note
 from msl.backends.mscclpp.plan import LOCAL, ExecutionPlan, Operation, Span
 from msl.backends.mscclpp.reader import read_plan
 from msl.backends.mscclpp.verifier.verify import PlanVerifier
 from msl.backends.target import CompileOptions, Target
-from msl.diagnostics import Diagnostic, MslError, Site, spans
+from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural, spans
 from msl.ir.collectives import OUTPUT, SCRATCH, Collective
+from msl.ir.dataflow import Dataflow
 from msl.ir.trace import Trace, range_name
 from msl.support.units import format_size
 from msl.topology import Topology
@@ -65,6 +67,8 @@ class PlanExecutable(Executable):
             min_bytes=smallest * chunks,
             max_bytes=largest * chunks,
             chunks=chunks,
+            root=collective.root if collective else None,
+            runtime_call=plan.collective,
         )
 
     @cached_property
@@ -92,8 +96,8 @@ class PlanExecutable(Executable):
         return self._data.decode("utf-8-sig")
 
     def listing(self) -> Iterator[str]:
-        plan = self.plan
-        yield f"plan {plan.name!r}: {plan.collective}, {plan.protocol}, {self.signature.chunks} chunks"
+        plan, chunks = self.plan, plural(self.signature.chunks, "chunk")
+        yield f"plan {plan.name!r}: {plan.collective}, {plan.protocol}, {chunks}"
         for block in plan.threadblocks:
             yield f"rank {block.rank}, threadblock {block.id}"
             for operation in block.flattened():
@@ -106,8 +110,11 @@ class PlanExecutable(Executable):
 
     def verify(self) -> tuple[Finding, ...]:
         findings = self.verifier.findings()
-        if any(finding.is_fault for finding in findings):
-            return tuple(finding for finding in findings if finding.is_fault)
+        if faults := [finding for finding in findings if finding.is_fault]:
+            rows = (
+                PlanCall(self.verifier, None).first_rows() if any(f.steps for f in faults) else []
+            )
+            return tuple(f._replace(steps=tuple(rows[step] for step in f.steps)) for f in faults)
         if self._origin:
             return (*self._broken_promises(findings), *findings)
         return (*findings, *(Finding(hazard.diagnostic).as_note() for hazard in self.hazards(None)))
@@ -146,6 +153,13 @@ class PlanExecutable(Executable):
         if inplace is not None and inplace != self.plan.inplace:
             return f"the plan does not serve calls {'in' if inplace else 'out of'} place"
         return None
+
+    def dataflow(self, inplace: bool | None = None, chunk_bytes: int | None = None) -> Dataflow:
+        if inplace is not None and inplace != self.plan.inplace:
+            kind = "in place" if self.plan.inplace else "out of place"
+            raise bad_call("bad-argument", f"{self.name} is a plan for calls {kind} only")
+        call = PlanCall(self.verifier, chunk_bytes)
+        return call.dataflow(self.site_of, is_script=self._origin is not None)
 
     def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:
         message = "a plan cannot be compiled again; compile the script or the XML that it came from"

@@ -28,7 +28,7 @@ def plan_hazards(
 
 def memory_peers(plan: ExecutionPlan) -> set[tuple[int, int]]:
     """The pairs of ranks that must be in one node, because they use memory channels."""
-    pairs = set()
+    pairs: set[tuple[int, int]] = set()
     for operation in plan.operations:
         if operation.channel_type == MEMORY:
             pairs.update((counter.sender, counter.receiver) for counter in operation.counters)

@@ -28,7 +28,7 @@ def plan_note(
         f"accepts {plan.collective} on {plural(plan.ranks, 'rank')} {_nodes(plan)}, "
         f"{'in' if plan.inplace else 'out of'} place, {sizes}, in multiples of "
         f"{signature.chunks * plan.alignment:,} bytes; the executor throws at any other size",
-        "takes float16, bfloat16, float32, int32 and uint32, at addresses that are a multiple of 16",
+        "takes float16, bfloat16, float32, int32 and uint32, at addresses aligned to 16 bytes",
         *_conditions(plan, signature, conditions),
         *_how_to_run(plan, signature, path),
     ]

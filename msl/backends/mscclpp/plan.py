@@ -259,4 +259,13 @@ class ExecutionPlan:
     ) -> Finding:
         """An error at the line of `place`, with a note at the line of each related operation."""
         notes = tuple((self.site(operation), text) for operation, text in related)
-        return Finding(Diagnostic(code, message, self.site(place), notes=notes))
+        named = [operation for operation, _ in related]
+        if isinstance(place, Operation) and place not in named:
+            named.append(place)
+        # Until the plan is lowered to a Dataflow, `steps` are positions in `operations`.
+        steps = tuple(self._positions[operation] for operation in named)
+        return Finding(Diagnostic(code, message, self.site(place), notes=notes), steps)
+
+    @cached_property
+    def _positions(self) -> dict[Operation, int]:
+        return {operation: position for position, operation in enumerate(self.operations)}

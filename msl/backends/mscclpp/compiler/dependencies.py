@@ -1,8 +1,8 @@
 """Which operations must happen before which, and the level of each.
 
-A plain access to a peer's memory is bracketed by two unnamed operations on that peer: a grant before
-it, and an acknowledgement after. Hazards are then found rank by rank, and every such access lies
-between the start and the end of its owner's kernel, whatever ran before or runs next.
+A plain access to a peer's memory is bracketed by two unnamed operations on that peer: a grant
+before it, and an acknowledgement after. Hazards are then found rank by rank, and every such access
+lies between the start and the end of its owner's kernel, whatever ran before or runs next.
 """
 
 from collections import defaultdict
@@ -123,7 +123,7 @@ class Dependencies:
     def _unnamed(
         self, rank: int, peer: int, access: Operation | None, earlier: list[Operation]
     ) -> Operation:
-        operation = Operation("", rank, access and access.component)
+        operation = Operation("", rank, access.component if access else None)
         operation.statement = access.statement if access else -1
         self.peer[operation] = peer
         self._append(operation, earlier)

@@ -179,7 +179,7 @@ def _groups(dependencies: Dependencies) -> Iterable[list[Operation]]:
 
 
 def _split(block: Threadblock, dependencies: Dependencies, is_pipelined: bool) -> list[Threadblock]:
-    """`block` alone if it fits. Otherwise its parts: by peer if it has too many, or else by time."""
+    """`block` alone if it fits. Otherwise its parts: by peer if it has too many, else by time."""
     level = dependencies.level
 
     def peer_and_level(operation: Operation) -> tuple[int, int]:
@@ -392,7 +392,8 @@ class _Code:
 
 
 def _counters(controls: list[Control]) -> set[Channel | Threadblock]:
-    return {end for control in controls for end in (*control.channels, *control.blocks)}
+    channels = {channel for control in controls for channel in control.channels}
+    return {*channels, *(block for control in controls for block in control.blocks)}
 
 
 def _stride(operation: Operation) -> str:

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from msl.backends.mscclpp.verifier.expand import Expansion, Step, Windows
+from msl.backends.mscclpp.plan import Threadblock
+from msl.backends.mscclpp.verifier.expand import Expansion, Instruction, Step, Windows
 from msl.backends.mscclpp.verifier.happens_before import EdgeKind, Gate, HappensBefore, StepEvent
 
 _PRECEDENCE = {kind: number for number, kind in enumerate(EdgeKind)}
@@ -30,6 +31,8 @@ class Execution(NamedTuple):
     """From each step's nearest predecessors. Of several kinds on the way, the widest is given."""
     is_complete: bool
     """False for a call that hangs, whose `steps` are those that do run."""
+    instructions: dict[Threadblock, list[Instruction]]
+    """Every run of every operation, whether or not the call gets that far."""
 
 
 def execution_of(order: HappensBefore, expansion: Expansion, is_complete: bool) -> Execution:
@@ -49,7 +52,9 @@ def execution_of(order: HappensBefore, expansion: Expansion, is_complete: bool) 
                 kind = EdgeKind.SIGNAL
             edges.append(Edge(number_of[source], number_of[event], kind))
     steps = [event.step for event in order.steps]
-    return Execution(expansion.chunk_bytes, expansion.windows, steps, edges, is_complete)
+    return Execution(
+        expansion.chunk_bytes, expansion.windows, steps, edges, is_complete, expansion.instructions
+    )
 
 
 def _nearest_steps(
