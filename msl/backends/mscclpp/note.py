@@ -24,7 +24,8 @@ def plan_note(
     sizes = f"{format_size(signature.min_bytes)} to {format_size(signature.max_bytes or 0)}"
     lines = [
         f"wrote {plan.name!r} for mscclpp, verified: {_form(plan)}, "
-        f"up to {plural(blocks, 'threadblock')} a rank and {plural(longest, 'operation')} in each",
+        f"up to {plural(longest, 'operation')} in a threadblock",
+        f"up to {plural(blocks, 'threadblock')} a rank, each of which needs a free multiprocessor",
         f"accepts {plan.collective} on {plural(plan.ranks, 'rank')} {_nodes(plan)}, "
         f"{'in' if plan.inplace else 'out of'} place, {sizes}, in multiples of "
         f"{signature.chunks * plan.alignment:,} bytes; the executor throws at any other size",
