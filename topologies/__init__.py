@@ -1,1 +1,1 @@
-"""Machine files: the figures of each built-in machine, with their sources."""
+"""Machine files: the description of each built-in machine, with the source of each value."""

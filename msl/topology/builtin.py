@@ -33,10 +33,12 @@ def amd8() -> Topology:
 
 def machine_names() -> list[str]:
     """The names of the built-in machines."""
-    return sorted(file[:-5] for file in os.listdir(_FOLDER) if file.endswith(".toml"))
+    files = os.listdir(_FOLDER)
+    return sorted(file.removesuffix(".toml") for file in files if file.endswith(".toml"))
 
 
 def built_in_machine(name: str) -> MachineSpec:
+    """The description in the built-in machine file `name`."""
     from msl.topology.machine_file import read_machine_file
 
     path = os.path.join(_FOLDER, f"{name}.toml")
@@ -47,4 +49,4 @@ def built_in_machine(name: str) -> MachineSpec:
 
 def without_pcie(machine: MachineSpec) -> Topology:
     """The machine's NVLinks or xGMI links alone."""
-    return MachineTopology(machine.noting("pcie_bandwidth", "source", "left out", 0.0))
+    return MachineTopology(machine.with_origin("pcie_bandwidth", "source", "left out", 0.0))

@@ -14,6 +14,7 @@ from msl.topology.topology import (
     Topology,
     Uplink,
     copies_of,
+    set_wiring,
     share_hardware,
     wiring_of,
 )
@@ -52,7 +53,7 @@ def hub_and_spoke(ranks: int) -> Topology:
         for port in _ports([rank], [r for r in range(ranks) if r != rank], 1, f"rank {rank}")
     ]
     hub = Topology(f"HubAndSpoke(n={ranks})", links, switches)
-    hub._wiring = HubWiring(ranks)
+    set_wiring(hub, HubWiring(ranks))
     return hub
 
 
@@ -79,7 +80,9 @@ def distributed_fully_connected(
     local_topology: Topology, num_copies: int, remote_bw: float
 ) -> Topology:
     """Copies of a node, with a link of `remote_bw` between all ranks of different copies."""
-    return _joined("DistributedFullyConnected", local_topology, num_copies, remote_bw, False)
+    return _joined(
+        "DistributedFullyConnected", local_topology, num_copies, remote_bw, shared_port=False
+    )
 
 
 def distributed_hub_and_spoke(
@@ -88,7 +91,9 @@ def distributed_hub_and_spoke(
     """Copies of a node, each with one network port of `remote_bw` that its ranks share."""
     if remote_bw == 0:
         raise bad_call("bad-argument", "remote_bw must be above 0")
-    joined = _joined("DistributedHubAndSpoke", local_topology, num_copies, remote_bw, True)
+    joined = _joined(
+        "DistributedHubAndSpoke", local_topology, num_copies, remote_bw, shared_port=True
+    )
     size = local_topology.ranks
     for copy in range(num_copies):
         inside = list(range(copy * size, (copy + 1) * size))
@@ -98,7 +103,7 @@ def distributed_hub_and_spoke(
 
 
 def reverse_topology(topology: Topology) -> Topology:
-    """Every link and switch turned round."""
+    """The topology with the direction of every link and switch reversed."""
     ranks = range(topology.ranks)
     links = [[topology.link(dst, src) for src in ranks] for dst in ranks]
     switches = [(dsts, srcs, bandwidth, name) for srcs, dsts, bandwidth, name in topology.switches]
@@ -108,7 +113,7 @@ def reverse_topology(topology: Topology) -> Topology:
 
 
 def binarize_topology(topology: Topology) -> Topology:
-    """Every link set to 1, and no switches."""
+    """The topology with every link set to 1, and without switches."""
     links = _links(topology.ranks, lambda src, dst: bool(topology.link(src, dst)))
     return Topology(f"Binarized{topology.name}", links, node_count=topology.node_count)
 
@@ -123,6 +128,7 @@ def _links(ranks: int, linked: Callable[[int, int], bool]) -> list[list[int]]:
 
 
 def _ports(inside: list[int], outside: list[int], bandwidth: float, name: str) -> list[Switch]:
+    """The two caps, outward and inward, of a port that the ranks `inside` share."""
     return [
         Switch(inside, outside, bandwidth, f"{name} out"),
         Switch(outside, inside, bandwidth, f"{name} in"),

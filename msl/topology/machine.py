@@ -1,34 +1,51 @@
-"""A real machine as figures: what a machine file holds, and what the importers find."""
+"""The description of a real machine: what a machine file holds, and what the importers find."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from msl.diagnostics import ArgumentError, Diagnostic, Site, plural, script_site
+from msl.diagnostics import ArgumentError, bad_call, file_error, plural
 from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY
 
+ERROR_CODE = "bad-topology"
 CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED = "calibrated", "roughly fitted", "uncalibrated"
-PROTOCOLS = "Simple", "LL", "LL128"
+MAX_NICS = 1024
+MAX_WIDTH = 1024
+NETWORK_KEYS = "nics", "nic_bandwidth", "network_latency"
+
+_NVIDIA_ARCHITECTURES = {80: "sm_70", 108: "sm_80", 114: "sm_90", 132: "sm_90"}
+_NVIDIA_ARCHITECTURES |= {148: "sm_100", 152: "sm_100"}
+"""The architectures of the GPUs that have NVLink, by their number of multiprocessors."""
+
+_FIRST_MULTICAST_CAPABILITY = 90
+
+Status = Literal["source", "unconfirmed", "assumed", "unknown"]
 
 
 class ProtocolCosts(NamedTuple):
-    """Times are in microseconds, and rates are one threadblock's, in GB/s of payload."""
+    """The simulator's constants for one protocol.
+
+    Times are in microseconds. Rates are those of one threadblock, in GB/s of payload.
+    """
 
     launch: float
-    """For each call."""
+    """The time to start each call."""
     overhead: float
-    """For each piece that a threadblock sends, receives or forwards."""
+    """The time for each piece that a threadblock sends, receives or forwards."""
     hop: float
-    """Added to a route's own latency."""
+    """The time that is added to a route's own latency."""
     network_hop: float
-    """Added again if the route leaves the node."""
+    """The time that is also added if the route leaves the node."""
     send_rate: float
     recv_rate: float
     least_bytes: float
-    """What the threads move in one pass; fewer bytes take just as long."""
+    """The bytes that the threads move in one pass; fewer bytes take just as long."""
 
 
 class Segment(NamedTuple):
-    """From `start` bytes up, a call takes `latency` plus its size over `rate`."""
+    """One piece of a curve that gives the time of a call by its size.
+
+    From `start` bytes up, a call takes `latency` microseconds plus its size over `rate` GB/s.
+    """
 
     start: int
     latency: float
@@ -36,6 +53,8 @@ class Segment(NamedTuple):
 
 
 class Calibration(NamedTuple):
+    """The simulator's constants for a machine, and the timings that they were fitted to."""
+
     status: str
     source: str
     runtime: str
@@ -43,12 +62,12 @@ class Calibration(NamedTuple):
     ranks: int
     """The GPUs of one node that they were taken on."""
     least_call: float
-    """The interval at which the host can issue calls."""
+    """The shortest interval at which the host can issue calls."""
     wait: float
-    """For an operation that waits for other threadblocks."""
+    """The extra time of an operation that waits for other threadblocks."""
     local_overhead: float
     local_rate: float
-    """Of operands read, in a local copy or reduce."""
+    """The GB/s at which a local copy or reduce reads its operands."""
     link_efficiency: float
     network_efficiency: float
     protocols: Mapping[str, ProtocolCosts]
@@ -60,24 +79,13 @@ class Calibration(NamedTuple):
         table = self._asdict()
         del table["protocols"], table["stock"]
         table |= {name: costs._asdict() for name, costs in self.protocols.items()}
-        return table | ({"stock": dict(self.stock)} if self.stock else {})
-
-
-MAX_NICS = 1024
-MAX_WIDTH = 1024
-NETWORK_KEYS = "nics", "nic_bandwidth", "network_latency"
-
-_NVIDIA_ARCHITECTURES = {80: "sm_70", 108: "sm_80", 114: "sm_90", 132: "sm_90"}
-_NVIDIA_ARCHITECTURES |= {148: "sm_100", 152: "sm_100"}
-"""By the number of multiprocessors, for the GPUs that have NVLink."""
-
-_FIRST_MULTICAST_CAPABILITY = 90
-
-Status = Literal["source", "unconfirmed", "assumed", "unknown"]
+        if self.stock:
+            table["stock"] = dict(self.stock)
+        return table
 
 
 class Origin(NamedTuple):
-    """Where a figure comes from, or why it is missing."""
+    """The source of one value of a machine, or the reason that the value is missing."""
 
     status: Status
     text: str
@@ -93,7 +101,10 @@ class Nic(NamedTuple):
 
 
 class MachineSpec(NamedTuple):
-    """`nodes` equal nodes. The fields are a machine file's keys, in GB/s and microseconds."""
+    """A machine of `nodes` equal nodes.
+
+    The fields are a machine file's keys. Bandwidths are in GB/s, and latencies in microseconds.
+    """
 
     name: str
     gpus: int
@@ -116,14 +127,14 @@ class MachineSpec(NamedTuple):
     calibration: Calibration | None = None
     origins: Mapping[str, Origin] = {}
 
-    def noting(self, key: str, status: Status, text: str, value: Any = None) -> "MachineSpec":
+    def with_origin(self, key: str, status: Status, text: str, value: Any = None) -> "MachineSpec":
         """This machine with an origin for `key`, and with `value` for it if one is given."""
         changes: dict[str, Any] = {} if value is None else {key: value}
         return self._replace(origins={**self.origins, key: Origin(status, text)}, **changes)
 
     @property
     def known_architecture(self) -> str | None:
-        """`architecture`, or as much of it as the fabric and the multiprocessors give away."""
+        """`architecture`, or as much of it as the fabric and the multiprocessors imply."""
         if self.architecture:
             return self.architecture
         if self.fabric == "nvlink":
@@ -154,16 +165,18 @@ class MachineSpec(NamedTuple):
         return any(origin and origin.status == "unknown" for origin in origins)
 
     def completed(self) -> "MachineSpec":
-        """This machine with each missing figure that routes need filled in, and marked assumed."""
+        """This machine with an assumed default for each missing value that routes need."""
         machine = self
         if not self.nics and self.nodes > 1:
             shared = (Nic("NIC", tuple(range(self.gpus))),)
-            machine = machine.noting("nics", "assumed", "none listed; one for all GPUs", shared)
+            machine = machine.with_origin(
+                "nics", "assumed", "none listed; one for all GPUs", shared
+            )
         if self.fabric and self.gpus > 1 and not (self.lists_links or self.links_are_unknown):
             reason = (
                 f"the fabric is {self.fabric}, but none of its links is given for routes to use"
             )
-            machine = machine.noting("links", "unknown", reason)
+            machine = machine.with_origin("links", "unknown", reason)
         has_fabric = bool(self.links or self.switch_links)
         has_pcie = self.pcie_bandwidth != 0
         lacks_speed = any(nic.bandwidth is None for nic in machine.nics)
@@ -176,36 +189,36 @@ class MachineSpec(NamedTuple):
             ("network_latency", bool(machine.nics), NETWORK_LATENCY, "InfiniBand between V100s"),
         ):
             if needed and getattr(machine, key) is None:
-                machine = machine.noting(key, "assumed", f"not stated; as for {like}", value)
+                machine = machine.with_origin(key, "assumed", f"not stated; as for {like}", value)
         return machine
 
 
-def bad_topology(problem: str, site: Site | None, *details: str) -> ArgumentError:
-    """An error in a machine's description. Its line is not quoted, as it may be in any encoding."""
-    where = site or script_site()
-    return ArgumentError(
-        Diagnostic("bad-topology", problem, where, details, quotes_source=not site)
-    )
-
-
-def printable(text: str) -> str:
-    """`text` without what a terminal would act on."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
+def bad_topology(
+    problem: str, file: str | None = None, line: int = 0, *details: str
+) -> ArgumentError:
+    """An error in a machine's description: in `file`, or without one, at the script's line."""
+    if file is None:
+        return bad_call(ERROR_CODE, problem, *details)
+    return file_error(ERROR_CODE, problem, file, line, *details)
 
 
 def with_nics(
     machine: MachineSpec, nics: Sequence[Nic], distances: Sequence[Sequence[int]], source: str
 ) -> MachineSpec:
-    """The choice is the source's only if each GPU has one nearest NIC."""
-    chosen = _assigned(nics, distances)
+    """`machine` with `nics`, each GPU being assigned to one by `distances[gpu][nic]`.
+
+    The assignment is credited to `source` if each GPU has one nearest NIC, and is otherwise marked
+    as assumed.
+    """
+    chosen = _assign_nics(nics, distances)
     if tied := sum(row.count(min(row)) > 1 for row in distances):
         reason = f"several NICs are equally near {plural(tied, 'GPU')}; shared out by bandwidth"
-        return machine.noting("nics", "assumed", reason, chosen)
-    return machine.noting("nics", "source", source, chosen)
+        return machine.with_origin("nics", "assumed", reason, chosen)
+    return machine.with_origin("nics", "source", source, chosen)
 
 
-def _assigned(nics: Sequence[Nic], distances: Sequence[Sequence[int]]) -> tuple[Nic, ...]:
-    """Gives each GPU, of its nearest NICs by `distances[gpu][nic]`, that with most to spare."""
+def _assign_nics(nics: Sequence[Nic], distances: Sequence[Sequence[int]]) -> tuple[Nic, ...]:
+    """Gives each GPU, among its nearest NICs, the one with the least load for its bandwidth."""
     users: list[list[int]] = [[] for _ in nics]
     for gpu in sorted(range(len(distances)), key=lambda gpu: min(distances[gpu])):
         costs = [

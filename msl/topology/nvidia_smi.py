@@ -4,7 +4,7 @@ import re
 from itertools import combinations
 from typing import NamedTuple
 
-from msl.diagnostics import ArgumentError, Site, bad_call
+from msl.diagnostics import printable
 from msl.support.units import MAX_RANKS
 from msl.topology.builtin import without_pcie
 from msl.topology.machine import (
@@ -13,7 +13,6 @@ from msl.topology.machine import (
     Nic,
     Status,
     bad_topology,
-    printable,
     with_nics,
 )
 from msl.topology.topology import Topology
@@ -29,177 +28,84 @@ _ROW_ANYWHERE = re.compile(r"\bGPU\d{1,9}\s+(?:X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)
 _TASK_LABEL = re.compile(r"^\d{1,9}:\s*")
 _MAX_NVLINKS = 72
 
-NUMA_AFFINITY = r"NUMA\s?Aff"
-AFFINITIES = r"CPU\s?Aff|\bCPU$", NUMA_AFFINITY, r"GPU\s?NUMA"
+_SOURCE = "nvidia-smi topo -m"
+_DISTANCES = {"PIX": 1, "PXB": 2, "PHB": 3, "NODE": 4, "SYS": 5}
+_NVLINKS_OF_A_GPU = 18
+_MIN_SWITCH_LINKS = 6  # a V100's, in a DGX-2
+
+_NUMA_AFFINITY = r"NUMA\s?Aff"
+_AFFINITIES = r"CPU\s?Aff|\bCPU$", _NUMA_AFFINITY, r"GPU\s?NUMA"
 """Patterns for the titles of the columns after the devices, in their order."""
 
 
-class Row(NamedTuple):
-    """A GPU's cells, first towards GPUs and then towards NICs, and the words after them."""
+class _Row(NamedTuple):
+    """One GPU's row: its cells, towards the GPUs and then the NICs, and the words after them."""
 
     cells: list[str]
     trailing: list[str]
     line: int
 
 
-class Table(NamedTuple):
-    """`titles` are those of `AFFINITIES` that the header has; None without a header."""
+class _Table(NamedTuple):
+    """The parsed table. `titles` are the `_AFFINITIES` in its header; None if it has no header."""
 
-    rows: list[Row]
+    rows: list[_Row]
     nics: list[str]
     titles: list[str] | None
 
 
-class _Unreadable(Exception):
-    """The cause, and its line."""
+class _BadTable(Exception):
+    """The reason that a text cannot be read as the table, and its line, or 0 for none."""
 
-
-def has_gpu_rows(text: str) -> bool:
-    """Whether `text` holds rows of the table, even ones that `read_table` refuses."""
-    return any(_ROW_ANYWHERE.search(line) for line in _plain_lines(text))
-
-
-def read_table(text: str, file: str | None) -> Table:
-    try:
-        return _table(text)
-    except _Unreadable as error:
-        raise _refusal(file, *error.args) from None
-
-
-def _refusal(file: str | None, cause: str, line: int = 0) -> ArgumentError:
-    problem = f"cannot read this as the text of `nvidia-smi topo -m`: {cause}"
-    return bad_topology(problem, Site(file, line) if file else None)
-
-
-def _plain_lines(text: str) -> list[str]:
-    # Markdown tables, quotes and comments add bars and marks, and `srun -l` a task's number.
-    plain = _DECORATION.sub("", text).replace("|", " ")
-    return [_TASK_LABEL.sub("", line.lstrip(" \t\xa0>#").rstrip()) for line in plain.splitlines()]
-
-
-def _check_line_starts(lines: list[str]) -> None:
-    for number, line in enumerate(lines, 1):
-        starts = [match.start() for match in _ROW_ANYWHERE.finditer(line)]
-        if len(starts) > 1 or (starts and "Affinity" in line[: starts[0]]):
-            raise _Unreadable("its rows are on one line; paste it with its line breaks", number)
-        if starts and starts[0]:
-            prefix = printable(line[: starts[0]].strip())[:40]
-            raise _Unreadable(f"a row starts with {prefix!r}; remove that prefix", number)
-
-
-def _table(text: str) -> Table:
-    lines = _plain_lines(text)
-    numbered = [(n, m) for n, line in enumerate(lines, 1) if (m := _GPU_ROW.match(line))]
-    found = [(n, match) for n, match in numbered if _CELL.match(match[2])]
-    if look_alike := [n for n, match in found if re.search(r"\b(OK|[CGT]?NS)\b", match[2])]:
-        raise _Unreadable("cells such as OK and NS come from `topo -p2p`", look_alike[0])
-    if len(found) < 2:
-        _check_line_starts(lines)
-    if not found:
-        raise _Unreadable("no line has the form `GPU0  X  NV12 ...`")
-    if len(found) > MAX_RANKS:
-        raise _Unreadable(f"it has more than {MAX_RANKS:,} GPUs")
-    for expected, (line, match) in enumerate(found):
-        if match[1] == "0" and expected:
-            raise _Unreadable("a second table starts here; keep that of one node", line)
-        if int(match[1]) != expected:
-            raise _Unreadable(f"the row of GPU{expected} is missing or garbled", line)
-    rows = [_row(match[2], line) for line, match in found]
-    # A prompt can name a host called GPU0.
-    above = [line for line in lines[: rows[0].line - 1] if re.search(r"(?<![\w@])GPU0", line)]
-    header = above[-1][above[-1].index("GPU0") :] if above else None
-    nics = _nics_of_rows(lines[rows[-1].line :]) if header is None else _nics_of(header, rows)
-    if len(nics) > MAX_NICS or len(set(nics)) < len(nics):
-        raise _Unreadable(f"it needs at most {MAX_NICS:,} NICs, with different names")
-    _check_lengths(rows, len(rows) + len(nics), header is not None)
-    _unglue(rows)
-    _check_cells(rows)
-    titles = None if header is None else [each for each in AFFINITIES if re.search(each, header)]
-    return Table(rows, nics, titles)
-
-
-def _row(text: str, line: int) -> Row:
-    cells, place = [], 0
-    while match := _CELL.match(text, place):
-        cells.append("SYS" if match[1] == "SOC" else match[1])
-        place = match.end()
-    trailing = text[place:].split()
-    if text[place : place + 1] in ("-", ","):  # the last cell swallowed the first CPU's number
-        trailing[0] = "?" + trailing[0]
-    return Row(cells, trailing, line)
-
-
-def _nics_of(header: str, rows: list[Row]) -> list[str]:
-    devices = _DEVICE.findall(re.split("|".join(AFFINITIES), header)[0])
-    gpus = [device for device in devices if re.fullmatch(r"GPU\d+", device)]
-    if len(gpus) != len(rows):
-        cause = f"the header has {len(gpus)} GPUs and the rows {len(rows)}; it was cut or wrapped"
-        raise _Unreadable(cause, rows[-1].line)
-    return [printable(device)[:100] for device in devices[len(gpus) :]]
-
-
-def _nics_of_rows(lines: list[str]) -> list[str]:
-    split = [line.split(maxsplit=1) for line in lines]
-    rows = [words for words in split if len(words) == 2 and not _CELL.fullmatch(words[0])]
-    return [printable(name)[:100] for name, cells in rows if _CELL.match(cells)]
-
-
-def _check_lengths(rows: list[Row], columns: int, has_header: bool) -> None:
-    for gpu, row in enumerate(rows):
-        if len(row.cells) != columns:
-            cause = "lines were cut or wrapped" if has_header else "the header is missing"
-            if len(row.cells) < columns and row.trailing and row.trailing[0][0].isalpha():
-                cause = f"{row.trailing[0][:20]!r} is no kind of link"
-            problem = f"the row of GPU{gpu} has {len(row.cells)} cells for {columns} devices"
-            raise _Unreadable(f"{problem}: {cause}", row.line)
-
-
-def _unglue(rows: list[Row]) -> None:
-    """Reads `NV120-31` as NV12 and CPUs 0-31, if the last row, which cannot be glued, says NV12."""
-    for row, mirror in zip(rows[:-1], rows[-1].cells, strict=False):
-        last = row.cells[-1]
-        if row.trailing and row.trailing[0].startswith("?") and last.startswith(mirror):
-            row.trailing[0] = last[len(mirror) :] + row.trailing[0][1:]
-            row.cells[-1] = mirror
-
-
-def _check_cells(rows: list[Row]) -> None:
-    for gpu, row in enumerate(rows):
-        for other, cell in enumerate(row.cells):
-            if (cell == "X") != (gpu == other):
-                raise _Unreadable(f"the X of GPU{gpu} is not in its own column", row.line)
-            if other < len(rows) and (mirror := rows[other].cells[gpu]) != cell:
-                cause = f"GPU{gpu} to GPU{other} is {cell}, but the way back is {mirror}"
-                raise _Unreadable(f"{cause}; were cells edited or glued together?", row.line)
-            if cell.startswith("NV") and not 0 < int(cell[2:]) <= _MAX_NVLINKS:
-                raise _Unreadable(f"no GPU has {cell}; were cells glued together?", row.line)
-
-
-_SOURCE = "nvidia-smi topo -m"
-_DISTANCES = {"PIX": 1, "PXB": 2, "PHB": 3, "NODE": 4, "SYS": 5}
-_NVLINKS_OF_A_GPU = 18
-_FEWEST_SWITCH_LINKS = 6  # a V100's, in a DGX-2
+    def __init__(self, cause: str, line: int = 0) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.line = line
 
 
 def nvlink_only(nvidia_smi_topo: str | None = None) -> Topology:
     """A link of k wherever the text has `NVk`. Without text, it runs `nvidia-smi topo -m`."""
-    text = _ask_driver() if nvidia_smi_topo is None else nvidia_smi_topo
+    text = _run_nvidia_smi() if nvidia_smi_topo is None else nvidia_smi_topo
     return without_pcie(read_nvidia_smi(text, None, "NVLinkOnly"))
 
 
+def _run_nvidia_smi() -> str:
+    import subprocess
+
+    try:
+        return subprocess.check_output(["nvidia-smi", "topo", "-m"], text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        problem = f"`nvidia-smi topo -m` failed ({error}); pass its text to nvlink_only()"
+        raise bad_topology(problem) from None
+
+
+def has_gpu_rows(text: str) -> bool:
+    """Whether `text` holds rows of the table, even ones that cannot be read."""
+    return any(_ROW_ANYWHERE.search(line) for line in _plain_lines(text))
+
+
 def read_nvidia_smi(text: str, file: str | None, name: str) -> MachineSpec:
-    table = read_table(text, file)
-    machine = MachineSpec(name, len(table.rows)).noting("gpus", "source", _SOURCE)
-    machine = machine.noting("multiprocessors", "unknown", "the text does not name the GPU")
+    """The machine in `text`, called `name`. `file` is None for text that a script gave."""
+    try:
+        table = _read_table(text)
+    except _BadTable as bad:
+        problem = f"cannot read this as the text of `nvidia-smi topo -m`: {bad.cause}"
+        raise bad_topology(problem, file, bad.line) from None
+    machine = MachineSpec(name, len(table.rows)).with_origin("gpus", "source", _SOURCE)
+    machine = machine.with_origin("multiprocessors", "unknown", "the text does not name the GPU")
     machine = _with_numa(_with_nvlinks(machine, table), table)
     if switches := _pcie_switches(table, machine.numa):
-        machine = machine.noting("pcie_switches", "source", _SOURCE, switches)
+        machine = machine.with_origin("pcie_switches", "source", _SOURCE, switches)
     if not table.nics:
-        return machine.noting("nics", "unknown", "the text lists no NIC")
+        return machine.with_origin("nics", "unknown", "the text lists no NIC")
     return _with_nics(machine, table)
 
 
-def _with_nvlinks(machine: MachineSpec, table: Table) -> MachineSpec:
+def _with_nvlinks(machine: MachineSpec, table: _Table) -> MachineSpec:
+    """Adds the NVLinks. The table prints the same for a switch as for a full mesh of links.
+
+    A switch is inferred only if a mesh would take more NVLinks than any GPU has.
+    """
     gpus = range(machine.gpus)
     widths = [
         [int(cell[2:]) if cell.startswith("NV") else 0 for cell in row.cells[: machine.gpus]]
@@ -210,49 +116,52 @@ def _with_nvlinks(machine: MachineSpec, table: Table) -> MachineSpec:
         return machine
     machine = machine._replace(fabric="nvlink")
     ports = tuple(map(max, widths))
-    could_be_switch = (len(links) > 1 or max(ports) >= _FEWEST_SWITCH_LINKS) and all(
+    could_be_switch = (len(links) > 1 or max(ports) >= _MIN_SWITCH_LINKS) and all(
         widths[a][b] == min(ports[a], ports[b]) for a, b in combinations(gpus, 2)
     )
-    most = max(map(sum, widths))
-    if could_be_switch and most > _NVLINKS_OF_A_GPU:
-        reason = f"{_SOURCE}; a switch, as direct wiring would take {most} NVLinks a GPU"
-        return machine.noting("switch_links", "source", reason, ports)
-    if could_be_switch or most > _NVLINKS_OF_A_GPU:
-        doubt = f"direct wiring, {most} NVLinks a GPU; a switch would print the same"
-        return machine.noting("links", "assumed", doubt, links)
-    return machine.noting("links", "source", _SOURCE, links)
+    direct_links = max(map(sum, widths))
+    if could_be_switch and direct_links > _NVLINKS_OF_A_GPU:
+        reason = f"{_SOURCE}; a switch, as direct wiring would take {direct_links} NVLinks a GPU"
+        return machine.with_origin("switch_links", "source", reason, ports)
+    if could_be_switch or direct_links > _NVLINKS_OF_A_GPU:
+        reason = f"direct wiring, {direct_links} NVLinks a GPU; a switch would print the same"
+        return machine.with_origin("links", "assumed", reason, links)
+    return machine.with_origin("links", "source", _SOURCE, links)
 
 
-def _with_numa(machine: MachineSpec, table: Table) -> MachineSpec:
+def _with_numa(machine: MachineSpec, table: _Table) -> MachineSpec:
     rows, titles = [row.trailing for row in table.rows], table.titles
     # An empty cell leaves no word, so only a full row says which word is in which column.
-    is_full = all(len(words) >= len(titles or AFFINITIES) for words in rows)
+    is_full = all(len(words) >= len(titles or _AFFINITIES) for words in rows)
     cpus = [words[0] if words else "" for words in rows]
     are_cpus = is_full or all(re.search("[-,]", word) for word in cpus)
     status: Status = "source" if is_full else "assumed"
     stated = []
     if titles is None and are_cpus:
         stated = [word for words in rows for word in words[1:2]]
-    elif titles and NUMA_AFFINITY in titles and is_full:
-        stated = [words[titles.index(NUMA_AFFINITY)] for words in rows]
+    elif titles and _NUMA_AFFINITY in titles and is_full:
+        stated = [words[titles.index(_NUMA_AFFINITY)] for words in rows]
     if len(stated) == machine.gpus and all(re.fullmatch(r"[0-9]{1,4}", word) for word in stated):
         reason = _SOURCE if is_full else "no header; the column after the CPU lists"
-        return machine.noting("numa", status, reason, tuple(map(int, stated)))
+        return machine.with_origin("numa", status, reason, tuple(map(int, stated)))
     if any(re.match(r"\d+[-,]\d", word) for word in stated):
-        return machine.noting("numa", "unknown", "NUMA Affinity gives a GPU several nodes")
+        return machine.with_origin("numa", "unknown", "NUMA Affinity gives a GPU several nodes")
     groups = list(dict.fromkeys(cpus))
     if are_cpus and len(groups) > 1 and all(group[:1].isdigit() for group in groups):
         reason = "one node for each list under CPU Affinity"
-        return machine.noting("numa", "assumed", reason, tuple(map(groups.index, cpus)))
+        return machine.with_origin("numa", "assumed", reason, tuple(map(groups.index, cpus)))
     if any(rows) and not are_cpus:
-        return machine.noting(
+        return machine.with_origin(
             "numa", "unknown", "an affinity cell is empty, and it is unclear which"
         )
-    return machine.noting("numa", "unknown", "the text gives no NUMA nodes")
+    return machine.with_origin("numa", "unknown", "the text gives no NUMA nodes")
 
 
-def _pcie_switches(table: Table, numa: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
-    """GPUs near each other, or near one NIC, which shows even where NVLink hides the rest."""
+def _pcie_switches(table: _Table, numa: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+    """The groups of GPUs that share a PCIe switch with each other, or with one NIC.
+
+    The column of a NIC shows this even where NVLink hides it in the cells between GPUs.
+    """
     groups: list[tuple[list[int], set[int]]] = []
     for gpu, row in enumerate(table.rows):
         near = {column for column, cell in enumerate(row.cells) if cell in ("X", "PIX", "PXB")}
@@ -266,7 +175,7 @@ def _pcie_switches(table: Table, numa: tuple[int, ...]) -> tuple[tuple[int, ...]
     return tuple(tuple(gpus) for gpus, _ in groups if len(gpus) > 1)
 
 
-def _with_nics(machine: MachineSpec, table: Table) -> MachineSpec:
+def _with_nics(machine: MachineSpec, table: _Table) -> MachineSpec:
     first, numa = machine.gpus, machine.numa
     distances = [[_DISTANCES.get(cell, 0) for cell in row.cells[first:]] for row in table.rows]
     nics = []
@@ -276,11 +185,114 @@ def _with_nics(machine: MachineSpec, table: Table) -> MachineSpec:
     return with_nics(machine, nics, distances, _SOURCE)
 
 
-def _ask_driver() -> str:
-    import subprocess
+def _plain_lines(text: str) -> list[str]:
+    """The lines of `text`, without what terminals, web pages and job launchers add."""
+    # Markdown tables, quotes and comments add bars and marks, and `srun -l` a task's number.
+    plain = _DECORATION.sub("", text).replace("|", " ")
+    return [_TASK_LABEL.sub("", line.lstrip(" \t\xa0>#").rstrip()) for line in plain.splitlines()]
 
-    try:
-        return subprocess.check_output(["nvidia-smi", "topo", "-m"], text=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        problem = f"`nvidia-smi topo -m` failed ({error}); pass its text to nvlink_only()"
-        raise bad_call("bad-topology", problem) from None
+
+def _check_line_starts(lines: list[str]) -> None:
+    """Raises an error that names the cause if rows are present but do not start their lines."""
+    for number, line in enumerate(lines, 1):
+        starts = [match.start() for match in _ROW_ANYWHERE.finditer(line)]
+        if len(starts) > 1 or (starts and "Affinity" in line[: starts[0]]):
+            raise _BadTable("its rows are on one line; paste it with its line breaks", number)
+        if starts and starts[0]:
+            prefix = printable(line[: starts[0]].strip())[:40]
+            raise _BadTable(f"a row starts with {prefix!r}; remove that prefix", number)
+
+
+def _read_table(text: str) -> _Table:
+    lines = _plain_lines(text)
+    numbered = [(n, m) for n, line in enumerate(lines, 1) if (m := _GPU_ROW.match(line))]
+    found = [(n, match) for n, match in numbered if _CELL.match(match[2])]
+    if look_alike := [n for n, match in found if re.search(r"\b(OK|[CGT]?NS)\b", match[2])]:
+        raise _BadTable("cells such as OK and NS come from `topo -p2p`", look_alike[0])
+    if len(found) < 2:
+        _check_line_starts(lines)
+    if not found:
+        raise _BadTable("no line has the form `GPU0  X  NV12 ...`")
+    if len(found) > MAX_RANKS:
+        raise _BadTable(f"it has more than {MAX_RANKS:,} GPUs")
+    for expected, (line, match) in enumerate(found):
+        if match[1] == "0" and expected:
+            raise _BadTable("a second table starts here; keep that of one node", line)
+        if int(match[1]) != expected:
+            raise _BadTable(f"the row of GPU{expected} is missing or garbled", line)
+    rows = [_read_row(match[2], line) for line, match in found]
+    # A prompt can name a host called GPU0.
+    above = [line for line in lines[: rows[0].line - 1] if re.search(r"(?<![\w@])GPU0", line)]
+    header = above[-1][above[-1].index("GPU0") :] if above else None
+    nics = (
+        _nics_of_rows(lines[rows[-1].line :]) if header is None else _nics_of_header(header, rows)
+    )
+    if len(nics) > MAX_NICS or len(set(nics)) < len(nics):
+        raise _BadTable(f"it needs at direct_links {MAX_NICS:,} NICs, with different names")
+    _check_lengths(rows, len(rows) + len(nics), header is not None)
+    _split_joined_cells(rows)
+    _check_cells(rows)
+    titles = None if header is None else [each for each in _AFFINITIES if re.search(each, header)]
+    return _Table(rows, nics, titles)
+
+
+def _read_row(text: str, line: int) -> _Row:
+    cells, place = [], 0
+    while match := _CELL.match(text, place):
+        cells.append("SYS" if match[1] == "SOC" else match[1])
+        place = match.end()
+    trailing = text[place:].split()
+    if text[place : place + 1] in ("-", ","):  # the last cell swallowed the first CPU's number
+        trailing[0] = "?" + trailing[0]
+    return _Row(cells, trailing, line)
+
+
+def _nics_of_header(header: str, rows: list[_Row]) -> list[str]:
+    devices = _DEVICE.findall(re.split("|".join(_AFFINITIES), header)[0])
+    gpus = [device for device in devices if re.fullmatch(r"GPU\d+", device)]
+    if len(gpus) != len(rows):
+        cause = f"the header has {len(gpus)} GPUs and the rows {len(rows)}; it was cut or wrapped"
+        raise _BadTable(cause, rows[-1].line)
+    return [printable(device)[:100] for device in devices[len(gpus) :]]
+
+
+def _nics_of_rows(lines: list[str]) -> list[str]:
+    """The NICs' names from the rows below those of the GPUs, for a table without a header."""
+    split = [line.split(maxsplit=1) for line in lines]
+    rows = [words for words in split if len(words) == 2 and not _CELL.fullmatch(words[0])]
+    return [printable(name)[:100] for name, cells in rows if _CELL.match(cells)]
+
+
+def _check_lengths(rows: list[_Row], columns: int, has_header: bool) -> None:
+    for gpu, row in enumerate(rows):
+        if len(row.cells) != columns:
+            cause = "lines were cut or wrapped" if has_header else "the header is missing"
+            if len(row.cells) < columns and row.trailing and row.trailing[0][0].isalpha():
+                cause = f"{row.trailing[0][:20]!r} is no kind of link"
+            problem = f"the row of GPU{gpu} has {len(row.cells)} cells for {columns} devices"
+            raise _BadTable(f"{problem}: {cause}", row.line)
+
+
+def _split_joined_cells(rows: list[_Row]) -> None:
+    """Separates a row's last cell from the CPU list, where a paste lost the tab between them.
+
+    `NV120-31` is NV12 and CPUs 0-31 if the last row has NV12 for the same pair of GPUs.
+    """
+    for row, mirror in zip(rows[:-1], rows[-1].cells, strict=False):
+        last = row.cells[-1]
+        if row.trailing and row.trailing[0].startswith("?") and last.startswith(mirror):
+            row.trailing[0] = last[len(mirror) :] + row.trailing[0][1:]
+            row.cells[-1] = mirror
+
+
+def _check_cells(rows: list[_Row]) -> None:
+    """Checks that the table is symmetric, has X on its diagonal, and has possible link counts."""
+    for gpu, row in enumerate(rows):
+        for other, cell in enumerate(row.cells):
+            if (cell == "X") != (gpu == other):
+                raise _BadTable(f"the X of GPU{gpu} is not in its own column", row.line)
+            if other < len(rows) and (mirror := rows[other].cells[gpu]) != cell:
+                cause = f"GPU{gpu} to GPU{other} is {cell}, but the way back is {mirror}"
+                raise _BadTable(f"{cause}; were cells edited or glued together?", row.line)
+            if cell.startswith("NV") and not 0 < int(cell[2:]) <= _MAX_NVLINKS:
+                raise _BadTable(f"no GPU has {cell}; were cells glued together?", row.line)

@@ -1,9 +1,9 @@
-"""The topology of a machine: its links and routes, worked out from its figures."""
+"""Works out the links and routes of a real machine from its description."""
 
 from itertools import pairwise
 
-from msl.diagnostics import Diagnostic, Site, plural, warning
-from msl.topology.machine import NETWORK_KEYS, MachineSpec, printable
+from msl.diagnostics import Diagnostic, Site, plural, printable, warning
+from msl.topology.machine import NETWORK_KEYS, MachineSpec
 from msl.topology.topology import (
     UNIT_BANDWIDTH,
     CopiesWiring,
@@ -14,37 +14,44 @@ from msl.topology.topology import (
     Wire,
     Wiring,
     copies_of,
+    set_wiring,
+    wiring_of,
 )
 
 
 class MachineTopology(Topology):
-    """`link` counts in NVLinks or xGMI links, so PCIe and the network are usually fractions."""
+    """The topology of a real machine, with the MachineSpec and the file that it came from.
+
+    `link` counts NVLinks or xGMI links, so PCIe and the network are usually fractions.
+    """
 
     def __init__(self, machine: MachineSpec, file: str | None = None) -> None:
         self.machine = machine = machine.completed()
         self.file = file
-        wiring, gpus = NodeWiring(machine), range(machine.gpus)
+        wiring, gpus = _NodeWiring(machine), range(machine.gpus)
         table = [[wiring.relative(src, dst) for src in gpus] for dst in gpus]
         whole = Topology(machine.name, table, node_count=1)
-        whole._wiring = wiring
+        set_wiring(whole, wiring)
         if machine.nodes > 1:
             uplinks, latency = _uplinks(machine), machine.network_latency or 0
             network = CopiesWiring(wiring, machine.nodes, uplinks, latency=latency)
             remote = min(uplink.to_nic for uplink in uplinks) / wiring.unit
             whole = copies_of(whole, f"{machine.nodes}x{machine.name}", network, remote)
         super().__init__(whole.name, whole.links, node_count=machine.nodes)
-        self._wiring = whole._wiring
+        set_wiring(self, wiring_of(whole))
         self.multiprocessors = machine.multiprocessors
         self.architecture = machine.known_architecture
         self.has_multicast = machine.has_multicast
-        self.warnings = _doubts(machine, file) + _bypassed_switch(machine, file)
+        self.warnings = _assumption_warnings(machine, file) + _bypassed_switch_warnings(
+            machine, file
+        )
 
     def _on_network(self, nodes: int) -> Topology:
         return MachineTopology(self.machine._replace(nodes=self.machine.nodes * nodes), self.file)
 
 
-class NodeWiring(Wiring):
-    """Within a node, a pair takes its own link, or else the NVSwitch, or else the PCIe tree."""
+class _NodeWiring(Wiring):
+    """The wiring of one node: a pair takes its own link, or else the switch, or else PCIe."""
 
     def __init__(self, machine: MachineSpec) -> None:
         self.machine = machine
@@ -59,6 +66,7 @@ class NodeWiring(Wiring):
         }
 
     def relative(self, src: int, dst: int) -> float:
+        """The bandwidth of a pair's route, as a multiple of one link's."""
         if src == dst:
             return 0
         width = self._direct.get((src, dst)) or min(self._ports[src], self._ports[dst])
@@ -78,7 +86,7 @@ class NodeWiring(Wiring):
             ]
         if not machine.pcie_bandwidth:
             return []
-        up, down = self._way_up(src), self._way_up(dst)
+        up, down = self._route_to_cpu(src), self._route_to_cpu(dst)
         if shared := [device for device in up if device in down]:
             up, down = up[: up.index(shared[0]) + 1], down[: down.index(shared[0])]
         return [
@@ -86,7 +94,7 @@ class NodeWiring(Wiring):
             for tail, head in pairwise(up + down[::-1])
         ]
 
-    def _way_up(self, gpu: int) -> list[Vertex]:
+    def _route_to_cpu(self, gpu: int) -> list[Vertex]:
         cpu = Device("cpu", f"CPU {self.machine.numa[gpu] if self.machine.numa else 0}", 0)
         return [gpu, self._switch_of[gpu], cpu] if gpu in self._switch_of else [gpu, cpu]
 
@@ -100,7 +108,8 @@ def _uplinks(machine: MachineSpec) -> list[Uplink]:
     return [uplinks[gpu] for gpu in range(machine.gpus)]
 
 
-def _bypassed_switch(machine: MachineSpec, file: str | None) -> tuple[Diagnostic, ...]:
+def _bypassed_switch_warnings(machine: MachineSpec, file: str | None) -> tuple[Diagnostic, ...]:
+    """A warning if some pair has a direct link that is narrower than its route by the switch."""
     ports = machine.switch_links or (0,) * machine.gpus
     narrow = [(a, b, width) for a, b, width in machine.links if width < min(ports[a], ports[b])]
     if not narrow:
@@ -114,16 +123,17 @@ def _bypassed_switch(machine: MachineSpec, file: str | None) -> tuple[Diagnostic
     return (warning("assumed", message, Site(file) if file else None, *details),)
 
 
-def _doubts(machine: MachineSpec, file: str | None) -> tuple[Diagnostic, ...]:
+def _assumption_warnings(machine: MachineSpec, file: str | None) -> tuple[Diagnostic, ...]:
+    """A warning that lists the values in use that are assumed or unknown, if there are any."""
     details = []
     for key in MachineSpec._fields:
         status, text = machine.origins.get(key, ("source", ""))
         if status in ("assumed", "unknown") and (machine.nodes > 1 or key not in NETWORK_KEYS):
             value = getattr(machine, key)
-            figure = f" to be {value:g}" if isinstance(value, int | float) else ""
-            details.append(f"{key} is {status}{figure}: {printable(text)}")
+            to_be = f" to be {value:g}" if isinstance(value, int | float) else ""
+            details.append(f"{key} is {status}{to_be}: {printable(text)}")
     if not details:
         return ()
     remedy = "to correct these, write a machine file with `mslc topo MACHINE -o FILE` and edit it"
-    message = f"the description of {machine.name} leaves figures open"
+    message = f"the description of {machine.name} leaves some values open"
     return (warning("assumed", message, Site(file) if file else None, *details, remedy),)

@@ -8,11 +8,23 @@ from random import Random
 
 from msl.diagnostics import bad_call
 from msl.support.units import checked_integer
-from msl.topology.topology import CopiesWiring, Topology, Wiring, is_fast_path
+from msl.topology.topology import CopiesWiring, Topology, Wiring, is_fast_path, wiring_of
+
+_MAX_STEPS = 3_000_000
+_MAX_RETRIES = 150
+_MAX_SEARCHED_MESH = 16
+_LARGE_GRAPH = 20
+
+Ring = list[int]
+Needs = dict[tuple[int, int], dict[Hashable, int]]
+"""For each hop that a ring may make, the wires that it takes and how many rings each carries."""
 
 
-class CycleSearch:
-    """Searches that together take about `steps` steps at most, the same ones on every run."""
+class _CycleSearch:
+    """A randomized search for Hamiltonian cycles, with a budget of `steps` for all its tries.
+
+    It is seeded, so every run finds the same cycles.
+    """
 
     def __init__(self, steps: int) -> None:
         self.steps_left = steps
@@ -30,7 +42,10 @@ class CycleSearch:
         return self._by_backtracking(successors) or self._by_rotation(successors)
 
     def _by_backtracking(self, successors: Sequence[Sequence[int]]) -> list[int] | None:
-        """Goes first to the vertex with the fewest ways left in, as it is the soonest stranded."""
+        """Depth-first search that first tries the vertex with the fewest edges left into it.
+
+        That vertex is the likeliest to become unreachable, as in Warnsdorff's rule.
+        """
         count = len(successors)
         ways_in = [0] * count
         for heads in successors:
@@ -62,7 +77,7 @@ class CycleSearch:
         return None
 
     def _by_rotation(self, successors: Sequence[Sequence[int]]) -> list[int] | None:
-        """Grows a path on two-way edges, turning its end round when stuck; it suits large grids."""
+        """Posa's rotation-extension method on the two-way edges, which suits large grids."""
         count = len(successors)
         heads = [set(each) for each in successors]
         neighbours = [[h for h in each if v in heads[h]] for v, each in enumerate(successors)]
@@ -87,31 +102,21 @@ class CycleSearch:
         return None
 
 
-_STEPS = 3_000_000
-_RETRIES = 150
-_LARGEST_SEARCHED_MESH = 16
-_LARGE_GRAPH = 20
-
-Ring = list[int]
-Needs = dict[tuple[int, int], dict[Hashable, int]]
-"""For each hop that a ring may make, the wires that it takes and how many rings each carries."""
-
-
 def disjoint_rings(topology: Topology, most: int | None = None) -> list[Ring]:
     """Directed rings through all ranks that share no link beyond its width; at least one.
 
     They keep to fast links if those hold a ring. Over several nodes, each visits a node's ranks
     together and leaves by a NIC of its own. The search is bounded, and so may miss some.
     """
-    # Without a limit from the caller, `_packed` stops at what the links' widths can carry.
-    most = sys.maxsize if most is None else checked_integer(most, "most", minimum=1)
+    # Without a limit from the caller, `_pack_rings` stops at what the links' widths can carry.
+    max_rings = sys.maxsize if most is None else checked_integer(most, "most", minimum=1)
     if topology.ranks == 1:
         return [[0]]
-    wiring = topology._wiring
+    wiring = wiring_of(topology)
     if isinstance(wiring, CopiesWiring):
-        rings = _across_nodes(wiring, most)
+        rings = _across_nodes(wiring, max_rings)
     else:
-        rings = _on_fast_links(topology, most) if len(topology.node_ranks or ()) < 2 else []
+        rings = _on_fast_links(topology, max_rings) if len(topology.node_ranks or ()) < 2 else []
     rings = rings or _on_any_links(topology)
     if not rings:
         problem = f"found no ring through all {topology.ranks} ranks of {topology.name}"
@@ -123,28 +128,33 @@ def _hops(ring: Ring) -> list[tuple[int, int]]:
     return list(pairwise([*ring, ring[0]]))
 
 
-def _on_fast_links(topology: Topology, most: int) -> list[Ring]:
-    ranks, wiring = topology.ranks, topology._wiring
+def _on_fast_links(topology: Topology, max_rings: int) -> list[Ring]:
+    ranks, wiring = topology.ranks, wiring_of(topology)
     in_order = list(range(ranks))
     if all(topology.is_fast(*hop) for hop in _hops(in_order)):
         # One ring already fills every port of a switch.
-        if most == 1 or all(len(wiring.path(*hop)) > 1 for hop in _hops(in_order)):
+        if max_rings == 1 or all(len(wiring.path(*hop)) > 1 for hop in _hops(in_order)):
             return [in_order]
-        if ranks > _LARGEST_SEARCHED_MESH and _is_full_mesh(topology):
-            return _zigzags(ranks)[:most]
+        if ranks > _MAX_SEARCHED_MESH and _is_full_mesh(topology):
+            return _walecki_rings(ranks)[:max_rings]
     pairs = [(src, dst) for src in in_order for dst in topology.destinations(src) if src != dst]
-    return _packed(ranks, _fast_needs(wiring, pairs), most)
+    return _pack_rings(ranks, _fast_needs(wiring, pairs), max_rings)
 
 
 def _is_full_mesh(topology: Topology) -> bool:
-    linked = all(topology.link(*pair) for pair in permutations(range(topology.ranks), 2))
-    known = topology.node_count is not None  # then some links may be PCIe, or the network
-    every = permutations(range(topology.ranks), 2) if known else ()
-    return linked and not topology.switches and all(topology.is_fast(*pair) for pair in every)
+    every = range(topology.ranks)
+    if topology.switches or not all(topology.link(*pair) for pair in permutations(every, 2)):
+        return False
+    if topology.node_count is None:  # without nodes, no link is PCIe or the network
+        return True
+    return all(topology.is_fast(*pair) for pair in permutations(every, 2))
 
 
-def _zigzags(ranks: int) -> list[Ring]:
-    """Walecki's cycles of a full mesh, each both ways, renumbered so that the first is in order."""
+def _walecki_rings(ranks: int) -> list[Ring]:
+    """Walecki's decomposition of a full mesh into cycles, each taken in both directions.
+
+    The ranks are renumbered so that the first ring is in rank order.
+    """
     rim = (ranks - 1) // 2 * 2
     zigzag = [(step + 1) // 2 if step % 2 else -step // 2 for step in range(rim)]
     cycles = [[rim, *((turn + place) % rim for place in zigzag)] for turn in range(rim // 2)]
@@ -163,7 +173,7 @@ def _fast_needs(wiring: Wiring, pairs: list[tuple[int, int]]) -> Needs:
     }
 
 
-def _across_nodes(wiring: CopiesWiring, most: int) -> list[Ring]:
+def _across_nodes(wiring: CopiesWiring, max_rings: int) -> list[Ring]:
     """Packs rings through one node and a vertex that stands for the network, and repeats them."""
     size = network = wiring.local.ranks
     if not wiring.path(0, size):
@@ -175,18 +185,18 @@ def _across_nodes(wiring: CopiesWiring, most: int) -> list[Ring]:
         nic = wiring.uplinks[rank].nic if wiring.uplinks else rank
         gates[rank, network], gates[network, rank] = {("out", nic): 1}, {("in", nic): 1}
     if size > 1:  # a ring leaves all but one of a node's ranks by a fast link
-        most = min(most, sum(_exit_widths(size, needs)) // (size - 1))
-    rings = _packed(size + 1, needs | gates, most) if most else []
+        max_rings = min(max_rings, sum(_exit_widths(size, needs)) // (size - 1))
+    rings = _pack_rings(size + 1, needs | gates, max_rings) if max_rings else []
     if not rings:
         slow: Needs = {pair: {} for pair in pairs if wiring.local.path(*pair)}
-        rings = _packed(size + 1, slow | gates, 1)
+        rings = _pack_rings(size + 1, slow | gates, 1)
     paths = [ring[ring.index(network) + 1 :] + ring[: ring.index(network)] for ring in rings]
     firsts = range(0, wiring.ranks, size)
     return [[first + rank for first in firsts for rank in path] for path in paths]
 
 
 def _on_any_links(topology: Topology) -> list[Ring]:
-    """One ring that, where it can, goes on to a rank of its node, by a fast or a short route."""
+    """One ring on links of any kind. Each hop prefers a fast link, and then a short route."""
     ring, left = [0], list(range(1, topology.ranks))
     while onward := [rank for rank in left if topology.link(ring[-1], rank)]:
         fast = next((rank for rank in onward if topology.is_fast(ring[-1], rank)), None)
@@ -196,11 +206,11 @@ def _on_any_links(topology: Topology) -> list[Ring]:
         return [ring]
     every = range(topology.ranks)
     needs: Needs = {(s, d): {} for s in every for d in topology.destinations(s) if s != d}
-    return _packed(topology.ranks, needs, 1)
+    return _pack_rings(topology.ranks, needs, 1)
 
 
 def _distance(topology: Topology, src: int, dst: int) -> tuple[bool, int]:
-    path = topology._wiring.path(src, dst)
+    path = wiring_of(topology).path(src, dst)
     return path[0].kind == "network", len(path)
 
 
@@ -212,14 +222,19 @@ def _exit_widths(count: int, needs: Needs) -> list[int]:
     return [sum(wires.values()) for wires in exits]
 
 
-def _packed(count: int, needs: Needs, most: int) -> list[Ring]:
-    """Adds rings while any fits; when stuck, takes a few out and tries again."""
+def _pack_rings(count: int, needs: Needs, max_rings: int) -> list[Ring]:
+    """Packs up to `max_rings` rings through `count` vertices into the widths of the wires.
+
+    It adds rings while one fits. When none does, it removes a few at random and tries again.
+    """
     widths = {wire: width for wires in needs.values() for wire, width in wires.items()}
-    most = min(most, *_exit_widths(count, needs))
+    max_rings = min(max_rings, *_exit_widths(count, needs))
     in_order = list(range(count))
     rings = [in_order] if all(hop in needs for hop in _hops(in_order)) else []
-    best, search, retries = list(rings), CycleSearch(_STEPS), _RETRIES
-    while len(best) < most and retries and search.steps_left > 0:
+    best = list(rings)
+    search = _CycleSearch(_MAX_STEPS)
+    retries = _MAX_RETRIES
+    while len(best) < max_rings and retries and search.steps_left > 0:
         load = Counter(wire for ring in rings for hop in _hops(ring) for wire in needs[hop])
         full = {wire for wire, rings_on in load.items() if rings_on >= widths[wire]}
         successors: list[list[int]] = [[] for _ in range(count)]
@@ -229,7 +244,7 @@ def _packed(count: int, needs: Needs, most: int) -> list[Ring]:
         search.steps_left -= len(needs) + len(rings) * count
         # In a large graph, pairing each ring with its reverse keeps the rest easy to search.
         back = [0, *rings[-1][:0:-1]] if rings and count > _LARGE_GRAPH else None
-        fits = back and all(dst in successors[src] for src, dst in _hops(back))
+        fits = back is not None and all(dst in successors[src] for src, dst in _hops(back))
         ring = back if fits else search.cycle(successors)
         added = Counter(wire for hop in _hops(ring) for wire in needs[hop]) if ring else Counter()
         if ring and not (rings and any(load[w] + more > widths[w] for w, more in added.items())):

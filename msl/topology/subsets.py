@@ -1,4 +1,4 @@
-"""The part of a topology that a group of ranks lies on, while the groups beside it are busy too."""
+"""Finds the part of a topology that a group of ranks gets while other groups use it too."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,37 +17,55 @@ _MAX_RANKS_PAIRED = 32
 
 
 class Part(NamedTuple):
-    """Rank `i` of `topology` is the `i`th member of each of `groups`."""
+    """The topology that each of `groups` runs on. Its rank `i` is the `i`th member of a group."""
 
     topology: Topology
     groups: tuple[Group, ...]
     sharers: int
-    """The most groups that cross one of its wires. Each has an equal share of the bandwidth."""
+    """The maximum number of groups on one of its wires. They share its bandwidth equally."""
+
+
+class _Tenant(NamedTuple):
+    """One group's GPUs in a node."""
+
+    gpus: tuple[int, ...]
+    leaves_node: bool
+
+
+class _NodePart(NamedTuple):
+    """One tenant's share of a node, as a machine. `key` is equal for equal machines."""
+
+    machine: MachineSpec
+    key: str
+    sharers: int
 
 
 class Parts:
-    """Cuts one topology. Equal parts of a machine are one object, so that results can be kept.
+    """A splitter of one topology into the Parts that groups of ranks run on.
 
-    With `evened`, a group that lies unevenly on a machine's nodes gets a stand-in of about its
-    size, in which every node is like its smallest one. That is far quicker to price.
+    Equal parts of a machine are the same object, so that results for them can be cached. With
+    `evened`, a group that is spread unevenly over the nodes gets an approximation of about its
+    size, in which every node is like its smallest one. That is much quicker to simulate.
     """
 
     def __init__(self, whole: Topology, evened: bool = False) -> None:
-        self.whole, self._evened = whole, evened
+        self.whole = whole
+        self._evened = evened
         self._machines: dict[tuple[str, int], Topology] = {}
 
     def of(self, groups: Sequence[Group]) -> list[Part]:
-        """The different parts under disjoint groups that run at once. Members must ascend."""
+        """The distinct parts of disjoint groups that run at once. Each group must be sorted."""
         if isinstance(self.whole, MachineTopology):
             return self._of_machine(self.whole.machine, groups)
         users = _users(self.whole, groups)
         alike: dict[object, list[Group]] = {}
         for group in groups:
-            alike.setdefault(self._likeness(group, users) if groups[1:] else None, []).append(group)
+            shape = self._shape(group, users) if len(groups) > 1 else None
+            alike.setdefault(shape, []).append(group)
         return [_subset(self.whole, same, users) for same in alike.values()]
 
-    def _likeness(self, group: Group, users: Mapping[Edge, int]) -> object:
-        """The routes, with their vertices numbered in order of appearance."""
+    def _shape(self, group: Group, users: Mapping[Edge, int]) -> object:
+        """A key that is equal for groups whose routes differ only in the names of vertices."""
         numbers: dict[Vertex, int] = {}
         return tuple(
             tuple(
@@ -63,19 +81,20 @@ class Parts:
         for share in shares:
             for node, gpus in share:
                 tenants.setdefault(node, []).append(_Tenant(gpus, len(share) > 1))
-        cuts: dict[tuple[_Tenant, ...], dict[tuple[int, ...], _Cut]] = {}
+        cuts: dict[tuple[_Tenant, ...], dict[tuple[int, ...], _NodePart]] = {}
         cuts_of = {}
         for node, present in tenants.items():
             if tuple(present) not in cuts:
-                cuts[tuple(present)] = _cut_node(self.whole, machine, present)
+                cuts[tuple(present)] = _split_node(self.whole, machine, present)
             cuts_of[node] = cuts[tuple(present)]
         alike: dict[tuple[str, ...], list[int]] = {}
         for number, share in enumerate(shares):
             alike.setdefault(tuple(cuts_of[n][gpus].key for n, gpus in share), []).append(number)
-        parts, users = [], None
+        parts = []
+        users = None
         for keys, numbers in alike.items():
             same = tuple(groups[number] for number in numbers)
-            if len(set(keys)) > 1 and not self._evened:  # a Machine's nodes are all equal
+            if len(set(keys)) > 1 and not self._evened:  # a MachineSpec's nodes are all equal
                 users = _users(self.whole, groups) if users is None else users
                 parts.append(_subset(self.whole, same, users))
                 continue
@@ -88,28 +107,16 @@ class Parts:
         return parts
 
 
-class _Tenant(NamedTuple):
-    """One group's GPUs in a node."""
-
-    gpus: tuple[int, ...]
-    leaves_node: bool
-
-
-class _Cut(NamedTuple):
-    machine: MachineSpec
-    key: str
-    sharers: int
-
-
 def _node_shares(group: Group, size: int) -> list[tuple[int, tuple[int, ...]]]:
+    """Each node that `group` touches, with the numbers of the group's GPUs within that node."""
     by_node = groupby(group, lambda rank: rank // size)
     return [(node, tuple(rank % size for rank in ranks)) for node, ranks in by_node]
 
 
-def _cut_node(
+def _split_node(
     whole: Topology, machine: MachineSpec, tenants: Sequence[_Tenant]
-) -> dict[tuple[int, ...], _Cut]:
-    """Each tenant's own machine. Disjoint groups can share only NICs and PCIe."""
+) -> dict[tuple[int, ...], _NodePart]:
+    """Each tenant's share of a node, by its GPUs. Disjoint groups share only NICs and PCIe."""
     on_pcie = [
         {
             wire[:2]
@@ -138,21 +145,24 @@ def _cut_node(
                 nics.append(Nic(f"NIC {len(nics)}", served, speed, numa))
                 sharers = max(sharers, users)
         part = part._replace(nics=tuple(nics))
-        cuts[gpus] = _Cut(part, repr(part), sharers)
+        cuts[gpus] = _NodePart(part, repr(part), sharers)
     return cuts
 
 
 def _with_gpus(machine: MachineSpec, gpus: tuple[int, ...]) -> MachineSpec:
+    """One node of `machine` with only `gpus`, which are renumbered from 0."""
     place, numa = {gpu: at for at, gpu in enumerate(gpus)}, _numa_numbers(machine, gpus)
     return machine._replace(
         gpus=len(gpus),
         nodes=1,
-        switch_links=machine.switch_links and tuple(machine.switch_links[gpu] for gpu in gpus),
+        switch_links=tuple(machine.switch_links[gpu] for gpu in gpus)
+        if machine.switch_links
+        else (),
         links=tuple(
             (place[a], place[b], width) for a, b, width in machine.links if {a, b} <= place.keys()
         ),
         pcie_switches=tuple(filter(None, (_renumbered(s, gpus) for s in machine.pcie_switches))),
-        numa=machine.numa and tuple(numa[machine.numa[gpu]] for gpu in gpus),
+        numa=tuple(numa[machine.numa[gpu]] for gpu in gpus) if machine.numa else (),
     )
 
 
@@ -166,6 +176,7 @@ def _numa_numbers(machine: MachineSpec, gpus: tuple[int, ...]) -> dict[int, int]
 
 
 def _pairs(group: Group) -> Iterable[tuple[int, int]]:
+    """The pairs of ranks whose routes a group is taken to use."""
     if len(group) <= _MAX_RANKS_PAIRED:
         return permutations(group, 2)
     onward = list(zip(group, [*group[1:], group[0]], strict=True))
@@ -177,12 +188,14 @@ def _edges(whole: Topology, group: Group) -> set[Edge]:
 
 
 def _users(whole: Topology, groups: Sequence[Group]) -> Counter[Edge]:
+    """The number of groups that use each wire."""
     return Counter(edge for group in groups for edge in _edges(whole, group))
 
 
 def _subset(whole: Topology, groups: Sequence[Group], users: Mapping[Edge, int]) -> Part:
-    """Any ranks of any topology, on the routes that they have there."""
-    group, nodes = groups[0], None
+    """The part for groups on any topology, which keeps the routes that the first has there."""
+    group = groups[0]
+    nodes = None
     if whole.node_ranks:
         sizes = [len(gpus) for _, gpus in _node_shares(group, len(whole.node_ranks[0]))]
         nodes = len(sizes) if len(set(sizes)) == 1 else None
@@ -194,8 +207,12 @@ def _subset(whole: Topology, groups: Sequence[Group], users: Mapping[Edge, int])
 
 
 class _SubsetWiring(Wiring):
+    """The wiring of one group, with each wire's bandwidth divided among the groups on it."""
+
     def __init__(self, whole: Topology, group: Group, users: Mapping[Edge, int]) -> None:
-        self.whole, self.group, self.users = whole, group, users
+        self.whole = whole
+        self.group = group
+        self.users = users
         self.ranks = len(group)
         self._place: dict[Vertex, int] = {rank: at for at, rank in enumerate(group)}
 

@@ -1,4 +1,4 @@
-"""A topology in words and as plain data."""
+"""Describes a topology for `mslc topo`, in words or as plain data."""
 
 from collections.abc import Iterator
 from itertools import permutations
@@ -7,14 +7,18 @@ from typing import Any
 from msl.diagnostics import plural, spans
 from msl.topology.machine import UNCALIBRATED, MachineSpec
 from msl.topology.physical import MachineTopology
-from msl.topology.topology import Topology
+from msl.topology.topology import Topology, route_wires
 
 _FABRICS = {"nvlink": "NVLink", "xgmi": "xGMI link"}
-_LARGEST_TABLE = 16
+_MAX_TABLE_RANKS = 16
 
 
 def summary_data(topology: Topology) -> dict[str, Any]:
-    """`links[dst][src]` is as in `Topology`; `machine` has a machine file's keys, if it has any."""
+    """The topology as plain data, for JSON.
+
+    `links[dst][src]` is as in `Topology`. `machine` has a machine file's keys, or is None for a
+    generated topology.
+    """
     data: dict[str, Any] = {
         "name": topology.name,
         "ranks": topology.ranks,
@@ -28,13 +32,14 @@ def summary_data(topology: Topology) -> dict[str, Any]:
         machine = topology.machine
         data["machine"] = machine._asdict() | {
             "nics": [nic._asdict() for nic in machine.nics],
-            "calibration": machine.calibration and machine.calibration.as_table(),
+            "calibration": machine.calibration.as_table() if machine.calibration else None,
             "origins": {key: origin._asdict() for key, origin in machine.origins.items()},
         }
     return data
 
 
 def summary_text(topology: Topology) -> str:
+    """The topology as lines of facts, and a table of its links where that is useful."""
     nodes = f" in {plural(topology.node_count, 'node')}" if topology.node_count else ""
     lines = [f"{topology.name}: {plural(topology.ranks, 'GPU')}{nodes}"]
     if isinstance(topology, MachineTopology):
@@ -42,7 +47,7 @@ def summary_text(topology: Topology) -> str:
     else:
         facts = list(_generated_facts(topology))
     lines += (f"  {title:16} {text}" for title, text in facts)
-    return "\n".join([*lines, *_table(topology)]) + "\n"
+    return "\n".join([*lines, *_link_table(topology)]) + "\n"
 
 
 def _generated_facts(topology: Topology) -> Iterator[tuple[str, str]]:
@@ -50,7 +55,7 @@ def _generated_facts(topology: Topology) -> Iterator[tuple[str, str]]:
     yield "links", f"{sum(peers):,} one-way; a GPU has {spans(set(peers))}"
     if topology.switches:
         yield "shared ports", f"{len(topology.switches):,}"
-    yield "figures", "nominal, from relative bandwidths"
+    yield "speeds", "nominal, from relative bandwidths"
 
 
 def _machine_facts(machine: MachineSpec) -> Iterator[tuple[str, str]]:
@@ -102,13 +107,13 @@ def _fabric_facts(machine: MachineSpec) -> Iterator[tuple[str, str]]:
 
 
 def _gpus(gpus: list[int]) -> str:
-    return f"GPU{'s' * (len(gpus) > 1)} {spans(gpus)}"
+    return f"GPUs {spans(gpus)}" if len(gpus) > 1 else f"GPU {spans(gpus)}"
 
 
-def _table(topology: Topology) -> list[str]:
+def _link_table(topology: Topology) -> list[str]:
     """The first node's links, unless they are all alike or too many to read."""
     ranks = topology.node_ranks[0] if topology.node_ranks else range(topology.ranks)
-    if len(ranks) > _LARGEST_TABLE:
+    if len(ranks) > _MAX_TABLE_RANKS:
         return []
     cells = {pair: _cell(topology, *pair) for pair in permutations(ranks, 2)}
     if len(set(cells.values())) < 2:
@@ -122,5 +127,5 @@ def _table(topology: Topology) -> list[str]:
 def _cell(topology: Topology, src: int, dst: int) -> str:
     if not topology.link(src, dst):
         return "."
-    kind = topology._wiring.path(src, dst)[0].kind
+    kind = route_wires(topology, src, dst)[0].kind
     return {"pcie": "P", "network": "N"}.get(kind, f"{topology.link(src, dst):g}")

@@ -8,18 +8,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from msl.diagnostics import Diagnostic, bad_call
 from msl.support.units import checked_integer, rank_count
 
+if TYPE_CHECKING:
+    import networkx
+
 UNIT_BANDWIDTH = 25.0
-"""GB/s for a relative bandwidth of 1, where a topology gives no figures: one NVLink of an A100."""
+"""The GB/s of a relative bandwidth of 1, where a topology gives none: one NVLink of an A100."""
 
 UNIT_LATENCY = 0.7
 NETWORK_LATENCY = 2.6
-SLOW_KINDS = "pcie", "network"
+"""The microseconds of a link and of a network hop, where a topology gives none."""
 
+SLOW_KINDS = "pcie", "network"
+_A100_MULTIPROCESSORS = 108
+
+Row = Sequence[float] | Mapping[int, float]
 _Result = TypeVar("_Result")
 
 
 class Device(NamedTuple):
-    """A vertex that only forwards. `kind` is `switch`, `cpu` or `nic`."""
+    """A vertex that is no GPU, and only forwards data. `kind` is `switch`, `cpu` or `nic`."""
 
     kind: str
     name: str
@@ -33,7 +40,10 @@ Vertex = int | Device
 
 
 class Wire(NamedTuple):
-    """One direction of a cable, or of `width` bonded ones; GB/s in all, and microseconds."""
+    """One direction of a cable, or of `width` bonded cables.
+
+    `bandwidth` is that of all the cables together, in GB/s. `latency` is in microseconds.
+    """
 
     tail: Vertex
     head: Vertex
@@ -43,11 +53,12 @@ class Wire(NamedTuple):
     width: int = 1
 
     def turned(self) -> "Wire":
+        """The wire in the opposite direction."""
         return self._replace(tail=self.head, head=self.tail)
 
 
 class Wiring:
-    """Routes between `ranks` ranks."""
+    """The physical layer of a topology: the wires on the route between each pair of ranks."""
 
     ranks: int
 
@@ -61,8 +72,8 @@ class Wiring:
         return dict.fromkeys(wire for pair in pairs for wire in self.path(*pair))
 
 
-class TableWiring(Wiring):
-    """A wire for each entry of a table of links, led through the caps that cover the pair."""
+class _TableWiring(Wiring):
+    """The default wiring: a wire for each link, led through each Switch that covers it."""
 
     def __init__(self, table: "Topology") -> None:
         self.table = table
@@ -82,13 +93,15 @@ class TableWiring(Wiring):
                     stops.append((Device("switch", f"link {src} to {dst}"), cap))
                 stops.append((Device("switch", f"entry of cap {number} ({name})"), cap))
                 stops.append((Device("switch", f"exit of cap {number} ({name})"), cap))
-        return [
-            Wire(tail, head, kind, size * UNIT_BANDWIDTH, latency * (tail == src), _width(size))
-            for (tail, size), (head, _) in pairwise([*stops, (dst, 0)])
-        ]
+        wires = []
+        for (tail, size), (head, _) in pairwise([*stops, (dst, 0)]):
+            delay = latency if tail == src else 0.0
+            wires.append(Wire(tail, head, kind, size * UNIT_BANDWIDTH, delay, _width(size)))
+        return wires
 
     @cached_property
     def _caps_from(self) -> list[list[tuple[int, frozenset[int]]]]:
+        """For each rank, the number and the destinations of each Switch that caps its sends."""
         caps: list[list[tuple[int, frozenset[int]]]] = [[] for _ in range(self.ranks)]
         for number, switch in enumerate(self.table.switches):
             destinations = frozenset(switch.destinations)
@@ -98,7 +111,7 @@ class TableWiring(Wiring):
 
 
 class HubWiring(Wiring):
-    """One port for each rank on one switch."""
+    """A wiring in which each rank has one port on a single switch."""
 
     def __init__(self, ranks: int) -> None:
         self.ranks = ranks
@@ -107,14 +120,14 @@ class HubWiring(Wiring):
         return [self._port(src), self._port(dst).turned()]
 
     def wires(self) -> Iterable[Wire]:
-        return both_ways(map(self._port, range(self.ranks))) if self.ranks > 1 else ()
+        return _both_ways(map(self._port, range(self.ranks))) if self.ranks > 1 else ()
 
     def _port(self, rank: int) -> Wire:
         return Wire(rank, Device("switch", "hub"), "link", UNIT_BANDWIDTH, UNIT_LATENCY / 2)
 
 
 class ReversedWiring(Wiring):
-    """Another wiring, turned round."""
+    """Another wiring, with the direction of every wire reversed."""
 
     def __init__(self, forward: Wiring) -> None:
         self.forward = forward
@@ -125,7 +138,7 @@ class ReversedWiring(Wiring):
 
 
 class Uplink(NamedTuple):
-    """A rank's way to the network: its NIC, and the GB/s to the NIC and beyond it."""
+    """A rank's connection to the network: its NIC, and the GB/s to the NIC and beyond it."""
 
     nic: str
     to_nic: float
@@ -159,7 +172,9 @@ class CopiesWiring(Wiring):
             inside = self.local.path(src % size, dst % size)
             return [self._in_copy(wire, src // size) for wire in inside]
         if self.uplinks:
-            return self._way_out(src) + [wire.turned() for wire in reversed(self._way_out(dst))]
+            return self._route_to_network(src) + [
+                wire.turned() for wire in reversed(self._route_to_network(dst))
+            ]
         direct = Wire(src, dst, "network", self.pair_bandwidth, self.latency)
         return [direct] if direct.bandwidth else []
 
@@ -168,10 +183,10 @@ class CopiesWiring(Wiring):
             return super().wires()
         local = list(self.local.wires())
         inside = [self._in_copy(wire, copy) for copy in range(self.copies) for wire in local]
-        outside = (wire for rank in range(self.ranks) for wire in self._way_out(rank))
-        return dict.fromkeys([*inside, *both_ways(outside)])
+        outside = (wire for rank in range(self.ranks) for wire in self._route_to_network(rank))
+        return dict.fromkeys([*inside, *_both_ways(outside)])
 
-    def _way_out(self, rank: int) -> list[Wire]:
+    def _route_to_network(self, rank: int) -> list[Wire]:
         copy, place = divmod(rank, self.local.ranks)
         name, to_nic, to_network = self.uplinks[place]
         nic = Device("nic", name, copy)
@@ -181,6 +196,8 @@ class CopiesWiring(Wiring):
         ]
 
     def _in_copy(self, wire: Wire, copy: int) -> Wire:
+        """A wire of `local`, with its ends renamed for copy number `copy`."""
+
         def moved(vertex: Vertex) -> Vertex:
             if isinstance(vertex, int):
                 return vertex + copy * self.local.ranks
@@ -191,24 +208,18 @@ class CopiesWiring(Wiring):
         return Wire(moved(wire.tail), moved(wire.head), *wire[2:])
 
 
-def both_ways(wires: Iterable[Wire]) -> Iterator[Wire]:
+def _both_ways(wires: Iterable[Wire]) -> Iterator[Wire]:
     return (each for wire in wires for each in (wire, wire.turned()))
 
 
 def is_fast_path(path: Sequence[Wire]) -> bool:
+    """Whether a route exists, and uses neither PCIe nor the network."""
     return bool(path) and path[0].kind not in SLOW_KINDS
 
 
 def _width(relative: float) -> int:
+    """The number of cables that a relative bandwidth stands for."""
     return max(1, int(min(relative, 1 << 16)))
-
-
-if TYPE_CHECKING:
-    import networkx
-
-_A100_MULTIPROCESSORS = 108
-
-Row = Sequence[float] | Mapping[int, float]
 
 
 class Switch(NamedTuple):
@@ -252,7 +263,7 @@ class Topology:
         self.architecture: str | None = None
         self.has_multicast: bool | None = None
         self.warnings: tuple[Diagnostic, ...] = ()
-        self._wiring: Wiring = TableWiring(self)
+        self._wiring: Wiring = _TableWiring(self)
         for switch in self.switches:
             if switch.bandwidth <= 0:
                 problem = f"switch {switch.name!r} has bandwidth {switch.bandwidth}"
@@ -291,8 +302,7 @@ class Topology:
 
     def is_fast(self, src: int, dst: int) -> bool:
         """Whether the pair has a link that is neither PCIe nor the network."""
-        linked = src != dst and self.link(src, dst)
-        return bool(linked) and is_fast_path(self._wiring.path(src, dst))
+        return is_fast_path(route_wires(self, src, dst))
 
     def route(self, src: int, dst: int) -> list[Vertex]:
         """The vertices of `graph` that a transfer passes, from `src` to `dst`."""
@@ -338,12 +348,19 @@ class Topology:
 
 def resident_threadblocks(topology: Topology | None) -> int:
     """The threadblocks that are taken to fit on a GPU at once: one for each multiprocessor."""
-    return (topology and topology.multiprocessors) or _A100_MULTIPROCESSORS
+    if topology is None or not topology.multiprocessors:
+        return _A100_MULTIPROCESSORS
+    return topology.multiprocessors
 
 
 def wiring_of(topology: Topology) -> Wiring:
     """The devices and wires behind a topology's links."""
     return topology._wiring
+
+
+def set_wiring(topology: Topology, wiring: Wiring) -> None:
+    """Gives a new topology its own devices and wires, in place of a wire for each link."""
+    topology._wiring = wiring
 
 
 def route_wires(topology: Topology, src: int, dst: int) -> list[Wire]:

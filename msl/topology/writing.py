@@ -4,8 +4,10 @@ import json
 from itertools import combinations
 from typing import Any
 
+from msl.diagnostics import bad_call
 from msl.support.inputs import MAX_TEXT_BYTES
-from msl.topology.machine import MAX_WIDTH, PROTOCOLS, Calibration, MachineSpec, Nic, bad_topology
+from msl.support.protocols import PROTOCOLS
+from msl.topology.machine import ERROR_CODE, MAX_WIDTH, Calibration, MachineSpec, Nic, bad_topology
 from msl.topology.machine_file import VERSION
 from msl.topology.physical import MachineTopology
 from msl.topology.topology import (
@@ -16,13 +18,14 @@ from msl.topology.topology import (
     HubWiring,
     Topology,
     Wiring,
+    wiring_of,
 )
 
-_LINE = 88
+_LINE_WIDTH = 88
 
 
 def machine_file_text(topology: Topology) -> str:
-    """The machine file that `load_topology` reads back with the same links and figures."""
+    """The machine file that `load_topology` reads back with the same links and values."""
     machine = topology.machine if isinstance(topology, MachineTopology) else _as_machine(topology)
     lines = ["# Bandwidths are GB/s in each direction, and latencies are microseconds."]
     lines.append(f"version = {VERSION}")
@@ -42,11 +45,12 @@ def machine_file_text(topology: Topology) -> str:
     if machine.calibration:
         text += "\n" + calibration_text(machine.calibration)
     if len(text.encode()) > MAX_TEXT_BYTES:
-        raise bad_topology(f"{topology.name} has too many links for a machine file", None)
+        raise bad_topology(f"{topology.name} has too many links for a machine file")
     return text
 
 
 def calibration_text(calibration: Calibration) -> str:
+    """The `[calibration]` table of a machine file, and the tables inside it."""
     table = calibration.as_table()
     inner = {f"calibration.{key}": table.pop(key) for key in (*PROTOCOLS, "stock") if key in table}
     return "\n".join(
@@ -56,6 +60,7 @@ def calibration_text(calibration: Calibration) -> str:
 
 
 def _toml(value: Any) -> str:
+    """A value as TOML, with a long list wrapped to several items on each line."""
     if isinstance(value, Nic):
         given = [(key, each) for key, each in value._asdict().items() if each is not None]
         return "{ " + ", ".join(f"{key} = {_toml(each)}" for key, each in given) + " }"
@@ -64,16 +69,16 @@ def _toml(value: Any) -> str:
     if not isinstance(value, tuple):
         return repr(value).removesuffix(".0")
     items = [_toml(item) for item in value]
-    if len(short := ", ".join(items)) < _LINE // 2:
+    if len(short := ", ".join(items)) < _LINE_WIDTH // 2:
         return f"[{short}]"
-    each_line = max(1, _LINE // (max(map(len, items)) + 2))
-    rows = (", ".join(items[n : n + each_line]) for n in range(0, len(items), each_line))
+    per_line = max(1, _LINE_WIDTH // (max(map(len, items)) + 2))
+    rows = (", ".join(items[n : n + per_line]) for n in range(0, len(items), per_line))
     return "[\n" + "".join(f"    {row},\n" for row in rows) + "]"
 
 
 def _as_machine(topology: Topology) -> MachineSpec:
-    """A generated topology, with the nominal figures that its graph has."""
-    wiring = topology._wiring
+    """A generated topology, with the nominal values that its graph has."""
+    wiring = wiring_of(topology)
     machine = MachineSpec(topology.name[:200], topology.ranks, fabric="link", pcie_bandwidth=0.0)
     machine = machine._replace(link_bandwidth=UNIT_BANDWIDTH, link_latency=UNIT_LATENCY)
     if isinstance(wiring, CopiesWiring) and wiring.uplinks:
@@ -105,6 +110,7 @@ def _direct_links(wiring: Wiring, name: str) -> tuple[tuple[int, int, int], ...]
         plain = [("link", width * UNIT_BANDWIDTH)]
         if any([(wire.kind, wire.bandwidth) for wire in way] != plain for way in (there, back)):
             problem = f"a machine file cannot describe the link {first}-{second} of {name}"
-            raise bad_topology(problem, None, "convert the node alone, and edit its nodes and nics")
+            advice = "convert the node alone, and edit its nodes and nics"
+            raise bad_call(ERROR_CODE, problem, advice)
         links.append((first, second, width))
     return tuple(links)

@@ -149,11 +149,11 @@ def test_constants_survive_a_machine_file(script):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        (r"send_rate = .*", "send_rate = 0", "'Simple', which has 'send_rate', which has 0 where"),
+        (r"send_rate = .*", "send_rate = 0", "calibration.Simple.send_rate must be a number"),
         (r"send_rate = .*", "sendrate = 3", "did you mean 'send_rate'?"),
-        (r"wait = .*", "", "'calibration' lacks wait"),
-        (r"link_efficiency = .*", "link_efficiency = 70", "a share from 0.001 to 1"),
-        (r"status = .*", 'status = "good"', "choose from calibrated"),
+        (r"wait = .*", "", "calibration lacks wait"),
+        (r"link_efficiency = .*", "link_efficiency = 70", "from 0.001 to 1 (a share"),
+        (r"status = .*", 'status = "good"', "must be one of calibrated"),
         (r"\[0, 1\d\.", "[5, 17.", "segments that start at 0 bytes"),
     ],
 )

@@ -68,14 +68,14 @@ def test_missing_figures_are_assumed_aloud(script):
     ("old", "new", "words", "line"),
     [
         ("version = 1", "version = 2", "reads version 1", 1),
-        ("version = 1", "", "'version' is missing", 0),
-        ("gpus = 4", "", "'gpus' is missing", 0),
+        ("version = 1", "", "version is missing", 0),
+        ("gpus = 4", "", "gpus is missing", 0),
         ("gpus = 4", "gpu = 4", "did you mean 'gpus'", 3),
         ("gpus = 4", "gpus = 4000", "1 to 1,024", 3),
-        ("gpus = 4", "gpus = true", "whole number", 3),
+        ("gpus = 4", "gpus = true", "gpus must be an integer from 1 to 1,024, not true", 3),
         ("gpus = 4", "gpus = four", "not valid TOML", 3),
         ("gpus = 4", "gpus = 4\nnodes = 999", "1 to 256", 4),
-        ('fabric = "nvlink"', "", "'fabric' is missing", 0),
+        ('fabric = "nvlink"', "", "fabric is missing", 0),
         ("[2, 3, 4]", "[2, 4, 4]", "a GPU from 0 to 3", 5),
         ("[2, 3, 4]", "[1, 0, 4]", "0-1 more than once", 5),
         ("[2, 3, 4]", "[2, 2, 4]", "to itself", 5),
@@ -92,6 +92,18 @@ def test_a_mistake_is_named_and_placed(script, old, new, words, line):
     with pytest.raises(MslError, match=re.escape(words)) as caught:
         load_topology(script(LAB.replace(old, new), "lab.toml"))
     assert caught.value.diagnostics[0].site == ("lab.toml", line)
+
+
+def test_a_bad_value_in_an_inner_table_is_reported_at_its_own_line(script):
+    lines = machine_file_text(load_topology("dgx_h100")).split("\n")
+    index = next(i for i, line in enumerate(lines) if line.startswith("send_rate"))
+    lines[index] = 'send_rate = "x"'
+    with pytest.raises(MslError) as caught:
+        load_topology(script("\n".join(lines), "a.toml"))
+    assert str(caught.value) == (
+        f"a.toml:{index + 1}: error[bad-topology]: calibration.Simple.send_rate "
+        'must be a number from 0.001 to 1,000,000 (GB/s), not "x"'
+    )
 
 
 @given(
