@@ -4,43 +4,45 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lxml import etree
-
-from msl.diagnostics import ArgumentError, Site, spans
+from msl.diagnostics import ArgumentError, Site, file_error, spans
 from msl.nccl.graphs import BadField, Graph, NodeGraphs, checked_graph
-from msl.nccl.settings import VERSION, check_version, refusal
+from msl.nccl.settings import VERSION, check_version
 from msl.support.inputs import lines_of
+from msl.support.safe_xml import Element, line_of, parse_xml
 
+_CODE = "bad-graph-dump"
 _MAX_BYTES = 4 << 20
 _RING, _TREE, _NVLS = "0", "1", "3"
 _HOST_BIT = 56
-
-Element = etree._Element
+"""Later versions of NCCL keep a host's number in the bits of a device's from this one up."""
 
 
 class Dump(NamedTuple):
+    """What one node's graph dump holds: its graphs, and whether NCCL found NVLS usable."""
+
     graphs: NodeGraphs
     has_nvls: bool
 
 
 def read_dump(path: str, devices: Sequence[int] | None, version_is_given: bool) -> Dump:
+    """Reads one dump. `devices` are those of the node's ranks, in rank order, if they are known."""
     root = _parsed(path)
     graphs = {graph.get("id", "").strip(): graph for graph in root.findall("graph")}
     if len(graphs) < len(root.findall("graph")):
-        raise _mistake("two graphs have the same id", path, root)
+        raise _bad_dump("two graphs have the same id", path, root)
     for number, kind in (_RING, "ring"), (_TREE, "tree"):
         if number not in graphs:
-            raise _mistake(f'the {kind} graph, with id="{number}", is missing', path, root)
+            raise _bad_dump(f'the {kind} graph, with id="{number}", is missing', path, root)
     for gpu in root.iter("gpu"):
         if "x" in gpu.get("dev", "").lower() and not version_is_given:
             advice = f'to run {VERSION} on these graphs, pass version="{VERSION}"'
             clue = "only those write devices in hexadecimal"
-            check_version("2.21 or later", _site(path, gpu), clue, advice)
+            check_version("2.21 or later", Site(path, line_of(gpu)), clue, advice)
     ring, tree = (_orderings(graphs[number], path) for number in (_RING, _TREE))
     listed = sorted(ring[0] if ring else ())
     if devices is not None and sorted(devices) != listed:
         problem = f"this dump is of devices {spans(listed)}, but devices is {list(devices)}"
-        raise _mistake(problem, path, graphs[_RING])
+        raise _bad_dump(problem, path, graphs[_RING])
     places = {device: place for place, device in enumerate(devices or listed)}
     both = NodeGraphs(
         _graph(graphs[_RING], ring, places, path, is_ring=True),
@@ -49,63 +51,56 @@ def read_dump(path: str, devices: Sequence[int] | None, version_is_given: bool) 
     return Dump(both, _NVLS in graphs and _number(graphs[_NVLS].get("nchannels", "0")) != 0)
 
 
-def _mistake(problem: str, path: str, element: Element) -> ArgumentError:
-    return refusal("bad-graph-dump", problem, _site(path, element))
-
-
-def _site(path: str, element: Any) -> Site:
-    return Site(path, element.sourceline or 0)
+def _bad_dump(problem: str, path: str, element: Element) -> ArgumentError:
+    return file_error(_CODE, problem, path, line_of(element))
 
 
 def _parsed(path: str) -> Element:
-    # The text is decoded already, so that a declared encoding no longer applies.
+    # A parser accepts a declaration only at the very start, and a paste may have moved it.
     text = re.sub(r"<\?xml[^>]*>", "", "".join(lines_of(path, _MAX_BYTES)))
-    parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True)
-    try:
-        root = etree.fromstring(text.encode(), parser)
-    except etree.XMLSyntaxError as error:
-        problem = f"this is not well-formed XML: {error.msg[:200]!r}"
-        raise refusal("bad-graph-dump", problem, Site(path, error.lineno or 0)) from None
-    for element in root.iter(etree.Element):
-        element.tag = etree.QName(element).localname
+    root = parse_xml(text, path, _CODE)
     if root.tag != "graphs":
-        hint = "; Machine.from_topology reads a topology dump" * (root.tag == "system")
-        raise _mistake(f"a graph dump has the root <graphs>, not <{root.tag}>{hint}", path, root)
+        problem = f"a graph dump has the root <graphs>, not <{root.tag}>"
+        if root.tag == "system":
+            problem += "; Machine.from_topology reads a topology dump"
+        raise _bad_dump(problem, path, root)
     if _number(root.get("version", "1")) != 1:
-        raise _mistake(f"this dump has version {root.get('version')!r:.40}, not 1", path, root)
+        raise _bad_dump(f"this dump has version {root.get('version')!r:.40}, not 1", path, root)
     return root
 
 
 def _orderings(graph: Element, path: str) -> list[list[int]]:
+    """The device numbers of each channel of a graph."""
     orderings = []
     for channel in graph.findall("channel"):
         ordering = []
         for gpu in channel.findall("gpu"):
             text = gpu.get("dev", "").strip()
             if not re.fullmatch("[0-9]{1,9}|0[xX][0-9a-fA-F]{1,16}", text):
-                raise _mistake(f"dev is {text!r:.40}; it must be a device's number", path, gpu)
+                raise _bad_dump(f"dev is {text!r:.40}; it must be a device's number", path, gpu)
             ordering.append(int(text, 16 if "x" in text.lower() else 10) % (1 << _HOST_BIT))
         orderings.append(ordering)
     if _number(graph.get("nchannels", "")) != len(orderings):
         stated = graph.get("nchannels")
         problem = f"nchannels is {stated!r:.40}, but the graph has {len(orderings)} channels"
-        raise _mistake(problem, path, graph)
+        raise _bad_dump(problem, path, graph)
     return orderings
 
 
 def _graph(
     graph: Element, orderings: list[list[int]], places: dict[int, int], path: str, is_ring: bool
 ) -> Graph:
+    """The checked graph, with each device replaced by its place in the node."""
     for ordering, channel in zip(orderings, graph.findall("channel"), strict=True):
         if not ordering or sorted(ordering) != sorted(places):
             problem = f"a channel must list each of the node's GPUs once, not {ordering!r:.100}"
-            raise _mistake(problem, path, channel)
+            raise _bad_dump(problem, path, channel)
     fields = {key: _number(text) for key in Graph._fields if (text := graph.get(key)) is not None}
     fields["orderings"] = [[places[device] for device in ordering] for ordering in orderings]
     try:
         return checked_graph(fields, len(places), is_ring)
-    except BadField as mistake:
-        raise _mistake(str(mistake), path, graph) from None
+    except BadField as bad:
+        raise _bad_dump(str(bad), path, graph) from None
 
 
 def _number(text: str) -> Any:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from msl.nccl.communicator import Communicator
-from msl.nccl.search import searched_machine
+from msl.nccl.machine import searched_machine
 from msl.nccl.settings import VERSION
 from msl.nccl.tuning import MODELLED
 from msl.topology import Topology
@@ -13,7 +13,10 @@ _communicators: WeakKeyDictionary[Topology, Communicator | None] = WeakKeyDictio
 
 
 class Estimate(NamedTuple):
-    """`algorithm` is Ring or Tree. `label` names the baseline for the user."""
+    """NCCL's choice for a call, and the time that its model predicts.
+
+    `algorithm` is Ring or Tree. `label` names the baseline for the user.
+    """
 
     time_us: float
     algorithm: str
@@ -22,10 +25,10 @@ class Estimate(NamedTuple):
 
 
 def estimate(collective: str, topology: Topology, size: int) -> Estimate | None:
-    """For `size` bytes, as nccl-tests prints it.
+    """NCCL's estimate for a call of `size` bytes, counted as nccl-tests counts them.
 
-    None where the model does not apply: for alltoall, gather, scatter and custom collectives, on
-    AMD machines and generated topologies, and on a single rank.
+    It is None where the model does not apply: for alltoall, gather, scatter and custom collectives,
+    on AMD machines and generated topologies, and on a single rank.
     """
     if collective not in MODELLED or topology.ranks < 2:
         return None
@@ -35,5 +38,7 @@ def estimate(collective: str, topology: Topology, size: int) -> Estimate | None:
     if (communicator := _communicators[topology]) is None:
         return None
     best = communicator.fastest(collective, size)
-    label = f"NCCL {VERSION} tuning model" + ", NVLS off" * (communicator.machine.cc >= 90)
+    label = f"NCCL {VERSION} tuning model"
+    if communicator.machine.cc >= 90:
+        label += ", NVLS off"
     return Estimate(best.time_us(size), best.algorithm, best.protocol, label)

@@ -6,17 +6,33 @@ from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from msl.nccl.settings import MAX_CHANNELS
+from msl.nccl.settings import MAX_CHANNELS, check_size
 
 PATH_TYPES = "LOC", "NVL", "NVB", "PIX", "PXB", "PXN", "PHB", "SYS"
-"""From best to worst."""
+"""NCCL's names for the kinds of path between two devices, from best to worst."""
+
 BALANCED_TREE, SPLIT_TREE, PLAIN_TREE, RING = 1, 2, 3, 4
+"""NCCL's numbers for the patterns of a graph."""
+
+DEFAULT_CC = 80
+"""The compute capability that is assumed where none is given: an A100's."""
+
+_HOOKS = {BALANCED_TREE: (1, 0), SPLIT_TREE: (1, 1), PLAIN_TREE: (0, 0)}
+"""The places in a node's chain below which its first and its second child node hang."""
 
 Ordering = tuple[int, ...]
+"""A node's GPUs, numbered from 0, in the order in which one channel passes them."""
+
+Nodes = tuple[tuple[int, ...], ...]
+"""The ranks of each node."""
 
 
 class Graph(NamedTuple):
-    """The fields are a graph dump's attributes. An ordering lists a node's GPUs, from 0 up."""
+    """The result of NCCL's search for rings or for trees within one node.
+
+    The fields are the attributes of a graph dump. Speeds are GB/s for one channel, within the node
+    (intra) and between nodes (inter). There is one ordering for each channel.
+    """
 
     pattern: int
     speedintra: float
@@ -29,12 +45,28 @@ class Graph(NamedTuple):
 
 
 class NodeGraphs(NamedTuple):
+    """The ring graph and the tree graph of one node."""
+
     ring: Graph
     tree: Graph
 
 
+class Tree(NamedTuple):
+    """A tree over all ranks. A rank adds `children[rank]` to its own value in that order."""
+
+    root: int
+    children: tuple[tuple[int, ...], ...]
+
+
+class Channel(NamedTuple):
+    """One channel's ring and tree. The ring starts at rank 0, and each rank sends to the next."""
+
+    ring: tuple[int, ...]
+    tree: Tree
+
+
 class BadField(Exception):
-    """What is wrong with a field; whoever read it adds the place."""
+    """A problem with a field of a graph. The code that read the field adds its place."""
 
 
 def no_worse(path_type: str, than: str) -> bool:
@@ -42,11 +74,39 @@ def no_worse(path_type: str, than: str) -> bool:
 
 
 def usual_tree(gpus: int) -> int:
+    """The pattern of tree that NCCL usually picks for a node of `gpus` GPUs."""
     return BALANCED_TREE if gpus > 1 else PLAIN_TREE
 
 
+def equal_nodes(nodes: int, size: int) -> Nodes:
+    """`nodes` nodes of `size` consecutive ranks each."""
+    check_size(nodes * size, size)
+    firsts = range(0, nodes * size, size)
+    return tuple(tuple(range(first, first + size)) for first in firsts)
+
+
+def default_graphs(nodes: int, size: int) -> NodeGraphs:
+    """The graphs of `nodes` nodes that each have `size` A100s on an NVSwitch."""
+    if nodes == 1:
+        firsts, speed = [0] * 12, 20
+    else:
+        firsts, speed = list(range(min(size, 8))), 24
+    orderings = tuple((*range(first, size), *range(first)) for first in firsts)
+    ring = Graph(
+        pattern=RING,
+        speedintra=speed,
+        speedinter=speed,
+        latencyinter=0,
+        typeintra="NVL" if size > 1 else "LOC",
+        typeinter="PIX" if nodes == 1 else "PXB",
+        samechannels=int(not any(firsts)),
+        orderings=orderings,
+    )
+    return NodeGraphs(ring, ring._replace(pattern=usual_tree(size)))
+
+
 def agreed(graphs: Sequence[Graph]) -> Graph:
-    """The figures that nodes settle on: the least counts and speeds, and the worst paths."""
+    """The graph that nodes agree on: the minimum counts and speeds, and the worst paths."""
     return graphs[0]._replace(
         speedintra=min(graph.speedintra for graph in graphs),
         speedinter=min(graph.speedinter for graph in graphs),
@@ -63,13 +123,13 @@ def checked_graph(fields: Any, gpus: int, is_ring: bool) -> Graph:
     check_keys(fields, required, ["latencyinter", "id", "nchannels", "crossnic"])
     patterns = [RING] if is_ring else [BALANCED_TREE, SPLIT_TREE, PLAIN_TREE]
     return Graph(
-        int(one_of(fields, "pattern", patterns)),
-        _figure(fields["speedintra"], "speedintra", least=1e-3),
-        _figure(fields["speedinter"], "speedinter", least=1e-3),
-        _figure(fields.get("latencyinter", 0), "latencyinter", least=0),
-        one_of(fields, "typeintra", PATH_TYPES),
-        one_of(fields, "typeinter", PATH_TYPES),
-        int(one_of(fields, "samechannels", [0, 1])),
+        int(_one_of(fields, "pattern", patterns)),
+        _number(fields["speedintra"], "speedintra", minimum=1e-3),
+        _number(fields["speedinter"], "speedinter", minimum=1e-3),
+        _number(fields.get("latencyinter", 0), "latencyinter", minimum=0),
+        _one_of(fields, "typeintra", PATH_TYPES),
+        _one_of(fields, "typeinter", PATH_TYPES),
+        int(_one_of(fields, "samechannels", [0, 1])),
         _orderings(fields["orderings"], gpus),
     )
 
@@ -84,15 +144,15 @@ def check_keys(fields: Any, required: Sequence[str], optional: Sequence[str]) ->
         raise BadField(f"{missing[0]} is missing")
 
 
-def one_of(fields: Mapping[str, Any], key: str, choices: Sequence[Any]) -> Any:
+def _one_of(fields: Mapping[str, Any], key: str, choices: Sequence[Any]) -> Any:
     if fields[key] not in choices:
         raise BadField(f"{key} is {fields[key]!r:.60}; it must be {' or '.join(map(str, choices))}")
     return fields[key]
 
 
-def _figure(value: Any, key: str, least: float) -> float:
-    if not isinstance(value, Real) or not least <= float(value) < math.inf:
-        raise BadField(f"{key} is {value!r:.60}; it must be a number of at least {least:g}")
+def _number(value: Any, key: str, minimum: float) -> float:
+    if not isinstance(value, Real) or not minimum <= float(value) < math.inf:
+        raise BadField(f"{key} is {value!r:.60}; it must be a number of at least {minimum:g}")
     return float(value)
 
 
@@ -107,36 +167,19 @@ def _orderings(orderings: Any, gpus: int) -> tuple[Ordering, ...]:
     return tuple(tuple(map(int, order)) for order in orderings)
 
 
-_HOOKS = {BALANCED_TREE: (1, 0), SPLIT_TREE: (1, 1), PLAIN_TREE: (0, 0)}
-"""The places in a node's chain below which its first and its second child node hang."""
-
-
-class Tree(NamedTuple):
-    """`children[rank]` are in the order in which the rank adds them to its own value."""
-
-    root: int
-    children: tuple[tuple[int, ...], ...]
-
-
-class Channel(NamedTuple):
-    """Data flows from each rank of `ring` to the next; rank 0 is first."""
-
-    ring: tuple[int, ...]
-    tree: Tree
-
-
 def floor_log2(number: int) -> int:
     return max(0, number.bit_length() - 1)
 
 
 def joined_ring(chains: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """The ring that passes each node's chain of ranks in turn, starting at rank 0."""
     ranks = [rank for chain in chains for rank in chain]
     first = ranks.index(0)
     return (*ranks[first:], *ranks[:first])
 
 
 def joined_tree(chains: Sequence[Sequence[int]], patterns: Sequence[int], second: bool) -> Tree:
-    """The first or the `second` of the two trees over nodes, with each node a chain of ranks."""
+    """The first or the `second` tree of NCCL's double binary tree, each node being a chain."""
     nodes = len(chains)
     children: list[list[int]] = [[] for chain in chains for _ in chain]
     for chain in chains:
@@ -154,6 +197,7 @@ def joined_tree(chains: Sequence[Sequence[int]], patterns: Sequence[int], second
 
 
 def _child_nodes(node: int, nodes: int) -> tuple[int | None, int | None]:
+    """The two children of a node in NCCL's binary tree over nodes; None for an absent one."""
     if node == 0:
         return None, (1 << floor_log2(nodes - 1) if nodes > 1 else None)
     reach = (node & -node) // 2

@@ -4,46 +4,47 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msl.diagnostics import bad_call
 from msl.nccl.graphs import (
-    RING,
+    DEFAULT_CC,
     BadField,
     Channel,
     Graph,
     NodeGraphs,
+    Nodes,
     agreed,
     check_keys,
     checked_graph,
-    usual_tree,
+    default_graphs,
+    equal_nodes,
 )
-from msl.nccl.settings import VERSION, check_size, check_version
+from msl.nccl.search import search_graphs
+from msl.nccl.settings import VERSION, check_version
 from msl.support.units import checked_integer
-
-if TYPE_CHECKING:
-    from msl.topology import Topology
+from msl.topology import Topology
+from msl.topology.load import as_topology
 
 CPUS = "intel", "amd", "arm", "power"
-DEFAULT_CC = 80
 
 Path = str | os.PathLike[str]
-Nodes = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True, repr=False)
 class Machine:
     """The ranks of one communicator as NCCL sees them. Make one with a class method.
 
-    `source` says where the figures came from, and what had to be assumed.
+    `source` says where the values came from, and what had to be assumed.
     """
 
     node_ranks: Nodes
     """GPU `d` of node `v` is rank `node_ranks[v][d]`."""
     cc: int
+    """The compute capability, such as 80 for 8.0."""
     cpu: str
     graphs: tuple[NodeGraphs, ...]
-    """One for each node, or one for all."""
+    """The graphs of each node, or a single entry that stands for all nodes."""
     source: str = field(compare=False)
     logged_channels: tuple[Channel, ...] = ()
     logged_settings: tuple[tuple[str, str], ...] = ()
@@ -70,10 +71,12 @@ class Machine:
             check_version(description.get("version", VERSION))
             size = checked_integer(description["ranks_per_node"], "ranks_per_node", 1)
             nodes = equal_nodes(checked_integer(description["nodes"], "nodes", 1), size)
-            ring = checked_graph(description[place := "ring_graph"], size, is_ring=True)
-            tree = checked_graph(description[place := "tree_graph"], size, is_ring=False)
-        except BadField as mistake:
-            raise bad_call("bad-argument", f"in {place}, {mistake}") from None
+            place = "ring_graph"
+            ring = checked_graph(description[place], size, is_ring=True)
+            place = "tree_graph"
+            tree = checked_graph(description[place], size, is_ring=False)
+        except BadField as bad:
+            raise bad_call("bad-argument", f"in {place}, {bad}") from None
         cc, cpu = description["cc"], description.get("cpu", CPUS[0])
         cuda = str(description["cuda"]) if "cuda" in description else None
         return Machine(nodes, cc, cpu, (NodeGraphs(ring, tree),), "a dict", cuda=cuda)
@@ -113,7 +116,7 @@ class Machine:
             cpu,
             tuple(dump.graphs for dump in dumps),
             f"graph dump {', '.join(paths)}, taken for cc {cc} and {cpu} CPUs",
-            switch_algorithms=("NVLS",) * all(dump.has_nvls for dump in dumps),
+            switch_algorithms=("NVLS",) if all(dump.has_nvls for dump in dumps) else (),
         )
 
     @staticmethod
@@ -128,16 +131,28 @@ class Machine:
 
         `communicator` picks one of several, counting from 1 in the order of their first lines.
         """
-        from msl.nccl.logs import read_logs
+        from msl.nccl.logs import GRAPH_ADVICE, read_logs
 
-        return read_logs(_paths(files), cc, cpu, communicator)
+        paths = _paths(files)
+        log = read_logs(paths, communicator)
+        source = f"log {paths[0]}, taken for cc {cc} and {cpu} CPUs"
+        if not log.has_speeds:
+            source += f"; it has no speeds, so the default's are assumed ({GRAPH_ADVICE})"
+        return Machine(
+            log.node_ranks,
+            cc,
+            cpu,
+            (log.graphs,),
+            source,
+            logged_channels=log.channels,
+            logged_settings=log.settings,
+            switch_algorithms=("NVLS",) if log.has_nvls else (),
+            cuda=log.cuda,
+        )
 
     @staticmethod
-    def from_topology(topology: "Topology | Path", *, nodes: int | None = None) -> "Machine":
+    def from_topology(topology: Topology | Path, *, nodes: int | None = None) -> "Machine":
         """What NCCL's search would plausibly find on an NVIDIA machine. Its rings may differ."""
-        from msl.nccl.search import searched_machine
-        from msl.topology.load import as_topology
-
         topology = as_topology(topology)
         machine = searched_machine(topology.joined(1 if nodes is None else nodes))
         if machine is None:
@@ -156,11 +171,7 @@ class Machine:
         if left:
             raise bad_call("bad-argument", f"{ranks} ranks do not divide into {nodes} equal nodes")
         node_ranks = equal_nodes(nodes, size)
-        firsts, speed = ([0] * 12, 20) if nodes == 1 else (list(range(min(size, 8))), 24)
-        orderings = tuple((*range(first, size), *range(first)) for first in firsts)
-        paths = "NVL" if size > 1 else "LOC", "PIX" if nodes == 1 else "PXB"
-        ring = Graph(RING, speed, speed, 0, *paths, int(not any(firsts)), orderings)
-        graphs = NodeGraphs(ring, ring._replace(pattern=usual_tree(size)))
+        graphs = default_graphs(nodes, size)
         return Machine(node_ranks, DEFAULT_CC, "amd", (graphs,), "the default, A100s on NVSwitch")
 
     @cached_property
@@ -181,24 +192,32 @@ class Machine:
 
     @property
     def search_channels(self) -> int:
+        """The number of channels that the search found, before NCCL doubles them."""
         return min(len(self.ring_graph.orderings), len(self.tree_graph.orderings))
 
     @property
     def tree_depth(self) -> int:
+        """NCCL's estimate of the depth of its trees, which sets their chunk size."""
         return self.ranks // self.nodes - 2 + self.nodes.bit_length()
 
     def _holding(self, node_ranks: Sequence[Sequence[int]]) -> "Machine":
-        """The same equal nodes, with the ranks spread over them in another way."""
-        return replace(self, node_ranks=tuple(sorted(map(tuple, node_ranks), key=min)))
+        return with_node_ranks(self, node_ranks)
 
     def __repr__(self) -> str:
         return f"<Machine of {self.nodes}x{self.ranks / self.nodes:g} GPUs, from {self.source}>"
 
 
-def equal_nodes(nodes: int, size: int) -> Nodes:
-    check_size(nodes * size, size)
-    firsts = range(0, nodes * size, size)
-    return tuple(tuple(range(first, first + size)) for first in firsts)
+def searched_machine(topology: Topology) -> Machine | None:
+    """What `Machine.from_topology` returns, or None where that raises an error."""
+    found = search_graphs(topology)
+    if found is None:
+        return None
+    return Machine(found.node_ranks, found.cc, found.cpu, (found.graphs,), found.source)
+
+
+def with_node_ranks(machine: Machine, node_ranks: Sequence[Sequence[int]]) -> Machine:
+    """A machine of the same equal nodes, with the ranks spread over them in another way."""
+    return replace(machine, node_ranks=tuple(sorted(map(tuple, node_ranks), key=min)))
 
 
 def _paths(files: Path | Sequence[Path]) -> list[str]:

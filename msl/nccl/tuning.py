@@ -1,23 +1,24 @@
 """NCCL's tuning model: a latency and a bandwidth for each algorithm and protocol.
 
-Times are microseconds, and bandwidths GB/s. Tuples by protocol are in the order of `PROTOCOLS`.
+Times are in microseconds, and bandwidths in GB/s.
 """
 
 from typing import NamedTuple
 
 from msl.nccl.graphs import PLAIN_TREE, Graph, floor_log2, no_worse
 from msl.nccl.machine import Machine
-from msl.nccl.settings import ALGORITHMS, PROTOCOLS, Settings
+from msl.nccl.settings import ALGORITHMS, PROTOCOL_ORDER, Settings
 
 MODELLED = "allreduce", "reduce_scatter", "allgather", "broadcast", "reduce"
 
+# Latencies by algorithm, then in PROTOCOL_ORDER: of a call, and of a hop on each kind of link.
 _BASE = {"Tree": (6.8, 14.0, 0.0), "Ring": (6.6, 14.0, 8.4)}
 _NVLINK = {"Tree": (0.6, 1.25, 28.0), "Ring": (0.6, 1.9, 3.4)}
 _PCI = {"Tree": (1.0, 1.9, 28.0), "Ring": (1.0, 2.5, 5.7)}
 _PCI_ON_POWER = _PCI | {"Tree": (1.0, 1.9, 5.7)}
 _NETWORK = {"Tree": (5.0, 8.5, 28.0), "Ring": (2.7, 4.0, 14.0)}
 
-# By generation (Volta, Ampere, Hopper), then for one, two or more nodes.
+# Caps on bandwidth, by generation (Volta, Ampere, Hopper), then for one, two or more nodes.
 _LL_CAP = (39.0, 39.0, 20.4), (87.7, 22.5, 19.0), (87.7, 22.5, 19.0)
 _RING_LL128_CAP = (20.0, 20.0, 20.0), (20.0, 20.0, 20.0), (36.7, 36.7, 36.7)
 _TREE_LL128_CAP = (20.0, 20.0, 20.0), (20.0, 20.0, 20.0), (36.7, 36.7, 29.0)
@@ -28,11 +29,14 @@ _TREE_TENTHS = {
     "LL128": (10, 10, 10, 10, 10, 9, 8, 8, 8, 7, 6, 6, 6, 6, 6, 6, 8, 9, 9, 9, 9),
     "Simple": (9, 9, 9, 9, 9, 9, 9, 8, 7, 6, 6, 5, 5, 5, 5, 6, 7, 8, 7, 7, 8, 9, 9),
 }
-"""The share of its bandwidth that a tree reaches at 64 bytes, 128 and so on; later, all of it."""
+"""The tenths of its bandwidth that a tree reaches at 64 bytes, 128 and so on; beyond, all ten."""
 
 
 class Candidate(NamedTuple):
-    """From `plateau_bytes` on, the latency is `plateau_latency`."""
+    """An algorithm and a protocol that NCCL may choose, with the constants of its time.
+
+    From `plateau_bytes` up, the latency is `plateau_latency`.
+    """
 
     algorithm: str
     protocol: str
@@ -59,23 +63,26 @@ def candidates(
         for algorithm in ALGORITHMS
         if algorithm == "Ring" or collective == "allreduce"
         if settings.algorithms is None or algorithm in settings.algorithms
-        for protocol in PROTOCOLS
+        for protocol in PROTOCOL_ORDER
         if protocol_is_enabled(machine, settings, collective, algorithm, protocol)
     ]
     found = []
-    for algorithm, protocol in enabled or [("Ring", protocol) for protocol in PROTOCOLS]:
-        latency = later = _latency(machine, collective, algorithm, PROTOCOLS.index(protocol))
+    for algorithm, protocol in enabled or [("Ring", protocol) for protocol in PROTOCOL_ORDER]:
+        latency = plateau_latency = _latency(
+            machine, collective, algorithm, PROTOCOL_ORDER.index(protocol)
+        )
         if (collective, algorithm, protocol) == ("allreduce", "Ring", "Simple"):
-            later *= 1 if machine.nodes == 1 else 1.9 if machine.cc < 80 else 1.4
+            plateau_latency *= _plateau_factor(machine)
         bandwidth = _bandwidth(machine, collective, algorithm, protocol)
         plateau = 64 * channels * machine.ranks
-        found.append(Candidate(algorithm, protocol, latency, bandwidth, plateau, later))
+        found.append(Candidate(algorithm, protocol, latency, bandwidth, plateau, plateau_latency))
     return found
 
 
 def protocol_is_enabled(
     machine: Machine, settings: Settings, collective: str, algorithm: str, protocol: str
 ) -> bool:
+    """Whether NCCL may use `protocol`. Unless NCCL_PROTO is set, LL128 needs suitable hardware."""
     if settings.protocols is not None:
         return protocol in settings.protocols
     if protocol != "LL128":
@@ -90,6 +97,13 @@ def protocol_is_enabled(
     )
 
 
+def _plateau_factor(machine: Machine) -> float:
+    """The factor by which the latency of a large Simple ring allreduce rises across nodes."""
+    if machine.nodes == 1:
+        return 1
+    return 1.9 if machine.cc < 80 else 1.4
+
+
 def _graph(machine: Machine, algorithm: str) -> Graph:
     return machine.ring_graph if algorithm == "Ring" else machine.tree_graph
 
@@ -102,8 +116,11 @@ def _steps(collective: str, ranks: int) -> int:
 
 def _bandwidth(machine: Machine, collective: str, algorithm: str, protocol: str) -> float:
     graph, nodes, channels = _graph(machine, algorithm), machine.nodes, machine.search_channels
-    generation, spread = (machine.cc >= 80) + (machine.cc >= 90), min(nodes, 3) - 1
-    ll_cap = _LL_CAP[generation if nodes == 1 else machine.cpu == "amd"][spread]
+    generation = 2 if machine.cc >= 90 else 1 if machine.cc >= 80 else 0
+    spread = min(nodes, 3) - 1
+    # Across nodes, NCCL picks the row of LL's cap by the maker of the CPU instead.
+    cpu_row = 1 if machine.cpu == "amd" else 0
+    ll_cap = _LL_CAP[generation if nodes == 1 else cpu_row][spread]
     bus = channels * (graph.speedintra if nodes <= 2 else graph.speedinter)
     if algorithm == "Ring":
         if protocol == "LL":
@@ -123,7 +140,8 @@ def _bandwidth(machine: Machine, collective: str, algorithm: str, protocol: str)
 
 def _latency(machine: Machine, collective: str, algorithm: str, protocol: int) -> float:
     graph, ranks, nodes = _graph(machine, algorithm), machine.ranks, machine.nodes
-    is_simple, base = PROTOCOLS[protocol] == "Simple", _BASE[algorithm][protocol]
+    is_simple = PROTOCOL_ORDER[protocol] == "Simple"
+    base = _BASE[algorithm][protocol]
     pci = _PCI_ON_POWER if machine.cpu == "power" else _PCI
     inside = _NVLINK if graph.typeintra == "NVL" else pci
     intra = inside[algorithm][protocol]

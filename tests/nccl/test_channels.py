@@ -79,7 +79,10 @@ def test_every_tree_reaches_each_rank_once(nodes, size, pattern):
 def test_chunks_cover_the_buffer_once(kind, protocol, ranks, count, width, buffers):
     env = {"NCCL_ALGO": kind.replace("Scatter", "Ring"), "NCCL_PROTO": protocol, **buffers}
     communicator = Communicator(machine(range(ranks), range(ranks), range(ranks)), env)
-    plan, places = communicator.plan("allreduce", count * width), ranks if kind == "Ring" else 1
+    plan, places = (
+        communicator.launch_config("allreduce", count * width),
+        ranks if kind == "Ring" else 1,
+    )
     if kind == "Tree":
         chunks = list(tree_chunks(communicator, plan, count, width))
     else:

@@ -24,20 +24,24 @@ def test_every_tuning_vector_matches(shared):
             }
             assert times == pytest.approx(call["time_us"], rel=1e-5)
             keys = "algorithm", "protocol", "channels_used", "threads"
-            assert communicator.plan(name, size)[:4] == tuple(call[key] for key in keys)
+            assert communicator.launch_config(name, size)[:4] == tuple(call[key] for key in keys)
             assert len(communicator.channels) == call["channels_total"]
             checked += 1
     assert checked == 40
 
 
 def test_a_time_is_latency_and_size_over_bandwidth():
-    plan = Communicator(machine(range(4)), {"NCCL_PROTO": "simple"}).plan("allgather", 8_000_000)
+    plan = Communicator(machine(range(4)), {"NCCL_PROTO": "simple"}).launch_config(
+        "allgather", 8_000_000
+    )
     assert plan.time_us == pytest.approx(8.4 + 3 * 3.4 + 8000 / (20 * 4 / 3))
 
 
 def test_nodes_and_generation_change_the_choice():
     def chosen(**options):
-        return Communicator(machine(*[range(8)] * 12, **options)).plan("allreduce", 1 << 18)
+        return Communicator(machine(*[range(8)] * 12, **options)).launch_config(
+            "allreduce", 1 << 18
+        )
 
     assert (chosen().algorithm, chosen(nodes=16).algorithm) == ("Ring", "Tree")
     assert chosen(cc=70).time_us > chosen(cc=80).time_us
@@ -76,7 +80,7 @@ def test_with_no_candidate_the_ring_returns_with_every_protocol():
 
 
 def test_a_slow_ring_has_half_the_threads():
-    plan = Communicator(machine(range(4), speedintra=12)).plan("allgather", 1 << 28)
+    plan = Communicator(machine(range(4), speedintra=12)).launch_config("allgather", 1 << 28)
     assert (plan.protocol, plan.threads) == ("Simple", 256 + 32)
 
 
