@@ -1,4 +1,4 @@
-"""Located, coded errors and warnings."""
+"""Errors and warnings, each with a stable code and the file and line that it is about."""
 
 import linecache
 import os
@@ -12,13 +12,13 @@ _PACKAGE = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _LIBRARY = _PACKAGE + "algorithms" + os.sep
 _COMMAND_LINE = _PACKAGE + "cli" + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_LONGEST_QUOTE = 160
+_MAX_QUOTE = 160
 
 _registered_scripts: set[str] = set()
 
 
 class Site(NamedTuple):
-    """A line of a script or of an XML file. Line 0 stands for the whole file."""
+    """A line of a script or of an input file. Line 0 stands for the whole file."""
 
     file: str
     line: int = 0
@@ -48,7 +48,7 @@ class Diagnostic(NamedTuple):
 
 
 class MslError(Exception):
-    """Something is wrong with a program or a file; `diagnostics` says what and where."""
+    """An error in a program or a file; `diagnostics` says what is wrong and where."""
 
     def __init__(self, *diagnostics: Diagnostic) -> None:
         super().__init__(*diagnostics)
@@ -64,11 +64,11 @@ class MslError(Exception):
 
 
 class ArgumentError(MslError, ValueError):
-    """A call was given a value that it cannot use."""
+    """An error in a value or a file that a call was given."""
 
 
 class ContextError(MslError, RuntimeError):
-    """A call was made outside its program's `with` block, or inside another's."""
+    """An error of making a call outside its program's `with` block, or inside another's."""
 
 
 def bad_call(code: str, message: str, *details: str) -> ArgumentError:
@@ -88,6 +88,7 @@ def file_error(
 
 
 def unreadable(file: str, error: OSError) -> ArgumentError:
+    """The error for a file that the operating system cannot read."""
     return file_error("no-input", f"cannot read the file: {error.strerror}", file)
 
 
@@ -124,8 +125,9 @@ def script_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def script_site() -> Site | None:
+    """The line of a script that is running now, if there is one."""
     frame = script_frame(sys._getframe(1))
-    return frame and Site(frame.f_code.co_filename, frame.f_lineno)
+    return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
 
 
 def printable(text: str, replacement: str = " ") -> str:
@@ -137,7 +139,7 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def spans(numbers: Iterable[int], most: int = 8) -> str:
+def spans(numbers: Iterable[int], max_runs: int = 8) -> str:
     """Numbers as short text, such as `0-3, 7`."""
     runs: list[list[int]] = []
     for number in sorted(numbers):
@@ -145,8 +147,10 @@ def spans(numbers: Iterable[int], most: int = 8) -> str:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    shown = [str(low) if low == high else f"{low}-{high}" for low, high in runs[:most]]
-    return ", ".join(shown + ["..."] * (len(runs) > most))
+    shown = [str(low) if low == high else f"{low}-{high}" for low, high in runs[:max_runs]]
+    if len(runs) > max_runs:
+        shown.append("...")
+    return ", ".join(shown)
 
 
 def _source_line(site: Site) -> str:
@@ -154,5 +158,5 @@ def _source_line(site: Site) -> str:
         return ""  # a pipe cannot be read twice
     linecache.checkcache(site.file)
     text = linecache.getline(site.file, site.line).rstrip()
-    text = printable(text[: _LONGEST_QUOTE + 1])
-    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+    text = printable(text[: _MAX_QUOTE + 1])
+    return text if len(text) <= _MAX_QUOTE else text[:_MAX_QUOTE] + "..."

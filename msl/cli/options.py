@@ -134,7 +134,7 @@ def protocol(text: str) -> str:
 
 
 def seed(text: str) -> int:
-    return count(text, least=0)
+    return count(text, minimum=0)
 
 
 def collective(text: str) -> str:

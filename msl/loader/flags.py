@@ -1,4 +1,4 @@
-"""An @algorithm's parameters as command-line flags."""
+"""Turns the parameters of an @algorithm function into command-line flags."""
 
 import argparse
 import inspect
@@ -26,11 +26,16 @@ offered_topology: ContextVar[Topology | None] = ContextVar("offered_topology", d
 """The machine of the running command, for an algorithm that takes one and is not given any."""
 
 
+class UsageError(SystemExit):
+    """The exit of a parser that has printed its help or an error; `code` is the status."""
+
+
 class YieldingFlags:
-    """Flags of mslc that stand among an algorithm's arguments, and are its own if it has them.
+    """The flags of mslc on a command line that go to the algorithm instead, if it has them too.
 
     A release of mslc may add a flag whose name some algorithm already uses. `offered` holds the
-    words of each such flag that was given; `declined` gains those that the algorithm lacks.
+    words of each such flag that was given. `declined` gains those that the algorithm lacks, which
+    are therefore mslc's.
     """
 
     def __init__(self, offered: Sequence[Sequence[str]] = ()) -> None:
@@ -48,7 +53,10 @@ class YieldingFlags:
         return [words for words in self.offered if words not in self._accepted + self._declined]
 
     def offer(self, arguments: Sequence[str], knows: Callable[[str], bool]) -> list[str]:
-        """`arguments` without the offered flags that a parser, which `knows` its own, lacks."""
+        """Returns `arguments` without the offered flags that a parser lacks.
+
+        `knows` says whether the parser has a flag. Each answer is recorded.
+        """
         kept = list(arguments)
         for words in self.offered:
             if (start := _position(words, kept)) is None:
@@ -82,12 +90,18 @@ class YieldingFlags:
             argparse.ArgumentParser.parse_known_args = parse  # type: ignore[method-assign]
 
 
+yielding_flags: ContextVar[YieldingFlags | None] = ContextVar("yielding_flags", default=None)
+"""The yielding flags of the running command."""
+
+
 def _position(words: list[str], arguments: list[str]) -> int | None:
+    """The index at which `words` first stand together in `arguments`, if they do."""
     starts = range(len(arguments))
     return next((i for i in starts if arguments[i : i + len(words)] == words), None)
 
 
 def _has_flag(parser: argparse.ArgumentParser, flag: str) -> bool:
+    """Whether `parser`, or one of its subcommands, would accept `flag`."""
     for action in parser._actions:
         commands = action.choices.values() if isinstance(action, argparse._SubParsersAction) else ()
         if any(_has_flag(command, flag) for command in commands):
@@ -98,13 +112,6 @@ def _has_flag(parser: argparse.ArgumentParser, flag: str) -> bool:
         ):
             return True
     return False
-
-
-yielding_flags: ContextVar[YieldingFlags | None] = ContextVar("yielding_flags", default=None)
-
-
-class UsageError(SystemExit):
-    """An argument parser has printed its help or its complaint; `code` is the exit status."""
 
 
 def flags_as_arguments(
@@ -124,7 +131,9 @@ def flags_as_arguments(
 
 def takes_flags(function: Algorithm, flags: list[str]) -> bool:
     """Whether `flags` begins with one of the function's own."""
-    known = ["-h", "--help", *["--nodes"] * _gets_nodes_flag(function)]
+    known = ["-h", "--help"]
+    if _gets_nodes_flag(function):
+        known.append("--nodes")
     for parameter in _parameters(function):
         known += [*_spellings(parameter.name), "--no-" + parameter.name.replace("_", "-")]
     flags = (yielding_flags.get() or YieldingFlags()).without_offered(flags) or flags
@@ -137,7 +146,11 @@ def _parameters(function: Algorithm) -> list[inspect.Parameter]:
 
 
 def _topology_parameters(function: Algorithm) -> list[inspect.Parameter]:
-    return [p for p in _parameters(function) if _kind(function, p) in (Topology, Topology | None)]
+    return [
+        p
+        for p in _parameters(function)
+        if _parameter_type(function, p) in (Topology, Topology | None)
+    ]
 
 
 def _gets_nodes_flag(function: Algorithm) -> bool:
@@ -167,10 +180,10 @@ def _load_topologies(
         given.update((p.name, offered) for p in parameters if p.default is None)
 
 
-def count(text: str, least: int = 1) -> int:
-    """The value of a flag such as `--nodes`."""
-    if not (text.isdecimal() and len(text) < 20 and int(text) >= least):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+def count(text: str, minimum: int = 1) -> int:
+    """Reads the integer of a flag such as `--nodes`, for argparse."""
+    if not (text.isdecimal() and len(text) < 20 and int(text) >= minimum):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer from {minimum} up")
     return int(text)
 
 
@@ -196,7 +209,7 @@ def _parser(function: Algorithm, command: str) -> argparse.ArgumentParser:
             required=required,
             default=argparse.SUPPRESS,  # argparse would convert a default that is text
             help=_help(function, parameter).replace("%", "%%"),
-            **_reading(_kind(function, parameter)),
+            **_argparse_options(_parameter_type(function, parameter)),
         )
     if _gets_nodes_flag(function):
         parser.add_argument("--nodes", type=count, metavar="N", help=NODES_HELP)
@@ -204,16 +217,19 @@ def _parser(function: Algorithm, command: str) -> argparse.ArgumentParser:
 
 
 def _help(function: Algorithm, parameter: inspect.Parameter) -> str:
-    default = parameter.default
-    words = "optional" if default is None else f"default: {default}"
-    words = "required" if default is parameter.empty else words
-    kind = _kind(function, parameter)
+    if parameter.default is parameter.empty:
+        words = "required"
+    elif parameter.default is None:
+        words = "optional"
+    else:
+        words = f"default: {parameter.default}"
+    kind = _parameter_type(function, parameter)
     if Topology in (kind, *typing.get_args(kind)):
         return f"{MACHINE_HELP}; {words}"
     return words
 
 
-def _kind(function: Algorithm, parameter: inspect.Parameter) -> Any:
+def _parameter_type(function: Algorithm, parameter: inspect.Parameter) -> Any:
     """The parameter's type, or else that of its default."""
     if isinstance(parameter.default, Topology):
         return Topology
@@ -232,12 +248,12 @@ def _annotation(function: Algorithm, parameter: inspect.Parameter) -> Any:
         return None
 
 
-def _reading(kind: Any) -> dict[str, Any]:
+def _argparse_options(kind: Any) -> dict[str, Any]:
     """How argparse should read a value of type `kind`."""
     origin, members = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin in (typing.Union, UnionType):
         members = tuple(member for member in members if member is not NoneType)
-        return _reading(members[0] if len(members) == 1 else None)
+        return _argparse_options(members[0] if len(members) == 1 else None)
     if origin is Literal:
         return _one_of({str(member): member for member in members})
     if not isinstance(origin, type):
@@ -252,7 +268,7 @@ def _reading(kind: Any) -> dict[str, Any]:
         return {"type": kind}
     if origin in _SEQUENCES:
         kinds = [member for member in members if member is not ...]
-        alike = kinds and all(member is kinds[0] for member in kinds)
+        alike = bool(kinds) and all(member is kinds[0] for member in kinds)
         return {"type": _sequence_of(_SEQUENCES[origin], kinds[0] if alike else None)}
     return {"type": _literal_or_text}
 
@@ -268,7 +284,7 @@ def _one_of(choices: dict[str, Any]) -> dict[str, Any]:
 
 def _sequence_of(container: type, kind: Any) -> Callable[[str], Any]:
     """Reads `0,2,1` or `[0, 2, 1]`; a single value is a sequence of one."""
-    read = _reading(kind).get("type", _literal_or_text)
+    read = _argparse_options(kind).get("type", _literal_or_text)
 
     def sequence(text: str) -> Any:
         literal = _literal_or_text(text)

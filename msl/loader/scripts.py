@@ -15,6 +15,7 @@ from msl.diagnostics import (
     Diagnostic,
     MslError,
     Site,
+    file_error,
     is_script,
     plural,
     register_script,
@@ -34,7 +35,7 @@ from msl.loader.flags import (
     yielding_flags,
 )
 from msl.pipeline import script_options
-from msl.support.inputs import is_data
+from msl.support.inputs import decode_text, is_data, is_wide_text
 from msl.support.outputs import record_input, record_script_inputs
 from msl.support.units import format_size
 from msl.topology import Topology
@@ -78,16 +79,17 @@ def load_program(
 ) -> Program:
     """Runs a script, or a library algorithm by name, with command-line `arguments`.
 
-    `program` picks one of several by name or by number, from 1. A mistake in the script, or an
+    `program` picks one of several by name or by number, from 1. An error in the script, or an
     exception from it, is raised as an MslError.
     """
     source, arguments = os.fspath(source), list(map(str, arguments))
     if source in library_names() and not os.path.isfile(source):
-        return _call(library_algorithm(source), source, arguments, program)
-    code, argv = _read(source), _Arguments([source, *arguments])
+        return _call_algorithm(library_algorithm(source), source, arguments, program)
+    code = _script_code(source)
+    argv = _Arguments([source, *arguments])
     record_script_inputs()
     with _as_main(source, argv) as module:
-        with _located(source), collecting_programs() as built:
+        with _script_errors_located(source), collecting_programs() as built:
             exec(compile(code, source, "exec", dont_inherit=True), vars(module))
         algorithms = [f for f in vars(module).values() if is_algorithm(f)]
         own = [function for function in algorithms if function.__module__ == module.__name__]
@@ -100,12 +102,12 @@ def load_program(
             if not argv.was_read:
                 offered = yielding_flags.get() or YieldingFlags()
                 if unused := offered.offer(arguments, lambda flag: False):
-                    chosen._warnings.append(_unused(unused, source))
+                    chosen._warnings.append(_unused_arguments_warning(unused, source))
             return chosen
         if len(algorithms) == 1 and not names_algorithm:
-            return _call(algorithms[0], source, arguments, program)
+            return _call_algorithm(algorithms[0], source, arguments, program)
         function = _pick([(f.__name__, f) for f in algorithms], program, source)
-        return _call(function, source, arguments, None)
+        return _call_algorithm(function, source, arguments, None)
 
 
 def load_for_compile(
@@ -123,7 +125,8 @@ def load_for_compile(
     that takes a topology, and is given none, gets `topology`. `flags` are the command's unless the
     algorithm has them.
     """
-    context, flags = copy_context(), flags or YieldingFlags()
+    context = copy_context()
+    flags = flags or YieldingFlags()
     context.run(script_options.set, options)
     context.run(offered_topology.set, topology)
     context.run(yielding_flags.set, flags)
@@ -131,13 +134,14 @@ def load_for_compile(
         return context.run(load_program, source, arguments, program)
 
 
-def _unused(arguments: list[str], source: str) -> Diagnostic:
+def _unused_arguments_warning(arguments: list[str], source: str) -> Diagnostic:
     message = f"these arguments are not mslc's, and the script ignores them: {' '.join(arguments)}"
     hint = "`mslc compile --help` lists mslc's flags, which must be spelled in full"
     return warning("unused-arguments", message, Site(source), hint)
 
 
 def read_script(path: str) -> bytes:
+    """A script's bytes, if it is within the limit."""
     record_input(path)
     code = bytearray()
     try:
@@ -155,19 +159,20 @@ def read_script(path: str) -> bytes:
         raise MslError(Diagnostic("no-input", message, None, tuple(hints))) from None
     if len(code) > MAX_SCRIPT_BYTES:
         message = f"the script is over the limit of {format_size(MAX_SCRIPT_BYTES)}"
-        raise MslError(Diagnostic("limit", message, Site(path), quotes_source=False))
+        raise file_error("limit", message, path)
     return bytes(code)
 
 
-def _read(path: str) -> bytes | str:
+def _script_code(path: str) -> bytes | str:
+    """What to compile for a script, whose text is also registered for diagnostics to quote."""
     code = read_script(path)
     # Every script must import the language. Other text may well parse as Python, but is not run.
     if not path.endswith(".py") and (is_data(code) or b"import" not in code.replace(b"\0", b"")):
         message = "this file is not a Python script, so it is not run"
         hint = "give a script that imports msl or msccl, or a compiled file by its own path"
-        raise MslError(Diagnostic("no-program", message, Site(path), (hint,)))
-    if code.startswith((b"\xff\xfe", b"\xfe\xff")):  # as Windows shells write redirected text
-        text = code.decode("utf-16", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+        raise file_error("no-program", message, path, 0, hint)
+    if is_wide_text(code):  # Python rejects UTF-16, which Windows shells write
+        text = decode_text(code).replace("\r\n", "\n").replace("\r", "\n")
         register_script(path, text)
         return text
     try:
@@ -177,17 +182,19 @@ def _read(path: str) -> bytes | str:
     return code
 
 
-def _call(
+def _call_algorithm(
     function: Algorithm, source: str, arguments: list[str], choice: str | int | None
 ) -> Program:
+    """The program that an @algorithm function builds from command-line `arguments`."""
     positional, named = flags_as_arguments(function, f"mslc compile {source}", arguments)
-    with _located(source), collecting_programs() as built:
+    with _script_errors_located(source), collecting_programs() as built:
         returned = function(*positional, **named)
         built[:] = [returned] if isinstance(returned, Program) else built
     return _pick([(program.name, program) for program in built], choice, source)
 
 
 def _pick(named: list[tuple[str, _Item]], choice: str | int | None, source: str) -> _Item:
+    """The item that `choice` names or numbers, or the only item if `choice` is None."""
     if not named:
         hint = "it needs a `with Program(...)` block that runs, or an @algorithm function"
         raise MslError(
@@ -201,9 +208,9 @@ def _pick(named: list[tuple[str, _Item]], choice: str | int | None, source: str)
     if not matches:
         message = f"the script has no program {choice!r} among its {len(named)}"
         raise MslError(Diagnostic("no-program", message, Site(source), notes=notes))
-    message = f"the script has {plural(len(matches), 'program')}" + f" named {choice!r}" * bool(
-        choice
-    )
+    message = f"the script has {plural(len(matches), 'program')}"
+    if choice:
+        message += f" named {choice!r}"
     hint = f"pick one with --program {'NUMBER' if choice else 'NAME_OR_NUMBER'}"
     site = _site_of(matches[1]) or Site(source)
     raise MslError(Diagnostic("several-programs", message, site, (hint,), notes))
@@ -213,12 +220,12 @@ def _site_of(item: Program | Algorithm) -> Site | None:
     if isinstance(item, Program):
         return item._site
     code = getattr(item, "__code__", None)
-    return code and Site(code.co_filename, code.co_firstlineno)
+    return None if code is None else Site(code.co_filename, code.co_firstlineno)
 
 
 @contextmanager
 def _as_main(path: str, argv: list[str]) -> Iterator[ModuleType]:
-    """The state that `python path ...` would start in, with `msccl` importable."""
+    """Sets up the state that `python path ...` would start in, with `msccl` importable."""
     compat.install()
     module = ModuleType("__main__")
     module.__file__ = path
@@ -232,8 +239,8 @@ def _as_main(path: str, argv: list[str]) -> Iterator[ModuleType]:
 
 
 @contextmanager
-def _located(source: str) -> Iterator[None]:
-    """Turns whatever ends a script badly into an error at its innermost line."""
+def _script_errors_located(source: str) -> Iterator[None]:
+    """Turns an exception or a failing exit of a script into an error at the script's line."""
     token = current_program.set(None)
     try:
         yield
@@ -257,6 +264,7 @@ def _located(source: str) -> Iterator[None]:
 
 
 def _syntax_site(error: SyntaxError, source: str) -> Site | None:
+    """The place of a syntax error in a file; None if it is in text that the script evaluated."""
     if error.filename and not error.filename.startswith("<"):
         return Site(error.filename, error.lineno or 0)
     return None if any(is_script(site.file) for site in _frames(error)) else Site(source)
@@ -270,7 +278,8 @@ def _described(error: BaseException) -> str:
 
 
 def _frames(error: BaseException) -> list[Site]:
-    sites, traceback = [], error.__traceback__
+    sites = []
+    traceback = error.__traceback__
     while traceback:
         sites.append(Site(traceback.tb_frame.f_code.co_filename, traceback.tb_lineno))
         traceback = traceback.tb_next

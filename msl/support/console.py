@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 def table_text(rows: Sequence[Sequence[str]], alignment: str) -> str:
-    """`alignment` has `<` or `>` for each column. The first row is the heading."""
+    """Rows as aligned columns. `alignment` has `<` (left) or `>` (right) for each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = (
         "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, alignment, widths, strict=True)).rstrip()
@@ -17,7 +17,7 @@ def table_text(rows: Sequence[Sequence[str]], alignment: str) -> str:
 
 @contextmanager
 def progress(what: str, total: int | None, shown: bool = True) -> Iterator[Callable[[int], object]]:
-    """Gives a function that advances the bar by a number of units."""
+    """Shows a progress bar, and yields a function that advances it by a number of units."""
     if not (shown and sys.stderr and sys.stderr.isatty()):
         yield lambda units: None
         return

@@ -72,6 +72,11 @@ def decode_text(data: bytes) -> str:
         return data.decode("cp1252" if encoding == "utf-8" else encoding, "replace")
 
 
+def is_wide_text(data: bytes) -> bool:
+    """Whether `decode_text` reads `data` as UTF-16 or UTF-32."""
+    return not json.detect_encoding(data).startswith("utf-8")
+
+
 def read_text(path: str, noun: str, code: "str | Refusal") -> str:
     """The text of a file that a person wrote or pasted, with plain spaces and `\\n` line ends.
 

@@ -20,7 +20,10 @@ _TERMINATION_SIGNALS = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"
 
 @dataclass
 class _Inputs:
-    """The files that the running command has read, or outside a command, that msl has."""
+    """The files that the running command has read; outside a command, all that msl has read.
+
+    `output_exists` says whether the command is going to replace a file.
+    """
 
     paths: set[str] = field(default_factory=set)
     output_exists: bool = False
@@ -75,6 +78,7 @@ def _install_audit_hook() -> None:
 
 
 def _record_open(event: str, arguments: tuple[Any, ...]) -> None:
+    """The audit hook: records each file that is opened for reading as an input."""
     if event != "open" or not _inputs.output_exists:
         return
     file, _, flags = arguments
@@ -88,6 +92,7 @@ def _record_open(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _is_input(path: str) -> bool:
+    """Whether `path` is a recorded input, or the file of an imported module."""
     from inspect import getattr_static  # plain getattr would load lazy modules
 
     modules = [getattr_static(module, "__file__", None) for module in list(sys.modules.values())]
@@ -163,6 +168,7 @@ def _compressed(pieces: Iterable[bytes], path: str) -> bytes:
 
 
 def _replace(path: str, pieces: Iterable[bytes]) -> None:
+    """Writes a temporary file beside `path` and renames it, which is atomic."""
     temporary = os.path.join(os.path.dirname(path), f".mslc-{os.urandom(8).hex()}.tmp")
     with termination_deferred():
         try:

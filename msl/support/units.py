@@ -13,10 +13,10 @@ MAX_BUFFER_CHUNKS = 32768
 """The runtimes hold an offset in 16 signed bits."""
 
 MAX_TOTAL_CHUNKS = 1 << 23
-"""Chunks of one buffer over all ranks; it bounds the checker's memory."""
+"""The chunks of one buffer over all ranks; it bounds the checker's memory."""
 
 MAX_MOVED_CHUNKS = 1 << 25
-"""Chunks that all copies and reduces move, over all instances; it bounds the passes' memory."""
+"""The chunks that all copies and reduces move, in all instances; it bounds the passes' memory."""
 
 _UNITS = (1 << 40, "TiB"), (1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")
 _SIZE = r"\s*(\d{1,30})(?:\.(\d{1,30}))?\s*(?:([kmgt])(i?)|)(b?)\s*"
@@ -27,13 +27,14 @@ def checked_integer(value: Any, what: str, minimum: int | None = None) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise bad_call("bad-argument", f"{what} must be a whole number, not {value!r}") from None
+        raise bad_call("bad-argument", f"{what} must be an integer, not {value!r}") from None
     if minimum is not None and number < minimum:
         raise bad_call("bad-argument", f"{what} must be at least {minimum}, not {number}")
     return number
 
 
 def rank_count(value: object) -> int:
+    """`value` as a number of ranks, or an error if it is not from 1 to MAX_RANKS."""
     ranks = checked_integer(value, "the number of ranks", minimum=1)
     if ranks > MAX_RANKS:
         raise bad_call("limit", f"{ranks:,} ranks are more than the {MAX_RANKS:,} a file can hold")
@@ -45,9 +46,9 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(_SIZE, text.lower())
     if not match or (match[2] and not match[3]):  # a fraction needs a unit larger than a byte
         raise ValueError(f"{text!r} is not a size; write bytes, or such as 64KiB, 1M or 2 GB")
-    whole, fraction, prefix = match[1], match[2] or "", match[3]
+    digits, fraction, prefix = match[1], match[2] or "", match[3]
     unit = 1 << 10 * ("kmgt".index(prefix) + 1) if prefix else 1
-    return int(whole + fraction) * unit // int(10 ** len(fraction))
+    return int(digits + fraction) * unit // int(10 ** len(fraction))
 
 
 def format_size(size: float, *, rounded: bool = False) -> str:
@@ -63,10 +64,13 @@ def format_size(size: float, *, rounded: bool = False) -> str:
     return f"{round(size)} B"
 
 
-def short_figure(value: float) -> str:
-    """To about three digits, and never with an exponent."""
+def format_number(value: float) -> str:
+    """A number to about three significant digits, and never with an exponent."""
     decimals = 0 if value >= 99.95 else 1 if value >= 9.995 else 2
     return f"{value:,.{decimals}f}"
+
+
+short_figure = format_number
 
 
 def gibibytes(size: float) -> str:
@@ -78,4 +82,5 @@ def rounded_size(size: float) -> str:
 
 
 def milliseconds(time_us: float) -> str:
+    """A time in microseconds as a number of milliseconds, without the unit."""
     return f"{time_us / 1000:,.2f}"

@@ -262,6 +262,8 @@ SAVED_AS = pytest.mark.parametrize(
         ("\ufeff", "utf-16-le", "\r\n"),
         ("\ufeff", "utf-16-be", "\n"),
         ("\ufeff# coding: utf-16", "utf-16-le", "\n"),
+        ("", "utf-16-le", "\r\n"),
+        ("", "utf-32", "\n"),
         ("# coding: latin-1", "latin-1", "\n"),
     ],
 )

@@ -122,7 +122,7 @@ def test_a_runaway_loop_is_stopped(monkeypatch):
         ((ring(2), AllReduce(2), 1), "is not a str"),
         (("a", AllReduce(2), ring(2)), "is not a Topology"),
         (("a", ring(2), AllReduce), "is not a Collective"),
-        (("a", ring(2), AllReduce(2), "LL"), "instances must be a whole number"),
+        (("a", ring(2), AllReduce(2), "LL"), "instances must be an integer"),
         (("a", ring(2), AllReduce(2), 1, "ll"), "one of Simple, LL, LL128"),
     ],
 )

@@ -57,7 +57,7 @@ def test_a_numpy_integer_becomes_a_plain_one():
 
 @pytest.mark.parametrize("value", [2.0, "2", None, [2], np.array([1, 2]), np.array(2.5)], ids=repr)
 def test_anything_else_is_not_a_whole_number(value):
-    with refused("bad-argument", "ways must be a whole number"):
+    with refused("bad-argument", "ways must be an integer"):
         checked_integer(value, "ways")
 
 

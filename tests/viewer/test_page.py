@@ -77,7 +77,7 @@ def test_a_chart_compares_only_files_of_one_collective():
     ("options", "words"),
     [
         ({"show": "3-1"}, "such as 0-3,8"),
-        ({"show": [1.5]}, "whole number"),
+        ({"show": [1.5]}, "an integer"),
         ({"show": [8]}, "has 8 ranks"),
         ({"show": [99]}, "cannot show rank 99"),
         ({"show": []}, "is empty"),
