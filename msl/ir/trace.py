@@ -9,10 +9,10 @@ import numpy as np
 from msl.diagnostics import Diagnostic, Site
 from msl.ir.collectives import BUFFER_NAMES, SCRATCH, Collective
 from msl.ir.columns import Flags, Ints, Table, filled
+from msl.support.protocols import PROTOCOLS as PROTOCOLS
 from msl.topology import Topology
 
 UNSET = -1
-PROTOCOLS = "Simple", "LL", "LL128"
 
 
 class DefaultProtocol(str):
