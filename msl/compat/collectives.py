@@ -3,13 +3,15 @@
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import total_ordering
-from typing import TYPE_CHECKING, ClassVar, overload
+from typing import ClassVar, Protocol, overload
 
 from msl.diagnostics import bad_call
 from msl.ir import collectives as native
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT
 from msl.lang.memory import CALLER_BUFFERS, Buffer, Window
+
+_MAX_ADDENDS = 1 << 20
 
 
 @total_ordering
@@ -26,16 +28,16 @@ class Chunk:
 
     def reduce(self, dst: int, chunk: "Chunk | ReduceChunk") -> "ReduceChunk":
         """The sum of this and `chunk`, made on rank `dst`."""
-        return ReduceChunk(dst, [self, *addends(chunk)])
+        return ReduceChunk(dst, [self, *_addends(chunk)])
 
     def __eq__(self, other: object) -> bool:
-        return origin(self) == origin(other) if isinstance(other, Chunk) else NotImplemented
+        return _origin(self) == _origin(other) if isinstance(other, Chunk) else NotImplemented
 
     def __lt__(self, other: "Chunk") -> bool:
-        return origin(self) < origin(other) if isinstance(other, Chunk) else NotImplemented
+        return _origin(self) < _origin(other) if isinstance(other, Chunk) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(origin(self))
+        return hash(_origin(self))
 
     def __repr__(self) -> str:
         return f"Chunk({self.origin_rank}, {self.origin_index})"
@@ -50,10 +52,10 @@ class ReduceChunk:
 
     def reduce(self, dst: int, chunk: "Chunk | ReduceChunk") -> "ReduceChunk":
         """The sum of this and `chunk`, made on rank `dst`."""
-        return ReduceChunk(dst, [*self.chunks, *addends(chunk)])
+        return ReduceChunk(dst, [*self.chunks, *_addends(chunk)])
 
     def _origins(self) -> list[tuple[int, int]]:
-        return sorted(map(origin, self.chunks))
+        return sorted(map(_origin, self.chunks))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ReduceChunk):
@@ -67,18 +69,90 @@ class ReduceChunk:
         return f"ReduceChunk({' + '.join(map(repr, sorted(self.chunks)))})"
 
 
-def origin(chunk: Chunk) -> tuple[int, int]:
+def _origin(chunk: Chunk) -> tuple[int, int]:
     return chunk.origin_rank, chunk.origin_index
 
 
-def addends(chunk: Chunk | ReduceChunk) -> list[Chunk]:
+def _addends(chunk: Chunk | ReduceChunk) -> list[Chunk]:
     return chunk.chunks if isinstance(chunk, ReduceChunk) else [chunk]
 
 
-if TYPE_CHECKING:
-    from msl.compat.program import MSCCLProgram
-
+Slot = Chunk | ReduceChunk | None
 RankBuffers = dict[Buffer, list[Chunk | None]]
+Windows = dict[int, dict[Hashable, Window]]
+ChunkAt = Callable[[int, int], Chunk]
+"""Gives the script's chunk that started at a rank and position."""
+
+
+class BufferView(Sequence[Slot]):
+    """A read-only list of the chunks that are now in one buffer of one rank."""
+
+    def __init__(self, window: Window, chunk_at: ChunkAt) -> None:
+        self._store, self._offset, self._length = window
+        self._chunk_at = chunk_at
+
+    def __len__(self) -> int:
+        return min(self._length, len(self._store.values) - self._offset)
+
+    @overload
+    def __getitem__(self, index: int) -> Slot: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Slot]: ...
+    def __getitem__(self, index: int | slice) -> Slot | list[Slot]:
+        positions = range(self._offset, self._offset + len(self))
+        if isinstance(index, slice):
+            return [self._slot(position) for position in positions[index]]
+        if not -len(positions) <= index < len(positions):
+            raise IndexError(f"index {index} is outside a buffer of length {len(positions)}")
+        return self._slot(positions[index])
+
+    def _slot(self, position: int) -> Slot:
+        value = self._store.values[position]
+        if value is None:
+            return None
+        if origin := values.origin(value):
+            return self._chunk_at(*origin)
+        terms = values.terms(value)
+        if terms.total() > _MAX_ADDENDS:
+            problem = f"a sum on rank {self._store.rank} has over {_MAX_ADDENDS:,} addends"
+            raise bad_call("limit", problem, f"found: {values.describe(value)}")
+        return ReduceChunk(self._store.rank, [self._chunk_at(*term) for term in terms.elements()])
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == list(other) if isinstance(other, list | BufferView) else NotImplemented
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+class RankView(Mapping[Hashable, BufferView]):
+    """A rank's buffers by name, scratch included."""
+
+    def __init__(self, windows: dict[Hashable, Window], chunk_at: ChunkAt) -> None:
+        self._windows, self._chunk_at = windows, chunk_at
+
+    def __getitem__(self, name: Hashable) -> BufferView:
+        return BufferView(self._windows[name], self._chunk_at)
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._windows)
+
+    def __len__(self) -> int:
+        return len(self._windows)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def view(windows: Windows, chunk_at: ChunkAt) -> list[RankView]:
+    """Returns what a script sees as `program.buffers`."""
+    return [RankView(of_rank, chunk_at) for of_rank in windows.values()]
+
+
+class HasBuffers(Protocol):
+    """A program, as a collective's `check` sees it."""
+
+    buffers: list[RankView]
 
 
 class Collective:
@@ -113,13 +187,17 @@ class Collective:
         """The buffer and index that an address really means."""
         return buffer, index
 
-    def check(self, prog: "MSCCLProgram") -> bool | None:
-        """Whether `prog.buffers` holds the right result; None for no verdict."""
+    def check(self, prog: HasBuffers) -> bool | None:
+        """Whether `prog.buffers` holds the right result, or None if there is no check."""
         return None
 
 
 class _BuiltIn(Collective):
-    """Only subclasses that change one of these methods pay for them; see `as_native`."""
+    """The base of MSCCLang's standard collectives.
+
+    These methods run only if a script calls or overrides one. Otherwise `as_native` replaces the
+    collective by msl's own.
+    """
 
     _kind: ClassVar[type[native.Collective]]
 
@@ -148,14 +226,15 @@ class _BuiltIn(Collective):
         storage, offset = self._native().window(rank, CALLER_BUFFERS.index(buffer))
         return CALLER_BUFFERS[storage], offset + index
 
-    def check(self, prog: "MSCCLProgram") -> bool | None:
-        collective, correct = self._native(), True
+    def check(self, prog: HasBuffers) -> bool | None:
+        collective = self._native()
+        correct = True
         for rank in range(collective.ranks):
             for index, expected in enumerate(collective.ends_with(rank)):
                 buffer, position = self.get_buffer_index(rank, Buffer.output, index)
                 held = prog.buffers[rank][buffer]
                 chunk = held[position] if position < len(held) else None
-                found = values.sum_of(map(origin, addends(chunk))) if chunk else None
+                found = values.sum_of(map(_origin, _addends(chunk))) if chunk else None
                 if expected and found != expected:
                     _, words = values.fault(expected, found)
                     print(f"rank {rank} output[{index}] {words}", file=sys.stderr)
@@ -245,6 +324,7 @@ def as_native(collective: Collective) -> native.Collective | None:
 
 
 def overrides(collective: Collective, method: str, base: type[Collective]) -> bool:
+    """Whether a subclass, or the object itself, has replaced that method of `base`."""
     return getattr(getattr(collective, method), "__func__", None) is not getattr(base, method)
 
 
@@ -263,75 +343,3 @@ def _starting_buffers(collective: native.Collective, rank: int) -> RankBuffers:
         start = collective.window(rank, OUTPUT)[1]
         outputs = inputs[start : start + len(outputs)]
     return {Buffer.input: inputs, Buffer.output: outputs}
-
-
-Slot = Chunk | ReduceChunk | None
-Windows = dict[int, dict[Hashable, Window]]
-ChunkAt = Callable[[int, int], Chunk]
-"""The script's chunk that started at a rank and position."""
-
-_MAX_ADDENDS = 1 << 20
-
-
-class BufferView(Sequence[Slot]):
-    """One buffer of one rank."""
-
-    def __init__(self, window: Window, chunk_at: ChunkAt) -> None:
-        self._store, self._offset, self._length = window
-        self._chunk_at = chunk_at
-
-    def __len__(self) -> int:
-        return min(self._length, len(self._store.values) - self._offset)
-
-    @overload
-    def __getitem__(self, index: int) -> Slot: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Slot]: ...
-    def __getitem__(self, index: int | slice) -> Slot | list[Slot]:
-        positions = range(self._offset, self._offset + len(self))
-        if isinstance(index, slice):
-            return [self._slot(position) for position in positions[index]]
-        if not -len(positions) <= index < len(positions):
-            raise IndexError(f"index {index} is outside a buffer of length {len(positions)}")
-        return self._slot(positions[index])
-
-    def _slot(self, position: int) -> Slot:
-        value = self._store.values[position]
-        if value is None:
-            return None
-        if origin := values.origin(value):
-            return self._chunk_at(*origin)
-        terms = values.terms(value)
-        if terms.total() > _MAX_ADDENDS:
-            problem = f"a sum on rank {self._store.rank} has over {_MAX_ADDENDS:,} addends"
-            raise bad_call("limit", problem, f"found: {values.describe(value)}")
-        return ReduceChunk(self._store.rank, [self._chunk_at(*term) for term in terms.elements()])
-
-    def __eq__(self, other: object) -> bool:
-        return list(self) == list(other) if isinstance(other, list | BufferView) else NotImplemented
-
-    def __repr__(self) -> str:
-        return repr(list(self))
-
-
-class RankView(Mapping[Hashable, BufferView]):
-    """A rank's buffers by name, scratch included."""
-
-    def __init__(self, windows: dict[Hashable, Window], chunk_at: ChunkAt) -> None:
-        self._windows, self._chunk_at = windows, chunk_at
-
-    def __getitem__(self, name: Hashable) -> BufferView:
-        return BufferView(self._windows[name], self._chunk_at)
-
-    def __iter__(self) -> Iterator[Hashable]:
-        return iter(self._windows)
-
-    def __len__(self) -> int:
-        return len(self._windows)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
-
-
-def view(windows: Windows, chunk_at: ChunkAt) -> list[RankView]:
-    return [RankView(of_rank, chunk_at) for of_rank in windows.values()]

@@ -1,10 +1,9 @@
 """Collectives that a script defines by subclassing: their buffers, and their own result check.
 
-Reads a custom collective's `init_buffers` and `get_buffer_index` into memory to trace on.
-
-Each rank gets a main store, which holds its starting data, and a separate output. The output is
-empty where the script makes one buffer part of the other. Values name positions in the main store
-rather than the script's chunks, which need not be distinct and which the runtime never sees.
+`init_buffers` and `get_buffer_index` are read into memory to trace on. Each rank gets a main store,
+which holds its starting data, and a separate output. The output is empty where the script makes one
+buffer part of the other. Values name positions in the main store rather than the script's chunks,
+which need not be distinct and which the runtime never sees.
 """
 
 import io
@@ -12,11 +11,10 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from itertools import zip_longest
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from msl.compat import collectives, inplace
-from msl.compat import inplace as recognition
-from msl.compat.collectives import Chunk
+from msl.compat import collectives, inplace, recognition
+from msl.compat.collectives import Chunk, HasBuffers, Windows
 from msl.compat.collectives import Collective as ScriptCollective
 from msl.compat.errors import raising_site
 from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site, bad_call, plural, warning
@@ -26,12 +24,17 @@ from msl.ir.custom import Tabulated
 from msl.ir.trace import Moves
 from msl.ir.values import Contents
 from msl.lang import checker
-from msl.lang.memory import CALLER_BUFFERS, Buffer, Memory, Store
+from msl.lang.memory import CALLER_BUFFERS, Buffer, Store, SymbolicMemory
+
+_MAX_LINES = 5
+_MAX_LINE_LENGTH = 200
 
 Chunks = list[Chunk | None]
 
 
-class _Rank(NamedTuple):
+class _RankLayout(NamedTuple):
+    """One rank's main store, and where its other buffer lies."""
+
     main: Chunks
     main_name: Buffer = Buffer.input
     output_size: int = 0
@@ -40,8 +43,8 @@ class _Rank(NamedTuple):
     aliased: bool = True
 
 
-class Layout:
-    """Where the data of a custom collective starts, and which of its buffers are the same."""
+class _BufferLayout:
+    """The layout of a custom collective: where its data starts, and which buffers overlap."""
 
     def __init__(self, collective: ScriptCollective) -> None:
         buffers = collective.init_buffers()
@@ -50,10 +53,10 @@ class Layout:
             raise _misdeclared(collective, f"must return a list of {expected}, one for each rank")
         pairs = [_lists(collective, rank, of_rank) for rank, of_rank in enumerate(buffers)]
         # In place, outputs that start as copies of the inputs can only mean that they are them.
-        twins = collective.inplace and all(inputs == outputs for inputs, outputs in pairs)
+        are_same = collective.inplace and all(inputs == outputs for inputs, outputs in pairs)
         self._ranks = [
-            _Rank(list(inputs), inner=(0, len(inputs)))
-            if twins or (inputs is outputs and inputs)
+            _RankLayout(list(inputs), inner=(0, len(inputs)))
+            if are_same or (inputs is outputs and inputs)
             else _two_lists(collective, rank, inputs, outputs)
             for rank, (inputs, outputs) in enumerate(pairs)
         ]
@@ -67,14 +70,16 @@ class Layout:
         ]
         self.stores: list[tuple[Store, Store]] = []
         """Each rank's main store and separate output, once `arrange` has run."""
+        self.windows: Windows = {}
 
     def for_tracing(self) -> Tabulated:
         """A collective with these stores, which demands nothing."""
         ends: list[Contents] = [[None] * rank.output_size for rank in self._ranks]
         return Tabulated(self.starts, ends, inplace=False)
 
-    def arrange(self, memory: Memory) -> None:
+    def arrange(self, memory: SymbolicMemory) -> None:
         """Points the buffers' names at the right stores of a memory made from `for_tracing`."""
+        self.windows = memory.windows
         for rank, windows in zip(self._ranks, memory.windows.values(), strict=True):
             whole, separate = windows[Buffer.input], windows[Buffer.output]
             main = whole[0]
@@ -101,7 +106,11 @@ def _lists(collective: ScriptCollective, rank: int, buffers: object) -> tuple[Ch
     return buffers.get(Buffer.input, []), buffers.get(Buffer.output, [])
 
 
-def _two_lists(collective: ScriptCollective, rank: int, inputs: Chunks, outputs: Chunks) -> _Rank:
+def _two_lists(
+    collective: ScriptCollective, rank: int, inputs: Chunks, outputs: Chunks
+) -> _RankLayout:
+    """Returns the layout of a rank whose input and output are two lists, which may still alias."""
+
     def lands_in(buffer: Buffer, length: int, other: Buffer) -> dict[int, int]:
         indices = range(max(length, 1))
         meanings = (collective.get_buffer_index(rank, buffer, index) for index in indices)
@@ -114,18 +123,21 @@ def _two_lists(collective: ScriptCollective, rank: int, inputs: Chunks, outputs:
                 problem = f"get_buffer_index() puts only part of rank {rank}'s input in its output"
                 raise bad_call("bad-collective", f"{type(collective).__name__}.{problem}")
             main[positions[index]] = main[positions[index]] or chunk
-        return _Rank(main, Buffer.output, inner=_stretch(positions, len(inputs), len(main)))
+        return _RankLayout(
+            main, Buffer.output, inner=_contiguous_range(positions, len(inputs), len(main))
+        )
 
     positions = lands_in(Buffer.output, len(outputs), Buffer.input)
-    if inner := _stretch(positions, len(outputs), len(inputs)):
-        return _Rank(list(inputs), inner=inner)
+    if inner := _contiguous_range(positions, len(outputs), len(inputs)):
+        return _RankLayout(list(inputs), inner=inner)
     for index, chunk in enumerate(outputs):
         if chunk and index not in positions:
             raise _starts_outside_input(collective, rank, f"output[{index}]")
-    return _Rank(list(inputs), output_size=len(outputs), aliased=bool(positions))
+    return _RankLayout(list(inputs), output_size=len(outputs), aliased=bool(positions))
 
 
-def _stretch(positions: dict[int, int], length: int, room: int) -> tuple[int, int] | None:
+def _contiguous_range(positions: dict[int, int], length: int, room: int) -> tuple[int, int] | None:
+    """The start and length of `positions`, if they are consecutive and lie within `room`."""
     start = positions.get(0, -1)
     consecutive = all(positions.get(index) == start + index for index in range(length))
     return (start, length) if consecutive and 0 <= start <= room - length else None
@@ -140,12 +152,8 @@ def _misdeclared(collective: ScriptCollective, problem: str) -> ArgumentError:
     return bad_call("bad-collective", f"{type(collective).__name__}.init_buffers() {problem}")
 
 
-_MAX_LINES = 5
-_LONGEST_LINE = 200
-
-
-class Verdict(NamedTuple):
-    """What a check returned and printed. One that raises has failed, at `raised_at`."""
+class _CheckResult(NamedTuple):
+    """What a script's `check` returned and printed. One that raises has failed, at `raised_at`."""
 
     passed: bool | None
     printed: str
@@ -154,7 +162,7 @@ class Verdict(NamedTuple):
     def error(self, collective_name: str, site: Site | None) -> Diagnostic:
         lines = [line for line in self.printed.splitlines() if line.strip()]
         shown = [
-            line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
+            line if len(line) <= _MAX_LINE_LENGTH else f"{line[:_MAX_LINE_LENGTH]}..."
             for line in lines[:_MAX_LINES]
         ]
         if len(lines) > len(shown):
@@ -163,25 +171,25 @@ class Verdict(NamedTuple):
         return Diagnostic("wrong-result", message, self.raised_at or site, tuple(shown))
 
 
-def run_check(check: Callable[[], object]) -> Verdict:
+def _run_check(check: Callable[[], object]) -> _CheckResult:
     printed = io.StringIO()
     try:
         with redirect_stdout(printed), redirect_stderr(printed):
             result = check()
-        return Verdict(None if result is None else bool(result), printed.getvalue())
+        return _CheckResult(None if result is None else bool(result), printed.getvalue())
     except Exception as error:
         # Checks fail by `assert`, and by reading the fields of a slot that is empty or a sum.
         cause = f"it raised {type(error).__name__}: {error}".removesuffix(": ")
-        return Verdict(False, f"{cause}\n{printed.getvalue()}", raising_site(error.__traceback__))
-
-
-if TYPE_CHECKING:
-    from msl.compat.program import MSCCLProgram
+        return _CheckResult(
+            False, f"{cause}\n{printed.getvalue()}", raising_site(error.__traceback__)
+        )
 
 
 class _Outcome(NamedTuple):
+    """The result of `check` after the program's first `statements` copies and reduces."""
+
     statements: int
-    verdict: Verdict
+    check: _CheckResult
     result_in_input: bool
     """In place, whether a separate output was only staging space."""
 
@@ -190,38 +198,44 @@ class CustomCollective:
     """A script's collective, as one program uses it."""
 
     def __init__(self, collective: ScriptCollective) -> None:
-        self.layout = Layout(collective)
+        self.layout = _BufferLayout(collective)
         self._script = collective
         self._name = type(collective).__name__
         self._latest: _Outcome | None = None
 
-    def passes(self, program: "MSCCLProgram") -> bool | None:
-        return self._outcome(program).verdict.passed
+    def passes(self, program: HasBuffers, statements: int) -> bool | None:
+        """Whether the script's `check` passes, after that many copies and reduces."""
+        return self._outcome(program, statements).check.passed
 
-    def promise(
-        self, program: "MSCCLProgram", moves: Moves, check_result: bool
+    def postcondition(
+        self,
+        program: HasBuffers,
+        statements: int,
+        site: Site | None,
+        moves: Moves,
+        check_result: bool,
     ) -> tuple[Moves, Collective, list[Diagnostic]]:
-        """The moves as a real call needs them, the collective that they compute, and warnings."""
-        _, verdict, result_in_input = self._outcome(program)
-        layout, site = self.layout, program._site
+        """Returns the moves for a real call, the collective that they compute, and any warnings."""
+        _, check, result_in_input = self._outcome(program, statements)
+        layout = self.layout
         warnings = []
-        if verdict.passed is False:
-            error = verdict.error(self._name, site)._replace(notes=self._hidden_state())
+        if check.passed is False:
+            error = check.error(self._name, site)._replace(notes=self._hidden_state())
             if check_result:
                 raise MslError(error)
             warnings.append(checker.partial_warning([error])._replace(details=error.details))
 
         ends = [self._result(main, output, result_in_input) for main, output in layout.stores]
-        frozen = Tabulated(layout.starts, ends, layout.inplace)
+        computed = Tabulated(layout.starts, ends, layout.inplace)
         if layout.inplace:
-            warnings += self._placement_warnings(result_in_input, site)
+            warnings += self._inplace_warnings(result_in_input, site)
             if result_in_input:
-                moves = inplace.output_into_scratch(moves, frozen.ranks)
+                moves = inplace.output_into_scratch(moves, computed.ranks)
             else:
-                moves = inplace.output_into_input(moves, frozen.ranks, frozen.largest_buffer)
+                moves = inplace.output_into_input(moves, computed.ranks, computed.largest_buffer)
 
         kind = recognition.kind_named(self._script.name)
-        if kind and (known := recognition.recognize(kind, frozen, moves, self._script.root)):
+        if kind and (known := recognition.recognize(kind, computed, moves, self._script.root)):
             if known.inplace and known.storage == OUTPUT:
                 moves = inplace.input_renamed_output(moves)
             return moves, known, warnings
@@ -229,42 +243,46 @@ class CustomCollective:
             why = "its result is not that collective's" if kind else "no runtime knows that name"
             message = f"{self._name} is named {self._script.name!r}, but {why}"
             warnings.append(warning("custom-name", message, site, 'the file says coll="custom"'))
-        if verdict.passed is None:
-            message = f"nothing judged the result: {self._name}.check() is missing or returns None"
+        if check.passed is None:
+            message = f"the result is not checked: {self._name}.check() is missing or returns None"
             warnings.append(warning("unchecked-result", message, site))
-        return moves, frozen, warnings
+        return moves, computed, warnings
 
-    def _outcome(self, program: "MSCCLProgram") -> _Outcome:
-        statements = len(program._statement_ranks)
+    def _outcome(self, program: HasBuffers, statements: int) -> _Outcome:
+        """Runs `check`, unless the program has made no move since it last ran."""
         if self._latest is None or self._latest.statements != statements:
-            outcome = _Outcome(statements, self._verdict(program, result_in_input=False), False)
-            if outcome.verdict.passed is False and self._writes_separate_output_in_place():
-                verdict = self._verdict(program, result_in_input=True)
-                if verdict.passed is not False:
-                    outcome = _Outcome(statements, verdict, True)
-            if outcome.verdict.passed is not False:
-                sys.stderr.write(outcome.verdict.printed)
+            outcome = _Outcome(statements, self._check(program, result_in_input=False), False)
+            if outcome.check.passed is False and self._writes_separate_output_in_place():
+                check = self._check(program, result_in_input=True)
+                if check.passed is not False:
+                    outcome = _Outcome(statements, check, True)
+            if outcome.check.passed is not False:
+                sys.stderr.write(outcome.check.printed)
             self._latest = outcome
         return self._latest
 
-    def _verdict(self, program: "MSCCLProgram", result_in_input: bool) -> Verdict:
-        """What `check` says of the buffers as a real call would leave them."""
+    def _check(self, program: HasBuffers, result_in_input: bool) -> _CheckResult:
+        """Runs the script's `check` on the buffers as a real call would leave them."""
         seen: dict[Store, Contents] = {}
         for (main, output), start in zip(self.layout.stores, self.layout.starts, strict=True):
             result = self._result(main, output, result_in_input)
             if self.layout.inplace:
                 seen[main] = result[: len(main.values)]
-                seen[output] = [a and b for a, b in zip(output.values, result, strict=False)]
+                seen[output] = [
+                    final if written else None
+                    for written, final in zip(output.values, result, strict=False)
+                ]
             else:
                 seen[main] = start
         stand_ins = {s: Store(s.number, s.rank, s.name, s.kind, held) for s, held in seen.items()}
         windows = {
             rank: {name: (stand_ins.get(s, s), at, size) for name, (s, at, size) in named.items()}
-            for rank, named in program._windows.items()
+            for rank, named in self.layout.windows.items()
         }
-        live, program.buffers = program.buffers, collectives.view(windows, self.layout.chunk_at)
+        live = program.buffers
+        program.buffers = collectives.view(windows, self.layout.chunk_at)
         try:
-            return run_check(lambda: self._script.check(program))
+            return _run_check(lambda: self._script.check(program))
         finally:
             program.buffers = live
 
@@ -287,7 +305,7 @@ class CustomCollective:
             return ((None, "out of place, the input is left alone, so check() saw it unchanged"),)
         return ()
 
-    def _placement_warnings(self, result_in_input: bool, site: Site | None) -> list[Diagnostic]:
+    def _inplace_warnings(self, result_in_input: bool, site: Site | None) -> list[Diagnostic]:
         if not self._script.inplace:
             message = f"{self._name} has inplace=False, but its input and output share storage"
             return [warning("inplace-buffers", message, site, "the file is for in-place calls")]

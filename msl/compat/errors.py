@@ -8,6 +8,7 @@ from typing import NoReturn
 from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site, is_script, script_site
 from msl.lang import Ref
 from msl.lang.memory import unwritten
+from msl.lang.program import store_of
 
 EmptyRefs = Mapping[Site | None, Ref]
 """For each line on which `chunk()` returned None, the latest such address; the newest is last."""
@@ -17,6 +18,24 @@ _OLD_REDUCE_CALL = r"Ref\.reduce\(\) got (an unexpected .* '(dst|buffer|index)'|
 _TODAYS_FORM = {
     "send": "ref.copy(dst, buffer, index)",
     "reduce": "chunk(dst, buffer, index).reduce(ref)",
+}
+
+_PLANS = "compile each algorithm with `mslc compile`, and give the runtime the XML files"
+_SYNTHESIZER = "it belongs to the `msccl` command's synthesizer; msl runs MSCCLang scripts"
+_MSCCLPP = "it belongs to the MSCCL++ language, which writes JSON; use MSCCLProgram and XML()"
+INTERNALS = "it is internal to that compiler; see `mslc compile --emit schedule` or generate_xml()"
+
+# The modules of msccl-tools that msl lacks, each with advice.
+MODULES = {
+    "msccl.__main__": "the command is `mslc`",
+    "msccl.autosynth": _PLANS,
+    "msccl.language.mscclpp": _MSCCLPP,
+    "msccl.algorithm": _SYNTHESIZER,
+    "msccl.instance": _SYNTHESIZER,
+    "msccl.isomorphisms": _SYNTHESIZER,
+    "msccl.ncclize": _SYNTHESIZER,
+    "msccl.serialization": _SYNTHESIZER,
+    "msccl.strategies": _SYNTHESIZER,
 }
 
 
@@ -34,6 +53,7 @@ def explained(error: BaseException, empty_refs: EmptyRefs) -> ArgumentError | No
 
 
 def empty_chunk_used(empty_refs: EmptyRefs, site: Site | None) -> ArgumentError:
+    """The error for using the None that `chunk()` returns for an unwritten chunk."""
     # None does not say where it came from, so blame this line's, or else the latest.
     newest_first = list(reversed(list(empty_refs)))
     blamed = site if site in empty_refs else newest_first[0]
@@ -44,7 +64,7 @@ def empty_chunk_used(empty_refs: EmptyRefs, site: Site | None) -> ArgumentError:
         for other in newest_first[:_MAX_NOTES]
         if other != blamed
     ]
-    [diagnostic] = unwritten(ref._store, ref.index, ref.size).diagnostics
+    [diagnostic] = unwritten(store_of(ref), ref.index, ref.size).diagnostics
     return ArgumentError(diagnostic._replace(site=site, notes=tuple(notes)))
 
 
@@ -64,33 +84,15 @@ def raising_site(traceback: TracebackType | None) -> Site | None:
     return site
 
 
-_PLANS = "compile each algorithm with `mslc compile`, and give the runtime the XML files"
-_SYNTHESIZER = "it belongs to the `msccl` command's synthesizer; msl runs MSCCLang scripts"
-_MSCCLPP = "it belongs to the MSCCL++ language, which writes JSON; use MSCCLProgram and XML()"
-INTERNALS = "it is internal to that compiler; see `mslc compile --emit schedule` or generate_xml()"
-
-MODULES = {
-    "msccl.__main__": "the command is `mslc`",
-    "msccl.autosynth": _PLANS,
-    "msccl.language.mscclpp": _MSCCLPP,
-    "msccl.algorithm": _SYNTHESIZER,
-    "msccl.instance": _SYNTHESIZER,
-    "msccl.isomorphisms": _SYNTHESIZER,
-    "msccl.ncclize": _SYNTHESIZER,
-    "msccl.serialization": _SYNTHESIZER,
-    "msccl.strategies": _SYNTHESIZER,
-}
-
-
 class UnsupportedImport(MslError, ImportError):
-    """A script imports a module of msccl-tools that msl does not have."""
+    """The error for importing a module of msccl-tools that msl does not have."""
 
 
 def missing_module(name: str) -> UnsupportedImport:
     return UnsupportedImport(_diagnostic(name, MODULES[name]))
 
 
-def refusal(name: str, advice: str) -> MslError:
+def unsupported(name: str, advice: str) -> MslError:
     return MslError(_diagnostic(name, advice))
 
 
@@ -99,30 +101,32 @@ def _diagnostic(name: str, advice: str) -> Diagnostic:
     return Diagnostic("unsupported", message, script_site(), (advice,))
 
 
-class _Refused:
-    """A name that can be imported, as star-imports need, but not called or looked into."""
+class _UnsupportedName:
+    """A name that can be imported, as star-imports need, but raises an error when it is used."""
 
     def __init__(self, name: str, advice: str) -> None:
         self._name, self._advice = name, advice
 
     def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
-        raise refusal(self._name, self._advice)
+        raise unsupported(self._name, self._advice)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise refusal(self._name, self._advice)
+        raise unsupported(self._name, self._advice)
 
 
-init = _Refused("msccl.init", _PLANS)
-print_plans = _Refused("msccl.print_plans", "`mslc list` shows msl's own algorithms")
-tabulate_plans = _Refused("msccl.tabulate_plans", "`mslc list` shows msl's own algorithms")
-Collective = _Refused("msccl.Collective", _PLANS)
+init = _UnsupportedName("msccl.init", _PLANS)
+print_plans = _UnsupportedName("msccl.print_plans", "`mslc list` shows msl's own algorithms")
+tabulate_plans = _UnsupportedName("msccl.tabulate_plans", "`mslc list` shows msl's own algorithms")
+Collective = _UnsupportedName("msccl.Collective", _PLANS)
 
-MSCCLPPProgram = _Refused("MSCCLPPProgram", _MSCCLPP)
-ChannelType = _Refused("ChannelType", _MSCCLPP)
-Json = _Refused("Json", _MSCCLPP)
-rank = _Refused("rank", _MSCCLPP)
+MSCCLPPProgram = _UnsupportedName("MSCCLPPProgram", _MSCCLPP)
+ChannelType = _UnsupportedName("ChannelType", _MSCCLPP)
+Json = _UnsupportedName("Json", _MSCCLPP)
+rank = _UnsupportedName("rank", _MSCCLPP)
 
-Print = _Refused("Print", "`mslc compile --emit trace` prints a program")
-create_scratch = _Refused("create_scratch", "the first copy into a scratch buffer creates it")
+Print = _UnsupportedName("Print", "`mslc compile --emit trace` prints a program")
+create_scratch = _UnsupportedName(
+    "create_scratch", "the first copy into a scratch buffer creates it"
+)

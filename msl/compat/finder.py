@@ -18,6 +18,8 @@ def install() -> None:
 
 
 class _Module(ModuleType):
+    """A module of the `msccl` package, which imports its submodules when they are first used."""
+
     def __getattr__(self, name: str) -> object:
         from msl.compat.surface import MODULES
 
@@ -32,6 +34,8 @@ class _Module(ModuleType):
 
 
 class _Finder:
+    """The import finder and loader of the `msccl` package."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:

@@ -1,4 +1,4 @@
-"""Recognizes a script's own collective as a standard one, and its buffers as in place.
+"""Rewrites the moves of an in-place custom collective, so that input and output are one buffer.
 
 Where a rank still needs a chunk of input after it has written that chunk of output, the output
 waits in scratch:
@@ -8,37 +8,33 @@ waits in scratch:
                                         1:input[0]   = 1:scratch[0]
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from msl.ir import collectives, values
-from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective, Rooted
+from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
 from msl.ir.columns import Flags, Ints, expand, filled
 from msl.ir.trace import UNSET, Moves
-from msl.ir.values import Value
 
 
-class Uses(NamedTuple):
-    """By rank and chunk of one buffer, numbers of moves; past either end if there is none."""
+class ChunkUses(NamedTuple):
+    """The first and last moves that use each chunk of one buffer, indexed by rank and chunk.
+
+    Where there is none, a first move is the number of moves and a last move is -1.
+    """
 
     first_read: Ints
     first_write: Ints
     last_use: Ints
 
 
-def uses(moves: Moves, buffer: int, ranks: int, width: int) -> Uses:
+def chunk_uses(moves: Moves, buffer: int, ranks: int, width: int) -> ChunkUses:
     first_read, first_write = (np.full((ranks, width), len(moves), np.int64) for _ in range(2))
     last_use = np.full((ranks, width), -1, np.int64)
+    reduces_into = (moves.dst_buffer == buffer) & moves.reduces
     for first, rows, rank, offset in (
         (first_read, moves.src_buffer == buffer, moves.src_rank, moves.src_offset),
-        (
-            first_read,
-            (moves.dst_buffer == buffer) & moves.reduces,
-            moves.dst_rank,
-            moves.dst_offset,
-        ),
+        (first_read, reduces_into, moves.dst_rank, moves.dst_offset),
         (first_write, moves.dst_buffer == buffer, moves.dst_rank, moves.dst_offset),
     ):
         owner, position = expand(moves.count[rows])
@@ -46,16 +42,16 @@ def uses(moves: Moves, buffer: int, ranks: int, width: int) -> Uses:
         slots = rank[move], offset[move] + position
         np.minimum.at(first, slots, move)
         np.maximum.at(last_use, slots, move)
-    return Uses(first_read, first_write, last_use)
+    return ChunkUses(first_read, first_write, last_use)
 
 
 def output_into_input(moves: Moves, ranks: int, width: int) -> Moves:
-    """Moves that leave in the input what `moves` leave in the output."""
-    first_write = uses(moves, OUTPUT, ranks, width).first_write
-    still_used = uses(moves, INPUT, ranks, width).last_use >= first_write
+    """Returns moves that leave in the input what `moves` leave in the output."""
+    first_write = chunk_uses(moves, OUTPUT, ranks, width).first_write
+    still_used = chunk_uses(moves, INPUT, ranks, width).last_use >= first_write
     collides = np.count_nonzero(still_used, axis=1) > 0
     spare = moves.scratch_sizes(ranks)
-    relocated = _relocated(moves, np.where(collides, SCRATCH, INPUT), spare * collides)
+    relocated = _relocated(moves, np.where(collides, SCRATCH, INPUT), np.where(collides, spare, 0))
     if not collides.any():
         return relocated
     waiting = (first_write < len(moves)) & collides[:, None]
@@ -63,7 +59,7 @@ def output_into_input(moves: Moves, ranks: int, width: int) -> Moves:
 
 
 def output_into_scratch(moves: Moves, ranks: int) -> Moves:
-    """Moves that leave the input as `moves` do, for which the output was only staging space."""
+    """Returns `moves` with scratch in place of an output that was only staging space."""
     return _relocated(moves, filled(ranks, SCRATCH), moves.scratch_sizes(ranks))
 
 
@@ -78,7 +74,9 @@ def _relocated(moves: Moves, new_buffer: Ints, shift: Ints) -> Moves:
 
     def address(rank: Ints, buffer: Ints, offset: Ints) -> tuple[Ints, Ints]:
         moved = buffer == OUTPUT
-        return np.where(moved, new_buffer[rank], buffer), offset + shift[rank] * moved
+        return np.where(moved, new_buffer[rank], buffer), np.where(
+            moved, offset + shift[rank], offset
+        )
 
     src = address(moves.src_rank, moves.src_buffer, moves.src_offset)
     dst = address(moves.dst_rank, moves.dst_buffer, moves.dst_offset)
@@ -110,69 +108,3 @@ def _copies_into_place(waiting: Flags, spare: Ints, statement: int) -> Moves:
         channel=filled(copies, UNSET),
         statement=filled(copies, statement),
     )
-
-
-_KINDS: dict[str, type[Collective]] = {
-    "allgather": collectives.AllGather,
-    "allreduce": collectives.AllReduce,
-    "alltoall": collectives.AllToAll,
-    "broadcast": collectives.Broadcast,
-    "gather": collectives.Gather,
-    "reduce": collectives.Reduce,
-    "reducescatter": collectives.ReduceScatter,
-    "scatter": collectives.Scatter,
-    "sendrecv": collectives.SendRecv,
-}
-
-
-def kind_named(name: object) -> type[Collective] | None:
-    return _KINDS.get(str(name).lower().replace("_", "").replace("-", ""))
-
-
-def recognize(
-    kind: type[Collective], frozen: Collective, moves: Moves, likely_root: object
-) -> Collective | None:
-    """The collective of this kind that `moves`, whose result is `frozen`, compute, if any."""
-    first_read, first_write, _ = uses(moves, INPUT, frozen.ranks, frozen.largest_buffer)
-    needed = (first_read <= first_write) & (first_read < len(moves))
-    needs = [np.flatnonzero(row).tolist() for row in needed]
-    for candidate in _candidates(kind, frozen, likely_root):
-        if all(_agrees(candidate, frozen, rank, needs[rank]) for rank in range(frozen.ranks)):
-            return candidate
-    return None
-
-
-def _candidates(
-    kind: type[Collective], frozen: Collective, likely_root: object
-) -> Iterator[Collective]:
-    ranks = frozen.ranks
-    chunk_factor, rest = divmod(frozen.largest_buffer, kind(ranks).largest_buffer)
-    if rest:
-        return
-    if not issubclass(kind, Rooted):
-        yield kind(ranks, chunk_factor, frozen.inplace)
-        return
-    for root in sorted(range(ranks), key=lambda rank: rank != likely_root):
-        yield kind(ranks, chunk_factor, frozen.inplace, root)
-
-
-def _agrees(candidate: Collective, frozen: Collective, rank: int, needs: list[int]) -> bool:
-    """Whether a caller on `rank` passes the chunks in `needs`, and gets the result it expects."""
-    if not frozen.inplace and any(
-        frozen.size(rank, buffer) > candidate.size(rank, buffer) for buffer in (INPUT, OUTPUT)
-    ):
-        return False
-    start = candidate.window(rank, INPUT)[1]
-    passed = {start + index for index, value in enumerate(candidate.starts_with(rank)) if value}
-    found = dict(enumerate(frozen.ends_with(rank), -candidate.window(rank, OUTPUT)[1]))
-    return passed.issuperset(needs) and all(
-        found.get(index) == _by_position(candidate, expected)
-        for index, expected in enumerate(candidate.ends_with(rank))
-        if expected
-    )
-
-
-def _by_position(candidate: Collective, value: Value) -> Value | None:
-    """An in-place gather's input starts part of the way into the buffer that was traced."""
-    origin = values.origin(value)
-    return values.renumbered(value, 1, candidate.window(origin[0], INPUT)[1]) if origin else value

@@ -13,54 +13,51 @@ from msl.ir import collectives as native
 from msl.ir.trace import Moves, Sites
 from msl.ir.values import mismatches
 from msl.lang import Buffer, Ref
+from msl.lang import chunk as native_chunk
 from msl.lang.memory import Store
-from msl.lang.program import Program, current_program, is_collecting, outside_program, trace_of
+from msl.lang.program import (
+    Program,
+    current_program,
+    is_collecting,
+    outside_program,
+    store_of,
+    trace_of,
+)
 from msl.topology import Topology
 
+if TYPE_CHECKING:
+    from msl.compat.custom import CustomCollective
 
-class Lowered:
-    """What `lower()` returns. It is good for `ir_to_xml` alone."""
+ChunkRef = Ref
+
+
+class LoweredProgram:
+    """The result of `lower()`, which only `ir_to_xml` can use."""
 
     def __init__(self, xml: str) -> None:
         self.xml = xml
 
     @property
     def gpus(self) -> NoReturn:
-        raise errors.refusal("lower().gpus", errors.INTERNALS)
-
-
-def compiled_xml(program: Program) -> str:
-    from msl.pipeline import compile_trace, script_options
-
-    options = script_options.get()()
-    compiled = compile_trace(trace_of(program, options.check_result), options)
-    if not is_collecting():  # mslc reports them when it compiles the program itself
-        for warning in compiled.warnings:
-            print(warning, file=sys.stderr)
-    return compiled.xml
-
-
-def ir_to_xml(program: Lowered, *arguments: object, **options: object) -> str:
-    """The text of a lowered program. The options of msccl-tools are accepted and change nothing."""
-    if not isinstance(program, Lowered):
-        raise bad_call("bad-argument", f"ir_to_xml takes what lower() returned, not {program!r}")
-    return program.xml
+        raise errors.unsupported("lower().gpus", errors.INTERNALS)
 
 
 class _Printable(Enum):
+    """An enumeration that prints as its value, as MSCCLang's do."""
+
     def __str__(self) -> str:
         return str(self.value)
 
 
 class ThreadblockPolicy(_Printable):
-    """Whether `sendtb` and `recvtb` place steps, or the compiler does."""
+    """The choice between placing steps by `sendtb` and `recvtb`, and leaving it to the compiler."""
 
     auto = "auto"
     manual = "manual"
 
 
 class ReplicationPolicy(_Printable):
-    """How MSCCL++ lays out instances. msl picks a layout that is right for the program."""
+    """MSCCL++'s layouts of instances. msl ignores it, and picks a layout that is correct."""
 
     duplicated = "duplicated"
     interleaved = "interleaved"
@@ -79,12 +76,6 @@ class Instruction(_Printable):
     recv_reduce_copy = "rrc"
     recv_reduce_send = "rrs"
     recv_reduce_copy_send = "rrcs"
-
-
-if TYPE_CHECKING:
-    from msl.compat.custom import CustomCollective
-
-ChunkRef = Ref
 
 
 class MSCCLProgram(Program):
@@ -129,7 +120,7 @@ class MSCCLProgram(Program):
         self.buffers = collectives.view(self._windows, self._chunk_at)
         self._pinned = self._unset_is_label = threadblock_policy is ThreadblockPolicy.manual
         self._empty_refs: dict[Site | None, Ref] = {}
-        self._failed_check_after: int | None = None  # this many statements
+        self._failed_check_after: int | None = None  # the statements before a failed check
         if self._custom:
             self._custom.layout.arrange(self._memory)
             if overrides(self.collective, "get_buffer_index", Collective):
@@ -138,23 +129,24 @@ class MSCCLProgram(Program):
 
     def check(self) -> bool | None:
         """Whether the buffers now hold the collective's result; None if it has no check."""
-        passed = self._custom.passes(self) if self._custom else self._holds_result()
-        self._failed_check_after = len(self._statement_ranks) if passed is False else None
+        statements = len(self._statement_ranks)
+        passed = self._custom.passes(self, statements) if self._custom else self._holds_result()
+        self._failed_check_after = statements if passed is False else None
         if passed is False and not is_collecting():
             print(self._result_error(), file=sys.stderr)
         return passed
 
     def generate_xml(self) -> str:
         """The program's verified XML."""
-        return compiled_xml(self)
+        return _compiled_xml(self)
 
-    def lower(self) -> Lowered:
+    def lower(self) -> LoweredProgram:
         """The compiled program, for `ir_to_xml`."""
-        return Lowered(compiled_xml(self))
+        return LoweredProgram(_compiled_xml(self))
 
     @property
     def instr_dag(self) -> NoReturn:
-        raise errors.refusal("instr_dag", errors.INTERNALS)
+        raise errors.unsupported("instr_dag", errors.INTERNALS)
 
     def __exit__(
         self,
@@ -188,12 +180,13 @@ class MSCCLProgram(Program):
             return error
         return None
 
-    def _promise(
+    def _postcondition(
         self, moves: Moves, sites: Sites, check_result: bool
     ) -> tuple[Moves, native.Collective, list[Diagnostic]]:
         if not self._custom:
-            return super()._promise(moves, sites, check_result)
-        return self._custom.promise(self, moves, check_result)
+            return super()._postcondition(moves, sites, check_result)
+        statements = len(self._statement_ranks)
+        return self._custom.postcondition(self, statements, self._site, moves, check_result)
 
     def _chunk_at(self, rank: int, index: int) -> Chunk:
         if self._custom:
@@ -232,11 +225,11 @@ class MSCCLProgram(Program):
 def chunk(rank: int, buffer: Hashable, index: int, size: int = 1) -> Ref | None:
     """A reference to `size` chunks from `index`, or None if the first of them is empty."""
     program = current_program.get()
-    if program is None:
-        raise outside_program("chunk()")
+    if not isinstance(program, MSCCLProgram):
+        return native_chunk(rank, buffer, index, size)
     ref = program._ref(rank, buffer, index, size)
-    held = ref._store.values
-    if (ref.index < len(held) and held[ref.index]) or not isinstance(program, MSCCLProgram):
+    held = store_of(ref).values
+    if ref.index < len(held) and held[ref.index]:
         return ref
     site = script_site()
     program._empty_refs.pop(site, None)
@@ -245,7 +238,7 @@ def chunk(rank: int, buffer: Hashable, index: int, size: int = 1) -> Ref | None:
 
 
 def XML() -> None:
-    """Prints the open program's XML. Under mslc, which does that once the block ends, nothing."""
+    """Prints the open program's XML, except under mslc, which prints it when the block ends."""
     program = _open_program("XML()")
     if not is_collecting():
         sys.stdout.write(program.generate_xml())
@@ -254,6 +247,24 @@ def XML() -> None:
 def Check() -> bool | None:
     """Whether the open program has computed its collective so far."""
     return _open_program("Check()").check()
+
+
+def ir_to_xml(program: LoweredProgram, *arguments: object, **options: object) -> str:
+    """The text of a lowered program. The options of msccl-tools are accepted and change nothing."""
+    if not isinstance(program, LoweredProgram):
+        raise bad_call("bad-argument", f"ir_to_xml takes what lower() returned, not {program!r}")
+    return program.xml
+
+
+def _compiled_xml(program: Program) -> str:
+    from msl.pipeline import compile_trace, script_options
+
+    options = script_options.get()()
+    compiled = compile_trace(trace_of(program, options.check_result), options)
+    if not is_collecting():  # mslc reports them when it compiles the program itself
+        for warning in compiled.warnings:
+            print(warning, file=sys.stderr)
+    return compiled.xml
 
 
 def _open_program(call: str) -> MSCCLProgram:
@@ -267,6 +278,7 @@ def _open_program(call: str) -> MSCCLProgram:
 
 
 def _for_tracing(collective: object) -> tuple[native.Collective, "CustomCollective | None"]:
+    """Returns msl's form of a collective, and the adapter for one that the script defines."""
     if isinstance(collective, native.Collective):
         return collective, None
     if not isinstance(collective, Collective):

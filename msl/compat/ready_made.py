@@ -10,13 +10,13 @@ def allreduce_ring(size: int, channels: int) -> None:
     """An in-place ring for `size` chunks; chunk i takes channel and threadblock `i % channels`."""
     channels = checked_integer(channels, "channels", minimum=1)
     for index in range(size):
-        lane = index % channels
+        channel = index % channels
         ranks = [(index + hop) % size for hop in range(size)]
         total = chunk(index, Buffer.input, index)
         for rank in ranks[1:]:
-            total = chunk(rank, Buffer.input, index).reduce(total, lane, lane, lane)
+            total = chunk(rank, Buffer.input, index).reduce(total, channel, channel, channel)
         for rank in ranks[:-1]:
-            total = total.copy(rank, sendtb=lane, recvtb=lane, ch=lane)
+            total = total.copy(rank, sendtb=channel, recvtb=channel, ch=channel)
 
 
 def allreduce_allpairs(size: int) -> None:
@@ -27,8 +27,8 @@ def allreduce_allpairs(size: int) -> None:
         block = chunk(peer, Buffer.input, owner * size, size)
         collected[owner, peer] = block.copy(owner, "scratch", sendtb=owner, recvtb=peer)
     for (owner, _), block in collected.items():
-        for lane, addend in enumerate(block.split(size)):
-            chunk(owner, Buffer.input, owner * size + lane).reduce(addend, sendtb=lane)
+        for shard, addend in enumerate(block.split(size)):
+            chunk(owner, Buffer.input, owner * size + shard).reduce(addend, sendtb=shard)
     for owner, peer in pairs:
         chunk(owner, Buffer.input, owner * size, size).copy(peer, sendtb=peer, recvtb=owner)
 
@@ -55,7 +55,8 @@ def alltoall_three_step(
     """
 
     def gateway(node: int, towards: int) -> int:
-        return node * gpus_per_node + (towards - (towards > node)) % gpus_per_node
+        among_others = towards - 1 if towards > node else towards
+        return node * gpus_per_node + among_others % gpus_per_node
 
     gpus, per_node = range(gpus_per_node), gpus_per_node * instances
     for here, there in permutations(range(num_nodes), 2):

@@ -11,7 +11,7 @@ Condition = Callable[[int, int], bool]
 
 
 class Chunk(NamedTuple):
-    """The ranks that start and end with a chunk. Chunks with one `address` are summed."""
+    """A chunk, as the ranks that start and end with it. Chunks with one `address` are summed."""
 
     precondition: frozenset[int]
     postcondition: frozenset[int]
@@ -66,25 +66,27 @@ def build_collective(
 
 
 def allgather(n: int) -> Collective:
-    return build_collective(f"Allgather(n={n})", n, n, _dealt(n), _everywhere)
+    return build_collective(f"Allgather(n={n})", n, n, _round_robin(n), _everywhere)
 
 
 def allreduce(n: int) -> Collective:
-    return build_collective(f"Allreduce(n={n})", n, n, _dealt(n), _everywhere, _one_sum)
+    return build_collective(f"Allreduce(n={n})", n, n, _round_robin(n), _everywhere, _one_sum)
 
 
 def alltoall(n: int) -> Collective:
-    return build_collective(f"Alltoall(n={n})", n, n * n, _dealt(n), _in_blocks(n, range(n)))
+    return build_collective(f"Alltoall(n={n})", n, n * n, _round_robin(n), _in_blocks(n, range(n)))
 
 
 def reduce_scatter(n: int) -> Collective:
     name, blocks = f"ReduceScatter(n={n})", _in_blocks(n, range(n))
-    return build_collective(name, n, n * n, _dealt(n), blocks, lambda chunk: chunk // n)
+    return build_collective(name, n, n * n, _round_robin(n), blocks, lambda chunk: chunk // n)
 
 
 def scan(n: int) -> Collective:
     name = f"Scan(n={n})"
-    return build_collective(name, n, n, _dealt(n), lambda rank, chunk: chunk <= rank, _one_sum)
+    return build_collective(
+        name, n, n, _round_robin(n), lambda rank, chunk: chunk <= rank, _one_sum
+    )
 
 
 def broadcast(n: int, root: int) -> Collective:
@@ -94,15 +96,19 @@ def broadcast(n: int, root: int) -> Collective:
 
 def reduce(n: int, root: int) -> Collective:
     name = f"Reduce(n={n},root={root})"
-    return build_collective(name, n, n, _dealt(n), _in_blocks(n, [root]), _one_sum)
+    return build_collective(name, n, n, _round_robin(n), _in_blocks(n, [root]), _one_sum)
 
 
 def gather(n: int, root: int) -> Collective:
-    return build_collective(f"Gather(n={n},root={root})", n, n, _dealt(n), _in_blocks(n, [root]))
+    return build_collective(
+        f"Gather(n={n},root={root})", n, n, _round_robin(n), _in_blocks(n, [root])
+    )
 
 
 def scatter(n: int, root: int) -> Collective:
-    return build_collective(f"Scatter(n={n},root={root})", n, n, _in_blocks(n, [root]), _dealt(n))
+    return build_collective(
+        f"Scatter(n={n},root={root})", n, n, _in_blocks(n, [root]), _round_robin(n)
+    )
 
 
 def multiroot_broadcast(n: int, roots: Sequence[int]) -> Collective:
@@ -112,15 +118,15 @@ def multiroot_broadcast(n: int, roots: Sequence[int]) -> Collective:
 
 def multiroot_gather(n: int, roots: Sequence[int]) -> Collective:
     name = f"MultirootGather(n={n},roots={tuple(roots)})"
-    return build_collective(name, n, n * len(roots), _dealt(n), _in_blocks(n, roots))
+    return build_collective(name, n, n * len(roots), _round_robin(n), _in_blocks(n, roots))
 
 
 def multiroot_scatter(n: int, roots: Sequence[int]) -> Collective:
     name = f"MultirootScatter(n={n},roots={tuple(roots)})"
-    return build_collective(name, n, n * len(roots), _in_blocks(n, roots), _dealt(n))
+    return build_collective(name, n, n * len(roots), _in_blocks(n, roots), _round_robin(n))
 
 
-def _dealt(ranks: int) -> Condition:
+def _round_robin(ranks: int) -> Condition:
     return lambda rank, chunk: rank == chunk % ranks
 
 

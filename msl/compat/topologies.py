@@ -10,7 +10,7 @@ _DGX1_GPU_OF_RANK = 0, 3, 1, 2, 4, 7, 5, 6
 
 
 class Topology(native.Topology):
-    """`links[dst][src]` is a relative bandwidth. A "node" here is a rank."""
+    """A Topology with MSCCLang's methods, in whose names a "node" is a rank."""
 
     def num_nodes(self) -> int:
         return self.ranks

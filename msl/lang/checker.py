@@ -21,7 +21,7 @@ def wrong_results(
     sites: Sites,
     program_site: Site | None,
 ) -> list[Diagnostic]:
-    """One error for each kind of fault and line, placed where the chunk was last written."""
+    """Returns an error for each kind of wrong chunk and each line that last wrote one."""
     wrong: list[tuple[int, int, Value, Value | None]] = []
     total = 0
     for rank, output in enumerate(outputs):
@@ -54,10 +54,13 @@ def wrong_results(
 
 
 def partial(collective: Collective, outputs: list[Contents]) -> Collective:
-    """`collective`, promising only what the program really leaves in its outputs."""
+    """Returns `collective` with its postcondition replaced by what is really in `outputs`."""
     ranks = range(collective.ranks)
     ends = [
-        [want and got for want, got in zip(collective.ends_with(r), outputs[r], strict=True)]
+        [
+            got if want else None
+            for want, got in zip(collective.ends_with(r), outputs[r], strict=True)
+        ]
         for r in ranks
     ]
     starts = [collective.starts_with(rank) for rank in ranks]
@@ -65,6 +68,7 @@ def partial(collective: Collective, outputs: list[Contents]) -> Collective:
 
 
 def partial_warning(errors: list[Diagnostic]) -> Diagnostic:
+    """The warning that replaces `errors` when the user has turned the result check off."""
     message = f"the result check is skipped, and would fail: {errors[0].message}"
     return warning("partial-result", message, errors[0].site)
 
@@ -77,7 +81,7 @@ def _with_more(error: Diagnostic, count: int, how: str) -> Diagnostic:
 
 
 def _last_writers(collective: Collective, moves: Moves) -> list[list[int]]:
-    """For each rank and chunk of the buffer that holds the output, its last move or -1."""
+    """For each rank and each chunk of the buffer with the output, its last writer or -1."""
     rows = np.flatnonzero(moves.dst_buffer == collective.window(0, OUTPUT)[0])
     owner, position = expand(moves.count[rows])
     move, width = rows[owner], collective.largest_buffer

@@ -31,7 +31,7 @@ CALLER_BUFFERS = Buffer.input, Buffer.output
 
 
 class Store:
-    """One buffer of one rank. `kind` is INPUT, OUTPUT or SCRATCH."""
+    """The values in one physical buffer of one rank. `kind` is INPUT, OUTPUT or SCRATCH."""
 
     __slots__ = "kind", "name", "number", "rank", "values"
 
@@ -47,8 +47,11 @@ Window = tuple[Store, int, int]
 """What a buffer's name stands for: a store, and an offset and a length in it."""
 
 
-class Memory:
-    """All stores of a program, and the window that each name opens on each rank."""
+class SymbolicMemory:
+    """All the stores of a program, and the window that each buffer name stands for on each rank.
+
+    In place, the input and the output are two windows on one store.
+    """
 
     def __init__(self, collective: Collective) -> None:
         self.stores: list[Store] = []
@@ -83,7 +86,7 @@ class Memory:
         return window
 
     def spare(self, rank: int, label: int, length: int) -> Store:
-        """Unnamed scratch that one threadblock's steps use in turn."""
+        """Returns the unnamed scratch that the steps of one threadblock use in turn."""
         if (rank, label) not in self._spares:
             self._spares[rank, label] = self.new_store(rank, None)
         store = self._spares[rank, label]
@@ -102,7 +105,7 @@ class Memory:
         return store.values[offset : offset + length]
 
     def bad_address(self, rank: object, name: object, index: object, size: object) -> ArgumentError:
-        """Says why a range is in no window."""
+        """Returns the error that says why a range is in no window."""
         rank = checked_integer(rank, "a rank")
         if rank not in self.windows:
             known = f"the topology's {plural(len(self.windows), 'rank')}"
@@ -137,6 +140,6 @@ def unwritten(store: Store, index: int, size: int) -> ArgumentError:
 
 
 def address_name(name: object, index: int, size: int) -> str:
-    return (name.name if isinstance(name, Buffer) else f"scratch {name!r}") + index_name(
-        index, size
-    )
+    """A range as the script would name it, such as `input[2]` or `scratch 'tmp'[0:4]`."""
+    buffer = name.name if isinstance(name, Buffer) else f"scratch {name!r}"
+    return buffer + index_name(index, size)

@@ -1,18 +1,19 @@
 """The program that a script builds, and the references to chunks that it copies and reduces."""
 
 import struct
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from operator import attrgetter
 from sys import _getframe
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
-from msl.backends.msccl.targets import MAX_COUNT, MAX_ELEMENTS
 from msl.diagnostics import (
     ContextError,
     Diagnostic,
     MslError,
+    Site,
     bad_call,
     plural,
     script_site,
@@ -22,15 +23,29 @@ from msl.ir import values
 from msl.ir.collectives import OUTPUT, Collective, check_buffer_size
 from msl.ir.trace import PROTOCOLS, UNSET, DefaultProtocol, Moves, Sites, Trace
 from msl.lang import checker
-from msl.lang.memory import CALLER_BUFFERS, Buffer, Memory, Store, address_name, unwritten
+from msl.lang.memory import CALLER_BUFFERS, Buffer, Store, SymbolicMemory, address_name, unwritten
 from msl.lang.recording import Recording, pack_row
 from msl.lang.staging import stage_borrowed_chunks
 from msl.support.units import MAX_MOVED_CHUNKS, MAX_RANKS, checked_integer
 from msl.topology import Topology
 
+MAX_STATEMENTS = 1 << 23
+"""Twice the steps of the largest file that loads, so a runaway loop stops before memory ends."""
+
+MAX_REDUCED_CHUNKS = 4095 * 71
+"""What one rank could reduce in an MSCCL XML file, with 4,095 steps of 71 chunks."""
+
+current_program: ContextVar["Program | None"] = ContextVar("current_program", default=None)
+_finished: ContextVar["list[Program] | None"] = ContextVar("finished_programs", default=None)
+_INPUT = Buffer.input
+_FEWER_CHUNKS = "use fewer, larger chunks"
+
 Statements = int | tuple[int, ...] | None
-"""What `after=` waits for: the call that gave a reference, or, if that moved nothing, the calls
-that it came after. None for a bare address."""
+"""What `after=` waits for. A statement is one call of `copy` or `reduce`, numbered from 0.
+
+This is the statement that returned a reference or, if that moved nothing, the statements that it
+came after. It is None for a bare address.
+"""
 
 
 class Ref:
@@ -92,7 +107,8 @@ class Ref:
 
             chunk(1, Buffer.input, 0).reduce(chunk(0, Buffer.input, 0))
         """
-        other, program = other_chunkref, self._program
+        other = other_chunkref
+        program = self._program
         if type(other) is not Ref or other._program is not program:
             raise program._not_a_ref(other, "reduce")
         if other.size != self.size:
@@ -145,7 +161,8 @@ class Ref:
         print(values.describe(self._value(index)))
 
     def _value(self, index: int) -> values.Value | None:
-        held, position = self._store.values, self.index + checked_integer(index, "a position")
+        held = self._store.values
+        position = self.index + checked_integer(index, "a position")
         if position < 0:
             raise bad_call("bad-index", f"position {index} of {self} is before the buffer's start")
         return held[position] if position < len(held) else None
@@ -171,18 +188,6 @@ class Ref:
         return f"rank {self.rank} {address_name(self.buffer, self.index, self.size)}"
 
 
-MAX_STATEMENTS = 1 << 23
-"""Twice the steps of the largest file that loads, so a runaway loop stops before memory ends."""
-
-MAX_REDUCED_CHUNKS = MAX_ELEMENTS * MAX_COUNT
-"""What all the steps that one rank can load could reduce."""
-
-current_program: ContextVar["Program | None"] = ContextVar("current_program", default=None)
-_finished: ContextVar["list[Program] | None"] = ContextVar("finished_programs", default=None)
-_INPUT = Buffer.input
-_FEWER_CHUNKS = "use fewer, larger chunks"
-
-
 class Program:
     """An algorithm for `collective` on `topology`, written inside its `with` block.
 
@@ -195,7 +200,9 @@ class Program:
     """
 
     _pinned = True
+    """Whether `sendtb` and `recvtb` place steps, or only keep different ones from fusing."""
     _unset_is_label = False
+    """Whether the steps without a label share one threadblock on each rank."""
 
     def __init__(
         self,
@@ -229,15 +236,17 @@ class Program:
         self.instances = checked_integer(instances, "instances", minimum=1)
         self.protocol = protocol
         check_buffer_size(collective.ranks, collective.largest_buffer * self.instances)
-        self._fuse, self._chain_reduces = bool(fuse), bool(chain_reduces)
-        self._stage_input, self._spread = bool(stage_input), bool(spread)
+        self._fuse = bool(fuse)
+        self._chain_reduces = bool(chain_reduces)
+        self._stage_input = bool(stage_input)
+        self._spread = bool(spread)
         self._site = script_site()
-        self._memory = Memory(collective)
+        self._memory = SymbolicMemory(collective)
         self._windows = self._memory.windows
         self._recording = Recording()
-        self._statement_ranks: list[int] = []
+        self._statement_ranks: list[int] = []  # src * MAX_RANKS + dst for each statement
         self._moved_chunks = 0
-        self._unmoved_chunks = 0
+        self._self_copied_chunks = 0
         self._irregular_sums = [0] * collective.ranks
         self._checked_links: set[int] = set()
         self._after: list[tuple[int, int]] = []
@@ -267,16 +276,17 @@ class Program:
             finished.append(self)
 
     def _trace(self, check_result: bool = True) -> Trace:
-        """The checked Trace. Without `check_result`, what it leaves behind becomes its promise."""
+        """Returns the Trace. Without `check_result`, its own result becomes its postcondition."""
         moves, sites, label_names = self._recording.freeze(
             self._memory.stores, self._unset_is_label
         )
         if (moved := int(moves.count.sum()) * self.instances) > MAX_MOVED_CHUNKS:
             message = f"the program moves {moved:,} chunks, over the limit of {MAX_MOVED_CHUNKS:,}"
             raise MslError(Diagnostic("limit", message, self._site, (_FEWER_CHUNKS,)))
-        moves, collective, doubts = self._promise(moves, sites, check_result)
-        moves, warnings = stage_borrowed_chunks(moves, sites, collective)
-        warnings = [] if self._stage_input else warnings
+        moves, collective, result_warnings = self._postcondition(moves, sites, check_result)
+        moves, staging_warnings = stage_borrowed_chunks(moves, sites, collective)
+        if self._stage_input:
+            staging_warnings = []
         return Trace(
             name=self.name,
             collective=collective,
@@ -293,13 +303,13 @@ class Program:
             spread=self._spread,
             topology=self.topology,
             site=self._site,
-            warnings=(*self._warnings, *doubts, *warnings),
+            warnings=(*self._warnings, *result_warnings, *staging_warnings),
         )
 
-    def _promise(
+    def _postcondition(
         self, moves: Moves, sites: Sites, check_result: bool
     ) -> tuple[Moves, Collective, list[Diagnostic]]:
-        """The moves to compile, the collective that they must compute, and warnings about it."""
+        """Returns the moves to compile, the collective that they compute, and any warnings."""
         outputs = [self._memory.contents(rank, Buffer.output) for rank in self._windows]
         errors = checker.wrong_results(self._collective, outputs, moves, sites, self._site)
         if not errors:
@@ -315,7 +325,7 @@ class Program:
     def _ref(self, rank: int, buffer: Hashable, index: int, size: int) -> Ref:
         try:
             store, offset, length = self._windows[rank][buffer]
-            # `|` also turns away floats.
+            # One test for index >= 0 and size >= 1, in which `|` raises TypeError for a float.
             if index | size - 1 >= 0 and index + size <= length:
                 return Ref(self, store, offset + index, size)
         except (KeyError, TypeError):
@@ -325,6 +335,7 @@ class Program:
     def _destination(
         self, source: Ref, rank: int, buffer: Hashable, index: int | None
     ) -> tuple[Store, int]:
+        """Returns the store and offset that a copy writes, with the defaults of `Ref.copy`."""
         origin = source._store
         if buffer is None:
             buffer = origin.name
@@ -340,6 +351,7 @@ class Program:
                     index = len(store.values)
                 elif index is None:
                     index = source.index - (offset if store.kind == origin.kind else 0)
+            # `|` raises TypeError for a float.
             if index | 0 >= 0 and index + source.size <= length:
                 return store, offset + index
         except (KeyError, TypeError):
@@ -362,14 +374,15 @@ class Program:
         links = self._statement_ranks
         statement = len(links)
         if statement >= self._statement_limit:
-            self._refuse_move()
+            self._raise_cannot_move()
         moved = origin.values[first : first + size]
         if len(moved) < size or not all(moved):
             raise unwritten(origin, first, size)
         link = origin.rank * MAX_RANKS + store.rank
         if link not in self._checked_links:
             self._check_link(origin.rank, store.rank)
-        held, end = store.values, start + size
+        held = store.values
+        end = start + size
         if reduces:
             addends = held[start:end]
             if len(addends) < size or not all(addends):
@@ -378,8 +391,9 @@ class Program:
             if type(moved[0]) is not int:
                 self._count_irregular_sums(store.rank, size)
         elif origin is store and first == start:
-            return self._unmoved(source, after)
-        recording, frame = self._recording, _getframe(2)
+            return self._copy_onto_itself(source, after)
+        recording = self._recording
+        frame = _getframe(2)  # the caller of `copy` or `reduce`
         if frame.f_code is recording.code:
             call = recording.code_key + frame.f_lasti
         else:
@@ -396,9 +410,9 @@ class Program:
                 sendtb, recvtb, ch, statement, call,
             )  # fmt: skip
         except struct.error:
-            self._refuse_hints(sendtb, recvtb, ch)
+            self._raise_bad_hints(sendtb, recvtb, ch)
         if ch < UNSET:
-            self._refuse_hints(sendtb, recvtb, ch)
+            self._raise_bad_hints(sendtb, recvtb, ch)
         if after is not None:
             earlier = self._awaited(after, {origin.rank, store.rank})
             self._after += [(other, statement) for other in earlier]
@@ -442,10 +456,10 @@ class Program:
             )
         self._checked_links.add(src * MAX_RANKS + dst)
 
-    def _unmoved(self, source: Ref, after: Ref | Iterable[Ref] | None) -> Ref:
-        """The result of a copy onto itself, as in-place programs make: `after=` sees through it."""
-        self._unmoved_chunks += source.size
-        if self._unmoved_chunks > MAX_MOVED_CHUNKS:
+    def _copy_onto_itself(self, source: Ref, after: Ref | Iterable[Ref] | None) -> Ref:
+        """Records no move. `after=` on the result waits for what the source came from."""
+        self._self_copied_chunks += source.size
+        if self._self_copied_chunks > MAX_MOVED_CHUNKS:
             problem = f"the program copies over {MAX_MOVED_CHUNKS:,} chunks onto themselves"
             raise bad_call("limit", problem)
         earlier = _as_tuple(source._statement)
@@ -456,8 +470,8 @@ class Program:
     def _awaited(self, after: Ref | Iterable[Ref], ranks: set[int]) -> list[int]:
         """The statements that `after=` names, for a transfer between `ranks`."""
         statements: list[int] = []
-        given = after if isinstance(after, Iterable) else [after]
-        for earlier in [after] if isinstance(after, str) else given:
+        given = after if isinstance(after, Iterable) and not isinstance(after, str) else [after]
+        for earlier in given:
             if type(earlier) is not Ref or earlier._program is not self:
                 raise self._not_a_ref(earlier, "after=")
             if earlier._statement is None:
@@ -481,13 +495,13 @@ class Program:
             return bad_call("bad-argument", f"{use} was given {value}, of another program")
         return bad_call("bad-argument", f"{use} takes a reference from chunk(), not {value!r}")
 
-    def _refuse_move(self) -> NoReturn:
+    def _raise_cannot_move(self) -> NoReturn:
         if self._statement_limit:
             raise bad_call("limit", f"the program has over {MAX_STATEMENTS:,} copies and reduces")
         message = f"this reference belongs to program {self.name!r}, whose block has ended"
         raise ContextError(Diagnostic("no-program", message, script_site()))
 
-    def _refuse_hints(self, sendtb: object, recvtb: object, ch: object) -> NoReturn:
+    def _raise_bad_hints(self, sendtb: object, recvtb: object, ch: object) -> NoReturn:
         checked_integer(sendtb, "sendtb")
         checked_integer(recvtb, "recvtb")
         if ch != UNSET:
@@ -499,7 +513,9 @@ class Program:
 
 
 def _as_tuple(statements: Statements) -> tuple[int, ...]:
-    return (statements,) if isinstance(statements, int) else statements or ()
+    if statements is None:
+        return ()
+    return (statements,) if isinstance(statements, int) else statements
 
 
 def chunk(rank: int, buffer: Hashable, index: int, size: int = 1) -> Ref:
@@ -519,7 +535,22 @@ def trace_of(program: Program, check_result: bool = True) -> Trace:
     return program._trace(check_result)
 
 
+def site_of(program: Program) -> Site | None:
+    """The script line that created the program."""
+    return program._site
+
+
+def add_warning(program: Program, warning: Diagnostic) -> None:
+    """Makes every compile of the program report `warning`."""
+    program._warnings.append(warning)
+
+
+store_of: Callable[[Ref], Store] = attrgetter("_store")
+"""The store that a reference points into. It is no Python function, as hot paths call it."""
+
+
 def outside_program(call: str) -> ContextError:
+    """The error for a call that needs an open program."""
     message = f"{call} is called outside the `with` block of a program"
     return ContextError(Diagnostic("no-program", message, script_site()))
 
@@ -536,4 +567,5 @@ def collecting_programs() -> Iterator[list[Program]]:
 
 
 def is_collecting() -> bool:
+    """Whether a loader is running the script, and will compile its programs afterwards."""
     return _finished.get() is not None

@@ -14,15 +14,19 @@ from msl.lang.memory import Store
 
 _FIELDS = 11
 pack_row = struct.Struct(f"{_FIELDS}q").pack
-"""reduces, src store, src index, dst store, dst index, size, sendtb, recvtb, ch, statement, call"""
+"""Packs one move: whether it reduces, the source store and index, the destination store and index,
+the size, `sendtb`, `recvtb`, `ch`, the statement and the call's place."""
 
 _CODE_SHIFT = 32
 _NO_CALLER = -1
 
 
 class Recording:
-    """The rows of a program. A call's place is kept as a code object and a bytecode offset,
-    because asking a frame for its line is slow; lines are looked up once for each place."""
+    """The moves that a program has made so far, as packed rows.
+
+    The place of a call is kept as a code object and a bytecode offset, because asking a frame for
+    its line is slow. Lines are looked up afterwards, once for each place.
+    """
 
     def __init__(self) -> None:
         self.rows = bytearray()
@@ -32,7 +36,11 @@ class Recording:
         self._keys: dict[int, int] = {}
 
     def call_place(self, frame: FrameType | None) -> int:
-        """The innermost script frame's place. Calls from `code` are at `code_key + f_lasti`."""
+        """Returns the place of the innermost script frame, and makes its code the current `code`.
+
+        A later call from that code is at `code_key + f_lasti`, which callers can compute
+        themselves.
+        """
         # Most calls come through msl's own helpers from the same code as the last one did.
         caller = frame if self.code else None
         while caller is not None:
@@ -52,10 +60,10 @@ class Recording:
         self.code_key = self._keys[id(self.code)]
         return self.code_key + frame.f_lasti
 
-    def columns(self) -> Ints:
+    def _columns(self) -> Ints:
         return np.frombuffer(self.rows, dtype=np.int64).reshape(-1, _FIELDS).T.copy()
 
-    def sites(self, statement: Ints, call: Ints) -> Sites:
+    def _sites(self, statement: Ints, call: Ints) -> Sites:
         place, first = grouped(call)
         line_of_statement = filled(int(statement.max(initial=-1)) + 1, 0)
         line_of_statement[statement] = place
@@ -73,9 +81,12 @@ class Recording:
     def freeze(
         self, stores: list[Store], unset_is_label: bool
     ) -> tuple[Moves, Sites, tuple[int, ...]]:
-        """The moves, each rank's scratch buffers end to end; their lines; the labels' names."""
+        """Returns the moves, their script lines, and the script's number for each label.
+
+        Each rank's scratch stores are laid end to end, as one buffer.
+        """
         reduces, src, src_index, dst, dst_index, count, sendtb, recvtb, channel, statement, call = (
-            self.columns()
+            self._columns()
         )
         rank, kind = ints([s.rank for s in stores]), ints([s.kind for s in stores])
         start = ints(_starts(stores))
@@ -101,10 +112,11 @@ class Recording:
             channel=channel.copy(),
             statement=statement.copy(),
         )
-        return moves, self.sites(statement, call), tuple(given[labelled[first]].tolist())
+        return moves, self._sites(statement, call), tuple(given[labelled[first]].tolist())
 
 
 def _starts(stores: list[Store]) -> list[int]:
+    """The offset of each store in its buffer, which is 0 for all but scratch."""
     used: dict[int, int] = {}
     starts = []
     for store in stores:

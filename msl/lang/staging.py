@@ -17,6 +17,10 @@ from msl.ir.trace import Moves, Sites, range_name
 def stage_borrowed_chunks(
     moves: Moves, sites: Sites, collective: Collective
 ) -> tuple[Moves, list[Diagnostic]]:
+    """Redirects each write that the caller would not allow, and the later reads of that chunk.
+
+    Returns the new moves, and a warning if there was any such write.
+    """
     low, high = _writable_ranges(collective)
     buffer_of_rank = moves.dst_buffer, moves.dst_rank
     borrows = (moves.dst_offset < low[buffer_of_rank]) | (

@@ -8,7 +8,6 @@ from math import ceil
 from types import TracebackType
 
 from msl import MslError, Program, Topology, fully_connected
-from msl.backends.msccl.targets import MAX_ELEMENTS, TARGETS
 from msl.diagnostics import bad_call, plural, spans, warning
 from msl.ir import Collective
 from msl.ir.trace import DefaultProtocol
@@ -53,7 +52,8 @@ def cluster(
     topology = machine(topology, None)
     if nodes and nodes * (gpus_per_node or 0) != topology.ranks:
         topology = topology.joined(nodes)
-    ranks, groups = topology.ranks, [list(node) for node in topology.node_ranks or ()]
+    ranks = topology.ranks
+    groups = [list(node) for node in topology.node_ranks or ()]
     size = gpus_per_node or (len(groups[0]) if groups else max(1, ranks // 2))
     if len(groups) <= 1:
         groups = [list(range(ranks)[first : first + size]) for first in range(0, ranks, size)]
@@ -66,7 +66,7 @@ def cluster(
 
 
 class _LibraryProgram(Program):
-    """If a link is missing, it names the algorithms that need none such."""
+    """A Program whose error for a missing link names the algorithms that work without it."""
 
     def __exit__(
         self,
@@ -86,7 +86,7 @@ class _LibraryProgram(Program):
         raise MslError(missing._replace(details=(*missing.details, remedy))) from None
 
     def _warn_of_pcie(self) -> None:
-        """A real machine routes every pair, so a poor fit shows as PCIe, not as an error."""
+        """Warns of transfers over PCIe, which a real machine uses where it has no fast link."""
         topology = self.topology
         first = (topology.node_ranks or [()])[0]
         used = [
@@ -110,14 +110,16 @@ library_program = partial(_LibraryProgram, stage_input=True)
 
 
 def _collective_of(algorithm: str) -> str:
-    return (
-        "reduce_scatter" if algorithm.startswith("reduce_scatter_") else algorithm.partition("_")[0]
-    )
+    if algorithm.startswith("reduce_scatter_"):
+        return "reduce_scatter"
+    return algorithm.partition("_")[0]
 
 
 def _others_that_work(name: str, collective: Collective, topology: Topology) -> list[str]:
+    """The library's other algorithms for this collective that can be built on `topology`."""
     root = {} if collective.root is None else {"root": collective.root}
-    token, working = _looking_for_others.set(True), []
+    working = []
+    token = _looking_for_others.set(True)
     try:
         for other in library_names():
             if other != name and _collective_of(other) == collective.name:
@@ -129,25 +131,22 @@ def _others_that_work(name: str, collective: Collective, topology: Topology) -> 
     return working
 
 
-_CHANNELS = min(target.channels for target in TARGETS.values())
-_STEPS = min(target.max_steps for target in TARGETS.values())
-
-
 def machine_and_rings(
     topology: Topology | None, ranks: int | None, rings: int | None, instances: int
 ) -> tuple[Topology, list[list[int]]]:
-    """The machine, and the order of the ranks in each of `rings` rings that share no link.
+    """Returns the machine, and the order of the ranks in each of `rings` rings that share no link.
 
-    By default that is one ring if no topology is given, and else as many as fit every target.
+    By default there is one ring if no topology is given, and otherwise as many as fit the default
+    targets.
     """
     if rings is not None:
         rings = checked_integer(rings, "rings", minimum=1)
     chosen = machine(topology, ranks)
-    most = rings or _rings_that_fit(
+    max_rings = rings or _rings_that_fit(
         chosen.ranks, checked_integer(instances, "instances", minimum=1)
     )
     searches = chosen.ranks > 1 and (topology is not None or rings not in (None, 1))
-    if not (found := _rings_if_any(chosen, most) if searches else []):
+    if not (found := _rings_if_any(chosen, max_rings) if searches else []):
         # If this is no ring, the attempt to use it names a missing link and what works instead.
         return chosen, [list(range(chosen.ranks))]
     if rings is not None and len(found) < rings:
@@ -157,7 +156,7 @@ def machine_and_rings(
 
 
 def channel_of(number: int, rings: list[list[int]]) -> int | None:
-    """Rings over parallel links need a channel each. A lone ring is left to the compiler."""
+    """The channel of ring `number`: each ring has its own, and the compiler places a lone one."""
     return number if len(rings) > 1 else None
 
 
@@ -172,15 +171,24 @@ def in_ring_order(topology: Topology, node_ranks: list[list[int]]) -> list[list[
 
 
 def _rings_that_fit(ranks: int, instances: int) -> int:
-    """Judged by an unfused allreduce: two laps of messages, and up to three steps for each."""
+    """Returns how many rings fit every default target.
+
+    The estimate is for an unfused allreduce, with two laps of messages and up to three steps for
+    each message.
+    """
+    from msl.backends.registry import DEFAULT_TARGETS  # late, as it loads the compiler
+
+    targets = DEFAULT_TARGETS.values()
     messages = 2 * ranks
-    channels_each = ceil(messages / _STEPS)
-    return max(1, min(_CHANNELS // channels_each, MAX_ELEMENTS // (3 * messages)) // instances)
+    channels_each = ceil(messages / min(target.max_steps for target in targets))
+    by_channels = min(target.channels for target in targets) // channels_each
+    by_elements = min(target.max_elements for target in targets) // (3 * messages)
+    return max(1, min(by_channels, by_elements) // instances)
 
 
-def _rings_if_any(topology: Topology, most: int) -> list[list[int]]:
+def _rings_if_any(topology: Topology, max_rings: int) -> list[list[int]]:
     try:
-        return disjoint_rings(topology, most)
+        return disjoint_rings(topology, max_rings)
     except MslError as error:
         if error.code != "no-link":
             raise
@@ -212,9 +220,13 @@ def _starting_at(ring: list[int], first: int) -> list[int]:
 
 
 def _walk(topology: Topology, root: int, inwards: bool) -> list[int]:
-    """A line or an odd mesh has a chain but no ring. Where stuck, this leaves a link missing."""
+    """Builds a chain greedily, for a line or an odd mesh, which has a chain but no ring.
+
+    At a dead end it takes an unlinked rank, so that the algorithm reports the missing link.
+    """
     neighbours = topology.sources if inwards else topology.destinations
-    chain, left = [root], set(range(topology.ranks)) - {root}
+    chain = [root]
+    left = set(range(topology.ranks)) - {root}
     while left:
         chain.append(min(left.intersection(neighbours(chain[-1])) or left))
         left.remove(chain[-1])

@@ -11,7 +11,7 @@ _LIBRARY = "msl.algorithms"
 
 def library_names() -> list[str]:
     spec = find_spec(_LIBRARY)
-    folders = (spec and spec.submodule_search_locations) or []
+    folders = (spec.submodule_search_locations or []) if spec else []
     files = (name for folder in folders if os.path.isdir(folder) for name in os.listdir(folder))
     return sorted(name[:-3] for name in files if name.endswith(".py") and name[0] != "_")
 

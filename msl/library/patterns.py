@@ -35,15 +35,16 @@ def packed(parts: Iterable[Ref], rank: int, buffer: str) -> Ref:
 
 
 def dimensions(ranks: int) -> int:
-    """Those of the largest hypercube that `ranks` ranks fill."""
+    """The number of dimensions of the largest hypercube that `ranks` ranks can fill."""
     return ranks.bit_length() - 1
 
 
 @contextmanager
 def surplus_folded(ranks: int, index: int, size: int, ch: int | None = None) -> Iterator[None]:
-    """Lets the block allreduce a range among the largest power of two of the ranks.
+    """Extends an allreduce among a power of two of the ranks, in the `with` block, to all.
 
-    Each rank beyond those adds its input to a partner's before, and gets its output from it after.
+    Before the block, each surplus rank adds its input to a partner's. After it, the partner sends
+    the output back.
     """
     corners = 1 << dimensions(ranks)
     pairs = list(enumerate(range(corners, ranks)))
@@ -62,13 +63,18 @@ def sent(source: Ref, place: Ref | int, paired: bool) -> Ref:
     """
     rank = place.rank if isinstance(place, Ref) else place
     buffer, index = (place.buffer, place.index) if isinstance(place, Ref) else ("addends", None)
-    return source.copy(rank, buffer, index, sendtb=2 * rank, recvtb=2 * source.rank + (not paired))
+    recvtb = _receiving_block(source.rank, paired)
+    return source.copy(rank, buffer, index, sendtb=2 * rank, recvtb=recvtb)
+
+
+def _receiving_block(peer: int, paired: bool) -> int:
+    return 2 * peer if paired else 2 * peer + 1
 
 
 def add_in_shards(total: Ref, addends: Sequence[Ref], ranks: int, paired: bool) -> None:
     """Adds ranges of one rank into `total`, each of whose chunks gets a threadblock if it can."""
     peers = [peer for peer in range(ranks) if peer != total.rank]
-    blocks = [2 * peer + (not paired) for peer in peers] + [2 * total.rank]
+    blocks = [_receiving_block(peer, paired) for peer in peers] + [2 * total.rank]
     shards = [addend.split(addend.size) for addend in addends]
     for number, shard in enumerate(total.split(total.size)):
         for addend in shards:

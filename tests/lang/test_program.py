@@ -14,7 +14,9 @@ from msl import (
     compile_program,
     ring,
 )
+from msl.backends.msccl.targets import MAX_COUNT, MAX_ELEMENTS
 from msl.lang import program as program_module
+from msl.lang.program import MAX_REDUCED_CHUNKS
 from tests.support.language import IN, OUT, program_for, quoted_line, refused
 from tools.oracle.metrics import measure
 from tools.oracle.xml_interpreter import faults
@@ -148,3 +150,7 @@ def test_an_algorithm_stays_an_ordinary_function():
 def test_algorithm_goes_only_on_a_function():
     with refused("bad-argument", "@algorithm"):
         algorithm("name")
+
+
+def test_the_limit_on_reduces_admits_all_that_an_msccl_file_can_hold():
+    assert MAX_REDUCED_CHUNKS >= MAX_ELEMENTS * MAX_COUNT
