@@ -1,4 +1,4 @@
-"""The Trace, the Schedule, collectives, targets and the runtime's execution model."""
+"""The intermediate representations: collectives, the Trace, the Schedule and the Dataflow."""
 
 from msl.ir.collectives import (
     AllGather,

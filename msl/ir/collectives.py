@@ -63,6 +63,7 @@ class Collective:
 
     @property
     def storage(self) -> int:
+        """The buffer that holds both the input and the output of an in-place call."""
         return OUTPUT if self._block_per_rank == OUTPUT else INPUT
 
     def window(self, rank: int, buffer: int) -> tuple[int, int]:
@@ -78,6 +79,7 @@ class Collective:
         return result
 
     def with_inplace(self, inplace: bool) -> Self:
+        """The same collective, in place or out of place."""
         result = copy.copy(self)
         result.inplace = inplace
         return result
@@ -99,6 +101,7 @@ class Collective:
 
 
 def check_buffer_size(ranks: int, chunks: int) -> None:
+    """Raises an error if buffers of `chunks` chunks on `ranks` ranks are over a limit."""
     if chunks > MAX_BUFFER_CHUNKS:
         problem = f"a buffer of {chunks:,} chunks is over the runtimes' {MAX_BUFFER_CHUNKS:,}"
     elif ranks * chunks > MAX_TOTAL_CHUNKS:
@@ -166,6 +169,7 @@ class Rooted(Collective):
 
     root: int
     _root_only: int
+    """The buffer that only the root passes."""
 
     def __init__(
         self, ranks: int, chunk_factor: int = 1, inplace: bool = False, root: int = 0
@@ -309,5 +313,8 @@ def bus_factor(collective: str, ranks: int) -> float:
 
 
 def blocks_in_size(collective: str, ranks: int) -> int:
-    """nccl-tests' size over the runtime's, which for these two goes by one rank's block."""
+    """The size that nccl-tests reports for a call, divided by the size that the runtime sees.
+
+    For gather and scatter, the runtime counts only one rank's block.
+    """
     return ranks if collective in ("gather", "scatter") else 1

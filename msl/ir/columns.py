@@ -13,7 +13,7 @@ Column = np.ndarray[Any, np.dtype[Any]]
 
 
 class Table:
-    """Base of dataclasses whose fields are all columns of one length."""
+    """The base of dataclasses whose fields are all columns of one length."""
 
     def __len__(self) -> int:
         return len(next(iter(vars(self).values())))
@@ -51,7 +51,7 @@ def offsets(counts: Ints) -> Ints:
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:
-    """`counts[i]` rows for each i: every row's i, and its position among those rows."""
+    """Makes `counts[i]` rows for each i, and returns each row's i and its position among them."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - offsets(counts)[owner]
 
@@ -112,7 +112,7 @@ def distinct(*columns: Ints) -> Ints:
 
 
 def grouped(*columns: Ints) -> tuple[Ints, Ints]:
-    """Each row's group of equal rows, numbered in sorted order, and each group's first row."""
+    """Groups equal rows. Returns each row's group, in sorted order, and each group's first row."""
     order = sort_order(*columns)
     new = changes(*(column[order] for column in columns))
     group = filled(len(order), 0)

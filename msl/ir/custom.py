@@ -13,10 +13,10 @@ from msl.support.units import checked_integer, rank_count
 
 
 class Tabulated(Collective):
-    """A collective that lists every rank's input and output.
+    """A collective that lists what every rank's input and output hold.
 
-    It is `custom`, with both buffers starting at one address when in place, unless it borrows
-    the name and the buffers of `like`.
+    It takes its name and the shape of its buffers from `like`. Without one it is named `custom`,
+    and in place both of its buffers start at one address.
     """
 
     def __init__(
@@ -45,8 +45,8 @@ class Tabulated(Collective):
 
     def destination(self, rank: int, index: int) -> tuple[int, int]:
         places = self._destinations.get((rank, index), [(-1, -1)])
-        ranks, indices = ({place[part] for place in places} for part in range(2))
-        return ranks.pop() if len(ranks) == 1 else -1, indices.pop() if len(indices) == 1 else -1
+        ranks, indices = zip(*places, strict=True)
+        return _sole_value(ranks), _sole_value(indices)
 
     @cached_property
     def _destinations(self) -> dict[Term, list[Term]]:
@@ -84,13 +84,13 @@ class Tabulated(Collective):
             ]
             for table in (self._starts, self._ends)
         )
-        result._like = self._like and self._like.replicated(instances)
+        result._like = self._like.replicated(instances) if self._like else None
         return result
 
     def with_inplace(self, inplace: bool) -> Self:
         result = copy.copy(self)
         result.inplace = inplace
-        result._like = self._like and self._like.with_inplace(inplace)
+        result._like = self._like.with_inplace(inplace) if self._like else None
         return result
 
     def __repr__(self) -> str:
@@ -147,6 +147,11 @@ class Custom(Tabulated):
         return values.sum_of(chunks)
 
 
+def _sole_value(numbers: Sequence[int]) -> int:
+    """The value that all of `numbers` have, or -1 if they differ."""
+    return numbers[0] if len(set(numbers)) == 1 else -1
+
+
 def _is_list(value: object) -> bool:
     """Whether `value` is indexed by position, as a list, a tuple or an array is."""
     indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")
@@ -159,7 +164,7 @@ def _require_list(value: object, name: str) -> None:
 
 
 def as_custom(collective: Collective) -> Collective:
-    """`collective` as the runtime's `custom` call sees it: in place, i[j] is o[j]."""
+    """Returns `collective` as a `custom` call sees it, where in place input[j] is output[j]."""
     if collective.name == "custom":
         return collective
 

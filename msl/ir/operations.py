@@ -38,6 +38,7 @@ class Operations:
 
 
 def fold(schedule: Schedule) -> Operations:
+    """Groups the schedule's steps into the operations that the loader makes of them."""
     steps, block_of_step = schedule.steps, schedule.block_of_steps()
     real = np.flatnonzero(steps.type != NOP)
     block = block_of_step[real]
@@ -82,7 +83,10 @@ def fold(schedule: Schedule) -> Operations:
 def _released_by(
     schedule: Schedule, block: Ints, counter: Ints, last_step: Ints, waiter: Ints, carrier: Ints
 ) -> Ints:
-    """For each wait, the first operation of the named block that publishes a high enough count."""
+    """For each wait, the first operation of the awaited threadblock that publishes enough.
+
+    `counter` is the step number that each operation would publish.
+    """
     if not len(carrier):
         return carrier
     steps, first_blocks = schedule.steps, schedule.first_blocks()

@@ -20,6 +20,7 @@ def _types(*names: str) -> Flags:
     return np.array([name in names for name in STEP_TYPES])
 
 
+# Each of these is indexed by a step's type.
 SENDS = _types("s", "rcs", "rrs", "rrcs")
 RECEIVES = _types("r", "rcs", "rrs", "rrc", "rrcs")
 READS_SRC = _types("s", "rrs", "rrc", "rrcs", "cpy", "re")
@@ -29,7 +30,7 @@ NEEDS_FUSED_KERNEL = _types("rcs", "rrs", "rrc", "rrcs")
 
 @dataclass(eq=False, repr=False)
 class Gpus(Table):
-    """The declared chunks of each rank's buffers."""
+    """A table of the ranks, with the number of chunks that each declares for its buffers."""
 
     input_chunks: Ints
     output_chunks: Ints
@@ -38,7 +39,7 @@ class Gpus(Table):
 
 @dataclass(eq=False, repr=False)
 class Blocks(Table):
-    """Threadblocks, sorted by rank and then by id. Each owns the next `length` steps."""
+    """A table of threadblocks, sorted by rank and then by id. Each owns the next `length` steps."""
 
     rank: Ints
     id: Ints
@@ -50,7 +51,10 @@ class Blocks(Table):
 
 @dataclass(eq=False, repr=False)
 class Steps(Table):
-    """Steps in execution order. `wait_id` and `wait_step` are the XML's `depid` and `deps`."""
+    """A table of steps, by threadblock and then in execution order.
+
+    `wait_id` and `wait_step` are the XML's `depid` and `deps`.
+    """
 
     type: Ints
     src_buffer: Ints
@@ -61,6 +65,7 @@ class Steps(Table):
     wait_id: Ints
     wait_step: Ints
     publishes: Flags
+    """The XML's `hasdep`: whether the step announces its end to those that wait for it."""
     statement: Ints
     """What the step came from, as an index into the schedule's `sites`."""
     forwarding_statement: Ints
@@ -69,7 +74,7 @@ class Steps(Table):
 
 @dataclass(eq=False, repr=False)
 class Schedule:
-    """The attributes of `algo` as written, and its ranks, threadblocks and steps.
+    """The content of an MSCCL XML file: its attributes, ranks, threadblocks and steps.
 
     `collective` is the full specification, where it is known, in the file's own chunks.
     """
@@ -100,18 +105,18 @@ class Schedule:
         return len(self.gpus)
 
     def first_steps(self) -> Ints:
-        """Each threadblock's first step, and last the number of steps."""
+        """The row of each threadblock's first step, followed by the number of steps."""
         return offsets(self.blocks.length)
 
     def block_of_steps(self) -> Ints:
         return np.repeat(np.arange(len(self.blocks)), self.blocks.length)
 
     def first_blocks(self) -> Ints:
-        """Each rank's first threadblock, and last the number of threadblocks."""
+        """The row of each rank's first threadblock, followed by the number of threadblocks."""
         return np.searchsorted(self.blocks.rank, np.arange(self.ranks + 1))
 
     def peak_threadblocks(self) -> int:
-        """The threadblocks of the rank that has most."""
+        """The maximum number of threadblocks on one rank."""
         return int(np.diff(self.first_blocks()).max())
 
     def block_name(self, block: int) -> str:
@@ -132,9 +137,9 @@ class Schedule:
         return self._site_at(self.gpu_lines, rank)
 
     def _site_at(self, lines: Ints | None, row: int) -> Site | None:
-        return (
-            self.site if lines is None or not self.site else Site(self.site.file, int(lines[row]))
-        )
+        if lines is None or self.site is None:
+            return self.site
+        return Site(self.site.file, int(lines[row]))
 
     def lines(self) -> Iterator[str]:
         """The schedule as text, a step to a line."""

@@ -16,7 +16,7 @@ UNSET = -1
 
 
 class DefaultProtocol(str):
-    """A protocol that msl chose and the user did not, so that it may be replaced in silence."""
+    """A protocol that msl chose and the user did not, so it may be replaced with no warning."""
 
 
 @dataclass(eq=False, repr=False)
@@ -121,12 +121,19 @@ class Trace:
         src = f"{move.src_rank}:{range_name(move.src_buffer, move.src_offset, move.count)}"
         dst = f"{move.dst_rank}:{range_name(move.dst_buffer, move.dst_offset, move.count)}"
         base = f"{move.dst_rank}:{range_name(move.base_buffer, move.base_offset, move.count)}"
-        words = [dst, "=" if not move.reduces else "+=" if base == dst else f"= {base} +", src]
+        if not move.reduces:
+            words = [f"{dst} = {src}"]
+        elif base == dst:
+            words = [f"{dst} += {src}"]
+        else:
+            words = [f"{dst} = {base} + {src}"]
         labels = ("sendtb", move.send_label), ("recvtb", move.recv_label)
         words += [f"{name}={self.label_names[label]}" for name, label in labels if label != UNSET]
-        words += [f"ch={move.channel}"] if move.channel != UNSET else []
-        site = self.sites[move.statement]
-        return " ".join(words + ([f" # {site}"] if site else []))
+        if move.channel != UNSET:
+            words.append(f"ch={move.channel}")
+        if site := self.sites[move.statement]:
+            words.append(f" # {site}")
+        return " ".join(words)
 
 
 def range_name(buffer: int, offset: int, count: int = 1) -> str:

@@ -29,7 +29,10 @@ class StageExperts:
 
 
 class EpConstraints:
-    """Passing these does not prove that a layout runs; `msl.planner.check_job` checks more."""
+    """Quick checks of an expert-parallel layout.
+
+    Passing them does not prove that a layout runs; `msl.planner.check_job` checks more.
+    """
 
     @staticmethod
     def check_ep_divisibility(n_exp: int, ep: int) -> ConstraintResult:
@@ -94,10 +97,10 @@ class EpConstraints:
     def check_ep_pp_stage_feasibility(*args: Any, **kwargs: Any) -> ConstraintResult:
         """Whether a stage's experts, with gradients and optimizer state, fit on a device.
 
-        The stage is given as a StageExperts, or as its figures among the other arguments.
+        The stage is given as a StageExperts, or as its values among the other arguments.
         """
         is_record = "experts" in kwargs or (bool(args) and isinstance(args[0], StageExperts))
-        return _stage_fits(*args, **kwargs) if is_record else _figures_fit(*args, **kwargs)
+        return _stage_fits(*args, **kwargs) if is_record else _stage_values_fit(*args, **kwargs)
 
     @staticmethod
     def validate_all(
@@ -124,15 +127,15 @@ def _below_one(name: str, what: str, value: int) -> ConstraintResult:
 
 
 def _divided(
-    name: str, whole: str, parts: str, each: int, remainder: int, unit: str = ""
+    name: str, total: str, parts: str, each: int, remainder: int, unit: str = ""
 ) -> ConstraintResult:
     if remainder:
-        message = f"{whole} not divisible by {parts}, remainder={remainder}"
+        message = f"{total} not divisible by {parts}, remainder={remainder}"
         return ConstraintResult(name, False, message)
-    return ConstraintResult(name, True, f"{whole}/{parts} = {each}{unit}")
+    return ConstraintResult(name, True, f"{total}/{parts} = {each}{unit}")
 
 
-def _figures_fit(
+def _stage_values_fit(
     n_moe_layers: int,
     n_exp: int,
     ep: int,

@@ -139,7 +139,7 @@ class NamedSharding:
         for name, at in index.items():
             axis = self.get_axis_index(name)
             size = self._layout.shape[axis]
-            if not _is_whole(at):
+            if not _is_integer(at):
                 raise ValueError(f"The index for axis '{name}' must be an integer, not {at!r}")
             if not 0 <= at < size:
                 raise IndexError(f"Index {at} is out of bounds for axis '{name}' with size {size}")
@@ -158,7 +158,7 @@ class NamedSharding:
 
 def checked_size(size: object, what: str) -> int:
     if not isinstance(size, Integral) or int(size) < 1:
-        raise ValueError(f"{what} must be a whole number of at least 1, not {size!r}")
+        raise ValueError(f"{what} must be an integer of at least 1, not {size!r}")
     return int(size)
 
 
@@ -167,10 +167,10 @@ def _rank_array(layout: ArrayLike) -> NDArray[np.int64]:
         array = np.array(layout)
     except ValueError as error:
         raise ValueError(f"Could not create NumPy array from layout: {error}") from None
-    if array.dtype.kind != "i" and not all(map(_is_whole, array.flat)):
+    if array.dtype.kind != "i" and not all(map(_is_integer, array.flat)):
         raise ValueError("Layout must contain only integer rank IDs.")
     return array.astype(np.int64)
 
 
-def _is_whole(value: Any) -> bool:
+def _is_integer(value: Any) -> bool:
     return isinstance(value, Real) and abs(float(value)) < 2**63 and float(value).is_integer()

@@ -17,7 +17,7 @@ _bound = threading.local()
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """The three sizes, and the device of each tensor parallel rank, kept as a tuple."""
+    """A job's tensor, pipeline and data parallel sizes, and each tensor parallel rank's device."""
 
     tp_size: int
     pp_size: int

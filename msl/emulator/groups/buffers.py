@@ -10,6 +10,7 @@ from msl.emulator.numerics import Array, ArrayLike, as_array, is_array, like
 
 
 def entries(values: Any, count: int, name: str) -> list[Any]:
+    """Returns the argument `name` as a list, and checks that it has an item for each rank."""
     try:
         listed = list(values)
     except TypeError:
@@ -32,6 +33,7 @@ def arrays_in(values: Any, count: int, name: str) -> list[Array]:
 
 
 def check_alike(arrays: Sequence[Array], name: str, sizes: bool = True) -> None:
+    """Checks that the arrays have one type and, with `sizes`, one size. `name` has a `{}`."""
     model = arrays[0]
     for index, array in enumerate(arrays):
         _check_like(array, name.format(index), model, name.format(0), sizes)
@@ -45,13 +47,17 @@ def _check_like(array: Array, name: str, model: Array, model_name: str, sizes: b
 
 
 def flat(array: Array) -> Array:
-    """In C order and this machine's byte order; the same memory wherever that is so already."""
+    """Returns the array in one dimension and in native byte order, copying only if it must."""
     native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     return native.ravel()
 
 
 def address(value: ArrayLike) -> int | None:
-    return array.ctypes.data if is_array(value) and (array := as_array(value)).size else None
+    """The address of an array's data, or None if `value` is empty or no array."""
+    if not is_array(value):
+        return None
+    array = as_array(value)
+    return array.ctypes.data if array.size else None
 
 
 def separate(out: Any, places: Iterable[int] | None = None) -> None:
@@ -81,24 +87,25 @@ def separate(out: Any, places: Iterable[int] | None = None) -> None:
                     own(row, index)
 
 
-def make_room(out: Any, given: Any) -> Any:
-    """`out`, or a new list if it is the list of inputs, whose items do not fit the results."""
+def output_list(out: Any, given: Any) -> Any:
+    """Returns `out`, or a new list if `out` is the list of inputs, which cannot take results."""
     return [] if out is given and isinstance(out, MutableSequence) else out
 
 
-def hand_back(filled: Any, out: Any) -> None:
+def copy_list_into(filled: Any, out: Any) -> None:
+    """Gives the caller's list `out` the results, if they were collected in another list."""
     if filled is not out and isinstance(out, MutableSequence):
         out[:] = filled
 
 
-class Slots:
-    """Where results go: into the arrays of a list, or into the list where it holds no array.
+class ResultSlots:
+    """The destinations of some results: the arrays in a list, or its items that are None.
 
-    It is checked on creation, so that a call that fails has written nothing.
+    They are checked on creation, so that a call that fails has written nothing.
     """
 
     def __init__(self, out: Any, models: Sequence[Array], name: str) -> None:
-        """`name` has a place for an item's index."""
+        """`models` have the results' shapes and types. `name` has a `{}` for an item's index."""
         self._out, self._models = out, models
         self._is_list = isinstance(out, MutableSequence)
         self.given = [None] * len(models) if self._is_list and not out else out
@@ -119,7 +126,7 @@ class Slots:
         return array
 
     def fill(self, results: Sequence[Array], kind: ArrayLike) -> None:
-        """New arrays are tensors if `kind` is one."""
+        """Stores the results. Any new array is a torch tensor if `kind` is one."""
         if self._is_list and not self._out:
             self._out.extend(self.given)
         for index, (array, result) in enumerate(zip(self.arrays, results, strict=True)):
@@ -129,8 +136,11 @@ class Slots:
                 array[...] = result.reshape(array.shape)
 
 
-class Rows:
-    """For each rank, a list of results: `Slots`, or one array that holds them end to end."""
+class ResultRows:
+    """The destinations of a list of results for each rank.
+
+    A rank's row is either `ResultSlots`, or one array that holds its results end to end.
+    """
 
     def __init__(self, out: Any, models: Sequence[Sequence[Array]]) -> None:
         separate(out)
@@ -143,23 +153,23 @@ class Rows:
         self._joined = list(map(is_array, self._rows))
         self.slots = [self._slots(rank, wanted) for rank, wanted in enumerate(models)]
 
-    def _slots(self, rank: int, models: Sequence[Array]) -> Slots:
+    def _slots(self, rank: int, models: Sequence[Array]) -> ResultSlots:
         if not self._joined[rank]:
-            return Slots(self._rows[rank], models, f"out[{rank}][{{}}]")
+            return ResultSlots(self._rows[rank], models, f"out[{rank}][{{}}]")
         whole = np.broadcast_to(np.zeros((), models[0].dtype), sum(m.size for m in models))
-        return Slots([self._rows[rank]], [whole], f"out[{rank}]")
+        return ResultSlots([self._rows[rank]], [whole], f"out[{rank}]")
 
     def address(self, rank: int, offset: int, index: int) -> int | None:
         """Where result `index` of `rank` goes, which is `offset` bytes after the first."""
         if not self._joined[rank]:
             return address(self.slots[rank].arrays[index])
         start = address(self._rows[rank])
-        return start and start + offset
+        return None if start is None else start + offset
 
     def fill(self, results: Sequence[Sequence[Array]], kind: ArrayLike) -> None:
         for slots, is_joined, row in zip(self.slots, self._joined, results, strict=True):
             slots.fill([np.concatenate([flat(part) for part in row])] if is_joined else row, kind)
-        hand_back(self._rows, self._out)
+        copy_list_into(self._rows, self._out)
 
 
 def blocks_in(row: Any, count: int, name: str) -> list[Array]:

@@ -14,9 +14,11 @@ from msl.emulator.groups.mesh import (
     by_rank,
     checked_axis,
     chosen_mesh,
+    coordinates_of,
     gathered,
     mesh_broadcast,
     on_groups,
+    ranks_of,
     reduced,
     reduced_pieces,
 )
@@ -27,12 +29,15 @@ from msl.support.units import checked_integer
 
 @dataclass(frozen=True)
 class Replicate:
-    """Every member holds the whole."""
+    """The placement in which every member of a group holds the whole tensor."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Members hold consecutive pieces along `dim`, of `ceil(length / members)` while it lasts."""
+    """The placement in which the members of a group hold consecutive pieces along `dim`.
+
+    Each piece has length `ceil(length / members)`, except that the last ones may be short or empty.
+    """
 
     dim: int
 
@@ -42,7 +47,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Partial:
-    """The whole is the reduction by `op` of what the members hold."""
+    """The placement in which the tensor is the reduction by `op` of what the members hold."""
 
     op: str = "sum"
 
@@ -54,34 +59,34 @@ Placement = Replicate | Shard | Partial
 Shape = tuple[int, ...]
 
 
-def shard_length(length: int, members: int, member: int) -> int:
+def _shard_length(length: int, members: int, member: int) -> int:
     full = -(-length // members)
     return min(length, (member + 1) * full) - min(length, member * full)
 
 
-def local_shape(
+def _local_shape(
     shape: Shape, placements: Sequence[Placement], mesh_shape: Shape, coordinate: Shape
 ) -> Shape:
-    """A later mesh dimension cuts the piece that an earlier one has left."""
+    """The shape of one rank's part. A later mesh dimension cuts what an earlier one has left."""
     lengths = list(shape)
     for placement, members, member in zip(placements, mesh_shape, coordinate, strict=True):
         if isinstance(placement, Shard):
-            lengths[placement.dim] = shard_length(lengths[placement.dim], members, member)
+            lengths[placement.dim] = _shard_length(lengths[placement.dim], members, member)
     return tuple(lengths)
 
 
-def steps_between(
+def _steps_between(
     current: Sequence[Placement], wanted: Sequence[Placement]
 ) -> Iterator[tuple[int, Placement]]:
-    """Mesh dimensions and their next placements, last dimension first.
+    """Yields the mesh dimensions to change, last first, each with its next placement.
 
-    A placement that rests on one that changes in an earlier dimension cannot be made or kept until
-    that has changed. It is replicated on the way back, and made on a second pass, first to last.
+    A placement that depends on one that changes in an earlier dimension cannot be made or kept
+    until that has changed. It is replicated on the first pass, and made on a second, first to last.
     """
     disturbed: list[Placement] = []
     postponed: list[int] = []
     for dim, (before, after) in enumerate(zip(current, wanted, strict=True)):
-        if any(_rests_on(after, earlier) for earlier in disturbed):
+        if any(_depends_on(after, earlier) for earlier in disturbed):
             postponed.append(dim)
         if before != after or dim in postponed:
             disturbed += before, after
@@ -93,14 +98,14 @@ def steps_between(
         yield dim, wanted[dim]
 
 
-def _rests_on(later: Placement, earlier: Placement) -> bool:
+def _depends_on(later: Placement, earlier: Placement) -> bool:
     """Shards of one axis nest, and reductions by different operators do not commute."""
     if isinstance(later, Partial):
         return isinstance(earlier, Partial) and earlier != later
     return isinstance(later, Shard) and earlier == later
 
 
-def replaced(
+def _redistributed(
     group: ProcessGroup, arrays: list[Array], whole: Shape, before: Placement, after: Placement
 ) -> list[Array]:
     """The members' new arrays. `whole` is the shape of what the group holds between them."""
@@ -108,7 +113,7 @@ def replaced(
     if isinstance(after, Shard):
         pieces = _sharded(group, arrays, whole, before, after.dim)
         axis, length = after.dim, whole[after.dim]
-        return [_cut(p, axis, shard_length(length, members, i)) for i, p in enumerate(pieces)]
+        return [_cut(p, axis, _shard_length(length, members, i)) for i, p in enumerate(pieces)]
     if isinstance(before, Partial):
         arrays = reduced(group, arrays, before.op)
     elif isinstance(before, Shard):
@@ -157,9 +162,10 @@ def _neutral(array: Array, op: str) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class DTensor:
-    """Made by `distribute_tensor` or `from_local`. `shape` is that of the whole tensor.
+    """A tensor that is spread over a mesh, made by `distribute_tensor` or `from_local`.
 
-    `local_tensors` is indexed by global rank, and holds None for ranks outside the mesh.
+    `shape` is that of the whole tensor. `local_tensors` is indexed by global rank, and holds None
+    for ranks outside the mesh.
     """
 
     shape: Shape
@@ -176,7 +182,7 @@ class DTensor:
         """The tensor of which `tensors` are the ranks' parts. Nothing is copied or sent."""
         mesh = chosen_mesh(mesh)
         given = by_rank(tensors, mesh, "tensors")
-        arrays = {rank: numbers_in(given[rank], f"tensors[{rank}]") for rank in mesh._ranks}
+        arrays = {rank: numbers_in(given[rank], f"tensors[{rank}]") for rank in ranks_of(mesh)}
         first, model = next(iter(arrays.items()))
         checked = _checked(placements, mesh, model.ndim)
         for rank, array in arrays.items():
@@ -188,7 +194,7 @@ class DTensor:
         _check_lengths(shape, checked)
         parts: list[Any] = [None] * len(given)
         for rank, array in arrays.items():
-            expected = local_shape(shape, checked, mesh.shape, mesh._coordinates[rank])
+            expected = _local_shape(shape, checked, mesh.shape, coordinates_of(mesh)[rank])
             if array.shape != expected:
                 problem = f"tensors[{rank}] has shape {array.shape}, not {expected}"
                 reason = f"which is that rank's part of {shape} under {list(checked)}"
@@ -199,30 +205,31 @@ class DTensor:
     def to_local(self, rank: int | None = None) -> Any:
         """The part that `rank` holds; by default, the rank being impersonated."""
         rank = current_rank() if rank is None else rank
-        if rank not in self.mesh._coordinates:
+        if rank not in coordinates_of(self.mesh):
             raise bad_call("bad-argument", f"rank {rank} is not in this tensor's mesh")
         return self.local_tensors[rank]
 
     def redistribute(self, placements: Sequence[Placement]) -> "DTensor":
         """The same tensor under other placements. Mesh dimensions are treated last to first."""
-        wanted, tensor = _checked(placements, self.mesh, len(self.shape)), self
+        wanted = _checked(placements, self.mesh, len(self.shape))
         _check_lengths(self.shape, wanted)
-        for dim, placement in steps_between(self.placements, wanted):
-            tensor = tensor._with(dim, placement)
+        tensor = self
+        for dim, placement in _steps_between(self.placements, wanted):
+            tensor = tensor._with_placement(dim, placement)
         return tensor
 
     def full_tensor(self) -> Any:
         """The whole tensor, as the mesh's first rank has it once it is replicated."""
-        return self.redistribute([Replicate()] * self.mesh.ndim).to_local(self.mesh._ranks[0])
+        return self.redistribute([Replicate()] * self.mesh.ndim).to_local(ranks_of(self.mesh)[0])
 
-    def _with(self, dim: int, after: Placement) -> "DTensor":
+    def _with_placement(self, dim: int, after: Placement) -> "DTensor":
         mesh, before = self.mesh, self.placements[dim]
         earlier, later = self.placements[:dim], self.placements[dim + 1 :]
 
         def run(group: ProcessGroup, arrays: list[Array]) -> list[Array]:
-            place = mesh._coordinates[group.ranks[0]]
-            whole = local_shape(self.shape, (*earlier, Replicate(), *later), mesh.shape, place)
-            return replaced(group, arrays, whole, before, after)
+            place = coordinates_of(mesh)[group.ranks[0]]
+            whole = _local_shape(self.shape, (*earlier, Replicate(), *later), mesh.shape, place)
+            return _redistributed(group, arrays, whole, before, after)
 
         parts = on_groups(run, self.local_tensors, mesh, dim, same_shapes=False)
         return replace(self, placements=(*earlier, after, *later), local_tensors=parts)
@@ -240,7 +247,7 @@ def distribute_tensor(
     Shards come from each group's first member. With `broadcast`, replicas do so too.
     """
     mesh = chosen_mesh(mesh)
-    copies = tensors if isinstance(tensors, list | tuple) else [tensors] * (max(mesh._ranks) + 1)
+    copies = tensors if isinstance(tensors, list | tuple) else [tensors] * (max(ranks_of(mesh)) + 1)
     tensor = start = DTensor.from_local(copies, mesh)
     wanted = _checked(placements, mesh, len(tensor.shape))
     _check_lengths(tensor.shape, wanted)
@@ -248,7 +255,7 @@ def distribute_tensor(
         if broadcast and not isinstance(placement, Shard):
             tensor = replace(tensor, local_tensors=mesh_broadcast(tensor.local_tensors, mesh, dim))
         if placement != Replicate():
-            tensor = tensor._with(dim, placement)
+            tensor = tensor._with_placement(dim, placement)
     if tensor is start:  # ranks must not share memory, with each other or with the caller
         parts = on_groups(lambda _, all_: [a.copy() for a in all_], start.local_tensors, mesh, 0)
         return replace(start, local_tensors=parts)

@@ -1,9 +1,7 @@
-"""A mesh of ranks, and the collectives that run along one of its dimensions.
+"""A mesh of ranks, and the collectives that run on every group along one of its dimensions.
 
-Collectives that run on every group along one dimension of a mesh.
-
-Lists are indexed by global rank, and the items of ranks outside the mesh pass through unchanged.
-No input is changed.
+Lists are indexed by global rank, and the items of ranks outside the mesh pass through unchanged. No
+input is changed.
 """
 
 import math
@@ -16,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from msl.diagnostics import bad_call, spans
-from msl.emulator.groups.buffers import Slots, blocks_in, hand_back, numbers_in, separate
+from msl.emulator.groups.buffers import ResultSlots, blocks_in, copy_list_into, numbers_in, separate
 from msl.emulator.groups.cluster import Machines, Schedules, checked_ranks, current_rank, world
-from msl.emulator.groups.process_group import ProcessGroup, TreeStructure
+from msl.emulator.groups.process_group import ProcessGroup, TreeStructure, group_in
 from msl.emulator.numerics import Array, ArrayLike, kind_of, like
 from msl.nccl.settings import check_size
 from msl.parallel import NamedSharding
@@ -31,10 +29,11 @@ _entered: ContextVar[tuple["DeviceMesh", ...]] = ContextVar("meshes", default=()
 
 
 class DeviceMesh:
-    """`mesh` is an array of global ranks, or a NamedSharding. `device_type` is only a label.
+    """An array of global ranks, with a process group for each line along each dimension.
 
-    The options are those of `init_process_group`, and default to what it was given.
-    In a `with` block the mesh is the default for functions that take one.
+    `mesh` is the array, or a NamedSharding. `device_type` is only a label. The options are those of
+    `init_process_group`, and default to what it was given. In a `with` block, the mesh is the
+    default for functions that take one.
     """
 
     def __init__(
@@ -57,7 +56,9 @@ class DeviceMesh:
         self._groups: dict[tuple[int, ...], ProcessGroup] = {}
 
     def _arrange(self, layout: ArrayLike, names: Sequence[str] | None) -> None:
-        self.mesh_dim_names = (names,) if isinstance(names, str) else names and tuple(names)
+        if isinstance(names, str):
+            names = (names,)
+        self.mesh_dim_names = tuple(names) if names else names
         try:
             unnamed = map(str, range(np.ndim(layout)))
             self.sharding = NamedSharding(layout, self.mesh_dim_names or unnamed)
@@ -93,7 +94,7 @@ class DeviceMesh:
         rows = self.mesh.swapaxes(-1, self._axis(dim)).reshape(-1, self.size(dim)).tolist()
         for row in rows:
             if tuple(row) not in self._groups:
-                self._groups[tuple(row)] = ProcessGroup._of(row, self._cluster)
+                self._groups[tuple(row)] = group_in(self._cluster, row)
         return [self._groups[tuple(row)] for row in rows]
 
     def get_submesh(self, dims: Sequence[Dim]) -> "DeviceMesh":
@@ -106,8 +107,9 @@ class DeviceMesh:
             raise bad_call("bad-argument", problem, "choose a rank with set_rank")
         fixed = [axis for axis in range(self.ndim) if axis not in axes]
         layout = self.mesh.transpose(fixed + axes)[tuple(place[axis] for axis in fixed)]
-        submesh, names = copy(self), self.mesh_dim_names  # it shares this mesh's groups
-        submesh._arrange(layout, names and [names[axis] for axis in axes])
+        submesh = copy(self)  # it shares this mesh's groups
+        names = self.mesh_dim_names
+        submesh._arrange(layout, [names[axis] for axis in axes] if names else names)
         return submesh
 
     def __getitem__(self, dims: Dim | tuple[Dim, ...]) -> "DeviceMesh":
@@ -155,7 +157,18 @@ def init_device_mesh(
     return DeviceMesh(device_type, ranks, mesh_dim_names, **options)
 
 
+def ranks_of(mesh: DeviceMesh) -> Sequence[int]:
+    """The mesh's global ranks, in C order."""
+    return mesh._ranks
+
+
+def coordinates_of(mesh: DeviceMesh) -> Mapping[int, tuple[int, ...]]:
+    """The coordinates of each of the mesh's global ranks."""
+    return mesh._coordinates
+
+
 def default_mesh() -> DeviceMesh | None:
+    """The mesh of the innermost `with mesh:` block, if there is one."""
     return next(reversed(_entered.get()), None)
 
 
@@ -253,7 +266,7 @@ def mesh_all_to_all(
         group.all_to_all(filled, [given[rank] for rank in group.ranks])
         for rank, row in zip(group.ranks, filled, strict=True):
             rows[rank] = row
-    hand_back(rows, out)
+    copy_list_into(rows, out)
 
 
 def mesh_scatter(out: Any, lists: Any, mesh: DeviceMesh | None = None, mesh_dim: Dim = 0) -> None:
@@ -268,10 +281,10 @@ def mesh_scatter(out: Any, lists: Any, mesh: DeviceMesh | None = None, mesh_dim:
             piece.copy() for piece in blocks_in(given[first], group.size(), f"lists[{first}]")
         ]
         filled = [results[rank] for rank in group.ranks]
-        Slots(filled, pieces, "out for member {}").fill(pieces, kind_of(given[first]))
+        ResultSlots(filled, pieces, "out for member {}").fill(pieces, kind_of(given[first]))
         for rank, result in zip(group.ranks, filled, strict=True):
             results[rank] = result
-    hand_back(results, out)
+    copy_list_into(results, out)
 
 
 def _outputs(out: Any, mesh: DeviceMesh) -> list[Any]:
@@ -292,6 +305,7 @@ def on_groups(
     mesh_dim: Dim,
     same_shapes: bool = True,
 ) -> list[Any]:
+    """Calls `run` with each group along `mesh_dim` and its arrays. Returns the results by rank."""
     mesh = chosen_mesh(mesh)
     results = by_rank(tensors, mesh, "tensors")
     for group in mesh.get_dim_groups(mesh_dim):

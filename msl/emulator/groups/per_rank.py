@@ -19,6 +19,7 @@ from msl.emulator.groups.mesh import (
     chosen_mesh,
     default_mesh,
     init_device_mesh,
+    ranks_of,
 )
 from msl.parallel import NamedSharding, ParallelConfig, ParallelState
 
@@ -35,7 +36,7 @@ def on_every_rank(
     """
     tensors = [given for given in per_rank if isinstance(given, DTensor)]
     mesh = chosen_mesh(tensors[0].mesh if mesh is None and tensors else mesh)
-    if any(set(mesh._ranks) - set(tensor.mesh._ranks) for tensor in tensors):
+    if any(set(ranks_of(mesh)) - set(ranks_of(tensor.mesh)) for tensor in tensors):
         raise bad_call("bad-argument", "a DTensor has no part on some ranks of the mesh")
     columns = [
         given.local_tensors
@@ -44,8 +45,8 @@ def on_every_rank(
         for place, given in enumerate(per_rank, 1)
     ]
     config = _config_of(mesh)
-    results: list[Any] = [None] * (max(mesh._ranks) + 1)
-    for rank in sorted(mesh._ranks):
+    results: list[Any] = [None] * (max(ranks_of(mesh)) + 1)
+    for rank in sorted(ranks_of(mesh)):
         try:
             with acting_as(rank), _bound(ParallelState.of_rank(config, rank)):
                 results[rank] = function(*(column[rank] for column in columns))
@@ -56,10 +57,10 @@ def on_every_rank(
 
 
 class EmulatorInstrumentation:
-    """In a `with` block, the functions `names` of `module` run on every rank and return a list.
+    """A context in which the functions `names` of `module` run on every rank and return a list.
 
-    Each of `indices` gives the places of one function's per-rank arguments. A call with no list
-    or DTensor in those places is an ordinary one.
+    Each of `indices` gives the positions of one function's per-rank arguments. A call with no list
+    or DTensor in those positions is an ordinary one.
     """
 
     def __init__(self, module: Any, names: Sequence[str], indices: Sequence[Sequence[int]]) -> None:
@@ -103,7 +104,7 @@ def _spread(function: Callable[..., Any], places: Sequence[int]) -> Callable[...
 
 @dataclass(frozen=True)
 class _MeshConfig(ParallelConfig):
-    """For a mesh whose ranks are not 0, 1, 2 and so on in the order of dp, pp and tp."""
+    """The ParallelConfig of a mesh whose ranks are not 0, 1, 2 and so on by dp, pp and tp."""
 
     ranks: tuple[int, ...]
 
@@ -114,8 +115,14 @@ class _MeshConfig(ParallelConfig):
 
 
 def _config_of(mesh: DeviceMesh) -> ParallelConfig:
-    """Unnamed dimensions are tp; dp and tp; or dp, pp and tp. Any other name counts towards dp."""
-    unnamed = [*["dp"] * (mesh.ndim - 2), "pp" if mesh.ndim > 2 else "dp", "tp"][-mesh.ndim :]
+    """Reads a mesh's dimensions as data, pipeline and tensor parallel axes.
+
+    Unnamed dimensions are tp; dp and tp; or dp, pp and tp. An unknown name counts towards dp.
+    """
+    if mesh.ndim > 2:
+        unnamed = ["dp"] * (mesh.ndim - 2) + ["pp", "tp"]
+    else:
+        unnamed = ["dp", "tp"][-mesh.ndim :]
     roles = [_AXES.get(name.lower(), "dp") for name in mesh.mesh_dim_names or unnamed]
     dp, pp, tp = ([d for d, role in enumerate(roles) if role == r] for r in ("dp", "pp", "tp"))
     tp_size, pp_size, dp_size = (math.prod(map(mesh.size, dims)) for dims in (tp, pp, dp))

@@ -1,20 +1,20 @@
 """Process groups whose ranks are all in one process, and the functions that make them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from msl.diagnostics import bad_call, spans
 from msl.emulator.groups.buffers import (
-    Rows,
-    Slots,
+    ResultRows,
+    ResultSlots,
     address,
     arrays_in,
     blocks_in,
     check_alike,
+    copy_list_into,
     entries,
     flat,
-    hand_back,
-    make_room,
+    output_list,
     separate,
 )
 from msl.emulator.groups.cluster import (
@@ -36,7 +36,7 @@ TreeStructure = Iterable[Iterable[int]]
 
 
 class ProcessGroup:
-    """The global `ranks` of one communicator, which runs NCCL 2.19.3 or one of `schedules`.
+    """A communicator over some global `ranks`, which runs NCCL 2.19.3 or one of `schedules`.
 
     Every argument of a collective is a list with an item for each of `ranks`, and the first is
     filled. Options that are not given are those of `init_process_group`.
@@ -54,14 +54,9 @@ class ProcessGroup:
         listed = checked_ranks(ranks)
         self._join(listed, world.cluster.with_options(listed, machine, env, schedules, target))
 
-    @classmethod
-    def _of(cls, ranks: list[int], cluster: Cluster) -> Self:
-        group = cls.__new__(cls)
-        group._join(ranks, cluster)
-        return group
-
     def _join(self, ranks: list[int], cluster: Cluster) -> None:
-        self._ranks, self._cluster = ranks, cluster
+        self._ranks = ranks
+        self._cluster = cluster
         self._dispatcher = Dispatcher(cluster.machine_of(ranks), cluster)
         self._restructured: dict[Nodes, Dispatcher] = {}
         self.last_call: CallRecord | None = None
@@ -94,10 +89,12 @@ class ProcessGroup:
 
         `tree_structure` lists each node's global ranks. `inplace` matters to schedules alone.
         """
-        op, arrays = operator_named(op, GROUP_OPERATORS), arrays_in(tensors, self.size(), "tensors")
+        op = operator_named(op, GROUP_OPERATORS)
+        arrays = arrays_in(tensors, self.size(), "tensors")
         check_alike(arrays, "tensors[{}]")
         element_type(arrays[0].dtype)
-        slots, buffers = Slots(tensors, arrays, "tensors[{}]"), [flat(array) for array in arrays]
+        slots = ResultSlots(tensors, arrays, "tensors[{}]")
+        buffers = [flat(array) for array in arrays]
         self.last_call = self._structured(tree_structure).all_reduce(buffers, op, inplace)
         slots.fill(buffers, None)
 
@@ -108,17 +105,19 @@ class ProcessGroup:
 
         The call is in place if each `out[r]` is `lists[r][r]`, or if `inplace` says so.
         """
-        op, blocks = operator_named(op, GROUP_OPERATORS), _blocks(lists, self.size(), sizes=True)
+        op = operator_named(op, GROUP_OPERATORS)
+        blocks = _blocks(lists, self.size(), sizes=True)
         element_type(blocks[0][0].dtype)
         own = [row[rank] for rank, row in enumerate(blocks)]
-        separate(filled := make_room(out, lists))
-        slots = Slots(filled, own, "out[{}]")
+        filled = output_list(out, lists)
+        separate(filled)
+        slots = ResultSlots(filled, own, "out[{}]")
         if inplace is None:
             inplace = _coincide(map(address, slots.arrays), map(address, own))
         given = [[flat(block) for block in row] for row in blocks]
         results, self.last_call = self._dispatcher.reduce_scatter(given, op, inplace)
         slots.fill(results, kind_of(lists))
-        hand_back(filled, out)
+        copy_list_into(filled, out)
 
     def all_gather(self, out: Any, tensors: Any, *, inplace: bool | None = None) -> None:
         """`out[r][j]` becomes `tensors[j]`.
@@ -127,13 +126,14 @@ class ProcessGroup:
         """
         arrays = arrays_in(tensors, self.size(), "tensors")
         check_alike(arrays, "tensors[{}]")
-        rows = Rows(filled := make_room(out, tensors), [arrays] * self.size())
+        filled = output_list(out, tensors)
+        rows = ResultRows(filled, [arrays] * self.size())
         if inplace is None:
             places = (rows.address(r, r * array.nbytes, r) for r, array in enumerate(arrays))
             inplace = _coincide(places, map(address, arrays))
         results, self.last_call = self._dispatcher.all_gather(list(map(flat, arrays)), inplace)
         rows.fill(results, kind_of(tensors))
-        hand_back(filled, out)
+        copy_list_into(filled, out)
 
     def all_to_all(self, out: Any, lists: Any, *, inplace: bool | None = None) -> None:
         """`out[r][j]` becomes `lists[j][r]`, and the blocks may differ in size.
@@ -141,7 +141,7 @@ class ProcessGroup:
         The call is in place if `out` holds the very arrays of `lists`, or if `inplace` says so.
         """
         blocks = _blocks(lists, self.size(), sizes=False)
-        rows = Rows(out, list(zip(*blocks, strict=True)))
+        rows = ResultRows(out, list(zip(*blocks, strict=True)))
         if inplace is None:
             places = (rows.address(rank, 0, 0) for rank in range(self.size()))
             inplace = _coincide(places, (address(row[0]) for row in blocks))
@@ -150,6 +150,7 @@ class ProcessGroup:
         rows.fill(results, kind_of(lists))
 
     def _structured(self, tree_structure: TreeStructure | None) -> Dispatcher:
+        """The dispatcher for a machine whose nodes hold the ranks that `tree_structure` lists."""
         if tree_structure is None:
             return self._dispatcher
         places = {rank: place for place, rank in enumerate(self._ranks)}
@@ -170,8 +171,15 @@ class ProcessGroup:
         return f"ProcessGroup({self._ranks})"
 
 
+def group_in(cluster: Cluster, ranks: list[int]) -> ProcessGroup:
+    """The group of `ranks`, which are checked already, with the options of `cluster`."""
+    group = ProcessGroup.__new__(ProcessGroup)
+    group._join(ranks, cluster)
+    return group
+
+
 def _blocks(lists: Any, ranks: int, sizes: bool) -> list[list[Array]]:
-    """With `sizes`, all blocks must be equally large."""
+    """Returns each rank's block for each rank. With `sizes`, all must be equally large."""
     rows = enumerate(entries(lists, ranks, "lists"))
     blocks = [blocks_in(row, ranks, f"lists[{rank}]") for rank, row in rows]
     check_alike([row[0] for row in blocks], "lists[{}][0]", sizes)
@@ -181,6 +189,7 @@ def _blocks(lists: Any, ranks: int, sizes: bool) -> list[list[Array]]:
 
 
 def _coincide(places: Iterable[int | None], others: Iterable[int | None]) -> bool:
+    """Whether two lists of addresses are equal, with none missing."""
     return all(a is not None and a == b for a, b in zip(places, others, strict=True))
 
 
@@ -217,7 +226,9 @@ def init_process_group(
 def destroy_process_group(group: ProcessGroup | None = None) -> None:
     """Ends the world. A group holds nothing that needs to be freed."""
     if group is None:
-        world.size, world.rank, world.cluster = None, 0, Cluster()
+        world.size = None
+        world.rank = 0
+        world.cluster = Cluster()
 
 
 def is_initialized() -> bool:

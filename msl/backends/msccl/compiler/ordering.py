@@ -51,22 +51,6 @@ class StepOrder(Table):
         return step
 
 
-def _chain_order(analysis: Analysis, fused: Flags) -> Ints:
-    """A key that the moves of a chain share. Those that others wait for come first, and labelled
-    ones keep the script's order."""
-    moves, levels, dependencies = analysis.moves, analysis.levels, analysis.dependencies
-    head = chain_heads(np.where(fused, levels.forwards, levels.continues))
-    if (
-        analysis.trace.spread
-        and (levels.forwards != UNSET).any()
-        and not is_labelled(analysis.trace)
-    ):
-        return head - times_left(moves, dependencies, levels)[head] * len(moves)
-    is_urgent = (moves.send_label != UNSET) | (moves.recv_label != UNSET)
-    is_urgent[head[dependencies.earlier >> 1]] = True
-    return np.where(is_urgent[head], head, head + len(moves))
-
-
 def order(
     analysis: Analysis, placement: Placement, strategy: Strategy, target: MscclTarget
 ) -> StepOrder:

@@ -8,11 +8,10 @@ from operator import itemgetter
 import numpy as np
 
 from msl.backends.msccl.xml.writer import BUFFER_LETTERS
-from msl.diagnostics import Diagnostic, Site
+from msl.diagnostics import Diagnostic, Site, file_error, printable
 from msl.ir.columns import Ints, expand, filled, offsets, sort_order, totals
 from msl.ir.schedule import NOBODY, NOP, STEP_TYPES, Blocks, Gpus, Schedule, Steps
 from msl.ir.trace import FileSites
-from msl.support.inputs import refusal
 from msl.support.units import MAX_BUFFER_CHUNKS, MAX_MOVED_CHUNKS, MAX_RANKS, MAX_TOTAL_CHUNKS
 
 MAX_DEPTH = 64
@@ -25,6 +24,9 @@ _GPU = itemgetter("i_chunks", "o_chunks", "s_chunks")
 _BLOCK = itemgetter("id", "send", "recv", "chan")
 _STEP_NUMBERS = itemgetter("s", "srcoff", "dstoff", "cnt", "depid", "deps", "hasdep")
 _STEP_WORDS = itemgetter("type", "srcbuf", "dstbuf")
+# The integers that are stored for each threadblock and each step while the file is read.
+_BLOCK_FIELDS = 7
+_STEP_FIELDS = 11
 _WORD_CODES = {
     (kind, src, dst): (STEP_TYPES.index(kind), BUFFER_LETTERS.index(src), BUFFER_LETTERS.index(dst))
     for kind in STEP_TYPES
@@ -33,8 +35,8 @@ _WORD_CODES = {
 }
 
 
-class Meaningless(Exception):
-    """Every loader refuses this element, and there is no telling what was meant."""
+class InvalidElement(Exception):
+    """The error for an element that every loader rejects, and whose intent is unknown."""
 
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(line, reason)
@@ -55,7 +57,10 @@ class Document:
 
 
 class _Numbers(dict[str, int]):
-    """Attribute values as C's `strtol` reads them into an int: `010` is 8, and `abc` is 0."""
+    """A cache of attribute values as C's `strtol` reads them: `010` is 8, and `abc` is 0.
+
+    `surprises` collects the values that a person would read differently.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,6 +74,7 @@ class _Numbers(dict[str, int]):
 
 
 def c_number(text: str) -> int:
+    """Returns what `strtol(text, NULL, 0)` returns in C."""
     match = re.match(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([0-9]+))", text, re.ASCII)
     if not match:
         return 0
@@ -77,13 +83,17 @@ def c_number(text: str) -> int:
     return max(-value, -(1 << 63)) if match[1] == "-" else min(value, (1 << 63) - 1)
 
 
-class Builder:
+class DocumentBuilder:
+    """A TagHandler that collects the elements that the loaders read, and makes a Document."""
+
     def __init__(self, file: str) -> None:
         self._file = file
         self._algo: dict[str, str] = {}
         self._algo_line = 0
         self._algo_is_first = False
-        self._depth = self._known_depth = self._elements = self._skipped = self._gpu_elements = 0
+        self._depth = 0
+        self._known_depth = 0  # how many of the open elements the loader reads
+        self._elements = self._skipped = self._gpu_elements = 0
         self._rank = NOBODY
         self._gpus: dict[int, tuple[int, ...]] = {}
         self._blocks, self._steps = array("q"), array("q")
@@ -95,17 +105,18 @@ class Builder:
         self._depth += 1
         self._elements += 1
         if level >= MAX_DEPTH:
-            self._limit("levels of nesting", self._depth, MAX_DEPTH, line)
+            self._check_limit("levels of nesting", self._depth, MAX_DEPTH, line)
         if level != self._known_depth or level == len(_NESTING) or name != _NESTING[level]:
             self._skipped += 1
-            self._limit("skipped elements", self._skipped, MAX_SKIPPED_ELEMENTS, line)
+            self._check_limit("skipped elements", self._skipped, MAX_SKIPPED_ELEMENTS, line)
             if level == self._known_depth == len(_NESTING):
                 self._remark("child", "error", "an element inside <step> crashes the loader", line)
         else:
             try:
-                self._known_depth += _READERS[level](self, attributes, line)
+                if _READERS[level](self, attributes, line):
+                    self._known_depth += 1
             except KeyError as missing:
-                raise Meaningless(line, f"<{name}> lacks the attribute {missing}") from None
+                raise InvalidElement(line, f"<{name}> lacks the attribute {missing}") from None
             if self._numbers.surprises:
                 text = self._numbers.surprises.pop()
                 message = f"the runtimes read the number {text[:40]!r} as {self._numbers[text]}"
@@ -114,25 +125,28 @@ class Builder:
     def end(self) -> bool:
         self._depth -= 1
         was_known = self._known_depth > self._depth
-        self._known_depth -= was_known
+        if was_known:
+            self._known_depth -= 1
         return was_known
 
     def _read_algo(self, attributes: dict[str, str], line: int) -> bool:
         if self._algo:
             self._remark("algo", "note", "only the first <algo> of a file is used", line)
             return False
-        itemgetter(*_ALGO_NEEDS)(attributes)
-        self._algo, self._algo_line, self._algo_is_first = attributes, line, self._elements == 1
+        itemgetter(*_ALGO_NEEDS)(attributes)  # raises KeyError for one that is missing
+        self._algo = attributes
+        self._algo_line = line
+        self._algo_is_first = self._elements == 1
         ranks, chunks = self._number("ngpus"), self._number("nchunksperloop")
         for flag in filter(attributes.get, ("nchannels", "inplace", "outofplace", "nthreads")):
             self._number(flag)  # so that an odd spelling is remarked on at this line
         if ranks < 1:
-            raise Meaningless(line, f"ngpus is {ranks}, but must be above 0")
-        self._limit("ranks", ranks, MAX_RANKS, line)
+            raise InvalidElement(line, f"ngpus is {ranks}, but must be above 0")
+        self._check_limit("ranks", ranks, MAX_RANKS, line)
         if attributes["coll"] in ("gather", "scatter"):
             chunks *= ranks
-        self._limit("chunks in a buffer", chunks, 2 * MAX_BUFFER_CHUNKS, line)
-        self._limit("chunks over all ranks", ranks * chunks, MAX_TOTAL_CHUNKS, line)
+        self._check_limit("chunks in a buffer", chunks, 2 * MAX_BUFFER_CHUNKS, line)
+        self._check_limit("chunks over all ranks", ranks * chunks, MAX_TOTAL_CHUNKS, line)
         return True
 
     def _read_gpu(self, attributes: dict[str, str], line: int) -> bool:
@@ -143,30 +157,30 @@ class Builder:
                 "gpus", "error", f"over {MAX_RANKS:,} <gpu> elements crash the loader", line
             )
         if rank in self._gpus:
-            raise Meaningless(line, f"there is a second <gpu> with id {rank}")
+            raise InvalidElement(line, f"there is a second <gpu> with id {rank}")
         if not 0 <= rank < self._number("ngpus"):
             self._remark("gpu", "note", f"no rank has id {rank}, so this <gpu> is ignored", line)
             return False
         self._gpus[rank] = (*map(self._numbers.__getitem__, _GPU(attributes)), line)
-        self._limit("scratch chunks", self._gpus[rank][2], MAX_MOVED_CHUNKS, line)
+        self._check_limit("scratch chunks", self._gpus[rank][2], MAX_MOVED_CHUNKS, line)
         return True
 
     def _read_block(self, attributes: dict[str, str], line: int) -> bool:
         numbers = map(self._numbers.__getitem__, _BLOCK(attributes))
-        self._blocks.extend([self._rank, *numbers, line, len(self._steps) // 11])
+        self._blocks.extend([self._rank, *numbers, line, len(self._steps) // _STEP_FIELDS])
         return True
 
     def _read_step(self, attributes: dict[str, str], line: int) -> bool:
         words = _STEP_WORDS(attributes)
         if words not in _WORD_CODES:
-            raise Meaningless(line, _unknown_word(*words))
+            raise InvalidElement(line, _unknown_word(*words))
         numbers = map(self._numbers.__getitem__, _STEP_NUMBERS(attributes))
         self._steps.fromlist([*_WORD_CODES[words], *numbers, line])
         return True
 
     def document(self) -> Document:
         if not self._algo:
-            raise refusal(
+            raise file_error(
                 "not-msccl", "this is not MSCCL XML: it has no top-level <algo>", self._file
             )
         ranks = self._number("ngpus")
@@ -175,7 +189,7 @@ class Builder:
             [self._gpus.get(rank, absent) for rank in range(ranks)], dtype=np.int64
         ).T
         blocks, block_lines, rows = self._sorted_blocks()
-        table = np.frombuffer(self._steps, dtype=np.int64).reshape(-1, 11)
+        table = np.frombuffer(self._steps, dtype=np.int64).reshape(-1, _STEP_FIELDS)
         kind, src_buffer, dst_buffer, numbers, src, dst, count, block, step, flag, lines = (
             column[rows] for column in table.T
         )
@@ -183,20 +197,21 @@ class Builder:
         if (bad := real & (flag != 0) & (flag != 1)).any():
             self._remark("hasdep", "error", "hasdep must be 0 or 1", int(lines[bad.argmax()]))
         busiest = int(totals(blocks.rank, ranks, blocks.length + 1).max())
-        self._limit("threadblocks and steps on one rank", busiest, MAX_RANK_STEPS)
-        self._limit("scratch chunks", int(np.maximum(scratch, 0).sum()), MAX_MOVED_CHUNKS)
-        self._limit("chunks moved", int(count[real].clip(0).sum()), 2 * MAX_MOVED_CHUNKS)
+        self._check_limit("threadblocks and steps on one rank", busiest, MAX_RANK_STEPS)
+        self._check_limit("scratch chunks", int(np.maximum(scratch, 0).sum()), MAX_MOVED_CHUNKS)
+        self._check_limit("chunks moved", int(count[real].clip(0).sum()), 2 * MAX_MOVED_CHUNKS)
         steps = Steps(
             kind, src_buffer, src, dst_buffer, dst, count, block, step, real & (flag != 0),
             statement=np.arange(len(kind)), forwarding_statement=filled(len(kind), NOBODY),
         )  # fmt: skip
-        algo, inplace = self._algo, bool(self._number("inplace"))
+        algo = self._algo
+        inplace = bool(self._number("inplace"))
         schedule = Schedule(
-            name=_text(algo.get("name", "unnamed")),
-            protocol=_text(algo["proto"]),
+            name=_printable(algo.get("name", "unnamed")),
+            protocol=_printable(algo["proto"]),
             channels=self._number("nchannels"),
             chunks_per_loop=self._number("nchunksperloop"),
-            coll=_text(algo["coll"]),
+            coll=_printable(algo["coll"]),
             inplace=inplace,
             outofplace=bool(self._number("outofplace")) if "outofplace" in algo else not inplace,
             min_bytes=self._size("minBytes") or 0,
@@ -216,9 +231,9 @@ class Builder:
     def _sorted_blocks(self) -> tuple[Blocks, Ints, Ints]:
         """The blocks by rank and id, their lines, and their steps' places in the file."""
         rank, number, send, recv, channel, lines, first = (
-            np.frombuffer(self._blocks, dtype=np.int64).reshape(-1, 7).T
+            np.frombuffer(self._blocks, dtype=np.int64).reshape(-1, _BLOCK_FIELDS).T
         )
-        length = np.diff(first, append=len(self._steps) // 11)
+        length = np.diff(first, append=len(self._steps) // _STEP_FIELDS)
         order = sort_order(rank, number)
         block, position = expand(length[order])
         rows = offsets(length)[order][block] + position
@@ -235,10 +250,10 @@ class Builder:
             self._remark(attribute, "note", message, self._algo_line)
         return size
 
-    def _limit(self, what: str, found: int, most: int, line: int = 0) -> None:
-        if found > most:
-            message = f"{found:,} {what} are over msl's limit of {most:,}"
-            raise refusal("limit", message, self._file, line)
+    def _check_limit(self, what: str, found: int, maximum: int, line: int = 0) -> None:
+        if found > maximum:
+            message = f"{found:,} {what} are over msl's limit of {maximum:,}"
+            raise file_error("limit", message, self._file, line)
 
     def _remark(self, kind: str, severity: str, message: str, line: int) -> None:
         """Keeps the first remark of each kind."""
@@ -248,16 +263,22 @@ class Builder:
         self._remarks.setdefault(kind, remark)
 
 
-_READERS = Builder._read_algo, Builder._read_gpu, Builder._read_block, Builder._read_step
+# One for each level of _NESTING. Each returns whether the loader reads the element's children.
+_READERS = (
+    DocumentBuilder._read_algo,
+    DocumentBuilder._read_gpu,
+    DocumentBuilder._read_block,
+    DocumentBuilder._read_step,
+)
 
 
 def _unknown_word(kind: str, src: str, dst: str) -> str:
     if kind not in STEP_TYPES:
-        return f"type={_text(kind)!r} is none of {', '.join(STEP_TYPES)}"
+        return f"type={_printable(kind)!r} is none of {', '.join(STEP_TYPES)}"
     name, buffer = ("dstbuf", dst) if src in tuple(BUFFER_LETTERS) else ("srcbuf", src)
-    return f"{name}={_text(buffer)!r} is none of {', '.join(BUFFER_LETTERS)}"
+    return f"{name}={_printable(buffer)!r} is none of {', '.join(BUFFER_LETTERS)}"
 
 
-def _text(value: str) -> str:
+def _printable(value: str) -> str:
     """A value that is safe to print in a message."""
-    return "".join(letter if letter.isprintable() else "_" for letter in value[:255])
+    return printable(value[:255], "_")

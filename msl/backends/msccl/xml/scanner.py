@@ -1,9 +1,10 @@
-"""Reads tags as the runtimes' hand-written scanner does, and fails exactly where that fails."""
+"""Reads tags as the runtimes' own scanner does, and fails exactly where that fails."""
 
 import re
 from typing import Protocol
 
 _KEPT_ATTRIBUTES = 16
+"""The scanner drops the attributes of a tag after this many."""
 _NAME = r"[^ >/\n\r=]{0,253}+"
 _VALUE = r"""=["'][^"]{0,255}+\""""
 _START = rf"<({_NAME})((?: {_NAME}(?:{_VALUE})?+)*+)"
@@ -15,22 +16,25 @@ _ATTRIBUTE = re.compile(r""" ([^ =]*+)(?:=(["'])([^"]*+)")?""")
 _PLAIN_ATTRIBUTE = re.compile(r' ([^ =]++)="([^"]*+)"')
 
 
-class Unreadable(Exception):
-    """The text cannot be read any further."""
+class InvalidSyntax(Exception):
+    """The error for text that cannot be read any further."""
 
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(line, reason)
         self.line, self.reason = line, reason
 
 
-class Handler(Protocol):
+class TagHandler(Protocol):
+    """The receiver of the tags that a scanner or a parser finds."""
+
     def start(self, name: str, attributes: dict[str, str], line: int) -> None: ...
 
     def end(self) -> bool:
         """Closes the innermost element, and says whether the loader reads that element."""
 
 
-def scan(data: bytes, handler: Handler) -> None:
+def scan(data: bytes, handler: TagHandler) -> None:
+    """Feeds every tag to `handler`. Raises InvalidSyntax where the runtimes' scanner would fail."""
     text = data.decode("latin-1")  # the scanner knows only bytes
     newline = "\n" if "\n" in text else "\r"
     opened: list[tuple[str, int]] = []
@@ -43,7 +47,7 @@ def scan(data: bytes, handler: Handler) -> None:
         if closed is not None:
             # Inside an element that the loader skips, any name closes any element.
             if not opened or (handler.end() and opened[-1][0] != closed):
-                raise Unreadable(*_unclosed(opened, line, "a closing tag that does not match"))
+                raise InvalidSyntax(*_unclosed(opened, line, "a closing tag that does not match"))
             opened.pop()
         elif name is not None:
             handler.start(name, _attributes(attributes), line)
@@ -54,13 +58,16 @@ def scan(data: bytes, handler: Handler) -> None:
     position = len(text) - len(text[position:].lstrip(" \n\r"))
     line += text.count(newline, counted, position)
     if position < len(text):
-        raise Unreadable(line, _reason(text, position))
+        raise InvalidSyntax(line, _reason(text, position))
     if opened:
-        raise Unreadable(*_unclosed(opened, line, "an element that is never closed"))
+        raise InvalidSyntax(*_unclosed(opened, line, "an element that is never closed"))
 
 
 def _attributes(text: str) -> dict[str, str]:
-    """The first of a repeated name wins. Every word, and every doubled space, takes up a slot."""
+    """Returns the attributes that the scanner keeps.
+
+    The first of a repeated name wins. Every word, and every doubled space, counts as an attribute.
+    """
     if text.count(" ") <= _KEPT_ATTRIBUTES and "'" not in text:
         return dict(reversed(_PLAIN_ATTRIBUTE.findall(text)))
     kept = _ATTRIBUTE.findall(text)[:_KEPT_ATTRIBUTES]
@@ -68,7 +75,10 @@ def _attributes(text: str) -> dict[str, str]:
 
 
 def _unclosed(opened: list[tuple[str, int]], line: int, reason: str) -> tuple[int, str]:
-    """A declaration that gets past the scanner is taken for an element, and is never closed."""
+    """Returns the line and the reason to report for elements that do not close properly.
+
+    The scanner takes an XML declaration for an element that never closes, so that is blamed first.
+    """
     for name, start in opened:
         if name.startswith(("?", "!")):
             return start, _reason(f"<{name}", 0)

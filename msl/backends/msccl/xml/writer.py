@@ -11,7 +11,7 @@ BUFFER_LETTERS = "ios"
 
 
 def to_xml(schedule: Schedule) -> str:
-    """The document, ending in a newline. The name must need no escaping, and each rank a block."""
+    """Returns the XML text. The name must need no escaping, and every rank needs a threadblock."""
     head = (
         f'<algo name="{schedule.name}" proto="{schedule.protocol}" nchannels="{schedule.channels}" '
         f'nchunksperloop="{schedule.chunks_per_loop}" ngpus="{schedule.ranks}" '
@@ -27,6 +27,7 @@ def to_xml(schedule: Schedule) -> str:
 
 
 def _block_openings(schedule: Schedule) -> list[str]:
+    """For each threadblock, the tags that close the one before it and open it."""
     blocks, gpus = schedule.blocks, schedule.gpus
     columns = blocks.id, blocks.send_peer, blocks.recv_peer, blocks.channel
     openings = [
@@ -44,7 +45,7 @@ def _block_openings(schedule: Schedule) -> list[str]:
 
 
 def _step_fragments(schedule: Schedule) -> Column:
-    """Four strings for each step. Few differ, so each distinct one is formatted only once."""
+    """Returns four strings for each step. Few differ, so each distinct one is formatted once."""
     steps = schedule.steps
     fragments = np.empty((len(steps), 4), dtype=object)
     fragments[:, 0] = _formatted(
