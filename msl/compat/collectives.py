@@ -28,16 +28,16 @@ class Chunk:
 
     def reduce(self, dst: int, chunk: "Chunk | ReduceChunk") -> "ReduceChunk":
         """The sum of this and `chunk`, made on rank `dst`."""
-        return ReduceChunk(dst, [self, *_addends(chunk)])
+        return ReduceChunk(dst, [self, *addends(chunk)])
 
     def __eq__(self, other: object) -> bool:
-        return _origin(self) == _origin(other) if isinstance(other, Chunk) else NotImplemented
+        return origin(self) == origin(other) if isinstance(other, Chunk) else NotImplemented
 
     def __lt__(self, other: "Chunk") -> bool:
-        return _origin(self) < _origin(other) if isinstance(other, Chunk) else NotImplemented
+        return origin(self) < origin(other) if isinstance(other, Chunk) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(_origin(self))
+        return hash(origin(self))
 
     def __repr__(self) -> str:
         return f"Chunk({self.origin_rank}, {self.origin_index})"
@@ -52,10 +52,10 @@ class ReduceChunk:
 
     def reduce(self, dst: int, chunk: "Chunk | ReduceChunk") -> "ReduceChunk":
         """The sum of this and `chunk`, made on rank `dst`."""
-        return ReduceChunk(dst, [*self.chunks, *_addends(chunk)])
+        return ReduceChunk(dst, [*self.chunks, *addends(chunk)])
 
     def _origins(self) -> list[tuple[int, int]]:
-        return sorted(map(_origin, self.chunks))
+        return sorted(map(origin, self.chunks))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ReduceChunk):
@@ -69,11 +69,11 @@ class ReduceChunk:
         return f"ReduceChunk({' + '.join(map(repr, sorted(self.chunks)))})"
 
 
-def _origin(chunk: Chunk) -> tuple[int, int]:
+def origin(chunk: Chunk) -> tuple[int, int]:
     return chunk.origin_rank, chunk.origin_index
 
 
-def _addends(chunk: Chunk | ReduceChunk) -> list[Chunk]:
+def addends(chunk: Chunk | ReduceChunk) -> list[Chunk]:
     return chunk.chunks if isinstance(chunk, ReduceChunk) else [chunk]
 
 
@@ -234,7 +234,7 @@ class _BuiltIn(Collective):
                 buffer, position = self.get_buffer_index(rank, Buffer.output, index)
                 held = prog.buffers[rank][buffer]
                 chunk = held[position] if position < len(held) else None
-                found = values.sum_of(map(_origin, _addends(chunk))) if chunk else None
+                found = values.sum_of(map(origin, addends(chunk))) if chunk else None
                 if expected and found != expected:
                     _, words = values.fault(expected, found)
                     print(f"rank {rank} output[{index}] {words}", file=sys.stderr)

@@ -9,8 +9,8 @@ from msl import MslError, compile_program, repair_file, verify_file
 from msl.backends.msccl.xml import reader
 from msl.backends.msccl.xml.builder import c_number
 from msl.backends.msccl.xml.reader import read_xml
+from msl.backends.msccl.xml.writer import to_xml
 from msl.support import inputs
-from msl.xml import to_xml
 from tests.support.handmade import swap_and_add
 from tools.oracle.programs import random_program
 
