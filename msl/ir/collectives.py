@@ -78,7 +78,7 @@ class Collective:
         result.chunk_factor *= instances
         return result
 
-    def with_inplace(self, inplace: bool) -> Self:
+    def placed(self, inplace: bool) -> Self:
         """The same collective, in place or out of place."""
         result = copy.copy(self)
         result.inplace = inplace

@@ -87,10 +87,10 @@ class Tabulated(Collective):
         result._like = self._like.replicated(instances) if self._like else None
         return result
 
-    def with_inplace(self, inplace: bool) -> Self:
+    def placed(self, inplace: bool) -> Self:
         result = copy.copy(self)
         result.inplace = inplace
-        result._like = self._like.with_inplace(inplace) if self._like else None
+        result._like = self._like.placed(inplace) if self._like else None
         return result
 
     def __repr__(self) -> str:

@@ -16,7 +16,7 @@ def in_place_address(
     trace: Trace, rank: Ints, buffer: Ints, offset: Ints, scale: int = 1
 ) -> tuple[Ints, Ints]:
     """Returns where addresses lie in an in-place call, with each chunk cut into `scale`."""
-    return stored_at(trace.collective.with_inplace(True), rank, buffer, offset, scale)
+    return stored_at(trace.collective.placed(True), rank, buffer, offset, scale)
 
 
 def stored_at(
@@ -72,7 +72,7 @@ def also_holds_in_place(trace: Trace) -> bool:
         return False
 
     def span(rank: int, buffer: int) -> slice:
-        first = int(start[rank]) + collective.with_inplace(True).window(rank, buffer)[1]
+        first = int(start[rank]) + collective.placed(True).window(rank, buffer)[1]
         return slice(first, first + collective.size(rank, buffer))
 
     memory: Contents = [None] * int(start[-1])

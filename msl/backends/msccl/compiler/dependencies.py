@@ -78,7 +78,7 @@ def find_dependencies(trace: Trace) -> Dependencies:
 
     reads = after_write[~writes[after_write]]
     writer = _exact_writers(moves, operand[reads], move[previous[reads]])
-    collective = trace.collective.with_inplace(True) if trace.also_inplace else trace.collective
+    collective = trace.collective.placed(True) if trace.also_inplace else trace.collective
     low, high = _result_ranges(collective, trace.instances)
     is_result = (buffer == collective.window(0, OUTPUT)[0]) & ~overwritten
     is_result &= (low[rank] <= offset) & (offset < high[rank])

@@ -59,7 +59,7 @@ def claimed_collective(execution: Execution, inplace: bool) -> Collective:
     """The file's collective. A root or a peer, which the XML does not hold, is inferred."""
     schedule = execution.schedule
     if schedule.collective:
-        return schedule.collective.with_inplace(inplace)
+        return schedule.collective.placed(inplace)
     name, ranks, chunks = collective_name(schedule.coll), schedule.ranks, schedule.chunks_per_loop
     if name == "allreduce":
         return AllReduce(ranks, chunks, inplace)
