@@ -1,11 +1,10 @@
-"""Errors for what MSCCLang scripts get wrong, and for what msl does not support."""
+"""Explains the Python exceptions that an error in an MSCCLang script leads to."""
 
 import re
 from collections.abc import Mapping
 from types import TracebackType
-from typing import NoReturn
 
-from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site, is_script, script_site
+from msl.diagnostics import ArgumentError, Diagnostic, Site, is_script
 from msl.lang import Ref
 from msl.lang.memory import unwritten
 from msl.lang.program import store_of
@@ -18,24 +17,6 @@ _OLD_REDUCE_CALL = r"Ref\.reduce\(\) got (an unexpected .* '(dst|buffer|index)'|
 _TODAYS_FORM = {
     "send": "ref.copy(dst, buffer, index)",
     "reduce": "chunk(dst, buffer, index).reduce(ref)",
-}
-
-_PLANS = "compile each algorithm with `mslc compile`, and give the runtime the XML files"
-_SYNTHESIZER = "it belongs to the `msccl` command's synthesizer; msl runs MSCCLang scripts"
-_MSCCLPP = "it belongs to the MSCCL++ language, which writes JSON; use MSCCLProgram and XML()"
-INTERNALS = "it is internal to that compiler; see `mslc compile --emit schedule` or generate_xml()"
-
-# The modules of msccl-tools that msl lacks, each with advice.
-MODULES = {
-    "msccl.__main__": "the command is `mslc`",
-    "msccl.autosynth": _PLANS,
-    "msccl.language.mscclpp": _MSCCLPP,
-    "msccl.algorithm": _SYNTHESIZER,
-    "msccl.instance": _SYNTHESIZER,
-    "msccl.isomorphisms": _SYNTHESIZER,
-    "msccl.ncclize": _SYNTHESIZER,
-    "msccl.serialization": _SYNTHESIZER,
-    "msccl.strategies": _SYNTHESIZER,
 }
 
 
@@ -82,51 +63,3 @@ def raising_site(traceback: TracebackType | None) -> Site | None:
             site = Site(file, traceback.tb_lineno)
         traceback = traceback.tb_next
     return site
-
-
-class UnsupportedImport(MslError, ImportError):
-    """The error for importing a module of msccl-tools that msl does not have."""
-
-
-def missing_module(name: str) -> UnsupportedImport:
-    return UnsupportedImport(_diagnostic(name, MODULES[name]))
-
-
-def unsupported(name: str, advice: str) -> MslError:
-    return MslError(_diagnostic(name, advice))
-
-
-def _diagnostic(name: str, advice: str) -> Diagnostic:
-    message = f"msl does not provide `{name}` of msccl-tools"
-    return Diagnostic("unsupported", message, script_site(), (advice,))
-
-
-class _UnsupportedName:
-    """A name that can be imported, as star-imports need, but raises an error when it is used."""
-
-    def __init__(self, name: str, advice: str) -> None:
-        self._name, self._advice = name, advice
-
-    def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
-        raise unsupported(self._name, self._advice)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise unsupported(self._name, self._advice)
-
-
-init = _UnsupportedName("msccl.init", _PLANS)
-print_plans = _UnsupportedName("msccl.print_plans", "`mslc list` shows msl's own algorithms")
-tabulate_plans = _UnsupportedName("msccl.tabulate_plans", "`mslc list` shows msl's own algorithms")
-Collective = _UnsupportedName("msccl.Collective", _PLANS)
-
-MSCCLPPProgram = _UnsupportedName("MSCCLPPProgram", _MSCCLPP)
-ChannelType = _UnsupportedName("ChannelType", _MSCCLPP)
-Json = _UnsupportedName("Json", _MSCCLPP)
-rank = _UnsupportedName("rank", _MSCCLPP)
-
-Print = _UnsupportedName("Print", "`mslc compile --emit trace` prints a program")
-create_scratch = _UnsupportedName(
-    "create_scratch", "the first copy into a scratch buffer creates it"
-)

@@ -41,9 +41,9 @@ class _Finder:
     ) -> ModuleSpec | None:
         if not _is_msccl(name):
             return None
-        from msl.compat import errors, surface
+        from msl.compat import surface, unsupported
 
-        if name not in surface.MODULES and name not in errors.MODULES:
+        if name not in surface.MODULES and name not in unsupported.MODULES:
             return None
         is_package = any(other.startswith(f"{name}.") for other in surface.MODULES)
         # Deriving from importlib.abc.Loader would cost more to import than all of this package.

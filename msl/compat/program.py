@@ -6,7 +6,7 @@ from enum import Enum
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
-from msl.compat import collectives, errors
+from msl.compat import collectives, errors, unsupported
 from msl.compat.collectives import Chunk, Collective, as_native, overrides
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call, script_site
 from msl.ir import collectives as native
@@ -39,7 +39,7 @@ class LoweredProgram:
 
     @property
     def gpus(self) -> NoReturn:
-        raise errors.unsupported("lower().gpus", errors.INTERNALS)
+        raise unsupported.missing_name("lower().gpus", unsupported.INTERNALS)
 
 
 class _Printable(Enum):
@@ -146,7 +146,7 @@ class MSCCLProgram(Program):
 
     @property
     def instr_dag(self) -> NoReturn:
-        raise errors.unsupported("instr_dag", errors.INTERNALS)
+        raise unsupported.missing_name("instr_dag", unsupported.INTERNALS)
 
     def __exit__(
         self,

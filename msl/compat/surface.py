@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from msl.compat import errors
+from msl.compat import unsupported
 
 Sources = list[tuple[str, str]]
 """Pairs of a module and names in it, separated by spaces. No names stands for the module itself."""
@@ -21,7 +21,7 @@ _TYPES = [
     ("msl.lang", "Buffer"),
     *_own("program", "Instruction ReplicationPolicy ThreadblockPolicy"),
     *_own("program", "ChunkRef"),
-    *_own("errors", "ChannelType"),
+    *_own("unsupported", "ChannelType"),
 ]
 _IR = _TYPES + _own("program", "ir_to_xml")
 # msccl-tools defines no `__all__`, so scripts can use these without importing them.
@@ -39,7 +39,7 @@ _LANGUAGE = [
     *_LEAKED,
     ("msl.lang", "Ref"),
     *_own("program", "Check MSCCLProgram XML chunk"),
-    *_own("errors", "Json MSCCLPPProgram Print create_scratch"),
+    *_own("unsupported", "Json MSCCLPPProgram Print create_scratch"),
 ]
 _COLLECTIVES = _LANGUAGE + _own(
     "collectives", "AllGather AllReduce AllToAll Broadcast Collective ReduceScatter SendRecv"
@@ -58,7 +58,7 @@ _TOPOLOGIES = [source for sources in _TOPOLOGY_MODULES.values() for source in so
 _EVERYTHING = _COLLECTIVES + _TOPOLOGIES
 
 MODULES: dict[str, Sources] = {
-    "msccl": _own("errors", "Collective init print_plans tabulate_plans"),
+    "msccl": _own("unsupported", "Collective init print_plans tabulate_plans"),
     "msccl.language": _LANGUAGE,
     "msccl.language.chunk": _CHUNKS,
     "msccl.language.collectives": _COLLECTIVES,
@@ -84,7 +84,7 @@ MODULES: dict[str, Sources] = {
 def namespace(module: str) -> dict[str, object]:
     """The contents of one `msccl` module."""
     if module not in MODULES:
-        raise errors.missing_module(module)
+        raise unsupported.missing_module(module)
     found: dict[str, object] = {}
     for home, names in MODULES[module]:
         source = import_module(home)
@@ -92,5 +92,5 @@ def namespace(module: str) -> dict[str, object]:
     found["__all__"] = sorted(found)
     if module == "msccl.language":
         # Left out of `__all__`: a star-import would overwrite a script's own `rank`.
-        found["rank"] = errors.rank
+        found["rank"] = unsupported.rank
     return found
