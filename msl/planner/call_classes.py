@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msl.backends.registry import target_named
 from msl.backends.target import Target
 from msl.planner.job import PRECISIONS, Job
-from msl.planner.traffic import REPLICA_GROUPS, SEND, GroupCall, Pricer, Traffic
+from msl.planner.traffic import REPLICA_GROUPS, SEND, GroupCall, GroupTraffic, Pricer
 from msl.simulator.baseline import baseline
 from msl.simulator.results import Baseline
 from msl.topology import Topology
@@ -51,7 +51,7 @@ def why_never_selects(job: Job, call: GroupCall) -> str | None:
     return None
 
 
-class _Selector(NamedTuple):
+class _CallKey(NamedTuple):
     """What a runtime looks at in a call, besides its size."""
 
     ranks: int
@@ -203,7 +203,7 @@ def _best_first(scores: Scores, size: int) -> Iterator[Recipe]:
 
 def call_classes_of(
     job: Job,
-    traffic: Sequence[Traffic],
+    traffic: Sequence[GroupTraffic],
     pricer: Pricer,
     target: Target,
     shipped: Sequence[ShippedFile],
@@ -211,24 +211,22 @@ def call_classes_of(
     max_channels: int | None,
 ) -> list[CallClass]:
     """The classes of all the calls in `traffic` that a file may serve."""
-    demands: dict[_Selector, list[Demand]] = {}
-    barred: dict[_Selector, set[int]] = {}
+    demands: dict[_CallKey, list[Demand]] = {}
+    barred: dict[_CallKey, set[int]] = {}
     peers: dict[int, dict[str, tuple[Topology, ...]]] = {}
     for group in traffic:
         topologies = tuple(part.topology for part in group.parts)
         peers.setdefault(group.ranks, {})[group.name] = topologies
         for call, counts in group.counts.items():
-            selector = _Selector(group.ranks, call.collective, call.inplace)
+            key = _CallKey(group.ranks, call.collective, call.inplace)
             if not why_ineligible(job, call):
                 library = max(pricer.price(topology, call).time_us for topology in topologies)
                 stock = shipped_prices[call].time_us if call in shipped_prices else library
                 demand = Demand(call, max(counts), topologies, stock, library - stock)
-                demands.setdefault(selector, []).append(demand)
+                demands.setdefault(key, []).append(demand)
             elif not why_never_selects(job, call):
-                barred.setdefault(selector, set()).add(call.size)
+                barred.setdefault(key, set()).add(call.size)
     return [
-        CallClass(
-            each, target, peers[selector.ranks], barred.get(selector, ()), shipped, max_channels
-        )
-        for selector, each in demands.items()
+        CallClass(each, target, peers[key.ranks], barred.get(key, ()), shipped, max_channels)
+        for key, each in demands.items()
     ]

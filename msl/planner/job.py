@@ -193,7 +193,7 @@ class Job(NamedTuple):
         return self.tp if self.split_vocabulary else 1
 
 
-class Stage(NamedTuple):
+class PipelineStage(NamedTuple):
     """The layers that one pipeline stage holds."""
 
     dense_layers: int
@@ -219,12 +219,12 @@ class Weights(NamedTuple):
     copies: int
 
 
-def stages_of(job: Job) -> tuple[Stage, ...]:
+def stages_of(job: Job) -> tuple[PipelineStage, ...]:
     return _stages(job.model, job.pp, job.interleave)
 
 
 @lru_cache(maxsize=256)
-def _stages(model: Model, pp: int, interleave: int) -> tuple[Stage, ...]:
+def _stages(model: Model, pp: int, interleave: int) -> tuple[PipelineStage, ...]:
     """Deals chunks of layers to the stages in turn.
 
     If the chunks cannot be equal, the shorter ones are at the ends, beside the embeddings.
@@ -240,10 +240,12 @@ def _stages(model: Model, pp: int, interleave: int) -> tuple[Stage, ...]:
         for layer in range(start, end):
             held[chunk % pp][model.has_experts(layer)] += 1
         start = end
-    return tuple(Stage(dense, moe, at == 0, at == pp - 1) for at, (dense, moe) in enumerate(held))
+    return tuple(
+        PipelineStage(dense, moe, at == 0, at == pp - 1) for at, (dense, moe) in enumerate(held)
+    )
 
 
-def dense_weights(job: Job, stage: Stage) -> list[Weights]:
+def dense_weights(job: Job, stage: PipelineStage) -> list[Weights]:
     """What a rank holds apart from routed experts."""
     model = job.model
     weights = [Weights(model.layer_parameters(kind, job.tp), n) for kind, n in stage.layer_kinds]
@@ -253,7 +255,7 @@ def dense_weights(job: Job, stage: Stage) -> list[Weights]:
     return weights
 
 
-def expert_weights(job: Job, stage: Stage) -> list[Weights]:
+def expert_weights(job: Job, stage: PipelineStage) -> list[Weights]:
     each = job.model.expert_parameters(job.ep, job.expert_split)
     return [Weights(each, stage.expert_layers)] if stage.expert_layers else []
 

@@ -5,11 +5,14 @@ from collections.abc import Collection, Iterator, Sequence
 from msl.backends.registry import runtime_hazards, target_named
 from msl.diagnostics import Diagnostic
 from msl.planner.job import Job
-from msl.planner.traffic import GroupCall, Traffic, stream_of
+from msl.planner.traffic import GroupCall, GroupTraffic, stream_of
 
 
 def job_hazards(
-    job: Job, traffic: Sequence[Traffic], served: Collection[GroupCall], file_ranks: Collection[int]
+    job: Job,
+    traffic: Sequence[GroupTraffic],
+    served: Collection[GroupCall],
+    file_ranks: Collection[int],
 ) -> list[Diagnostic]:
     """The runtime's hazards for this job.
 
@@ -33,7 +36,10 @@ def job_hazards(
 
 
 def _overlaps(
-    job: Job, traffic: Sequence[Traffic], served: Collection[GroupCall], file_ranks: Collection[int]
+    job: Job,
+    traffic: Sequence[GroupTraffic],
+    served: Collection[GroupCall],
+    file_ranks: Collection[int],
 ) -> Iterator[str]:
     """The ways in which two of the job's groups could run files at once.
 
@@ -51,7 +57,7 @@ def _overlaps(
                 )
 
 
-def _renumbered_ranks(job: Job, traffic: Sequence[Traffic]) -> Iterator[str]:
+def _renumbered_ranks(job: Job, traffic: Sequence[GroupTraffic]) -> Iterator[str]:
     """A group that is smaller than the job gives some of its members a second rank number."""
     if names := [group.name for group in traffic if group.ranks < job.ranks]:
         yield f"this job's ranks have other numbers in its {', '.join(names)} groups"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msl.planner.job import (
     PRECISIONS,
     Job,
-    Stage,
+    PipelineStage,
     dense_weights,
     expert_weights,
     parameters_in,
@@ -96,7 +96,7 @@ def layer_activations(job: Job, with_experts: bool) -> int:
     return elements * PRECISIONS[job.precision]
 
 
-def _activations(job: Job, stage: Stage, number: int) -> int:
+def _activations(job: Job, stage: PipelineStage, number: int) -> int:
     element = PRECISIONS[job.precision]
     layers = [(layer_activations(job, kind), count) for kind, count in stage.layer_kinds]
     if job.recompute == "full":

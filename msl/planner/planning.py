@@ -12,7 +12,7 @@ from msl.planner.job_file import JobFile, JobSource, read_job, site_of
 from msl.planner.memory import peak_memory
 from msl.planner.remedies import Check, changes_text, layouts, nearest_layout, run_checks
 from msl.planner.results import Group, Layout, Plan, PlannedCall, Ranking, stock_reasons
-from msl.planner.traffic import GroupCall, Pricer, Traffic
+from msl.planner.traffic import GroupCall, GroupTraffic, Pricer
 from msl.planner.tuning import Folder, JobTuner, PlanOptions
 from msl.simulator.costs import calibration_of
 from msl.support.console import progress as progress_bar
@@ -104,7 +104,7 @@ def _plan_layout(job: Job, toml: TomlFile, options: PlanOptions) -> Plan:
         for call in each.counts:
             pricer.slowest(job, call, each.parts)  # fails where links are lacking
     tuner = JobTuner(job, pricer, traffic, options)
-    tuned: list[Traffic] = []
+    tuned: list[GroupTraffic] = []
     if options.tune:
         tuned = [g for g in traffic if options.output is not None or _is_quick_to_tune(job, g)]
         tuner.tune(tuned)
@@ -147,7 +147,7 @@ def _plan_layout(job: Job, toml: TomlFile, options: PlanOptions) -> Plan:
     return plan
 
 
-def _is_quick_to_tune(job: Job, group: Traffic) -> bool:
+def _is_quick_to_tune(job: Job, group: GroupTraffic) -> bool:
     has_nothing_to_tune = all(why_ineligible(job, call) for call in group.counts)
     return group.ranks <= _MAX_RANKS_TUNED or has_nothing_to_tune
 
@@ -193,7 +193,9 @@ def _advice(check: Check) -> tuple[str, ...]:
     return *partly, "no degrees on this machine pass every check"
 
 
-def _group(job: Job, pricer: Pricer, traffic: Traffic, tuner: JobTuner, is_tuned: bool) -> Group:
+def _group(
+    job: Job, pricer: Pricer, traffic: GroupTraffic, tuner: JobTuner, is_tuned: bool
+) -> Group:
     calls = {}
     for call, counts in traffic.counts.items():
         library = pricer.slowest(job, call, traffic.parts)
@@ -231,7 +233,7 @@ def _where_it_lies(machine: Topology, parts: Sequence[Part]) -> str:
 
 
 def _caveats(
-    job: Job, traffic: Sequence[Traffic], served: Mapping[GroupCall, object]
+    job: Job, traffic: Sequence[GroupTraffic], served: Mapping[GroupCall, object]
 ) -> Iterator[str]:
     """The notes on what the plan's times assume and leave out."""
     if idle := job.gpus - job.ranks:

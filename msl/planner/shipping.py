@@ -7,7 +7,7 @@ from msl.backends.target import Target
 from msl.diagnostics import Diagnostic, warning
 from msl.planner.call_classes import why_ineligible, why_never_selects
 from msl.planner.job import PRECISIONS, Job
-from msl.planner.traffic import GroupCall, Traffic, stream_of
+from msl.planner.traffic import GroupCall, GroupTraffic, stream_of
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
 from msl.topology import Topology
@@ -21,7 +21,7 @@ def read_for_job(
     folder: str | os.PathLike[str],
     job: Job,
     target: Target,
-    traffic: Sequence[Traffic],
+    traffic: Sequence[GroupTraffic],
     max_channels: int | None,
 ) -> Shipped:
     """The shipped files that the job's bundle may carry, and a diagnostic for each of the rest.
@@ -63,7 +63,7 @@ def fills_nodes(job: Job, way: Topology) -> bool:
 
 
 def shipped_prices(
-    job: Job, traffic: Sequence[Traffic], shipped: Shipped
+    job: Job, traffic: Sequence[GroupTraffic], shipped: Shipped
 ) -> dict[GroupCall, Baseline]:
     """The time of each call that selects a shipped file when no bundle is loaded."""
     uncut = [Carried(file, 0, file.min_bytes, file.max_bytes) for file in shipped.files]
@@ -75,7 +75,9 @@ def shipped_prices(
     return prices
 
 
-def selected(parts: Sequence[Carried], group: Traffic, call: GroupCall) -> tuple[float, str] | None:
+def selected(
+    parts: Sequence[Carried], group: GroupTraffic, call: GroupCall
+) -> tuple[float, str] | None:
     """The time and the path of the carried file that the call selects, if it selects one.
 
     The time is that of the slowest group. If the runtime's order of files is not known, the fastest
@@ -88,7 +90,7 @@ def selected(parts: Sequence[Carried], group: Traffic, call: GroupCall) -> tuple
 
 
 def without_unsafe_sizes(
-    job: Job, traffic: Sequence[Traffic], parts: Sequence[Carried], only_stream: str | None
+    job: Job, traffic: Sequence[GroupTraffic], parts: Sequence[Carried], only_stream: str | None
 ) -> list[Carried]:
     """Cuts out of the files' ranges the sizes of planned calls that must not select them.
 
@@ -104,12 +106,12 @@ def without_unsafe_sizes(
     return list(parts)
 
 
-def _runs_as_shipped(job: Job, group: Traffic, call: GroupCall) -> bool:
+def _runs_as_shipped(job: Job, group: GroupTraffic, call: GroupCall) -> bool:
     has_whole_nodes = all(fills_nodes(job, part.topology) for part in group.parts)
     return has_whole_nodes and not why_ineligible(job, call)
 
 
-def _matches(part: Carried, group: Traffic, call: GroupCall) -> bool:
+def _matches(part: Carried, group: GroupTraffic, call: GroupCall) -> bool:
     file = part.file
     if (file.collective, file.ranks) != (call.collective, group.ranks):
         return False
@@ -117,11 +119,11 @@ def _matches(part: Carried, group: Traffic, call: GroupCall) -> bool:
     return call.inplace in file.placements and call.size in sizes
 
 
-def _time(file: ShippedFile, group: Traffic, call: GroupCall) -> float:
+def _time(file: ShippedFile, group: GroupTraffic, call: GroupCall) -> float:
     return max(Simulator(file.executable, part.topology).time(call.size) for part in group.parts)
 
 
-def _around(part: Carried, group: Traffic, call: GroupCall) -> Iterator[Carried]:
+def _around(part: Carried, group: GroupTraffic, call: GroupCall) -> Iterator[Carried]:
     """The part, or if the call selects it, the pieces of its range on each side of the call."""
     if not _matches(part, group, call):
         yield part

@@ -14,7 +14,7 @@ from msl.parallel import NamedSharding
 from msl.planner.job import (
     PRECISIONS,
     Job,
-    Stage,
+    PipelineStage,
     Weights,
     dense_weights,
     expert_weights,
@@ -113,7 +113,7 @@ class GroupCall(NamedTuple):
 _CallCounts = Iterator[tuple[GroupCall, int]]
 
 
-def stage_calls(job: Job, stage: Stage) -> dict[GroupCall, int]:
+def stage_calls(job: Job, stage: PipelineStage) -> dict[GroupCall, int]:
     """How often each call is made. Of a send and its receive, the send is counted."""
     counts: dict[GroupCall, int] = {}
     for calls in (
@@ -178,7 +178,7 @@ def weight_calls(job: Job, group: str, ranks: int, weights: list[Weights]) -> _C
         yield gather._replace(inplace=True), count
 
 
-def _tensor(job: Job, stage: Stage) -> _CallCounts:
+def _tensor(job: Job, stage: PipelineStage) -> _CallCounts:
     if job.tp == 1:
         return
     model, microbatches = job.model, job.microbatches
@@ -212,7 +212,7 @@ def _tensor(job: Job, stage: Stage) -> _CallCounts:
             yield _call("tp", "allreduce", job.tokens, "fp32", "loss"), 3 * microbatches
 
 
-def _context(job: Job, stage: Stage) -> _CallCounts:
+def _context(job: Job, stage: PipelineStage) -> _CallCounts:
     if job.cp == 1:
         return
     model, precision = job.model, job.precision
@@ -232,7 +232,7 @@ def _context(job: Job, stage: Stage) -> _CallCounts:
             yield _call("cp", "alltoall", elements, precision, purpose), layers * 2 * (forwards + 1)
 
 
-def _pipeline(job: Job, stage: Stage) -> _CallCounts:
+def _pipeline(job: Job, stage: PipelineStage) -> _CallCounts:
     if job.pp == 1:
         return
     model = job.model
@@ -244,7 +244,7 @@ def _pipeline(job: Job, stage: Stage) -> _CallCounts:
         yield _call("embedding", "allreduce", table, job.gradient_precision, "gradients"), 1
 
 
-def _experts(job: Job, stage: Stage) -> _CallCounts:
+def _experts(job: Job, stage: PipelineStage) -> _CallCounts:
     passes = stage.expert_layers * job.microbatches * (_forward_passes(job) + 1)
     routed = _rounded_up(job.model.top_k * job.own_tokens, job.ep) * job.model.width
     if job.ep > 1:
@@ -270,7 +270,7 @@ def _rounded_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
 
 
-class Traffic(NamedTuple):
+class GroupTraffic(NamedTuple):
     """One kind of group, and what it does in a step."""
 
     name: str
@@ -305,7 +305,7 @@ class Pricer:
         self._hops: dict[tuple[Topology, bool], list[tuple[int, int]]] = {}
         self._prices: dict[tuple[Topology, str, int, bool], Baseline] = {}
 
-    def traffic(self, job: Job) -> list[Traffic]:
+    def traffic(self, job: Job) -> list[GroupTraffic]:
         stages, axes = stages_of(job), group_axes(job)
         calls_of = {stage: stage_calls(job, stage) for stage in dict.fromkeys(stages)}
         counts: dict[str, dict[GroupCall, list[int]]] = {name: {} for name in axes}
@@ -313,7 +313,9 @@ class Pricer:
         purposes = [call.purpose for call in made]
         for call in sorted(made, key=lambda call: purposes.index(call.purpose)):
             counts[call.group][call] = [calls_of[stage].get(call, 0) for stage in stages]
-        return [Traffic(name, self._cut(axes[name]), counts[name]) for name in axes if counts[name]]
+        return [
+            GroupTraffic(name, self._cut(axes[name]), counts[name]) for name in axes if counts[name]
+        ]
 
     def slowest(self, job: Job, call: GroupCall, parts: Sequence[Part]) -> Baseline:
         """The call's time on the slowest of `parts`, as groups of one kind keep in step."""

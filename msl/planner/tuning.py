@@ -18,7 +18,7 @@ from msl.planner.shipping import (
     shipped_prices,
     without_unsafe_sizes,
 )
-from msl.planner.traffic import GroupCall, Pricer, Traffic
+from msl.planner.traffic import GroupCall, GroupTraffic, Pricer
 from msl.simulator.results import Baseline
 from msl.tuner.bundle import Carried, write_bundle
 from msl.tuner.carrying import carried_parts, unordered_overlaps
@@ -48,7 +48,7 @@ class JobTuner:
     """Holds a job's baseline and, once `tune` has run, the files of its bundle."""
 
     def __init__(
-        self, job: Job, pricer: Pricer, traffic: Sequence[Traffic], options: PlanOptions
+        self, job: Job, pricer: Pricer, traffic: Sequence[GroupTraffic], options: PlanOptions
     ) -> None:
         self._job = job
         self._pricer = pricer
@@ -67,7 +67,7 @@ class JobTuner:
         self._carried: list[Carried] = []
         self.selections: dict[GroupCall, Selection] = {}
 
-    def tune(self, groups: Sequence[Traffic]) -> None:
+    def tune(self, groups: Sequence[GroupTraffic]) -> None:
         if self._target is None:
             return
         job, options, target = self._job, self._options, self._target

@@ -14,8 +14,8 @@ from msl.synthesis.transfers import Transfers
 
 
 @dataclass(eq=False)
-class Tree:
-    """The tree of chunk `index` of `root`. Sets of ranks have a bit for each."""
+class PartialTree:
+    """The part so far of the tree of chunk `index` of `root`. Sets of ranks are bit sets."""
 
     root: int
     index: int
@@ -33,7 +33,7 @@ class Tree:
 class Graft(NamedTuple):
     """A new edge: `child` joins under `parent` in the image of `tree` shifted by `shift`."""
 
-    tree: Tree
+    tree: PartialTree
     shift: int
     parent: int
     child: int
@@ -67,7 +67,7 @@ class Forest:
         self.arc = {pair: self.pairs.add_arc(*pair, 0) for pair in links}
         self.refill()
         self.trees = [
-            Tree(root, index, {}, {root: 0}, 1 << root, 1 << root)
+            PartialTree(root, index, {}, {root: 0}, 1 << root, 1 << root)
             for root in roots
             if root < period
             for index in range(trees)
@@ -110,7 +110,7 @@ class Forest:
         """A set of ranks, with each moved on by `shift`."""
         return (ranks << shift | ranks >> (self.ranks - shift)) & ((1 << self.ranks) - 1)
 
-    def lacking(self, child: int) -> Iterator[tuple[Tree, int]]:
+    def lacking(self, child: int) -> Iterator[tuple[PartialTree, int]]:
         """Each tree and shift whose image has yet to reach `child`."""
         for shift in self.shifts:
             rank = (child - shift) % self.ranks
@@ -153,11 +153,11 @@ class Forest:
         self.trees = [self._image(tree, shift) for shift in self.shifts for tree in self.trees]
         self.period = self.ranks
 
-    def _image(self, tree: Tree, shift: int) -> Tree:
+    def _image(self, tree: PartialTree, shift: int) -> PartialTree:
         def moved(rank: int) -> int:
             return (rank + shift) % self.ranks
 
-        return Tree(
+        return PartialTree(
             moved(tree.root),
             tree.index,
             {moved(child): moved(parent) for child, parent in tree.parent.items()},

@@ -11,7 +11,7 @@ from itertools import islice
 from random import Random
 
 from msl.bounds.graph import Arcs, farthest
-from msl.synthesis.trees.forest import Forest, Graft, Tree, members_of
+from msl.synthesis.trees.forest import Forest, Graft, PartialTree, members_of
 
 _TRIALS_FOR_AN_EDGE = 300
 _MAX_TRIALS = 30_000
@@ -101,7 +101,7 @@ class _ArrivalFlow:
         self.forest = forest
         self.child = child
         self.room, parents = dict(forest.room[child]), forest.parents[child]
-        alike: dict[tuple[int, int], list[tuple[Tree, int]]] = {}
+        alike: dict[tuple[int, int], list[tuple[PartialTree, int]]] = {}
         for tree, shift in forest.lacking(child):
             key = forest.shifted(tree.members, shift), forest.shifted(tree.ready, shift) & parents
             alike.setdefault(key, []).append((tree, shift))
@@ -179,7 +179,7 @@ class _Batch:
     They are taken in order, so that neighbouring chunks stay together and travel as one range.
     """
 
-    def __init__(self, members: int, offered: int, images: list[tuple[Tree, int]]) -> None:
+    def __init__(self, members: int, offered: int, images: list[tuple[PartialTree, int]]) -> None:
         self.members = members
         self.offered = offered
         self.images = iter(images)
@@ -222,7 +222,7 @@ def flatten(forest: Forest, tick: Callable[[], object]) -> None:
 class _EditableTree:
     """A copy of a tree, with each rank's children."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: PartialTree) -> None:
         self.tree = replace(tree, parent=dict(tree.parent), depth=dict(tree.depth))
         self.children: dict[int, list[int]] = {rank: [] for rank in tree.depth}
         for child, parent in tree.parent.items():
@@ -269,7 +269,7 @@ def _min_height(forest: Forest) -> int:
     return farthest(graph, ones, [tree.root for tree in forest.trees])
 
 
-def _alike_together(trees: list[Tree], chunks: int) -> list[Tree]:
+def _alike_together(trees: list[PartialTree], chunks: int) -> list[PartialTree]:
     """Numbers the chunks anew, so that those with like trees can travel as one range."""
     trees.sort(key=lambda tree: (tree.root, sorted(tree.parent.items())))
     return [replace(tree, index=place % chunks) for place, tree in enumerate(trees)]
