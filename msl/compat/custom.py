@@ -24,7 +24,7 @@ from msl.ir.custom import Tabulated
 from msl.ir.trace import Moves
 from msl.ir.values import Contents
 from msl.lang import checker
-from msl.lang.memory import CALLER_BUFFERS, Buffer, Store, SymbolicMemory
+from msl.lang.memory import CALLER_BUFFERS, Buffer, ProgramMemory, Store
 
 _MAX_LINES = 5
 _MAX_LINE_LENGTH = 200
@@ -77,7 +77,7 @@ class _BufferLayout:
         ends: list[Contents] = [[None] * rank.output_size for rank in self._ranks]
         return Tabulated(self.starts, ends, inplace=False)
 
-    def arrange(self, memory: SymbolicMemory) -> None:
+    def arrange(self, memory: ProgramMemory) -> None:
         """Points the buffers' names at the right stores of a memory made from `for_tracing`."""
         self.windows = memory.windows
         for rank, windows in zip(self._ranks, memory.windows.values(), strict=True):

@@ -47,7 +47,7 @@ Window = tuple[Store, int, int]
 """What a buffer's name stands for: a store, and an offset and a length in it."""
 
 
-class SymbolicMemory:
+class ProgramMemory:
     """All the stores of a program, and the window that each buffer name stands for on each rank.
 
     In place, the input and the output are two windows on one store.

@@ -23,7 +23,7 @@ from msl.ir import values
 from msl.ir.collectives import OUTPUT, Collective, check_buffer_size
 from msl.ir.trace import PROTOCOLS, UNSET, DefaultProtocol, Moves, Sites, Trace
 from msl.lang import checker
-from msl.lang.memory import CALLER_BUFFERS, Buffer, Store, SymbolicMemory, address_name, unwritten
+from msl.lang.memory import CALLER_BUFFERS, Buffer, ProgramMemory, Store, address_name, unwritten
 from msl.lang.recording import Recording, pack_row
 from msl.lang.staging import stage_borrowed_chunks
 from msl.support.units import MAX_MOVED_CHUNKS, MAX_RANKS, checked_integer
@@ -241,7 +241,7 @@ class Program:
         self._stage_input = bool(stage_input)
         self._spread = bool(spread)
         self._site = script_site()
-        self._memory = SymbolicMemory(collective)
+        self._memory = ProgramMemory(collective)
         self._windows = self._memory.windows
         self._recording = Recording()
         self._statement_ranks: list[int] = []  # src * MAX_RANKS + dst for each statement

@@ -24,7 +24,7 @@ from msl.diagnostics import (
 )
 from msl.lang import Program
 from msl.lang.algorithm import Algorithm, is_algorithm
-from msl.lang.program import collecting_programs, current_program
+from msl.lang.program import add_warning, collecting_programs, current_program, site_of
 from msl.library.names import library_algorithm, library_names
 from msl.loader.flags import (
     UsageError,
@@ -102,7 +102,7 @@ def load_program(
             if not argv.was_read:
                 offered = yielding_flags.get() or YieldingFlags()
                 if unused := offered.offer(arguments, lambda flag: False):
-                    chosen._warnings.append(_unused_arguments_warning(unused, source))
+                    add_warning(chosen, _unused_arguments_warning(unused, source))
             return chosen
         if len(algorithms) == 1 and not names_algorithm:
             return _call_algorithm(algorithms[0], source, arguments, program)
@@ -218,7 +218,7 @@ def _pick(named: list[tuple[str, _Item]], choice: str | int | None, source: str)
 
 def _site_of(item: Program | Algorithm) -> Site | None:
     if isinstance(item, Program):
-        return item._site
+        return site_of(item)
     code = getattr(item, "__code__", None)
     return None if code is None else Site(code.co_filename, code.co_firstlineno)
 

@@ -31,7 +31,7 @@ _SENDS_PER_PASS = 8192
 
 
 @dataclass(eq=False, repr=False)
-class Dependencies:
+class DependencyGraph:
     """The dependency graph of a trace, with some facts about each move.
 
     End `earlier[i]` must finish before end `later[i]` starts. Both are on one rank, and the edges
@@ -53,7 +53,7 @@ class Dependencies:
     """For each of `sends_overwritten`, a move that is the first to overwrite some of its source."""
 
 
-def find_dependencies(trace: Trace) -> Dependencies:
+def find_dependencies(trace: Trace) -> DependencyGraph:
     """Finds the read-after-write, write-after-read, write-after-write and `after=` edges."""
     moves = trace.moves
     operand, rank, buffer, offset = _accesses(trace)
@@ -85,7 +85,7 @@ def find_dependencies(trace: Trace) -> Dependencies:
     needed = writes & (is_result | (totals(previous[reads], len(move)) != 1))
     hazards = np.flatnonzero(overwritten & sending)
     own = before_write[end[before_write] == end[following[before_write]]]
-    return Dependencies(
+    return DependencyGraph(
         earlier=earlier[edges],
         later=later[edges],
         src_writer=writer[_SRC::3],
@@ -163,7 +163,7 @@ def named_in_after(trace: Trace) -> Flags:
     return named[trace.moves.statement]
 
 
-def find_exposed_sends(moves: Moves, dependencies: Dependencies) -> tuple[Ints, Ints]:
+def find_exposed_sends(moves: Moves, dependencies: DependencyGraph) -> tuple[Ints, Ints]:
     """Returns the sends whose source may be overwritten before the peer has received it.
 
     The result is (sends, the moves that overwrite them). A pair is left out if the overwrite

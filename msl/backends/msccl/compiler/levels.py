@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from msl.backends.msccl.compiler.dependencies import (
-    Dependencies,
+    DependencyGraph,
     find_dependencies,
     find_exposed_sends,
 )
@@ -47,7 +47,7 @@ class Analysis:
     """A trace with its dependencies and levels, which is what the later stages work on."""
 
     trace: Trace
-    dependencies: Dependencies
+    dependencies: DependencyGraph
     levels: Levels
 
     @property
@@ -70,7 +70,7 @@ def level(trace: Trace) -> Analysis:
     return Analysis(trace, dependencies, levels)
 
 
-def _assign_levels(moves: Moves, dependencies: Dependencies, chain_reduces: bool) -> Levels:
+def _assign_levels(moves: Moves, dependencies: DependencyGraph, chain_reduces: bool) -> Levels:
     forwards = _forwarding_links(moves, dependencies)
     continues = _reduce_links(moves, dependencies) if chain_reduces else filled(len(moves), UNSET)
     link, remote = np.maximum(forwards, continues), moves.remote
@@ -84,7 +84,7 @@ def _assign_levels(moves: Moves, dependencies: Dependencies, chain_reduces: bool
     return Levels(start, np.where(tight, forwards, UNSET), np.where(tight, continues, UNSET))
 
 
-def times_left(moves: Moves, dependencies: Dependencies, levels: Levels) -> Ints:
+def times_left(moves: Moves, dependencies: DependencyGraph, levels: Levels) -> Ints:
     """For each move, the length of the longest path from it to the end of the program.
 
     A link counts half as much as any other dependency, because a fused step forwards the first half
@@ -104,7 +104,7 @@ def chain_heads(predecessor: Ints) -> Ints:
 
 
 def _edges(
-    dependencies: Dependencies, link: Ints, remote: Flags, step_time: int
+    dependencies: DependencyGraph, link: Ints, remote: Flags, step_time: int
 ) -> tuple[Ints, Ints, Ints]:
     """For each dependency, its two moves and the minimum time between their starts."""
     first, second = dependencies.earlier >> 1, dependencies.later >> 1
@@ -123,7 +123,7 @@ def _depths(moves: int, first: Ints, second: Ints, gap: Ints) -> list[int]:
     return depth
 
 
-def _forwarding_links(moves: Moves, dependencies: Dependencies) -> Ints:
+def _forwarding_links(moves: Moves, dependencies: DependencyGraph) -> Ints:
     """For each transfer, the transfer whose received data it sends on unchanged, or UNSET."""
     received = dependencies.src_writer
     able = moves.remote & (received != UNSET) & moves.remote[received]
@@ -137,7 +137,7 @@ def _forwarding_links(moves: Moves, dependencies: Dependencies) -> Ints:
     return forwards
 
 
-def _reduce_links(moves: Moves, dependencies: Dependencies) -> Ints:
+def _reduce_links(moves: Moves, dependencies: DependencyGraph) -> Ints:
     """For each local reduce, the previous one of its run, or UNSET."""
     previous = dependencies.base_writer
     adds = moves.reduces & ~moves.remote & ~dependencies.writes_own_source

@@ -16,7 +16,7 @@ Pair = tuple[int, int]
 """A sending rank and a receiving rank."""
 
 
-class Threadblock:
+class DraftThreadblock:
     """A threadblock during placement, with at most one incoming and one outgoing connection.
 
     `load` counts its steps. `label` is the script's label, if the script placed it.
@@ -42,7 +42,7 @@ class Connection:
 
     __slots__ = "number", "pinned", "receiver", "sender"
 
-    def __init__(self, number: int, sender: Threadblock, receiver: Threadblock) -> None:
+    def __init__(self, number: int, sender: DraftThreadblock, receiver: DraftThreadblock) -> None:
         self.number = number
         self.sender = sender
         self.receiver = receiver
@@ -57,7 +57,7 @@ class ConnectionGraph:
         self.connections: list[Connection] = []
         self.on_channel: list[dict[Pair, Connection]] = [{} for _ in range(channels)]
         self.between: dict[Pair, list[Connection]] = defaultdict(list)
-        self.local_blocks: list[Threadblock] = []
+        self.local_blocks: list[DraftThreadblock] = []
         self._ranks = ranks
         self._sending = [[0] * ranks for _ in range(channels)]
         self._receiving = [[0] * ranks for _ in range(channels)]
@@ -81,7 +81,7 @@ class ConnectionGraph:
     def open(self, pair: Pair, channel: int) -> Connection:
         src, dst = pair
         connection = Connection(
-            len(self.connections), Threadblock(src, channel), Threadblock(dst, channel)
+            len(self.connections), DraftThreadblock(src, channel), DraftThreadblock(dst, channel)
         )
         self.connections.append(connection)
         self.on_channel[channel][pair] = connection
@@ -90,12 +90,12 @@ class ConnectionGraph:
         self._receiving[channel][dst] += 1
         return connection
 
-    def open_local(self, rank: int) -> Threadblock:
-        self.local_blocks.append(Threadblock(rank, 0))
+    def open_local(self, rank: int) -> DraftThreadblock:
+        self.local_blocks.append(DraftThreadblock(rank, 0))
         return self.local_blocks[-1]
 
-    def blocks_by_rank(self) -> list[list[Threadblock]]:
-        blocks: list[list[Threadblock]] = [[] for _ in range(self._ranks)]
+    def blocks_by_rank(self) -> list[list[DraftThreadblock]]:
+        blocks: list[list[DraftThreadblock]] = [[] for _ in range(self._ranks)]
         for connection in self.connections:
             blocks[connection.receiver.rank].append(connection.receiver)
             if connection.sender.incoming is None:
@@ -130,7 +130,7 @@ class Joiner:
         """For each connection, a bit for each level (modulo 63) at which it is active."""
         self._fits_fifo: list[bool] = (peak <= strategy.pieces_in_flight).tolist()
 
-    def join(self, blocks: list[Threadblock]) -> None:
+    def join(self, blocks: list[DraftThreadblock]) -> None:
         """Joins some of one rank's threadblocks.
 
         It joins enough for all to be resident if that stalls no receive. Otherwise it joins just

@@ -3,7 +3,7 @@
 import numpy as np
 
 from msl.backends.msccl.compiler.levels import Analysis, chain_heads
-from msl.backends.msccl.compiler.placement.connections import ConnectionGraph, Threadblock
+from msl.backends.msccl.compiler.placement.connections import ConnectionGraph, DraftThreadblock
 from msl.backends.msccl.compiler.placement.manual import Label
 from msl.backends.msccl.compiler.strategy import Strategy
 from msl.ir.columns import Ints, filled, grouped, ints, sort_order, totals
@@ -25,17 +25,17 @@ class LocalPlacer:
         strategy: Strategy,
         graph: ConnectionGraph,
         block_of_end: Ints,
-        blocks: list[Threadblock],
+        blocks: list[DraftThreadblock],
     ) -> None:
         self._strategy, self._graph = strategy, graph
         self._block_of_end, self._blocks = block_of_end, blocks
-        self._on_rank: dict[int, list[Threadblock]] = {}
+        self._on_rank: dict[int, list[DraftThreadblock]] = {}
         for block in blocks:
             self._on_rank.setdefault(block.rank, []).append(block)
         self._busy_level: dict[int, int] = {}
         self._turn: dict[int, int] = {}
 
-    def place_labelled(self, analysis: Analysis, labelled: dict[Label, Threadblock]) -> None:
+    def place_labelled(self, analysis: Analysis, labelled: dict[Label, DraftThreadblock]) -> None:
         moves = analysis.moves
         rows = np.flatnonzero(~moves.remote & (moves.send_label != UNSET))
         group, first = grouped(moves.dst_rank[rows], moves.send_label[rows])
@@ -111,7 +111,7 @@ class LocalPlacer:
             _MAX_SPREAD_BLOCKS, strategy.blocks, strategy.resident_blocks
         )
 
-    def _any_block(self, rank: int, room: int) -> Threadblock:
+    def _any_block(self, rank: int, room: int) -> DraftThreadblock:
         """Picks the rank's threadblocks round-robin, starting with those that do not send."""
         blocks = self._on_rank.setdefault(rank, [])
         if rank not in self._turn:
@@ -125,7 +125,7 @@ class LocalPlacer:
             return self._open(rank)
         return min(blocks, key=lambda block: block.load)
 
-    def _open(self, rank: int) -> Threadblock:
+    def _open(self, rank: int) -> DraftThreadblock:
         block = self._graph.open_local(rank)
         block.number = len(self._blocks)
         self._blocks.append(block)

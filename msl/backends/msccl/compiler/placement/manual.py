@@ -7,8 +7,8 @@ import numpy as np
 from msl.backends.msccl.compiler.limits import out_of_channels
 from msl.backends.msccl.compiler.placement.connections import (
     ConnectionGraph,
+    DraftThreadblock,
     Pair,
-    Threadblock,
     join,
 )
 from msl.backends.msccl.compiler.strategy import Strategy
@@ -38,7 +38,7 @@ class _Route:
 class ManualPlacement:
     """The threadblocks that the script's labels name, and warnings about changes to them."""
 
-    blocks: dict[Label, Threadblock] = field(default_factory=dict)
+    blocks: dict[Label, DraftThreadblock] = field(default_factory=dict)
     warnings: list[Diagnostic] = field(default_factory=list)
 
 

@@ -9,8 +9,8 @@ from msl.backends.msccl.compiler.levels import Analysis
 from msl.backends.msccl.compiler.placement.chains import ChainPlacer
 from msl.backends.msccl.compiler.placement.connections import (
     ConnectionGraph,
+    DraftThreadblock,
     Joiner,
-    Threadblock,
 )
 from msl.backends.msccl.compiler.placement.local import LocalPlacer
 from msl.backends.msccl.compiler.placement.manual import ManualPlacement, place_labelled
@@ -114,7 +114,7 @@ def _reserved_steps(analysis: Analysis, strategy: Strategy) -> Ints:
 
 def _numbered_blocks(
     graph: ConnectionGraph, strategy: Strategy, connection: Ints, level: Ints, count: Ints
-) -> list[Threadblock]:
+) -> list[DraftThreadblock]:
     """Joins threadblocks on each rank that is over its budget, and numbers them all."""
     by_rank = graph.blocks_by_rank()
     budget = min(strategy.blocks, strategy.resident_blocks)
@@ -129,7 +129,7 @@ def _numbered_blocks(
     return blocks
 
 
-def _sorted_table(blocks: list[Threadblock], ranks: int) -> tuple[Blocks, Ints, Ints]:
+def _sorted_table(blocks: list[DraftThreadblock], ranks: int) -> tuple[Blocks, Ints, Ints]:
     """Returns the threadblocks by rank, peers and channel, their labels, and each one's row."""
     rank = ints([block.rank for block in blocks])
     send = ints([b.outgoing.receiver.rank if b.outgoing else NOBODY for b in blocks])
