@@ -78,7 +78,7 @@ class Specification:
                 self.faults.append(plan.error("load", message, ("gpus", gpu.rank, "input_chunks")))
                 return
         if collective.inplace != plan.inplace:
-            collective = collective.with_inplace(plan.inplace)
+            collective = collective.placed(plan.inplace)
         self.collective = collective
 
     def _window(self, rank: int, buffer: int) -> tuple[int, int]:
