@@ -19,34 +19,37 @@ from msl.cli.options import (
 )
 from msl.cli.output import note, prints_to_stderr, warn, write_result
 from msl.diagnostics import plural, spans
-from msl.loader.sources import Loaded
 from msl.simulator.predict import load_all
-from msl.viewer.excerpt import absent_ranks, parse_ranks, shown_ranks
-from msl.viewer.page import page_of
+from msl.viewer.excerpt import Excerpt
+from msl.viewer.page import excerpts_of, page_of
+from msl.viewer.ranks import parse_ranks
 
 
 def main(arguments: list[str]) -> int:
-    options, theirs = _parse(arguments)
+    options, algorithm_arguments = _parse(arguments)
     # Resolved now, as a script may change directory.
     output = None if options.output == "-" else os.path.abspath(options.output)
     topology = machine(options) if options.topology else None
     with prints_to_stderr():
-        files = load_all(options.files, options.target, theirs, topology)
-    page = page_of(files, options.show, topology, options.size, options.sizes)
-    write_result(page.html, output)
-    for loaded in files:
-        warn([*loaded.diagnostics(topology), *absent_ranks(loaded, options.show)], options.quiet)
-        note(_note(loaded, options.show), options.quiet)
+        files = load_all(options.files, options.target, algorithm_arguments, topology)
+    excerpts = excerpts_of(files, options.show, topology)
+    write_result(page_of(excerpts, topology, options.size, options.sizes).html, output)
+    for excerpt in excerpts:
+        warn([*excerpt.executable.diagnostics(topology), *excerpt.warnings], options.quiet)
+        note(_summary(excerpt), options.quiet)
     return 0
 
 
-def _note(loaded: Loaded, wanted: list[int] | None) -> str:
-    ranks, count = shown_ranks(loaded, wanted), loaded.schedule.ranks
-    part = f"ranks {spans(ranks)} of {count} (--show picks others)"
-    words = f"drew {loaded.name}: {plural(count, 'rank') if len(ranks) == count else part}"
-    codes = ", ".join(dict.fromkeys(fault.code for fault in loaded.faults))
-    faults = f", with {plural(len(loaded.faults), 'fault')} on {loaded.target.name}: {codes}"
-    return words + faults if codes else words
+def _summary(excerpt: Excerpt) -> str:
+    executable, count = excerpt.executable, excerpt.executable.signature.ranks
+    shown = plural(count, "rank")
+    if len(excerpt.ranks) < count:
+        shown = f"ranks {spans(excerpt.ranks)} of {count} (--show picks others)"
+    words = f"drew {executable.name}: {shown}"
+    if not (faults := executable.faults):
+        return words
+    codes = ", ".join(dict.fromkeys(fault.code for fault in faults))
+    return f"{words}, with {plural(len(faults), 'fault')} on {executable.target.name}: {codes}"
 
 
 def _ranks(text: str) -> list[int]:
@@ -73,10 +76,14 @@ def _parser() -> argparse.ArgumentParser:
 
 def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = _parser()
-    options, theirs = parse_with_algorithm(parser, arguments)
+    options, algorithm_arguments = parse_with_algorithm(parser, arguments)
     if options.nodes and not options.topology:
-        theirs += ["--nodes", str(options.nodes)]
+        algorithm_arguments += ["--nodes", str(options.nodes)]
     if (options.size or options.sizes) and not options.topology:
         parser.error("--size and --sizes are for predictions, which need --topology")
-    protect_inputs(parser, options.output, [*options.files, options.topology, *machines_in(theirs)])
-    return options, theirs
+    protect_inputs(
+        parser,
+        options.output,
+        [*options.files, options.topology, *machines_in(algorithm_arguments)],
+    )
+    return options, algorithm_arguments

@@ -5,23 +5,24 @@ that one operation writes and one reads. Offsets and counts are in rows, which a
 chunk; MSCCL XML has one row in each chunk.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
-from msl.ir.columns import Flags, Ints, Table, expand, ints, offsets, sort_order, totals
+from msl.ir.columns import Column, Flags, Ints, Table, expand, ints, offsets, sort_order, totals
 from msl.ir.trace import Sites
 from msl.ir.values import Contents
 
 MESSAGE = SCRATCH + 1
 """The buffer of an operand that is a message."""
 
-EDGE_KINDS = "program order", "wait", "message", "signal", "packet"
-PROGRAM_ORDER_EDGE, WAIT_EDGE, MESSAGE_EDGE, SIGNAL_EDGE, PACKET_EDGE = range(len(EDGE_KINDS))
+EDGE_KINDS = "program order", "wait", "message", "signal", "packet", "semaphore", "barrier"
+PROGRAM_ORDER_EDGE, WAIT_EDGE, MESSAGE_EDGE, SIGNAL_EDGE, PACKET_EDGE = range(5)
+SEMAPHORE_EDGE, BARRIER_EDGE = range(5, len(EDGE_KINDS))
 
 # How an operation adds its sources. That changes the bits of a sum, but not its meaning.
 IN_ORDER = 0
@@ -42,6 +43,15 @@ class ThreadblockTable(Table):
 
     rank: Ints
     id: Ints
+
+
+@dataclass(eq=False, repr=False)
+class PeerTable(Table):
+    """A row for each threadblock, with its one channel and its peers (NOBODY for none)."""
+
+    channel: Ints
+    recv_peer: Ints
+    send_peer: Ints
 
 
 @dataclass(eq=False, repr=False)
@@ -140,6 +150,10 @@ class Dataflow:
     scratch_rows: Ints
     """The size of each rank's scratch."""
     rows_per_chunk: int = 1
+    peers: PeerTable | None = None
+    """None in a format whose threadblocks can have several channels and peers."""
+    attributes: Mapping[str, Column] = field(default_factory=dict)
+    """The operations as the file writes them, for a reader: a column for each attribute."""
 
     def slots(self) -> "Slots":
         """The layout of this call's memory, with a slot for each row."""
@@ -157,7 +171,7 @@ class Dataflow:
         owner, position = expand(operand_counts[moving])
         used = offsets(operand_counts)[moving][owner] + position
         fields = operands.rank, operands.buffer, operands.offset
-        places = map(Place, *(field[used].tolist() for field in fields))
+        places = map(Place, *(column[used].tolist() for column in fields))
         columns = (
             moving,
             operations.rank[moving],

@@ -37,19 +37,20 @@ class App {
 
   openFile(number) {
     const schedule = this.schedules[number];
-    const { name, program, facts, faults, verdict, ranks, rankCount } = schedule;
+    const { name, program, facts, faults, status, ranks, rankCount } = schedule;
     Object.assign(this, { number, schedule, selection: faults.length ? { finding: faults[0] } : {} });
     this.inspector = new Inspector(schedule, (selection) => this.select(selection));
     tabs("files", this.schedules.map(fileTab), number, (n) => this.openFile(n));
     byId("files").hidden = this.schedules.length === 1;
     show(byId("title"), program);
-    show(byId("verdict"), verdict.headline);
-    byId("verdict").className = verdict.level;
+    show(byId("status"), status.headline);
+    byId("status").className = status.level;
     const part = ranks.length < rankCount && `this page holds ranks ${spans(runsOf(ranks))}`;
     show(byId("facts"), [name !== program && name, ...facts, part].filter(Boolean).join(" · "));
     show(byId("summary"), schedule.summary);
     const channels = [...new Set(schedule.blocks.channel)].sort((a, b) => a - b);
     show(byId("channel"), ["all", ...channels].map((channel) => html("option", {}, String(channel))));
+    byId("channel").parentNode.hidden = !schedule.blocks.channel;
     byId("ranks").value = "";
     byId("rows").value = !faults.length && isWorthPacking(schedule, 1.3 * window.innerHeight) ? "ranks" : "threadblocks";
     this.inspector.draw(this.selection);
@@ -121,7 +122,7 @@ class App {
     const needed = [...steps.map((each) => schedule.blockOf[each]), ...(finding ? schedule.blocksOf(finding) : [])];
     const { hasRank, hasChannel } = this.filters();
     const ranks = [...new Set(needed.map((block) => schedule.blocks.rank[block]))].filter((rank) => !hasRank(rank));
-    const isOffChannel = needed.some((block) => !hasChannel(schedule.blocks.channel[block]));
+    const isOffChannel = needed.some((block) => !hasChannel(schedule.blocks.channel?.[block]));
     if (ranks.length) byId("ranks").value += `,${ranks.join(",")}`;
     if (isOffChannel) byId("channel").value = "all";
     if (ranks.length || isOffChannel) this.drawFigure();
@@ -141,7 +142,7 @@ class App {
   chosenBlocks() {
     const { rank, channel } = this.schedule.blocks;
     const { hasRank, hasChannel } = this.filters();
-    return range(rank.length).filter((block) => hasRank(rank[block]) && hasChannel(channel[block]));
+    return range(rank.length).filter((block) => hasRank(rank[block]) && hasChannel(channel?.[block]));
   }
 
   select(selection) {
@@ -216,8 +217,8 @@ class App {
   }
 }
 
-function fileTab({ name, verdict }) {
-  return [name, verdict.codes && html("span", { class: `verdict ${verdict.level}` }, verdict.codes)];
+function fileTab({ name, status }) {
+  return [name, status.codes && html("span", { class: `status ${status.level}` }, status.codes)];
 }
 
 function tabs(id, names, current, open) {

@@ -55,7 +55,7 @@ class Series(NamedTuple):
 
 
 class SizeRange(NamedTuple):
-    """Sizes to shade, in bytes. What lies outside the series' sizes is cut off."""
+    """A range of sizes to shade, in bytes. What lies outside the series' sizes is cut off."""
 
     low: int
     high: int
@@ -63,7 +63,7 @@ class SizeRange(NamedTuple):
 
 
 class Section(NamedTuple):
-    """A heading, a chart, a table and paragraphs. All are plain text, and any may be left out."""
+    """Part of a page: a heading, a chart, a table and paragraphs, all optional plain text."""
 
     heading: str = ""
     series: Sequence[Series] = ()
@@ -127,13 +127,15 @@ def time_chart(
 
 def format_time(time_us: float) -> str:
     """Three significant digits, in the unit that suits."""
-    unit, name = next(
-        (pair for pair in ((1e6, "s"), (1e3, "ms")) if time_us >= pair[0] * 0.9995), (1, "\xb5s")
-    )
+    # A time that rounds up to 1000 takes the next unit.
+    units = (pair for pair in ((1e6, "s"), (1e3, "ms")) if time_us >= pair[0] * 0.9995)
+    unit, name = next(units, (1, "\xb5s"))
     return f"{float(f'{time_us / unit:.3g}'):g} {name}"
 
 
 class _Style(NamedTuple):
+    """The look of one series. `marker` is an SVG path that is drawn at each point."""
+
     colour: str
     dashes: str | None
     marker: str | None
@@ -145,13 +147,14 @@ def _styles(series: Sequence[Series]) -> Iterator[_Style]:
         if line.role == "schedule":
             colour, marker = next(own)
             yield _Style(colour, "2 6", _CROSS) if line.is_faulty else _Style(colour, None, marker)
+        elif line.role == "baseline":
+            yield _Style(INK, "7 4", None)
         else:
-            yield (
-                _Style(INK, "7 4", None) if line.role == "baseline" else _Style(MUTED, "1 4", None)
-            )
+            yield _Style(MUTED, "1 4", None)
 
 
 def _fits(size: int, time: float | None) -> bool:
+    """Whether a point can be drawn on logarithmic axes."""
     return size > 0 and time is not None and 0 < time < math.inf
 
 

@@ -2,22 +2,25 @@
 
 function drawGraph(schedule, blocks, layout) {
   const figure = new Lanes(schedule, layout);
-  const { column, awaited, stuck } = schedule.steps;
+  const { column, stuck } = schedule.steps;
   const steps = blocks.flatMap((block) => schedule.stepsOf(block));
   const used = [...new Set(steps.map((step) => column[step]))].sort((a, b) => a - b);
   const placeOf = new Map(used.map((number, place) => [number, place]));
   const fitting = (layout.width - figure.gutter - 28) / Math.max(1, used.length);
-  const pitch = clamp(fitting, 44, 210) * layout.zoom;
+  const longest = (words) => steps.reduce((length, step) => Math.max(length, words(step).length), 0);
+  const letters = { label: Math.max(4, longest((step) => schedule.label(step))), operand: longest((step) => schedule.shortOperand(step)) };
+  const pitch = clamp(fitting, Math.min(11 * letters.label, 210), 210) * layout.zoom;
   const width = Math.min(pitch * 0.64, 112);
   const spans = steps.map((step) => ({ step, block: schedule.blockOf[step], start: column[step], end: column[step] + 1 }));
   figure.arrange(blocks, spans);
   const drawn = new Set(steps);
+  // A wait gets its entry in the legend even if a filter hides its source.
+  const edges = steps.flatMap((step) => schedule.incoming[step]).filter((edge) => (joinsRanks(edge) ? drawn.has(edge.source) : edge.source >= 0));
   const loose = steps.flatMap((step) => looseEnds(schedule, step, drawn));
 
   const sample = (kind) => arrow("M2 0H24", kind);
   const legend = [
-    [steps.some((step) => drawn.has(schedule.steps.sender[step])), sample("message"), "message"],
-    [steps.some((step) => awaited[step] >= 0), sample("wait"), "wait"],
+    ...Object.keys(EDGE_WORDS).map((kind) => [edges.some((edge) => edge.kind === kind), sample(kind), kind]),
     [loose.some((end) => !end.isLost), stub(6, 0, 1, false), "peer not drawn"],
     [loose.some((end) => end.isLost), stub(6, 0, 1, true), "no other end"],
     [steps.some((step) => stuck[step]), swatch(STUCK), "never runs"],
@@ -34,17 +37,15 @@ function drawGraph(schedule, blocks, layout) {
   const crowding = steps.length * Math.sqrt(blocks.length / Math.max(1, used.length));
   const lines = svg("g", { opacity: clamp(14 / Math.sqrt(crowding), 0.3, 1) });
   fill(figure.content, {}, [rails, lines]);
-  const longest = steps.reduce((most, step) => Math.max(most, operandOf(schedule, step).length), 0);
   for (const span of spans) {
     const box = figure.boxOf(span, left(span.step), width, 38);
-    figure.addStep(span.step, box, stepShape(schedule, span.step, box, longest));
+    figure.addStep(span.step, box, stepShape(schedule, span.step, box, letters));
   }
-  const edges = (step) => [figure.join(schedule.steps.sender[step], step, "message"), figure.join(awaited[step], step, "wait")];
   const ends = loose.map(({ step, way, isLost }) => {
     const box = figure.boxes.get(step);
     return stub(box.x + (way > 0 ? box.width : 0), box.y + box.height * (0.5 + way * 0.25), way, isLost);
   });
-  fill(lines, {}, [steps.map(edges), ends]);
+  fill(lines, {}, [edges.map(({ source, target, kind }) => figure.join(source, target, kind)), ends]);
   return figure;
 }
 
@@ -64,36 +65,30 @@ function isWorthPacking(schedule, height) {
 
 const STUCK = { fill: "#fff", stroke: MUTED, "stroke-dasharray": "3 2" };
 
-function operandOf(schedule, step) {
-  const [buffer, offset] = schedule.place(step);
-  const count = schedule.steps.moved[step];
-  return schedule.kind(step).name === "nop" ? "" : `${buffer[0]}${offset}${count === 1 ? "" : `:${offset + count}`}`;
-}
-
-// Operands are written on all steps or on none, so it is the longest that has to fit.
-function stepShape(schedule, step, box, longest) {
-  const kind = schedule.kind(step);
-  const { fill, stroke } = kind.family;
+// Operands are written on all steps or on none, so `letters` has the lengths of the longest.
+function stepShape(schedule, step, box, letters) {
+  const label = schedule.label(step);
+  const { fill, stroke } = schedule.family(step);
   const paint = schedule.steps.stuck[step] ? { ...STUCK, stroke } : { fill, stroke };
-  const operand = operandOf(schedule, step);
+  const operand = schedule.shortOperand(step);
   const [x, y] = [box.x + box.width / 2, box.y + box.height / 2];
-  const fits = (letters, size) => letters * size * 0.6 <= box.width - 1 && box.height >= 10;
-  let words = fits(4, 11) ? [text(kind.name, x, y + 3.5)] : [];
-  if (operand && box.height >= 28 && fits(longest, 10) && words.length) {
-    words = [text(kind.name, x, y - 2, { "font-weight": 600 }), text(operand, x, y + 10, { "font-size": 10 })];
-  } else if (operand && fits(longest + 5, 11)) {
-    words = [text(`${kind.name} ${operand}`, x, y + 3.5)];
+  const fits = (length, size) => length * size * 0.6 <= box.width - 1 && box.height >= 10;
+  let words = fits(letters.label, 11) ? [text(label, x, y + 3.5)] : [];
+  if (operand && box.height >= 28 && fits(letters.operand, 10) && words.length) {
+    words = [text(label, x, y - 2, { "font-weight": 600 }), text(operand, x, y + 10, { "font-size": 10 })];
+  } else if (operand && fits(letters.label + 1 + letters.operand, 11)) {
+    words = [text(`${label} ${operand}`, x, y + 3.5)];
   }
   return svg("g", { "data-step": step, ...STEP_FONT }, svg("rect", { ...box, rx: Math.min(4, box.height / 4), ...paint }), words);
 }
 
-// The messages of a step whose other end is not in the figure, or not in the file.
+// The edges between ranks whose other end is not in the figure, or not in the file.
 function looseEnds(schedule, step, drawn) {
-  const { sender, receiver, moved } = schedule.steps;
-  const kind = schedule.kind(step);
-  return [[kind.receives, sender[step], -1], [kind.sends, receiver[step], 1]]
-    .filter(([talks, other]) => talks && moved[step] > 0 && !drawn.has(other))
-    .map(([, other, way]) => ({ step, way, isLost: other === NOBODY }));
+  const sources = schedule.incoming[step].filter(joinsRanks).map((edge) => edge.source);
+  const targets = schedule.outgoing[step].filter(joinsRanks).map((edge) => edge.target);
+  return [[sources, -1], [targets, 1]]
+    .filter(([others]) => others.some((other) => !drawn.has(other)))
+    .map(([others, way]) => ({ step, way, isLost: others.includes(NOBODY) }));
 }
 
 function stub(x, y, way, isLost) {

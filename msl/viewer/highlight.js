@@ -17,20 +17,13 @@ function highlight(figure, selection) {
 }
 
 function litBy(schedule, { step, node, finding }) {
-  const { sender, receiver, awaited } = schedule.steps;
   if (node !== undefined) {
     const { steps, hops } = schedule.route(node);
-    const leaves = (from, to) => receiver[from] === ELSEWHERE && sender[to] === ELSEWHERE;
-    return { steps, lines: hops.map((hop) => [...hop, leaves(...hop) ? "detour" : "chosen"]), fading: 0.3 };
+    return { steps, lines: hops.map((hop) => [...hop, schedule.isDetour(...hop) ? "detour" : "chosen"]), fading: 0.3 };
   }
   if (step !== undefined) {
-    const lines = [
-      [sender[step], step, "chosen"],
-      [step, receiver[step], "chosen"],
-      [awaited[step], step, "wait"],
-      ...schedule.waitersFor(step).map((waiter) => [step, waiter, "wait"]),
-    ];
-    return { steps: [...new Set(lines.flatMap(([from, to]) => [from, to]))], lines, fading: 0.55 };
+    const lines = schedule.edgesOf(step).map(({ source, target, kind }) => [source, target, kind === "message" ? "chosen" : kind]);
+    return { steps: [...new Set([step, ...lines.flatMap(([from, to]) => [from, to])])], lines, fading: 0.55 };
   }
   return { steps: finding?.steps ?? [], lines: [], fading: 0.5 };
 }

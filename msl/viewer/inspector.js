@@ -62,8 +62,8 @@ class Inspector {
   }
 
   kindOf(step) {
-    const { name, family } = this.schedule.kind(step);
-    return html("code", { class: "kind", style: `background:${family.fill};border-color:${family.stroke}` }, name);
+    const family = this.schedule.family(step);
+    return html("code", { class: "kind", style: `background:${family.fill};border-color:${family.stroke}` }, this.schedule.label(step));
   }
 
   step(step) {
@@ -80,30 +80,27 @@ class Inspector {
   }
 
   origin(step) {
-    const { steps, sites, sources, isXml } = this.schedule;
-    const own = [...new Set([steps.statement[step], steps.forwarding_statement[step]])].filter((s) => s !== NOBODY);
+    const { steps, sites, sources, hasScript } = this.schedule;
+    const own = [...new Set([steps.site[step], steps.forwardingSite[step]])].filter((s) => s !== NOBODY);
     const quotes = own.map((site, n) => {
       const [file, line] = sites[site];
       const { name, lines } = sources[file];
       const place = html("p", { class: "site" }, html("code", {}, `${name}:${line}`), n > 0 && ", for its send");
-      return [place, isXml ? this.attributes(step) : quote(lines, line)];
+      return [place, hasScript ? quote(lines, line) : this.attributes(step)];
     });
-    return own.length > 0 && [html("h3", {}, isXml ? "Line of the file" : "Script line"), quotes];
+    return own.length > 0 && [html("h3", {}, hasScript ? "Script line" : "Line of the file"), quotes];
   }
 
   attributes(step) {
-    const { schedule } = this;
-    const { count, wait_id: depid, wait_step: deps, publishes } = schedule.steps;
-    const [[src, srcoff], [dst, dstoff]] = ["src", "dst"].map((side) => schedule.place(step, side));
-    const all = { type: schedule.kind(step).name, srcbuf: src[0], srcoff, dstbuf: dst[0], dstoff, cnt: count[step], depid: depid[step], deps: deps[step], hasdep: publishes[step] };
-    return html("p", {}, html("code", {}, Object.entries(all).map(([name, value]) => `${name}="${value}"`).join(" ")));
+    const written = Object.entries(this.schedule.attributes).map(([name, column]) => `${name}="${column[step]}"`);
+    return written.length > 0 && html("p", {}, html("code", {}, written.join(" ")));
   }
 
   carried(step) {
     const { schedule } = this;
     const first = schedule.steps.node[step];
     if (first === NOBODY) return null;
-    const nodes = range(schedule.steps.moved[step], first);
+    const nodes = range(schedule.steps.count[step], first);
     const rows = listed(nodes, (node) => this.link(schedule.describe(schedule.data.held[node]), { node }), { class: "data" });
     const races = schedule.faults.some((fault) => fault.code === "race");
     return [html("h3", {}, "Data it carries"), rows, races && note("The file has a race, so this is one of the possible outcomes.")];
@@ -111,17 +108,17 @@ class Inspector {
 
   neighbours(step) {
     const { schedule } = this;
-    const { sender, receiver, awaited, wait_id: depid, wait_step: deps, moved } = schedule.steps;
-    const kind = schedule.kind(step);
-    const end = (other) => (other >= 0 ? this.stepLink(other) : other === ELSEWHERE ? "a rank that is not on this page" : "no step");
-    const unreleased = `step ${deps[step]} of threadblock ${depid[step]}, to no effect or for ever`;
-    const rows = [
-      kind.receives && moved[step] > 0 && ["Receives from ", end(sender[step])],
-      kind.sends && moved[step] > 0 && ["Sends to ", end(receiver[step])],
-      depid[step] >= 0 && ["Waits for ", awaited[step] >= 0 ? end(awaited[step]) : unreleased],
-      ...schedule.waitersFor(step).map((waiter) => ["Releases ", end(waiter)]),
-    ].filter(Boolean);
-    return rows.length > 0 && [html("h3", {}, "Messages and waits"), listed(rows, (row) => row)];
+    const end = (other) => {
+      if (other >= 0) return this.stepLink(other);
+      return other === ELSEWHERE ? "a rank that is not on this page" : "no step";
+    };
+    const row = ({ kind, source, target }) => {
+      if (target !== step) return [`${EDGE_WORDS[kind].source} `, end(target)];
+      return [`${EDGE_WORDS[kind].target} `, kind === "wait" && source === NOBODY ? "a step that never releases it" : end(source)];
+    };
+    const edges = schedule.edgesOf(step);
+    const rows = [...edges.filter(joinsRanks), ...edges.filter((edge) => !joinsRanks(edge))].map(row);
+    return rows.length > 0 && [html("h3", {}, "Messages and waits"), listed(rows, (each) => each)];
   }
 
   times(step) {
@@ -139,7 +136,7 @@ class Inspector {
     const { schedule } = this;
     const { steps } = schedule.route(node);
     const [chunk, step] = [schedule.chunkAt(node), schedule.stepOfNode[node]];
-    const name = chunk ? `${chunk.buffer}[${chunk.index}] of rank ${chunk.rank}` : `a chunk of ${schedule.stepName(step)}`;
+    const name = chunk ? `${chunk.buffer}[${schedule.index(chunk.index)}] of rank ${chunk.rank}` : `a chunk of ${schedule.stepName(step)}`;
     const verb = { input: "Starts as", output: "Ends as" }[chunk?.buffer] ?? "Holds";
     const isPart = schedule.ranks.length < schedule.rankCount;
     return [
@@ -153,12 +150,12 @@ class Inspector {
   }
 
   finding(finding) {
-    const { steps, notes, missingRanks } = finding;
+    const { steps, notes, notesOnSteps, missingRanks } = finding;
     const row = (words, n) => {
-      const isStep = n < steps.length && words.startsWith("rank ");
+      const isStep = n < notesOnSteps;
       return [isStep && html("span", { class: "badge" }, String(n + 1)), isStep && steps[n] >= 0 ? this.link(words, { step: steps[n] }) : words];
     };
-    const unlisted = notes.some((words) => words.startsWith("rank ")) ? [] : steps.filter((step) => step >= 0);
+    const unlisted = notesOnSteps > 0 ? [] : steps.filter((step) => step >= 0);
     return [
       html("h2", { class: finding.level }, `${capital(finding.level)}: ${finding.code}`),
       html("p", {}, `${capital(finding.message)}.`),
@@ -208,10 +205,11 @@ class Inspector {
     const cells = nodes.map((node) => {
       const state = { class: wrong.has(node) ? "fault" : null, "aria-current": node === chosen, tabindex: node === (notable[0] ?? first) ? 0 : -1 };
       const about = { id: `${buffer}-${node - first}`, title: schedule.describe(schedule.data.held[node]) };
-      return html("button", { ...state, ...about, click: () => this.select({ node }) }, String(node - first));
+      return html("button", { ...state, ...about, click: () => this.select({ node }) }, String(schedule.inChunks(node - first)));
     });
-    const change = ({ target }) => target.value && target.checkValidity() && this.select({ node: first + Number(target.value) });
-    const any = html("input", { id: `${buffer}-index`, type: "number", min: 0, max: count - 1, placeholder: `0-${count - 1}`, change });
+    const change = ({ target }) => target.value && target.checkValidity() && this.select({ node: first + Number(target.value) * schedule.rowsPerChunk });
+    const last = count / schedule.rowsPerChunk - 1;
+    const any = html("input", { id: `${buffer}-index`, type: "number", min: 0, max: last, placeholder: `0-${last}`, change });
     return [
       html("p", {}, `${capital(buffer)} `, count > MAX_CELLS && html("label", {}, "by index ", any)),
       html("div", { class: "cells", keydown: moveAmongCells }, cells),

@@ -7,6 +7,10 @@ const STEP_FONT = { "font-size": 11, "text-anchor": "middle", "font-family": "Me
 const LINES = {
   message: { stroke: "#7d8898", "stroke-width": 1.1 },
   wait: { stroke: "#8a4fa8", "stroke-width": 1.2, "stroke-dasharray": "4 3" },
+  signal: { stroke: "#0072b2", "stroke-width": 1.2, "stroke-dasharray": "6 3" },
+  packet: { stroke: "#008a64", "stroke-width": 1.1, "stroke-dasharray": "9 2" },
+  semaphore: { stroke: "#b57a00", "stroke-width": 1.2, "stroke-dasharray": "6 2 1 2" },
+  barrier: { stroke: "#b0558a", "stroke-width": 1.4, "stroke-dasharray": "2 2" },
   chosen: { stroke: INK, "stroke-width": 1.9 },
   detour: { stroke: INK, "stroke-width": 1.9, "stroke-dasharray": "1 4", "stroke-linecap": "round" },
   fault: { stroke: FAULT, "stroke-width": 2.2 },
@@ -44,7 +48,8 @@ function pack(spans) {
 // instead of giving one to each threadblock.
 class Lanes {
   constructor(schedule, layout) {
-    Object.assign(this, { schedule, layout, gutter: layout.packed ? 92 : 176 });
+    const labelsWidth = schedule.blocks.channel ? 176 : 98;
+    Object.assign(this, { schedule, layout, gutter: layout.packed ? 92 : labelsWidth });
     this.bands = new Map();
     this.shapes = new Map();
     this.boxes = new Map();
@@ -115,16 +120,16 @@ class Lanes {
 
   // The title, what is wrong with the file, the legend and the headings of the columns.
   drawHead(title, legend) {
-    const { gutter, layout, schedule: { verdict } } = this;
+    const { gutter, layout, schedule: { status } } = this;
     const heading = paragraph(title, 20, 25, layout.width - 40, { "font-weight": 600 });
     let y = 25 + heading.childElementCount * LINE_HEIGHT;
-    const caveat = verdict.codes && paragraph(verdict.codes, 20, y, layout.width - 40, { fill: LEVEL_COLOURS[verdict.level] });
+    const caveat = status.codes && paragraph(status.codes, 20, y, layout.width - 40, { fill: LEVEL_COLOURS[status.level] });
     if (caveat) y += caveat.childElementCount * LINE_HEIGHT;
     const key = fill(this.legend([...legend, ...faultLegend(this.schedule)], y + 4), {}, [caveat]);
     const rulerTop = this.top - RULER_HEIGHT;
     // It stops short of the lanes, as a fault's number stands out above the first.
     const paper = { y: rulerTop, height: RULER_HEIGHT - 4, fill: "#fff" };
-    const columns = !layout.packed && this.cells(["tb", "ch", "from", "to"], this.top - 7);
+    const columns = !layout.packed && this.cells(this.schedule.blocks.channel ? ["tb", "ch", "from", "to"] : ["tb"], this.top - 7);
     fill(this.head, {}, [
       svg("rect", { width: this.width, height: rulerTop + 1, fill: "#fff" }),
       svg("rect", { ...paper, width: gutter - 6 }),
@@ -163,7 +168,7 @@ class Lanes {
   }
 
   name(rank, band) {
-    const { id, channel, recv_peer: from, send_peer: to } = this.schedule.blocks;
+    const { id, channel, from, to } = this.schedule.blocks;
     const middle = (lane) => band.top + (lane + 0.5) * this.laneHeight + 4;
     const bold = { "text-anchor": "start", "font-size": 12, "font-weight": 600, fill: INK };
     const isCentred = this.layout.packed && band.lanes * this.laneHeight < 100;
@@ -172,7 +177,8 @@ class Lanes {
     this.labels.append(band.name);
     if (rank === ELSEWHERE || this.layout.packed || this.laneHeight < 11) return;
     const peer = (number) => (number === NOBODY ? "–" : number);
-    fill(this.labels, {}, band.blocks.map((b, lane) => this.cells([id[b], channel[b], peer(from[b]), peer(to[b])], middle(lane))));
+    const words = (b) => (channel ? [id[b], channel[b], peer(from[b]), peer(to[b])] : [id[b]]);
+    fill(this.labels, {}, band.blocks.map((block, lane) => this.cells(words(block), middle(lane))));
   }
 
   cells(words, y) {
@@ -214,7 +220,7 @@ class Lanes {
   }
 
   familiesOf(steps) {
-    const used = new Set(steps.map((step) => this.schedule.kind(step).family));
+    const used = new Set(steps.map((step) => this.schedule.family(step)));
     const families = Object.values(FAMILIES).filter((family) => used.has(family));
     return families.map(({ name, fill, stroke }) => [swatch({ fill, stroke }), name]);
   }

@@ -1,116 +1,84 @@
-"""What waits for what, even in a schedule that cannot run, and so where each step is drawn."""
-
-from typing import NamedTuple
+"""The column in which each operation is drawn, even in a file that cannot run."""
 
 import numpy as np
 
-from msl.backends.msccl.execution import connect
-from msl.ir.columns import Flags, Ints, changes, filled, ints, offsets, shifted, sort_order, totals
-from msl.ir.operations import Operations, fold
-from msl.ir.schedule import NOBODY, RECEIVES, SENDS, Schedule
+from msl.ir.columns import Ints, changes, ints, latest, offsets, shifted, sort_order, totals
+from msl.ir.dataflow import PROGRAM_ORDER_EDGE, WAIT_EDGE, Dataflow, EdgeTable
+from msl.ir.schedule import NOBODY
 
 
-class Flow(NamedTuple):
-    operations: Operations
-    sender: Ints
-    """For each operation that receives, the one that sends its message; otherwise NOBODY."""
-    order: Ints
-    """The operations that can end if FIFOs are unbounded, in an order in which they can."""
-    column: Ints
-    """For each step, a number above those of all it waits for, except in a cycle."""
-    stuck: Flags
-    """The steps that never run."""
-
-
-def flow_of(schedule: Schedule) -> Flow:
-    operations = fold(schedule)
-    sender = _senders(schedule, operations)
-    starts = schedule.first_steps()[operations.block]
-    follows = np.where(changes(operations.block), starts, shifted(operations.last_step, 0) + 1)
-    walk = _Walk(schedule, operations, sender, operations.last_step + 1 - follows)
-    order = ints(walk.run())
-    walk.break_cycles()
-
-    # A `nop` stands just before the operation that it hands its wait to, or after the last one.
-    block, step = schedule.block_of_steps(), np.arange(len(schedule.steps))
-    owners = np.append(operations.block, NOBODY)
-    owner = np.searchsorted(operations.last_step, step)
-    owner -= owners[owner] != block
-    owned = owners[owner] == block
-    column = ints(walk.end)[owner] - 1 + step - np.append(operations.last_step, 0)[owner]
-    runs = np.zeros(len(operations) + 1, dtype=bool)
-    runs[order] = True
-    column = np.where(owned, column, step - schedule.first_steps()[block])
-    return Flow(operations, sender, order, column, owned & ~runs[owner])
-
-
-def _senders(schedule: Schedule, operations: Operations) -> Ints:
-    """The n-th send of a connection meets its n-th receive, as far as both go."""
-    upstream, downstream = connect(schedule)
-    sends = np.flatnonzero(SENDS[operations.type] & (operations.count > 0))
-    receives = np.flatnonzero(RECEIVES[operations.type] & (operations.count > 0))
-    first_send, first_receive = (
-        offsets(totals(operations.block[rows], len(schedule.blocks))) for rows in (sends, receives)
+def columns_of(dataflow: Dataflow) -> Ints:
+    """For each operation, a number above those of all that it waits for, except in a cycle."""
+    operations = dataflow.operations
+    edges = dataflow.edges.take(dataflow.edges.kind != PROGRAM_ORDER_EDGE)
+    layering = _Layering(
+        lengths=totals(operations.threadblock, len(dataflow.threadblocks)),
+        sources=np.where(edges.is_broken, NOBODY, edges.source),
+        targets=_first_of_group(dataflow, edges)[edges.target],
     )
-    own = operations.block[receives]
-    source = upstream[own]
-    nth = first_send[source] + np.arange(len(receives)) - first_receive[own]
-    met = (source != NOBODY) & (downstream[source] == own) & (nth < first_send[source + 1])
-    sender = filled(len(operations), NOBODY)
-    sender[receives[met]] = sends[nth[met]]
-    return sender
+    return ints(layering.run())
 
 
-class _Walk:
-    """Gives each operation `width` columns after those of everything that it needs."""
+def _first_of_group(dataflow: Dataflow, edges: EdgeTable) -> Ints:
+    """For each operation, the first of the pure waits that lead up to it, or else itself.
 
-    def __init__(self, schedule: Schedule, operations: Operations, sender: Ints, width: Ints):
-        count = operations.count
-        receives = np.flatnonzero(RECEIVES[operations.type] & (count > 0))
-        source = sender[receives]
-        source = np.where(count[source] == count[receives], source, NOBODY)
-        owner = np.concatenate([operations.wait_owner, receives])
-        needs = np.concatenate([operations.wait_target, source])
-        bounds = np.searchsorted(operations.block, np.arange(len(schedule.blocks) + 1))
-        self.end = [0] * (len(operations) + 1)
-        """The column after each operation; 0 until it is placed, and always for NOBODY."""
-        self._needs: list[int] = needs[sort_order(owner)].tolist()
-        self._first_need: list[int] = offsets(totals(owner, len(operations))).tolist()
-        self._width: list[int] = width.tolist()
-        self._start: list[int] = bounds[:-1].tolist()
-        self._stop: list[int] = bounds[1:].tolist()
+    Giving all their edges to that first one keeps the group in adjacent columns.
+    """
+    operations = dataflow.operations
+    only_waits = totals(dataflow.operands.operation, len(operations)) == 0
+    only_waits[edges.source[edges.source != NOBODY]] = False
+    only_waits[edges.target[edges.kind != WAIT_EDGE]] = False
+    return latest(changes(operations.threadblock) | ~shifted(only_waits, False))
+
+
+class _Layering:
+    """A longest-path layering of operations, in which each threadblock keeps its own order.
+
+    `lengths` has each threadblock's number of operations. A source of NOBODY is never placed.
+    """
+
+    def __init__(self, lengths: Ints, sources: Ints, targets: Ints) -> None:
+        bounds = offsets(lengths).tolist()
+        # Columns count from 1, so 0 means not placed. NOBODY indexes the extra last entry.
+        self._column = [0] * (bounds[-1] + 1)
+        self._sources: list[int] = sources[sort_order(targets)].tolist()
+        self._first_source: list[int] = offsets(totals(targets, bounds[-1])).tolist()
+        self._start: list[int] = bounds[:-1]
+        self._stop: list[int] = bounds[1:]
         self._next = self._start[:]
-        self._ready = list(range(len(self._next)))
 
     def run(self) -> list[int]:
-        """Places what can be placed, and returns those operations in order."""
-        order, ready, end = [], self._ready[:], self.end
+        """Each operation's column."""
+        blocked = self._advance(list(range(len(self._next))))
+        while blocked:
+            # All blocked threadblocks move at once, so that a symmetric deadlock looks symmetric.
+            for block, column in [(block, self._next_column(block)) for block in blocked]:
+                self._column[self._next[block]] = column
+                self._next[block] += 1
+            blocked = self._advance(blocked)
+        return self._column[:-1]
+
+    def _advance(self, blocks: list[int]) -> list[int]:
+        """Places every operation whose sources are placed; returns the unfinished threadblocks."""
+        ready, column = blocks[:], self._column
         sleepers: dict[int, list[int]] = {}
         while ready:
             block = ready.pop()
-            while (op := self._next[block]) < self._stop[block]:
-                needs = self._needs[self._first_need[op] : self._first_need[op + 1]]
-                if missing := [need for need in needs if not end[need]]:
+            while (operation := self._next[block]) < self._stop[block]:
+                if missing := [each for each in self._sources_of(operation) if not column[each]]:
                     sleepers.setdefault(missing[0], []).append(block)
                     break
-                end[op] = self._end_of_next(block)
+                column[operation] = self._next_column(block)
                 self._next[block] += 1
-                order.append(op)
-                ready += sleepers.pop(op, ())
-        self._ready = [block for block in self._ready if self._next[block] < self._stop[block]]
-        return order
+                ready += sleepers.pop(operation, ())
+        return [block for block in blocks if self._next[block] < self._stop[block]]
 
-    def break_cycles(self) -> None:
-        """Moves all stuck threadblocks on at once, so that a symmetric deadlock is drawn so."""
-        while self._ready:
-            for block, end in [(block, self._end_of_next(block)) for block in self._ready]:
-                self.end[self._next[block]] = end
-                self._next[block] += 1
-            self.run()
+    def _next_column(self, block: int) -> int:
+        operation = self._next[block]
+        after = self._column[operation - 1] if operation > self._start[block] else 0
+        for source in self._sources_of(operation):
+            after = max(after, self._column[source])
+        return after + 1
 
-    def _end_of_next(self, block: int) -> int:
-        op: int = self._next[block]
-        begin = self.end[op - 1] if op > self._start[block] else 0
-        for need in self._needs[self._first_need[op] : self._first_need[op + 1]]:
-            begin = max(begin, self.end[need])
-        return begin + self._width[op]
+    def _sources_of(self, operation: int) -> list[int]:
+        return self._sources[self._first_source[operation] : self._first_source[operation + 1]]

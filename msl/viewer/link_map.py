@@ -7,7 +7,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from msl.diagnostics import spans
+from msl.simulator.network import vertex_name
 from msl.simulator.results import LinkLoad
+from msl.support.units import format_size
 from msl.topology import Topology
 from msl.topology.topology import Device, Vertex
 from msl.viewer.markup import (
@@ -22,7 +24,7 @@ from msl.viewer.markup import (
     text_block,
     wrapped,
 )
-from msl.viewer.verdict import Verdict
+from msl.viewer.status import FileStatus
 
 MAX_GPUS = 32
 _RAMP = "#f3c94f", "#e8912d", "#cf5446", "#932b6b", "#3d1a62"
@@ -35,6 +37,8 @@ _MIN_WIDTH = 640
 
 
 class _Box(NamedTuple):
+    """A rectangle, given by its centre."""
+
     x: float
     y: float
     half_width: float
@@ -42,7 +46,7 @@ class _Box(NamedTuple):
 
 
 class _Curve(NamedTuple):
-    """A cubic curve; each point is x + y * 1j."""
+    """A cubic Bezier curve; each point is x + y * 1j."""
 
     start: complex
     leaving: complex
@@ -58,21 +62,12 @@ Edge = tuple[Vertex, Vertex]
 Loads = dict[Edge, LinkLoad]
 
 
-def vertex_name(vertex: Vertex) -> str:
-    return f"GPU {vertex}" if isinstance(vertex, int) else str(vertex)
-
-
-def format_bytes(size: float) -> str:
-    power = min(4, max(0, int(size).bit_length() - 1) // 10)
-    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
 def link_map(
     topology: Topology,
     links: Sequence[LinkLoad],
     ranks: list[int],
     title: str,
-    verdict: Verdict | None = None,
+    status: FileStatus | None = None,
 ) -> str:
     """Draws the nodes that hold `ranks`, or if they are too large, those ranks alone."""
     nodes = topology.node_ranks or (tuple(range(topology.ranks)),)
@@ -106,20 +101,20 @@ def link_map(
     width = max(_MIN_WIDTH, right + 2 * _MARGIN)
     shift = f"translate({(width - right) / 2:.1f} {128 - top:.1f})"
     part = "" if len(gpus) == topology.ranks else f", GPUs {spans(gpus)} of {topology.ranks}"
-    heading, headroom = _heading(title + part, verdict, width - 28)
+    heading, headroom = _heading(title + part, status, width - 28)
     body = heading + _legend(full) + element("g", "\n".join(drawing), transform=shift)
     description = "Predicted load of each link"
     return picture(body, width, bottom - top + 160, description, "link-map", headroom)
 
 
-def _heading(title: str, verdict: Verdict | None, width: float) -> tuple[str, int]:
+def _heading(title: str, status: FileStatus | None, width: float) -> tuple[str, int]:
     """The title and what is wrong with the file, and how far they reach above one line."""
-    lines, caveat = wrapped(title, width), wrapped(verdict.codes if verdict else "", width)
+    lines, caveat = wrapped(title, width), wrapped(status.codes if status else "", width)
     headroom = LINE_HEIGHT * len([*lines, *caveat][1:])
     heading = text_block(lines, 14, 24 - headroom, font_weight=600)
-    if verdict and caveat:
+    if status and caveat:
         y = 24 - headroom + LINE_HEIGHT * len(lines)
-        heading += text_block(caveat, 14, y, fill=LEVEL_COLOURS[verdict.level])
+        heading += text_block(caveat, 14, y, fill=LEVEL_COLOURS[status.level])
     return heading, headroom
 
 
@@ -276,7 +271,8 @@ def _arrow(curve: _Curve, load: LinkLoad, full: float) -> str:
     neck = curve.end - way * (5 + width)
     wings = (_point(neck + way * side * (2 + width * 0.7)) for side in (1j, -1j))
     path = f"M{_point(curve.start)}C{_point(curve.leaving)} {_point(curve.arriving)} {_point(neck)}"
-    use = f"{format_bytes(load.bytes)}, predicted {load.busy:.1%} busy" if load.bytes else "idle"
+    carried = format_size(load.bytes, rounded=True)
+    use = f"{carried}, predicted {load.busy:.1%} busy" if load.bytes else "idle"
     parts = (
         element("title", escaped(f"{vertex_name(load.tail)} to {vertex_name(load.head)}: {use}")),
         element("path", d=path, fill="none", stroke=colour, stroke_width=width),
@@ -323,7 +319,7 @@ def _frames(
 def _legend(full: float) -> str:
     parts = [label("Predicted share of the call that a link is busy", 14, 53, "start", fill=MUTED)]
     for number, colour in enumerate((_IDLE, *_RAMP)):
-        x = 310 + 46 * number + 20 * bool(number)
+        x = 310 + 46 * number + (20 if number else 0)
         parts.append(element("rect", x=x, y=43, width=46, height=10, fill=colour))
         text, at = (f"{full * number / len(_RAMP):.0%}", x + 46) if number else ("idle", x + 23)
         parts.append(label(text, at, 68, fill=MUTED, font_size=11))

@@ -59,7 +59,7 @@ def wrapped(text: str, width: float) -> list[str]:
 
 
 def text_block(lines: list[str], x: float, y: float, **attributes: object) -> str:
-    """`y` is the first line's."""
+    """A `text` element of several lines, the first of which is at `y`."""
     rows = (
         element("tspan", escaped(line), x=x, y=y + number * LINE_HEIGHT)
         for number, line in enumerate(lines)

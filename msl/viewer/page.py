@@ -4,15 +4,17 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 
+from msl.backends.executable import Executable
 from msl.diagnostics import bad_call
-from msl.loader.sources import Loaded, Source, renamed
+from msl.loader.sources import Source
 from msl.simulator.predict import checked_size, load_all
 from msl.support.outputs import write_whole
 from msl.topology import Topology
 from msl.topology.load import as_topology
-from msl.viewer.excerpt import Excerpt, absent_ranks, check_ranks, shown_ranks, wanted_ranks
+from msl.viewer.excerpt import Excerpt
 from msl.viewer.markup import asset, document, element
-from msl.viewer.predictions import predicted
+from msl.viewer.predictions import predicted_views
+from msl.viewer.ranks import check_ranks, wanted_ranks
 
 _SCRIPTS = (
     "dom",
@@ -26,7 +28,7 @@ _SCRIPTS = (
     "saving",
     "app",
 )
-_DATA_VERSION = 1
+_DATA_VERSION = 2
 
 
 class Page:
@@ -73,30 +75,34 @@ def view(
         raise bad_call("bad-argument", "sizes are for predictions, which need a topology")
     wanted = None if show is None else wanted_ranks(show)
     machine = None if topology is None else as_topology(topology)
-    return page_of(load_all(sources, target, arguments, machine), wanted, machine, size, sizes)
+    files = load_all(sources, target, arguments, machine)
+    return page_of(excerpts_of(files, wanted, machine), machine, size, sizes)
+
+
+def excerpts_of(
+    files: Sequence[Executable], wanted: list[int] | None, machine: Topology | None
+) -> list[Excerpt]:
+    """Raises MslError if no file has a rank that is wanted, or if one is too large to draw."""
+    check_ranks(files, wanted)
+    names = _without_folders([file.name for file in files])
+    return [Excerpt(file, name, wanted, machine) for file, name in zip(files, names, strict=True)]
 
 
 def page_of(
-    files: Sequence[Loaded],
-    wanted: list[int] | None,
-    machine: Topology | None,
-    size: int | None,
-    sizes: Iterable[int] | None,
+    excerpts: Sequence[Excerpt],
+    machine: Topology | None = None,
+    size: int | None = None,
+    sizes: Iterable[int] | None = None,
 ) -> Page:
     size = None if size is None else checked_size(size)
     sweep = None if sizes is None else sorted(set(map(checked_size, sizes)))
-    check_ranks(files, wanted)
-    excerpts = [
-        Excerpt(named, shown_ranks(loaded, wanted), machine)
-        for loaded, named in zip(files, _without_folders(files), strict=True)
-    ]
-    records, templates = [excerpt.as_json() for excerpt in excerpts], []
-    for record, loaded in zip(records, files, strict=True):
-        record["facts"] += [absent.message for absent in absent_ranks(loaded, wanted)]
+    records = [excerpt.as_json() for excerpt in excerpts]
+    templates = []
     if machine is not None:
-        for number, (fields, views) in enumerate(predicted(excerpts, machine, size, sweep)):
+        for number, (fields, views) in enumerate(predicted_views(excerpts, machine, size, sweep)):
             records[number] |= fields
-            templates += [element("template", v, id=f"{k}-{number}") for k, v in views.items()]
+            for name, markup in views.items():
+                templates.append(element("template", markup, id=f"{name}-{number}"))
     data = json.dumps({"version": _DATA_VERSION, "files": records}, separators=(",", ":"))
     # With no `<` in it, nothing in the data can end its element or open a comment.
     block = element("script", data.replace("<", "\\u003c"), type="application/json", id="data")
@@ -107,14 +113,12 @@ def page_of(
 
 
 def _title(excerpt: Excerpt) -> str:
-    name, codes = excerpt.loaded.schedule.name, excerpt.verdict.codes
+    name, codes = excerpt.dataflow.name, excerpt.status.codes
     return f"{name} ({codes})" if codes else name
 
 
-def _without_folders(files: Sequence[Loaded]) -> list[Loaded]:
-    """Of absolute paths, only what tells the files apart is kept."""
-    folders = [os.path.dirname(loaded.name) for loaded in files if os.path.isabs(loaded.name)]
+def _without_folders(names: list[str]) -> list[str]:
+    """The names, with absolute paths cut down to what tells the files apart."""
+    folders = [os.path.dirname(name) for name in names if os.path.isabs(name)]
     common = os.path.commonpath(folders) if folders else ""
-    return [
-        renamed(f, os.path.relpath(f.name, common)) if os.path.isabs(f.name) else f for f in files
-    ]
+    return [os.path.relpath(name, common) if os.path.isabs(name) else name for name in names]

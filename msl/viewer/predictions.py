@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.backends.msccl.targets import collective_name
-from msl.diagnostics import plural
-from msl.loader.sources import Loaded
+from msl.diagnostics import MslError, plural
+from msl.simulator.network import vertex_name
 from msl.simulator.predict import Simulator, default_sizes
 from msl.simulator.results import LinkLoad, Prediction, Timeline
 from msl.support.console import progress
@@ -17,67 +16,89 @@ from msl.support.units import format_size
 from msl.topology import Topology
 from msl.viewer.chart import Series, format_time, table, time_chart
 from msl.viewer.excerpt import Excerpt, Json
-from msl.viewer.link_map import format_bytes, link_map, vertex_name
+from msl.viewer.link_map import link_map
 from msl.viewer.markup import element, escaped, legal, shortened
 
 _USUAL_SIZE = 1 << 20
 _MAX_STEPS_SWEPT_FINELY = 100_000
-_MAX_BARS, _BUSIEST_LINKS = 20_000, 8
+_COARSE_STRIDE = 5
+_MAX_BARS = 20_000
+_BUSIEST_LINKS = 8
 
 
-class Predicted(NamedTuple):
-    """For one file, the script's data and the markup of the views that need no script."""
+class PredictedViews(NamedTuple):
+    """One file's predictions: data for the page's script, and the views that need no script."""
 
     json: Json
     views: dict[str, str]
 
 
-def predicted(
+def predicted_views(
     excerpts: Sequence[Excerpt], topology: Topology, size: int | None, sizes: Sequence[int] | None
-) -> list[Predicted]:
-    files = [excerpt.loaded for excerpt in excerpts]
-    simulators = {n: Simulator(f, topology) for n, f in enumerate(files) if f.verifier.execution}
-    sweeps = {number: _sweep(simulator, sizes) for number, simulator in simulators.items()}
+) -> list[PredictedViews]:
+    """Each file's call of `size` bytes in detail, and its times at `sizes`."""
+    simulators: dict[Excerpt, Simulator] = {}
+    obstacles: dict[Excerpt, str] = {}
+    for excerpt in excerpts:
+        try:
+            simulators[excerpt] = Simulator(excerpt.executable, topology)
+        except MslError as error:
+            obstacles[excerpt] = _why_not_simulated(excerpt, error)
+    sweeps = {each: _sweep(simulator, each, sizes) for each, simulator in simulators.items()}
     results = []
-    for number, excerpt in enumerate(excerpts):
-        if number not in simulators:
-            words = f"No time is predicted on {topology.name}: this file cannot run to its end."
-            results.append(Predicted({"summary": legal(words)}, {}))
+    for excerpt in excerpts:
+        if excerpt in obstacles:
+            words = f"No time is predicted on {topology.name}: {obstacles[excerpt]}."
+            results.append(PredictedViews({"summary": legal(words)}, {}))
             continue
-        alike = [n for n, other in enumerate(files) if _is_same_call(other, files[number])]
-        lines = [_series(excerpts[n], sweeps.get(n, [])) for n in alike]
-        simulator, sweep = simulators[number], sweeps[number]
+        compared = [n for n, other in enumerate(excerpts) if _is_same_call(other, excerpt)]
+        lines = [_series(excerpts[n], sweeps.get(excerpts[n], [])) for n in compared]
+        simulator, sweep = simulators[excerpt], sweeps[excerpt]
         prediction = simulator.predict(size or _typical_size(sweep))
         machine = f"{topology.name} ({prediction.calibration})"
         summary = _summary(prediction, machine)
-        if excerpt.verdict.faults:
+        if excerpt.status.faults:
             summary = f"This file is faulty, so do not rely on its times. {summary}"
-        json = {"summary": legal(summary), "compared": alike}
-        result = Predicted(json, {"sizes": _sizes_view(sweep, lines, machine)})
+        json: Json = {"summary": legal(summary), "compared": compared}
+        views = {"sizes": _sizes_view(sweep, lines, machine)}
         if timeline := simulator.timeline(prediction.bytes):
             call = f"{_rounded(timeline.bytes)} on {machine}"
-            result.json["timeline"] = _bars(timeline, excerpt) | {"call": legal(call)}
-            result.views["links"] = _links_view(timeline, topology, excerpt, call)
-        results.append(result)
+            json["timeline"] = _bars(timeline, excerpt) | {"call": legal(call)}
+            views["links"] = _links_view(timeline, topology, excerpt, call)
+        results.append(PredictedViews(json, views))
     return results
 
 
-def _sweep(simulator: Simulator, sizes: Sequence[int] | None) -> list[Prediction]:
-    is_slow = len(simulator.executable.schedule.steps) > _MAX_STEPS_SWEPT_FINELY
-    chosen, rows = sizes or sorted(default_sizes([simulator])[:: -5 if is_slow else 1]), []
-    with progress("predicting", len(chosen)) as advance:
-        for size in chosen:
-            rows.append(simulator.predict(size))
+def _why_not_simulated(excerpt: Excerpt, error: MslError) -> str:
+    """Raises `error` again if the cause is the machine, which the user must then correct."""
+    if error.code == "unsupported":
+        return error.diagnostics[0].message
+    if error.code in {fault.code for fault in excerpt.status.faults}:
+        return "this file cannot run to its end"
+    raise error
+
+
+def _sweep(simulator: Simulator, excerpt: Excerpt, sizes: Sequence[int] | None) -> list[Prediction]:
+    if not sizes:
+        sizes = default_sizes([simulator])
+        if len(excerpt.dataflow.operations) > _MAX_STEPS_SWEPT_FINELY:
+            sizes = sorted(sizes[::-_COARSE_STRIDE])
+    predictions = []
+    with progress("predicting", len(sizes)) as advance:
+        for size in sizes:
+            predictions.append(simulator.predict(size))
             advance(1)
-    return rows
+    return predictions
 
 
-def _is_same_call(one: Loaded, other: Loaded) -> bool:
-    calls = {(collective_name(f.schedule.coll), f.schedule.ranks) for f in (one, other)}
-    return len(calls) == 1
+def _is_same_call(one: Excerpt, other: Excerpt) -> bool:
+    first, second = one.executable.signature, other.executable.signature
+    return (first.collective, first.ranks) == (second.collective, second.ranks)
 
 
 def _typical_size(sweep: list[Prediction]) -> int:
+    """The size nearest to 1 MiB, preferring those that run and that the runtime selects."""
+
     def unsuitability(row: Prediction) -> tuple[bool, bool, float]:
         return row.time_us is None, bool(row.not_selected), abs(math.log(row.bytes / _USUAL_SIZE))
 
@@ -85,8 +106,8 @@ def _typical_size(sweep: list[Prediction]) -> int:
 
 
 def _rounded(size: int) -> str:
-    is_round = format_bytes(size) == format_size(size)
-    return format_bytes(size) if is_round else f"about {format_bytes(size)}"
+    rounded = format_size(size, rounded=True)
+    return rounded if rounded == format_size(size) else f"about {rounded}"
 
 
 def _summary(prediction: Prediction, machine: str) -> str:
@@ -94,8 +115,8 @@ def _summary(prediction: Prediction, machine: str) -> str:
     if prediction.time_us is None:
         return f"A call of {size} hangs, so no time is predicted for it on {machine}."
     words = f"Predicted {format_time(prediction.time_us)} for {size} on {machine}"
-    unselected = prediction.not_selected and f" Not selected: {prediction.not_selected}."
-    return f"{words}; {prediction.limit}.{unselected or ''}"
+    unselected = f" Not selected: {prediction.not_selected}." if prediction.not_selected else ""
+    return f"{words}; {prediction.limit}.{unselected}"
 
 
 def _bars(timeline: Timeline, excerpt: Excerpt) -> Json:
@@ -107,9 +128,7 @@ def _bars(timeline: Timeline, excerpt: Excerpt) -> Json:
     iterations = max(1, int(np.searchsorted(so_far, _MAX_BARS, side="right")))
     wanted &= timeline.iteration < iterations
     rows = np.flatnonzero(wanted)
-    rank = excerpt.loaded.schedule.blocks.rank[
-        excerpt.loaded.schedule.block_of_steps()[timeline.operation[rows]]
-    ]
+    rank = excerpt.dataflow.operations.rank[timeline.operation[rows]]
     return {
         "time": round(timeline.time_us, 3),
         "iterations": timeline.iterations,
@@ -127,29 +146,29 @@ def _links_view(timeline: Timeline, topology: Topology, excerpt: Excerpt, call: 
     used = sorted((link for link in timeline.links if link.bytes), key=lambda link: -link.busy)
     alike: dict[tuple[str, int, str], list[LinkLoad]] = {}
     for link in used:
-        alike.setdefault((format_bytes(link.bytes), link.flows, f"{link.busy:.1%}"), []).append(
-            link
-        )
+        load = format_size(link.bytes, rounded=True), link.flows, f"{link.busy:.1%}"
+        alike.setdefault(load, []).append(link)
     rows = [
         (*load, len(links), f"{vertex_name(links[0].tail)} to {vertex_name(links[0].head)}")
         for load, links in islice(alike.items(), _BUSIEST_LINKS)
     ]
-    title = f"{shortened(excerpt.loaded.schedule.name)}, {call}"
+    title = f"{shortened(excerpt.dataflow.name)}, {call}"
     heading = f"The busiest of {plural(len(used), 'link')} in use"
     columns = "Carries", "Connections", "Predicted busy", "Links", "Such as"
     busiest = element("div", element("h2", escaped(heading)) + table(columns, rows))
-    return link_map(topology, timeline.links, excerpt.ranks, title, excerpt.verdict) + busiest
+    return link_map(topology, timeline.links, excerpt.ranks, title, excerpt.status) + busiest
 
 
 def _series(excerpt: Excerpt, sweep: list[Prediction]) -> Series:
-    """A file that cannot run has no points, but keeps its place in the legend."""
-    verdict = excerpt.verdict
+    """A file without predictions has no points, but keeps its place in the legend."""
+    status = excerpt.status
+    caveats = [status.codes] if sweep else [status.codes, "no time is predicted"]
     return Series(
-        excerpt.loaded.name,
+        excerpt.name,
         [(row.bytes, row.time_us) for row in sweep],
         hollow=[row.bytes for row in sweep if row.not_selected],
-        caveat=verdict.codes if sweep else f"{verdict.codes}; no time is predicted",
-        is_faulty=bool(verdict.faults),
+        caveat="; ".join(filter(None, caveats)),
+        is_faulty=bool(status.faults),
     )
 
 

@@ -1,28 +1,19 @@
-"""What each chunk that the shown ranks handle holds, and which others it was made from."""
+"""What each row that the shown ranks handle holds, and which other rows it was made from."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from msl.backends.msccl.targets import placements
-from msl.backends.msccl.verifier.accesses import Operands, locate
-from msl.backends.msccl.verifier.claims import claim_fault, claimed_collective
-from msl.backends.msccl.verifier.deadlock import Execution
-from msl.diagnostics import MslError
-from msl.ir import schedule as types
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT
-from msl.ir.columns import expand, filled
-from msl.ir.dataflow import Slots
+from msl.ir.dataflow import Dataflow, Instruction, SymbolicMemory, interpret
 from msl.ir.values import Value
-from msl.loader.sources import Loaded
-from msl.viewer.layout import Flow
 
-Cell = tuple[Value | None, tuple[int, ...]]
-"""A value, and the nearest nodes that it came from."""
 
-_ADDS = types.ADD, types.RECV_ADD, types.RECV_ADD_SEND, types.RECV_ADD_KEEP_SEND
+class Node(NamedTuple):
+    """The value of one row, and the numbers of the nearest recorded nodes that it came from."""
+
+    value: Value | None
+    parents: tuple[int, ...]
 
 
 class Buffers(NamedTuple):
@@ -33,94 +24,52 @@ class Buffers(NamedTuple):
     expected: values.Contents
 
 
-class Provenance:
-    """A node for each chunk of each input, step and output of the shown ranks.
+class Provenance(SymbolicMemory[Node]):
+    """A graph with a node for each row of each input, operation and output of the shown ranks.
 
-    A node's parents skip over the other ranks, so the graph is small however many those are.
+    It is recorded by interpreting the dataflow as far as that runs. A node's parents skip over the
+    other ranks, so the graph is small however many of those there are.
     """
 
-    def __init__(
-        self, execution: Execution, slots: Slots, operands: Operands, ranks: Sequence[int]
-    ) -> None:
+    def __init__(self, dataflow: Dataflow, ranks: Sequence[int]) -> None:
+        slots = dataflow.slots()
+        super().__init__(slots, [Node(value, ()) for value in slots.initial_contents()], _sum)
         self.inplace = slots.collective.inplace
-        self.nodes: list[Cell] = []
+        self.nodes: list[Node] = []
         self.first_node: dict[int, int] = {}
-        """For each shown step that runs and moves data, the first of its nodes."""
-        memory: list[Cell] = [(value, ()) for value in slots.initial_contents()]
-        inputs = [self._add_span(memory, slots.span(rank, INPUT)) for rank in ranks]
-        self._execute(execution, operands, memory, ranks)
-        outputs = [self._add_span(memory, slots.span(rank, OUTPUT), keep=False) for rank in ranks]
-        expected = map(slots.collective.ends_with, ranks)
-        self.buffers = list(map(Buffers, inputs, outputs, expected))
+        """For each shown operation that runs and moves data, the first of its nodes."""
+        self._shown_ranks = set(ranks)
+        inputs = []
+        for rank in ranks:
+            span, first = slots.span(rank, INPUT), len(self.nodes)
+            self.cells[span] = self._record(self.cells[span])
+            inputs.append(range(first, len(self.nodes)))
+        interpret(dataflow.instructions(), self, {})
+        self.buffers = []
+        for rank, input_nodes in zip(ranks, inputs, strict=True):
+            first = len(self.nodes)
+            self.nodes += self.cells[slots.span(rank, OUTPUT)]
+            output_nodes = range(first, len(self.nodes))
+            self.buffers.append(
+                Buffers(input_nodes, output_nodes, slots.collective.ends_with(rank))
+            )
 
-    def _add_span(self, memory: list[Cell], span: slice, keep: bool = True) -> range:
+    def total(self, instruction: Instruction, terms: list[list[Node]]) -> list[Node]:
+        total = super().total(instruction, terms)
+        if instruction.rank not in self._shown_ranks:
+            return total
+        self.first_node[instruction.operation] = len(self.nodes)
+        return self._record(total)
+
+    def _record(self, rows: list[Node]) -> list[Node]:
+        """Adds `rows` to the graph, and returns their values with the new nodes as parents."""
         first = len(self.nodes)
-        cells = self._add(memory[span])
-        if keep:
-            memory[span] = cells
-        return range(first, len(self.nodes))
-
-    def _add(self, cells: list[Cell]) -> list[Cell]:
-        first = len(self.nodes)
-        self.nodes += cells
-        return [(value, (node,)) for node, (value, _) in enumerate(cells, first)]
-
-    def _execute(
-        self, execution: Execution, operands: Operands, memory: list[Cell], ranks: Sequence[int]
-    ) -> None:
-        schedule, operations = execution.schedule, execution.operations
-        owner, position = expand(
-            (operations.last_step - operations.first_step + 1)[execution.order]
-        )
-        ops = execution.order[owner]
-        steps = operations.first_step[ops] + position
-        moving = operands.count[steps] > 0
-        ops, steps = ops[moving], steps[moving]
-        columns = (
-            steps,
-            schedule.steps.type[steps],
-            np.isin(schedule.blocks.rank[operations.block[ops]], ranks),
-            ops,
-            execution.sender[ops],
-            *(column[steps] for column in (operands.src, operands.dst, operands.count)),
-        )
-        receives, sends, writes = (
-            flags.tolist() for flags in (types.RECEIVES, types.SENDS, types.WRITES_DST)
-        )
-        sent: dict[int, list[Cell]] = {}
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for step, kind, is_shown, op, sender, src, dst, count in rows:
-            cells = sent.pop(sender) if receives[kind] else memory[src : src + count]
-            if kind in _ADDS:
-                other = dst if kind == types.ADD else src
-                cells = list(map(_sum, cells, memory[other : other + count]))
-            if is_shown:
-                self.first_node[step] = len(self.nodes)
-                cells = self._add(cells)
-            if writes[kind]:
-                memory[dst : dst + count] = cells
-            if sends[kind]:
-                sent[op] = cells
+        self.nodes += rows
+        return [Node(row.value, (number,)) for number, row in enumerate(rows, first)]
 
 
-def provenance_of(loaded: Loaded, flow: Flow, ranks: Sequence[int]) -> Provenance | None:
-    """Follows the data as far as the schedule runs; None if its buffers make no sense."""
-    schedule = loaded.schedule
-    if schedule.chunks_per_loop < 1 or claim_fault(schedule):
-        return None
-    time = filled(len(flow.operations), types.NOBODY)
-    time[flow.order] = np.arange(len(flow.order))
-    execution = Execution(schedule, flow.operations, flow.sender, flow.order, time)
-    try:
-        collective = claimed_collective(execution, placements(schedule, loaded.target)[0])
-    except MslError:  # a file that cannot run may also claim a collective past the limits
-        return None
-    slots = Slots(collective, schedule.gpus.scratch_chunks)
-    operands, outside = locate(execution, slots)
-    return None if outside else Provenance(execution, slots, operands, ranks)
-
-
-def _sum(left: Cell, right: Cell) -> Cell:
-    if left[1] and right[1]:
-        return values.add(left[0], right[0]), tuple(dict.fromkeys(left[1] + right[1]))
-    return values.add(left[0], right[0]), left[1] or right[1]
+def _sum(left: Node, right: Node) -> Node:
+    value = values.add(left.value, right.value)
+    if left.parents and right.parents:
+        return Node(value, tuple(dict.fromkeys(left.parents + right.parents)))
+    return Node(value, left.parents or right.parents)

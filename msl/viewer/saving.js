@@ -21,10 +21,10 @@ function saveSvg(picture, caption, name) {
 }
 
 function captionOf(schedule) {
-  const { name, verdict, concerns } = schedule;
+  const { name, status, concerns } = schedule;
   const rows = (finding) => [
     [`${labelOf(finding)}: ${finding.message}`, LEVEL_COLOURS[finding.level]],
     ...finding.details.map((detail) => [detail, MUTED]),
   ];
-  return [[`${name}: ${verdict.headline}`, LEVEL_COLOURS[verdict.level]], ...concerns.flatMap(rows)];
+  return [[`${name}: ${status.headline}`, LEVEL_COLOURS[status.level]], ...concerns.flatMap(rows)];
 }

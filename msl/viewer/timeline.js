@@ -49,7 +49,8 @@ function drawTimeline(schedule, blocks, layout) {
   fill(figure.content, {}, [...busyUntil].map(([block, time]) => figure.rail(block, x(origin), x(time))));
   for (const span of own) {
     const [step, box] = [span.step, boxOf(span)];
-    const { name, family: { fill, stroke } } = schedule.kind(step);
+    const name = schedule.label(step);
+    const { fill, stroke } = schedule.family(step);
     const fits = box.width > name.length * 6.6 + 6 && box.height >= 10;
     const words = fits && text(name, box.x + box.width / 2, box.y + box.height / 2 + 3.5);
     const bar = svg("rect", { ...box, rx: 2, fill, stroke, "stroke-width": 0.7 });

@@ -10,12 +10,15 @@ import msl
 from msl import AllGather, Broadcast, Gather, MslError, chunk, compile_program, load_topology
 from msl.backends.msccl.targets import Pieces
 from msl.library.names import library_algorithm, library_names
+from msl.pipeline import executable_of
 from msl.simulator.fifo import KernelTiming
+from msl.simulator.predict import Simulator
 from msl.simulator.symmetry import quotient
 from msl.simulator.threadblocks import SimulatedCall
 from tests.simulator.support import MB, simulator, switched
 from tests.support.building import IN, OUT, direct_alltoall, program, ring_allreduce
 from tests.support.handmade import block, step, two_ranks
+from tests.support.one_sided import RANKS, OneSidedFile
 from tools.oracle.programs import random_program
 
 LAUNCH, HOP = 5, 1
@@ -238,3 +241,18 @@ def test_a_machine_that_does_not_fit_is_refused():
         simulator(direct_alltoall(16), load_topology("dgx_a100"))
     with pytest.raises(MslError, match="no link from rank 0 to rank 2"):
         simulator(direct_alltoall(4), msl.ring(4))
+
+
+def test_a_format_without_a_timing_model_is_unsupported():
+    with pytest.raises(MslError, match="no timing model for the target one-sided") as caught:
+        Simulator(OneSidedFile(), switched(RANKS))
+    assert caught.value.code == "unsupported"
+
+
+def test_the_time_and_the_floor_do_not_verify_the_file():
+    executable = executable_of(compile_program(chain(2))).on_target("azure")
+    predictor = Simulator(executable, switched(2))
+    assert predictor.floor(MB) <= predictor.time(MB) < inf
+    assert "findings" not in vars(executable)
+    predictor.predict(MB)
+    assert "findings" in vars(executable)

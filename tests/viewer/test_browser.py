@@ -2,7 +2,7 @@
 
 from msl import compile_program
 from msl.loader.scripts import load_program
-from msl.loader.sources import load_schedule
+from msl.loader.sources import load_executable
 from msl.pipeline import executable_of
 from msl.simulator.predict import Simulator
 from msl.topology import load_topology
@@ -19,7 +19,7 @@ def test_every_step_is_drawn_after_the_send_that_feeds_it(visit, ring):
     tab = visit(view(ring).html)
     assert rows(tab, ".content [data-step]") == list(range(28))
     assert count(tab, ".content .message") == 24
-    assert tab.text_content("#verdict") == "verified on msccl"
+    assert tab.text_content("#status") == "verified on msccl"
     send, receive = step(tab, 0).bounding_box(), step(tab, 8).bounding_box()
     assert send["x"] + send["width"] < receive["x"] and send["y"] < receive["y"]
 
@@ -109,6 +109,7 @@ def test_faults_are_drawn_where_they_are(visit, script):
     click_step(tab, 1)
     assert "This step never runs." in tab.text_content("#selection")
     assert tab.text_content(".site") == "RECEIVES_FIRST.xml:5"
+    assert 'type="s" srcbuf="i" srcoff="0"' in tab.text_content("#selection")
     assert count(tab, ".finding .fault") == 2
 
     assert opened("RACE") == ("Fault: race", [0, 2])
@@ -134,7 +135,7 @@ def test_a_file_without_steps_is_an_empty_figure(visit, script):
 
 def test_a_machine_adds_the_timeline_the_links_and_the_chart(visit, ring, script):
     machine, size = load_topology("ring(4)"), 1 << 16
-    timeline = Simulator(load_schedule(ring), machine).timeline(size)
+    timeline = Simulator(load_executable(ring), machine).timeline(size)
     tab = visit(view(ring, topology=machine, size=size, sizes=[1024, size]).html)
     call = f"{format_time(timeline.time_us)} for 64 KiB on {machine.name} (uncalibrated)"
     assert tab.text_content("#summary").startswith(f"Predicted {call}")
@@ -161,7 +162,7 @@ def test_a_machine_adds_the_timeline_the_links_and_the_chart(visit, ring, script
 
 
 def test_the_critical_path_is_whole_when_ranks_are_left_out(visit, ring):
-    timeline = Simulator(load_schedule(ring), load_topology("ring(4)")).timeline(4096)
+    timeline = Simulator(load_executable(ring), load_topology("ring(4)")).timeline(4096)
     tab = visit(view(ring, topology="ring(4)", show="1", size=4096, sizes=[4096]).html)
     tab.keyboard.press("2")
     assert tab.text_content(".labels").count("other ranks") == 1

@@ -8,13 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from msl import MslError, compile_program
-from msl.backends.msccl.targets import placements
 from msl.ir import values
-from msl.loader.sources import load_schedule
+from msl.loader.sources import load_executable
 from msl.viewer import view
 from msl.viewer.excerpt import ELSEWHERE, Excerpt
-from msl.viewer.layout import flow_of
-from msl.viewer.provenance import provenance_of
+from msl.viewer.provenance import Provenance
 from tests.support.handmade import block, local, step
 from tests.viewer import pages
 from tools.oracle.programs import random_program
@@ -52,30 +50,36 @@ def ancestors(provenance, node):
 @settings(max_examples=25)
 @given(SEEDS)
 def test_steps_stand_after_what_they_need_and_outputs_are_the_verifiers(seed):
-    loaded = load_schedule(compiled_at_random(random.Random(seed)))
-    excerpt = Excerpt(loaded, list(range(loaded.schedule.ranks)))
-    assert excerpt.flow.sender.tolist() == loaded.execution().sender.tolist()
-    record = excerpt.as_json()
-    steps, blocks = record["steps"], loaded.schedule.block_of_steps()
+    loaded = load_executable(compiled_at_random(random.Random(seed)))
+    record = Excerpt(loaded, "a", list(range(loaded.signature.ranks))).as_json()
+    steps, edges, blocks = record["steps"], record["edges"], loaded.schedule.block_of_steps()
     assert not any(steps["stuck"])
-    for row, column in enumerate(steps["column"]):
-        before = row - 1 if row and blocks[row - 1] == blocks[row] else -1
-        needs = before, steps["sender"][row], steps["awaited"][row]
-        assert all(steps["column"][need] < column for need in needs if need >= 0)
+    needs = list(zip(edges["source"], edges["target"], strict=True))
+    first_step, sender = loaded.execution().operations.first_step, loaded.execution().sender
+    messages = {
+        pair
+        for pair, kind in zip(needs, edges["kind"], strict=True)
+        if record["edgeKinds"][kind] == "message"
+    }
+    assert messages == set(
+        zip(first_step[sender][sender >= 0], first_step[sender >= 0], strict=True)
+    )
+    needs += [(row - 1, row) for row in range(1, len(blocks)) if blocks[row - 1] == blocks[row]]
+    assert all(steps["column"][source] < steps["column"][target] for source, target in needs)
     data = record["data"]
     spans = [buffers["output"] for buffers in data["buffers"]]
     outputs = [[held(data, first + n) for n in range(count)] for first, count in spans]
-    assert outputs == loaded.verifier.data(placements(loaded.schedule, loaded.target)[0]).outputs
+    assert outputs == loaded.verifier.data(loaded.signature.inplace[0]).outputs
 
 
 @settings(max_examples=25)
 @given(SEEDS)
 def test_leaving_ranks_out_keeps_the_routes_of_the_rest(seed):
     rng = random.Random(seed)
-    loaded = load_schedule(compiled_at_random(rng))
-    flow, everyone = flow_of(loaded.schedule), range(loaded.schedule.ranks)
+    loaded = load_executable(compiled_at_random(rng))
+    dataflow, everyone = loaded.dataflow(), range(loaded.schedule.ranks)
     some = sorted(rng.sample(everyone, rng.randint(1, len(everyone))))
-    whole, part = (provenance_of(loaded, flow, ranks) for ranks in (everyone, some))
+    whole, part = (Provenance(dataflow, ranks) for ranks in (everyone, some))
     for rank, buffers in zip(some, part.buffers, strict=True):
         for own, same in zip(buffers.output, whole.buffers[rank].output, strict=True):
             near, far = ancestors(part, own), ancestors(whole, same)
@@ -96,7 +100,7 @@ def with_a_wild_number(xml, rng):
 
 @settings(max_examples=60)
 @given(seed=SEEDS)
-def test_any_file_that_the_verifier_can_judge_is_drawn_with_its_findings(tmp_path_factory, seed):
+def test_any_file_that_the_verifier_can_read_is_drawn_with_its_findings(tmp_path_factory, seed):
     rng = random.Random(seed)
     xml = compiled_at_random(rng).xml
     for _ in range(rng.randint(1, 3)):
@@ -104,13 +108,13 @@ def test_any_file_that_the_verifier_can_judge_is_drawn_with_its_findings(tmp_pat
     path = tmp_path_factory.getbasetemp() / "mutated.xml"
     path.write_text(xml)
     try:
-        loaded = load_schedule(path)
+        loaded = load_executable(path)
     except MslError:
         return
     [record] = pages.files_in(view(path).html)
     expected = [*loaded.faults, *loaded.diagnostics(None)]
     assert [f["code"] for f in record["findings"]] == [f.code for f in expected]
-    assert (record["verdict"]["level"] == "fault") == bool(loaded.faults)
+    assert (record["status"]["level"] == "fault") == bool(loaded.faults)
     assert not (loaded.verifier.execution and any(record["steps"]["stuck"]))
     if not loaded.verifier.fatal and not loaded.verifier.execution:
         assert any(record["steps"]["stuck"])

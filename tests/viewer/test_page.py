@@ -5,7 +5,7 @@ from lxml import html
 
 from msl import MslError, compile_program
 from msl.algorithms.allgather_ring import allgather_ring
-from msl.viewer import excerpt, predictions, view
+from msl.viewer import predictions, ranks, view
 from tests.viewer import pages
 
 
@@ -14,8 +14,8 @@ def test_programs_compiled_files_paths_and_names_share_a_page(workdir):
     (workdir / "a.xml").write_text(compile_program(program).xml)
     sources = program, compile_program(program), workdir / "a.xml", "allgather_ring"
     records = pages.files_in(view(*sources, arguments=["--ranks", "2"]).html)
-    assert [record["steps"]["type"] for record in records] == [records[0]["steps"]["type"]] * 4
-    assert [record["isXml"] for record in records] == [False, False, True, False]
+    assert [record["steps"]["label"] for record in records] == [records[0]["steps"]["label"]] * 4
+    assert [record["hasScript"] for record in records] == [True, True, False, True]
 
 
 def test_a_page_names_no_other_file_and_no_folder(workdir, script):
@@ -36,14 +36,14 @@ def test_only_lines_near_a_step_are_taken_from_a_script(script):
 def test_a_large_file_is_cut_down_to_a_few_ranks_with_its_faults_first(script):
     xml = compile_program(allgather_ring(ranks=40)).xml
     [record] = pages.files_in(view(script(xml, "a.xml")).html)
-    assert record["ranks"] == list(range(8)) and len(record["steps"]["type"]) == 8 * 40
+    assert record["ranks"] == list(range(8)) and len(record["steps"]["label"]) == 8 * 40
     head, mark, tail = xml.rpartition('type="r" srcbuf="o"')
     [record] = pages.files_in(view(script(head + 'type="cpy" srcbuf="o"' + tail, "b.xml")).html)
     assert mark and record["ranks"] == [0, 1, 2, 3, 4, 5, 38, 39]
 
 
 def test_too_many_steps_are_refused(monkeypatch):
-    monkeypatch.setattr(excerpt, "MAX_STEPS", 40)
+    monkeypatch.setattr(ranks, "MAX_STEPS", 40)
     assert view("allreduce_ring", show="0-1").html
     with pytest.raises(MslError, match="choose fewer with --show"):
         view("allreduce_ring", show="0-2")
@@ -86,6 +86,6 @@ def test_a_chart_compares_only_files_of_one_collective():
         ({"topology": 8}, "Topology or a name"),
     ],
 )
-def test_mistakes_are_named(options, words):
+def test_bad_arguments_are_named(options, words):
     with pytest.raises(MslError, match=words):
         view("allreduce_ring", **options)

@@ -10,7 +10,7 @@ from msl.backends.msccl.verifier.verify import Verifier
 from msl.diagnostics import MslError
 from msl.ir import dataflow as flow
 from msl.ir.collectives import Collective
-from msl.ir.columns import Ints, changes, filled, sort_order
+from msl.ir.columns import Column, Ints, changes, filled, sort_order
 from msl.ir.dataflow import Dataflow, EdgeTable, OperandTable, OperationTable, ThreadblockTable
 from msl.ir.operations import Operations, fold
 from msl.ir.schedule import (
@@ -43,10 +43,11 @@ def lower_schedule(verifier: Verifier, inplace: bool) -> Dataflow:
     else:
         order = flow.topological_order(len(operations), edges)
         execution = _partial_execution(schedule, folded, sender, order)
+    blocks = schedule.blocks
     return Dataflow(
         name=schedule.name,
         collective_label=schedule.coll,
-        threadblocks=ThreadblockTable(schedule.blocks.rank, schedule.blocks.id),
+        threadblocks=ThreadblockTable(blocks.rank, blocks.id),
         descriptions=_descriptions(schedule),
         operations=operations,
         operands=_operands(schedule, folded, sender, operations),
@@ -57,7 +58,24 @@ def lower_schedule(verifier: Verifier, inplace: bool) -> Dataflow:
         has_script_sites=schedule.block_lines is None,
         collective=_collective(execution, inplace),
         scratch_rows=np.maximum(schedule.gpus.scratch_chunks, 0),
+        peers=flow.PeerTable(blocks.channel, blocks.recv_peer, blocks.send_peer),
+        attributes=_attributes(schedule),
     )
+
+
+def _attributes(schedule: Schedule) -> dict[str, Column]:
+    steps, buffers = schedule.steps, np.array(["i", "o", "s"])
+    return {
+        "type": np.array(STEP_TYPES)[steps.type],
+        "srcbuf": buffers[steps.src_buffer],
+        "srcoff": steps.src_offset,
+        "dstbuf": buffers[steps.dst_buffer],
+        "dstoff": steps.dst_offset,
+        "cnt": steps.count,
+        "depid": steps.wait_id,
+        "deps": steps.wait_step,
+        "hasdep": steps.publishes.astype(np.int8),
+    }
 
 
 def _descriptions(schedule: Schedule) -> list[str]:

@@ -2,25 +2,25 @@
 
 from typing import Literal
 
+from msl.backends.executable import Executable
 from msl.backends.findings import Finding
 from msl.diagnostics import plural
-from msl.loader.sources import Loaded
 from msl.topology import Topology
 
 
-class Verdict:
+class FileStatus:
     """A file's faults, warnings and notes, in that order, on its target and on `topology`."""
 
-    def __init__(self, loaded: Loaded, topology: Topology | None) -> None:
-        with_steps = {finding.diagnostic: finding for finding in loaded.findings}
-        for hazard in loaded.hazards(topology):
-            with_steps[hazard.diagnostic] = Finding(hazard.diagnostic, places=hazard.places)
-        others = [with_steps.get(each, Finding(each)) for each in loaded.diagnostics(topology)]
-        self.faults = list(loaded.faults)
+    def __init__(self, executable: Executable, topology: Topology | None) -> None:
+        located = {finding.diagnostic: finding for finding in executable.findings}
+        for hazard in executable.hazards(topology):
+            located[hazard.diagnostic] = Finding(hazard.diagnostic, places=hazard.places)
+        others = [located.get(each, Finding(each)) for each in executable.diagnostics(topology)]
+        self.faults = list(executable.faults)
         self.warnings = [each for each in others if each.diagnostic.severity == "warning"]
         notes = [each for each in others if each.diagnostic.severity == "note"]
         self.findings = [*self.faults, *self.warnings, *notes]
-        self._target = loaded.target.name
+        self._target = executable.target.name
 
     @property
     def level(self) -> Literal["fault", "warning", "verified"]:

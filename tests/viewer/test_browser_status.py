@@ -15,7 +15,7 @@ def saved_text(tab):
 
 
 def badge_colour(tab):
-    return tab.eval_on_selector("#verdict", "badge => getComputedStyle(badge).backgroundColor")
+    return tab.eval_on_selector("#status", "badge => getComputedStyle(badge).backgroundColor")
 
 
 def test_a_comparison_marks_the_faulty_files_under_a_good_file_s_tab(visit, script):
@@ -23,7 +23,7 @@ def test_a_comparison_marks_the_faulty_files_under_a_good_file_s_tab(visit, scri
     paths = [script(xml, f"{name}.xml") for name, xml in files.items()]
     tab = visit(view(*paths, target="rccl", topology="ring(2)", sizes=[1024, 4096]).html)
     tab.keyboard.press("4")
-    assert tab.text_content("#verdict") == "verified on rccl"
+    assert tab.text_content("#status") == "verified on rccl"
     assert tab.locator("#files .fault").all_text_contents() == ["fault: race", "fault: deadlock"]
     assert tab.locator(".legend text").all_text_contents()[:3] == [
         "good.xml",
@@ -51,7 +51,7 @@ def test_a_comparison_marks_the_faulty_files_under_a_good_file_s_tab(visit, scri
 )
 def test_a_warning_is_in_every_view_and_every_saved_svg(visit, name, arguments, code, words):
     tab = visit(view(name, arguments=arguments, topology="dgx_a100", sizes=[4096], show="0").html)
-    assert "warning" in tab.text_content("#verdict")
+    assert "warning" in tab.text_content("#status")
     assert "verified" not in tab.text_content("header") and code in tab.title()
     for key in "1234":
         tab.keyboard.press(key)
@@ -65,7 +65,7 @@ def test_a_warning_is_in_every_view_and_every_saved_svg(visit, name, arguments, 
 
 def test_only_a_file_with_no_fault_and_no_warning_is_green(visit, script, ring):
     tab = visit(view(ring, "broadcast_chain", script(pages.RACE, "race.xml")).html)
-    assert count(tab, "#concerns *") == 0 and count(tab, "#files .verdict") == 2
+    assert count(tab, "#concerns *") == 0 and count(tab, "#files .status") == 2
     colours = set()
     for button in tab.locator("#files button").all():
         button.click()
