@@ -123,6 +123,17 @@ class Simulator:
         pcie = any(wire.kind == "pcie" for wire in self.model.wires)
         return lower_bound(signature.collective, self.topology, root=root or 0, pcie=pcie)
 
+    @property
+    def baseline_caveat(self) -> str | None:
+        """How the baseline differs from the library as users have it, if it does."""
+        target = self.executable.target
+        if not target.ships_files:
+            return None
+        return (
+            f"the baseline is the library with the files that {target.name} ships turned off, "
+            "though they are on by default; `mslc tune --against DIR` compares with them"
+        )
+
     def _why_not_selected(self, size: int, element_bytes: int) -> str | None:
         signature, target = self.executable.signature, self.executable.target
         if not target.selects(signature.collective):

@@ -50,6 +50,8 @@ def _one_file(simulator: Simulator, predictions: list[Prediction]) -> str:
 def _footer(simulator: Simulator, predictions: list[Prediction]) -> Iterator[str]:
     if names := dict.fromkeys(each.baseline for each in predictions if each.baseline):
         yield f"baseline: {'; '.join(names)}"
+        if simulator.baseline_caveat:
+            yield simulator.baseline_caveat
     if simulator.warning:
         yield simulator.warning
     if reasons := dict.fromkeys(each.not_selected for each in predictions if each.not_selected):

@@ -49,7 +49,7 @@ class Series(NamedTuple):
     hollow: Collection[int] = ()
     """Sizes to mark as ones at which the runtime would not select the file."""
     caveat: str = ""
-    """What is wrong with the file. The legend gives it in full, however long the name is."""
+    """A warning about the line. The legend gives it in full, however long the name is."""
     is_faulty: bool = False
     """Draws the line broken and with crosses, so that it cannot pass for a result."""
 

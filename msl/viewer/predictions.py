@@ -60,7 +60,7 @@ def predicted_views(
         if excerpt.status.faults:
             summary = f"This file is faulty, so do not rely on its times. {summary}"
         json: Json = {"summary": legal(summary), "compared": compared}
-        views = {"sizes": _sizes_view(sweep, lines, machine)}
+        views = {"sizes": _sizes_view(simulator, sweep, lines, machine)}
         if timeline := simulator.timeline(prediction.bytes):
             call = f"{_rounded(timeline.bytes)} on {machine}"
             json["timeline"] = _bars(timeline, excerpt) | {"call": legal(call)}
@@ -172,12 +172,15 @@ def _series(excerpt: Excerpt, sweep: list[Prediction]) -> Series:
     )
 
 
-def _sizes_view(own: list[Prediction], alike: list[Series], machine: str) -> str:
+def _sizes_view(
+    simulator: Simulator, own: list[Prediction], alike: list[Series], machine: str
+) -> str:
     """The chart has every file of the same collective and ranks; the table has this one."""
     series = list(alike)
     for name in dict.fromkeys(row.baseline for row in own if row.baseline):
         points = [(row.bytes, row.baseline_us) for row in own if row.baseline == name]
-        series.append(Series(f"baseline: {name}", points, "baseline"))
+        caveat = simulator.baseline_caveat or ""
+        series.append(Series(f"baseline: {name}", points, "baseline", caveat=caveat))
     if any(row.bound_us for row in own):
         series.append(Series("lower bound", [(row.bytes, row.bound_us) for row in own], "bound"))
     rows = [

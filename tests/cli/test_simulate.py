@@ -139,3 +139,11 @@ def test_xml_stands_beside_an_algorithm_with_flags_at_sizes_that_suit_both(mslc,
 def test_a_gather_is_selected_by_one_ranks_share():
     whole, ragged = simulate("gather_direct", "mi300x", [1024, 1027])
     assert whole.not_selected is None and "among 8 ranks" in ragged.not_selected
+
+
+@pytest.mark.parametrize(("machine", "ships_files"), [("mi300x", True), ("dgx_a100", False)])
+def test_the_footer_says_when_the_baseline_lacks_the_shipped_files(mslc, machine, ships_files):
+    command = "simulate", "allreduce_allpairs", "--instances", 4, "--sizes", "32KiB"
+    out = mslc(*command, "--topology", machine).out
+    assert ("with the files that rccl ships turned off" in out) == ships_files
+    assert ("mslc tune --against" in out) == ships_files

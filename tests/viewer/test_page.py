@@ -89,3 +89,11 @@ def test_a_chart_compares_only_files_of_one_collective():
 def test_bad_arguments_are_named(options, words):
     with pytest.raises(MslError, match=words):
         view("allreduce_ring", **options)
+
+
+@pytest.mark.parametrize(("machine", "ships_files"), [("mi300x", True), ("dgx_a100", False)])
+def test_the_chart_says_when_the_baseline_lacks_the_shipped_files(machine, ships_files):
+    page = html.fromstring(view("allreduce_allpairs", topology=machine, sizes=[32768]).html)
+    [legend] = page.get_element_by_id("sizes-0").find_class("legend")
+    assert ("with the files that rccl ships turned off" in legend.text_content()) == ships_files
+    assert ("mslc tune --against" in legend.text_content()) == ships_files
