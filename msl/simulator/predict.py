@@ -134,6 +134,11 @@ class Simulator:
             "though they are on by default; `mslc tune --against DIR` compares with them"
         )
 
+    @property
+    def why_no_speedup(self) -> str | None:
+        """Why a time below the baseline's would not make a framework's calls faster."""
+        return self.executable.target.why_frameworks_skip(self.executable.signature.collective)
+
     def _why_not_selected(self, size: int, element_bytes: int) -> str | None:
         signature, target = self.executable.signature, self.executable.target
         if not target.selects(signature.collective):

@@ -39,7 +39,7 @@ def _one_file(simulator: Simulator, predictions: list[Prediction]) -> str:
                 _number(each.bound_us),
                 _ratio(each.time_us, each.bound_us),
                 _number(each.baseline_us),
-                _ratio(each.baseline_us, each.time_us),
+                "-" if simulator.why_no_speedup else _ratio(each.baseline_us, each.time_us),
                 each.limit,
             ]
         )
@@ -52,6 +52,8 @@ def _footer(simulator: Simulator, predictions: list[Prediction]) -> Iterator[str
         yield f"baseline: {'; '.join(names)}"
         if simulator.baseline_caveat:
             yield simulator.baseline_caveat
+    if simulator.why_no_speedup:
+        yield f"no speedup is shown: {simulator.why_no_speedup}"
     if simulator.warning:
         yield simulator.warning
     if reasons := dict.fromkeys(each.not_selected for each in predictions if each.not_selected):

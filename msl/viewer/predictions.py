@@ -57,6 +57,8 @@ def predicted_views(
         prediction = simulator.predict(size or _typical_size(sweep))
         machine = f"{topology.name} ({prediction.calibration})"
         summary = _summary(prediction, machine)
+        if simulator.why_no_speedup:
+            summary += f" Expect no speedup over the baseline: {simulator.why_no_speedup}."
         if excerpt.status.faults:
             summary = f"This file is faulty, so do not rely on its times. {summary}"
         json: Json = {"summary": legal(summary), "compared": compared}

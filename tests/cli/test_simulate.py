@@ -147,3 +147,13 @@ def test_the_footer_says_when_the_baseline_lacks_the_shipped_files(mslc, machine
     out = mslc(*command, "--topology", machine).out
     assert ("with the files that rccl ships turned off" in out) == ships_files
     assert ("mslc tune --against" in out) == ships_files
+
+
+@pytest.mark.parametrize(("machine", "is_skipped"), [("dgx_h100", True), ("mi300x", False)])
+def test_an_alltoall_that_pytorch_never_selects_gets_no_speedup(mslc, machine, is_skipped):
+    command = "simulate", "alltoall_direct", "--instances", 4, "--sizes", "16MiB"
+    _, heading, row, *footer = mslc(*command, "--topology", machine).out.splitlines()
+    speedup = row[: heading.index("  limit")].split()[-1]
+    assert (speedup == "-") == is_skipped
+    reason = "no speedup is shown: PyTorch makes its alltoall from sends and receives"
+    assert any(line.startswith(reason) for line in footer) == is_skipped

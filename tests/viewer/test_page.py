@@ -97,3 +97,10 @@ def test_the_chart_says_when_the_baseline_lacks_the_shipped_files(machine, ships
     [legend] = page.get_element_by_id("sizes-0").find_class("legend")
     assert ("with the files that rccl ships turned off" in legend.text_content()) == ships_files
     assert ("mslc tune --against" in legend.text_content()) == ships_files
+
+
+@pytest.mark.parametrize(("target", "is_skipped"), [("azure", True), ("rccl", False)])
+def test_the_page_says_that_pytorch_never_selects_an_alltoall(target, is_skipped):
+    page = view("alltoall_direct", target=target, topology="fully_connected(2)", sizes=[4096])
+    [record] = pages.files_in(page.html)
+    assert ("no speedup over the baseline: PyTorch makes" in record["summary"]) == is_skipped
