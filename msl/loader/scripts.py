@@ -204,7 +204,9 @@ def _pick(named: list[tuple[str, _Item]], choice: str | int | None, source: str)
     matches = matches or [item for n, (_, item) in enumerate(named, 1) if str(choice) == str(n)]
     if len(matches) == 1:
         return matches[0]
-    notes = tuple((_site_of(item), f"{n}: {name}") for n, (name, item) in enumerate(named[:20], 1))
+    notes = tuple(
+        (_definition_site(item), f"{n}: {name}") for n, (name, item) in enumerate(named[:20], 1)
+    )
     if not matches:
         message = f"the script has no program {choice!r} among its {len(named)}"
         raise MslError(Diagnostic("no-program", message, Site(source), notes=notes))
@@ -212,11 +214,11 @@ def _pick(named: list[tuple[str, _Item]], choice: str | int | None, source: str)
     if choice:
         message += f" named {choice!r}"
     hint = f"pick one with --program {'NUMBER' if choice else 'NAME_OR_NUMBER'}"
-    site = _site_of(matches[1]) or Site(source)
+    site = _definition_site(matches[1]) or Site(source)
     raise MslError(Diagnostic("several-programs", message, site, (hint,), notes))
 
 
-def _site_of(item: Program | Algorithm) -> Site | None:
+def _definition_site(item: Program | Algorithm) -> Site | None:
     if isinstance(item, Program):
         return site_of(item)
     code = getattr(item, "__code__", None)

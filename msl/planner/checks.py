@@ -7,7 +7,7 @@ from msl.parallel import ConstraintResult, EpConstraints, StageExperts
 from msl.planner.job import PRECISIONS, Job, stages_of
 from msl.planner.memory import peak_memory
 from msl.planner.traffic import dense_sizes, expert_sizes, stride
-from msl.support.units import gibibytes
+from msl.support.units import format_size
 
 _Outcome = tuple[bool, str]
 """Whether a job passes a rule, and a message that says why."""
@@ -144,10 +144,11 @@ def _batch_split(job: Job) -> _Outcome:
 
 def _memory(job: Job) -> _Outcome:
     memory = peak_memory(job)
-    needs = f"stage {memory.stage} needs {gibibytes(memory.total)}"
+    capacity = format_size(job.memory, rounded=True)
+    needs = f"stage {memory.stage} needs {format_size(memory.total, rounded=True)}"
     if memory.total <= job.memory:
-        return True, f"{needs} of {gibibytes(job.memory)}"
-    return False, f"{needs}, but a GPU has {gibibytes(job.memory)}: {memory.summary}"
+        return True, f"{needs} of {capacity}"
+    return False, f"{needs}, but a GPU has {capacity}: {memory.summary}"
 
 
 POSITIVE = Rule("positive_degrees", ("tp", "cp", "pp", "dp", "ep", "etp", "interleave"), _positive)

@@ -7,7 +7,7 @@ from msl.diagnostics import Diagnostic, plural, spans
 from msl.planner.memory import Memory
 from msl.planner.remedies import Check
 from msl.support.console import table_text
-from msl.support.units import gibibytes, milliseconds, rounded_size
+from msl.support.units import format_size, milliseconds
 
 FORMAT_VERSION = 1
 
@@ -216,7 +216,7 @@ def _calls_text(group: Group, calls: Sequence[PlannedCall]) -> str:
     names = []
     for collective in dict.fromkeys(call.collective for call in calls):
         alike = [call for call in group.calls if call.collective == collective]
-        sizes = [rounded_size(call.bytes) for call in alike if call in calls]
+        sizes = [format_size(call.bytes, rounded=True) for call in alike if call in calls]
         is_all = len(sizes) == len(alike)
         names.append(collective if is_all else f"{collective} of {' and '.join(sizes)}")
     return f"{group.name} {', '.join(names)}"
@@ -259,7 +259,7 @@ def _group_row(group: Group) -> list[str]:
     tuned = "-" if group.tuned_us is None else milliseconds(group.tuned_us)
     times = milliseconds(group.stock_us), tuned
     where = str(group.ranks), str(len(group.members)), group.placement, members
-    return [group.name, *where, rounded_size(group.sent_bytes), *times]
+    return [group.name, *where, format_size(group.sent_bytes, rounded=True), *times]
 
 
 def _call_row(call: PlannedCall) -> list[str]:
@@ -268,7 +268,8 @@ def _call_row(call: PlannedCall) -> list[str]:
     count = f"{maximum:,}" if minimum == maximum else f"{minimum:,} to {maximum:,}"
     stages = spans(made, 4) if len(made) < len(call.counts) else "all"
     times = f"{call.stock_us:,.1f}", "-" if call.tuned_us is None else f"{call.tuned_us:,.1f}"
-    return [call.collective, call.purpose, rounded_size(call.bytes), count, stages, *times]
+    size = format_size(call.bytes, rounded=True)
+    return [call.collective, call.purpose, size, count, stages, *times]
 
 
 def _count(number: int) -> str:
@@ -283,7 +284,7 @@ def ranking_text(ranking: Ranking, top: int = LAYOUTS_SHOWN) -> str:
     ]
     for layout in ranking.layouts[:top]:
         values = *layout.degrees.values(), layout.zero, layout.microbatches
-        costs = gibibytes(layout.memory.total), milliseconds(layout.stock_us)
+        costs = format_size(layout.memory.total, rounded=True), milliseconds(layout.stock_us)
         rows.append([*map(str, values), *costs, layout.costliest or "-"])
     lines = [f"layouts that pass on {ranking.machine}: {passed:,} of {passed + dropped:,}"]
     if passed + dropped == 1:

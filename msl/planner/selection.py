@@ -13,7 +13,7 @@ from msl.planner.call_classes import CallClass, Demand
 from msl.planner.job import Job
 from msl.planner.traffic import REPLICA_GROUPS, GroupCall, stream_of
 from msl.support.console import progress
-from msl.support.units import rounded_size
+from msl.support.units import format_size
 from msl.tuner.bundle import Entry
 from msl.tuner.ranges import MIN_GAIN, Span, best_spans, least_bad_span
 from msl.tuner.recipes import Recipe
@@ -259,8 +259,8 @@ def _sharing_notes(call_class: CallClass, choice: BundleChoice) -> Iterator[str]
     if len(groups) > 1 and by_entry and not is_shared:
         call, ranks = call_class.demands[0].call, call_class.demands[0].topologies[0].ranks
         ranges = "; ".join(
-            f"{demands[0].call.group} from {rounded_size(entry.min_bytes)} "
-            f"to {rounded_size(entry.max_bytes)}"
+            f"{demands[0].call.group} from {format_size(entry.min_bytes, rounded=True)} "
+            f"to {format_size(entry.max_bytes, rounded=True)}"
             for entry, demands in by_entry.items()
         )
         yield (
@@ -273,7 +273,7 @@ def _losses(demands: Sequence[Demand], choice: BundleChoice) -> Iterator[str]:
     for demand in demands:
         call = demand.call
         if (ratio := choice.served[call].time_us / demand.stock_us) > 1:
-            size = rounded_size(call.size)
+            size = format_size(call.size, rounded=True)
             yield f"; {call.group}'s call of {size} takes {ratio:.2f} times its stock time"
 
 

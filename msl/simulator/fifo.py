@@ -27,7 +27,7 @@ from msl.simulator.network import check_rank_count, find_routes, link_loads, wir
 from msl.simulator.results import LinkLoad, Timeline
 from msl.simulator.symmetry import Lumped, WireClass, lump
 from msl.simulator.threadblocks import SimulatedCall, Task, iteration_tasks
-from msl.support.units import short_figure
+from msl.support.units import format_number
 from msl.topology import Topology
 from msl.topology.machine import CALIBRATED, ROUGHLY_FITTED, Calibration
 from msl.topology.topology import resident_threadblocks
@@ -125,15 +125,15 @@ class FifoModel(TimingModel):
             deadlock = "threadblocks wait for each other; `mslc verify` shows which"
             return f"hangs: {self._unsimulated_hang(size) or deadlock}"
         if time <= prices.calibration.least_call:
-            return f"launch-bound: the host issues a call every {short_figure(time)} us"
+            return f"launch-bound: the host issues a call every {format_number(time)} us"
         if (launch := prices.costs.launch) >= time / 2:
             quickest = min(each.launch for each in prices.calibration.protocols.values())
             advice = "; use another protocol" if quickest < launch / 2 else ""
-            cause = f"{prices.protocol} takes {short_figure(launch)} us to start"
+            cause = f"{prices.protocol} takes {format_number(launch)} us to start"
             return f"launch-bound: {cause}{advice}"
         if (empty := self.time(1)) >= _LATENCY_BOUND_SHARE * time:
             advice = "fewer hops" if prices.protocol == "LL" else "LL or fewer hops"
-            cause = f"an empty call takes {short_figure(empty)} us"
+            cause = f"an empty call takes {format_number(empty)} us"
             return f"latency-bound: {cause}; {advice} would help"
         busiest = next(iter(self.link_loads(size)), None)
         if busiest and (busiest.busy >= _LINK_BOUND_SHARE or self._wires_cost_most(size)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Prediction
 from msl.support.console import table_text
-from msl.support.units import format_size, short_figure
+from msl.support.units import format_number, format_size
 
 _NOT_SELECTED = "*"
 _COLUMNS = "size", "time us", "algbw", "busbw", "bound us", "x bound", "baseline us", "speedup"
@@ -90,7 +90,7 @@ def _marked_time(prediction: Prediction) -> str:
 
 
 def _number(value: float | None) -> str:
-    return "-" if value is None else short_figure(value)
+    return "-" if value is None else format_number(value)
 
 
 def _ratio(numerator: float | None, denominator: float | None) -> str:

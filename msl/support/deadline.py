@@ -50,15 +50,4 @@ class Deadline:
         """A deadline with GRACE_SECONDS at least, so that a short limit still gives an answer."""
         if not self.is_limited:
             return self
-        return type(self)(max(self._end, self._start + GRACE_SECONDS) - time.monotonic())
-
-
-class Clock(Deadline):
-    """Deadline under its former names, until their users have moved."""
-
-    left = Deadline.seconds_left
-    is_up = Deadline.has_passed
-
-    @property
-    def deadline(self) -> float | None:
-        return self._end if self.is_limited else None
+        return Deadline(max(self._end, self._start + GRACE_SECONDS) - time.monotonic())

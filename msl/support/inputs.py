@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, NamedTuple, cast
 
-from msl.diagnostics import MslError, Site, file_error, unreadable
+from msl.diagnostics import file_error, unreadable
 from msl.support.outputs import record_input
 from msl.support.units import format_size
 
@@ -34,9 +34,6 @@ _PIECE = 1 << 22
 _MAX_LINE = 1 << 16
 _SPOOL_MEMORY = 32 << 20
 _DECOMPRESSED_MEMORY = 128 << 20
-
-Refusal = Callable[[str, Site], MslError]
-refusal = file_error
 
 
 class _FileKind(NamedTuple):
@@ -77,12 +74,11 @@ def is_wide_text(data: bytes) -> bool:
     return not json.detect_encoding(data).startswith("utf-8")
 
 
-def read_text(path: str, noun: str, code: "str | Refusal") -> str:
+def read_text(path: str, noun: str, code: str) -> str:
     """The text of a file that a person wrote or pasted, with plain spaces and `\\n` line ends.
 
     Errors have the code `code`, and call the file `noun`, such as "a job file".
     """
-    code = code if isinstance(code, str) else code("", Site(path)).code
     with _opened(path, _FileKind(noun, MAX_TEXT_BYTES, code, limit_code=code)) as stream:
         text = decode_text(stream.read())
     # Web pages add no-break spaces, and DOS tools end a file with Ctrl-Z.

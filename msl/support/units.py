@@ -70,17 +70,6 @@ def format_number(value: float) -> str:
     return f"{value:,.{decimals}f}"
 
 
-short_figure = format_number
-
-
-def gibibytes(size: float) -> str:
-    return f"{size / (1 << 30):,.1f} GiB"
-
-
-def rounded_size(size: float) -> str:
-    return format_size(size, rounded=True)
-
-
 def milliseconds(time_us: float) -> str:
     """A time in microseconds as a number of milliseconds, without the unit."""
     return f"{time_us / 1000:,.2f}"
