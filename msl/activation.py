@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from msl.diagnostics import Diagnostic, MslError, Site, bad_call
+from msl.diagnostics import MslError, bad_call, file_error
 from msl.support import shared_libraries
 from msl.support.shared_libraries import RUNTIMES, Runtime
 
@@ -49,10 +49,12 @@ def activate(
     folder = Path(bundle).resolve()
     manifest = read_manifest(folder)
     _check_schedules(folder, manifest)
-    settings, unset = _settings(folder, manifest), list(manifest["environment"]["unset"])
+    settings = _settings(folder, manifest)
+    unset = list(manifest["environment"]["unset"])
     runtime = RUNTIMES[manifest["target"]]
 
-    messages, preloading = [], {}
+    messages = []
+    preloading = {}
     if named := library or os.environ.get(LIBRARY_VARIABLE):
         path = Path(named).parent.resolve() / Path(named).name
         _load(path, runtime)
@@ -85,53 +87,55 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             data = file.read(_MAX_MANIFEST_BYTES + 1)
     except OSError as error:
         remedy = "name the folder that `mslc tune -o` or `mslc plan -o` wrote"
-        raise bad_bundle(folder, f"{MANIFEST} cannot be read: {error.strerror}", remedy) from None
+        raise _bad_bundle(folder, f"{MANIFEST} cannot be read: {error.strerror}", remedy) from None
     if len(data) > _MAX_MANIFEST_BYTES:
-        raise bad_bundle(path, f"a manifest has at most {_MAX_MANIFEST_BYTES >> 20} MiB")
+        raise _bad_bundle(path, f"a manifest has at most {_MAX_MANIFEST_BYTES >> 20} MiB")
     try:
         manifest = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise bad_bundle(path, f"this is not JSON: {error}") from None
+        raise _bad_bundle(path, f"this is not JSON: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise bad_bundle(path, "this is not the manifest of an msl bundle")
+        raise _bad_bundle(path, "this is not the manifest of an msl bundle")
     if (version := manifest.get("version")) != VERSION:
         problem = f"the bundle has version {version!r}, but this release reads version {VERSION}"
-        raise bad_bundle(path, problem, "install a newer mslc, or tune again into a new folder")
+        raise _bad_bundle(path, problem, "install a newer mslc, or tune again into a new folder")
     if field := _malformed_field(manifest):
-        raise bad_bundle(path, f"the field {field!r} is missing or damaged")
+        raise _bad_bundle(path, f"the field {field!r} is missing or damaged")
     return manifest
 
 
 def checksum(data: bytes) -> str:
-    """Line ends are left out of it: version control may change them, and no runtime minds."""
+    """The SHA-256 of a file with plain line ends, as version control may change those."""
     return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
 
 
-def bad_bundle(path: Path, problem: str, *details: str) -> MslError:
-    return MslError(Diagnostic("bad-bundle", problem, Site(str(path)), details))
+def _bad_bundle(path: Path, problem: str, *details: str) -> MslError:
+    return file_error("bad-bundle", problem, str(path), 0, *details)
 
 
 def _malformed_field(manifest: dict[str, Any]) -> str | None:
-    def texts(value: Any, kind: type, pattern: str = r"[^\0]*") -> bool:
+    """The first field that `activate` needs and cannot use; None if there is none."""
+
+    def are_strings(value: Any, kind: type, pattern: str = r"[^\0]*") -> bool:
         return isinstance(value, kind) and all(
             isinstance(text, str) and re.fullmatch(pattern, text)
             for text in value  # type: ignore[attr-defined]
         )
 
     checksums, environment = manifest.get("checksums"), manifest.get("environment")
-    if not (checksums and texts(checksums, dict, _PART)):
+    if not (checksums and are_strings(checksums, dict, _PART)):
         return "checksums"
-    if not texts(manifest.get("hazards"), list):
+    if not are_strings(manifest.get("hazards"), list):
         return "hazards"
     if not isinstance(environment, dict):
         return "environment"
     for key, kind in ("paths", dict), ("values", dict), ("unset", list):
-        if not texts(environment.get(key), kind, _VARIABLE):
+        if not are_strings(environment.get(key), kind, _VARIABLE):
             return f"environment.{key}"
-    if not texts(list(environment["values"].values()), list):
+    if not are_strings(list(environment["values"].values()), list):
         return "environment.values"
     paths, known = list(environment["paths"].values()), {SCHEDULES, *checksums}
-    if not (paths and all(texts(parts, list) and known.issuperset(parts) for parts in paths)):
+    if not (paths and all(are_strings(parts, list) and known.issuperset(parts) for parts in paths)):
         return "environment.paths"
     if not (isinstance(target := manifest.get("target"), str) and target in RUNTIMES):
         return "target"
@@ -143,6 +147,7 @@ def _malformed_field(manifest: dict[str, Any]) -> str | None:
 
 
 def _check_schedules(folder: Path, manifest: dict[str, Any]) -> None:
+    """Raises MslError unless the runtime would load exactly the files that were verified."""
     remedy = "copy the whole bundle again, or tune again into a new folder"
     listed = [part for part in manifest["checksums"] if part.startswith(f"{SCHEDULES}/")]
     for part in listed:
@@ -150,15 +155,15 @@ def _check_schedules(folder: Path, manifest: dict[str, Any]) -> None:
             found = checksum((folder / part).read_bytes())
         except OSError as error:
             problem = f"this file of the bundle cannot be read: {error.strerror}"
-            raise bad_bundle(folder / part, problem, remedy) from None
+            raise _bad_bundle(folder / part, problem, remedy) from None
         if found != manifest["checksums"][part]:
-            raise bad_bundle(folder / part, "this file has changed since it was verified", remedy)
+            raise _bad_bundle(folder / part, "this file has changed since it was verified", remedy)
     if [SCHEDULES] in manifest["environment"]["paths"].values():
         for path in sorted((folder / SCHEDULES).glob("*")):
             is_read = path.is_symlink() or not path.is_dir()
             if is_read and f"{SCHEDULES}/{path.name}" not in listed:
                 problem = "this is no part of the bundle, but the runtime would load it"
-                raise bad_bundle(path, problem, f"move it out of {SCHEDULES}/")
+                raise _bad_bundle(path, problem, f"move it out of {SCHEDULES}/")
 
 
 def _settings(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
@@ -166,16 +171,16 @@ def _settings(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
     for name, parts in manifest["environment"]["paths"].items():
         if ":" in str(folder) and parts != [SCHEDULES]:
             problem = f"{name} is a list that colons divide, and this path has one"
-            raise bad_bundle(folder, problem, "move the bundle")
+            raise _bad_bundle(folder, problem, "move the bundle")
         settings[name] = ":".join(str(folder / part) for part in parts)
     return settings
 
 
 def _load(library: Path, runtime: Runtime) -> None:
-    """Loads it for the whole process, so that whatever needs NCCL later gets this one."""
+    """Checks the library, and loads it so that whatever needs NCCL later gets this one."""
 
     def error(problem: str, *details: str) -> MslError:
-        return MslError(Diagnostic("bad-library", problem, Site(str(library)), details))
+        return file_error("bad-library", problem, str(library), 0, *details)
 
     if not (os.path.isfile(library) and os.access(library, os.R_OK)):
         remedy = f"name the file {runtime.soname} of {runtime.description}"
@@ -198,7 +203,7 @@ def _load(library: Path, runtime: Runtime) -> None:
 
 
 def _preloading(library: Path) -> dict[str, str]:
-    """Child processes inherit the bundle's variables, so they must get its library too."""
+    """The variables that give child processes the library, as they inherit the bundle too."""
     others = [entry for entry in shared_libraries.preloads() if entry != str(library)]
     return {LIBRARY_VARIABLE: str(library), "LD_PRELOAD": ":".join([str(library), *others])}
 
@@ -237,13 +242,14 @@ def _note_mscclpp(library: Path) -> None:
 
 
 def _note(text: str) -> None:
-    """Not a Python warning: nothing is known to be wrong, and a job may make warnings errors."""
+    """Logs a note. It is no Python warning, which a job may have turned into an error."""
     logging.getLogger("msl").warning("msl.activate: note: %s", text)
 
 
 def _too_few_channels(manifest: dict[str, Any]) -> list[str]:
     name = "NCCL_MAX_NCHANNELS" if os.environ.get("NCCL_MAX_NCHANNELS") else "NCCL_MAX_NRINGS"
-    limit, needed = os.environ.get(name, ""), channels_needed(manifest)
+    limit = os.environ.get(name, "")
+    needed = channels_needed(manifest)
     if not (limit.isdecimal() and max(1, int(limit)) < needed):
         return []
     return [
@@ -253,7 +259,7 @@ def _too_few_channels(manifest: dict[str, Any]) -> list[str]:
 
 
 def _clashes(settings: dict[str, str], unset: list[str]) -> list[str]:
-    """What stands against the new settings: earlier ones, or an NCCL that has read those."""
+    """Warnings about earlier settings that are replaced, and an NCCL that has read them."""
     wanted: dict[str, str | None] = {**settings, **dict.fromkeys(unset)}
     changed = [name for name, value in wanted.items() if os.environ.get(name) != value]
     messages = [

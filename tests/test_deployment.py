@@ -14,9 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msl import fully_connected
+from msl.backends.msccl import deployment
 from msl.backends.msccl.targets import TARGETS
 from msl.support.shared_libraries import RUNTIMES, library_in_use
-from msl.tuner import shell
+from msl.tuner import confirm
 from msl.tuner.bundle import write_bundle
 from msl.tuner.calls import OUT_OF_PLACE, Calls
 from tests.support import stand_ins
@@ -98,9 +99,9 @@ def deploy(request, place, run):
 def test_every_target_has_a_library_that_holds_its_own_variables():
     assert RUNTIMES.keys() == TARGETS.keys()
     for name, target in TARGETS.items():
-        settings = shell.environment(target, ["a.xml"])
-        assert {*settings["paths"]} <= {*RUNTIMES[name].marks}
-        assert {*RUNTIMES[name].marks} <= {*settings["paths"], *settings["values"]}
+        settings = deployment.environment(target, ["a.xml"])
+        assert {*settings.paths} <= {*RUNTIMES[name].marks}
+        assert {*RUNTIMES[name].marks} <= {*settings.paths, *settings.values}
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -275,7 +276,7 @@ def test_a_hazard_is_printed_as_text(run, place, tmp_path):
     bundle = shutil.copytree(place / "azure", tmp_path / "b")
     hazard = "it's `touch x` $(touch x) \\c %s"
     manifest = json.loads((bundle / "manifest.json").read_text()) | {"hazards": [hazard]}
-    (bundle / "env.sh").write_text(shell.environment_script(manifest))
+    (bundle / "env.sh").write_text(deployment.environment_script(manifest))
     assert f"warning: {hazard}\n" in run(["sh", "-c", ". ./env.sh"], bundle).stderr
 
 
@@ -303,8 +304,8 @@ def test_confirm_sh_does_not_time_another_library(run, place, libraries, tmp_pat
 def commands_and_omissions(collective, target, sizes, ranks=8, element_bytes=4):
     topology, runtime = fully_connected(ranks), TARGETS[target]
     every = [Calls(collective, topology, runtime, OUT_OF_PLACE, tuple(sizes), element_bytes)]
-    commands = shell.measuring_commands(every, shell.environment(runtime, ["a.xml"]))
-    return commands, shell.unmeasured(every)
+    commands = confirm.measuring_commands(every, deployment.environment(runtime, ["a.xml"]))
+    return commands, confirm.unmeasured(every)
 
 
 @pytest.mark.parametrize(

@@ -16,14 +16,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from msl import load_topology
 from msl.activation import MANIFEST
-from msl.backends.msccl.targets import collective_name, placements, why_not_selected
-from msl.loader.sources import Loaded, load_schedule
+from msl.backends.executable import Executable
+from msl.loader.sources import load_executable
 from msl.simulator.baseline import baseline
 from msl.simulator.predict import Simulator
 from msl.support.units import format_size
-from msl.tuner.calls import served
+from msl.tuner.calls import MAX_BYTES, served
 from msl.tuner.ranges import MIN_GAIN
-from msl.tuner.tuning import MAX_BYTES
 from tools.peer import MSLC, errors_of, measure
 
 MACHINES = {"rccl": "mi300x", "azure": "dgx_a100"}
@@ -34,6 +33,8 @@ Manifest = dict[str, Any]
 
 
 class Comparison(NamedTuple):
+    """A vendor's file against a bundle, at one size."""
+
     ratio: float
     """The vendor's time over the bundle's."""
     size: int
@@ -89,9 +90,9 @@ def beside_vendors(
     every: list[Comparison] = []
     for target in targets:
         for path in sorted(folder.glob(f"{target}-*")):
-            file = load_schedule(path, target)
-            bundle = bundles.get((target, collective_name(file.schedule.coll)))
-            if bundle and file.schedule.ranks == _RANKS:
+            file = load_executable(path, target)
+            bundle = bundles.get((target, file.signature.collective))
+            if bundle and file.signature.ranks == _RANKS:
                 rows = sorted(compared(file, bundle))
                 counts, span = f"{len(rows)} | {sum(row.is_stock for row in rows)}", "- | - | -"
                 if rows:
@@ -128,12 +129,15 @@ def over_library(target: str, collective: str) -> Manifest:
     return manifest
 
 
-def compared(file: Loaded, bundle: Manifest) -> Iterator[Comparison]:
-    """At each power of two that selects the file. One that was not tuned for is left to stock."""
-    schedule, target = file.schedule, file.target
+def compared(file: Executable, bundle: Manifest) -> Iterator[Comparison]:
+    """A comparison at each power of two that selects the file.
+
+    At a size that was not tuned for, the bundle takes the stock library's time.
+    """
+    target = file.target
     topology = load_topology(MACHINES[target.name])
     simulator = Simulator(file, topology)
-    for inplace in placements(schedule, target):
+    for inplace in file.signature.inplace:
         rows = {
             row["bytes"]: row
             for calls in bundle["predictions"]
@@ -141,8 +145,8 @@ def compared(file: Loaded, bundle: Manifest) -> Iterator[Comparison]:
             for row in calls["sizes"]
         }
         for size in (1 << power for power in range(MAX_BYTES.bit_length())):
-            if not why_not_selected(schedule, target, size, _ELEMENT_BYTES):
-                stock = baseline(collective_name(schedule.coll), topology, size, target).time_us
+            if not file.why_not_selected(size, _ELEMENT_BYTES):
+                stock = baseline(file.signature.collective, topology, size, target).time_us
                 row = rows.get(size, {"file": None, "time_us": round(stock, 3)})
                 ratio = round(simulator.time(size), 3) / row["time_us"]
                 yield Comparison(ratio, size, not row["file"])

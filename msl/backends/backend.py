@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from msl.backends.executable import Executable
 from msl.backends.findings import Hazard
@@ -9,6 +10,15 @@ from msl.backends.target import CompileOptions, Target
 from msl.diagnostics import Diagnostic
 from msl.ir.trace import Trace
 from msl.topology import Topology
+
+
+class Environment(NamedTuple):
+    """The environment variables that make a runtime load a bundle."""
+
+    paths: dict[str, list[str]]
+    """Each variable that holds a list of paths, which are given relative to the bundle."""
+    values: dict[str, str]
+    unset: list[str]
 
 
 class Backend(ABC):
@@ -50,3 +60,19 @@ class Backend(ABC):
     ) -> list[Hazard]:
         """The hazards of any file with this protocol and collective."""
         return []
+
+    # Only a back end that has `tuned_protocols` needs the following methods.
+
+    def environment(self, target: str, files: Sequence[str]) -> Environment:
+        """What makes `target` load `files`, which are paths inside a bundle."""
+        raise NotImplementedError
+
+    def environment_script(self, manifest: dict[str, Any]) -> str:
+        """The text of a bundle's env.sh, which checks the runtime and sets the environment."""
+        raise NotImplementedError
+
+    def with_size_range(
+        self, target: str, data: bytes, min_bytes: int | None, max_bytes: int | None
+    ) -> bytes:
+        """A file's content with other inclusive bounds, and no other change. None keeps a bound."""
+        raise NotImplementedError

@@ -36,7 +36,7 @@ class Finding(NamedTuple):
         return self.diagnostic.severity == "error"
 
     def repeated(self, times: int, what: str) -> "Finding":
-        """This finding as the first of `times` alike."""
+        """This finding, with a note that it stands for `times` similar ones."""
         if times <= 1:
             return self
         notes = *self.diagnostic.notes, (None, f"likewise for {plural(times - 1, f'more {what}')}")

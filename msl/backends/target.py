@@ -92,6 +92,7 @@ class CompileOptions(NamedTuple):
     max_bytes: int | None = None
     check_result: bool = True
     one_placement: bool = False
+    """Whether to keep an out-of-place program from also serving in-place calls."""
     recv_side: bool = False
     max_channels: int | None = None
     keep_protocol: bool = False

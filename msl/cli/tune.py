@@ -1,4 +1,4 @@
-"""`mslc tune`: a machine to a bundle with the best file for each size range."""
+"""`mslc tune`: writes a bundle with the best file for each size range on a machine."""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ import shlex
 from typing import Any
 
 from msl.activation import LIBRARY_VARIABLE
-from msl.backends.msccl.targets import target_named
+from msl.backends.registry import target_named
 from msl.cli import options as shared
 from msl.cli.output import note, prints_to_stderr, show, show_json, warn
 from msl.diagnostics import plural, warning
@@ -15,9 +15,10 @@ from msl.ir.trace import PROTOCOLS
 from msl.loader.flags import count
 from msl.support.console import table_text
 from msl.support.shared_libraries import RUNTIMES
+from msl.tuner.calls import ELEMENT_BYTES
 from msl.tuner.page import SIZE_COLUMNS, basis, size_rows
 from msl.tuner.storage import CONFIRM, ENVIRONMENT, PAGE
-from msl.tuner.tuning import ELEMENT_BYTES, tune
+from msl.tuner.tuning import tune
 
 _PASSED_ON = (
     *("target", "min_bytes", "max_bytes", "sizes", "placement", "element_bytes", "root"),
@@ -64,10 +65,12 @@ def _report(manifest: dict[str, Any]) -> str:
 
 
 def _usage(manifest: dict[str, Any], folder: str, is_against: bool) -> str:
+    """The closing note, which says how to deploy and measure the bundle."""
     environment, confirm, page = (
         shlex.quote(os.path.join(folder, name)) for name in (ENVIRONMENT, CONFIRM, PAGE)
     )
-    files, target = manifest["files"], manifest["target"]
+    files = manifest["files"]
+    target = manifest["target"]
     carried = sum("carried_from" in file for file in files)
     written = plural(len(files), "verified file") + (f" ({carried} carried)" if carried else "")
     ranks = " or ".join(map(str, sorted({file["ranks"] for file in files})))
@@ -94,31 +97,33 @@ def _parser() -> argparse.ArgumentParser:
     parser = shared.command_parser("tune")
     parser.epilog = shared.SIZES_HELP
     add = parser.add_argument
-    words = ", ".join(COLLECTIVES)
-    add("collectives", nargs="+", type=shared.collective, metavar="COLLECTIVE", help=words)
+    help_text = ", ".join(COLLECTIVES)
+    add("collectives", nargs="+", type=shared.collective, metavar="COLLECTIVE", help=help_text)
     shared.add_machine(parser)
     shared.add_target(parser, otherwise="the first that runs on the machine's GPUs")
-    words = "the bundle's folder"
-    add("-o", "--output", type=shared.output_folder, metavar="DIR", required=True, help=words)
+    help_text = "the bundle's folder"
+    add("-o", "--output", type=shared.output_folder, metavar="DIR", required=True, help=help_text)
     shared.add_json(parser)
 
     add = parser.add_argument_group("the calls").add_argument
     shared.add_size_range(add, "1GiB")
     add("--sizes", type=shared.sizes, metavar="S,S,...", help="tune for these, not powers of two")
     shared.add_placement(add, "both")
-    words = "decides which sizes divide into a file's chunks (default: 4)"
-    add("--element-bytes", type=count, choices=ELEMENT_BYTES, default=4, help=words)
+    help_text = "decides which sizes divide into a file's chunks (default: 4)"
+    add("--element-bytes", type=count, choices=ELEMENT_BYTES, default=4, help=help_text)
     add("--root", type=int, metavar="RANK", help="the root that every rooted call will have")
 
     add = parser.add_argument_group("the search").add_argument
-    words = "also try a script, with any arguments in the same quotes, or XML; may be repeated"
-    add("--script", dest="scripts", action="append", default=[], metavar="FILE", help=words)
+    help_text = "also try a script, with any arguments in the same quotes, or XML; may be repeated"
+    add("--script", dest="scripts", action="append", default=[], metavar="FILE", help=help_text)
     add("--protocols", type=_protocols, default=PROTOCOLS, metavar="P,P", help="only these")
-    words = "the runtime's own folder of XML: beat its files, and carry those that are not beaten"
-    add("--against", metavar="DIR", help=words)
+    help_text = (
+        "the runtime's own folder of XML: beat its files, and carry those that are not beaten"
+    )
+    add("--against", metavar="DIR", help=help_text)
     add("--max-files", type=count, metavar="N", help="tune at most N files")
-    words = "use at most N channels, as under NCCL_MAX_NCHANNELS=N"
-    add("--max-channels", type=count, metavar="N", help=words)
+    help_text = "use at most N channels, as under NCCL_MAX_NCHANNELS=N"
+    add("--max-channels", type=count, metavar="N", help=help_text)
     add("--quick", action="store_true", help="try only the likeliest few, and synthesize nothing")
     add("--time-limit", type=shared.seconds, metavar="SECONDS", help="then take the best so far")
     add("--workers", type=count, metavar="N", help="processes (default: one for each core)")

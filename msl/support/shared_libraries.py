@@ -22,7 +22,7 @@ class Runtime(NamedTuple):
     description: str
     soname: str
     marks: tuple[str, ...]
-    """Variables that it reads, and so has as strings. No other library has them all."""
+    """The strings that identify it: names of variables that no other library has all of."""
 
 
 RUNTIMES = {
@@ -44,14 +44,15 @@ TORCH_BINARIES = "libtorch_cuda.so", "libtorch_hip.so"
 _LIBRARY_NAME = re.compile(r"lib[nr]ccl\.so[.\d]*")
 
 
-class Sighting(NamedTuple):
-    """The library that a job would use, and as a phrase, how it gets there."""
+class FoundLibrary(NamedTuple):
+    """The library that a job would use. `origin` is a phrase that says how it gets there."""
 
     path: Path
     origin: str
 
 
 def holds(path: Path, *marks: str) -> bool:
+    """Whether the file contains all of these strings."""
     with _contents(path) as data:
         return all(data.find(mark.encode()) >= 0 for mark in marks)
 
@@ -69,17 +70,17 @@ def describe(path: Path) -> str:
     return f"{'RCCL' if holds(path, RCCL_MARK) else 'NCCL'}{number} without MSCCL"
 
 
-def library_in_use(runtime: Runtime) -> Sighting | None:
+def library_in_use(runtime: Runtime) -> FoundLibrary | None:
     """The library that this process has, or else would get; None if none can be seen."""
     if loaded := loaded_library():
-        return Sighting(loaded, "this process has already loaded")
+        return FoundLibrary(loaded, "this process has already loaded")
     for entry in preloads():
         if _LIBRARY_NAME.fullmatch(os.path.basename(entry)) and (path := _resolved(entry)):
-            return Sighting(path, "LD_PRELOAD loads")
+            return FoundLibrary(path, "LD_PRELOAD loads")
     if (torch := torch_binary()) and (path := _library_of(torch)):
-        return Sighting(path, "PyTorch would use")
+        return FoundLibrary(path, "PyTorch would use")
     path = _resolved(runtime.soname)
-    return Sighting(path, "the dynamic loader finds") if path else None
+    return FoundLibrary(path, "the dynamic loader finds") if path else None
 
 
 def loaded_library(named: Path | None = None) -> Path | None:
@@ -102,7 +103,7 @@ def torch_binary() -> Path | None:
     """The part of the installed PyTorch that calls NCCL or RCCL, found without importing it."""
     with suppress(ValueError):  # a module that stands in for torch may have no spec
         spec = importlib.util.find_spec("torch")
-        for folder in (spec and spec.submodule_search_locations) or ():
+        for folder in (spec.submodule_search_locations or ()) if spec else ():
             for name in TORCH_BINARIES:
                 if (path := Path(folder, "lib", name)).is_file():
                     return path
@@ -121,6 +122,7 @@ def missing_functions(binary: Path, library: Path) -> list[str]:
 
 
 def _library_of(binary: Path) -> Path | None:
+    """The NCCL or RCCL that `binary` would use, which is itself if that is linked statically."""
     report = _loader_report(["ldd", str(binary)], LD_PRELOAD="")
     if _LIBRARY_NAME.search(report):
         return _listed_library(report)
@@ -156,7 +158,7 @@ class _LoadedObject(ctypes.Structure):
 
 
 def _loaded_objects() -> Iterator[Path]:
-    """In the order of loading, which /proc/self/maps does not keep."""
+    """This process's shared libraries in the order of loading, which /proc/self/maps loses."""
     names: list[bytes] = []
 
     def visit(entry: Any, size: int, data: int) -> int:
@@ -172,7 +174,7 @@ def _loaded_objects() -> Iterator[Path]:
 
 @contextmanager
 def _contents(path: Path) -> Iterator[bytes | mmap.mmap]:
-    """These files reach a gigabyte, so they are mapped. An empty one cannot be."""
+    """A file's bytes. A library can reach a gigabyte, so it is mapped unless it is empty."""
     if path.stat().st_size == 0:
         yield b""
         return

@@ -9,21 +9,20 @@ from typing import Any, NamedTuple
 
 from msl import __version__
 from msl.activation import FORMAT, MANIFEST, SCHEDULES, VERSION, checksum
-from msl.backends.msccl.hazards import runtime_hazards, why_frameworks_skip
-from msl.backends.msccl.targets import MscclTarget, collective_name, placements
+from msl.backends.executable import Executable
+from msl.backends.registry import backend_of, runtime_hazards
+from msl.backends.target import Target
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural, warning
-from msl.loader.sources import Loaded
 from msl.support.console import progress
 from msl.support.units import format_size
 from msl.topology import Topology
-from msl.tuner import evaluate, shell, storage
+from msl.tuner import confirm, storage
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls, served
-from msl.tuner.evaluate import silenced
+from msl.tuner.evaluate import silenced, why_unsafe
 from msl.tuner.page import page
 from msl.tuner.predictions import baseline_sentence, predictions
-from msl.tuner.provenance import Provenance
-from msl.tuner.recipes import Recipe
-from msl.tuner.shipped import ANY_SIZE, Shipped, ShippedFile, load_xml
+from msl.tuner.recipes import Provenance, Recipe
+from msl.tuner.shipped import ANY_SIZE, Shipped, ShippedFile, load_from_bytes
 
 
 class Entry(NamedTuple):
@@ -36,9 +35,10 @@ class Entry(NamedTuple):
 
     @property
     def path(self) -> str:
-        recipe, bounds = self.recipe, f"{self.min_bytes}-{self.max_bytes}"
+        recipe = self.recipe
+        suffix = backend_of(recipe.target_name).suffix
         kind = f"{recipe.collective}-{recipe.topology.ranks}ranks-{recipe.placement}"
-        return f"{SCHEDULES}/{kind}-{bounds}.xml"
+        return f"{SCHEDULES}/{kind}-{self.min_bytes}-{self.max_bytes}{suffix}"
 
 
 class Carried(NamedTuple):
@@ -51,10 +51,11 @@ class Carried(NamedTuple):
 
     @property
     def path(self) -> str:
-        """It sorts after every Entry's, and keeps the order that the shipped files had."""
-        stem = re.sub(r"(\.xml)?(\.gz|\.xz)?$", "", self.file.name)
+        """Its place in the bundle, which sorts after every Entry's and keeps the shipped order."""
+        suffix = backend_of(self.file.executable.target.name).suffix
+        stem = re.sub(r"\.(gz|xz)$", "", self.file.name).removesuffix(suffix)
         plain = re.sub(r"[^\w.-]", "_", stem[:80], flags=re.ASCII)
-        return f"{SCHEDULES}/shipped-{self.number:04}-{plain}-from-{self.min_bytes}.xml"
+        return f"{SCHEDULES}/shipped-{self.number:04}-{plain}-from-{self.min_bytes}{suffix}"
 
 
 def write_bundle(
@@ -71,13 +72,18 @@ def write_bundle(
 ) -> dict[str, Any]:
     """Writes the bundle whole or not at all, and returns its manifest.
 
-    `shipped` is what the predictions are compared with, and `carried` what is kept of it.
+    The entries may be of any collectives and rank counts, but must be for one target and not
+    overlap. `calls` are those that the predictions and confirm.sh cover, and `warnings` join the
+    bundle's hazards. `shipped` is what the predictions are compared with, and `carried` is what the
+    bundle keeps of it.
     """
-    target, provenance = _common_target(entries, carried), provenance or Provenance()
+    target = _common_target(entries, carried)
+    backend = backend_of(target.name)
+    provenance = provenance or Provenance()
     _check_overlaps(entries)
     storage.check_destination(folder, target)
     parts: dict[str, bytes] = {}
-    schedules: dict[str, Loaded] = {}
+    executables: dict[str, Executable] = {}
     files = []
     machines = [entry.recipe.topology for entry in entries] + [each.topology for each in calls]
     found = [hazard for machine in machines for hazard in runtime_hazards(target, machine)]
@@ -89,23 +95,23 @@ def write_bundle(
                     entry.recipe, entry.min_bytes, entry.max_bytes, compiled
                 )
             parts[entry.path] = compiled.xml.encode()
-            loaded = schedules[entry.path] = _verified(entry, parts[entry.path])
-            files.append(_entry_record(entry, loaded, command))
-            found += loaded.diagnostics(entry.recipe.topology)
+            executable = executables[entry.path] = _verified(entry, parts[entry.path])
+            files.append(_entry_record(entry, executable, command))
+            found += executable.diagnostics(entry.recipe.topology)
             advance(1)
         for part in carried:
             parts[part.path] = part.file.with_range(part.min_bytes, part.max_bytes)
-            loaded = schedules[part.path] = _verified_part(part, parts[part.path])
-            files.append(_carried_record(part, loaded))
-            found += _carried_hazards(part, loaded)
+            executable = executables[part.path] = _verified_part(part, parts[part.path])
+            files.append(_carried_record(part, executable))
+            found += _carried_hazards(part, executable)
             advance(1)
     found += _unreachable_gains([each.recipe.collective for each in entries], target)
     found += warnings
     hazards = {_sentence(each): each.code for each in found if each.severity != "note"}
     notes = [*notes, *(_sentence(each) for each in found if each.severity == "note")]
 
-    environment = shell.environment(target, list(schedules))
-    commands = shell.measuring_commands(calls, environment)
+    environment = backend.environment(target.name, list(executables))
+    commands = confirm.measuring_commands(calls, environment)
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -115,15 +121,15 @@ def write_bundle(
         "notes": [note for note in dict.fromkeys(notes) if note not in hazards],
         "hazards": list(hazards),
         "hazard_codes": list(hazards.values()),
-        "environment": environment,
+        "environment": environment._asdict(),
         "files": files,
-        "predictions": [predictions(each, schedules, shipped) for each in calls],
+        "predictions": [predictions(each, executables, shipped) for each in calls],
         "confirm": commands,
-        "unmeasured": shell.unmeasured(calls),
+        "unmeasured": confirm.unmeasured(calls),
     }
     texts = {
-        storage.ENVIRONMENT: shell.environment_script(manifest),
-        storage.CONFIRM: shell.confirm_script(manifest),
+        storage.ENVIRONMENT: backend.environment_script(manifest),
+        storage.CONFIRM: confirm.confirm_script(manifest),
         storage.PAGE: page(manifest),
     }
     parts |= provenance.parts | {n: text.encode(errors="replace") for n, text in texts.items()}
@@ -132,15 +138,17 @@ def write_bundle(
     return manifest
 
 
-def _common_target(entries: Sequence[Entry], carried: Sequence[Carried]) -> MscclTarget:
+def _common_target(entries: Sequence[Entry], carried: Sequence[Carried]) -> Target:
     """The runtime that all the files are for, if it can load so many."""
     targets = [entry.recipe.target for entry in entries]
     targets += [part.file.executable.target for part in carried]
     if len({target.name for target in targets}) != 1:
         raise bad_call("bad-argument", "a bundle needs at least one file, and all for one target")
     target = targets[0]
-    if len(targets) > (most := target.max_files):
-        raise bad_call("limit", f"{target.name} loads {plural(most, 'file')}, not {len(targets)}")
+    if len(targets) > (max_files := target.max_files):
+        raise bad_call(
+            "limit", f"{target.name} loads {plural(max_files, 'file')}, not {len(targets)}"
+        )
     return target
 
 
@@ -155,48 +163,51 @@ def _check_overlaps(entries: Sequence[Entry]) -> None:
             raise bad_call("bad-size-range", f"{one.path} and {other.path} would overlap")
 
 
-def _verified(entry: Entry, data: bytes) -> Loaded:
+def _verified(entry: Entry, data: bytes) -> Executable:
     """The file as read back from its own bytes, if it is sound, safe and what was asked for."""
     recipe = entry.recipe
-    loaded = load_xml(data, entry.path, recipe.target)
-    if loaded.faults:
-        raise MslError(*(fault.diagnostic for fault in loaded.faults))
-    schedule, target = loaded.schedule, recipe.target
-    calls = Calls(recipe.collective, recipe.topology, target, recipe.placement, ())
-    problem = evaluate.why_unsafe(loaded, calls)
-    largest = evaluate.largest_admissible(schedule, target)
-    if entry.max_bytes > (largest := min(largest, target.largest_size(schedule.max_bytes) or 0)):
+    executable = load_from_bytes(data, entry.path, recipe.target)
+    if executable.faults:
+        raise MslError(*(fault.diagnostic for fault in executable.faults))
+    signature = executable.signature
+    calls = Calls(recipe.collective, recipe.topology, recipe.target, recipe.placement, ())
+    problem = why_unsafe(executable, calls)
+    largest = min(executable.largest_safe_size(), signature.max_bytes or 0)
+    if entry.max_bytes > largest:
         problem = f"its scratch or its loops admit no more than {format_size(largest)}"
-    if placements(schedule, target) != served(recipe.placement):
+    if list(signature.inplace) != served(recipe.placement):
         problem = f"it does not serve just the placement {recipe.placement!r}"
     if problem:
         raise MslError(Diagnostic("unfit", f"{recipe} cannot be {entry.path}: {problem}"))
-    return loaded
+    return executable
 
 
-def _verified_part(part: Carried, data: bytes) -> Loaded:
+def _verified_part(part: Carried, data: bytes) -> Executable:
+    """The carried file as read back from its own bytes, if it is sound and has its range."""
     target = part.file.executable.target
-    loaded = load_xml(data, part.path, target)
-    written = ShippedFile(part.path, data, loaded, part.file.topology)
-    problem = next((fault.diagnostic.message for fault in loaded.faults), None)
+    executable = load_from_bytes(data, part.path, target)
+    written = ShippedFile(part.path, data, executable, part.file.topology)
+    problem = next((fault.diagnostic.message for fault in executable.faults), None)
     if (written.min_bytes, written.max_bytes) != (part.min_bytes, part.max_bytes):
         problem = "its range could not be changed"
     if problem:
         raise MslError(Diagnostic("unfit", f"{part.file.name} cannot be {part.path}: {problem}"))
-    return loaded
+    return executable
 
 
-def _carried_hazards(part: Carried, loaded: Loaded) -> Iterator[Diagnostic]:
-    """A file of another rank count runs on GPUs whose links are not known."""
+def _carried_hazards(part: Carried, executable: Executable) -> Iterator[Diagnostic]:
+    """A carried file's warnings and notes. The machine counts only if it has as many ranks."""
     file = part.file
-    for found in loaded.diagnostics(file.topology if file.ranks == file.topology.ranks else None):
+    for found in executable.diagnostics(
+        file.topology if file.ranks == file.topology.ranks else None
+    ):
         is_own = found.severity == "warning" and found.code != "wrong-gpu"
         yield found._replace(message=f"{file.name}: {found.message}") if is_own else found
 
 
-def _unreachable_gains(collectives: Sequence[str], target: MscclTarget) -> Iterator[Diagnostic]:
+def _unreachable_gains(collectives: Sequence[str], target: Target) -> Iterator[Diagnostic]:
     for collective in collectives:
-        if reason := why_frameworks_skip(collective, target):
+        if reason := target.why_frameworks_skip(collective):
             yield warning("never-selected", reason)
 
 
@@ -204,19 +215,19 @@ def _sentence(diagnostic: Diagnostic) -> str:
     return "; ".join([diagnostic.message, *diagnostic.details])
 
 
-def _entry_record(entry: Entry, loaded: Loaded, command: str | None) -> dict[str, Any]:
+def _entry_record(entry: Entry, executable: Executable, command: str | None) -> dict[str, Any]:
     recipe = entry.recipe
-    return _record(entry, loaded, recipe.placement, recipe.topology, str(recipe)) | {
+    return _record(entry, executable, recipe.placement, recipe.topology, str(recipe)) | {
         "recipe": command,
         "notes": list(entry.notes),
     }
 
 
-def _carried_record(part: Carried, loaded: Loaded) -> dict[str, Any]:
+def _carried_record(part: Carried, executable: Executable) -> dict[str, Any]:
     file = part.file
     kinds = IN_PLACE, OUT_OF_PLACE, EITHER
     placement = next(kind for kind in kinds if set(served(kind)) == file.placements)
-    return _record(part, loaded, placement, file.topology, f"shipped {file.name}") | {
+    return _record(part, executable, placement, file.topology, f"shipped {file.name}") | {
         "recipe": None,
         "notes": ["its range has no upper limit"] if part.max_bytes == ANY_SIZE else [],
         "carried_from": file.name,
@@ -224,21 +235,26 @@ def _carried_record(part: Carried, loaded: Loaded) -> dict[str, Any]:
 
 
 def _record(
-    file: Entry | Carried, loaded: Loaded, placement: str, topology: Topology, algorithm: str
+    file: Entry | Carried,
+    executable: Executable,
+    placement: str,
+    topology: Topology,
+    algorithm: str,
 ) -> dict[str, Any]:
-    schedule = loaded.schedule
+    signature, resources = executable.signature, executable.resources
+    chunk_bytes = -(-file.max_bytes // signature.chunks)
     return {
         "path": file.path,
-        "collective": collective_name(schedule.coll),
-        "ranks": schedule.ranks,
+        "collective": signature.collective,
+        "ranks": signature.ranks,
         "placement": placement,
         "min_bytes": file.min_bytes,
         "max_bytes": file.max_bytes,
         "machine": topology.name,
         "algorithm": algorithm,
-        "protocol": schedule.protocol,
-        "chunks": schedule.chunks_per_loop,
-        "channels": schedule.channels,
-        "threadblocks": schedule.peak_threadblocks(),
-        "scratch_bytes": evaluate.scratch_bytes(schedule, file.max_bytes),
+        "protocol": resources.protocol,
+        "chunks": signature.chunks,
+        "channels": resources.channels,
+        "threadblocks": resources.threadblocks,
+        "scratch_bytes": chunk_bytes * resources.scratch_chunks,
     }

@@ -1,18 +1,36 @@
-"""One kind of call, at the sizes that it is tuned for."""
+"""The calls to tune for: their runtime, collective, placement and sampled sizes."""
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msl.backends.registry import DEFAULT_TARGETS, default_target, tunable_target
 from msl.backends.target import Target
-from msl.diagnostics import ArgumentError, Diagnostic, Site
-from msl.ir.collectives import COUNTED_FOR_ALL_RANKS, blocks_in_size
+from msl.bounds.lower_bound import lower_bound
+from msl.diagnostics import ArgumentError, Diagnostic, Site, bad_call, plural
+from msl.ir.collectives import (
+    COLLECTIVES,
+    COUNTED_FOR_ALL_RANKS,
+    Rooted,
+    blocks_in_size,
+    collective_called,
+)
+from msl.support.units import checked_integer, format_size
 from msl.topology import Topology
 
 IN_PLACE, OUT_OF_PLACE, EITHER = "in-place", "out-of-place", "either"
+"""The placements of a file. `EITHER` serves both in-place and out-of-place calls."""
+
+ELEMENT_BYTES = 1, 2, 4, 8
+MAX_BYTES = 1 << 40
+_DEFAULT_MAX_BYTES = 1 << 30
+_MAX_SIZES = 100
 
 
 class Calls(NamedTuple):
-    """`sizes` rise, and are bytes as a file's range counts them. A rooted call has a `root`."""
+    """One kind of call on one machine, at the sizes that it is tuned for.
+
+    `sizes` are in rising order, and are bytes as a file's range counts them.
+    """
 
     collective: str
     topology: Topology
@@ -59,14 +77,132 @@ def served(placement: str) -> list[bool]:
     return {IN_PLACE: [True], OUT_OF_PLACE: [False], EITHER: [False, True]}[placement]
 
 
-def size_unit(collective: str, ranks: int, element_bytes: int) -> int:
-    """What the size of every such call is a multiple of."""
+def _size_unit(collective: str, ranks: int, element_bytes: int) -> int:
+    """The number of bytes that the size of every such call is a multiple of."""
     return element_bytes * (ranks if collective in COUNTED_FOR_ALL_RANKS else 1)
 
 
-def common_sizes(unit: int, least: int, most: int) -> tuple[int, ...]:
-    """Those whose count is a power of two, or if the range holds none, its largest size."""
-    doubling = (unit << shift for shift in range(most.bit_length()))
-    sizes = tuple(size for size in doubling if least <= size <= most)
-    largest = most // unit * unit
-    return sizes or ((largest,) if largest >= max(1, least) else ())
+def common_sizes(unit: int, minimum: int, maximum: int) -> tuple[int, ...]:
+    """The sizes in a range that are `unit` times a power of two.
+
+    If there is none, the largest multiple of `unit` in the range stands in.
+    """
+    doubling = (unit << shift for shift in range(maximum.bit_length()))
+    sizes = tuple(size for size in doubling if minimum <= size <= maximum)
+    largest = maximum // unit * unit
+    if sizes or largest < max(1, minimum):
+        return sizes
+    return (largest,)
+
+
+def size_range(
+    sizes: Sequence[int] | None, min_bytes: int | None, max_bytes: int | None
+) -> tuple[int, int]:
+    """The minimum and the maximum size that the bundle may claim."""
+    if sizes is not None and not 0 < len(sizes) <= _MAX_SIZES:
+        raise bad_call("bad-argument", f"give 1 to {_MAX_SIZES} sizes, not {len(sizes):,}")
+    listed = [checked_integer(size, "a size", minimum=1) for size in sizes or ()]
+    minimum = min(listed, default=0)
+    maximum = max(listed, default=_DEFAULT_MAX_BYTES)
+    minimum = minimum if min_bytes is None else checked_integer(min_bytes, "min_bytes", minimum=0)
+    maximum = maximum if max_bytes is None else checked_integer(max_bytes, "max_bytes", minimum=1)
+    span = f"{format_size(minimum)} to {format_size(maximum)}"
+    if minimum > maximum:
+        raise bad_call("bad-size-range", f"no size lies from {span}", "raise --max-bytes")
+    if maximum > MAX_BYTES:
+        raise bad_call(
+            "limit", f"sizes go up to {format_size(MAX_BYTES)}, not {format_size(maximum)}"
+        )
+    if outside := [size for size in listed if not minimum <= size <= maximum]:
+        raise bad_call("bad-size-range", f"the size {format_size(outside[0])} is outside {span}")
+    return minimum, maximum
+
+
+def calls_to_tune(
+    collectives: Sequence[str],
+    topology: Topology,
+    target: Target,
+    sizes: Sequence[int] | None,
+    bounds: tuple[int, int],
+    placement: str | None,
+    element_bytes: int,
+    root: int | None,
+) -> Iterator[Calls]:
+    """One Calls for each collective and placement. Raises MslError if one cannot be tuned."""
+    names = list(dict.fromkeys(_selectable_collective(name, target) for name in collectives))
+    rooted = [name for name in names if issubclass(COLLECTIVES[name], Rooted)]
+    if not names:
+        raise bad_call("bad-argument", "name at least one collective")
+    if topology.ranks == 1:
+        raise bad_call("bad-argument", f"{topology.name} has one rank, so there is nothing to tune")
+    if element_bytes not in ELEMENT_BYTES:
+        raise bad_call("bad-argument", f"element_bytes must be 1, 2, 4 or 8, not {element_bytes!r}")
+    if rooted and root is None:
+        problem = f"the runtime ignores the root, so a {rooted[0]} file corrupts calls with another"
+        remedy = "if every such call of this size and rank count has one root, give it with --root"
+        raise bad_call("fixed-root", problem, remedy)
+    if root is not None and not rooted:
+        raise bad_call("bad-argument", f"a root was given, but {names[0]} has none")
+    for name in names:
+        own_root = root if name in rooted else None
+        lower_bound(name, topology, root=own_root or 0)  # rejects a disconnected machine
+        samples = _samples(name, topology, sizes, bounds, element_bytes)
+        for each in _placements(name, target, placement, name in rooted):
+            yield Calls(name, topology, target, each, samples, element_bytes, own_root, bounds[1])
+
+
+def _selectable_collective(name: str, target: Target) -> str:
+    if not (kind := isinstance(name, str) and collective_called(name)):
+        raise bad_call("bad-argument", f"{name!r} is none of {', '.join(COLLECTIVES)}")
+    if not target.selects(kind.name):
+        able = [other.name for other in DEFAULT_TARGETS.values() if other.selects(kind.name)]
+        problem = f"the {target.name} runtime never selects a file for {kind.name}"
+        raise bad_call("unsupported", problem, f"use --target {' or '.join(able)}")
+    return kind.name
+
+
+def _samples(
+    name: str,
+    topology: Topology,
+    sizes: Sequence[int] | None,
+    bounds: tuple[int, int],
+    element_bytes: int,
+) -> tuple[int, ...]:
+    """The sizes at which candidates are compared.
+
+    Common sizes fill what `sizes` leave of the range, so that no file reaches far untested.
+    """
+    ranks = topology.ranks
+    unit = _size_unit(name, ranks, element_bytes)
+    samples = common_sizes(unit, *bounds)
+    if name == "allreduce" and ranks.bit_count() > 1 and _lacks_links(topology):
+        # Only rings and packed trees fit such a machine, and they give each rank a share.
+        samples = common_sizes(unit * ranks, *bounds) or samples
+    if sizes is not None:
+        beyond = (size for size in samples if not min(sizes) <= size <= max(sizes))
+        samples = tuple(sorted({*map(int, sizes), *beyond}))
+    if samples and not any(size % unit for size in samples):
+        return samples
+    odd = next((f"of {size} bytes" for size in samples if size % unit), "in that range")
+    rule = f"with elements of {plural(element_bytes, 'byte')}, its sizes are multiples of {unit}"
+    raise bad_call("bad-size-range", f"no {name} on {ranks} ranks is {odd}", rule)
+
+
+def _lacks_links(topology: Topology) -> bool:
+    """Whether the first or the last rank lacks a link to another. Testing all pairs is slow."""
+    ranks = range(topology.ranks)
+    return not all(topology.link(a, b) for a in (0, ranks[-1]) for b in ranks if a != b)
+
+
+def _placements(name: str, target: Target, wanted: str | None, is_rooted: bool) -> list[str]:
+    if wanted not in (None, IN_PLACE, OUT_OF_PLACE):
+        problem = f"placement must be {IN_PLACE} or {OUT_OF_PLACE}, not {wanted!r}"
+        raise bad_call("bad-argument", problem)
+    # The ranks of a rooted call often differ in placement, and all must select the same file.
+    if is_rooted and target.both_placements:
+        return [EITHER]
+    if name == "alltoall" and wanted == IN_PLACE and not target.inplace_alltoall:
+        raise bad_call("unsupported", f"{target.name} refuses an alltoall in place")
+    if wanted:
+        return [wanted]
+    return [OUT_OF_PLACE] if name == "alltoall" else [IN_PLACE, OUT_OF_PLACE]

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from math import inf
-from time import monotonic
 from typing import NamedTuple
 
-from msl.backends.msccl.targets import MAX_ELEMENTS
 from msl.diagnostics import MslError
 from msl.ir.collectives import COUNTED_FOR_ALL_RANKS
 from msl.ir.trace import PROTOCOLS
+from msl.support.deadline import Deadline
 from msl.synthesis import Synthesized
 from msl.synthesis.arguments import COPIES_OF
+from msl.topology.topology import resident_threadblocks
 from msl.tuner.calls import IN_PLACE, Calls
 from msl.tuner.estimates import Estimator, Family, families
-from msl.tuner.evaluate import resident_threadblocks, safe_protocols
+from msl.tuner.evaluate import safe_protocols
 from msl.tuner.recipes import Options, Recipe
 from msl.tuner.shipped import Incumbents
 
@@ -22,24 +21,31 @@ INSTANCES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
 
 
 class Effort(NamedTuple):
-    """For each size, the most promising recipes are tried until either limit is reached."""
+    """The limits of a search. At each size, recipes are tried until either is reached."""
 
     recipes: int
     messages: int
-    """In all the schedules together, which is what compiling and simulating cost."""
+    """The messages of all their schedules together, which measure the cost of trying them."""
 
 
 QUICK = Effort(6, 40_000)
 THOROUGH = Effort(1000, 500_000)
 
+_SHARE_OF_THE_TIME = 0.2
+"""The share of the remaining time that one run of the synthesizer may take."""
+_MAX_SYNTHESIZED_MESSAGES = THOROUGH.messages // 10
+
 
 class Candidate(NamedTuple):
+    """A recipe, and the sizes at which it is tried."""
+
     recipe: Recipe
     sizes: tuple[int, ...]
-    """Those at which it is tried."""
 
 
 class _Outline(NamedTuple):
+    """A library candidate before it is built, which is enough to estimate its time."""
+
     family: Family
     protocol: str
     instances: int
@@ -58,13 +64,14 @@ def library_candidates(
     protocols: Sequence[str] = PROTOCOLS,
     incumbents: Incumbents | None = None,
 ) -> list[Candidate]:
+    """The library's recipes that are estimated to be among the fastest at some size."""
     incumbents = incumbents or Incumbents(calls)
     safe = safe_protocols(calls, protocols)
     every = product(families(calls.collective, calls.topology), safe, INSTANCES)
     outlines = [outline for outline in map(_Outline._make, every) if _may_fit(outline, calls)]
     estimator = Estimator(calls.topology)
     sizes: dict[int, list[int]] = {}
-    standing: dict[int, int] = {}
+    best_place: dict[int, int] = {}
     for size in calls.sizes:
         usable = {
             number: outline
@@ -73,10 +80,10 @@ def library_candidates(
         }
         for place, number in enumerate(_shortlist(usable, calls, size, estimator, effort)):
             sizes.setdefault(number, []).append(size)
-            standing[number] = min(place, standing.get(number, place))
+            best_place[number] = min(place, best_place.get(number, place))
     return [
         Candidate(_recipe(outlines[number], calls), tuple(sizes[number]))
-        for number in sorted(sizes, key=standing.__getitem__)
+        for number in sorted(sizes, key=best_place.__getitem__)
     ]
 
 
@@ -93,19 +100,24 @@ def _recipe(outline: _Outline, calls: Calls) -> Recipe:
 
 
 def _may_fit(outline: _Outline, calls: Calls) -> bool:
-    family, instances, target = outline.family, outline.instances, calls.target
+    family, _, instances = outline
+    target = calls.target
     blocks = instances * sum(stage.partners for stage in set(family.stages))
     return (
         family.channels * instances <= min(target.channels, calls.max_channels or target.channels)
         and blocks <= min(target.max_threadblocks, resident_threadblocks(calls.topology))
-        and outline.messages(1) < MAX_ELEMENTS
+        and outline.messages(1) < target.max_elements
     )
 
 
 def _shortlist(
     outlines: dict[int, _Outline], calls: Calls, size: int, estimator: Estimator, effort: Effort
 ) -> Iterator[int]:
-    """A family's further variants give way to other families, as the estimates are rough."""
+    """The numbers of the outlines to try at `size`, most promising first.
+
+    The estimates are rough, so each further variant of a family counts as 10% slower, and gives way
+    to other families.
+    """
     times = {number: estimator.time(*outline, size) for number, outline in outlines.items()}
     cost = {number: outlines[number].messages(calls.topology.ranks) for number in times}
     # One that is over the whole budget is tried alone, and only if no cheaper one is near it.
@@ -119,45 +131,45 @@ def _shortlist(
     spent = taken = 0
     for number in sorted(times, key=times.__getitem__):
         if not taken or (taken < effort.recipes and spent + cost[number] <= effort.messages):
-            spent, taken = spent + cost[number], taken + 1
+            spent += cost[number]
+            taken += 1
             yield number
 
 
-_SHARE_OF_THE_TIME = 0.2
-_MAX_MESSAGES = THOROUGH.messages // 10
-
-
 def synthesized_candidates(
-    calls: Calls, protocols: Sequence[str], deadline: float, notes: list[str]
+    calls: Calls, protocols: Sequence[str], deadline: Deadline, notes: list[str]
 ) -> Iterator[Candidate]:
-    """What cannot be synthesized is explained in `notes`."""
+    """Synthesized algorithms with each protocol and instance count. Failures go to `notes`."""
     if calls.collective not in COPIES_OF:
         return
     ranks = calls.topology.ranks
     messages_for_each_chunk = ranks * (2 if calls.collective == "allreduce" else 1)
-    if calls.root is None and ranks * messages_for_each_chunk > _MAX_MESSAGES:
+    if calls.root is None and ranks * messages_for_each_chunk > _MAX_SYNTHESIZED_MESSAGES:
         notes.append(f"nothing was synthesized, as such files are too long on {ranks} ranks")
         return
     for method in "flow" if calls.collective == "alltoall" else "trees", "greedy":
-        for recipe, found in _plans(calls, method, deadline, notes):
+        for recipe, found in _synthesized_algorithms(calls, method, deadline, notes):
             chunks = found.chunks * (ranks if calls.collective in COUNTED_FOR_ALL_RANKS else 1)
             for protocol, instances in product(safe_protocols(calls, protocols), INSTANCES):
                 sizes = tuple(s for s in calls.sizes if calls.divides(s, chunks * instances))
-                if sizes and chunks * instances * messages_for_each_chunk <= _MAX_MESSAGES:
+                if (
+                    sizes
+                    and chunks * instances * messages_for_each_chunk <= _MAX_SYNTHESIZED_MESSAGES
+                ):
                     tuned: Options = ("protocol", protocol), ("instances", instances)
                     yield Candidate(recipe._replace(options=recipe.options + tuned), sizes)
 
 
-def _plans(
-    calls: Calls, method: str, deadline: float, notes: list[str]
+def _synthesized_algorithms(
+    calls: Calls, method: str, deadline: Deadline, notes: list[str]
 ) -> Iterator[tuple[Recipe, Synthesized]]:
-    """The method's own choice, its fewest chunks, and the powers of two beside an odd choice."""
+    """What `method` finds with its own chunk count, with one, and with nearby powers of two."""
     unit = calls.topology.ranks if calls.collective == "allreduce" else 1
     wanted: list[int | None] = [None]
     for chunks in wanted:
         given: Options = () if chunks is None else (("chunks", chunks * unit),)
         recipe = Recipe.for_calls(calls, "synthesized", method, call_options(calls) + given)
-        seconds = None if deadline == inf else max(0, deadline - monotonic()) * _SHARE_OF_THE_TIME
+        seconds = deadline.seconds_left * _SHARE_OF_THE_TIME if deadline.is_limited else None
         try:
             found = recipe.synthesized(seconds) if seconds != 0 else None
         except MslError as error:
@@ -175,5 +187,6 @@ def _plans(
         if chunks is None:
             own = found.chunks // unit
             below = 1 << own.bit_length() - 1
-            wanted += sorted({1, *((below, 2 * below) if below < own else ())} - {own})
+            others = {1, below, 2 * below} if below < own else {1}
+            wanted += sorted(others - {own})
         yield recipe, found

@@ -12,7 +12,7 @@ from msl.tuner.ranges import MIN_GAIN
 from msl.tuner.search import Scores
 from msl.tuner.shipped import ShippedFile
 
-Bounds = tuple[int, int]
+_Bounds = tuple[int, int]
 """The first and the last size of a range."""
 
 
@@ -20,7 +20,7 @@ def carried_parts(
     files: Sequence[ShippedFile], entries: Sequence[Entry], searches: Sequence[Scores]
 ) -> list[Carried]:
     """Each file's range, less the sizes that something predicted faster serves instead."""
-    kept: dict[ShippedFile, list[Bounds]] = {file: [] for file in files}
+    kept: dict[ShippedFile, list[_Bounds]] = {file: [] for file in files}
     evaluations = {recipe: v for scores in searches for recipe, v in scores.evaluations.items()}
     groups: dict[tuple[str, int], list[ShippedFile]] = {}
     for file in files:
@@ -46,7 +46,7 @@ def carried_parts(
 
 def _intervals(
     files: Sequence[ShippedFile], entries: Sequence[Entry], tuned: Sequence[Calls]
-) -> Iterator[Bounds]:
+) -> Iterator[_Bounds]:
     """Ranges inside which no file's range starts or ends, and no size was sampled."""
     ranges: list[ShippedFile | Entry] = [*files, *entries]
     starts = {size for each in ranges for size in (each.min_bytes, each.max_bytes + 1)}
@@ -115,10 +115,10 @@ def unordered_overlaps(carried: Sequence[Carried]) -> Iterator[Diagnostic]:
 
 
 def outcomes(
-    files: Sequence[ShippedFile], carried: Sequence[Carried], every: Sequence[Calls]
+    files: Sequence[ShippedFile], carried: Sequence[Carried], all_calls: Sequence[Calls]
 ) -> Iterator[str]:
-    """What became of the shipped files."""
-    ranges: dict[ShippedFile, list[Bounds]] = {file: [] for file in files}
+    """Notes that say which shipped files were carried whole, in part or not at all."""
+    ranges: dict[ShippedFile, list[_Bounds]] = {file: [] for file in files}
     for part in carried:
         ranges[part.file].append((part.min_bytes, part.max_bytes))
     whole = [file for file in files if ranges[file] == [(file.min_bytes, file.max_bytes)]]
@@ -131,7 +131,7 @@ def outcomes(
     ):
         if group:
             yield f"{outcome}: {', '.join(file.name for file in group)}"
-    for file, calls in product(files, every):
+    for file, calls in product(files, all_calls):
         is_shared = file.serves(calls) and not file.placements.issubset(served(calls.placement))
         if is_shared and not calls.target.has_file_order:
             yield (

@@ -1,4 +1,8 @@
-"""The library's algorithms with their variants, and rough times that order them as candidates."""
+"""The table of the library's algorithms for the tuner, and rough estimates of their times.
+
+The estimates only decide which candidates are simulated, and in what order. A new library algorithm
+is tuned once `families` lists it.
+"""
 
 from collections.abc import Iterator
 from itertools import product
@@ -17,16 +21,16 @@ class Stage(NamedTuple):
 
     hops: int
     sent: float
-    """As a share of the call's size."""
+    """The bytes sent, as a share of the call's size."""
     peers: int
-    """Those that are sent to at once."""
+    """The number of ranks that it sends to at once."""
     messages: int
     remote: bool
     """Whether it crosses the network."""
     partners: int = 1
-    """The peers in all, each of which takes a threadblock."""
+    """The number of ranks that it talks to in all. Each takes a threadblock."""
     nics: int = 1
-    """Those that share what one rank sends, as they do in a node that rings enter and leave."""
+    """The number of NICs that share what one rank sends, as when several rings leave a node."""
 
     def times(self, sent: float = 1, messages: int = 1) -> "Stage":
         return self._replace(sent=self.sent * sent, messages=self.messages * messages)
@@ -45,17 +49,21 @@ class Family(NamedTuple):
 
 
 def families(collective: str, topology: Topology) -> list[Family]:
+    """Every variant of the library's algorithms that may suit the collective and the machine."""
     if collective in ("allreduce", "allgather", "reduce_scatter"):
-        found = [*_phased(collective, topology), *_two_levels(collective, topology)]
-        return found + list(_whole_sums(topology) if collective == "allreduce" else ())
+        found = [*_phased(collective, topology), *_hierarchical(collective, topology)]
+        if collective == "allreduce":
+            found += _unsplit_allreduces(topology)
+        return found
     if collective == "alltoall":
         return list(_alltoalls(topology))
     return list(_rooted(collective, topology))
 
 
 def _phase(method: str, ranks: int, remote: bool) -> Stage:
-    """An allgather or a reduce-scatter."""
-    others, rounds = ranks - 1, ceil(log2(ranks))
+    """The stage of one allgather or one reduce-scatter by `method`."""
+    others = ranks - 1
+    rounds = ceil(log2(ranks))
     if method == "allpairs":
         return Stage(1, others / ranks, others, others, remote, others)
     hops = others if method == "ring" else rounds
@@ -69,6 +77,7 @@ def _shape(topology: Topology) -> tuple[int, int, int]:
 
 
 def _phased(collective: str, topology: Topology) -> Iterator[Family]:
+    """The algorithms that are a reduce-scatter, an allgather or both, over all ranks at once."""
     ranks, nodes, _ = _shape(topology)
 
     def stages(method: str, ways: int = 1) -> list[Stage]:
@@ -84,7 +93,7 @@ def _phased(collective: str, topology: Topology) -> Iterator[Family]:
         options = {"rings": rings}
         yield Family(f"{collective}_ring", options, ranks * rings, stages("ring", rings), rings)
     sums = collective != "allgather"
-    yield Family(f"{collective}_allpairs", {}, ranks, stages("allpairs"), summed=sums)
+    yield Family(f"{collective}_allpairs", {}, ranks, stages("allpairs"), summed=1 if sums else 0)
     if sums and nodes == 1:
         for options in _spreads(ranks):
             name, shards = f"{collective}_allpairs", options["shards"]
@@ -110,14 +119,18 @@ def _spreads(ranks: int) -> Iterator[dict[str, Any]]:
 
 
 def _ring_counts(topology: Topology) -> list[int]:
-    """Behind a switch one ring fills every link, and a search for rings on many ranks is slow."""
+    """The numbers of rings to try.
+
+    On many ranks it is one: the search for more is slow, and behind a switch one fills every link.
+    """
     if topology.ranks > 64:
         return [1]
-    most = len(machine_and_rings(topology, None, None, 1)[1])
-    return sorted({count for count in (1, 2, 4, 8, most) if count <= most})
+    available = len(machine_and_rings(topology, None, None, 1)[1])
+    return sorted({count for count in (1, 2, 4, 8, available) if count <= available})
 
 
-def _two_levels(collective: str, topology: Topology) -> Iterator[Family]:
+def _hierarchical(collective: str, topology: Topology) -> Iterator[Family]:
+    """The algorithms with one phase within each node and one across the nodes."""
     ranks, nodes, gpus = _shape(topology)
     if 1 in (nodes, gpus):
         return
@@ -131,14 +144,20 @@ def _two_levels(collective: str, topology: Topology) -> Iterator[Family]:
         else:
             stages[0] = local.times(messages=nodes)
         options = {"within": within, "across": across}
-        summed = (within == "allpairs") + (across == "allpairs") / gpus
-        summed *= collective != "allgather"
+        summed = 0.0
+        if collective != "allgather" and within == "allpairs":
+            summed += 1
+        if collective != "allgather" and across == "allpairs":
+            summed += 1 / gpus
         yield Family(f"{collective}_hierarchical", options, ranks, stages, summed=summed)
 
 
-def _whole_sums(topology: Topology) -> Iterator[Family]:
+def _unsplit_allreduces(topology: Topology) -> Iterator[Family]:
+    """The allreduces that do not give each rank a share of the buffer to sum."""
     ranks, nodes, _ = _shape(topology)
-    others, rounds, remote = ranks - 1, ceil(log2(ranks)), nodes > 1
+    others = ranks - 1
+    rounds = ceil(log2(ranks))
+    remote = nodes > 1
     yield Family(
         "allreduce_one_shot",
         {},
@@ -158,7 +177,8 @@ def _whole_sums(topology: Topology) -> Iterator[Family]:
 
 def _alltoalls(topology: Topology) -> Iterator[Family]:
     ranks, nodes, gpus = _shape(topology)
-    rounds, remote = ceil(log2(ranks)), nodes > 1
+    rounds = ceil(log2(ranks))
+    remote = nodes > 1
     direct = _phase("allpairs", ranks, remote).times(1 - 1 / nodes if remote else 1)
     yield Family("alltoall_direct", {}, ranks, [direct])
     packing = Stage(rounds, rounds / 2, 1, rounds * ranks // 4 + 1, remote, rounds)
@@ -174,7 +194,8 @@ def _alltoalls(topology: Topology) -> Iterator[Family]:
 
 def _rooted(collective: str, topology: Topology) -> Iterator[Family]:
     ranks, nodes, _ = _shape(topology)
-    rounds, remote = ceil(log2(ranks)), nodes > 1
+    rounds = ceil(log2(ranks))
+    remote = nodes > 1
     if collective in ("gather", "scatter"):
         yield Family(
             f"{collective}_direct", {}, 1, [Stage(1, ranks - 1, ranks - 1, 1, remote, ranks - 1)]
@@ -187,7 +208,7 @@ def _rooted(collective: str, topology: Topology) -> Iterator[Family]:
 
 
 class Estimator:
-    """It takes every rank's links to be like those of rank 0."""
+    """A latency-bandwidth model of a machine, in which every rank has the links of rank 0."""
 
     def __init__(self, topology: Topology) -> None:
         self._costs = costs_of(topology)

@@ -1,4 +1,4 @@
-"""Builds candidates on all cores, rules out unsafe ones, and predicts the others' times."""
+"""Evaluates candidates on all cores: compiles them, rejects unsafe ones, and predicts times."""
 
 import io
 import multiprocessing
@@ -16,36 +16,61 @@ from typing import Any, NamedTuple
 
 from msl.backends.executable import Executable
 from msl.backends.findings import Hazard
-from msl.backends.msccl.hazards import largest_safe_size, protocol_hazards
-from msl.backends.msccl.targets import collective_name, placements
-from msl.backends.registry import backend_of
+from msl.backends.registry import backend_of, protocol_hazards
 from msl.diagnostics import Diagnostic, MslError
-from msl.ir.schedule import Schedule
-from msl.ir.trace import PROTOCOLS
-from msl.loader.sources import Loaded
 from msl.simulator.predict import Simulator
 from msl.topology.topology import resident_threadblocks
 from msl.tuner.calls import Calls, served
 from msl.tuner.recipes import Recipe
 
-__all__ = [
-    "largest_admissible",
-    "protocol_hazard",
-    "resident_threadblocks",
-    "safe_protocols",
-    "scratch_bytes",
-    "why_unsafe",
-]
+_MAX_WORKERS_PER_CORE = 4
 
-largest_admissible = largest_safe_size
+_inherited: Sequence[Calls] = ()
+"""In a worker process, the calls that its tasks refer to by number."""
+
+
+class Evaluation(NamedTuple):
+    """What is known of one candidate on one kind of call.
+
+    A size that is in neither `times` nor `floors` was not tried, or would not select its file.
+    """
+
+    times: dict[int, float]
+    """The predicted time at each size that was simulated."""
+    floors: dict[int, float]
+    """A lower bound on the time at each size that was not simulated."""
+    protocol: str = ""
+    chunks: int = 1
+    largest: int = 0
+    """The largest size that its range may reach."""
+    rejection: str | None = None
+    """Why the candidate cannot be used, if it cannot."""
+    too_large: bool = False
+    """Whether it was rejected for a limit of the target or the GPU."""
+    intact_up_to: int | None = None
+    """If the compiler repaired its threadblocks to avoid a hang, the largest size without that."""
+
+
+class Task(NamedTuple):
+    """The arguments of one call of `evaluate`."""
+
+    recipe: Recipe
+    calls: Calls
+    to_beat: dict[int, float]
+    explore: bool = False
+
+
+Evaluator = Callable[[Sequence[Task]], Iterator[Evaluation]]
+"""A function that evaluates some tasks, and yields the results in their order."""
 
 
 def safe_protocols(calls: Calls, wanted: Sequence[str]) -> list[str]:
     """Those of `wanted` that some file for these calls may use."""
-    return [p for p in PROTOCOLS if p in wanted and not protocol_hazard(p, calls)]
+    tuned = backend_of(calls.target.name).tuned_protocols
+    return [p for p in tuned if p in wanted and not why_protocol_unsafe(p, calls)]
 
 
-def protocol_hazard(protocol: str, calls: Calls) -> str | None:
+def why_protocol_unsafe(protocol: str, calls: Calls) -> str | None:
     return _first_unsafe(protocol_hazards(protocol, calls.collective, calls.target, calls.topology))
 
 
@@ -60,29 +85,8 @@ def why_unsafe(file: Executable, calls: Calls) -> str | None:
     return None
 
 
-def scratch_bytes(schedule: Schedule, size: int) -> int:
-    return -(-size // schedule.chunks_per_loop) * int(schedule.gpus.scratch_chunks.max())
-
-
 def _first_unsafe(hazards: Iterable[Hazard]) -> str | None:
     return next((hazard.diagnostic.message for hazard in hazards if hazard.is_unsafe), None)
-
-
-class Evaluation(NamedTuple):
-    """What is known of a candidate. A size in neither table would not select its file."""
-
-    times: dict[int, float]
-    floors: dict[int, float]
-    """Lower bounds, for the sizes that were not simulated."""
-    protocol: str = ""
-    chunks: int = 1
-    largest: int = 0
-    """The size that its range may reach."""
-    rejection: str | None = None
-    too_large: bool = False
-    """Whether the refusal is for a limit of the target or the GPU."""
-    intact_up_to: int | None = None
-    """If its threadblocks were changed so as not to hang: the sizes that can do without that."""
 
 
 def score(recipe: Recipe, calls: Calls) -> list[float]:
@@ -98,21 +102,21 @@ def evaluate(
 
     `explore` asks for `intact_up_to`, which takes a few more builds.
     """
+    max_bytes = max(*calls.sizes, calls.reach)
+    max_bytes = min(max_bytes, recipe.limit or max_bytes)
     try:
-        most = max(*calls.sizes, calls.reach)
-        most = min(most, recipe.limit or most)
-        loaded, was_repaired = _built(recipe, most)
-        _check_fit(loaded, calls)
-        simulator = Simulator(loaded, calls.topology)
+        file, was_repaired = _compiled_cached(recipe, max_bytes)
+        _check_fit(file, calls)
+        simulator = Simulator(file, calls.topology)
     except MslError as error:
-        return Evaluation(
-            {}, {}, rejection=error.diagnostics[0].message, too_large=error.code == "limit"
-        )
-    schedule = loaded.schedule
-    bound = calls.target.largest_size(schedule.max_bytes) or 0
-    largest = largest_admissible(schedule, calls.target)
-    largest = min(largest, bound) if recipe.limit or bound < most else largest
-    sizes = [s for s in to_beat if s <= largest and calls.divides(s, schedule.chunks_per_loop)]
+        reason = error.diagnostics[0].message
+        return Evaluation({}, {}, rejection=reason, too_large=error.code == "limit")
+    chunks = file.signature.chunks
+    largest = file.largest_safe_size()
+    own_bound = file.signature.max_bytes or 0
+    if recipe.limit or own_bound < max_bytes:
+        largest = min(largest, own_bound)
+    sizes = [s for s in to_beat if s <= largest and calls.divides(s, chunks)]
     intact = _largest_intact(recipe, sorted(sizes)) if was_repaired and explore else None
     sizes = [size for size in sizes if size > (intact or 0)]  # the others are another file's
     times: dict[int, float] = {}
@@ -121,58 +125,63 @@ def evaluate(
         if max(floors[size], implied_floor(times, size)) < to_beat[size]:
             times[size] = simulator.time(calls.printed(size))
     floors = {s: max(floors[s], implied_floor(times, s)) for s in sizes if s not in times}
-    chunks = schedule.chunks_per_loop
-    return Evaluation(times, floors, schedule.protocol, chunks, largest, intact_up_to=intact)
+    return Evaluation(times, floors, file.resources.protocol, chunks, largest, intact_up_to=intact)
 
 
 @lru_cache(maxsize=4)
-def _built(recipe: Recipe, max_bytes: int) -> tuple[Loaded, bool]:
-    """Verifying is left to the few files that are written."""
-    return _scheduled(recipe, max_bytes)
+def _compiled_cached(recipe: Recipe, max_bytes: int) -> tuple[Executable, bool]:
+    return _compiled(recipe, max_bytes)
 
 
-def _scheduled(recipe: Recipe, max_bytes: int) -> tuple[Loaded, bool]:
+def _compiled(recipe: Recipe, max_bytes: int) -> tuple[Executable, bool]:
+    """The unverified file, and whether its threadblocks were repaired to avoid a hang.
+
+    Verifying is left to the few files that are written.
+    """
     built = backend_of(recipe.target_name).compile(*recipe.traced(0, max_bytes))
-    assert isinstance(built, Loaded)
     return built, any(warning.code == "placement-repaired" for warning in built.warnings)
 
 
 def _is_intact(recipe: Recipe, max_bytes: int) -> bool:
     try:
-        return not _scheduled(recipe, max_bytes)[1]
+        return not _compiled(recipe, max_bytes)[1]
     except MslError:
         return False
 
 
 def _largest_intact(recipe: Recipe, sizes: list[int]) -> int | None:
+    """The largest of the rising `sizes` up to which the file needs no repair, by bisection."""
     count = bisect_left(sizes, True, key=lambda size: not _is_intact(recipe, size))
     return sizes[count - 1] if count else None
 
 
 def implied_floor(times: Mapping[int, float], size: int) -> float:
-    """A call takes no less than a smaller one, and no less for each byte than a larger one."""
+    """A lower bound on a file's time at `size`, given its `times` at other sizes.
+
+    A call takes no less than a smaller one, and no less for each byte than a larger one.
+    """
     finite = ((known, time) for known, time in times.items() if time < inf)
     return max((time * min(1, size / known) for known, time in finite), default=0.0)
 
 
-def _check_fit(loaded: Loaded, calls: Calls) -> None:
-    schedule, ranks = loaded.schedule, calls.topology.ranks
-    name, root = collective_name(schedule.coll), schedule.collective and schedule.collective.root
-    if (name, schedule.ranks) != (calls.collective, ranks):
-        problem: str | None = f"it is {name} on {schedule.ranks} ranks"
-    elif not set(served(calls.placement)) <= set(placements(schedule, calls.target)):
+def _check_fit(file: Executable, calls: Calls) -> None:
+    """Raises MslError unless the file serves `calls`, and is safe on their machine."""
+    signature = file.signature
+    if (signature.collective, signature.ranks) != (calls.collective, calls.topology.ranks):
+        problem: str | None = f"it is {signature.collective} on {signature.ranks} ranks"
+    elif not set(served(calls.placement)) <= set(signature.inplace):
         problem = "it serves calls of another placement"
-    elif root != calls.root:
-        problem = f"its root is rank {root}"
+    elif signature.root != calls.root:
+        problem = f"its root is rank {signature.root}"
     else:
-        problem = why_unsafe(loaded, calls)
+        problem = why_unsafe(file, calls)
     if problem:
-        is_crowded = schedule.peak_threadblocks() > resident_threadblocks(calls.topology)
+        is_crowded = file.resources.threadblocks > resident_threadblocks(calls.topology)
         raise MslError(Diagnostic("limit" if is_crowded else "unfit", problem))
 
 
 def _coarse_to_fine(sizes: list[int]) -> Iterator[int]:
-    """Both ends, and then the middles of ever shorter spans."""
+    """The sizes in the order that bounds the others soonest: both ends, then the midpoints."""
     yield from dict.fromkeys(sizes[:1] + sizes[-1:])
     spans = [(0, len(sizes) - 1)]
     for low, high in spans:
@@ -182,48 +191,43 @@ def _coarse_to_fine(sizes: list[int]) -> Iterator[int]:
             spans += (low, middle), (middle, high)
 
 
-_MAX_ON_A_CORE = 4
-
-Task = tuple[Recipe, Calls, dict[int, float], bool]
-"""A candidate, its calls, the time for it to beat at each size, and whether it is new."""
-Judge = Callable[[Sequence[Task]], Iterator[Evaluation]]
-
-_inherited: Sequence[Calls] = ()
-
-
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """A script runs once for each variant, and would print the same each time."""
+    """Hides what a script prints, which it would repeat for each variant."""
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         yield
 
 
 @contextmanager
-def judges(every: Sequence[Calls], workers: int) -> Iterator[Judge]:
-    """Gives a function that yields the evaluations on some tasks, in their order.
+def evaluator_pool(all_calls: Sequence[Calls], workers: int) -> Iterator[Evaluator]:
+    """An Evaluator that runs on `workers` processes, for tasks on any of `all_calls`.
 
     Workers are forked, so that they inherit the calls and what has been synthesized, and the
     caller's script is not run again.
     """
     can_fork = "fork" in multiprocessing.get_all_start_methods()
     if workers < 2 or not can_fork or multiprocessing.current_process().daemon:
-        yield lambda tasks: (_judge(*task) for task in tasks)
+        yield lambda tasks: (_evaluate_quietly(*task) for task in tasks)
         return
-    workers = min(workers, _MAX_ON_A_CORE * available_cores())  # all are forked at once
+    workers = min(workers, _MAX_WORKERS_PER_CORE * available_cores())  # all are forked at once
     lifeline = os.pipe()
     context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(workers, context, _start, (every, *lifeline))
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (all_calls, *lifeline))
 
     def on_all_cores(tasks: Sequence[Task]) -> Iterator[Evaluation]:
         futures = [
             pool.submit(
-                _work, recipe._asdict() | {"topology": None}, every.index(calls), to_beat, is_new
+                _evaluate_in_worker,
+                recipe._asdict() | {"topology": None},
+                all_calls.index(calls),
+                to_beat,
+                explore,
             )
-            for recipe, calls, to_beat, is_new in tasks
+            for recipe, calls, to_beat, explore in tasks
         ]
         try:
             yield from (future.result() for future in futures)
@@ -243,10 +247,10 @@ def judges(every: Sequence[Calls], workers: int) -> Iterator[Judge]:
         pool.shutdown()
 
 
-def _start(every: Sequence[Calls], watched: int, held_by_parent: int) -> None:
-    """A worker ends as soon as its parent gives up or dies, and leaves Ctrl-C to it."""
+def _start_worker(all_calls: Sequence[Calls], watched: int, held_by_parent: int) -> None:
+    """Makes a worker end as soon as its parent gives up or dies, and leave Ctrl-C to the parent."""
     global _inherited
-    _inherited = every
+    _inherited = all_calls
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.close(held_by_parent)
 
@@ -257,14 +261,16 @@ def _start(every: Sequence[Calls], watched: int, held_by_parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _work(
-    fields: dict[str, Any], number: int, to_beat: dict[int, float], is_new: bool
+def _evaluate_in_worker(
+    fields: dict[str, Any], number: int, to_beat: dict[int, float], explore: bool
 ) -> Evaluation:
     calls = _inherited[number]
     fields["topology"] = calls.topology
-    return _judge(Recipe(**fields), calls, to_beat, is_new)
+    return _evaluate_quietly(Recipe(**fields), calls, to_beat, explore)
 
 
-def _judge(recipe: Recipe, calls: Calls, to_beat: dict[int, float], is_new: bool) -> Evaluation:
+def _evaluate_quietly(
+    recipe: Recipe, calls: Calls, to_beat: dict[int, float], explore: bool
+) -> Evaluation:
     with silenced():
-        return evaluate(recipe, calls, to_beat, explore=is_new)
+        return evaluate(recipe, calls, to_beat, explore=explore)

@@ -6,7 +6,8 @@ from math import isqrt
 from typing import Any
 
 from msl.activation import LIBRARY_VARIABLE, channels_needed
-from msl.backends.msccl.targets import MscclTarget, target_named
+from msl.backends.registry import target_named
+from msl.backends.target import Target
 from msl.diagnostics import plural
 from msl.support.shared_libraries import RUNTIMES
 from msl.support.units import format_size
@@ -20,11 +21,12 @@ _SELECTION_COLUMNS = "Size", "File", "Range", "Condition"
 _FILE_COLUMNS = "File", "Algorithm", "Condition", "Threadblocks", "Channels", "Scratch, MiB"
 _NO_FILE = "(left to the stock library)"
 _BAND = 1.15
-"""How far the shade of a single size reaches, as a factor."""
+"""The factor by which the shaded band of a single size reaches to either side of it."""
 
 
 def page(manifest: Json) -> str:
-    target, files = target_named(manifest["target"]), manifest["files"]
+    target = target_named(manifest["target"])
+    files = manifest["files"]
     sections = [
         *_listing("Warnings", "Before you deploy", manifest["hazards"]),
         _deployment(manifest, target),
@@ -39,10 +41,11 @@ def page(manifest: Json) -> str:
 
 
 def size_rows(calls: Json, files: Sequence[Json]) -> list[list[str]]:
+    """The cells under SIZE_COLUMNS, for one of a manifest's `predictions`."""
     algorithms = {file["path"]: file["algorithm"] for file in files}
     rows = []
     for row in calls["sizes"]:
-        # A size without a file has a figure only where the bundle changes its time.
+        # A size without a file has a speedup only where the bundle changes its time.
         is_changed = row["file"] or row["time_us"] != row["baseline_us"]
         speedup = f"{row['speedup']:.2f}" if is_changed and row["speedup"] else "-"
         cells = [f"{time:,.1f}" if time else "-" for time in (row["time_us"], row["baseline_us"])]
@@ -52,7 +55,7 @@ def size_rows(calls: Json, files: Sequence[Json]) -> list[list[str]]:
 
 
 def basis(calls: Json) -> str:
-    """What the predictions rest on."""
+    """The sentences that name the simulator's calibration and the baseline."""
     names = dict.fromkeys(row["baseline"] for row in calls["sizes"] if row["baseline_us"])
     baseline = ", ".join(names) or "none is known, so any file that fits is taken"
     status = calls["calibration"]
@@ -64,7 +67,7 @@ def _listing(heading: str, column: str, sentences: Sequence[str]) -> Iterator[Se
         yield Section(heading, columns=[column], rows=[[sentence] for sentence in sentences])
 
 
-def _deployment(manifest: Json, target: MscclTarget) -> Section:
+def _deployment(manifest: Json, target: Target) -> Section:
     runtime = RUNTIMES[target.name]
     library = f"/path/to/{runtime.soname}"
     rows = [
@@ -87,7 +90,7 @@ def _deployment(manifest: Json, target: MscclTarget) -> Section:
     return Section("Deploy it", columns=("Where", "What to write"), rows=rows, notes=notes)
 
 
-def _chart(calls: Json, files: Sequence[Json], target: MscclTarget) -> Section:
+def _chart(calls: Json, files: Sequence[Json], target: Target) -> Section:
     def line(key: str) -> list[tuple[int, float | None]]:
         return [(row["bytes"], row[key]) for row in calls["sizes"]]
 
@@ -97,8 +100,8 @@ def _chart(calls: Json, files: Sequence[Json], target: MscclTarget) -> Section:
         Series("Lower bound", line("bound_us"), "bound"),
     ]
     rows = [
-        [size, *_selection(row, calls, files, target), *figures]
-        for (size, _, *figures), row in zip(size_rows(calls, files), calls["sizes"], strict=True)
+        [size, *_selection(row, calls, files, target), *values]
+        for (size, _, *values), row in zip(size_rows(calls, files), calls["sizes"], strict=True)
     ]
     notes = [basis(calls)]
     if reason := calls.get("unreachable"):
@@ -126,7 +129,7 @@ def _served_ranges(rows: Sequence[Json], files: Sequence[Json]) -> Iterator[Size
             yield SizeRange(low, high, file["algorithm"])
 
 
-def _selection(row: Json, calls: Json, files: Sequence[Json], target: MscclTarget) -> list[str]:
+def _selection(row: Json, calls: Json, files: Sequence[Json], target: Target) -> list[str]:
     """The size's file, range and condition; or the condition that keeps it from a file."""
     for file in files:
         if file["path"] == row["file"]:
@@ -143,14 +146,14 @@ def _range(file: Json) -> str:
     return f"{format_size(file['min_bytes'])} to {format_size(file['max_bytes'])}"
 
 
-def _divisibility(file: Json, target: MscclTarget) -> str:
+def _divisibility(file: Json, target: Target) -> str:
     if file["chunks"] == 1:
         return "any count"
     unit = "byte" if file["collective"] in target.counted_in_bytes else "element"
     return f"a multiple of {plural(file['chunks'], unit)}"
 
 
-def _files(files: Sequence[Json], target: MscclTarget) -> Section:
+def _files(files: Sequence[Json], target: Target) -> Section:
     rows, notes = [], []
     for file in files:
         placement = "in or out of place" if file["placement"] == EITHER else file["placement"]

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any
 
-from msl.backends.msccl.hazards import why_frameworks_skip
-from msl.backends.msccl.targets import MscclTarget, collective_name, why_not_selected
+from msl.backends.executable import Executable
+from msl.backends.target import Target
 from msl.bounds.lower_bound import lower_bound
 from msl.diagnostics import plural
-from msl.loader.sources import Loaded
 from msl.simulator.baseline import baseline
 from msl.simulator.costs import calibration_of
 from msl.simulator.predict import Simulator
@@ -17,14 +16,14 @@ from msl.tuner.shipped import Shipped
 
 
 def predictions(
-    calls: Calls, files: Mapping[str, Loaded], shipped: Shipped | None = None
+    calls: Calls, files: Mapping[str, Executable], shipped: Shipped | None = None
 ) -> dict[str, Any]:
     """For each size, what the runtime would select with the bundle, and what without it."""
     topology, target = calls.topology, calls.target
     bound = lower_bound(calls.collective, topology, root=calls.root or 0)
     bundle = _Selector(calls, dict(sorted(files.items())))
     displaced = _Selector(calls, {f.name: f.executable for f in shipped.files} if shipped else {})
-    unreachable = why_frameworks_skip(calls.collective, target)
+    unreachable = target.why_frameworks_skip(calls.collective)
     rows = []
     for size in calls.sizes:
         printed = calls.printed(size)
@@ -55,8 +54,8 @@ def predictions(
     }
 
 
-def baseline_sentence(target: MscclTarget, shipped: Shipped | None) -> str:
-    """What the speedups are over."""
+def baseline_sentence(target: Target, shipped: Shipped | None) -> str:
+    """The sentence that says what the speedups are relative to."""
     if shipped and shipped.files:
         return (
             f"Speedups are over {target.name} as it ships: the {plural(len(shipped.files), 'file')}"
@@ -78,7 +77,7 @@ def baseline_sentence(target: MscclTarget, shipped: Shipped | None) -> str:
 class _Selector:
     """A runtime's choice among some files, which are given in the order of their names."""
 
-    def __init__(self, calls: Calls, files: Mapping[str, Loaded]) -> None:
+    def __init__(self, calls: Calls, files: Mapping[str, Executable]) -> None:
         self._calls, self._files = calls, files
         self._simulators: dict[str, Simulator] = {}
 
@@ -89,13 +88,13 @@ class _Selector:
             names = names[:1]
         return min(((self._time(name, size), name) for name in names), default=None)
 
-    def _matches(self, size: int, file: Loaded) -> bool:
-        calls, schedule = self._calls, file.schedule
-        kind = collective_name(schedule.coll), schedule.ranks
+    def _matches(self, size: int, file: Executable) -> bool:
+        calls = self._calls
+        kind = file.signature.collective, file.signature.ranks
         if kind != (calls.collective, calls.topology.ranks):
             return False
         inplace = served(calls.placement)[0]
-        return not why_not_selected(schedule, calls.target, size, calls.element_bytes, inplace)
+        return not file.why_not_selected(size, calls.element_bytes, inplace)
 
     def _time(self, name: str, size: int) -> float:
         if name not in self._simulators:

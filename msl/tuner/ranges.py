@@ -1,15 +1,19 @@
-"""Chooses the files of a bundle, and where each one's range of sizes ends."""
+"""Chooses the files of a bundle, and where each one's range of sizes ends.
+
+The choice is made on tables of gains, with a row for each candidate and a column for each size. A
+file is a span of one row. Its range is then widened into the gaps between the sizes.
+"""
 
 from collections.abc import Sequence
 from math import inf, log
-from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
 
-from msl.backends.msccl.hazards import why_frameworks_skip
 from msl.ir.columns import Flags, Floats
-from msl.tuner.evaluate import Judge
+from msl.support.deadline import Deadline
+from msl.tuner.bundle import Entry
+from msl.tuner.evaluate import Evaluator, Task
 from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores
 
@@ -19,18 +23,23 @@ MIN_GAIN = 1.03
 _COST_OF_A_FILE = 1e-9
 """Settles ties in favour of fewer files."""
 _LOSS = -1e6
+"""The gain of a file at a size that its range must not hold."""
 _MINOR = 1e-3
+"""The weight of a gain that only settles ties."""
+
+_Line = tuple[float, float]
+"""The times at both ends of the gap between two sampled sizes."""
 
 
 class Span(NamedTuple):
-    """A row of a table of gains, from one column to another inclusive."""
+    """A part of one row of a table of gains, from one column to another inclusive."""
 
     row: int
     first: int
     last: int
 
 
-class Choice(NamedTuple):
+class Assignment(NamedTuple):
     """A recipe, and the sampled sizes that its file is to cover."""
 
     scores: Scores
@@ -39,53 +48,58 @@ class Choice(NamedTuple):
 
 
 def choose(
-    every: Sequence[Scores], max_files: int, judge: Judge, deadline: float = inf
-) -> list[Choice]:
+    searches: Sequence[Scores],
+    max_files: int,
+    evaluator: Evaluator,
+    deadline: Deadline | None = None,
+) -> list[Assignment]:
     """The fewest files that come within MIN_GAIN, at every size, of the best `max_files`.
 
-    The best have the greatest product of speedups, and none loses to what would otherwise run.
-    A bound stands in for each time that is not known, until the choice rests on none. With few
-    files, that can be a candidate which is the fastest nowhere. Past `deadline`, only the times
-    that are known count.
+    The best files have the greatest product of speedups, and none loses to what would otherwise
+    run. A lower bound stands in for each unknown time, and is replaced by a simulated time once the
+    choice rests on it. Past `deadline`, only the times that are known count.
     """
-    weights = [_weights(scores) for scores in every]
-    sampled = [np.isin(scores.calls.sizes, scores.samples) for scores in every]
+    weights = [_weights(scores) for scores in searches]
+    sampled = [np.isin(scores.calls.sizes, scores.samples) for scores in searches]
     widened: set[Recipe] = set()
     while True:
-        if monotonic() > deadline:
-            for scores in every:
+        if deadline and deadline.has_passed():
+            for scores in searches:
                 scores.stop()
-        tables = [_gains(scores) for scores in every]
+        tables = [_gains(scores) for scores in searches]
         weighted = [np.where(t > 0, t * w, t) for t, w in zip(tables, weights, strict=True)]
         earning = [_earns(table, own) for table, own in zip(tables, sampled, strict=True)]
         best = best_spans(weighted, max_files, earning)
-        winners = _choices(every, best)
-        if simulate_missing(winners, judge):
+        winners = _assignments(searches, best)
+        if _simulate_missing(winners, evaluator):
             continue
         if untried := [c for c in winners if c.recipe not in widened and not c.scores.timed_out]:
-            widened.update(choice.recipe for choice in untried)
-            _try_at_other_sizes(untried, judge)
+            widened.update(file.recipe for file in untried)
+            _try_at_other_sizes(untried, evaluator)
             continue
         fewest = [
             fewest_spans(_substitutes(scores, table, spans), spans, own)
-            for scores, table, spans, own in zip(every, tables, best, sampled, strict=True)
+            for scores, table, spans, own in zip(searches, tables, best, sampled, strict=True)
         ]
-        if not simulate_missing(chosen := _choices(every, fewest), judge):
+        if not _simulate_missing(chosen := _assignments(searches, fewest), evaluator):
             return chosen
 
 
-def _choices(every: Sequence[Scores], spans: Sequence[Sequence[Span]]) -> list[Choice]:
+def _assignments(searches: Sequence[Scores], spans: Sequence[Sequence[Span]]) -> list[Assignment]:
     return [
-        Choice(scores, list(scores.evaluations)[row], scores.calls.sizes[first : last + 1])
-        for scores, own in zip(every, spans, strict=True)
+        Assignment(scores, list(scores.evaluations)[row], scores.calls.sizes[first : last + 1])
+        for scores, own in zip(searches, spans, strict=True)
         for row, first, last in own
     ]
 
 
-def _try_at_other_sizes(winners: Sequence[Choice], judge: Judge) -> None:
-    """A winner may make its neighbour's file needless, at sizes for which it was not listed."""
+def _try_at_other_sizes(winners: Sequence[Assignment], evaluator: Evaluator) -> None:
+    """Evaluates each winner at the sizes that it was not listed for.
+
+    It may be good enough there to make its neighbour's file needless.
+    """
     tasks = []
-    for scores, recipe in dict.fromkeys((choice.scores, choice.recipe) for choice in winners):
+    for scores, recipe in dict.fromkeys((file.scores, file.recipe) for file in winners):
         known = scores.evaluations[recipe]
         to_beat = {
             size: MIN_GAIN * min([stock, *(each.time_us for each in scores.ranked(size))])
@@ -96,12 +110,16 @@ def _try_at_other_sizes(winners: Sequence[Choice], judge: Judge) -> None:
         }
         if to_beat:
             tasks.append((scores, recipe, to_beat))
-    _simulate(tasks, judge)
+    _simulate(tasks, evaluator)
 
 
 def _substitutes(scores: Scores, table: Floats, best: Sequence[Span]) -> Floats:
-    """`table` without the files that would miss a round size nearby which the best one serves."""
-    calls, table = scores.calls, table.copy()
+    """The gains of the candidates that may replace the `best` ones.
+
+    A candidate may not if the best file divides 1.25, 1.5 or 1.75 times the size, and it does not.
+    """
+    calls = scores.calls
+    table = table.copy()
     chunks = [evaluation.chunks for evaluation in scores.evaluations.values()]
     for row, first, last in best:
         for column, size in enumerate(calls.sizes[first : last + 1], first):
@@ -113,10 +131,32 @@ def _substitutes(scores: Scores, table: Floats, best: Sequence[Span]) -> Floats:
     return table
 
 
-def _weights(scores: Scores) -> Floats:
-    """Gains at checkpoints, and those that no framework gets, only settle what the rest leave."""
+def _gains(scores: Scores) -> Floats:
+    """The logarithm of each candidate's speedup at each size.
+
+    It is 0 where the file would not be selected, and `_LOSS` where it would be slower.
+    """
     calls = scores.calls
-    weight = _MINOR if why_frameworks_skip(calls.collective, calls.target) else 1.0
+    table = np.full((len(scores.evaluations), len(calls.sizes)), _LOSS)
+    for row, evaluation in enumerate(scores.evaluations.values()):
+        if evaluation.rejection:
+            continue
+        for column, size in enumerate(calls.sizes):
+            if not scores.incumbents.admits(evaluation.chunks, size):
+                continue
+            time = evaluation.times.get(size, evaluation.floors.get(size, inf))
+            stock = scores.stock[size]
+            if time < stock:
+                table[row, column] = log(min(stock, 1e15) / max(time, 1e-9))
+            elif not calls.divides(size, evaluation.chunks):
+                table[row, column] = 0
+    return table
+
+
+def _weights(scores: Scores) -> Floats:
+    """The weight of a gain at each size: minor at a checkpoint, or if no framework gets it."""
+    calls = scores.calls
+    weight = _MINOR if calls.target.why_frameworks_skip(calls.collective) else 1.0
     return np.where(np.isin(calls.sizes, scores.samples), weight, weight * _MINOR)
 
 
@@ -125,40 +165,43 @@ def _earns(table: Floats, sampled: Flags) -> Flags:
     return (table >= log(MIN_GAIN)) & sampled
 
 
-def simulate_missing(wanted: Sequence[Choice], judge: Judge) -> bool:
+def _simulate_missing(wanted: Sequence[Assignment], evaluator: Evaluator) -> bool:
     """Replaces bounds by times at these sizes, and says whether there were any."""
     missing = [
         (scores, recipe, dict.fromkeys(unknown, inf))
         for scores, recipe, sizes in wanted
         if (unknown := [size for size in sizes if size in scores.evaluations[recipe].floors])
     ]
-    _simulate(missing, judge)
+    _simulate(missing, evaluator)
     return bool(missing)
 
 
-def _simulate(tasks: Sequence[tuple[Scores, Recipe, dict[int, float]]], judge: Judge) -> None:
-    evaluations = judge(
-        [(recipe, scores.calls, to_beat, False) for scores, recipe, to_beat in tasks]
+def _simulate(
+    tasks: Sequence[tuple[Scores, Recipe, dict[int, float]]], evaluator: Evaluator
+) -> None:
+    evaluations = evaluator(
+        [Task(recipe, scores.calls, to_beat) for scores, recipe, to_beat in tasks]
     )
     for (scores, recipe, _), evaluation in zip(tasks, evaluations, strict=True):
         scores.record(recipe, evaluation)
 
 
 def best_spans(
-    tables: Sequence[Floats], most: int, earning: Sequence[Flags] | None = None
+    tables: Sequence[Floats], max_spans: int, earning: Sequence[Flags] | None = None
 ) -> list[list[Span]]:
-    """For each table, disjoint spans: at most `most` in all, and with the greatest sum.
+    """For each table, disjoint spans: at most `max_spans` in all, and with the greatest sum.
 
-    If `earning` marks some cells of each table, every span holds one of them.
+    If `earning` marks some cells of each table, every span holds one of them. The tables share the
+    spans by the dynamic program for a knapsack.
     """
     best: dict[int, tuple[float, list[list[Span]]]] = {0: (0.0, [])}
     for number, table in enumerate(tables):
         combined: dict[int, tuple[float, list[list[Span]]]] = {}
         marked = table > 0 if earning is None else earning[number]
-        for gain, spans in _best_of_each_count(table, marked, most):
+        for gain, spans in _best_of_each_count(table, marked, max_spans):
             for used, (total, earlier) in best.items():
                 count = used + len(spans)
-                if count <= most and total + gain > combined.get(count, (-inf,))[0]:
+                if count <= max_spans and total + gain > combined.get(count, (-inf,))[0]:
                     combined[count] = total + gain, [*earlier, spans]
         best = combined
     return max(best.values(), key=lambda option: option[0])[1]
@@ -189,15 +232,15 @@ def fewest_spans(table: Floats, best: Sequence[Span], sampled: Flags) -> list[Sp
     floor = np.where(sampled, reference - log(MIN_GAIN), -inf)
     gains = np.where(table > 0, np.where(sampled, table, table * _MINOR), table)
     ending = _spans_by_end(np.where(table > floor, gains, _LOSS), _earns(table, sampled))
-    # plans[c] is the best use of the first c columns: its files, its gain negated, and its spans.
-    plans: list[tuple[float, float, list[Span]]] = [(0, 0.0, [])]
+    # covers[c] is the best use of the first c columns: its files, its gain negated, and its spans.
+    covers: list[tuple[float, float, list[Span]]] = [(0, 0.0, [])]
     for column in range(columns):
-        options = [plans[column] if floor[column] < 0 else (inf, 0.0, [])]
+        options = [covers[column] if floor[column] < 0 else (inf, 0.0, [])]
         for gain, span in ending[column]:
-            files, loss, spans = plans[span.first]
+            files, loss, spans = covers[span.first]
             options.append((files + 1, loss - gain, [*spans, span]))
-        plans.append(min(options, key=lambda plan: plan[:2]))
-    return plans[-1][2]
+        covers.append(min(options, key=lambda cover: cover[:2]))
+    return covers[-1][2]
 
 
 def _spans_by_end(table: Floats, earning: Flags) -> list[list[tuple[float, Span]]]:
@@ -215,12 +258,16 @@ def _spans_by_end(table: Floats, earning: Flags) -> list[list[tuple[float, Span]
     return ending
 
 
-def _best_of_each_count(table: Floats, earning: Flags, most: int) -> list[tuple[float, list[Span]]]:
+def _best_of_each_count(
+    table: Floats, earning: Flags, max_spans: int
+) -> list[tuple[float, list[Span]]]:
+    """The best gain and spans for 0, 1, 2... spans, leaving out counts that gain no more."""
     columns = table.shape[1]
     worthwhile = _spans_by_end(table, earning)
     nothing: tuple[float, list[Span]] = 0.0, []
-    before, results = [nothing] * (columns + 1), [nothing]
-    for _ in range(min(most, columns)):
+    before = [nothing] * (columns + 1)
+    results = [nothing]
+    for _ in range(min(max_spans, columns)):
         # now[c] is the best use of the first c columns, with one span more than `before` has.
         now = [nothing]
         for ending_here in worthwhile:
@@ -230,24 +277,70 @@ def _best_of_each_count(table: Floats, earning: Flags, most: int) -> list[tuple[
                 best = (total + gain, [*spans, span]) if total + gain > best[0] else best
             now.append(best)
         before = now
-        results += [now[-1]] * (now[-1][0] > results[-1][0])
+        if now[-1][0] > results[-1][0]:
+            results.append(now[-1])
     return results
 
 
-def _gains(scores: Scores) -> Floats:
-    """The logarithm of each speedup. A file that is not selected at a size does no harm there."""
-    calls = scores.calls
-    table = np.full((len(scores.evaluations), len(calls.sizes)), _LOSS)
-    for row, evaluation in enumerate(scores.evaluations.values()):
-        for column, size in enumerate(calls.sizes if not evaluation.rejection else ()):
-            if not scores.incumbents.admits(evaluation.chunks, size):
-                continue
-            time, stock = (
-                evaluation.times.get(size, evaluation.floors.get(size, inf)),
-                scores.stock[size],
-            )
-            if time < stock:
-                table[row, column] = log(min(stock, 1e15) / max(time, 1e-9))
-            elif not calls.divides(size, evaluation.chunks):
-                table[row, column] = 0
-    return table
+def entries_for(
+    chosen: Sequence[Assignment], min_bytes: int, max_bytes: int, evaluator: Evaluator
+) -> list[Entry]:
+    """The files with their ranges, which end where the next file or the library is faster.
+
+    The first and the last sample stand for all sizes down to `min_bytes` and up to `max_bytes`.
+    """
+    around = [_with_neighbours(file) for file in chosen]
+    _simulate_missing(around, evaluator)
+    entries = []
+    for file, wider in zip(chosen, around, strict=True):
+        first, last = file.sizes[0], file.sizes[-1]
+        below, above = wider.sizes[0], wider.sizes[-1]
+        low, high = min_bytes, max_bytes
+        if below < first:
+            rivals = _rivals(file, chosen, below, (below, first))
+            low = max(crossing(below, first, rival, _line(file, below, first)) for rival in rivals)
+        if above > last:
+            rivals = _rivals(file, chosen, above, (last, above))
+            own = _line(file, last, above)
+            high = min(crossing(last, above, own, rival) for rival in rivals) - 1
+        largest = file.scores.evaluations[file.recipe].largest
+        entries.append(Entry(file.recipe, low, min(high, largest)))
+    return entries
+
+
+def crossing(low: int, high: int, left: _Line, right: _Line) -> int:
+    """The round size, above `low` and up to `high`, from which `right` is the faster."""
+    if right[1] >= left[1] or right[0] == inf:
+        return high if right[0] > left[0] else low + 1
+    if right[0] <= left[0] or left[1] == inf:
+        return low + 1
+    behind, ahead = right[0] - left[0], left[1] - right[1]
+    size = low + int((high - low) * behind / (behind + ahead))
+    grain = 1 << max(0, size.bit_length() - 5)
+    return min(high, (size // grain + 1) * grain)
+
+
+def _with_neighbours(file: Assignment) -> Assignment:
+    sizes = file.scores.calls.sizes
+    first, last = sizes.index(file.sizes[0]), sizes.index(file.sizes[-1])
+    return file._replace(sizes=sizes[max(0, first - 1) : last + 2])
+
+
+def _rivals(
+    file: Assignment, chosen: Sequence[Assignment], size: int, gap: tuple[int, int]
+) -> list[_Line]:
+    """The times across `gap` of the stock library, and of the chosen file that covers `size`."""
+    stock = file.scores.stock
+    owners = (other for other in chosen if other.scores is file.scores and size in other.sizes)
+    return [(stock[gap[0]], stock[gap[1]]), *(_line(owner, *gap) for owner in owners)]
+
+
+def _line(file: Assignment, low: int, high: int) -> _Line:
+    """The file's times at both ends of a gap.
+
+    At an end that would not select the file, its time is taken at the worst that it can be.
+    """
+    times = file.scores.evaluations[file.recipe].times
+    if low not in times:
+        return times[high], times[high]
+    return times[low], times.get(high, times[low] * high / low)

@@ -1,17 +1,19 @@
-"""How a candidate is built, in Python and as the command that gives the same bytes."""
+"""How a candidate is built: in Python, and by the command that a bundle records for it."""
 
 import os
+import re
 import shlex
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import copy_context
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from msl.backends.msccl.targets import MscclTarget, target_named
-from msl.backends.target import CompileOptions
+from msl.backends.registry import target_named
+from msl.backends.target import CompileOptions, Target
+from msl.diagnostics import MslError
 from msl.ir.trace import Trace
 from msl.lang import Program
 from msl.lang.program import trace_of
@@ -19,20 +21,23 @@ from msl.library.names import library_algorithm
 from msl.loader.scripts import load_program
 from msl.pipeline import Compiled, compile_trace, lift_file, script_options
 from msl.synthesis import Synthesized, synthesize
-from msl.topology import Topology
+from msl.topology import Topology, load_topology
+from msl.topology.physical import MachineTopology
 from msl.topology.writing import machine_file_text
 from msl.tuner.calls import OUT_OF_PLACE, Calls
+from msl.tuner.storage import SOURCES
 
 Options = tuple[tuple[str, Any], ...]
 Kind = Literal["library", "synthesized", "script", "xml"]
-VARY = Path(__file__).with_name("vary.py")
+_VARY = Path(__file__).with_name("vary.py")
 
 
 class Recipe(NamedTuple):
-    """`source` is a library name, a synthesis method or a path, as `kind` says.
+    """All that is needed to build one candidate's file. It is hashable, and prints as a label.
 
-    `options` are its parameters, of which `topology` stands for the recipe's own. `arguments` are
-    the user's own, and `overrides` are set on the program of a script that has no such parameter.
+    `source` is a library name, a synthesis method or a path, as `kind` says. `options` are its
+    parameters, of which `topology` stands for the recipe's own. `arguments` are the user's, and
+    `overrides` are set on the program of a script that has no such parameter.
     """
 
     kind: Kind
@@ -45,7 +50,7 @@ class Recipe(NamedTuple):
     arguments: tuple[str, ...] = ()
     overrides: Options = ()
     limit: int | None = None
-    """If set, it is only for sizes up to this, above which its threadblocks would be changed."""
+    """The largest size that it is for, if the compiler would repair its threadblocks above that."""
     max_channels: int | None = None
 
     @classmethod
@@ -54,7 +59,7 @@ class Recipe(NamedTuple):
         return cls(kind, source, options, *where, max_channels=calls.max_channels)
 
     @property
-    def target(self) -> MscclTarget:
+    def target(self) -> Target:
         return target_named(self.target_name)
 
     def __str__(self) -> str:
@@ -63,8 +68,10 @@ class Recipe(NamedTuple):
         words = [f"synthesized by {name}" if self.kind == "synthesized" else name]
         implied = "protocol", "instances", "inplace", "topology", "ranks", "root"
         words += [f"{key}={value}" for key, value in self.options if key not in implied]
-        words += [options["protocol"]] if "protocol" in options else []
-        words += [f"x{options['instances']}"] if "instances" in options else []
+        if "protocol" in options:
+            words.append(options["protocol"])
+        if "instances" in options:
+            words.append(f"x{options['instances']}")
         return " ".join(words)
 
     def build(self, min_bytes: int, max_bytes: int) -> Compiled:
@@ -90,12 +97,11 @@ class Recipe(NamedTuple):
         options = dict(self.options)
         if self.kind != "library" or options.get("instances", 1) % 2:
             return None
-        return self._replace(
-            options=(*(options | {"instances": options["instances"] // 2}).items(),)
-        )
+        options["instances"] //= 2
+        return self._replace(options=tuple(options.items()))
 
     def command(self, min_bytes: int, max_bytes: int, machine: list[str], source: str) -> str:
-        """`machine` are the flags that name the topology, and `source` is what to compile."""
+        """The command that compiles `source` to its file. `machine` holds the topology's flags."""
         own = ["--target", self.target_name, "--min-bytes", str(min_bytes)]
         own += ["--max-bytes", str(max_bytes)]
         if self.placement == OUT_OF_PLACE and self.target.both_placements:
@@ -120,11 +126,12 @@ class Recipe(NamedTuple):
 
     def synthesized(self, time_limit: float | None = None) -> Synthesized:
         """The algorithm, which all recipes that differ only in how it is compiled share."""
-        figures = {key: value for key, value in self.options if key in ("root", "chunks")}
-        figures |= {"target": self.target_name, "method": self.source}
-        known, key = _found_for(self.topology), (self.collective, *figures.items())
+        settings = {key: value for key, value in self.options if key in ("root", "chunks")}
+        settings |= {"target": self.target_name, "method": self.source}
+        known = _synthesis_cache(self.topology)
+        key = self.collective, *settings.items()
         if key not in known:
-            found = synthesize(self.collective, self.topology, time_limit=time_limit, **figures)
+            found = synthesize(self.collective, self.topology, time_limit=time_limit, **settings)
             if found.timed_out:
                 return found
             known[key] = found
@@ -140,11 +147,11 @@ class Recipe(NamedTuple):
             chosen = {key: options[key] for key in ("protocol", "instances", "inplace")}
             return self.synthesized().program(**chosen)
         with _machine_flags(self.topology if "topology" in options else None) as machine:
-            return load_program(VARY if self.overrides else self.source, self._flags(machine))
+            return load_program(_VARY if self.overrides else self.source, self._flags(machine))
 
 
 @lru_cache(maxsize=4)
-def _found_for(topology: Topology) -> dict[tuple[object, ...], Synthesized]:
+def _synthesis_cache(topology: Topology) -> dict[tuple[object, ...], Synthesized]:
     return {}
 
 
@@ -159,7 +166,7 @@ def _flag(name: str, value: Any, machine: list[str]) -> list[str]:
 
 @contextmanager
 def _machine_flags(topology: Topology | None) -> Iterator[list[str]]:
-    """A script takes its machine by flag, so that it needs a file."""
+    """The flags that give a script its machine, in a temporary machine file."""
     if topology is None:
         yield []
         return
@@ -167,3 +174,63 @@ def _machine_flags(topology: Topology | None) -> Iterator[list[str]]:
         path = Path(folder, "machine.toml")
         path.write_text(machine_file_text(topology), encoding="utf-8")
         yield ["--topology", str(path)]
+
+
+class Provenance:
+    """The commands that rebuild a bundle's files, and the inputs that it keeps for them.
+
+    `flags` name the topologies that need no machine file. `parts` are the inputs kept so far.
+    """
+
+    def __init__(self, flags: Mapping[Topology, list[str]] | None = None) -> None:
+        self.parts: dict[str, bytes] = {}
+        self._flags = flags or {}
+
+    def command(
+        self, recipe: Recipe, min_bytes: int, max_bytes: int, built: Compiled
+    ) -> str | None:
+        """The command that gives `built` when it is run in the bundle's folder.
+
+        None if no machine file leads to the same bytes.
+        """
+        machine: list[str] = []
+        if "topology" in dict(recipe.options):
+            # A script was given a machine file during the search, so it gets one again.
+            named = recipe.kind in ("library", "synthesized") and recipe.topology in self._flags
+            if named:
+                machine = self._flags[recipe.topology]
+            elif (text := _faithful_machine_file(recipe, min_bytes, max_bytes, built)) is not None:
+                machine = ["--topology", self._keep(f"{recipe.topology.name}.toml", text)]
+            else:
+                return None
+        source = recipe.source
+        if recipe.overrides or recipe.kind == "xml":
+            path = _VARY if recipe.overrides else Path(source)
+            source = self._keep(path.name, path.read_bytes())
+        return recipe.command(min_bytes, max_bytes, machine, source)
+
+    def _keep(self, name: str, data: bytes) -> str:
+        """Adds an input to the bundle under a plain, unused name, and returns its path."""
+        plain = re.sub(r"^[.-]|[^\w.-]", "_", os.path.basename(name)[-80:], flags=re.ASCII)
+        path, number = f"{SOURCES}/{plain}", 1
+        while self.parts.setdefault(path, data) != data:
+            number += 1
+            path = f"{SOURCES}/{number}-{plain}"
+        return path
+
+
+def _faithful_machine_file(
+    recipe: Recipe, min_bytes: int, max_bytes: int, built: Compiled
+) -> bytes | None:
+    """A machine file from which the recipe gives `built` again; None if there is none."""
+    try:
+        data = machine_file_text(recipe.topology).encode()
+        if isinstance(recipe.topology, MachineTopology):
+            return data
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "machine.toml")
+            path.write_bytes(data)
+            again = recipe._replace(topology=load_topology(path)).build(min_bytes, max_bytes)
+    except MslError:
+        return None
+    return data if again.xml == built.xml else None

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
-from msl.backends.msccl.targets import collective_name
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call
 from msl.library.names import library_names
 from msl.loader.scripts import read_script
-from msl.support.inputs import is_schedule
+from msl.loader.sources import load_executable
+from msl.support.inputs import decode_text, is_schedule
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import Calls
 from msl.tuner.candidates import INSTANCES, Candidate, call_options
@@ -24,7 +24,7 @@ _WIDTHS = "channels", "rings"
 
 
 class Script:
-    """A file, or a file and its arguments as they would follow `mslc compile`."""
+    """A candidate of the user's: a file, with any arguments as they would follow `mslc compile`."""
 
     def __init__(self, text: str | os.PathLike[str]) -> None:
         self.name = os.fspath(text)
@@ -44,27 +44,25 @@ class Script:
             raise bad_call("bad-argument", f"XML takes no arguments, but got {words[1]}")
         self._parameters = set() if self.is_xml else _algorithm_parameters(self.path)
 
-    def suited(self, every: Sequence[Calls]) -> list[Calls]:
-        """The calls that are of its collective. Only this run of it may print, or raise."""
-        recipe = self._recipe(every[0], ())
+    def suited_calls(self, all_calls: Sequence[Calls]) -> list[Calls]:
+        """The calls that are of its collective. Only this run of the script may print, or raise."""
+        recipe = self._recipe(all_calls[0], ())
         if self.is_xml:
-            from msl.backends.msccl.xml.reader import read_file
-
-            schedule = read_file(self.path).schedule
-            name, ranks = collective_name(schedule.coll), schedule.ranks
-            recipe.build(0, max(every[0].sizes[-1], schedule.chunks_per_loop))
+            signature = load_executable(self.path).signature
+            name, ranks = signature.collective, signature.ranks
+            recipe.build(0, max(all_calls[0].sizes[-1], signature.chunks))
         else:
-            made = recipe.traced(0, every[0].sizes[-1])[0].collective
+            made = recipe.traced(0, all_calls[0].sizes[-1])[0].collective
             name, ranks = made.name, made.ranks
-        wanted = every[0].topology.ranks
-        if suited := [calls for calls in every if (calls.collective, wanted) == (name, ranks)]:
+        wanted = all_calls[0].topology.ranks
+        if suited := [calls for calls in all_calls if (calls.collective, wanted) == (name, ranks)]:
             return suited
-        tuned = " and ".join(dict.fromkeys(calls.collective for calls in every))
+        tuned = " and ".join(dict.fromkeys(calls.collective for calls in all_calls))
         problem = f"this is {name} on {ranks} ranks, but the tuning is for {tuned} on {wanted}"
         raise MslError(Diagnostic("unsuited-script", problem, Site(self.path)))
 
     def candidates(self, calls: Calls, protocols: Sequence[str]) -> Iterator[Candidate]:
-        """XML is compiled again as it is. What the user's arguments settle is not varied."""
+        """Its variants in all that the user's arguments leave open. XML has only one."""
         choices: dict[str, Sequence[Any]] = {
             name: (1, 2, 4, 8) for name in _WIDTHS if name in self._parameters
         }
@@ -106,10 +104,13 @@ class Script:
 
 
 def _algorithm_parameters(path: str) -> set[str]:
-    """Those that all of the script's @algorithm functions have, found without running it."""
+    """The parameters that all of a script's @algorithm functions have.
+
+    They decide the arguments of the script's first run, so they are read from its source.
+    """
     data = read_script(path)
     try:
-        tree = ast.parse(data.decode("utf-16") if data[:2] in (b"\xff\xfe", b"\xfe\xff") else data)
+        tree = ast.parse(decode_text(data))
     except (SyntaxError, ValueError):  # running it will say what is wrong, and where
         return set()
     each = [

@@ -4,30 +4,33 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from math import inf
-from time import monotonic
 from typing import NamedTuple
 
 from msl.ir.trace import PROTOCOLS
 from msl.simulator.baseline import baseline
+from msl.support.deadline import Deadline
 from msl.tuner.calls import Calls
 from msl.tuner.candidates import QUICK, Candidate, Effort, library_candidates
-from msl.tuner.evaluate import Evaluation, Judge, implied_floor, judges
+from msl.tuner.evaluate import Evaluation, Evaluator, Task, evaluator_pool, implied_floor
 from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import Incumbents
 
-_FIRST_WAVE, _LARGEST_WAVE = 4, 32
+_FIRST_WAVE = 4
+_LARGEST_WAVE = 32
 
 
-class Scored(NamedTuple):
+class Score(NamedTuple):
+    """A recipe's predicted time at one size."""
+
     recipe: Recipe
     time_us: float
 
 
 class Scores:
-    """What is known so far of the candidates for some calls.
+    """The state of the search for one kind of call: its candidates and their evaluations.
 
-    `samples` are the sizes asked for. `calls` also has the incumbents' checkpoints, at which a
-    file must not lose, but cannot earn its place.
+    `samples` are the sizes that were asked for. `calls.sizes` also holds the checkpoints of the
+    shipped files. At a checkpoint a file must not lose, but a gain there does not justify a file.
     """
 
     def __init__(
@@ -51,37 +54,44 @@ class Scores:
     @cached_property
     def stock(self) -> dict[int, float]:
         """The time to beat at each size: the library's, or a shipped file's if that is less."""
-        name, topology, target, *_ = calls = self.calls
+        calls = self.calls
         return {
             size: min(
-                baseline(name, topology, calls.printed(size), target).time_us,
+                baseline(
+                    calls.collective, calls.topology, calls.printed(size), calls.target
+                ).time_us,
                 self.incumbents.time(size),
             )
             for size in calls.sizes
         }
 
-    def ranked(self, size: int) -> list[Scored]:
+    def ranked(self, size: int) -> list[Score]:
         """The recipes that were simulated at `size`, fastest first; of equals, the first tried."""
         scored = (
-            Scored(r, evaluation.times.get(size, inf)) for r, evaluation in self.evaluations.items()
+            Score(r, evaluation.times.get(size, inf)) for r, evaluation in self.evaluations.items()
         )
         return sorted((each for each in scored if each.time_us < inf), key=lambda s: s.time_us)
 
     def waves(
-        self, judge: Judge, advance: Callable[[int], object], deadline: float = inf
+        self, evaluator: Evaluator, advance: Callable[[int], object], deadline: Deadline
     ) -> Iterator[bool]:
-        """Judges the candidates, pausing after each wave. Past `deadline`, any result will do.
+        """Evaluates the candidates in batches (waves) that double in length, and yields after each.
 
         A wave is pruned by the best times of earlier waves alone, so the result does not depend on
-        the number of workers.
+        the number of workers. Past `deadline`, it stops as soon as it has any result.
         """
         best = dict.fromkeys(self.calls.sizes, inf)
-        queue, length = list(self.candidates), _FIRST_WAVE
-        listed = {recipe: True for recipe, _ in queue}
+        queue = list(self.candidates)
+        length = _FIRST_WAVE
+        listed = {recipe for recipe, _ in queue}
+        queued = set(listed)
         while wave := queue[:length]:
             del queue[:length]
-            tasks = [(r, self.calls, {s: best[s] for s in sizes}, True) for r, sizes in wave]
-            for (recipe, sizes), evaluation in zip(wave, judge(tasks), strict=True):
+            tasks = [
+                Task(recipe, self.calls, {size: best[size] for size in sizes}, explore=True)
+                for recipe, sizes in wave
+            ]
+            for (recipe, sizes), evaluation in zip(wave, evaluator(tasks), strict=True):
                 if evaluation.protocol not in ("", *self._protocols):
                     evaluation = Evaluation(
                         {}, {}, rejection=f"its protocol is {evaluation.protocol}"
@@ -90,11 +100,12 @@ class Scores:
                 best.update(
                     {size: min(best[size], time) for size, time in evaluation.times.items()}
                 )
-                if (variant := _variant(recipe, evaluation)) and variant not in listed:
+                if (variant := _variant(recipe, evaluation)) and variant not in queued:
                     queue.insert(0, Candidate(variant, sizes))
-                    listed.setdefault(variant, False)
-                advance(listed[recipe])
-                if monotonic() > deadline and min(best.values()) < inf:
+                    queued.add(variant)
+                if recipe in listed:
+                    advance(1)
+                if deadline.has_passed() and min(best.values()) < inf:
                     self.stop()
                     return
             length = min(2 * length, _LARGEST_WAVE)
@@ -108,9 +119,9 @@ class Scores:
 
     def obstacles(self) -> tuple[str, ...]:
         """The commonest reasons why candidates were of no use."""
-        refusals = Counter(v.rejection for v in self.evaluations.values() if v.rejection)
+        rejections = Counter(v.rejection for v in self.evaluations.values() if v.rejection)
         unselected = "files whose chunks divide none of the sizes were not tried"
-        return *(reason for reason, _ in refusals.most_common(2)), unselected
+        return *(reason for reason, _ in rejections.most_common(2)), unselected
 
     def record(self, recipe: Recipe, further: Evaluation) -> None:
         """Replaces some of a recipe's bounds by times."""
@@ -125,7 +136,7 @@ class Scores:
 
 
 def _variant(recipe: Recipe, evaluation: Evaluation) -> Recipe | None:
-    """What else the evaluation suggests trying."""
+    """Another recipe to try: for the sizes that need no repair, or with half the instances."""
     if evaluation.intact_up_to:
         return recipe._replace(limit=evaluation.intact_up_to)
     return recipe.halved() if evaluation.too_large and not recipe.limit else None
@@ -134,7 +145,7 @@ def _variant(recipe: Recipe, evaluation: Evaluation) -> Recipe | None:
 def search(calls: Calls, *, effort: Effort = QUICK, workers: int = 1) -> Scores:
     """Searches the library for `calls`."""
     scores = Scores(calls, library_candidates(calls, effort))
-    with judges([calls], workers) as judge:
-        for _ in scores.waves(judge, lambda units: None):
+    with evaluator_pool([calls], workers) as evaluator:
+        for _ in scores.waves(evaluator, lambda units: None, Deadline()):
             pass
     return scores

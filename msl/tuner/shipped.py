@@ -1,7 +1,6 @@
 """The files that come with a runtime, which a bundle displaces and so has to match."""
 
 import os
-import re
 import tempfile
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,35 +8,40 @@ from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
-from msl.backends.msccl.targets import MscclTarget, collective_name, placements
-from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural, warning
+from msl.backends.executable import Executable
+from msl.backends.registry import backend_of
+from msl.backends.target import Target
+from msl.diagnostics import Diagnostic, MslError, bad_call, file_error, plural, warning
 from msl.ir.collectives import blocks_in_size
-from msl.loader.sources import Loaded, load_schedule
+from msl.loader.sources import load_executable, renamed
 from msl.simulator.predict import Simulator
 from msl.support.inputs import read_bytes
 from msl.topology import Topology
-from msl.tuner import evaluate
 from msl.tuner.calls import Calls, served
+from msl.tuner.evaluate import why_protocol_unsafe, why_unsafe
 
 ANY_SIZE = (1 << 63) - 1
 """Where the range of a file without an upper limit ends."""
-
-_ATTRIBUTE = re.compile(rb""" ([^ =>]*)(?:=["'][^"]*")?""")
-_COMMENT_OR_HEADER = re.compile(rb"<!--.*?-->|<algo(?:%b)*" % _ATTRIBUTE.pattern, re.DOTALL)
 
 
 class ShippedFile:
     """A verified file of the runtime's own. Both bounds of its range are inclusive."""
 
-    def __init__(self, name: str, data: bytes, loaded: Loaded, topology: Topology) -> None:
-        self.name, self.data, self.executable, self.topology = name, data, loaded, topology
-        schedule, target = loaded.schedule, loaded.target
-        self.collective, self.ranks = collective_name(schedule.coll), schedule.ranks
-        self.kind = schedule.coll, schedule.ranks
-        self.chunks = schedule.chunks_per_loop
-        self.placements = frozenset(placements(schedule, target))
-        self.min_bytes = max(0, schedule.min_bytes)
-        self.max_bytes = target.largest_size(schedule.max_bytes) or ANY_SIZE
+    def __init__(self, name: str, data: bytes, executable: Executable, topology: Topology) -> None:
+        self.name = name
+        self.data = data
+        self.executable = executable
+        self.topology = topology
+        signature = executable.signature
+        self.collective = signature.collective
+        self.ranks = signature.ranks
+        self.kind = signature.runtime_call, signature.ranks
+        """Only files of one kind can match the same call."""
+        self.chunks = signature.chunks
+        self.placements = frozenset(signature.inplace)
+        """For each kind of call that selects it, whether it is in place."""
+        self.min_bytes = max(0, signature.min_bytes)
+        self.max_bytes = signature.max_bytes or ANY_SIZE
         self._times: dict[int, float] = {}
 
     def serves(self, calls: Calls) -> bool:
@@ -50,11 +54,11 @@ class ShippedFile:
         """Whether, within one range, every call that selects it would select such a file too."""
         return self.chunks % chunks == 0 and self.placements.issubset(other_placements)
 
-    def selected_span(self, element_bytes: int, least: int, most: int) -> range:
-        """The sizes from `least` to `most` that select it."""
+    def selected_span(self, element_bytes: int, min_bytes: int, max_bytes: int) -> range:
+        """The sizes from `min_bytes` to `max_bytes` that select it."""
         step = self.chunks * element_bytes
-        first = -(-max(1, least, self.min_bytes) // step) * step
-        return range(first, min(most, self.max_bytes) + 1, step)
+        first = -(-max(1, min_bytes, self.min_bytes) // step) * step
+        return range(first, min(max_bytes, self.max_bytes) + 1, step)
 
     def time(self, size: int) -> float:
         """Its predicted time. Only a file of the machine's own rank count has one."""
@@ -68,21 +72,14 @@ class ShippedFile:
         return Simulator(self.executable, self.topology)
 
     def with_range(self, min_bytes: int, max_bytes: int) -> bytes:
-        """Its text, in which only `minBytes` and `maxBytes` differ, and only if they must."""
-        changes = {}
-        if min_bytes != self.min_bytes:
-            changes[b"minBytes"] = min_bytes
-        if max_bytes != self.max_bytes:
-            changes[b"maxBytes"] = self.executable.target.max_bytes_attribute(max_bytes)
-
-        def changed(attribute: re.Match[bytes]) -> bytes:
-            name = attribute[1]
-            return b' %b="%d"' % (name, changes[name]) if name in changes else attribute[0]
-
-        tags = _COMMENT_OR_HEADER.finditer(self.data)
-        header = next(tag for tag in tags if tag[0].startswith(b"<algo"))
-        before, after = self.data[: header.start()], self.data[header.end() :]
-        return before + _ATTRIBUTE.sub(changed, header[0]) + after
+        """Its content with another inclusive range. A bound that is the same is left as written."""
+        target = self.executable.target.name
+        return backend_of(target).with_size_range(
+            target,
+            self.data,
+            None if min_bytes == self.min_bytes else min_bytes,
+            None if max_bytes == self.max_bytes else max_bytes,
+        )
 
 
 class Shipped(NamedTuple):
@@ -96,7 +93,8 @@ def read_shipped(folder: str | os.PathLike[str], calls: Calls) -> Shipped:
     """Reads every file as the runtime would, whatever its name. `calls` give the machine."""
     if not isinstance(folder, str | os.PathLike):
         raise bad_call("bad-argument", f"against must name a folder, not {folder!r}")
-    folder, target = os.fspath(folder), calls.target
+    folder = os.fspath(folder)
+    target = calls.target
     if not target.reads_folder:
         problem = f"{target.name} loads no folder of its own, so there is none to tune against"
         raise bad_call("bad-argument", problem, "give files of your own with --script")
@@ -106,12 +104,13 @@ def read_shipped(folder: str | os.PathLike[str], calls: Calls) -> Shipped:
             names = sorted((entry.name for entry in listing if not entry.is_dir()), key=os.fsencode)
     except OSError as error:
         problem = f"the folder to tune against cannot be read: {error.strerror}"
-        raise MslError(Diagnostic("no-input", problem, Site(folder), (remedy,))) from None
+        raise file_error("no-input", problem, folder, 0, remedy) from None
     if len(names) > target.max_files:
         problem = f"it has {len(names):,} files, and {target.name} loads {target.max_files:,}"
-        raise MslError(Diagnostic("limit", problem, Site(folder), (remedy,)))
+        raise file_error("limit", problem, folder, 0, remedy)
 
-    files, warnings = [], []
+    files = []
+    warnings = []
     has_xml = False
     for name in names:
         try:
@@ -124,52 +123,55 @@ def read_shipped(folder: str | os.PathLike[str], calls: Calls) -> Shipped:
             warnings.append(warning("not-carried", message))
     if not has_xml:
         problem = "the folder to tune against holds no XML file"
-        raise MslError(Diagnostic("no-input", problem, Site(folder), (remedy,)))
+        raise file_error("no-input", problem, folder, 0, remedy)
     return Shipped(tuple(files), tuple(warnings))
 
 
 def _usable_file(path: str, calls: Calls) -> ShippedFile:
+    """The file at `path`. Raises MslError, with the reason, if a bundle cannot carry it."""
     if not os.path.isfile(path):  # reading a pipe would never end
         raise bad_call("no-input", "it is not a regular file")
-    name, data = os.path.basename(path), read_bytes(path)
-    loaded = load_xml(data, name, calls.target)
-    if loaded.faults:
-        fault = loaded.faults[0].diagnostic
+    name = os.path.basename(path)
+    data = read_bytes(path)
+    executable = load_from_bytes(data, name, calls.target)
+    if executable.faults:
+        fault = executable.faults[0].diagnostic
         raise bad_call("unfit", f"it is faulty on {calls.target.name}, as {fault.message}")
-    file = ShippedFile(name, data, loaded, calls.topology)
-    schedule, own_calls = loaded.schedule, calls._replace(collective=file.collective)
+    file = ShippedFile(name, data, executable, calls.topology)
+    resources = executable.resources
+    own_calls = calls._replace(collective=file.collective)
     if file.ranks == calls.topology.ranks:
-        problem = evaluate.why_unsafe(loaded, own_calls)
+        problem = why_unsafe(executable, own_calls)
     else:  # which links its ranks have is not known
-        problem = evaluate.protocol_hazard(schedule.protocol, own_calls)
-    if calls.max_channels and schedule.channels > calls.max_channels:
-        needed = plural(schedule.channels, "channel")
+        problem = why_protocol_unsafe(resources.protocol, own_calls)
+    if calls.max_channels and resources.channels > calls.max_channels:
+        needed = plural(resources.channels, "channel")
         problem = f"it needs {needed}, and --max-channels is {calls.max_channels}"
     if problem:
         raise bad_call("unfit", problem)
     return file
 
 
-def load_xml(data: bytes, name: str, target: MscclTarget) -> Loaded:
-    """Reads and verifies `data` as XML, even if `name` is that of a script."""
+def load_from_bytes(data: bytes, name: str, target: Target) -> Executable:
+    """Reads `data` as a compiled file, even if `name` is that of a script."""
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "schedule.xml")
+        path = Path(folder, f"schedule{backend_of(target.name).suffix}")
         path.write_bytes(data)
-        loaded = load_schedule(path, target.name)
-        loaded.name = name
-        return loaded
+        executable = load_executable(path, target.name)
+    return renamed(executable, name)
 
 
 class Incumbents:
     """The shipped files that serve one kind of call, as rivals of the candidates."""
 
-    def __init__(self, calls: Calls, files: Sequence[ShippedFile] = (), least: int = 0) -> None:
+    def __init__(self, calls: Calls, files: Sequence[ShippedFile] = (), min_bytes: int = 0) -> None:
         self._calls = calls
-        most = max(*calls.sizes, calls.reach)
+        max_bytes = max(*calls.sizes, calls.reach)
         self._spans = {
             file: span
             for file in files
-            if file.serves(calls) and (span := file.selected_span(calls.element_bytes, least, most))
+            if file.serves(calls)
+            and (span := file.selected_span(calls.element_bytes, min_bytes, max_bytes))
         }
         self.files = tuple(self._spans)
         ends = {size for span in self._spans.values() for size in (span[0], span[-1])}

@@ -8,23 +8,26 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msl.activation import MANIFEST, SCHEDULES, checksum, read_manifest
-from msl.backends.msccl.targets import MscclTarget
-from msl.diagnostics import Diagnostic, MslError, Site
+from msl.backends.target import Target
+from msl.diagnostics import file_error
 from msl.support.outputs import termination_deferred
 
-ENVIRONMENT, CONFIRM, PAGE, SOURCES = "env.sh", "confirm.sh", "report.html", "sources"
+ENVIRONMENT = "env.sh"
+CONFIRM = "confirm.sh"
+PAGE = "report.html"
+SOURCES = "sources"
 
 _ENTRIES = SCHEDULES, SOURCES, ENVIRONMENT, CONFIRM, PAGE, MANIFEST
 _NEW, _OLD = ".mslc-new", ".mslc-old"
 
 
-def check_destination(folder: str | os.PathLike[str], target: MscclTarget) -> None:
+def check_destination(folder: str | os.PathLike[str], target: Target) -> None:
     """Raises an error unless a bundle can be written there at no loss, and loaded from there."""
     path = Path(folder)
     if not target.reads_folder and ":" in (resolved := os.path.realpath(path)):
         problem = f"{target.name} cannot load files from a path with a colon"
         details = "it takes them as a list that colons divide", "name another folder"
-        raise MslError(Diagnostic("bad-argument", problem, Site(resolved), details))
+        raise file_error("bad-argument", problem, resolved, 0, *details)
     existing = next(place for place in (path, *path.parents) if os.path.lexists(place))
     if not existing.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(existing))
@@ -32,7 +35,7 @@ def check_destination(folder: str | os.PathLike[str], target: MscclTarget) -> No
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(existing))
     if existing == path:
         with _locked(path):
-            _settle(path)
+            _recover(path)
             _check_ownership(path)
 
 
@@ -40,7 +43,7 @@ def store(folder: str | os.PathLike[str], parts: Mapping[str, bytes]) -> None:
     """Writes everything aside first, and then swaps it in by a few renames. Signals wait."""
     path = Path(folder)
     with _created(path), _locked(path), termination_deferred():
-        _settle(path)
+        _recover(path)
         _check_ownership(path)
         try:
             for name, data in parts.items():
@@ -49,7 +52,7 @@ def store(folder: str | os.PathLike[str], parts: Mapping[str, bytes]) -> None:
             with _errors_naming(path):
                 _swap(path)
         finally:
-            _settle(path)
+            _recover(path)
 
 
 @contextmanager
@@ -68,7 +71,7 @@ def _created(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _errors_naming(path: Path) -> Iterator[None]:
-    """A failed write names no file, and other failures name a temporary one."""
+    """Makes an OSError name `path`, rather than a temporary file or none."""
     try:
         yield
     except OSError as error:
@@ -81,12 +84,15 @@ def _write(path: Path, data: bytes) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
-    if path.name == CONFIRM:
+    if path.name == CONFIRM:  # whoever may read it may run it
         path.chmod(path.stat().st_mode | (path.stat().st_mode & 0o444) >> 2)
 
 
 def _swap(folder: Path) -> None:
-    """The manifest goes first and comes last, so a folder that has one is whole."""
+    """Moves the old bundle out and the new one in.
+
+    The manifest leaves first and arrives last, so a folder that has one is complete.
+    """
     (folder / _OLD).mkdir()
     for name in reversed(_ENTRIES):
         if os.path.lexists(folder / name):
@@ -97,7 +103,7 @@ def _swap(folder: Path) -> None:
             os.rename(folder / _NEW / name, folder / name)
 
 
-def _settle(folder: Path) -> None:
+def _recover(folder: Path) -> None:
     """Undoes a swap that did not end, even one of a process that was killed, and tidies up."""
     old, new = folder / _OLD, folder / _NEW
     if old.is_dir() and (new / MANIFEST).exists():
@@ -114,18 +120,20 @@ def _settle(folder: Path) -> None:
 
 
 def _check_ownership(folder: Path) -> None:
-    """Whatever is to be replaced must be as an earlier bundle's manifest describes it."""
+    """Raises MslError unless all that would be replaced is as an earlier manifest describes it."""
     checksums = read_manifest(folder)["checksums"] if os.path.lexists(folder / MANIFEST) else {}
     for name in _ENTRIES[:-1]:
         entry = folder / name
         is_folder = name in (SCHEDULES, SOURCES) and entry.is_dir() and not entry.is_symlink()
-        for path in sorted(entry.iterdir()) if is_folder else [entry] * os.path.lexists(entry):
+        if not os.path.lexists(entry):
+            continue
+        for path in sorted(entry.iterdir()) if is_folder else [entry]:
             written = checksums.get(path.relative_to(folder).as_posix())
             if not (written and path.is_file() and checksum(path.read_bytes()) == written):
                 what = "has changed since msl wrote it" if written else "is not from a bundle"
                 problem = f"this {what}, and a new bundle would replace it"
                 remedy = "move it away, or name another folder"
-                raise MslError(Diagnostic("in-the-way", problem, Site(str(path)), (remedy,)))
+                raise file_error("in-the-way", problem, str(path), 0, remedy)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from msl import compile_program, load_topology
 from msl.library.names import library_algorithm
-from msl.loader.sources import load_schedule
+from msl.loader.sources import load_executable
 from msl.simulator.baseline import baseline
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
@@ -69,7 +69,7 @@ def times_of(folder, target, size, machine=MACHINE, collective="allreduce", inpl
 @cache
 def simulator_of(text, target, machine):
     Path("simulated.xml").write_text(text)
-    return Simulator(load_schedule("simulated.xml", target), load_topology(machine))
+    return Simulator(load_executable("simulated.xml", target), load_topology(machine))
 
 
 def library_takes(monkeypatch, time_us):

@@ -9,10 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msl.backends.msccl.targets import AZURE
-from msl.tuner.boundaries import crossing
 from msl.tuner.calls import IN_PLACE, Calls, common_sizes
 from msl.tuner.evaluate import Evaluation
-from msl.tuner.ranges import MIN_GAIN, Span, best_spans, choose, fewest_spans
+from msl.tuner.ranges import MIN_GAIN, Span, best_spans, choose, crossing, fewest_spans
 from msl.tuner.search import Scores
 from tests.tuner.conftest import PAIR, recipe
 

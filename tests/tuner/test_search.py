@@ -6,6 +6,8 @@ import pytest
 
 from msl import fully_connected, load_topology, ring
 from msl.backends.msccl.targets import AZURE, MSCCL, RCCL
+from msl.ir.collectives import COLLECTIVES
+from msl.library.names import library_names
 from msl.topology.physical import MachineTopology
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.candidates import QUICK, THOROUGH, Effort, library_candidates
@@ -37,6 +39,19 @@ def test_every_outline_has_the_chunks_of_its_file(collective, topology):
     for name, options, chunks, *_ in families(collective, topology):
         program = recipe(name, topology, placement=OUT_OF_PLACE, **options).program()
         assert chunks == program.collective.chunks_per_loop
+
+
+def test_the_tuner_knows_every_library_algorithm():
+    machines = fully_connected(6), fully_connected(2).joined(3)
+    tuned = {
+        family.name
+        for collective in COLLECTIVES
+        for machine in machines
+        for family in families(collective, machine)
+    }
+    # A file for sends would capture those to every peer, so no bundle has one.
+    wanted = {name for name in library_names() if not name.startswith("sendrecv")}
+    assert wanted <= tuned, f"add {wanted - tuned} to `families` in msl/tuner/estimates.py"
 
 
 def test_a_quick_search_of_many_ranks_compiles_little():

@@ -13,7 +13,8 @@ import msl
 from msl.backends.msccl.hazards import runtime_hazards
 from msl.backends.msccl.targets import target_named
 from msl.simulator.results import Baseline
-from msl.tuner import predictions, search, tune
+from msl.support.deadline import Deadline
+from msl.tuner import predictions, search, tune, tuning
 from msl.tuner.candidates import Candidate
 from tests.support.command import program_text
 from tests.support.language import refused
@@ -123,7 +124,7 @@ def test_a_range_wider_than_the_given_sizes_ends_where_the_file_stops_winning(ms
     assert end["time_us"] < 1.05 * end["baseline_us"]
 
 
-def test_a_file_is_judged_as_it_will_be_written(workdir, monkeypatch, slow_stock):
+def test_a_file_is_evaluated_as_it_will_be_written(workdir, monkeypatch, slow_stock):
     """Its threadblocks are changed, and slower, if its range runs past 32 MiB."""
     options = {"protocol": "Simple", "shards": 8, "paired": True}
 
@@ -271,7 +272,12 @@ def test_without_the_extra_the_rest_is_searched(mslc, monkeypatch):
 
 def test_a_time_limit_gives_the_best_so_far(workdir, monkeypatch):
     ticks = count()
-    monkeypatch.setattr(search, "monotonic", lambda: 1e18 * (next(ticks) >= 2))
+
+    class AfterThreeCandidates(Deadline):
+        def has_passed(self):
+            return next(ticks) >= 2
+
+    monkeypatch.setattr(tuning, "Deadline", AfterThreeCandidates)
     manifest = tune("allreduce", FOUR, "b", sizes=[1 << 20], placement="in-place", time_limit=1e6)
     assert "the time limit ended the search after 3 of" in manifest["notes"][0]
     assert len(manifest["files"]) == 1
@@ -357,7 +363,7 @@ def test_a_rooted_file_serves_both_placements_and_warns(
         (["broadcast"], 1, "give it with --root"),
         (["broadcast", "--root", "2"], 1, "not among the collective's 2 ranks"),
         (["allreduce", "--root", "0"], 1, "has none"),
-        (["gather", "--root", "0"], 1, "only rccl has"),
+        (["gather", "--root", "0"], 1, "use --target rccl"),
         (["alltoall", "--placement", "in-place"], 1, "refuses an alltoall in place"),
         (["allgather", "--sizes", "100"], 1, "multiples of 8"),
         (["allreduce", "--max-bytes", "2K"], 1, "1 MiB is outside"),

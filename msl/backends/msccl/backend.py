@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from msl.backends.backend import Backend
+from msl.backends.backend import Backend, Environment
 from msl.backends.executable import Executable
 from msl.backends.findings import Hazard
 from msl.backends.msccl.compiler.aliasing import also_holds_in_place, for_inplace_too
@@ -77,6 +78,23 @@ class MscclBackend(Backend):
     ) -> list[Hazard]:
         return list(protocol_hazards(protocol, collective, TARGETS[target], topology))
 
+    def environment(self, target: str, files: Sequence[str]) -> Environment:
+        from msl.backends.msccl import deployment
+
+        return deployment.environment(TARGETS[target], files)
+
+    def environment_script(self, manifest: dict[str, Any]) -> str:
+        from msl.backends.msccl import deployment
+
+        return deployment.environment_script(manifest)
+
+    def with_size_range(
+        self, target: str, data: bytes, min_bytes: int | None, max_bytes: int | None
+    ) -> bytes:
+        from msl.backends.msccl import deployment
+
+        return deployment.with_size_range(TARGETS[target], data, min_bytes, max_bytes)
+
 
 def _check_options(options: CompileOptions) -> None:
     for flag, is_given in (
@@ -136,7 +154,7 @@ def _schedule_with(
 
 
 def _schedule_placements(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
-    """Schedules `trace` for calls of both placements where it can serve them, or else for one."""
+    """Schedules `trace` for both in-place and out-of-place calls if it can serve both."""
     if request.target.both_placements and not request.one_placement and also_holds_in_place(trace):
         try:
             return schedule_trace(for_inplace_too(trace), request)

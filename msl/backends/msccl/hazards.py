@@ -31,7 +31,7 @@ from msl.topology.topology import resident_threadblocks
 
 _LARGE_SCRATCH_BYTES = 4 << 30
 _MAX_DEPLOYED_SCRATCH_BYTES = 1 << 30
-"""The most that a bundle may make a runtime allocate before any call."""
+"""The maximum that a bundle may make a runtime allocate before any call."""
 
 _LL128_SLICE_BYTES = 1792
 _LL128_FIRST_PASS_BYTES = 1024
@@ -51,12 +51,12 @@ def file_hazards(
         *_ignored_arguments(schedule, collective, target),
         *protocol_hazards(schedule.protocol, schedule.coll, target, topology),
         *_unaligned_sums(schedule, target),
-        *_resources(schedule, target, topology),
-        *_selection(schedule, target),
+        *_resource_hazards(schedule, target, topology),
+        *_selection_hazards(schedule, target),
         *_assumptions(schedule, collective, target),
     ]
     if topology:
-        hazards += _links(schedule, topology)
+        hazards += _ll128_over_pcie(schedule, topology)
         hazards += map(Hazard, _wrong_gpu(target, topology))
     return [_placed_at(_with_corrupted_sizes(h, schedule, target), schedule.site) for h in hazards]
 
@@ -122,7 +122,7 @@ def protocol_hazards(
     protocol: str, coll: str, target: MscclTarget, topology: Topology | None
 ) -> Iterator[Hazard]:
     """The hazards of any file with this protocol and collective."""
-    nodes = topology and topology.node_count
+    nodes = topology.node_count if topology else None
     if nodes != 1 and (message := network_hang(protocol, coll)):
         remedy = "keep it to one node, or use LL or LL128"
         if nodes:
@@ -149,7 +149,8 @@ def corrupts_call(schedule: Schedule, target: MscclTarget, chunk_bytes: int) -> 
 
 def _operand_shapes(schedule: Schedule) -> list[tuple[int, int]]:
     """The distinct (offset modulo 4, count) of the operands that go through the protocol."""
-    steps, shapes = schedule.steps, set[tuple[int, int]]()
+    steps = schedule.steps
+    shapes: set[tuple[int, int]] = set()
     for used, offset in (READS_SRC, steps.src_offset), (WRITES_DST, steps.dst_offset):
         rows = used[steps.type] & (steps.type != ADD)  # a local sum has a loop of its own
         keys = np.unique(steps.count[rows].astype(np.int64) * 4 + offset[rows] % 4)
@@ -179,9 +180,11 @@ def _corrupts_piece(length: int, is_aligned: bool) -> bool:
 
 def _first_corrupted_sizes(schedule: Schedule, target: MscclTarget, wanted: int = 3) -> list[int]:
     """The smallest sizes in the file's range, of 4-byte elements, that get wrong data."""
-    chunks, largest = schedule.chunks_per_loop, target.largest_size(schedule.max_bytes)
+    chunks = schedule.chunks_per_loop
+    largest = target.largest_size(schedule.max_bytes)
     first = max(1, -(-schedule.min_bytes // (4 * chunks)))
-    shapes, sizes = _operand_shapes(schedule), list[int]()
+    shapes = _operand_shapes(schedule)
+    sizes: list[int] = []
     for elements in range(first, first + _LL128_SLICE_BYTES // 4):
         size = 4 * elements * chunks
         if len(sizes) == wanted or (largest is not None and size > largest):
@@ -241,11 +244,12 @@ def _stores_128_bytes_at_once(topology: Topology) -> bool:
     return all(any(switch >= set(nic.gpus) for switch in switches) for nic in machine.nics)
 
 
-def _links(schedule: Schedule, topology: Topology) -> Iterator[Hazard]:
-    """The first pair of ranks within a node that LL128 would join over PCIe."""
+def _ll128_over_pcie(schedule: Schedule, topology: Topology) -> Iterator[Hazard]:
+    """A hazard for the first pair of ranks within a node that LL128 would join over PCIe."""
     if schedule.protocol != "LL128" or not _stores_128_bytes_at_once(topology):
         return
-    blocks, node_size = schedule.blocks, topology.ranks // (topology.node_count or 1)
+    blocks = schedule.blocks
+    node_size = topology.ranks // (topology.node_count or 1)
     local = (blocks.send_peer != NOBODY) & (
         blocks.rank // node_size == blocks.send_peer // node_size
     )
@@ -271,7 +275,10 @@ def _wrong_gpu(target: MscclTarget, topology: Topology) -> Iterator[Diagnostic]:
 def _ignored_arguments(
     schedule: Schedule, collective: Collective | None, target: MscclTarget
 ) -> Iterator[Hazard]:
-    """The selectors look at neither the root nor the peer, and each rank at its own pointers."""
+    """The hazards of selecting a file without looking at the call's root or peer.
+
+    Each rank also decides from its own pointers alone whether the call is in place.
+    """
     admitted = placements(schedule, target)
     placement = "in or out of place"
     if len(admitted) == 1:
@@ -319,10 +326,11 @@ def _fixed_peers(schedule: Schedule, collective: Collective, placement: str) -> 
     )
 
 
-def _resources(
+def _resource_hazards(
     schedule: Schedule, target: MscclTarget, topology: Topology | None
 ) -> Iterator[Hazard]:
-    blocks, resident = np.diff(schedule.first_blocks()), resident_threadblocks(topology)
+    blocks = np.diff(schedule.first_blocks())
+    resident = resident_threadblocks(topology)
     if blocks.max() > resident:
         gpu = "this machine's" if topology and topology.multiprocessors else "an A100"
         message = (
@@ -345,12 +353,12 @@ def _resources(
         yield Hazard(_note("channels", f"only some GPUs have more than {target.channels} channels"))
 
 
-def _selection(schedule: Schedule, target: MscclTarget) -> Iterator[Hazard]:
+def _selection_hazards(schedule: Schedule, target: MscclTarget) -> Iterator[Hazard]:
     if schedule.coll in target.uncalled:
         message = f"{target.name} has no {schedule.coll} call that would select this file"
         remedy = "run it with mscclLoadAlgo and mscclRunAlgo"
         yield Hazard(warning("never-selected", message, None, remedy))
-    elif reason := why_frameworks_skip(collective_name(schedule.coll), target):
+    elif reason := target.why_frameworks_skip(collective_name(schedule.coll)):
         yield Hazard(_note("never-selected", reason))
     largest = target.largest_size(schedule.max_bytes) or 0
     if _count_can_wrap(schedule, target) and largest > MAX_SIGNED_COUNT:
@@ -364,13 +372,17 @@ def _selection(schedule: Schedule, target: MscclTarget) -> Iterator[Hazard]:
 
 
 def _count_can_wrap(schedule: Schedule, target: MscclTarget) -> bool:
-    """Wrapping changes a count by a multiple of 2^32, which any power of two divides."""
+    """Whether a count that wraps at 32 bits can change whether a call divides into the chunks.
+
+    Wrapping changes a count by a multiple of 2^32, which any power of two divides.
+    """
     return target.has_32_bit_count and schedule.chunks_per_loop.bit_count() > 1
 
 
 def _assumptions(
     schedule: Schedule, collective: Collective | None, target: MscclTarget
 ) -> Iterator[Hazard]:
+    """Notes on what the verifier had to assume about the file or the runtime."""
     if collective and collective.name == "custom" and schedule.collective is None:
         message = f"the file does not say what this {schedule.coll} collective should compute"
         yield Hazard(_note("unknown-result", f"{message}, so its result is not checked"))

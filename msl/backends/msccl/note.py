@@ -4,8 +4,14 @@ import os
 import shlex
 from collections.abc import Iterator
 
-from msl.backends.msccl.hazards import runtime_hazards, why_frameworks_skip
-from msl.backends.msccl.targets import TARGETS, MscclTarget, placements
+from msl.backends.msccl.hazards import runtime_hazards
+from msl.backends.msccl.targets import (
+    NCCL_ALGO,
+    TARGETS,
+    MscclTarget,
+    claimed_placements,
+    placements,
+)
 from msl.diagnostics import Diagnostic, plural, warning
 from msl.ir.collectives import COUNTED_FOR_ALL_RANKS, INPUT, OUTPUT
 from msl.ir.schedule import Schedule
@@ -16,7 +22,10 @@ from msl.support.units import format_size
 def selection_note(
     schedule: Schedule, target: MscclTarget, accepted_by: tuple[str, ...], path: str | None
 ) -> str:
-    """Every condition is spelled out, as without a match the runtime silently uses NCCL."""
+    """The note on a file that is saved at `path`.
+
+    It spells out every condition, because a call that misses one silently uses NCCL.
+    """
     placement = " or ".join(
         words
         for words, admitted in (
@@ -29,9 +38,9 @@ def selection_note(
     count = f"count x {schedule.ranks}" if name in COUNTED_FOR_ALL_RANKS else "count"
     if name in target.counted_in_bytes:
         count = "the size in bytes"
-    divisible = f", {count} divisible by {schedule.chunks_per_loop}" * (
-        schedule.chunks_per_loop > 1
-    )
+    divisible = ""
+    if schedule.chunks_per_loop > 1:
+        divisible = f", {count} divisible by {schedule.chunks_per_loop}"
     if schedule.chunks_per_loop.bit_count() > 1 and schedule.ranks.bit_count() == 1:
         divisible += " (which no power of two is)"
     largest = format_size(target.largest_size(schedule.max_bytes) or 0)
@@ -65,7 +74,7 @@ def _conditions(schedule: Schedule, target: MscclTarget, collective: str) -> Ite
             f"right only if every call that selects it is a multiple of "
             f"{16 * schedule.chunks_per_loop:,} bytes (16 a chunk), in buffers aligned to 16 bytes"
         )
-    if reason := why_frameworks_skip(collective, target):
+    if reason := target.why_frameworks_skip(collective):
         yield reason
     for hazard in runtime_hazards(target, None):
         if hazard.code != "clamped-half" or "reduce" in collective:
@@ -75,19 +84,20 @@ def _conditions(schedule: Schedule, target: MscclTarget, collective: str) -> Ite
 def _with_placement(schedule: Schedule, name: str) -> str:
     """A runtime's name, and which calls it uses the file for, if not all those that it claims."""
     admitted = placements(schedule, TARGETS[name])
-    if admitted == [False] * schedule.outofplace + [True] * schedule.inplace:
+    if admitted == claimed_placements(schedule):
         return name
     return f"{name} ({'in' if admitted[0] else 'out of'} place only)"
 
 
 def _environment(schedule: Schedule, target: MscclTarget, path: str | None) -> str:
-    file, folder = "FILE", "FOLDER"
+    place = "FOLDER" if target.reads_folder else "FILE"
     if path:
-        file = shlex.quote(os.path.abspath(path))
-        folder = shlex.quote(os.path.dirname(os.path.abspath(path)))
-    settings = [target.environment.format(file=file, folder=folder)]
+        file = os.path.abspath(path)
+        place = shlex.quote(os.path.dirname(file) if target.reads_folder else file)
+    variables = {target.path_variable: place, **target.other_variables}
+    settings = [f"{name}={value}" for name, value in variables.items()]
     if target.needs_nccl_algo:
-        settings.append("NCCL_ALGO=MSCCL,RING,TREE")
+        settings.append(f"NCCL_ALGO={NCCL_ALGO}")
     if target.gates_protocols and schedule.protocol == "LL128" and schedule.coll != "alltoall":
         settings.append("(and NCCL_PROTO=Simple,LL,LL128 where LL128 is off by default)")
     if target.reads_folder:

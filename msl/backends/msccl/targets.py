@@ -1,7 +1,7 @@
 """Each runtime's limits and spellings, which calls it gives to a file, and how it cuts them up."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from msl.backends.target import DEFAULT_MAX_BYTES, Target
@@ -12,17 +12,24 @@ from msl.support.units import format_size
 
 PIECES_IN_FLIGHT = {"Simple": 2, "LL": 8, "LL128": 8}
 MAX_COUNT = 71
-"""Chunks in one step."""
+"""The maximum number of chunks in one step."""
 MAX_ELEMENTS = 4095
-"""The `algo`, every `gpu`, and one rank's `tb` and `step` elements together."""
+"""The maximum for the `algo`, every `gpu`, and one rank's `tb` and `step` elements together."""
 MAX_PEERS_PER_CHANNEL = 32
 MAX_ITERATIONS = 65536
 MAX_NAME_BYTES = 63
 SAFE_REDUCE_RUN = 15
-"""Fused `re` steps that every runtime and protocol sums correctly."""
+"""The number of consecutive `re` steps that every runtime and protocol sums correctly."""
 MAX_FOLDED_OPERANDS = 16
 """A kernel that adds a run's destination last leaves it out after this many sources."""
+MAX_SIGNED_COUNT = (1 << 31) - 1
+NCCL_ALGO = "MSCCL,RING,TREE"
+"""The value of that variable for a target with `needs_nccl_algo`."""
 
+_MSCCL_ATTRIBUTES = "name", "proto", "nchannels", "nchunksperloop", "ngpus", "coll", "inplace"
+_OWN_ALLTOALL = {"alltoall": "ncclAllToAll"}
+_BUILT_IN_SELECTOR = {"MSCCL_SCHEDULER": "/dev/null/none"}
+"""No file can have this path, which keeps out a selector plug-in that would take averages too."""
 _SAME_EVERYWHERE = {n: n for n in ("allreduce", "allgather", "alltoall", "broadcast", "reduce")}
 
 
@@ -38,24 +45,31 @@ class MscclTarget(Target):
     """Values of `coll` that load, but that no ordinary call selects."""
     required_attributes: tuple[str, ...]
     max_channels: int
-    """Channels available on some GPU."""
+    """The number of channels on the GPUs that have the most."""
     piece_bytes: Mapping[str, int]
+    """For each protocol, the bytes that a threadblock moves at once."""
     longest_reduce_run: Mapping[str, int]
+    """For each protocol, the number of consecutive `re` steps that it sums correctly."""
     threads: Mapping[str, int]
     """A block's threads by default. A piece with fewer elements than that is small."""
-    environment: str
-    """How to load the file `{file}` of folder `{folder}`."""
+    path_variable: str
+    """The environment variable that names the folder, or the list of files, to load."""
+    other_variables: Mapping[str, str] = field(default_factory=dict)
+    """The further variables that must be set, with their values."""
     switch: str | None = None
     """The variable that turns schedules off when it is 0."""
     runs_fused_steps: bool = True
     """Whether `rcs`, `rrs`, `rrc` and `rrcs` have kernels."""
     max_bytes_inclusive: bool = True
-    """If so, 0 also means no limit."""
+    """Whether a call of exactly `maxBytes` selects the file. If so, 0 means no limit."""
     checks_declarations: bool = False
     """Whether the loader checks buffer sizes, the byte range and `nthreads`."""
     algo_comes_first: bool = True
+    """Whether `algo` must be the first element of the file."""
     scratch_follows_max_bytes: bool = False
+    """Whether it allocates the scratch for a call of `maxBytes` as soon as it starts."""
     needs_nccl_algo: bool = False
+    """Whether it selects a file only if NCCL_ALGO names MSCCL."""
     gates_protocols: bool = False
     """Whether the protocol must be enabled, which LL128 often is not."""
     reserved_alltoall_name: str | None = None
@@ -70,8 +84,11 @@ class MscclTarget(Target):
     alignment_bound_protocol: str | None = None
     """The protocol that returns wrong data for some chunks that are no multiple of 16 bytes."""
     loads_once_per_thread: bool = False
+    """Whether a thread's later communicators reuse the files that its first one loaded."""
     unloads_on_destroy: bool = False
+    """Whether destroying any communicator turns files off for the process."""
     has_32_bit_count: bool = False
+    """Whether it tests a call's divisibility on a count that wraps at 32 bits."""
 
     @property
     def colls(self) -> list[str]:
@@ -91,6 +108,7 @@ class MscclTarget(Target):
         return (attribute or None) if self.max_bytes_inclusive else attribute - 1
 
     def max_bytes_attribute(self, largest_size: int) -> int:
+        """The value of `maxBytes` that admits calls up to `largest_size`."""
         return largest_size if self.max_bytes_inclusive else largest_size + 1
 
     def block_threads(self, protocol: str, nthreads: int) -> int:
@@ -102,17 +120,6 @@ class MscclTarget(Target):
     def collective_named(self, coll: str) -> str | None:
         """The collective that `coll` stands for on this runtime."""
         return next((name for name, spelled in self.spellings.items() if spelled == coll), None)
-
-
-_MSCCL_ATTRIBUTES = "name", "proto", "nchannels", "nchunksperloop", "ngpus", "coll", "inplace"
-_OWN_ALLTOALL = {"alltoall": "ncclAllToAll"}
-_BUILT_IN_SELECTOR = "MSCCL_SCHEDULER=/dev/null/none"
-"""No file can have this path, which keeps out a selector plug-in that would take averages too."""
-
-
-def is_simple_chain(protocol: str, collective: str) -> bool:
-    """Such calls use quarter pieces, and give the network proxy the wrong number of slots."""
-    return protocol == "Simple" and collective in ("broadcast", "reduce")
 
 
 MSCCL = MscclTarget(
@@ -131,7 +138,7 @@ MSCCL = MscclTarget(
     longest_reduce_run={"Simple": 15, "LL": 17, "LL128": 17},
     threads={"Simple": 544, "LL": 512, "LL128": 640},
     library="microsoft/msccl",
-    environment="MSCCL_XML_FILES={file}",
+    path_variable="MSCCL_XML_FILES",
     max_files=4,
     max_bytes_inclusive=False,
     inplace_alltoall=False,
@@ -166,7 +173,8 @@ AZURE = MscclTarget(
     longest_reduce_run=MSCCL.longest_reduce_run,
     threads={"Simple": 544, "LL": 640, "LL128": 640},
     library="Azure/msccl-executor-nccl",
-    environment=f"MSCCL_ALGO_DIR={{folder}} {_BUILT_IN_SELECTOR}",
+    path_variable="MSCCL_ALGO_DIR",
+    other_variables=_BUILT_IN_SELECTOR,
     reads_folder=True,
     max_files=1024,
     both_placements=True,
@@ -188,7 +196,7 @@ RCCL = replace(
     longest_reduce_run=dict.fromkeys(PROTOCOLS, 64),
     threads=dict.fromkeys(PROTOCOLS, 256),
     library="ROCm/rccl",
-    environment=f"{AZURE.environment} RCCL_MSCCL_FORCE_ENABLE=1",
+    other_variables=_BUILT_IN_SELECTOR | {"RCCL_MSCCL_FORCE_ENABLE": "1"},
     has_file_order=False,
     switch="RCCL_MSCCL_ENABLE",
     runs_fused_steps=False,
@@ -213,17 +221,26 @@ def target_named(name: str) -> MscclTarget:
     return TARGETS[name]
 
 
-MAX_SIGNED_COUNT = (1 << 31) - 1
-
-
 class Pieces(NamedTuple):
-    """Every threadblock repeats its program `iterations` times, each on a part of every chunk."""
+    """The way in which a runtime cuts up the chunks of one call.
+
+    Every threadblock repeats its program `iterations` times, each on a part of every chunk.
+    """
 
     iterations: int
     chunk_bytes: int
     """A chunk's bytes in each iteration but the last."""
     last_chunk_bytes: int
     chunks_per_piece: int
+
+
+def is_simple_chain(protocol: str, collective: str) -> bool:
+    """Whether this is a broadcast or a reduce with the Simple protocol.
+
+    Such calls use pieces of a quarter of the usual size, and give the network proxy the wrong
+    number of slots.
+    """
+    return protocol == "Simple" and collective in ("broadcast", "reduce")
 
 
 def cut_into_pieces(schedule: Schedule, target: MscclTarget, chunk_bytes: int) -> Pieces:
@@ -252,9 +269,15 @@ def placements(schedule: Schedule, target: MscclTarget) -> list[bool]:
         return [False]
     if collective_name(schedule.coll) == "sendrecv":
         return [False]
-    if not target.both_placements or schedule.inplace == schedule.outofplace is False:
+    if not target.both_placements or not (schedule.inplace or schedule.outofplace):
         return [schedule.inplace]
-    return [False] * schedule.outofplace + [True] * schedule.inplace
+    return claimed_placements(schedule)
+
+
+def claimed_placements(schedule: Schedule) -> list[bool]:
+    """For each kind of call that the file's header admits, whether it is in place."""
+    claims = (False, schedule.outofplace), (True, schedule.inplace)
+    return [inplace for inplace, is_claimed in claims if is_claimed]
 
 
 def why_not_selected(
@@ -267,7 +290,7 @@ def why_not_selected(
     """Why a call of the file's own collective and ranks would not select it; None if it would.
 
     `size` is in bytes, as nccl-tests prints it; but for gather and scatter, one rank's block.
-    Without `inplace`, placement is not looked at.
+    Without `inplace`, the call may be in place or out of place.
     """
     largest = target.largest_size(schedule.max_bytes)
     if size < schedule.min_bytes:

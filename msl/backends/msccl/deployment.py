@@ -1,13 +1,13 @@
-"""A bundle's environment, and the shell scripts that set it and measure the result."""
+"""Deploys a bundle on the MSCCL runtimes: its environment, its env.sh, and carried files."""
 
+import re
 import shlex
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from msl.activation import ALGO_LEFT_OUT, MSCCLPP_NOTE, SCHEDULES, channels_needed
-from msl.backends.msccl.targets import MscclTarget
-from msl.ir.collectives import COUNTED_FOR_ALL_RANKS
+from msl.backends.backend import Environment
+from msl.backends.msccl.targets import NCCL_ALGO, MscclTarget
 from msl.support.shared_libraries import (
     MSCCLPP_MARK,
     NCCL_MARK,
@@ -15,26 +15,6 @@ from msl.support.shared_libraries import (
     RUNTIMES,
     TORCH_BINARIES,
 )
-from msl.support.units import format_size
-from msl.tuner.calls import Calls
-from msl.tuner.storage import ENVIRONMENT
-
-_PROGRAMS = {"allreduce": "all_reduce", "allgather": "all_gather"}
-_TYPES = {1: "int8", 2: "half", 4: "float", 8: "double"}
-
-
-class _Benchmark(NamedTuple):
-    """The suite that times a library's collectives."""
-
-    name: str
-    made_of_sends: tuple[str, ...]
-    """Collectives that it builds from sends and receives, and so never times on a file."""
-
-
-_BENCHMARKS = {
-    "libnccl.so.2": _Benchmark("nccl-tests", ("alltoall", "gather", "scatter")),
-    "librccl.so.1": _Benchmark("rccl-tests", ("gather", "scatter")),
-}
 
 _INTRODUCTION = """\
 # Makes the runtime load this bundle. Source it in bash or zsh, or from its own folder.
@@ -172,24 +152,44 @@ if [ -n "$msl_library" ]; then
 fi"""
 
 
-def environment(target: MscclTarget, files: Sequence[str]) -> dict[str, Any]:
-    """The variables to set to `paths` inside the bundle, to set to `values`, and to `unset`."""
-    places = {"{file}": list(files), "{folder}": [SCHEDULES]}
-    settings = [setting.split("=") for setting in target.environment.split()]
-    values = {name: value for name, value in settings if value not in places}
+_ATTRIBUTE = re.compile(rb""" ([^ =>]*)(?:=["'][^"]*")?""")
+_COMMENT_OR_HEADER = re.compile(rb"<!--.*?-->|<algo(?:%b)*" % _ATTRIBUTE.pattern, re.DOTALL)
+
+
+def environment(target: MscclTarget, files: Sequence[str]) -> Environment:
+    values = dict(target.other_variables)
     if target.switch:  # left at 0, it would make the runtime ignore the bundle in silence
         values[target.switch] = "1"
     if target.needs_nccl_algo:
-        values["NCCL_ALGO"] = "MSCCL,RING,TREE"
-    paths = {name: places[value] for name, value in settings if value in places}
+        values["NCCL_ALGO"] = NCCL_ALGO
+    if target.reads_folder:
+        return Environment({target.path_variable: [SCHEDULES]}, values, unset=[])
     # Once a config file has loaded anything, no listed file is selected.
-    unset = [] if target.reads_folder else ["MSCCL_CONFIG"]
-    return {"paths": paths, "values": values, "unset": unset}
+    return Environment({target.path_variable: list(files)}, values, unset=["MSCCL_CONFIG"])
+
+
+def with_size_range(
+    target: MscclTarget, data: bytes, min_bytes: int | None, max_bytes: int | None
+) -> bytes:
+    """The XML with new values for `minBytes` and `maxBytes`, and every other byte as it was."""
+    changes = {}
+    if min_bytes is not None:
+        changes[b"minBytes"] = min_bytes
+    if max_bytes is not None:
+        changes[b"maxBytes"] = target.max_bytes_attribute(max_bytes)
+
+    def changed(attribute: re.Match[bytes]) -> bytes:
+        name = attribute[1]
+        return b' %b="%d"' % (name, changes[name]) if name in changes else attribute[0]
+
+    header = next(tag for tag in _COMMENT_OR_HEADER.finditer(data) if tag[0].startswith(b"<algo"))
+    return data[: header.start()] + _ATTRIBUTE.sub(changed, header[0]) + data[header.end() :]
 
 
 def environment_script(manifest: dict[str, Any]) -> str:
-    """It finds its own folder, so the bundle can be moved, and it needs no Python."""
-    runtime, first_file = RUNTIMES[manifest["target"]], manifest["files"][0]["path"]
+    """The text of env.sh. It needs no Python, and finds its own folder, so a bundle can move."""
+    runtime = RUNTIMES[manifest["target"]]
+    first_file = manifest["files"][0]["path"]
     lines = [
         _INTRODUCTION.format(first_file=first_file, **runtime._asdict()),
         "# A subshell keeps its names to itself. Status 1 is an error, and 2 another library.",
@@ -210,7 +210,9 @@ def environment_script(manifest: dict[str, Any]) -> str:
 
 
 def _checks(manifest: dict[str, Any]) -> list[str]:
-    runtime, settings = RUNTIMES[manifest["target"]], manifest["environment"]
+    """The lines that check the bundle's files and the library, as `msl.activate` does."""
+    runtime = RUNTIMES[manifest["target"]]
+    settings = manifest["environment"]
     facts = {
         "needed": runtime.description,
         "soname": runtime.soname,
@@ -245,7 +247,7 @@ def _checks(manifest: dict[str, Any]) -> list[str]:
 
 
 def _exports(settings: dict[str, Any]) -> list[str]:
-    """The bundle's own file names need no quoting."""
+    """The lines that set the environment. A bundle's own file names need no quoting."""
     lines = [
         f'export {name}="{":".join(f"$msl_bundle/{part}" for part in parts)}"'
         for name, parts in settings["paths"].items()
@@ -264,80 +266,3 @@ def _exports(settings: dict[str, Any]) -> list[str]:
 
 def _indented(texts: Iterable[str]) -> list[str]:
     return [f"    {line}".rstrip() for text in texts for line in text.split("\n")]
-
-
-def measuring_commands(every: Sequence[Calls], settings: dict[str, Any]) -> list[str]:
-    """Runs of nccl-tests or rccl-tests, each of which times both placements."""
-    passed = " ".join(f"-x {name}" for name in (*settings["paths"], *settings["values"]))
-    commands = []
-    for calls in every:
-        sizes = [calls.printed(size) for size in calls.sizes if _is_timed_as_asked(calls, size)]
-        if not sizes or calls.collective in _benchmark(calls).made_of_sends:
-            continue
-        start = f"mpirun -np {calls.topology.ranks} {passed} {_program(calls)}"
-        end = f"-g 1 -d {_TYPES[calls.element_bytes]}"
-        end += "" if calls.root is None else f" -r {calls.root}"
-        doubles = all(larger == 2 * smaller for smaller, larger in pairwise(sizes))
-        spans = [(sizes[0], sizes[-1])] if doubles else [(size, size) for size in sizes]
-        commands += [f"{start} -b {low} -e {high} -f 2 {end}" for low, high in spans]
-    return list(dict.fromkeys(commands))
-
-
-def unmeasured(every: Sequence[Calls]) -> list[str]:
-    """A sentence for each thing that the commands leave out, with the reason."""
-    sentences = []
-    for calls in every:
-        benchmark = _benchmark(calls)
-        subject = f"{calls.collective} on {calls.topology.ranks} ranks is not measured"
-        rounded = [format_size(size) for size in calls.sizes if not _is_timed_as_asked(calls, size)]
-        if calls.collective in benchmark.made_of_sends:
-            reason = "makes it from sends and receives, which select no file"
-            sentences.append(f"{subject}: {benchmark.name} {reason}")
-        elif rounded:
-            reason = "would round each rank's share down, and time another size"
-            sentences.append(f"{subject} at {', '.join(rounded)}: {benchmark.name} {reason}")
-    return list(dict.fromkeys(sentences))
-
-
-def confirm_script(manifest: dict[str, Any]) -> str:
-    lines = [
-        "#!/bin/sh",
-        "# Measures what report.html predicts. It needs nccl-tests or rccl-tests on PATH,",
-        "# built with MPI. Arguments, such as --hostfile, go to Open MPI's mpirun.",
-        "# Set MSL_LIBRARY as for env.sh; the library must have that path on every host.",
-        "set -e",
-        *(_saying(f"note: {sentence}") for sentence in manifest["unmeasured"]),
-    ]
-    if commands := manifest["confirm"]:
-        program = next(word for word in commands[0].split() if word.endswith("_perf"))
-        lines += [
-            f"msl_program={program}",
-            f'. "$(dirname -- "$0")/{ENVIRONMENT}"',
-            *(
-                f'if [ -n "${{{name}:-}}" ]; then set -- "$@" -x {name}; fi'
-                for name in ("LD_PRELOAD", "LD_LIBRARY_PATH")
-            ),
-            *(command.replace("mpirun", 'mpirun "$@"', 1) for command in commands),
-        ]
-    else:
-        lines += [_saying("error: nothing in this bundle can be measured"), "exit 1"]
-    return "".join(f"{line}\n" for line in lines)
-
-
-def _saying(text: str) -> str:
-    return f"echo {shlex.quote(f'confirm.sh: {text}')} >&2"
-
-
-def _benchmark(calls: Calls) -> _Benchmark:
-    return _BENCHMARKS[RUNTIMES[calls.target.name].soname]
-
-
-def _program(calls: Calls) -> str:
-    return f"{_PROGRAMS.get(calls.collective, calls.collective)}_perf"
-
-
-def _is_timed_as_asked(calls: Calls, size: int) -> bool:
-    """A rank's share is rounded down to 16 bytes, or in older releases to four elements."""
-    if calls.collective not in COUNTED_FOR_ALL_RANKS:
-        return True
-    return size % (calls.topology.ranks * max(16, 4 * calls.element_bytes)) == 0
