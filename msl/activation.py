@@ -13,6 +13,7 @@ from typing import Any
 
 from msl.diagnostics import MslError, bad_call, file_error
 from msl.support import shared_libraries
+from msl.support.inputs import MAX_FILE_BYTES
 from msl.support.shared_libraries import RUNTIMES, Runtime
 
 FORMAT = "msl-bundle"
@@ -109,6 +110,18 @@ def checksum(data: bytes) -> str:
     return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
 
 
+def file_checksum(path: Path) -> str | None:
+    """The checksum of a bundle's file; None for what msl cannot have written, which is not read.
+
+    That is anything but a regular file of at most MAX_FILE_BYTES. Raises OSError if it is missing.
+    """
+    size = path.stat().st_size
+    if size > MAX_FILE_BYTES or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return checksum(file.read(size))
+
+
 def _bad_bundle(path: Path, problem: str, *details: str) -> MslError:
     return file_error("bad-bundle", problem, str(path), 0, *details)
 
@@ -152,7 +165,7 @@ def _check_schedules(folder: Path, manifest: dict[str, Any]) -> None:
     listed = [part for part in manifest["checksums"] if part.startswith(f"{SCHEDULES}/")]
     for part in listed:
         try:
-            found = checksum((folder / part).read_bytes())
+            found = file_checksum(folder / part)
         except OSError as error:
             problem = f"this file of the bundle cannot be read: {error.strerror}"
             raise _bad_bundle(folder / part, problem, remedy) from None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from msl.activation import MANIFEST, SCHEDULES, checksum, read_manifest
+from msl.activation import MANIFEST, SCHEDULES, file_checksum, read_manifest
 from msl.backends.target import Target
 from msl.diagnostics import file_error
 from msl.support.outputs import termination_deferred
@@ -129,7 +129,7 @@ def _check_ownership(folder: Path) -> None:
             continue
         for path in sorted(entry.iterdir()) if is_folder else [entry]:
             written = checksums.get(path.relative_to(folder).as_posix())
-            if not (written and path.is_file() and checksum(path.read_bytes()) == written):
+            if not (written and path.is_file() and file_checksum(path) == written):
                 what = "has changed since msl wrote it" if written else "is not from a bundle"
                 problem = f"this {what}, and a new bundle would replace it"
                 remedy = "move it away, or name another folder"

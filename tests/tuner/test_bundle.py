@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from msl import Topology, fully_connected, load_topology
+from msl import Topology, activate, fully_connected, load_topology
+from msl.support.inputs import MAX_FILE_BYTES
 from msl.tuner import storage
 from msl.tuner.bundle import Entry, write_bundle
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls
@@ -121,6 +122,26 @@ def test_nothing_of_the_user_s_is_replaced(bundle, script, name, code, has_bundl
         write_bundle(bundle, [entry()])
     assert caught.value.diagnostics[0].site.file.endswith(name)
     assert contents(bundle) == before
+
+
+@pytest.mark.parametrize("kind", ["too large", "pipe"])
+def test_a_file_that_msl_cannot_have_written_is_rejected_unread(bundle, monkeypatch, kind):
+    path = bundle / manifest_of(bundle)["files"][0]["path"]
+    if kind == "pipe":
+        path.unlink()
+        os.mkfifo(path)
+    else:
+        os.truncate(path, MAX_FILE_BYTES + 1)
+
+    def open_others(self, *arguments, original=Path.open, **options):
+        assert self.name != path.name
+        return original(self, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_others)
+    with refused("bad-bundle", "has changed since it was verified"):
+        activate(bundle)
+    with refused("in-the-way", "has changed since msl wrote it"):
+        write_bundle(bundle, [entry()])
 
 
 @pytest.mark.parametrize("killed", [False, True])
