@@ -108,7 +108,10 @@ def write_bundle(
     found += _unreachable_gains([each.recipe.collective for each in entries], target)
     found += warnings
     hazards = {_sentence(each): each.code for each in found if each.severity != "note"}
-    notes = [*notes, *(_sentence(each) for each in found if each.severity == "note")]
+    # A caller may raise a note to a warning, and add details to it.
+    raised = {each.message for each in found if each.severity != "note"}
+    notes = [note for note in notes if note not in hazards and note not in raised]
+    notes += (_sentence(each) for each in found if each.message not in raised)
 
     environment = backend.environment(target.name, list(executables))
     commands = confirm.measuring_commands(calls, environment)
@@ -118,7 +121,7 @@ def write_bundle(
         "written_by": f"mslc {__version__}",
         "target": target.name,
         "baseline": baseline_sentence(target, shipped),
-        "notes": [note for note in dict.fromkeys(notes) if note not in hazards],
+        "notes": list(dict.fromkeys(notes)),
         "hazards": list(hazards),
         "hazard_codes": list(hazards.values()),
         "environment": environment._asdict(),

@@ -69,7 +69,7 @@ def baseline_sentence(target: Target, shipped: Shipped | None) -> str:
     if target.ships_files:
         return (
             f"Speedups are over the library with the files that {target.name} ships turned off, "
-            "though they are on by default; `mslc tune --against DIR` compares with them."
+            "though they are on by default; --against DIR compares with them."
         )
     return "Speedups are over the stock library, with no file loaded."
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from msl import Topology, activate, fully_connected, load_topology
+from msl.backends.registry import runtime_hazards
 from msl.support.inputs import MAX_FILE_BYTES
 from msl.tuner import storage
 from msl.tuner.bundle import Entry, write_bundle
@@ -41,6 +42,22 @@ def test_collectives_and_rank_counts_mix_in_one_bundle(workdir, check_recipes):
     page = Path("b/report.html").read_text()
     assert "<svg" in page and "&lt;b&gt;mine" in page and "<b>" not in page
     check_recipes("b")
+
+
+def test_a_note_that_is_raised_to_a_hazard_is_not_repeated_as_a_note(workdir):
+    own = entry(target="rccl")
+    [note] = [n for n in runtime_hazards(own.recipe.target, None) if n.code == "shared-scratch"]
+    assert note.message in write_bundle("b", [own])["notes"]
+
+    raised = note._replace(severity="warning", details=("two streams have files",))
+    manifest = write_bundle("b", [own], warnings=[raised])
+    assert manifest["hazards"] == [f"{note.message}; two streams have files"]
+    assert note.message not in "\n".join(manifest["notes"])
+
+
+def test_the_baseline_names_no_command_as_both_tune_and_plan_write_it(workdir):
+    baseline = write_bundle("b", [entry(target="rccl")])["baseline"]
+    assert "--against DIR" in baseline and "mslc" not in baseline
 
 
 def test_a_topology_that_no_file_describes_gives_no_recipe(workdir):
