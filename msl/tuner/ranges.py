@@ -5,7 +5,8 @@ file is a span of one row. Its range is then widened into the gaps between the s
 """
 
 from collections.abc import Sequence
-from math import inf, log
+from itertools import pairwise
+from math import inf, lcm, log
 from typing import NamedTuple
 
 import numpy as np
@@ -59,17 +60,13 @@ def choose(
     run. A lower bound stands in for each unknown time, and is replaced by a simulated time once the
     choice rests on it. Past `deadline`, only the times that are known count.
     """
-    weights = [_weights(scores) for scores in searches]
-    sampled = [np.isin(scores.calls.sizes, scores.samples) for scores in searches]
     widened: set[Recipe] = set()
     while True:
         if deadline and deadline.has_passed():
             for scores in searches:
                 scores.stop()
         tables = [_gains(scores) for scores in searches]
-        weighted = [np.where(t > 0, t * w, t) for t, w in zip(tables, weights, strict=True)]
-        earning = [_earns(table, own) for table, own in zip(tables, sampled, strict=True)]
-        best = best_spans(weighted, max_files, earning)
+        best = _best_files(searches, tables, max_files)
         winners = _assignments(searches, best)
         if _simulate_missing(winners, evaluator):
             continue
@@ -77,17 +74,86 @@ def choose(
             widened.update(file.recipe for file in untried)
             _try_at_other_sizes(untried, evaluator)
             continue
-        fewest = [
-            fewest_spans(_substitutes(scores, table, spans), spans, own)
-            for scores, table, spans, own in zip(searches, tables, best, sampled, strict=True)
-        ]
-        if not _simulate_missing(chosen := _assignments(searches, fewest), evaluator):
+        fewest = [_fewest_files(*each) for each in zip(searches, tables, best, strict=True)]
+        chosen = _assignments(searches, fewest)
+        if _simulate_missing(chosen, evaluator):
+            continue
+        if not _compare_between_sizes(searches, winners, chosen, evaluator):
             return chosen
+
+
+def _best_files(
+    searches: Sequence[Scores], tables: Sequence[Floats], max_files: int
+) -> list[list[Span]]:
+    weighted = []
+    earning = []
+    for scores, table in zip(searches, tables, strict=True):
+        weighted.append(np.where(table > 0, table * _weights(scores), table))
+        earning.append(_earns(table, np.isin(scores.sizes, scores.samples)))
+    return best_spans(weighted, max_files, earning)
+
+
+def _fewest_files(scores: Scores, table: Floats, best: Sequence[Span]) -> list[Span]:
+    sampled = np.isin(scores.sizes, scores.samples)
+    between = ~np.isin(scores.sizes, scores.calls.sizes)
+    return fewest_spans(_substitutes(scores, table, best), best, sampled, sampled | between)
+
+
+def _compare_between_sizes(
+    searches: Sequence[Scores],
+    winners: Sequence[Assignment],
+    chosen: Sequence[Assignment],
+    evaluator: Evaluator,
+) -> bool:
+    """Simulates the finalists inside each gap next to a size whose winner was not chosen.
+
+    A winner that gains little at that size can gain much in the gap, where its replacement has
+    not yet become fast. Returns whether any sizes were added.
+    """
+    tasks = []
+    for scores in searches:
+        if scores.timed_out:
+            continue
+        best = _recipe_by_size(scores, winners)
+        kept = _recipe_by_size(scores, chosen)
+        wanted: dict[Recipe, list[int]] = {}
+        for gap in pairwise(scores.calls.sizes):
+            is_new = not any(gap[0] < size < gap[1] for size in scores.sizes)
+            if is_new and any(best.get(end) != kept.get(end) for end in gap):
+                finalists = [files[end] for files in (best, kept) for end in gap if end in files]
+                sizes = _quarter_points(scores, *gap, finalists)
+                scores.add_sizes(sizes)
+                for recipe in dict.fromkeys(finalists):
+                    usable = [size for size in sizes if _can_serve(scores, recipe, size)]
+                    wanted.setdefault(recipe, []).extend(usable)
+        tasks += [
+            (scores, recipe, dict.fromkeys(own, inf)) for recipe, own in wanted.items() if own
+        ]
+    _simulate(tasks, evaluator)
+    return bool(tasks)
+
+
+def _recipe_by_size(scores: Scores, files: Sequence[Assignment]) -> dict[int, Recipe]:
+    return {size: file.recipe for file in files if file.scores is scores for size in file.sizes}
+
+
+def _quarter_points(scores: Scores, low: int, high: int, recipes: Sequence[Recipe]) -> list[int]:
+    """Up to three sizes between `low` and `high`, which divide into the chunks of all `recipes`."""
+    chunks = lcm(*(scores.evaluations[recipe].chunks for recipe in recipes))
+    unit = scores.calls.element_bytes * chunks
+    points = {(low + (high - low) * quarters // 4) // unit * unit for quarters in (1, 2, 3)}
+    return sorted(point for point in points if point > low)
+
+
+def _can_serve(scores: Scores, recipe: Recipe, size: int) -> bool:
+    known = scores.evaluations[recipe]
+    is_in_range = (known.intact_up_to or 0) < size <= known.largest
+    return is_in_range and scores.calls.divides(size, known.chunks)
 
 
 def _assignments(searches: Sequence[Scores], spans: Sequence[Sequence[Span]]) -> list[Assignment]:
     return [
-        Assignment(scores, list(scores.evaluations)[row], scores.calls.sizes[first : last + 1])
+        Assignment(scores, list(scores.evaluations)[row], scores.sizes[first : last + 1])
         for scores, own in zip(searches, spans, strict=True)
         for row, first, last in own
     ]
@@ -104,9 +170,7 @@ def _try_at_other_sizes(winners: Sequence[Assignment], evaluator: Evaluator) -> 
         to_beat = {
             size: MIN_GAIN * min([stock, *(each.time_us for each in scores.ranked(size))])
             for size, stock in scores.stock.items()
-            if size not in known.times | known.floors
-            and (known.intact_up_to or 0) < size <= known.largest
-            and scores.calls.divides(size, known.chunks)
+            if size not in known.times | known.floors and _can_serve(scores, recipe, size)
         }
         if to_beat:
             tasks.append((scores, recipe, to_beat))
@@ -122,7 +186,9 @@ def _substitutes(scores: Scores, table: Floats, best: Sequence[Span]) -> Floats:
     table = table.copy()
     chunks = [evaluation.chunks for evaluation in scores.evaluations.values()]
     for row, first, last in best:
-        for column, size in enumerate(calls.sizes[first : last + 1], first):
+        for column, size in enumerate(scores.sizes[first : last + 1], first):
+            if size not in calls.sizes:
+                continue
             nearby = (size * quarters // 4 for quarters in (5, 6, 7))
             selected = [near for near in nearby if calls.divides(near, chunks[row])]
             for other in np.flatnonzero(table[:, column] > 0).tolist():
@@ -137,11 +203,11 @@ def _gains(scores: Scores) -> Floats:
     It is 0 where the file would not be selected, and `_LOSS` where it would be slower.
     """
     calls = scores.calls
-    table = np.full((len(scores.evaluations), len(calls.sizes)), _LOSS)
+    table = np.full((len(scores.evaluations), len(scores.sizes)), _LOSS)
     for row, evaluation in enumerate(scores.evaluations.values()):
         if evaluation.rejection:
             continue
-        for column, size in enumerate(calls.sizes):
+        for column, size in enumerate(scores.sizes):
             if not scores.incumbents.admits(evaluation.chunks, size):
                 continue
             time = evaluation.times.get(size, evaluation.floors.get(size, inf))
@@ -154,10 +220,10 @@ def _gains(scores: Scores) -> Floats:
 
 
 def _weights(scores: Scores) -> Floats:
-    """The weight of a gain at each size: minor at a checkpoint, or if no framework gets it."""
+    """The weight of a gain at each size: minor between samples, or if no framework gets it."""
     calls = scores.calls
     weight = _MINOR if calls.target.why_frameworks_skip(calls.collective) else 1.0
-    return np.where(np.isin(calls.sizes, scores.samples), weight, weight * _MINOR)
+    return np.where(np.isin(scores.sizes, scores.samples), weight, weight * _MINOR)
 
 
 def _earns(table: Floats, sampled: Flags) -> Flags:
@@ -220,16 +286,17 @@ def least_bad_span(tables: Sequence[Floats]) -> tuple[int, Span] | None:
     return max(cells, key=lambda cell: tables[cell[0]][cell[1].row, cell[1].first], default=None)
 
 
-def fewest_spans(table: Floats, best: Sequence[Span], sampled: Flags) -> list[Span]:
-    """The fewest spans that lose less than MIN_GAIN to `best` in each sampled column.
+def fewest_spans(table: Floats, best: Sequence[Span], sampled: Flags, checked: Flags) -> list[Span]:
+    """The fewest spans that lose less than MIN_GAIN to `best` in each `checked` column.
 
-    Of those, they have the greatest sum. `table` holds the logarithms of speedups.
+    Of those, they have the greatest sum. Each must gain MIN_GAIN in a `sampled` column. `table`
+    holds the logarithms of speedups.
     """
     columns = table.shape[1]
     reference = np.zeros(columns)
     for row, first, last in best:
         reference[first : last + 1] = table[row, first : last + 1]
-    floor = np.where(sampled, reference - log(MIN_GAIN), -inf)
+    floor = np.where(checked, reference - log(MIN_GAIN), -inf)
     gains = np.where(table > 0, np.where(sampled, table, table * _MINOR), table)
     ending = _spans_by_end(np.where(table > floor, gains, _LOSS), _earns(table, sampled))
     # covers[c] is the best use of the first c columns: its files, its gain negated, and its spans.
@@ -321,7 +388,7 @@ def crossing(low: int, high: int, left: _Line, right: _Line) -> int:
 
 
 def _with_neighbours(file: Assignment) -> Assignment:
-    sizes = file.scores.calls.sizes
+    sizes = file.scores.sizes
     first, last = sizes.index(file.sizes[0]), sizes.index(file.sizes[-1])
     return file._replace(sizes=sizes[max(0, first - 1) : last + 2])
 

@@ -44,6 +44,8 @@ class Scores:
         checkpoints = self.incumbents.checkpoints
         self.samples = calls.sizes
         self.calls = calls._replace(sizes=tuple(sorted({*calls.sizes, *checkpoints})))
+        self.sizes = self.calls.sizes
+        """The sizes of `calls`, and those that `add_sizes` has put between them."""
         self.candidates = [
             Candidate(recipe, tuple(sorted({*sizes, *checkpoints}))) for recipe, sizes in candidates
         ]
@@ -54,16 +56,17 @@ class Scores:
     @cached_property
     def stock(self) -> dict[int, float]:
         """The time to beat at each size: the library's, or a shipped file's if that is less."""
+        return {size: self._stock_time(size) for size in self.sizes}
+
+    def _stock_time(self, size: int) -> float:
         calls = self.calls
-        return {
-            size: min(
-                baseline(
-                    calls.collective, calls.topology, calls.printed(size), calls.target
-                ).time_us,
-                self.incumbents.time(size),
-            )
-            for size in calls.sizes
-        }
+        library = baseline(calls.collective, calls.topology, calls.printed(size), calls.target)
+        return min(library.time_us, self.incumbents.time(size))
+
+    def add_sizes(self, sizes: Sequence[int]) -> None:
+        """Adds sizes at which only a few finalists will be compared."""
+        self.stock.update({size: self._stock_time(size) for size in sizes})
+        self.sizes = tuple(sorted({*self.sizes, *sizes}))
 
     def ranked(self, size: int) -> list[Score]:
         """The recipes that were simulated at `size`, fastest first; of equals, the first tried."""

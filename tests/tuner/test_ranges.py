@@ -2,6 +2,7 @@
 
 from itertools import groupby, product
 from math import inf, log
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msl.backends.msccl.targets import AZURE
+from msl.simulator.results import Baseline
 from msl.tuner.calls import IN_PLACE, Calls, common_sizes
 from msl.tuner.evaluate import Evaluation
 from msl.tuner.ranges import MIN_GAIN, Span, best_spans, choose, crossing, fewest_spans
@@ -67,7 +69,7 @@ def test_the_fewest_files_each_gain_enough_and_lose_little_to_the_best(speedups)
         is_near = (achieved(owners) * MIN_GAIN > achieved(owners_of(best))).all()
         return earns and is_near and achieved(owners).min() >= 1
 
-    chosen = fewest_spans(table, best, np.ones(4, bool))
+    chosen = fewest_spans(table, best, np.ones(4, bool), np.ones(4, bool))
 
     allowed = filter(is_allowed, product([None, 0, 1, 2], repeat=4))
     assert is_allowed(owners_of(chosen))
@@ -78,17 +80,47 @@ def test_the_fewest_files_each_gain_enough_and_lose_little_to_the_best(speedups)
 def test_a_second_file_must_gain_three_percent_over_the_first(gain, files):
     table = np.array([[log(2), log(2)], [LOSS, log(2 * gain)]])
     [best] = best_spans([table], 4)
-    assert (len(best), len(fewest_spans(table, best, np.ones(2, bool)))) == (2, files)
+    both = np.ones(2, bool)
+    assert (len(best), len(fewest_spans(table, best, both, both))) == (2, files)
 
 
 @pytest.mark.parametrize(("chunks", "files"), [(4, 1), (16, 2)])
 def test_no_file_is_saved_by_giving_up_the_round_sizes_beside_a_sample(chunks, files):
     """A call of 80 bytes divides into 4 chunks, but not into 16."""
-    scores = Scores(Calls("allreduce", PAIR, AZURE, IN_PLACE, (64, 4096)), [])
-    scores.stock = {64: 100.0, 4096: 100.0}
-    scores.evaluations[recipe(instances=1)] = Evaluation({64: 10.0, 4096: 50.0}, {}, chunks=2)
-    scores.evaluations[recipe(instances=2)] = Evaluation({64: 10.1, 4096: 20.0}, {}, chunks=chunks)
-    assert len(choose([scores], 4, lambda tasks: iter(()))) == files
+    curves = [{64: 10.0, 4096: 50.0}, {64: 10.1, 4096: 20.0}]
+    assert len(chosen_among((64, 4096), curves, [2, chunks])) == files
+
+
+@pytest.mark.parametrize(("between", "files"), [(20.0, 3), (22.5, 2)])
+def test_a_file_is_kept_for_what_it_gains_between_two_samples(between, files):
+    """The second candidate gains only 1% at 2048. At 1536, the other two take 23."""
+    curves = [
+        {1024: 18.0, 1536: 23.0, 2048: 28.0, 4096: 48.0},
+        {1024: 19.0, 1536: between, 2048: 24.0, 4096: 40.0},
+        {1024: 22.0, 1536: 23.0, 2048: 24.2, 4096: 30.0},
+    ]
+    chosen = chosen_among((1024, 2048, 4096), curves, [2, 2, 2])
+    assert len(chosen) == files
+    [at_1536] = [file.recipe for file in chosen if 1536 in file.sizes]
+    assert (at_1536 == recipe(instances=2)) == (files == 3)
+
+
+def chosen_among(samples, curves, chunks):
+    """The files, if the candidates' times run straight between the points of `curves`."""
+    scores = Scores(Calls("allreduce", PAIR, AZURE, IN_PLACE, samples), [])
+    curve_of = {recipe(instances=number): curve for number, curve in enumerate(curves, 1)}
+
+    def times(each, sizes):
+        curve = curve_of[each]
+        return {size: np.interp(size, list(curve), list(curve.values())) for size in sizes}
+
+    def evaluator(tasks):
+        return (Evaluation(times(task.recipe, task.to_beat), {}) for task in tasks)
+
+    for each, own in zip(curve_of, chunks, strict=True):
+        scores.evaluations[each] = Evaluation(times(each, samples), {}, "LL", own, samples[-1])
+    with patch("msl.tuner.search.baseline", return_value=Baseline(100.0, "made up")):
+        return choose([scores], 4, evaluator)
 
 
 def test_a_lone_file_can_be_one_that_is_the_fastest_nowhere():
