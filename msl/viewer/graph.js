@@ -9,8 +9,9 @@ function drawGraph(schedule, blocks, layout) {
   const fitting = (layout.width - figure.gutter - 28) / Math.max(1, used.length);
   const longest = (words) => steps.reduce((length, step) => Math.max(length, words(step).length), 0);
   const letters = { label: Math.max(4, longest((step) => schedule.label(step))), operand: longest((step) => schedule.shortOperand(step)) };
-  const pitch = clamp(fitting, Math.min(11 * letters.label, 210), 210) * layout.zoom;
-  const width = Math.min(pitch * 0.64, 112);
+  const narrowest = 11 * letters.label;
+  const pitch = clamp(fitting, narrowest, Math.max(narrowest, 210)) * layout.zoom;
+  const width = Math.min(pitch * 0.64, Math.max(112, 7 * letters.label));
   const spans = steps.map((step) => ({ step, block: schedule.blockOf[step], start: column[step], end: column[step] + 1 }));
   figure.arrange(blocks, spans);
   const drawn = new Set(steps);

@@ -19,7 +19,7 @@ SECOND_ROWS = [(rank, INPUT, 1) for rank in range(RANKS)]
 # Rank 0 reduces the first row for everyone. Rank 1 reduces the second, and passes it to rank 0.
 OPERATIONS = [  # rank, threadblock id, label, sources, destinations
     (0, 0, "wait", [], []),
-    (0, 0, "read_reduce_send", ALL_INPUTS, ALL_OUTPUTS),
+    (0, 0, "read_reduce_and_send_to_all", ALL_INPUTS, ALL_OUTPUTS),
     (0, 0, "sem_release", [], []),
     (0, 0, "barrier", [], []),
     (0, 1, "sem_acquire", [], []),

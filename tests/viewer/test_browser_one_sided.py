@@ -13,7 +13,7 @@ def page(wanted=None, machine=None):
 def test_every_label_and_every_kind_of_edge_is_drawn(visit):
     tab = visit(page())
     assert rows(tab, ".content [data-step]") == list(range(10))
-    assert "read_reduce_send" in step(tab, 1).text_content()
+    assert "read_reduce_and_send_to_all" in step(tab, 1).text_content()
     assert "s0.5:1@0" in step(tab, 9).text_content()
     for kind in "signal", "semaphore", "packet", "barrier":
         assert count(tab, f".content .{kind}") == 1 and kind in tab.text_content(".legend")
