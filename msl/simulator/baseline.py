@@ -105,9 +105,7 @@ def _modelled(collective: str, topology: Topology, size: int) -> Baseline | None
     return Baseline(model.time_us, model.label) if model else None
 
 
-def _simulated(
-    collective: str, topology: Topology, size: int, target: Target
-) -> Baseline | None:
+def _simulated(collective: str, topology: Topology, size: int, target: Target) -> Baseline | None:
     if collective not in _SHAPES or topology.ranks == 1:
         return None
     key = "plain", collective, target.name
@@ -142,7 +140,9 @@ def _variants(collective: str, topology: Topology, target: Target) -> Iterator[F
                     topology=topology, protocol=protocol, instances=instances, **options
                 )
                 assert program
-                schedule, _ = schedule_trace(trace_of(program, check_result=False), Request(runtime))
+                schedule, _ = schedule_trace(
+                    trace_of(program, check_result=False), Request(runtime)
+                )
             except MslError:
                 instances //= 2
             else:
@@ -238,5 +238,3 @@ def _time(traffic: _Traffic, topology: Topology, size: int) -> float:
         return prices.call(hops + step + per_byte * size)
 
     return min(time_with(Prices(costs_of(topology), protocol)) for protocol in _PROTOCOLS)
-
-

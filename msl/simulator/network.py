@@ -188,4 +188,3 @@ class WireQueue:
                     wires_left[thread] = len(routes[thread])
                     crossed_at[thread] = now
                     runnable.append(thread)
-

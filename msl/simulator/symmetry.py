@@ -61,7 +61,9 @@ def lump(operations: Operations, upstream: Ints, downstream: Ints, routes: Route
     return quotient(operations, upstream, downstream, routes, *classes)
 
 
-def _refine(operations: Operations, upstream: Ints, downstream: Ints, routes: Routes) -> tuple[Ints, Ints]:
+def _refine(
+    operations: Operations, upstream: Ints, downstream: Ints, routes: Routes
+) -> tuple[Ints, Ints]:
     """The class of each threadblock, and that of each wire."""
     blocks, wires = len(routes.latency), len(routes.wires)
     position = _positions(operations, blocks)
@@ -96,7 +98,8 @@ def _refine(operations: Operations, upstream: Ints, downstream: Ints, routes: Ro
 
 def quotient(
     operations: Operations,
-    upstream: Ints, downstream: Ints,
+    upstream: Ints,
+    downstream: Ints,
     routes: Routes,
     class_of_block: Ints,
     class_of_wire: Ints,

@@ -191,5 +191,3 @@ class SimulatedCall:
                 if sleepers:
                     runnable += sleepers
                     sleepers.clear()
-
-
