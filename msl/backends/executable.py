@@ -6,10 +6,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from msl.backends.findings import MACHINE_HAZARDS, Finding, Hazard
+from msl.backends.kernel import Kernel
 from msl.backends.target import CompileOptions, Target
-from msl.diagnostics import Diagnostic, Site
+from msl.diagnostics import Diagnostic, MslError, Site
 from msl.ir.dataflow import Dataflow
 from msl.ir.trace import Trace
+from msl.ir.values import Contents
 from msl.topology import Topology
 
 
@@ -39,6 +41,15 @@ class Resources(NamedTuple):
     threadblocks: int
     channels: int
     scratch_chunks: int
+
+
+class DefinedResult(NamedTuple):
+    """What the verifier knows of a call whose outputs are defined, though they may be wrong."""
+
+    outputs: list[Contents] | None = None
+    """What each rank's output chunks end with, if that was worked out."""
+    faults: tuple[Finding, ...] = ()
+    """What is wrong with such a call, even if it is of a kind that the file does not serve."""
 
 
 class Executable(ABC):
@@ -108,6 +119,20 @@ class Executable(ABC):
     @abstractmethod
     def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:
         """What the file computes, and `options` completed with its own sizes and placements."""
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        """What the target's kernel does to a call beyond its `dataflow`."""
+        return Kernel()
+
+    def defined_result(self, inplace: bool) -> DefinedResult:
+        """Raises MslError with the file's faults if such a call cannot be interpreted.
+
+        By default that is so for every fault but a wrong result.
+        """
+        if any(fault.code != "wrong-result" for fault in self.faults):
+            raise MslError(*(fault.diagnostic for fault in self.faults))
+        return DefinedResult()
 
     def rank_pairs(self) -> list[tuple[int, int]]:
         """Each sender and receiver that need a link, in order. Only the tuner asks."""

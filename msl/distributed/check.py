@@ -12,11 +12,12 @@ import torch.distributed as dist
 from msl.diagnostics import bad_call, spans
 from msl.distributed.executor import TensorArithmetic, execute_rank
 from msl.distributed.group import Link, Tensor, as_bytes
-from msl.distributed.trials import RunRow, Trial, fingerprint, plan_rounds
+from msl.distributed.rounds import rounds_of
+from msl.distributed.trials import RunRow, Trial, fingerprint
 from msl.emulator.contract import Contract, Inputs
-from msl.emulator.emulation import orderless_input, sample_input
 from msl.emulator.interpreter import Call, run_listing
 from msl.emulator.numerics import Array, differing
+from msl.emulator.samples import orderless_input, sample_input
 from msl.ir import values
 from msl.ir.collectives import COUNTED_FOR_ALL_RANKS, blocks_in_size, bus_factor
 
@@ -92,7 +93,7 @@ def check_trials(trials: Sequence[Trial], seed: int, link: Link) -> list[RunRow]
 
 def _check(trial: Trial, seed: int, link: Link) -> RunRow:
     (listing, call), contract = trial, trial.listing.contract
-    rounds = plan_rounds(listing, link.rank)
+    rounds = rounds_of(listing, link.rank)
     # The backend reduces in an order of its own, so it gets data for which order does not matter.
     reduces = contract.name in (*REDUCING, "custom")
     given = _to_device(_input(trial, seed, link.rank, orderless=reduces), link)

@@ -1,28 +1,27 @@
 """A schedule as a collective that ranks of an existing process group call on their own tensors."""
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from msl.diagnostics import MslError, bad_call
 from msl.distributed import settings
-from msl.distributed.trials import fingerprint, plan_rounds
+from msl.distributed.rounds import rounds_of
+from msl.distributed.trials import fingerprint
+from msl.emulator.calls import PreparedFile
 from msl.emulator.contract import bytes_per_chunk
-from msl.emulator.interpreter import (
-    Call,
-    chosen_placement,
-    counts_bytes,
-    list_instructions,
-    make_call,
-    standing_faults,
-)
+from msl.emulator.interpreter import Call
 from msl.emulator.numerics import OPERATORS, TYPES, element_type, is_tensor, operator_named
-from msl.loader.sources import Source, load_schedule
+from msl.loader.sources import Source, load_executable
+
+_MAX_CACHED_SIZES = 8
 
 
 class ScheduledCollective:
-    """Loads `source` for the ranks of `group` (the world). Raises MslError if it is faulty.
+    """A file as a function that every rank of `group` (the world) calls on its own tensor.
 
-    `inplace` picks the placement whose steps are run; the caller's tensor is never changed.
+    Raises MslError if `source` is faulty. `inplace` picks whether the steps run as in an in-place
+    call; the caller's tensor is never changed.
     """
 
     def __init__(
@@ -39,13 +38,13 @@ class ScheduledCollective:
         from msl.distributed.group import own_group
 
         self._group, self._timeout = own_group(group), settings.checked_timeout(timeout)
-        self._loaded = loaded = load_schedule(source, target, arguments)
-        settings.require_ranks(loaded.name, loaded.schedule.ranks, self._group.size())
-        self._listing = listing = list_instructions(loaded, chosen_placement(loaded, inplace))
-        if faults := [d for d in standing_faults(loaded, listing.inplace) if d.severity == "error"]:
+        executable = load_executable(source, target, arguments)
+        settings.require_ranks(executable.name, executable.signature.ranks, self._group.size())
+        self._file = file = PreparedFile(executable, inplace)
+        if faults := [found for found in file.diagnostics() if found.severity == "error"]:
             raise MslError(*faults)
-        self._rounds = plan_rounds(listing, self._group.rank())
-        self._fingerprint = fingerprint(listing)
+        self._rounds_of = lru_cache(_MAX_CACHED_SIZES)(partial(rounds_of, rank=self._group.rank()))
+        self._fingerprint = fingerprint(file.default_listing)
 
     def __call__(self, tensor: Any, *, op: str = "sum") -> Any:
         """This rank's output: in the shape of `tensor` if it has its size, and otherwise flat.
@@ -63,21 +62,28 @@ class ScheduledCollective:
         with linked(self._group, tensor.device, self._timeout) as link:
             call = self._agreed_call(link.share([tensor.nbytes, self._fingerprint, *kinds]))
             given = as_bytes(tensor.detach())
-            given = given if self._listing.contract.input_chunks[link.rank] else given[:0]
-            output = execute_rank(link, self._listing, self._rounds, call, given)
+            given = given if self._file.contract.input_chunks[link.rank] else given[:0]
+            listing = self._file.listing(call.chunk_bytes)
+            output = execute_rank(link, listing, self._rounds_of(listing), call, given)
         output = retyped(output, tensor.dtype)
         return output.view(tensor.shape) if output.numel() == tensor.numel() else output
 
     def _agreed_call(self, everyone: list[list[int]]) -> Call:
-        """Every rank refuses a call that does not match, where the backend would abort or hang."""
+        """The call that all ranks describe, each by its size, fingerprint, type and operator.
+
+        If they differ, every rank raises MslError, where the backend would abort or hang.
+        """
         _, _, kind, op = everyone[0]
-        dtype, chunks = element_type(TYPES[kind]), self._listing.contract.input_chunks
+        dtype, chunks = element_type(TYPES[kind]), self._file.contract.input_chunks
         for column, what in enumerate(("schedule", "element type", "operator"), 1):
             for rank, theirs in enumerate(everyone):
                 if theirs[column] != everyone[0][column]:
-                    raise bad_call("bad-argument", f"rank {rank} has another {what} than rank 0")
+                    raise bad_call(
+                        "bad-argument", f"rank {rank} has a different {what} from rank 0"
+                    )
+        in_bytes = self._file.executable.kernel.counts_bytes
         sizes = {
-            rank: bytes_per_chunk(size, dtype, rank, chunks[rank], counts_bytes(self._loaded))
+            rank: bytes_per_chunk(size, dtype, rank, chunks[rank], in_bytes)
             for rank, (size, *_) in enumerate(everyone)
             if chunks[rank]
         }
@@ -86,4 +92,4 @@ class ScheduledCollective:
             if size != sizes[first]:
                 problem = f"the input of rank {rank} does not match that of rank {first} in size"
                 raise bad_call("bad-argument", problem)
-        return make_call(self._loaded, dtype, sizes.get(first, 0), OPERATORS[op])
+        return self._file.call(dtype, sizes.get(first, 0), OPERATORS[op])

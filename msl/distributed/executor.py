@@ -5,17 +5,23 @@ from typing import Any
 import torch
 
 from msl.distributed.group import Link, Tensor, retyped
-from msl.distributed.trials import Round
-from msl.emulator.interpreter import HALF_MAX, Call, Listing, perform
+from msl.distributed.rounds import Round
+from msl.emulator.interpreter import ArrayMemory, Call, Listing
+from msl.ir.collectives import INPUT, OUTPUT
+from msl.ir.dataflow import interpret
 
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class TensorArithmetic:
-    """torch cannot compute with wide unsigned types, so they are held as signed ones."""
+    """The Arithmetic of a call on tensors, which gives the same bits as that on NumPy arrays.
+
+    torch cannot compute with wide unsigned types, so they are held as signed ones.
+    """
 
     def __init__(self, call: Call) -> None:
-        self._op, self._clamps, kind = call.op, call.clamps, call.kernel_type
+        kind = call.kernel_type
+        self._op, self._limit = call.op, call.clamp_limit
         self._signed = _SIGNED[kind.itemsize]
         self.dtype: Any = self._signed if kind.kind == "u" else getattr(torch, kind.name)
         self._flip = torch.iinfo(self._signed).min if kind.kind == "u" else 0
@@ -23,10 +29,17 @@ class TensorArithmetic:
     def copy(self, values: Tensor) -> Tensor:
         return values.clone(memory_format=torch.contiguous_format)
 
-    def combine(self, a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    def zeros_like(self, values: Tensor) -> Tensor:
+        return torch.zeros_like(values)
+
+    def combine(
+        self, a: Tensor, b: Tensor, out: Tensor | None = None, may_clamp: bool = True
+    ) -> Tensor:
         if self._op in ("sum", "prod"):
             result = (torch.add if self._op == "sum" else torch.mul)(a, b, out=out)
-            return result.nan_to_num_(-HALF_MAX, HALF_MAX, -HALF_MAX) if self._clamps else result
+            if self._limit and may_clamp:
+                result.nan_to_num_(nan=-self._limit, posinf=self._limit, neginf=-self._limit)
+            return result
         first, second = self._ordinals(a), self._ordinals(b)
         b_wins = second < first if self._op == "min" else second > first
         if self.dtype.is_floating_point:
@@ -50,39 +63,33 @@ def execute_rank(
 ) -> Tensor:
     """This rank's output for its input `given`, both as flat bytes on the link's device."""
     layout, arithmetic = listing.layouts[link.rank], TensorArithmetic(call)
-    width, kind = call.chunk_elements, arithmetic.dtype
-    memory = [
-        torch.zeros(chunks, width, dtype=kind, device=link.device) for chunks in layout.chunks
-    ]
-    (buffer, first), chunks = layout.input, listing.contract.input_chunks[link.rank]
-    memory[buffer][first : first + chunks] = retyped(given, kind).view(chunks, width)
+    contract, rows_per_chunk, dtype = listing.contract, listing.rows_per_chunk, arithmetic.dtype
+    width = call.chunk_elements // rows_per_chunk
+    windows = layout.windows(
+        [torch.zeros(rows, width, dtype=dtype, device=link.device) for rows in layout.sizes]
+    )
+    input_rows = contract.input_chunks[link.rank] * rows_per_chunk
+    windows[INPUT][:input_rows] = retyped(given, dtype).view(input_rows, width)
     for stretch in call.stretches:
-        buffers = [whole[:, stretch.start : stretch.stop] for whole in memory]
-        held: dict[int, Tensor] = {}
+        views = [window[:, stretch.start : stretch.stop] for window in windows]
+        memory = ArrayMemory({link.rank: views}, stretch, arithmetic)
+        messages: dict[int, Tensor] = {}
         for turn in rounds:
-            for number in turn.work:
-                instruction = listing.instructions[number]
-                message = held.pop(instruction.sender, None)
-                if (
-                    sent := perform(instruction, buffers, message, stretch, arithmetic)
-                ) is not None:
-                    held[number] = sent
-            _exchange(link, listing, turn, held, stretch.stop - stretch.start, kind)
-    (buffer, first), chunks = layout.output, len(listing.contract.outputs[link.rank])
-    return retyped(memory[buffer][first : first + chunks].view(-1), torch.uint8)
+            interpret(turn.work, memory, messages)
+            _exchange(link, turn, messages, stretch.stop - stretch.start, dtype)
+    output_rows = len(contract.outputs[link.rank]) * rows_per_chunk
+    return retyped(windows[OUTPUT][:output_rows].view(-1), torch.uint8)
 
 
-def _exchange(
-    link: Link, listing: Listing, turn: Round, held: dict[int, Tensor], width: int, kind: Tensor
-) -> None:
-    """All of a round's messages between two ranks travel as one."""
+def _exchange(link: Link, turn: Round, messages: dict[int, Tensor], width: int, dtype: Any) -> None:
+    """Sends and receives a round's `messages`. All those between two ranks travel as one."""
     outgoing = {
-        peer: torch.cat([held.pop(n) for n in sent]) for peer, sent in turn.outgoing.items()
+        peer: torch.cat([messages.pop(message.number) for message in sent])
+        for peer, sent in turn.outgoing.items()
     }
-    chunks = {
-        peer: [listing.instructions[n].chunks for n in sent] for peer, sent in turn.incoming.items()
-    }
-    sizes = {peer: sum(counts) * width * kind.itemsize for peer, counts in chunks.items()}
+    rows = {peer: [message.rows for message in due] for peer, due in turn.incoming.items()}
+    sizes = {peer: sum(counts) * width * dtype.itemsize for peer, counts in rows.items()}
     for peer, data in link.exchange(outgoing, sizes).items():
-        messages = data.view(kind).view(-1, width).split(chunks[peer])
-        held.update(zip(turn.incoming[peer], messages, strict=True))
+        numbers = [message.number for message in turn.incoming[peer]]
+        parts = data.view(dtype).view(-1, width).split(rows[peer])
+        messages.update(zip(numbers, parts, strict=True))

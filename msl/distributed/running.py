@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from msl.diagnostics import Diagnostic, bad_call, plural
-from msl.distributed import settings as how
+from msl.distributed import settings
 from msl.distributed.launcher import launch
-from msl.distributed.trials import RunReport, RunRow, Trial, plan_trials
-from msl.emulator.emulation import refuse_beyond_memory
+from msl.distributed.trials import RunReport, RunRow, Trial, list_trials
+from msl.emulator.calls import check_fits_in_memory
 from msl.emulator.numerics import element_type
-from msl.loader.sources import Source, load_schedule
+from msl.loader.sources import Source, load_executable
 from msl.support.units import checked_integer, format_size
 
 _COPIES_OF_THE_BUFFERS = 3
@@ -31,57 +31,55 @@ def run(
     backend: str | None = None,
     device: object = None,
     group: Any = None,
-    timeout: float = how.DEFAULT_TIMEOUT,
+    timeout: float = settings.DEFAULT_TIMEOUT,
 ) -> RunReport:
-    """Runs XML, a script, a library name or a program at each of `sizes`, which are in bytes.
+    """Runs a file, a script, a library name or a program at each of `sizes`, which are in bytes.
 
     Where torch.distributed is initialized, every rank of `group` (the world) must call this. Under
     torchrun it joins that job, and otherwise it starts the ranks on this machine. Raises MslError
     if a rank dies, or keeps the others waiting for over `timeout` seconds.
     """
-    settings, seed = (
-        how.make_settings(backend, device, timeout),
-        checked_integer(seed, "the seed", 0),
-    )
-    loaded = load_schedule(source, target, arguments)
-    trials, found = plan_trials(loaded, sizes, element_type(dtype), op, inplace)
-    how.require_torch()  # last, so that nobody installs it only to hear of a faulty file
-    ranks, work = loaded.schedule.ranks, partial(_check, trials, seed)
+    chosen = settings.make_settings(backend, device, timeout)
+    seed = checked_integer(seed, "the seed", minimum=0)
+    executable = load_executable(source, target, arguments)
+    trials, found = list_trials(executable, sizes, element_type(dtype), op, inplace)
+    settings.require_torch()  # last, so that nobody installs it only to hear of a faulty file
+    ranks, work = executable.signature.ranks, partial(_check, trials, seed)
     dist = sys.modules.get("torch.distributed")
     if group is not None or (dist and dist.is_initialized()):
         from msl.distributed.group import device_named, linked, own_group
 
         group = own_group(group)
-        how.require_ranks(loaded.name, ranks, group.size())
+        settings.require_ranks(executable.name, ranks, group.size())
         actual = str(sys.modules["torch.distributed"].get_backend(group))
         if backend is not None and backend not in actual:
             raise bad_call(
                 "bad-argument", f"the process group's backend is {actual}, not {backend}"
             )
-        settings = how.make_settings(actual, device, timeout)
-        with linked(group, device_named(settings.device), settings.timeout) as link:
+        chosen = settings.make_settings(actual, device, timeout)
+        with linked(group, device_named(chosen.device), chosen.timeout) as link:
             rows = work(link)
-    elif how.under_launcher():
+    elif settings.under_launcher():
         from msl.distributed.group import joined_from_environment
 
-        how.require_ranks(loaded.name, ranks, how.launcher_number("WORLD_SIZE"))
-        with joined_from_environment(settings) as link:
+        settings.require_ranks(executable.name, ranks, settings.launcher_number("WORLD_SIZE"))
+        with joined_from_environment(chosen) as link:
             rows = work(link)
     else:
-        most = max(trial.listing.chunks_held * trial.call.chunk_bytes for trial in trials)
-        refuse_beyond_memory(most * _COPIES_OF_THE_BUFFERS)
-        rows = launch(work, ranks, settings)[0]
+        largest = max(trial.listing.chunks_held * trial.call.chunk_bytes for trial in trials)
+        check_fits_in_memory(largest * _COPIES_OF_THE_BUFFERS)
+        rows = launch(work, ranks, chosen)[0]
     return RunReport(
-        name=loaded.name,
-        target=loaded.target.name,
+        name=executable.name,
+        target=executable.target.name,
         collective=trials[0].listing.contract.name,
         ranks=ranks,
-        backend=settings.backend,
-        device=settings.device,
+        backend=chosen.backend,
+        device=chosen.device,
         dtype=trials[0].call.dtype.name,
         op=trials[0].call.op,
         rows=tuple(rows),
-        diagnostics=(*found, *_failed_checks(rows, settings.backend)),
+        diagnostics=(*found, *_failed_checks(rows, chosen.backend)),
     )
 
 

@@ -1,38 +1,25 @@
-"""The calls that a run makes, each rank's rounds in them, and the report on them.
-
-One rank's share of a schedule, as rounds of local work that each end in one exchange.
-
-An instruction runs in the round of its `hops`, and what it sends leaves at the end of that round.
-Both ends of every message therefore post it in the same round, and no round waits for a later one.
-"""
+"""The calls that a run makes, and the report on them."""
 
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from msl.backends.msccl.targets import placements
+from msl.backends.executable import Executable
 from msl.diagnostics import Diagnostic, bad_call, plural
-from msl.emulator import emulation
-from msl.emulator.interpreter import (
-    Call,
-    Listing,
-    chosen_placement,
-    counts_bytes,
-    list_instructions,
-    make_call,
-    standing_faults,
-)
+from msl.emulator import calls
+from msl.emulator.calls import PreparedFile
+from msl.emulator.interpreter import Call, Listing
 from msl.emulator.numerics import ElementType
-from msl.ir.schedule import NOBODY
-from msl.loader.sources import Loaded
 from msl.support.console import table_text
 
 _DEFAULT_SIZES = 1 << 10, 32 << 10, None
+"""None stands for the size that `mslc emulate` would take."""
 
 
 class Trial(NamedTuple):
+    """One call that every rank makes and checks."""
+
     listing: Listing
     call: Call
 
@@ -41,30 +28,43 @@ class Trial(NamedTuple):
         return self.call.chunk_bytes * self.listing.contract.chunks_per_loop
 
 
-def plan_trials(
-    loaded: Loaded, sizes: Iterable[int] | None, dtype: ElementType, op: str, inplace: bool | None
+def list_trials(
+    executable: Executable,
+    sizes: Iterable[int] | None,
+    dtype: ElementType,
+    op: str,
+    inplace: bool | None,
 ) -> tuple[list[Trial], list[Diagnostic]]:
-    """By default each placement that the file serves, at a few sizes that it admits."""
-    served = placements(loaded.schedule, loaded.target)
-    chosen = served if inplace is None else [chosen_placement(loaded, inplace)]
-    listings = [list_instructions(loaded, placement) for placement in chosen]
+    """The trials, and the diagnostics that are known before they run.
+
+    The default is each kind of call that the file serves, at a few sizes that it admits.
+    """
+    kinds = executable.signature.inplace if inplace is None else [inplace]
+    files = [PreparedFile(executable, kind) for kind in kinds]
     if sizes is None:
-        sizes = sorted({emulation.admitted_size(loaded, dtype, size) for size in _DEFAULT_SIZES})
+        sizes = sorted({calls.admitted_size(executable, dtype, size) for size in _DEFAULT_SIZES})
     if not isinstance(sizes, Iterable) or not (sizes := list(sizes)):
         raise bad_call("bad-argument", "`sizes` must be a list of at least one size in bytes")
     trials, found = [], []
     for wanted in sizes:
-        size, notes = emulation.runnable_size(loaded, dtype, wanted, counts_bytes(loaded))
-        call = make_call(loaded, dtype, size // loaded.schedule.chunks_per_loop, op)
-        trials += [Trial(listing, call) for listing in listings]
-        found += notes + emulation.selection_notes(loaded, dtype, size, chosen[0])
-    found += [fault for placement in chosen for fault in standing_faults(loaded, placement)]
+        size, notes = calls.runnable_size(executable, dtype, wanted)
+        chunk_bytes = size // executable.signature.chunks
+        for file in files:
+            call = file.call(dtype, chunk_bytes, op)
+            trials.append(Trial(file.listing(chunk_bytes), call))
+        found += notes + calls.selection_notes(executable, dtype, size, files[0].inplace)
+    found += [diagnostic for file in files for diagnostic in file.diagnostics()]
     return trials, list(dict.fromkeys(found))
+
+
+def fingerprint(listing: Listing) -> int:
+    """A checksum by which ranks find out that they have loaded different files."""
+    return zlib.crc32(repr((listing.layouts, listing.instructions)).encode())
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunRow:
-    """One size and placement. The time is that of Python and the backend, not of a GPU runtime."""
+    """One call of a run. The time is that of Python and the backend, not of a GPU runtime."""
 
     size: int
     count: int
@@ -81,6 +81,8 @@ class RunRow:
 
 @dataclass(frozen=True, kw_only=True)
 class RunReport:
+    """The outcome of `run`, with a row for each call that was made."""
+
     name: str
     target: str
     collective: str
@@ -118,32 +120,3 @@ class RunReport:
             "The times are Python's; they say nothing about the GPU runtime."
         )
         return "\n".join([title, table_text([heading, units, *rows], ">" * len(heading)), legend])
-
-
-@dataclass
-class Round:
-    """Each list has instructions by number, in rising order; a message goes by its sender's."""
-
-    work: list[int] = field(default_factory=list)
-    outgoing: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
-    incoming: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
-
-
-def plan_rounds(listing: Listing, rank: int) -> list[Round]:
-    instructions = listing.instructions
-    destination = {i.sender: i.rank for i in instructions if i.sender != NOBODY}
-    rounds: dict[int, Round] = defaultdict(Round)
-    for number, instruction in enumerate(instructions):
-        peer = destination.get(number)
-        if instruction.rank == rank:
-            rounds[instruction.hops].work.append(number)
-            if peer is not None:
-                rounds[instruction.hops].outgoing[peer].append(number)
-        elif peer == rank:
-            rounds[instruction.hops].incoming[instruction.rank].append(number)
-    return [rounds[hops] for hops in sorted(rounds)]
-
-
-def fingerprint(listing: Listing) -> int:
-    """Lets ranks find out that they have loaded different files."""
-    return zlib.crc32(repr((listing.layouts, listing.instructions)).encode())

@@ -34,7 +34,7 @@ UNCLAMPED = 2
 STARTS_RUN = 3
 """The first source is the destination, and the kernel may add it last (see `Stretch`)."""
 CONTINUES_RUN = 4
-"""Adds more to the destination of the operation before it in `order`, as part of the same sum."""
+"""Like STARTS_RUN, but part of the same sum as the last operation with this destination."""
 
 
 @dataclass(eq=False, repr=False)
@@ -80,7 +80,11 @@ class OperationTable(Table):
 
 @dataclass(eq=False, repr=False)
 class OperandTable(Table):
-    """A row for each operand, by operation: the sources as they are summed, then destinations."""
+    """A row for each operand, by operation: the sources as they are summed, then destinations.
+
+    An operation that moves data has a source and a destination at least. It sends one message at
+    most, and that is its last destination.
+    """
 
     operation: Ints
     writes: Flags
@@ -155,12 +159,14 @@ class Dataflow:
     attributes: Mapping[str, Column] = field(default_factory=dict)
     """The operations as the file writes them, for a reader: a column for each attribute."""
 
+    def collective_in_rows(self) -> Collective:
+        """The collective with each row as a chunk of its own."""
+        assert self.collective, "the buffers of a malformed file have no layout"
+        return self.collective.replicated(self.rows_per_chunk)
+
     def slots(self) -> "Slots":
         """The layout of this call's memory, with a slot for each row."""
-        assert self.collective, "the buffers of a malformed file have no layout"
-        if self.rows_per_chunk == 1:
-            return Slots(self.collective, self.scratch_rows)
-        return Slots(self.collective.replicated(self.rows_per_chunk), self.scratch_rows)
+        return Slots(self.collective_in_rows(), self.scratch_rows)
 
     def instructions(self) -> Iterator[Instruction]:
         """The operations of `order` that move data, in that order."""

@@ -15,10 +15,10 @@ from msl import MslError
 from msl.distributed import launcher
 from msl.distributed.launcher import launch
 from msl.distributed.settings import Settings
-from msl.distributed.trials import plan_trials
+from msl.distributed.trials import list_trials
 from msl.emulator.emulation import emulate
 from msl.emulator.numerics import FLOAT_TYPES, OPERATORS, TYPES, differing, element_type
-from msl.loader.sources import load_schedule
+from msl.loader.sources import load_executable
 from tests.emulator.library_cases import compiled, whole_library
 
 torch = pytest.importorskip("torch")
@@ -29,9 +29,9 @@ needs_proc = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="re
 
 
 def case(built, dtype, op, chunk_elements=600, inputs=None):
-    loaded, kind = load_schedule(built), element_type(dtype)
+    loaded, kind = load_executable(built), element_type(dtype)
     size = loaded.schedule.chunks_per_loop * chunk_elements * kind.itemsize
-    trial = plan_trials(loaded, [size], kind, op, None)[0][-1]
+    trial = list_trials(loaded, [size], kind, op, None)[0][-1]
     data = {"size": size, "dtype": dtype} if inputs is None else {"inputs": inputs}
     return trial, emulate(built, op=op, inplace=trial.listing.inplace, **data)
 
@@ -76,7 +76,7 @@ def test_calls_inside_an_existing_group():
         assert found["broadcast"] == list(range(48))
         assert found["refusals"] == [
             "the input of rank 1 does not match that of rank 0 in size",
-            "rank 2 has another operator than rank 0",
+            "rank 2 has a different operator from rank 0",
             "the input of rank 0, 4 elements, does not divide into 3 chunks",
             "allreduce_ring is for 8 ranks, but the job has 3",
             "rank 0 was given another schedule or other options than rank 2",

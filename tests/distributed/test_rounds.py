@@ -1,18 +1,18 @@
 import numpy as np
 import pytest
 
-from msl.distributed.trials import plan_rounds
-from msl.emulator.emulation import orderless_input
-from msl.emulator.interpreter import list_instructions
+from msl.distributed.rounds import rounds_of
+from msl.emulator.calls import PreparedFile
 from msl.emulator.numerics import FLOAT_TYPES, combine, element_type
-from msl.loader.sources import load_schedule
+from msl.emulator.samples import orderless_input
+from msl.loader.sources import load_executable
 from tests.emulator.library_cases import compiled, whole_library
 
 
-def rounds_of(built):
-    loaded = load_schedule(built)
-    listing = list_instructions(loaded, loaded.schedule.inplace)
-    return [plan_rounds(listing, rank) for rank in range(loaded.schedule.ranks)]
+def rounds_of_every_rank(built):
+    loaded = load_executable(built)
+    listing = PreparedFile(loaded, loaded.schedule.inplace).default_listing
+    return [rounds_of(listing, rank) for rank in range(loaded.schedule.ranks)]
 
 
 def test_exchanges_finish_on_a_backend_with_no_tags_and_no_buffering():
@@ -20,7 +20,7 @@ def test_exchanges_finish_on_a_backend_with_no_tags_and_no_buffering():
     for name, built in whole_library(6).items():
         batches = [
             [(dict(r.outgoing), dict(r.incoming)) for r in rounds if r.outgoing or r.incoming]
-            for rounds in rounds_of(built)
+            for rounds in rounds_of_every_rank(built)
         ]
         while any(batches):
             posted = {rank: queue[0] for rank, queue in enumerate(batches) if queue}
@@ -37,7 +37,7 @@ def test_exchanges_finish_on_a_backend_with_no_tags_and_no_buffering():
 
 
 def test_a_ring_takes_a_round_for_each_hop():
-    assert {len(rounds) for rounds in rounds_of(compiled("allreduce_ring", 8))} == {15}
+    assert {len(rounds) for rounds in rounds_of_every_rank(compiled("allreduce_ring", 8))} == {15}
 
 
 @pytest.mark.parametrize("name", FLOAT_TYPES)

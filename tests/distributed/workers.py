@@ -13,7 +13,7 @@ from msl.distributed import ScheduledCollective, run
 from msl.distributed.check import check_trials
 from msl.distributed.executor import execute_rank
 from msl.distributed.group import as_bytes
-from msl.distributed.trials import plan_rounds
+from msl.distributed.rounds import rounds_of
 from msl.emulator.numerics import as_tensor
 
 
@@ -21,7 +21,7 @@ def raw_outputs(cases, link):
     """For each (trial, inputs), this rank's output bytes; then the rows of all the trials."""
     outputs = []
     for (listing, call), inputs in cases:
-        given, rounds = as_bytes(as_tensor(inputs[link.rank])), plan_rounds(listing, link.rank)
+        given, rounds = as_bytes(as_tensor(inputs[link.rank])), rounds_of(listing, link.rank)
         outputs.append(execute_rank(link, listing, rounds, call, given).numpy().tobytes())
     return outputs, check_trials([trial for trial, _ in cases], 0, link)
 

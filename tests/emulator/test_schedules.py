@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from msl import Buffer, Custom, MslError, SendRecv, chunk, compile_program
+from msl.emulator.calls import PreparedFile
 from msl.emulator.emulation import emulate
-from msl.emulator.interpreter import execute
 from msl.emulator.numerics import OPERATORS, TYPES, differing, element_type
-from msl.loader.sources import load_schedule
+from msl.loader.sources import load_executable
 from tests.emulator.library_cases import NAMES, compiled, whole_library
 from tests.emulator.pieces import run_in_pieces
 from tests.support.building import exchange, one_shot_allreduce, program
@@ -75,12 +75,12 @@ def test_the_bits_are_those_of_a_run_in_pieces(name, target):
         "Simple" if "allpairs" in name else random.Random(name + target).choice(["Simple", "LL"])
     )
     built = compiled(name, 4, protocol, target)
-    loaded = load_schedule(built)
+    loaded = load_executable(built)
     for elements in 543, 544, 8200:
         inputs = normal(4, loaded.schedule.chunks_per_loop * elements)
         wanted = run_in_pieces(built.xml, target, inputs, loaded.schedule.inplace)
         for ours, theirs in zip(
-            execute(loaded, inputs, "sum", loaded.schedule.inplace), wanted, strict=True
+            PreparedFile(loaded, loaded.schedule.inplace).execute(inputs), wanted, strict=True
         ):
             assert not differing(ours, theirs[: ours.size]).any()
 
@@ -195,7 +195,9 @@ def test_a_wrong_file_is_run_and_its_mistake_named(saved):
 def test_inputs_are_left_alone_and_their_shape_is_kept():
     inputs = [np.arange(24.0).reshape(4, 6).T + rank for rank in range(3)]
     before = [array.copy() for array in inputs]
-    outputs = execute(load_schedule(compiled("allreduce_ring", 3)), inputs, "max", True)
+    outputs = PreparedFile(load_executable(compiled("allreduce_ring", 3)), True).execute(
+        inputs, "max"
+    )
     assert np.array_equal(inputs, before)
     assert np.array_equal(outputs, [before[2]] * 3)
 
@@ -261,7 +263,7 @@ def test_others_files_are_right_exactly_where_the_verifier_says(shared):
         try:
             emulation = emulate(path, size=1, dtype="int64")
         except MslError:
-            assert load_schedule(path).faults
+            assert load_executable(path).faults
             continue
         wrong = [d for d in emulation.diagnostics if d.code == "wrong-result"]
         assert len(wrong) in (0, 2), path

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from msl.backends.executable import Executable, Resources, Signature
+from msl.backends.executable import DefinedResult, Executable, Resources, Signature
 from msl.backends.findings import Finding, Hazard
 from msl.backends.msccl.dataflow import lower_schedule
 from msl.backends.msccl.hazards import file_hazards, largest_safe_size
+from msl.backends.msccl.kernel import MscclKernel
 from msl.backends.msccl.note import selection_note
 from msl.backends.msccl.targets import (
+    MAX_FOLDED_OPERANDS,
     TARGETS,
     MscclTarget,
     collective_name,
@@ -144,6 +146,24 @@ class MscclExecutable(Executable):
         """The steps of MSCCL XML are the same at every size."""
         inplace = self.signature.inplace[0] if inplace is None else inplace
         return lower_schedule(self.verifier, inplace)
+
+    @cached_property
+    def kernel(self) -> MscclKernel:
+        return MscclKernel(self.verifier, self.target, self.faults)
+
+    def defined_result(self, inplace: bool) -> DefinedResult:
+        """The result is undefined after a race, or a run of `re` that overflows the kernel."""
+        protocol, target = self.schedule.protocol, self.target
+        longest_run = self.execution().operations.fused_steps.max(initial=0)
+        longest_defined = target.longest_reduce_run[protocol]
+        if protocol == target.destination_last_protocol:
+            longest_defined = max(longest_defined, MAX_FOLDED_OPERANDS)
+        analysis = self.verifier.data(inplace)
+        if analysis is None or longest_run > longest_defined:
+            raise MslError(*(finding.diagnostic for finding in self.faults))
+        if analysis.undefined:
+            raise MslError(*(finding.diagnostic for finding in analysis.undefined))
+        return DefinedResult(analysis.outputs, tuple(analysis.wrong))
 
     def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:
         from msl.backends.msccl.repair import lift_document

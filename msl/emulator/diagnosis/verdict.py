@@ -151,16 +151,19 @@ class Verdict:
         lines = [f"error: no order of the reduction could give {self.wrong:,} of {every}"]
         if self.differing == 0:
             lines.append("the emulation has the same bits, so the fault is in what was emulated")
-        return "\n".join([*lines, *self._evidence()])
+        return "\n".join([*lines, *evidence_lines(self)])
 
-    def _evidence(self) -> list[str]:
-        """The likely cause and the first wrong elements, as lines of text."""
-        rows = [
-            (str(rank), str(list(position)), *_told_apart(found, exact))
-            for rank, position, found, exact in self.first_wrong
-        ]
-        table = table_text([("rank", "element", "found", "exact"), *rows], "><>>").split("\n")
-        return [f"likely cause: {self.cause}"] * bool(self.cause) + table * bool(rows)
+
+def evidence_lines(verdict: Verdict) -> list[str]:
+    """The likely cause and the first wrong elements, as lines of text."""
+    lines = [f"likely cause: {verdict.cause}"] if verdict.cause else []
+    rows = [
+        (str(rank), str(list(position)), *_told_apart(found, exact))
+        for rank, position, found, exact in verdict.first_wrong
+    ]
+    if rows:
+        lines += table_text([("rank", "element", "found", "exact"), *rows], "><>>").split("\n")
+    return lines
 
 
 def _told_apart(found: float, exact: float) -> tuple[str, str]:
@@ -199,10 +202,10 @@ def diagnose(
     if emulated is not None:
         emulated = results_per_rank(emulated, "the emulated result", contract, given)
     slack = slack_of(given, tolerance, terms, magnitudes, accumulator)
-    return judge_observed(contract, given, observed, emulated, rules, slack)
+    return compare_observed(contract, given, observed, emulated, rules, slack)
 
 
-def judge_observed(
+def compare_observed(
     contract: Contract,
     inputs: Inputs,
     observed: ArrayLike,
@@ -216,7 +219,8 @@ def judge_observed(
     spans = list_spans(contract, inputs.chunk_bytes, inputs.arrays[0].itemsize)
     differences = None if emulated is None else _count_differences(spans, results, emulated)
     if differences == 0:  # what was emulated may have been a runtime that clamps
-        rules = rules._replace(searches=False, clamps=inputs.arrays[0].dtype == np.float16)
+        may_clamp = rules.clamps or inputs.arrays[0].dtype == np.float16
+        rules = rules._replace(searches=False, clamps=may_clamp)
     comparison = Comparison(spans, inputs.arrays, results, rules, slack)
     only_copies = all(len(span.terms) == 1 for span in spans)
     is_unique = only_copies or has_one_result(rules.op, inputs.arrays[0])

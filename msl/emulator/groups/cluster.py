@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from msl.activation import MANIFEST, SCHEDULES, read_manifest
-from msl.backends.msccl.targets import target_named, why_not_selected
+from msl.backends.executable import Executable
+from msl.backends.msccl.targets import target_named
 from msl.diagnostics import MslError, bad_call, plural, spans
-from msl.loader.sources import Loaded, Source, load_schedule
+from msl.emulator.calls import PreparedFile
+from msl.loader.sources import Source, load_executable
 from msl.nccl.communicator import Communicator
 from msl.nccl.machine import Machine, Nodes, equal_nodes
 from msl.nccl.settings import check_size, whole_setting
@@ -55,19 +57,20 @@ class Runtime:
                     )
             else:
                 sources += _files_in(Path(source))
-        self.files: list[Loaded] = []
+        self.files: list[Executable] = []
         for source in sources:
-            self.files.append(load_schedule(source, target))
+            self.files.append(load_executable(source, target))
             target = self.files[0].target.name
         self.target = target_named(target or "msccl")
+        self._prepared: dict[tuple[Executable, bool], PreparedFile] = {}
         self._drop_bad_files()
         are_paths = all(isinstance(source, str | os.PathLike) for source in sources)
         if are_paths and self.target.reads_folder:
             self.files.sort(key=lambda file: os.fsencode(os.path.basename(file.name)))
 
-    def loaded_by(self, ranks: int) -> list[Loaded]:
+    def loaded_by(self, ranks: int) -> list[Executable]:
         """The files of a communicator of `ranks` ranks, first choice first."""
-        fitting = [file for file in self.files if file.schedule.ranks == ranks]
+        fitting = [file for file in self.files if file.signature.ranks == ranks]
         most = self.target.max_files
         if ignored := ", ".join(file.name for file in fitting[most:]):
             problem = f"{self.target.name} loads {plural(most, 'file')} at most, so not {ignored}"
@@ -75,14 +78,14 @@ class Runtime:
         return fitting[:most]
 
     def select(
-        self, files: list[Loaded], request: Request, communicator: Communicator
-    ) -> tuple[Loaded | None, list[str]]:
+        self, files: list[Executable], request: Request, communicator: Communicator
+    ) -> tuple[Executable | None, list[str]]:
         """The file that runs the call, if any, and why each earlier one of its kind does not."""
         matches, reasons = [], []
         for file in files:
-            if self.target.collective_named(file.schedule.coll) != request.collective:
+            if self.target.collective_named(file.signature.runtime_call) != request.collective:
                 continue
-            if not (reason := self._objection(file, request, communicator)):
+            if not (reason := self._why_not_selected(file, request, communicator)):
                 matches.append(file)
             elif not matches:
                 reasons.append(f"{file.name}: {reason}")
@@ -92,7 +95,15 @@ class Runtime:
             raise bad_call("ambiguous-schedules", problem, reason)
         return (matches[0] if matches else None), reasons
 
-    def _objection(self, file: Loaded, request: Request, communicator: Communicator) -> str | None:
+    def prepared(self, file: Executable, inplace: bool) -> PreparedFile:
+        """One of the files, which is prepared only once for all the calls of all groups."""
+        if (file, inplace) not in self._prepared:
+            self._prepared[file, inplace] = PreparedFile(file, inplace)
+        return self._prepared[file, inplace]
+
+    def _why_not_selected(
+        self, file: Executable, request: Request, communicator: Communicator
+    ) -> str | None:
         collective, size, element_bytes, inplace, op = request
         target, settings, machine = self.target, communicator.settings, communicator.machine
         if target.switch and not whole_setting(communicator.env, target.switch, 1):
@@ -101,7 +112,7 @@ class Runtime:
         if target.needs_nccl_algo and collective == "allreduce" and not is_listed:
             return "NCCL_ALGO does not list MSCCL"
         if target.gates_protocols and collective != "alltoall":
-            protocol = file.schedule.protocol
+            protocol = file.resources.protocol
             is_enabled = protocol_is_enabled(machine, settings, collective, "Ring", protocol)
             if protocol == "LL128" and settings.protocols is None:
                 is_enabled = is_enabled and machine.cc in _LL128_BY_DEFAULT
@@ -109,7 +120,7 @@ class Runtime:
                 return f"{protocol} is not enabled; list it in NCCL_PROTO"
         if op == "avg":
             return "a file never runs an average"
-        return why_not_selected(file.schedule, target, size, element_bytes, inplace)
+        return file.why_not_selected(size, element_bytes, inplace)
 
     def _drop_bad_files(self) -> None:
         """A runtime that is given a list goes on without a bad file, and the others stop."""

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msl.emulator.calls import PreparedFile
 from msl.emulator.groups.cluster import Cluster, Request
-from msl.emulator.interpreter import execute
 from msl.emulator.numerics import TYPES, Array, combine, integer_average, is_float
-from msl.loader.sources import Loaded
 from msl.nccl.communicator import Chunk, Communicator, Plan, ring_chunks, tree_chunks
 from msl.nccl.graphs import Tree
 from msl.nccl.machine import Machine
@@ -140,7 +139,7 @@ class Dispatcher:
         request = Request("allreduce", model.nbytes, model.itemsize, inplace, op)
         file, plan, record = self._choose(request)
         if file:
-            for buffer, result in zip(buffers, execute(file, buffers, op, inplace), strict=True):
+            for buffer, result in zip(buffers, file.execute(buffers, op), strict=True):
                 buffer[...] = result
         elif plan:
             all_reduce(self.communicator, plan, buffers, op)
@@ -153,7 +152,7 @@ class Dispatcher:
         request = Request("reduce_scatter", model.nbytes * self._ranks, model.itemsize, inplace, op)
         file, plan, record = self._choose(request)
         if file:
-            return execute(file, map(np.concatenate, blocks), op, inplace), record
+            return file.execute(map(np.concatenate, blocks), op), record
         if plan:
             return reduce_scatter(self.communicator, plan, blocks, op), record
         return [model.copy() for _ in blocks], record
@@ -162,7 +161,7 @@ class Dispatcher:
         size, width = inputs[0].nbytes * self._ranks, _as_sent(inputs[0]).itemsize
         file, _, record = self._choose(Request("allgather", size, width, inplace))
         if file:
-            return self._moved(file, inputs, inplace), record
+            return self._moved(file, inputs), record
         return [[array.copy() for array in inputs]] * self._ranks, record
 
     def all_to_all(self, blocks: Blocks, inplace: bool) -> tuple[Blocks, CallRecord]:
@@ -170,16 +169,16 @@ class Dispatcher:
         is_even = len({block.size for row in blocks for block in row}) == 1
         file, _, record = self._choose(Request("alltoall", size, width, inplace), is_even)
         if file:
-            return self._moved(file, [np.concatenate(row) for row in blocks], inplace), record
+            return self._moved(file, [np.concatenate(row) for row in blocks]), record
         return [[block.copy() for block in row] for row in zip(*blocks, strict=True)], record
 
-    def _moved(self, file: Loaded, inputs: Sequence[Array], inplace: bool) -> Blocks:
-        outputs = execute(file, map(_as_sent, inputs), "sum", inplace)
+    def _moved(self, file: PreparedFile, inputs: Sequence[Array]) -> Blocks:
+        outputs = file.execute(map(_as_sent, inputs))
         return [np.split(output.view(inputs[0].dtype), self._ranks) for output in outputs]
 
     def _choose(
         self, request: Request, may_use_file: bool = True
-    ) -> tuple[Loaded | None, Plan | None, CallRecord]:
+    ) -> tuple[PreparedFile | None, Plan | None, CallRecord]:
         """A file, or else NCCL's plan, or neither where there is nothing to plan."""
         record = CallRecord(request.collective, request.size, request.inplace, None, "Copy")
         if self._ranks == 1 or (may_use_file and not request.size):
@@ -188,9 +187,13 @@ class Dispatcher:
             file, reasons = self._runtime.select(self._files, request, self.communicator)
             record = record._replace(passed_over=tuple(reasons))
             if file:
-                name, protocol, channels = file.name, file.schedule.protocol, file.schedule.channels
-                ran = record._replace(file=name, algorithm="MSCCL", protocol=protocol)
-                return file, None, ran._replace(channels=channels)
+                record = record._replace(
+                    file=file.name,
+                    algorithm="MSCCL",
+                    protocol=file.resources.protocol,
+                    channels=file.resources.channels,
+                )
+                return self._runtime.prepared(file, request.inplace), None, record
         if request.collective == "alltoall":
             return None, None, record._replace(algorithm="SendRecv")
         plan = self.communicator.plan(request.collective, request.size)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.backends.findings import Finding
-from msl.backends.msccl.execution import NEEDS_DATA, NEEDS_ROOM, Connections, Run, Stall, first_hang
-from msl.backends.msccl.targets import PIECES_IN_FLIGHT, MscclTarget
+from msl.backends.msccl.execution import NEEDS_DATA, NEEDS_ROOM, Connections, Run, Stall
+from msl.backends.msccl.targets import PIECES_IN_FLIGHT
 from msl.backends.msccl.verifier.findings import block_fault, first_of, step_fault
 from msl.diagnostics import Diagnostic, plural
 from msl.ir.columns import Ints, ints, sort_order, totals
@@ -87,23 +87,29 @@ def finish(schedule: Schedule, operations: Operations, sender: Ints, run: Run) -
     return Execution(schedule, operations, sender, order, time)
 
 
-def deadlock(
+def hang_in_range(schedule: Schedule, operations: Operations, run: Run, safe: int) -> Finding:
+    """The fault of a file whose calls get stuck as `run` is, above `safe` bytes (0 for all)."""
+    cycle = min(run.cycles(), key=len)
+    when = f"above {format_size(safe)}" if safe else "at the smallest size that the file admits"
+    message = f"calls hang {when}, in a cycle of {plural(len(cycle), 'threadblock')}"
+    finding = _cycle_fault(schedule, operations, cycle, message, [safe])
+    return finding._replace(safe_bytes=safe)
+
+
+def hang_of_call(
+    schedule: Schedule, operations: Operations, run: Run, size: int, safe_sizes: list[int]
+) -> Finding:
+    """The fault of one call of `size` bytes that gets stuck as `run` is."""
+    message = f"a call of {format_size(size)} hangs"
+    return _cycle_fault(schedule, operations, min(run.cycles(), key=len), message, safe_sizes)
+
+
+def _cycle_fault(
     schedule: Schedule,
     operations: Operations,
-    connections: Connections,
-    target: MscclTarget,
-    sizes: tuple[int, int],
-    finishing: set[tuple[int, ...]],
-) -> list[Finding]:
-    """The cycle at the smallest of `sizes` that hangs, if any does."""
-    if not (hang := first_hang(schedule, operations, connections, target, sizes, finishing)):
-        return []
-    safe, run = hang
-    return [_describe_cycle(schedule, operations, min(run.cycles(), key=len), safe)]
-
-
-def _describe_cycle(
-    schedule: Schedule, operations: Operations, cycle: list[Stall], safe: int
+    cycle: list[Stall],
+    message: str,
+    safe_sizes: list[int],
 ) -> Finding:
     steps = [int(operations.first_step[stall.operation]) for stall in cycle]
     notes = []
@@ -122,11 +128,9 @@ def _describe_cycle(
         notes.append(
             (None, f"and so on for {len(cycle) - _MAX_STALLS_SHOWN} more, back to the first")
         )
-    when = f"above {format_size(safe)}" if safe else "at the smallest size that the file admits"
-    details = [f"largest safe size: {safe} bytes" if safe else "largest safe size: none"]
+    details = [f"largest safe size: {f'{safe} bytes' if safe else 'none'}" for safe in safe_sizes]
     if any(stall.need == NEEDS_ROOM for stall in cycle):
         slots = PIECES_IN_FLIGHT[schedule.protocol]
         details.append(f"with {schedule.protocol}, a connection holds {slots} pieces")
-    message = f"calls hang {when}, in a cycle of {plural(len(cycle), 'threadblock')}"
     diagnostic = Diagnostic("deadlock", message, notes[0][0], tuple(details), tuple(notes))
-    return Finding(diagnostic, tuple(steps), safe)
+    return Finding(diagnostic, tuple(steps))

@@ -57,7 +57,11 @@ def unwritten_reads(execution: Execution, accesses: Accesses, initial: Contents)
 
 
 def run_symbolically(execution: Execution, operands: Operands, memory: Contents) -> None:
-    """Executes every step on `memory`."""
+    """Executes every step on `memory`, with the same result as `interpret` on the file's Dataflow.
+
+    Every compile runs this, so it reads the schedule's columns directly: going through a Dataflow
+    would make a large compile take about half as long again.
+    """
     operations, order = execution.operations, execution.order
     span = operations.last_step - operations.first_step + 1
     owner, position = expand(span[order])

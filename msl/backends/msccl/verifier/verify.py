@@ -6,7 +6,14 @@ from functools import cached_property
 import numpy as np
 
 from msl.backends.findings import Finding
-from msl.backends.msccl.execution import Connections, Run, connect, largest_size, match_messages
+from msl.backends.msccl.execution import (
+    Connections,
+    Run,
+    connect,
+    first_hang,
+    largest_size,
+    match_messages,
+)
 from msl.backends.msccl.targets import MAX_ITERATIONS, MscclTarget, placements
 from msl.backends.msccl.verifier import deadlock
 from msl.backends.msccl.verifier.claims import claim_fault, claimed_collective
@@ -66,15 +73,26 @@ class Verifier:
         yield from self.fatal
         if self.fatal:
             return
-        most = largest_size(schedule, target)
-        if bound is None or bound > most:
-            yield self._too_many_iterations(most, bound)
-        if not self._never_hangs:
-            sizes = schedule.min_bytes, most if bound is None else min(bound, most)
-            yield from deadlock.deadlock(
-                schedule, self._operations, self._connections, target, sizes, self._finishing
-            )
+        countable = largest_size(schedule, target)
+        if bound is None or bound > countable:
+            yield self._too_many_iterations(countable, bound)
+        largest = countable if bound is None else min(bound, countable)
+        if hang := self._first_hang(target, schedule.min_bytes, largest):
+            safe, run = hang
+            yield deadlock.hang_in_range(schedule, self._operations, run, safe)
         yield from self._data_faults(target)
+
+    def hang_at(self, target: MscclTarget, size: int, safe_sizes: list[int]) -> Finding | None:
+        """The fault of a call of `size` bytes, if it hangs. It names `safe_sizes` as advice."""
+        schedule, operations = self.schedule, self._operations
+        if size > largest_size(schedule, target) and len(operations.wait_owner):
+            reason = f"it needs over {MAX_ITERATIONS:,} loop iterations"
+            return fault(
+                "deadlock", f"a call of {format_size(size)} hangs: {reason}", schedule.site
+            )
+        if hang := self._first_hang(target, size, size):
+            return deadlock.hang_of_call(schedule, operations, hang[1], size, safe_sizes)
+        return None
 
     def collective(self, target: MscclTarget) -> Collective | None:
         """What the schedule is to compute: as its program declared, or as its header claims."""
@@ -92,17 +110,30 @@ class Verifier:
             self._data[inplace] = MemoryAnalysis(self.execution, collective)
         return self._data[inplace]
 
-    def _too_many_iterations(self, most: int, bound: int | None) -> Finding:
-        """A hang, if a step waits and the bound is a real one."""
+    def _first_hang(
+        self, target: MscclTarget, min_bytes: int, max_bytes: int
+    ) -> tuple[int, Run] | None:
+        if self._never_hangs:
+            return None
+        sizes = min_bytes, max_bytes
+        return first_hang(
+            self.schedule, self._operations, self._connections, target, sizes, self._finishing
+        )
+
+    def _too_many_iterations(self, countable: int, bound: int | None) -> Finding:
+        """The fault of admitting calls above `countable` bytes.
+
+        It is a hang only if a step waits, and the author really meant such calls.
+        """
         message = (
-            f"calls above {format_size(most)} need over {MAX_ITERATIONS:,} loop iterations, "
+            f"calls above {format_size(countable)} need over {MAX_ITERATIONS:,} loop iterations, "
             "past which a wait is never released"
         )
-        is_real = bound is not None and (
-            bound < _MEANT_AS_NO_BOUND or self.schedule.min_bytes > most
+        is_meant = bound is not None and (
+            bound < _MEANT_AS_NO_BOUND or self.schedule.min_bytes > countable
         )
-        code = "deadlock" if is_real and len(self._operations.wait_owner) else "iterations"
-        return fault(code, message, self.schedule.site)._replace(safe_bytes=most)
+        code = "deadlock" if is_meant and len(self._operations.wait_owner) else "iterations"
+        return fault(code, message, self.schedule.site)._replace(safe_bytes=countable)
 
     def _data_faults(self, target: MscclTarget) -> Iterator[Finding]:
         admitted, seen = placements(self.schedule, target), []
