@@ -63,7 +63,9 @@ def main() -> None:
         seconds, memory = measure(group.all_reduce, data, options.runs)
         call = group.last_call
         assert call is not None
-        name = f"{call.algorithm} {call.protocol}" + ", NCCL's choice" * (not env)
+        name = f"{call.algorithm} {call.protocol}"
+        if not env:
+            name += ", NCCL's choice"
         print(f"| {name} | {seconds:.3f} | {seconds / fold:.2f}x | {memory:.3f}x |", flush=True)
 
 

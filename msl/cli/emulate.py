@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
     warn([*npy.order_warnings(options.inputs), *npy.order_warnings(options.observed)])
     inputs = npy.read_inputs(options.inputs, options.type) if options.inputs else None
     # Resolved now, as a script may change directory.
-    folder = options.save and os.path.abspath(options.save)
+    folder = os.path.abspath(options.save) if options.save else None
     with prints_to_stderr():
         emulation = emulate(
             options.file,
@@ -63,7 +63,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     words = "a file for each rank, or one whose first axis is the rank (default: seeded data)"
     add("--inputs", nargs="+", default=[], metavar="NPY", help=words)
     add = parser.add_argument
-    words = "a result to judge: a file for each rank, or one file"
+    words = "a result to diagnose: a file for each rank, or one file"
     add("--observed", nargs="+", default=[], metavar="NPY", help=words)
     add(
         "--save",
@@ -85,18 +85,20 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _lines(emulation: Emulation, verdict: Verdict | None) -> Iterator[str]:
-    e, place = emulation, "in" if emulation.inplace else "out of"
-    yield f"{e.name}: {e.collective} on {e.target}, {plural(len(e.outputs), 'rank')}, {e.protocol}"
-    yield f"call:     {e.op} of {e.dtype}, {format_size(e.size)}, {place} place"
-    yield f"error:    {e.max_ulps:.3g} ulps at most, against the exact result"
-    yield f"ranks:    {'agree bit for bit' if e.ranks_agree else 'differ in some bits'}"
-    yield f"result:   {'ok' if e.ok else 'faulty'}"
+    place = "in" if emulation.inplace else "out of"
+    ranks, size = plural(len(emulation.outputs), "rank"), format_size(emulation.size)
+    what = f"{emulation.collective} on {emulation.target}"
+    yield f"{emulation.name}: {what}, {ranks}, {emulation.protocol}"
+    yield f"call:     {emulation.op} of {emulation.dtype}, {size}, {place} place"
+    yield f"error:    {emulation.max_ulps:.3g} ulps at most, against the exact result"
+    yield f"ranks:    {'agree bit for bit' if emulation.ranks_agree else 'differ in some bits'}"
+    yield f"result:   {'ok' if emulation.ok else 'faulty'}"
     if verdict:
         yield f"observed: {verdict}".replace("\n", "\n          ")
 
 
-def _record(emulation: Emulation, verdict: Verdict | None) -> dict[str, object]:
-    observed = verdict and asdict(verdict) | {
+def _verdict_record(verdict: Verdict) -> dict[str, object]:
+    return asdict(verdict) | {
         "max_ulps": _json_number(verdict.max_ulps),
         "first_wrong": [
             {
@@ -108,6 +110,9 @@ def _record(emulation: Emulation, verdict: Verdict | None) -> dict[str, object]:
             for rank, at, found, exact in verdict.first_wrong
         ],
     }
+
+
+def _record(emulation: Emulation, verdict: Verdict | None) -> dict[str, object]:
     return {
         "file": emulation.name,
         "ok": emulation.ok,
@@ -119,7 +124,7 @@ def _record(emulation: Emulation, verdict: Verdict | None) -> dict[str, object]:
         "inplace": emulation.inplace,
         "max_ulps": _json_number(emulation.max_ulps),
         "ranks_agree": emulation.ranks_agree,
-        "observed": observed,
+        "observed": _verdict_record(verdict) if verdict else None,
         "diagnostics": list(map(diagnostic_record, emulation.diagnostics)),
     }
 

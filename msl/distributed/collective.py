@@ -10,7 +10,7 @@ from msl.distributed.rounds import rounds_of
 from msl.distributed.trials import fingerprint
 from msl.emulator.calls import PreparedFile
 from msl.emulator.contract import bytes_per_chunk
-from msl.emulator.interpreter import Call
+from msl.emulator.interpreter import KernelCall
 from msl.emulator.numerics import OPERATORS, TYPES, element_type, is_tensor, operator_named
 from msl.loader.sources import Source, load_executable
 
@@ -68,7 +68,7 @@ class ScheduledCollective:
         output = retyped(output, tensor.dtype)
         return output.view(tensor.shape) if output.numel() == tensor.numel() else output
 
-    def _agreed_call(self, everyone: list[list[int]]) -> Call:
+    def _agreed_call(self, everyone: list[list[int]]) -> KernelCall:
         """The call that all ranks describe, each by its size, fingerprint, type and operator.
 
         If they differ, every rank raises MslError, where the backend would abort or hang.

@@ -6,7 +6,7 @@ import torch
 
 from msl.distributed.group import Link, Tensor, retyped
 from msl.distributed.rounds import Round
-from msl.emulator.interpreter import ArrayMemory, Call, Listing
+from msl.emulator.interpreter import ArrayMemory, KernelCall, Listing
 from msl.ir.collectives import INPUT, OUTPUT
 from msl.ir.dataflow import interpret
 
@@ -19,7 +19,7 @@ class TensorArithmetic:
     torch cannot compute with wide unsigned types, so they are held as signed ones.
     """
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: KernelCall) -> None:
         kind = call.kernel_type
         self._op, self._limit = call.op, call.clamp_limit
         self._signed = _SIGNED[kind.itemsize]
@@ -59,7 +59,7 @@ class TensorArithmetic:
 
 
 def execute_rank(
-    link: Link, listing: Listing, rounds: list[Round], call: Call, given: Tensor
+    link: Link, listing: Listing, rounds: list[Round], call: KernelCall, given: Tensor
 ) -> Tensor:
     """This rank's output for its input `given`, both as flat bytes on the link's device."""
     layout, arithmetic = listing.layouts[link.rank], TensorArithmetic(call)

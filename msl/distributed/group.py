@@ -1,4 +1,4 @@
-"""One rank's connection to its process group. No wait on it outlasts the timeout."""
+"""Joins a process group and exchanges tensors in it. No wait outlasts the timeout."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,13 +10,19 @@ import torch.distributed as dist
 
 from msl.diagnostics import bad_call
 from msl.distributed.heartbeat import Watch
-from msl.distributed.settings import Settings, first_line, launcher_number, rank_failure
+from msl.distributed.settings import RunSettings, first_line, launcher_number, rank_failure
 
 Tensor = Any
 
+_NCCL_GRACE = 60
+"""NCCL's watchdog ends the process at the group's timeout, so ours must come well before."""
+
 
 class Link:
-    """Buffers are on `device`, and messages pass through `wire`, which the backend can reach."""
+    """One rank's connection to its process group.
+
+    Buffers are on `device`, and messages pass through `wire`, a device that the backend can reach.
+    """
 
     def __init__(self, group: Any, device: Any, timeout: float, watch: Watch) -> None:
         self.group, self.device, self._watch = group, device, watch
@@ -118,13 +124,12 @@ def device_named(name: object) -> Any:
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 
-_NCCL_GRACE = 60
-"""NCCL's watchdog ends the process at the group's timeout, so ours must come well before."""
-
-
 @contextmanager
-def joined_locally(store: Any, rank: int, ranks: int, settings: Settings) -> Iterator[Link]:
-    """`store` makes a new client of the job's store; a busy client would hold up heartbeats."""
+def joined_locally(store: Any, rank: int, ranks: int, settings: RunSettings) -> Iterator[Link]:
+    """Joins the job that `launch` started.
+
+    `store` makes a new client of the job's store, as a busy client would hold up heartbeats.
+    """
     device = _claim_device(settings, rank, ranks)
     with Watch(store(), list(range(ranks)), rank, settings.timeout) as watch:
         with watch.waiting():
@@ -133,7 +138,7 @@ def joined_locally(store: Any, rank: int, ranks: int, settings: Settings) -> Ite
 
 
 @contextmanager
-def joined_from_environment(settings: Settings) -> Iterator[Link]:
+def joined_from_environment(settings: RunSettings) -> Iterator[Link]:
     """Joins the job that torchrun's variables describe."""
     rank, ranks = launcher_number("RANK"), launcher_number("WORLD_SIZE")
     if rank >= ranks:
@@ -150,12 +155,12 @@ def joined_from_environment(settings: Settings) -> Iterator[Link]:
     dist.destroy_process_group()  # not after a failure, as it may wait for the lost rank
 
 
-def _initialize(settings: Settings, **rendezvous: Any) -> None:
+def _initialize(settings: RunSettings, **rendezvous: Any) -> None:
     seconds = settings.timeout + (_NCCL_GRACE if settings.backend == "nccl" else 0)
     dist.init_process_group(settings.backend, timeout=timedelta(seconds=seconds), **rendezvous)
 
 
-def _claim_device(settings: Settings, local_rank: int, local_ranks: int) -> Any:
+def _claim_device(settings: RunSettings, local_rank: int, local_ranks: int) -> Any:
     """Local ranks take the GPUs in turn, unless the device names one."""
     backend, name = settings.backend, settings.device
     if backend not in dist.Backend.backend_list or not dist.is_backend_available(backend):

@@ -16,14 +16,19 @@ _BEATS_TO_MISS = 10
 
 
 class _Beat(NamedTuple):
-    number: str = ""
+    """A rank's latest heartbeat: a timestamp, how many waits it has begun, and its state."""
+
+    timestamp: str = ""
     waits: str = ""
     state: str = "left"
     """working, waiting, blocked (by another's fault), left, or `failed` and why."""
 
 
 class Watch:
-    """`members` are the group's ranks in the whole job, of which this is number `rank`."""
+    """One rank's heartbeat, and its diagnosis of the others when a wait fails.
+
+    `members` are the group's ranks in the whole job, of which this is number `rank`.
+    """
 
     def __init__(self, store: Any, members: list[int], rank: int, timeout: float) -> None:
         self._store, self._members, self._rank, self._timeout = store, members, rank, timeout
@@ -45,7 +50,9 @@ class Watch:
     @contextmanager
     def waiting(self, peers: Iterable[int] = ()) -> Iterator[None]:
         """Turns the backend's errors into one that names the rank at fault."""
-        self._state, self._waits, start = "waiting", self._waits + 1, time.monotonic()
+        self._state = "waiting"
+        self._waits += 1
+        start = time.monotonic()
         try:
             yield
         except RuntimeError as error:
@@ -112,4 +119,4 @@ class Watch:
 
 def _named(ranks: Iterable[int]) -> str:
     numbers = list(ranks)
-    return f"rank{'s' * (len(numbers) > 1)} {spans(numbers)}"
+    return f"{'ranks' if len(numbers) > 1 else 'rank'} {spans(numbers)}"

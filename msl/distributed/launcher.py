@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from msl.diagnostics import MslError, bad_call
-from msl.distributed.settings import Settings, rank_failure
+from msl.distributed.settings import RunSettings, rank_failure
 
 Result = TypeVar("Result")
 
@@ -24,7 +24,7 @@ MAX_LOCAL_RANKS = 128
 _SECONDS_TO_END = 3
 
 
-def launch(work: Callable[[Any], Result], ranks: int, settings: Settings) -> list[Result]:
+def launch(work: Callable[[Any], Result], ranks: int, settings: RunSettings) -> list[Result]:
     """What `work`, which must pickle, returns on each rank when it is given that rank's Link."""
     if ranks > MAX_LOCAL_RANKS:
         problem = (

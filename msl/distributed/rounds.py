@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from msl.emulator.interpreter import Listing
 from msl.ir.collectives import SCRATCH
-from msl.ir.dataflow import IN_ORDER, MESSAGE, Instruction, Place
+from msl.ir.dataflow import IN_ORDER, MESSAGE, Address, Instruction
 
 
 class Message(NamedTuple):
@@ -55,7 +55,7 @@ def _with_local_operands(instructions: Iterable[Instruction]) -> Iterator[Instru
     """Replaces each operand on another rank by a message, which that rank sends or stores."""
     numbers = count(-2, -1)  # a file's own messages are numbered from 0, and -1 is NOBODY
 
-    def is_remote(place: Place, rank: int) -> bool:
+    def is_remote(place: Address, rank: int) -> bool:
         return place.buffer != MESSAGE and place.rank != rank
 
     for instruction in instructions:
@@ -63,14 +63,14 @@ def _with_local_operands(instructions: Iterable[Instruction]) -> Iterator[Instru
         sources, stored, sent, stores = [], [], [], []
         for place in instruction.sources:
             if is_remote(place, rank):
-                message = Place(rank, MESSAGE, next(numbers))
+                message = Address(rank, MESSAGE, next(numbers))
                 yield Instruction(operation, place.rank, rows, IN_ORDER, (place,), (message,))
                 sources.append(message._replace(rank=place.rank))
             else:
                 sources.append(place)
         for place in instruction.destinations:
             if is_remote(place, rank):
-                message = Place(rank, MESSAGE, next(numbers))
+                message = Address(rank, MESSAGE, next(numbers))
                 sent.append(message._replace(rank=place.rank))
                 stores.append(
                     Instruction(operation, place.rank, rows, IN_ORDER, (message,), (place,))
@@ -117,8 +117,10 @@ class _RoundClock:
                 self._sent[place.offset] = number
         return number
 
-    def _spans(self, instruction: Instruction, places: Iterable[Place]) -> list[tuple[int, slice]]:
-        """The allocated buffer and the rows of each of `places` that is not a message."""
+    def _spans(
+        self, instruction: Instruction, places: Iterable[Address]
+    ) -> list[tuple[int, slice]]:
+        """The allocated buffer and the rows of each of `places` other than messages."""
         layout = self._layouts[instruction.rank]
         windows = layout.input, layout.output, (SCRATCH, 0)
         spans = []

@@ -11,22 +11,26 @@ DEFAULT_TIMEOUT = 60.0
 _LONGEST_TIMEOUT = 1e6
 
 
-class Settings(NamedTuple):
+class RunSettings(NamedTuple):
+    """The backend, device and timeout of a run."""
+
     backend: str
     device: str
     timeout: float
 
 
-def make_settings(backend: str | None, device: object, timeout: float) -> Settings:
+def make_settings(backend: str | None, device: object, timeout: float) -> RunSettings:
     """gloo goes with the CPU and nccl with CUDA, where only one of the two is given."""
     device = str(device or ("cuda" if backend == "nccl" else "cpu"))
     backend = backend or ("nccl" if device.startswith("cuda") else "gloo")
-    return Settings(backend, device, checked_timeout(timeout))
+    return RunSettings(backend, device, checked_timeout(timeout))
 
 
 def checked_timeout(timeout: object) -> float:
     if not isinstance(timeout, int | float) or math.isnan(timeout) or timeout <= 0:
-        raise bad_call("bad-argument", f"the timeout must be seconds above 0, not {timeout!r}")
+        raise bad_call(
+            "bad-argument", f"the timeout must be a number of seconds above 0, not {timeout!r}"
+        )
     return min(max(float(timeout), 0.001), _LONGEST_TIMEOUT)  # torch takes 0 ms for no limit
 
 
@@ -38,7 +42,7 @@ def under_launcher() -> bool:
 def launcher_number(name: str, default: int = 0) -> int:
     """The value of one of torchrun's variables."""
     if not (text := os.environ.get(name, "").strip() or str(default)).isdecimal():
-        raise bad_call("bad-argument", f"{name} must be a whole number, not {text!r:.60}")
+        raise bad_call("bad-argument", f"{name} must be an integer, not {text!r:.60}")
     return int(text)
 
 

@@ -16,10 +16,10 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from msl.diagnostics import MslError, spans
-from msl.distributed.settings import Settings, first_line, rank_failure
+from msl.distributed.settings import RunSettings, first_line, rank_failure
 
 _LOOPBACK = "127.0.0.1"
-_LEAST_SECONDS_TO_START = 30
+_MIN_SECONDS_TO_START = 30
 
 
 def main() -> None:
@@ -50,7 +50,7 @@ def _take_turns() -> None:
 def _supervise(
     work: Callable[[Any], object],
     ranks: int,
-    settings: Settings,
+    settings: RunSettings,
     lifeline: int,
     replies: int,
 ) -> list[object] | MslError:
@@ -62,10 +62,10 @@ def _supervise(
     gc.enable()
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((_LOOPBACK, 0), backlog=4 * ranks)
-    patience = timedelta(seconds=max(settings.timeout, _LEAST_SECONDS_TO_START))
-    store = partial(dist.TCPStore, _LOOPBACK, listener.getsockname()[1], timeout=patience)
+    timeout = timedelta(seconds=max(settings.timeout, _MIN_SECONDS_TO_START))
+    store = partial(dist.TCPStore, _LOOPBACK, listener.getsockname()[1], timeout=timeout)
 
-    def be_rank(rank: int, results: Connection) -> None:
+    def run_rank(rank: int, results: Connection) -> None:
         os.close(replies)
         listener.close()
         guard = threading.Thread(target=_exit_when_closed, args=(lifeline,))
@@ -85,7 +85,7 @@ def _supervise(
     try:
         for rank in range(ranks):
             reader, writer = context.Pipe(duplex=False)
-            process = context.Process(target=be_rank, args=(rank, writer))
+            process = context.Process(target=run_rank, args=(rank, writer))
             process.start()
             processes.append(process)
             writer.close()

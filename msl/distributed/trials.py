@@ -9,7 +9,7 @@ from msl.backends.executable import Executable
 from msl.diagnostics import Diagnostic, bad_call, plural
 from msl.emulator import calls
 from msl.emulator.calls import PreparedFile
-from msl.emulator.interpreter import Call, Listing
+from msl.emulator.interpreter import KernelCall, Listing
 from msl.emulator.numerics import ElementType
 from msl.support.console import table_text
 
@@ -21,7 +21,7 @@ class Trial(NamedTuple):
     """One call that every rank makes and checks."""
 
     listing: Listing
-    call: Call
+    call: KernelCall
 
     @property
     def size(self) -> int:

@@ -8,7 +8,7 @@ from msl.backends.executable import Executable
 from msl.backends.kernel import Kernel
 from msl.diagnostics import Diagnostic, bad_call, plural
 from msl.emulator.contract import Inputs, checked_inputs, contract_of
-from msl.emulator.interpreter import Call, Listing, listing_of, run_listing
+from msl.emulator.interpreter import KernelCall, Listing, listing_of, run_listing
 from msl.emulator.numerics import Array, ArrayLike, ElementType, element_type, operator_named
 from msl.support.units import checked_integer, format_size
 
@@ -60,7 +60,7 @@ class PreparedFile:
         op: str,
         threads: int | None = None,
         clamp_half: bool | None = None,
-    ) -> Call:
+    ) -> KernelCall:
         """Raises MslError if the target cannot run such a call, or hangs in it.
 
         `threads` and `clamp_half` replace the target's own settings.
@@ -76,7 +76,7 @@ class PreparedFile:
         clamps = kernel_type.name in kernel.clamped_types
         if clamp_half is not None and kernel_type.name == "float16":
             clamps = bool(clamp_half)
-        return Call(op, dtype, kernel_type, chunk_bytes, stretches, clamps and op == "sum")
+        return KernelCall(op, dtype, kernel_type, chunk_bytes, stretches, clamps and op == "sum")
 
     def execute(self, inputs: Iterable[ArrayLike], op: str = "sum") -> list[Array]:
         """Each rank's output, which is empty where it has none. `inputs` are left as they are.

@@ -14,8 +14,15 @@ from msl.ir.collectives import INPUT, OUTPUT, Collective
 from msl.ir.custom import Tabulated
 from msl.ir.values import Contents, Value, origin, sum_of, terms
 
+_MAX_TERMS = 1 << 14
+
+Start = tuple[int, int]
+"""A rank, and an element of its input or output."""
+
 
 class Contract(NamedTuple):
+    """What each rank passes to a collective and must get back, in chunks."""
+
     name: str
     root: int | None
     chunks_per_loop: int
@@ -32,7 +39,7 @@ class Contract(NamedTuple):
 def contract_of(collective: Collective, computed: list[Contents] | None = None) -> Contract:
     """A collective that asks for nothing, as in `custom` XML, is held to what is `computed`."""
     ranks = range(collective.ranks)
-    inputs = [collective.size(rank, INPUT) * collective.provides(rank, INPUT) for rank in ranks]
+    inputs = [collective.size(r, INPUT) if collective.provides(r, INPUT) else 0 for r in ranks]
     outputs = [collective.ends_with(r) if collective.provides(r, OUTPUT) else [] for r in ranks]
     if computed and collective.name == "custom" and not any(map(any, outputs)):
         outputs = computed
@@ -52,7 +59,9 @@ def _by_position(outputs: list[Contents], starts: list[Contents]) -> list[Conten
 
     @cache
     def renamed(value: Value | None) -> Value | None:
-        return value and sum_of(moved.get(term, term) for term in terms(value).elements())
+        if value is None:
+            return None
+        return sum_of(moved.get(term, term) for term in terms(value).elements())
 
     return [list(map(renamed, contents)) for contents in outputs] if moved else outputs
 
@@ -90,6 +99,8 @@ def converted(array: Array, dtype: ElementType, what: str) -> Array:
 
 
 class Inputs(NamedTuple):
+    """The checked inputs of all ranks."""
+
     arrays: list[Array]
     """Flat, and empty where a rank has none."""
     chunk_bytes: int
@@ -107,7 +118,7 @@ def checked_inputs(
     in_bytes: bool,
     dtype: ElementType | None = None,
 ) -> Inputs:
-    """With `in_bytes` a chunk need not hold whole elements. `dtype` is a type to convert to."""
+    """The arrays as Inputs, converted to `dtype`. With `in_bytes`, chunks may split elements."""
     arrays = per_rank(values, "input", dtype)
     if len(arrays) != contract.ranks:
         problem = f"{plural(len(arrays), 'input')} for {plural(contract.ranks, 'rank')}"
@@ -136,7 +147,7 @@ def checked_inputs(
 
 
 def bytes_per_chunk(size: int, dtype: ElementType, rank: int, chunks: int, in_bytes: bool) -> int:
-    """For a rank's input of `size` bytes in `chunks` chunks."""
+    """The size of a chunk of a rank's input, which has `size` bytes in `chunks` chunks."""
     if size % (chunks if in_bytes else chunks * dtype.itemsize):
         elements = plural(size // dtype.itemsize, "element")
         problem = f"the input of rank {rank}, {elements}, does not divide into {chunks} chunks"
@@ -144,20 +155,18 @@ def bytes_per_chunk(size: int, dtype: ElementType, rank: int, chunks: int, in_by
     return size // chunks
 
 
-_MAX_TERMS = 1 << 14
+class ReducedSpan(NamedTuple):
+    """A range of `length` elements that is the same reduction of inputs throughout."""
 
-Start = tuple[int, int]
-"""A rank, and an element of its input or output."""
-
-
-class Span(NamedTuple):
     length: int
     terms: list[Start]
     places: list[Start]
     """Every output that must hold the reduction of `terms`."""
 
 
-def list_spans(contract: Contract, chunk_bytes: int, element_bytes: int) -> list[Span]:
+def list_spans(contract: Contract, chunk_bytes: int, element_bytes: int) -> list[ReducedSpan]:
+    """The outputs as spans. Consecutive chunks that sum consecutive inputs form one span."""
+
     def elements(chunks: int) -> int:
         return chunks * chunk_bytes // element_bytes
 
@@ -176,5 +185,5 @@ def list_spans(contract: Contract, chunk_bytes: int, element_bytes: int) -> list
         if terms.total() > _MAX_TERMS:
             raise bad_call("limit", f"an output is a sum of over {_MAX_TERMS:,} inputs")
         sources = [(rank, elements(index)) for rank, index in sorted(terms.elements())]
-        spans.append(Span(elements(chunks), sources, starts))
+        spans.append(ReducedSpan(elements(chunks), sources, starts))
     return spans

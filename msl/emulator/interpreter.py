@@ -11,7 +11,7 @@ from msl.emulator.contract import Contract, Inputs
 from msl.emulator.numerics import Array, ElementType, combine, grid_of
 from msl.ir import dataflow as flow
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
-from msl.ir.dataflow import MESSAGE, Dataflow, Instruction, Place, interpret
+from msl.ir.dataflow import MESSAGE, Address, Dataflow, Instruction, interpret
 
 _TILE_BYTES = 1 << 17
 """This much of every row is run at a time, so that messages and scratch stay in the cache."""
@@ -20,7 +20,7 @@ Rows = Any
 """A two-dimensional array or tensor."""
 
 
-class Layout(NamedTuple):
+class RankLayout(NamedTuple):
     """One rank's memory, in rows. In place, the input and the output lie in one buffer."""
 
     sizes: tuple[int, ...]
@@ -44,7 +44,7 @@ class Listing:
     contract: Contract
     inplace: bool
     rows_per_chunk: int
-    layouts: list[Layout]
+    layouts: list[RankLayout]
     instructions: list[Instruction]
     """In an order in which they can run. A run of additions is a single instruction."""
 
@@ -56,7 +56,7 @@ class Listing:
         return sum(self.contract.input_chunks) + rows // self.rows_per_chunk
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """The operator, type and size of one call, and the arithmetic that its kernel uses."""
 
     op: str
@@ -91,13 +91,13 @@ def listing_of(dataflow: Dataflow, contract: Contract) -> Listing:
         for buffer, (storage, first) in enumerate(windows):
             sizes[storage] = max(sizes[storage], first + collective.size(rank, buffer))
         keeps_input = not collective.inplace and rank not in overwritten
-        layouts.append(Layout(tuple(sizes), *windows, keeps_input))
+        layouts.append(RankLayout(tuple(sizes), *windows, keeps_input))
     return Listing(contract, collective.inplace, dataflow.rows_per_chunk, layouts, instructions)
 
 
 def _with_runs_joined(instructions: Iterable[Instruction]) -> list[Instruction]:
     joined: list[Instruction] = []
-    run_into: dict[tuple[Place, ...], int] = {}
+    run_into: dict[tuple[Address, ...], int] = {}
     for instruction in instructions:
         if instruction.summation == flow.CONTINUES_RUN:
             at = run_into[instruction.destinations]
@@ -121,7 +121,7 @@ class Arithmetic(Protocol):
 
 
 class ArrayMemory:
-    """The Memory of one stretch of a call. `windows` has each rank's input, output and scratch.
+    """The RowMemory of one stretch of a call. `windows` has each rank's input, output and scratch.
 
     It allocates only for a new message: a sum is made in its destination, and a message that is
     passed on is overwritten, as only one operation ever reads it.
@@ -132,11 +132,11 @@ class ArrayMemory:
     ) -> None:
         self._windows, self._stretch, self._arithmetic = windows, stretch, arithmetic
 
-    def read(self, place: Place, rows: int) -> Rows:
+    def read(self, place: Address, rows: int) -> Rows:
         rank, buffer, offset = place
         return self._windows[rank][buffer][offset : offset + rows]
 
-    def write(self, place: Place, rows: int, values: Rows) -> None:
+    def write(self, place: Address, rows: int, values: Rows) -> None:
         rank, buffer, offset = place
         self._windows[rank][buffer][offset : offset + rows] = values
 
@@ -175,7 +175,7 @@ class ArrayMemory:
 class NumpyArithmetic:
     """The Arithmetic of a call on NumPy arrays."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: KernelCall) -> None:
         self._op, self._limit = call.op, call.clamp_limit
 
     def combine(
@@ -194,7 +194,7 @@ class NumpyArithmetic:
         return np.zeros_like(values)
 
 
-def run_listing(listing: Listing, call: Call, inputs: Inputs) -> list[Array]:
+def run_listing(listing: Listing, call: KernelCall, inputs: Inputs) -> list[Array]:
     """Each rank's output. `inputs` are left as they are."""
     width = call.chunk_elements // listing.rows_per_chunk
     ranks = [
@@ -211,7 +211,7 @@ def run_listing(listing: Listing, call: Call, inputs: Inputs) -> list[Array]:
     ]
 
 
-def _tiles(call: Call) -> Iterator[Stretch]:
+def _tiles(call: KernelCall) -> Iterator[Stretch]:
     width = _TILE_BYTES // call.kernel_type.itemsize
     for stretch in call.stretches:
         for start in range(stretch.start, stretch.stop, width):
@@ -221,7 +221,7 @@ def _tiles(call: Call) -> Iterator[Stretch]:
 class _RankBuffers:
     """One rank's buffers, with `width` elements in a row. Scratch is only as wide as a tile."""
 
-    def __init__(self, layout: Layout, given: Array, width: int) -> None:
+    def __init__(self, layout: RankLayout, given: Array, width: int) -> None:
         widths = width, width, min(width, _TILE_BYTES // given.itemsize)
         self._layout = layout
         self._given = given.reshape(-1 if width else 0, width)

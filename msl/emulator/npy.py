@@ -1,4 +1,4 @@
-"""Ranks' arrays in `.npy` files."""
+"""Reads and writes ranks' arrays in `.npy` files."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from typing import IO
 
 import numpy as np
 
-from msl.diagnostics import Diagnostic, MslError, Site, unreadable, warning
+from msl.diagnostics import Diagnostic, file_error, unreadable, warning
 from msl.emulator.numerics import Array, element_type
 from msl.support.outputs import check_output, record_input, termination_deferred
 
@@ -29,16 +29,18 @@ class _Stream:
 
 
 def read_array(path: str, type_name: str | None) -> Array:
-    """The format has no bfloat16: it is saved as two raw bytes, or as 16-bit integers."""
+    """One file's array. The format has no bfloat16, so that is two raw bytes or an integer."""
     record_input(path)
     try:
         with open(path, "rb") as file:
             array: Array = np.lib.format.read_array(_Stream(file), allow_pickle=False)
     except (ValueError, SyntaxError, TokenError, OverflowError) as error:
-        raise _bad_file(path, f"not an array that numpy.save wrote: {error}") from None
+        raise file_error(
+            "bad-array", f"not an array that numpy.save wrote: {error}", path
+        ) from None
     except MemoryError:
         problem = "the array that this file declares does not fit in memory"
-        raise MslError(Diagnostic("limit", problem, Site(path), quotes_source=False)) from None
+        raise file_error("limit", problem, path) from None
     except OSError as error:
         raise unreadable(path, error) from None
     kind = array.dtype
@@ -50,18 +52,18 @@ def read_array(path: str, type_name: str | None) -> Array:
 
 
 def read_inputs(paths: Sequence[str], type_name: str | None) -> list[Array]:
-    """From a file for each rank, or from one whose first axis is the rank."""
+    """Each rank's input, from a file for each or from one whose first axis is the rank."""
     arrays = [read_array(path, type_name) for path in paths]
     if len(arrays) > 1:
         return arrays
     if arrays[0].ndim < 2:
         problem = f"a single file needs a row for each rank, but this has shape {arrays[0].shape}"
-        raise _bad_file(paths[0], problem)
+        raise file_error("bad-array", problem, paths[0])
     return list(arrays[0])
 
 
 def order_warnings(paths: Sequence[str]) -> list[Diagnostic]:
-    """A shell lists `rank10.npy` before `rank2.npy`."""
+    """A warning if files seem out of order: a shell lists `rank10.npy` before `rank2.npy`."""
     numbers = [list(map(int, re.findall(r"[0-9]{1,9}", path))) for path in paths]
     if len({re.sub(r"[0-9]+", "", path) for path in paths}) > 1 or numbers == sorted(numbers):
         return []
@@ -84,7 +86,3 @@ def write_arrays(folder: str, arrays: Mapping[str, Sequence[Array]]) -> None:
             np.save(os.path.join(stage, file), array)
         for file in files:
             os.replace(os.path.join(stage, file), os.path.join(folder, file))
-
-
-def _bad_file(path: str, problem: str) -> MslError:
-    return MslError(Diagnostic("bad-array", problem, Site(path), quotes_source=False))

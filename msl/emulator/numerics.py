@@ -1,4 +1,4 @@
-"""Element types and operators, with the rounding of a GPU's reduction kernels."""
+"""Element types, operators and float formats as a GPU has them, for arrays and tensors alike."""
 
 import math
 import sys
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from msl.diagnostics import bad_call
 
 Array = NDArray[Any]
+ArrayLike = Any
+"""A NumPy array, a CPU torch tensor, or anything else that NumPy can make an array of."""
 ElementType = np.dtype[Any]
 
 INTEGER_TYPES = "int8", "uint8", "int32", "uint32", "int64", "uint64"
@@ -19,6 +21,20 @@ OPERATORS = "sum", "prod", "min", "max"
 
 _OTHER_TYPE_NAMES = {"half": "float16", "float": "float32", "double": "float64", "bf16": "bfloat16"}
 _OTHER_TYPE_NAMES |= {f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)}
+_FUNCTIONS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+_EXPONENT_BITS = np.uint64(0x7FF << 52)
+_FRACTION_BITS = np.uint64((1 << 52) - 1)
+_PRECISION_AND_RANGE = {
+    "float16": (11, 16),
+    "bfloat16": (8, 128),
+    "float32": (24, 128),
+    "float64": (53, 1024),
+}
 
 
 def element_type(kind: object) -> ElementType:
@@ -79,14 +95,6 @@ def combine(op: str, a: Array, b: Array, out: Array | None = None) -> Array:
         return result
 
 
-_FUNCTIONS: dict[str, np.ufunc] = {
-    "sum": np.add,
-    "prod": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-}
-
-
 def integer_average(total: Array, count: int) -> Array:
     """The wrapped sum `total` over `count`, truncated toward zero."""
     wide = total.astype(np.int64 if total.dtype.kind == "i" else np.uint64)
@@ -102,16 +110,12 @@ def ordinals(values: Array) -> Array:
     return result
 
 
-def _extreme(least: bool, a: Array, b: Array, out: Array) -> Array:
+def _extreme(is_minimum: bool, a: Array, b: Array, out: Array) -> Array:
     # np.fmin promises nothing for zeros, and lets a signalling NaN through on some platforms.
-    b_wins = ordinals(b) < ordinals(a) if least else ordinals(b) > ordinals(a)
+    b_wins = ordinals(b) < ordinals(a) if is_minimum else ordinals(b) > ordinals(a)
     b_wins = (b_wins | np.isnan(a)) & ~np.isnan(b)
     bits(out)[...] = bits(a) ^ ((bits(a) ^ bits(b)) * b_wins)
     return out
-
-
-ArrayLike = Any
-"""A NumPy array, a CPU torch tensor, or anything else that NumPy can make an array of."""
 
 
 def is_tensor(value: object) -> bool:
@@ -166,20 +170,12 @@ def like(array: Array, model: ArrayLike) -> Any:
     return as_tensor(array) if is_tensor(model) else array
 
 
-_EXPONENT_BITS = np.uint64(0x7FF << 52)
-_FRACTION_BITS = np.uint64((1 << 52) - 1)
-_PRECISION_AND_RANGE = {
-    "float16": (11, 16),
-    "bfloat16": (8, 128),
-    "float32": (24, 128),
-    "float64": (53, 1024),
-}
-
-
 class Grid(NamedTuple):
+    """The numbers that a floating-point type can hold."""
+
     dtype: ElementType
     precision: int
-    """Significant bits."""
+    """The number of significant bits."""
     smallest: float
     largest: float
 

@@ -109,7 +109,7 @@ class EdgeTable(Table):
     """Whether the target stays blocked: the source is missing, or does not match it."""
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     """Where an operand begins. The fields mean what they do in `OperandTable`."""
 
     rank: int
@@ -124,8 +124,8 @@ class Instruction(NamedTuple):
     rank: int
     rows: int
     summation: int
-    sources: tuple[Place, ...]
-    destinations: tuple[Place, ...]
+    sources: tuple[Address, ...]
+    destinations: tuple[Address, ...]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -177,7 +177,7 @@ class Dataflow:
         owner, position = expand(operand_counts[moving])
         used = offsets(operand_counts)[moving][owner] + position
         fields = operands.rank, operands.buffer, operands.offset
-        places = map(Place, *(column[used].tolist() for column in fields))
+        places = map(Address, *(column[used].tolist() for column in fields))
         columns = (
             moving,
             operations.rank[moving],
@@ -254,19 +254,19 @@ Rows = TypeVar("Rows")
 Cell = TypeVar("Cell")
 
 
-class Memory(Protocol[Rows]):
+class RowMemory(Protocol[Rows]):
     """The buffers that `interpret` works on, and the meaning of a sum of their rows."""
 
-    def read(self, place: Place, rows: int) -> Rows: ...
+    def read(self, place: Address, rows: int) -> Rows: ...
 
     def total(self, instruction: Instruction, terms: list[Rows]) -> Rows:
         """The sum of one or more terms. If it is sent, later writes must not change it."""
 
-    def write(self, place: Place, rows: int, values: Rows) -> None: ...
+    def write(self, place: Address, rows: int, values: Rows) -> None: ...
 
 
 def interpret(
-    instructions: Iterable[Instruction], memory: Memory[Rows], messages: dict[int, Rows]
+    instructions: Iterable[Instruction], memory: RowMemory[Rows], messages: dict[int, Rows]
 ) -> None:
     """Runs `instructions` on `memory`. `messages` holds those that are sent but not yet read."""
     for instruction in instructions:
@@ -284,14 +284,14 @@ def interpret(
 
 
 class SymbolicMemory(Generic[Cell]):
-    """A Memory that is one list, with a cell for each slot. `add` gives the sum of two cells."""
+    """A RowMemory that is one list, with a cell for each slot. `add` sums two cells."""
 
     def __init__(self, slots: Slots, cells: list[Cell], add: Callable[[Cell, Cell], Cell]) -> None:
         self.cells = cells
         self._start: list[list[int]] = slots.start.tolist()
         self._add = add
 
-    def read(self, place: Place, rows: int) -> list[Cell]:
+    def read(self, place: Address, rows: int) -> list[Cell]:
         first = self._start[place.buffer][place.rank] + place.offset
         return self.cells[first : first + rows]
 
@@ -301,6 +301,6 @@ class SymbolicMemory(Generic[Cell]):
             total = list(map(self._add, total, term))
         return total
 
-    def write(self, place: Place, rows: int, values: list[Cell]) -> None:
+    def write(self, place: Address, rows: int, values: list[Cell]) -> None:
         first = self._start[place.buffer][place.rank] + place.offset
         self.cells[first : first + rows] = values

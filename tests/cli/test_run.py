@@ -52,7 +52,7 @@ def test_it_joins_the_job_of_a_launcher_and_finds_a_wrong_file(script):
     ("variables", "flags", "words"),
     [
         ({"WORLD_SIZE": "3"}, [], "allreduce_ring is for 8 ranks, but the job has 3"),
-        ({"LOCAL_RANK": "x"}, [], "LOCAL_RANK must be a whole number, not 'x'"),
+        ({"LOCAL_RANK": "x"}, [], "LOCAL_RANK must be an integer, not 'x'"),
         ({"RANK": "8"}, [], "RANK is 8, but WORLD_SIZE is only 8"),
         ({}, ["--backend", "pigeon"], "has no backend 'pigeon'"),
     ],

@@ -14,7 +14,7 @@ import pytest
 from msl import MslError
 from msl.distributed import launcher
 from msl.distributed.launcher import launch
-from msl.distributed.settings import Settings
+from msl.distributed.settings import RunSettings
 from msl.distributed.trials import list_trials
 from msl.emulator.emulation import emulate
 from msl.emulator.numerics import FLOAT_TYPES, OPERATORS, TYPES, differing, element_type
@@ -24,7 +24,7 @@ from tests.emulator.library_cases import compiled, whole_library
 torch = pytest.importorskip("torch")
 from tests.distributed import workers  # noqa: E402
 
-GLOO = Settings("gloo", "cpu", 120)
+GLOO = RunSettings("gloo", "cpu", 120)
 needs_proc = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="reads /proc")
 
 
@@ -127,10 +127,10 @@ def test_a_lost_rank_is_named_and_no_process_is_left(how, words, monkeypatch):
 CALLER = """
 import functools, pathlib, signal, sys
 from msl.distributed.launcher import launch
-from msl.distributed.settings import Settings
+from msl.distributed.settings import RunSettings
 from tests.distributed.idle import sleep
 signal.signal(signal.SIGINT, signal.default_int_handler)
-launch(functools.partial(sleep, pathlib.Path(sys.argv[1])), 2, Settings("gloo", "cpu", 120))
+launch(functools.partial(sleep, pathlib.Path(sys.argv[1])), 2, RunSettings("gloo", "cpu", 120))
 """
 
 

@@ -22,14 +22,14 @@ _RECEIVES, _SENDS = 1, 2
 
 
 class Connections(NamedTuple):
-    """For each threadblock, the one that it receives from and the one that it sends to."""
+    """The connections of a schedule: for each threadblock, its sender and its receiver."""
 
     upstream: Ints
     downstream: Ints
 
 
 def connect(schedule: Schedule) -> Connections:
-    """Matches declared ends. Where several blocks declare one end, any of them is taken."""
+    """Pairs the threadblocks' declared peers. Of several that declare one end, any is taken."""
     blocks = schedule.blocks
     senders = np.flatnonzero(blocks.send_peer != NOBODY)
     receivers = np.flatnonzero(blocks.recv_peer != NOBODY)
@@ -67,7 +67,7 @@ def match_messages(schedule: Schedule, operations: Operations, connections: Conn
 
 
 class Stall(NamedTuple):
-    """Why a threadblock cannot go on: its operation, what that needs, and from which block."""
+    """A blocked threadblock: its operation, what that needs, and the threadblock that owes it."""
 
     block: int
     operation: int
@@ -78,7 +78,7 @@ class Stall(NamedTuple):
 
 
 class Run:
-    """One loop iteration, with up to `chunks_per_piece` chunks in each piece.
+    """A run of one loop iteration, as far as it gets, with up to `chunks_per_piece` in a piece.
 
     No action ever disables another, so one run decides for every interleaving. Connections must
     be matched, and every wait must have a target.
@@ -120,7 +120,7 @@ class Run:
         return len(self.order) == len(self._operations)
 
     def cycles(self) -> list[list[Stall]]:
-        """The rings of threadblocks that block each other now."""
+        """The cycles of threadblocks that block each other now."""
         stalls = {b: self._stall(b) for b, state in enumerate(self._state) if state != FINISHED}
         cycles = []
         for start in list(stalls):
@@ -229,23 +229,25 @@ def first_hang(
     sizes: tuple[int, int],
     finishing: set[tuple[int, ...]],
 ) -> tuple[int, Run] | None:
-    """If a call from `sizes` hangs: the largest size below that (0 if none is), and the stuck run.
+    """Finds the smallest call in the range `sizes` that hangs, if any does.
 
+    Returns the largest safe size below it (0 if there is none), and the stuck run.
     Smaller calls pack more chunks into a piece, and so fill fewer slots. `finishing` remembers the
     packings that do not hang, which are the same on every target.
     """
     payload = packed_bytes(schedule, target)
     per_loop = schedule.chunks_per_loop
-    most, fewest = (
+    tightest, loosest = (
         cut_into_pieces(schedule, target, chunk_bytes).chunks_per_piece
         for chunk_bytes in (-(-sizes[0] // per_loop), sizes[1] // per_loop)
     )
     counts = sorted(set(operations.count.tolist()))
-    for per_piece in range(max(most, fewest), fewest - 1, -1):
+    for per_piece in range(max(tightest, loosest), loosest - 1, -1):
         pieces = tuple(-(-count // per_piece) for count in counts)
         if pieces not in finishing:
             run = Run(schedule, operations, connections, per_piece)
             if not run.finished:
-                return payload // (per_piece + 1) * per_loop if per_piece < most else 0, run
+                safe = payload // (per_piece + 1) * per_loop if per_piece < tightest else 0
+                return safe, run
             finishing.add(pieces)
     return None

@@ -7,26 +7,33 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.diagnostics import plural
-from msl.emulator.contract import Span, Start
-from msl.emulator.diagnosis.error_bounds import Rules, judge
+from msl.emulator.contract import ReducedSpan, Start
+from msl.emulator.diagnosis.error_bounds import Rules, element_errors
 from msl.emulator.numerics import Array, combine, differing, is_float
 
+_MAX_SHOWN = 5
+"""The number of wrong elements that a comparison keeps."""
+_BLOCK = 1 << 13
+_MAX_EVIDENCE = 1 << 10
+_MAX_TRENDS = 16
 _LIKELIEST = 3
 _ENOUGH_IN_A_ROW = 8
-_LEAST_EVIDENCE_BYTES = 4
-"""A single narrow element fits some mistake or other by chance."""
+_MIN_EVIDENCE_BYTES = 4
+"""A single narrow element fits some cause or other by chance."""
 _ENOUGH_FOR_A_TREND = 64
 _MAX_LEFT_OVER = 0.25
-"""Of the squared difference from the exact result, once a suspected mistake is taken out."""
+"""Of the squared difference from the exact result, once a suspected cause is taken out."""
 
 
 class Cause(NamedTuple):
+    """A likely cause of a wrong result, in words, and the rank that it concerns."""
+
     words: str
     missing_rank: int | None = None
     doubled_rank: int | None = None
 
 
-def find_cause(
+def _find_cause(
     ranks: Sequence[int],
     terms: list[Array],
     found: Array,
@@ -34,16 +41,18 @@ def find_cause(
     rules: Rules,
     slack: Array | None,
 ) -> Cause | None:
-    """The one mistake that would give all of `found`, or the longest run from its start."""
+    """The one cause that would give all of `found`, or the longest run from its start."""
     runs: dict[Cause, int] = {}
-    for cause, other_terms, op in _mistakes(ranks, terms, found, exact, rules.op):
-        wrong = judge(other_terms, found, rules._replace(op=op, searches=False), slack).wrong
+    for cause, other_terms, op in _candidate_causes(ranks, terms, found, exact, rules.op):
+        wrong = element_errors(
+            other_terms, found, rules._replace(op=op, searches=False), slack
+        ).wrong
         runs[cause] = max(runs.get(cause, 0), int(np.append(wrong, True).argmax()))
     longest = max(runs.values(), default=0)
     best = [cause for cause, run in runs.items() if run == longest]
     if longest < min(len(found), _ENOUGH_IN_A_ROW):
         return None
-    if longest * found.itemsize < _LEAST_EVIDENCE_BYTES:
+    if longest * found.itemsize < _MIN_EVIDENCE_BYTES:
         return None
     if len(best) > 1:  # such as ranks with the same input
         kinds = {(cause.missing_rank is None, cause.doubled_rank is None) for cause in best}
@@ -58,7 +67,7 @@ def find_cause(
     )
 
 
-def find_trend(
+def _find_trend(
     ranks: Sequence[int], terms: list[Array], found: Array, exact: Array, op: str
 ) -> Cause | None:
     """The one rank whose input a sum's differences follow, though rounding could give each of them.
@@ -73,11 +82,11 @@ def find_trend(
         shares, difference = shares[:, usable], difference[usable]
         if np.count_nonzero(difference) < _ENOUGH_FOR_A_TREND:
             return None
-        most = _MAX_LEFT_OVER * np.square(difference).sum()
+        threshold = _MAX_LEFT_OVER * np.square(difference).sum()
         causes = [
             cause(ranks[int(n)])
             for sign, cause in ((1, _missing), (-1, _doubled))
-            for n in np.flatnonzero(np.square(difference + sign * shares).sum(axis=1) < most)
+            for n in np.flatnonzero(np.square(difference + sign * shares).sum(axis=1) < threshold)
         ]
     return causes[0] if len(causes) == 1 else None
 
@@ -90,20 +99,21 @@ def _doubled(rank: int) -> Cause:
     return Cause(f"the input of rank {rank} is counted twice", doubled_rank=rank)
 
 
-def _mistakes(
+def _candidate_causes(
     ranks: Sequence[int], terms: list[Array], found: Array, exact: Array, op: str
 ) -> Iterator[tuple[Cause, list[Array], str]]:
-    """Each likely mistake, with the terms and the operator that it amounts to."""
+    """Each likely cause, with the terms and the operator that it amounts to."""
     if op == "avg":
         yield Cause("the inputs were summed, not averaged"), terms, "sum"
     elif op == "sum":
         yield Cause("the inputs were averaged, not summed"), terms, "avg"
-    plain, suspects = "sum" if op == "avg" else op, terms
+    plain = "sum" if op == "avg" else op
+    suspects = terms
     if op == "avg":
         with np.errstate(all="ignore"):
             suspects = [(term / len(terms)).astype(term.dtype) for term in terms]
     for n in _nearest([combine(plain, found, term) for term in suspects], exact):
-        zero = [np.zeros_like(found)] * (op == "avg")
+        zero = [np.zeros_like(found)] if op == "avg" else []
         yield _missing(ranks[n]), terms[:n] + zero + terms[n + 1 :], op
     for n in _nearest([combine(plain, exact, term) for term in suspects], found):
         twice = [combine("sum", terms[n], terms[n])] if op == "avg" else [terms[n]] * 2
@@ -120,13 +130,9 @@ def _nearest(guesses: list[Array], wanted: Array) -> list[int]:
     return [int(n) for n in np.argsort(distance, kind="stable")[:_LIKELIEST]]
 
 
-SHOWN = 5
-_BLOCK = 1 << 13
-_MAX_EVIDENCE = 1 << 10
-_MAX_TRENDS = 16
-
-
 class WrongElement(NamedTuple):
+    """An element that no order of the reduction could give."""
+
     rank: int
     position: tuple[int, ...]
     """The element's index in that rank's result."""
@@ -136,11 +142,14 @@ class WrongElement(NamedTuple):
 
 
 class Comparison:
-    """`results` may have None for a rank. `slack` has a tolerance for each input position."""
+    """A comparison of every rank's result with the exact one.
+
+    `results` has None for a rank to leave out. `slack` has a tolerance for each input position.
+    """
 
     def __init__(
         self,
-        spans: list[Span],
+        spans: list[ReducedSpan],
         inputs: Sequence[Array],
         results: Sequence[Array | None],
         rules: Rules,
@@ -153,10 +162,10 @@ class Comparison:
         """Whether outputs that stand for the same value have the same bits."""
         self.is_exact = True
         """Whether every output has the bits of the rounded exact result, a zero's sign included."""
-        self._inexact: list[tuple[Span, int, Array, Array]] = []
+        self._inexact: list[tuple[ReducedSpan, int, Array, Array]] = []
         self._inputs, self._results, self._rules, self._slack = inputs, results, rules, slack
         self._flat = {r: result.ravel() for r, result in enumerate(results) if result is not None}
-        self._evidence: tuple[Start, Span, Array] | None = None
+        self._evidence: tuple[Start, ReducedSpan, Array] | None = None
         for span in spans:
             if places := [place for place in span.places if place[0] in self._flat]:
                 self.elements += span.length * len(places)
@@ -173,45 +182,45 @@ class Comparison:
         if len(terms) == 1:
             return self._misplaced(found, at, span.length)
         slack = None if self._slack is None else self._slack[span.terms[0][1] + at]
-        exact = judge(terms, found, self._rules._replace(searches=False)).exact
-        return find_cause([r for r, _ in span.terms], terms, found, exact, self._rules, slack)
+        exact = element_errors(terms, found, self._rules._replace(searches=False)).exact
+        return _find_cause([r for r, _ in span.terms], terms, found, exact, self._rules, slack)
 
     def trend(self) -> Cause | None:
         """What a sum's differences from the exact result look like, where none of them is wrong."""
         for span, at, found, exact in self._inexact:
             ranks = [rank for rank, _ in span.terms]
             terms = [self._inputs[rank][first + at :][: len(found)] for rank, first in span.terms]
-            if cause := find_trend(ranks, terms, found, exact, self._rules.op):
+            if cause := _find_trend(ranks, terms, found, exact, self._rules.op):
                 return cause
         return None
 
-    def _note_inexact(self, span: Span, at: int, found: Array, exact: Array) -> None:
+    def _note_inexact(self, span: ReducedSpan, at: int, found: Array, exact: Array) -> None:
         self.is_exact = False
         is_a_sum = self._rules.op in ("sum", "avg") and is_float(found.dtype)
         if is_a_sum and len(span.terms) > 1 and len(self._inexact) < _MAX_TRENDS:
             self._inexact.append((span, at, found[:_MAX_EVIDENCE], exact[:_MAX_EVIDENCE]))
 
-    def _compare(self, span: Span, places: list[Start], block: slice) -> None:
+    def _compare(self, span: ReducedSpan, places: list[Start], block: slice) -> None:
         def part(array: Array, start: int) -> Array:
             return array[start + block.start : start + block.stop]
 
         terms = [part(self._inputs[rank], start) for rank, start in span.terms]
         slack = None if self._slack is None else part(self._slack, span.terms[0][1])
-        judged = previous = None
+        errors = previous = None
         for rank, start in places:
             found = part(self._flat[rank], start)
             if previous is None or differing(found, previous).any():
                 self.ranks_agree &= previous is None
-                previous, judged = found, None
+                previous, errors = found, None
                 if len(terms) > 1 or differing(found, terms[0]).any():
                     rules = self._rules if len(terms) > 1 else Rules("min")  # a copy is exact
-                    judged = judge(terms, found, rules, slack)
-                    self.max_ulps = max(self.max_ulps, float(judged.ulps.max()))
-                    if differing(found, judged.exact).any():
-                        self._note_inexact(span, block.start, found, judged.exact)
-            if judged is not None and len(wrong := np.flatnonzero(judged.wrong)):
+                    errors = element_errors(terms, found, rules, slack)
+                    self.max_ulps = max(self.max_ulps, float(errors.ulps.max()))
+                    if differing(found, errors.exact).any():
+                        self._note_inexact(span, block.start, found, errors.exact)
+            if errors is not None and len(wrong := np.flatnonzero(errors.wrong)):
                 self.wrong += len(wrong)
-                self._keep(rank, start + block.start, wrong[:SHOWN], found, judged.exact)
+                self._keep(rank, start + block.start, wrong[:_MAX_SHOWN], found, errors.exact)
                 if self._evidence is None or (rank, start) < self._evidence[0]:
                     self._evidence = (rank, start), span, block.start + wrong[:_MAX_EVIDENCE]
 
@@ -219,7 +228,9 @@ class Comparison:
         shape = np.asarray(self._results[rank]).shape
         positions = [tuple(map(int, np.unravel_index(start + n, shape))) for n in wrong]
         rows = zip(positions, found[wrong].tolist(), exact[wrong].tolist(), strict=True)
-        self.first = heapq.nsmallest(SHOWN, self.first + [WrongElement(rank, *row) for row in rows])
+        self.first = heapq.nsmallest(
+            _MAX_SHOWN, self.first + [WrongElement(rank, *row) for row in rows]
+        )
 
     def _misplaced(self, found: Array, at: Array, length: int) -> Cause | None:
         """The one other block of the inputs, if any, that was copied here instead."""

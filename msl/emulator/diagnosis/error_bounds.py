@@ -7,8 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.emulator.diagnosis import exact as orders
-from msl.emulator.diagnosis.exact import Exact, exact_mean, exact_product, exact_sum
+from msl.emulator.diagnosis.exact import (
+    MAX_SEARCHED_TERMS,
+    Exact,
+    exact_mean,
+    exact_product,
+    exact_sum,
+    extreme_sums,
+)
 from msl.emulator.numerics import (
     Array,
     Grid,
@@ -25,6 +31,8 @@ _SEARCH_WORK = 1 << 21
 
 
 class Rules(NamedTuple):
+    """The operator of a reduction, and which of its results count as right."""
+
     op: str
     clamps: bool = False
     """Whether a sum that overflows may stop at the largest finite number."""
@@ -34,8 +42,8 @@ class Rules(NamedTuple):
     """Whether the terms stand for longer sums, which the result may have been rounded from."""
 
 
-class Judged(NamedTuple):
-    """For each element."""
+class ElementErrors(NamedTuple):
+    """How far each element of a result is from the exact one, and whether that is wrong."""
 
     exact: Array
     """Rounded once, to the element type."""
@@ -44,14 +52,17 @@ class Judged(NamedTuple):
 
 
 def has_one_result(op: str, terms: Array) -> bool:
+    """Whether every order of the reduction gives the same bits."""
     return op in ("min", "max") or not is_float(terms.dtype)
 
 
-def judge(terms: Sequence[Array], found: Array, rules: Rules, slack: Array | None = None) -> Judged:
-    """`slack` is a further absolute error that each element may have."""
+def element_errors(
+    terms: Sequence[Array], found: Array, rules: Rules, slack: Array | None = None
+) -> ElementErrors:
+    """Compares `found` with the reduction of `terms`. `slack` is a further error to allow."""
     with np.errstate(all="ignore"):
         if has_one_result(rules.op, found):
-            return _judge_unique(terms, found, rules.op, slack)
+            return _compare_unique(terms, found, rules.op, slack)
         grid, values = grid_of(found.dtype), found.astype(np.float64)
         wide = np.array(terms).astype(np.float64, copy=False)
         exact = {"sum": exact_sum, "avg": exact_mean, "prod": exact_product}[rules.op](wide)
@@ -59,19 +70,19 @@ def judge(terms: Sequence[Array], found: Array, rules: Rules, slack: Array | Non
         wrong = _unequal(rounded.astype(np.float64), values)
         ulps = np.abs(exact.error_of(values)) / grid.ulp(exact.high)
         ulps = np.where(np.isfinite(ulps), ulps, np.where(wrong, np.inf, 0))
-        if len(doubtful := np.flatnonzero(wrong)):
+        if len(inexact := np.flatnonzero(wrong)):
             allowed = _product_allowed if rules.op == "prod" else _sum_allowed
-            wrong[doubtful] = ~allowed(
+            wrong[inexact] = ~allowed(
                 _Case(
-                    wide.take(doubtful, axis=1),
-                    values[doubtful],
-                    Exact(exact.high[doubtful], exact.low[doubtful]),
-                    np.zeros(len(doubtful)) if slack is None else slack[doubtful],
+                    wide.take(inexact, axis=1),
+                    values[inexact],
+                    Exact(exact.high[inexact], exact.low[inexact]),
+                    np.zeros(len(inexact)) if slack is None else slack[inexact],
                     grid,
                     rules,
                 )
             )
-        return Judged(rounded, wrong, ulps)
+        return ElementErrors(rounded, wrong, ulps)
 
 
 def _unequal(a: Array, b: Array) -> Array:
@@ -79,7 +90,9 @@ def _unequal(a: Array, b: Array) -> Array:
     return result
 
 
-def _judge_unique(terms: Sequence[Array], found: Array, op: str, slack: Array | None) -> Judged:
+def _compare_unique(
+    terms: Sequence[Array], found: Array, op: str, slack: Array | None
+) -> ElementErrors:
     exact = reduce(lambda a, b: combine("sum" if op == "avg" else op, a, b), terms)
     if op == "avg":
         exact = integer_average(exact, len(terms))
@@ -88,11 +101,11 @@ def _judge_unique(terms: Sequence[Array], found: Array, op: str, slack: Array | 
         distance, ulps[wrong] = _distances(found[wrong], exact[wrong])
         if slack is not None:
             wrong[wrong] = (distance > slack[wrong]) | (slack[wrong] == 0)
-    return Judged(exact, wrong, ulps)
+    return ElementErrors(exact, wrong, ulps)
 
 
 def _distances(found: Array, exact: Array) -> tuple[Array, Array]:
-    """Between unequal numbers: absolute, and in ulps."""
+    """The distances between unequal numbers: absolute, and in ulps."""
     if not is_float(found.dtype):  # float64 cannot tell large integers apart
         steps = bits(np.maximum(found, exact) - np.minimum(found, exact)).astype(np.float64)
         return steps, steps
@@ -102,7 +115,7 @@ def _distances(found: Array, exact: Array) -> tuple[Array, Array]:
 
 
 class _Case(NamedTuple):
-    """Elements that are not the rounded exact result, in float64."""
+    """The elements that differ from the rounded exact result, in float64."""
 
     terms: Array
     found: Array
@@ -118,6 +131,7 @@ class _Case(NamedTuple):
 
 
 def _sum_allowed(case: _Case) -> Array:
+    """Marks the elements that some order of addition could give, overflows included."""
     terms, found, grid = case.terms, case.found, case.grid
     is_finite = np.isfinite(terms)
     finite, all_finite = np.where(is_finite, terms, 0), is_finite.all(axis=0)
@@ -135,20 +149,22 @@ def _sum_allowed(case: _Case) -> Array:
     bound = (bound + slack) * case.margin
 
     edge = grid.largest + float(grid.ulp(np.array([grid.largest]))[0]) / 2
-    most, least = ((reach[-1] + drift + slack) * case.margin for reach in (up, down))
+    max_rise, max_fall = ((reach[-1] + drift + slack) * case.margin for reach in (up, down))
     has_nan, has_up, has_down = (m.any(axis=0) for m in (terms != terms, *_infinities(terms)))
-    goes_up, goes_down = has_up | (most >= edge), has_down | (least >= edge)
+    goes_up, goes_down = has_up | (max_rise >= edge), has_down | (max_fall >= edge)
     error = case.exact.error_of(found)
     allowed: Array = all_finite & np.isfinite(found) & (np.abs(error) <= bound)
     if case.rules.searches and case.rules.op == "sum" and not case.rules.inputs_are_rounded:
         _search(case, allowed, allowed & ~goes_up & ~goes_down, np.abs(error) / bound)
     if case.rules.clamps:
-        below, above = (np.maximum(reach - grid.largest, 0) + bound for reach in (most, least))
+        below, above = (
+            np.maximum(reach - grid.largest, 0) + bound for reach in (max_rise, max_fall)
+        )
         is_near = all_finite & (-below <= error) & (error <= above)
         # An infinite input counts as the largest number, which the other terms can only lessen.
         # A NaN counts as the lowest.
         peak, sinks = grid.largest - len(terms) * (edge - grid.largest), has_down | has_nan
-        is_near |= (has_up & (found >= peak - least)) | (sinks & (found <= most - peak))
+        is_near |= (has_up & (found >= peak - max_fall)) | (sinks & (found <= max_rise - peak))
         is_near |= has_up & sinks
         allowed |= (goes_up | goes_down | has_nan) & np.isfinite(found) & is_near
     is_up, is_down = _infinities(found)
@@ -162,7 +178,7 @@ def _infinities(values: Array) -> tuple[Array, Array]:
 
 
 def _sum_bound(terms: Array, reach: Array, case: _Case) -> tuple[Array, Array]:
-    """The most by which any order can be off, before its last rounding and after.
+    """The maximum error of any order of addition, before its last rounding and after.
 
     `reach[j]` bounds every sum of j + 1 terms. Zeros aside, the j-th smallest addition joins at
     most j + 1 terms, and the last gives the total. Each is off by at most half an ulp, and not at
@@ -184,18 +200,19 @@ def _sum_bound(terms: Array, reach: Array, case: _Case) -> tuple[Array, Array]:
 
 
 def _search(case: _Case, allowed: Array, candidates: Array, suspicion: Array) -> None:
-    """Takes back from `allowed` what lies outside every order's result, most suspect first."""
-    if len(case.terms) > orders.MAX_TERMS:
+    """Takes back from `allowed` what lies outside every order's result, largest errors first."""
+    if len(case.terms) > MAX_SEARCHED_TERMS:
         return
     columns = np.flatnonzero(candidates & (case.slack == 0))
     columns = columns[np.argsort(-suspicion[columns], kind="stable")]
     columns = columns[: _SEARCH_WORK // 3 ** len(case.terms)]
     if len(columns):
-        low, high = orders.extreme_sums(case.terms.take(columns, axis=1), case.grid)
+        low, high = extreme_sums(case.terms.take(columns, axis=1), case.grid)
         allowed[columns] = (low <= case.found[columns]) & (case.found[columns] <= high)
 
 
 def _product_allowed(case: _Case) -> Array:
+    """Marks the elements that some order of multiplication could give."""
     terms, found, grid, high = case.terms, case.found, case.grid, case.exact.high
     growth = grid.growth(len(terms) - 1) * case.margin
     logs = np.log2(np.abs(np.where(np.isfinite(terms) & (terms != 0), terms, 1)))

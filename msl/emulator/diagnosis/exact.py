@@ -14,10 +14,16 @@ import numpy as np
 
 from msl.emulator.numerics import Array, Grid, bits
 
+MAX_SEARCHED_TERMS = 8
+"""`extreme_sums` takes time in proportion to 3 to the power of the number of terms."""
+
 _SPLITTER = 2.0**27 + 1
+"""Veltkamp's constant, which splits a float64 into two halves whose products are exact."""
 
 
 class Exact(NamedTuple):
+    """An exact result as a double-double: the unevaluated sum of two float64."""
+
     high: Array
     """The nearest float64."""
     low: Array
@@ -48,12 +54,12 @@ def exact_sum(terms: Array) -> Exact:
             lost |= error != 0
     total, low = _two_sum(high, low)
     result = Exact(np.where(total == 0, high * (high == 0), total), low)  # keeps a sum of -0
-    if (doubtful := lost | ~np.isfinite(low)).any():
+    if (unproved := lost | ~np.isfinite(low)).any():
         is_finite = np.isfinite(terms)
         special = ~is_finite.all(axis=0)
         result.high[special] = np.where(is_finite, 0, terms)[:, special].sum(axis=0)
         result.low[special] = 0
-        _in_fractions(result, terms, doubtful & ~special, sum)
+        _in_fractions(result, terms, unproved & ~special, sum)
     return result
 
 
@@ -75,8 +81,10 @@ def exact_product(terms: Array) -> Exact:
         high, low = _two_sum(high, error + low * fraction)
         high, shift = np.frexp(high)
         low, exponent = np.ldexp(low, -shift), exponent + shift
-    doubt = len(terms) * 2.0**-102
-    on_an_edge = (np.abs(low) <= doubt) | (high + (low + np.copysign(doubt, low)) != high)
+    error_bound = len(terms) * 2.0**-102
+    on_an_edge = (np.abs(low) <= error_bound) | (
+        high + (low + np.copysign(error_bound, low)) != high
+    )
     underflows = (exponent > -1080) & (exponent < -900)
     result = Exact(np.ldexp(high, exponent), np.ldexp(low, exponent))
     special = ~ordinary.all(axis=0)
@@ -113,26 +121,24 @@ def _in_fractions(
             result.high[column], result.low[column] = math.inf if value > 0 else -math.inf, 0
 
 
-MAX_TERMS = 8
-
-
 def extreme_sums(terms: Array, grid: Grid) -> tuple[Array, Array]:
-    """For each column of finite float64 `terms` in which no partial sum overflows.
+    """The minimum and maximum sum of each column, by dynamic programming over subsets of terms.
 
-    Rounding never reverses an inequality, so the least sum of a set of terms comes from the least
-    sums of two parts of it. Any partial sum may also be kept in float32 or float64.
+    The `terms` are finite float64, and no partial sum may overflow. Rounding never reverses an
+    inequality, so the minimum sum of a set of terms comes from the minimum sums of two parts of it.
+    Any partial sum may also be kept in float32 or float64.
     """
-    both = np.concatenate([terms, -terms], axis=1)  # the greatest is the least of the negated
-    least = {1 << rank: row for rank, row in enumerate(both)}
+    both = np.concatenate([terms, -terms], axis=1)  # the maximum is the minimum of the negated
+    minimum = {1 << rank: row for rank, row in enumerate(both)}
     spare = np.empty(both.shape[1])
-    for whole, parts in _splits(len(terms)):
+    for subset, parts in _splits(len(terms)):
         wide = np.full(both.shape[1], np.inf)
         for part in parts:
-            np.minimum(wide, np.add(least[part], least[whole ^ part], out=spare), out=wide)
+            np.minimum(wide, np.add(minimum[part], minimum[subset ^ part], out=spare), out=wide)
         if grid.precision < 24:
             wide = np.minimum(wide, wide.astype(np.float32))
-        least[whole] = np.minimum(wide, grid.round(wide).astype(np.float64))
-    low, negated = np.split(grid.round(least[(1 << len(terms)) - 1]).astype(np.float64), 2)
+        minimum[subset] = np.minimum(wide, grid.round(wide).astype(np.float64))
+    low, negated = np.split(grid.round(minimum[(1 << len(terms)) - 1]).astype(np.float64), 2)
     return low, -negated
 
 
@@ -140,7 +146,7 @@ def extreme_sums(terms: Array, grid: Grid) -> tuple[Array, Array]:
 def _splits(terms: int) -> list[tuple[int, list[int]]]:
     """Each set of several terms as a bit mask, after its subsets, with one side of each split."""
     return [
-        (whole, [part for part in range(1, whole) if part & whole == part < whole ^ part])
-        for whole in range(1, 1 << terms)
-        if whole.bit_count() > 1
+        (subset, [part for part in range(1, subset) if part & subset == part < subset ^ part])
+        for subset in range(1, 1 << terms)
+        if subset.bit_count() > 1
     ]

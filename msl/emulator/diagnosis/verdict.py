@@ -10,7 +10,7 @@ from msl.diagnostics import bad_call, plural
 from msl.emulator.contract import (
     Contract,
     Inputs,
-    Span,
+    ReducedSpan,
     checked_inputs,
     contract_of,
     converted,
@@ -35,10 +35,10 @@ from msl.support.console import table_text
 from msl.support.units import checked_integer
 
 
-def results_per_rank(
+def _results_per_rank(
     given: ArrayLike, what: str, contract: Contract, inputs: Inputs
 ) -> list[Array | None]:
-    """From a list by rank, one result that stands for every rank, or all results in one array."""
+    """Each rank's result, given a list by rank, one result for all, or all in one array."""
     dtype, ranks = inputs.arrays[0].dtype, contract.ranks
     sizes = [len(output) * inputs.chunk_bytes // dtype.itemsize for output in contract.outputs]
     if isinstance(given, list | tuple) and not all(map(np.isscalar, given)):
@@ -99,8 +99,10 @@ def slack_of(
     grid = grid_of(wide)
     # Both sides round each product and each partial sum; so did whoever summed the magnitudes.
     growth = grid.growth(count)
-    most = _sizes(magnitudes, "`magnitudes`", inputs) * (1 + growth + 2 * grid_of(dtype).roundoff)
-    result: Array = 2 * (growth * most + count * grid.smallest) + (0 if slack is None else slack)
+    maximum = _sizes(magnitudes, "`magnitudes`", inputs) * (
+        1 + growth + 2 * grid_of(dtype).roundoff
+    )
+    result: Array = 2 * (growth * maximum + count * grid.smallest) + (0 if slack is None else slack)
     return result
 
 
@@ -122,7 +124,7 @@ def _sizes(given: ArrayLike, what: str, inputs: Inputs) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """What an observed result is. Counts are over all the ranks that were observed."""
+    """The diagnosis of an observed result. Counts are over all the ranks that were observed."""
 
     kind: Literal["identical", "rounding", "error"]
     elements: int
@@ -147,7 +149,9 @@ class Verdict:
             if self.differing is not None:
                 found = f"{self.differing:,} of {every} differ from the emulation, but all are"
             line = f"rounding: {found} within what some order of the reduction could give"
-            return line + f"\nbut taken together, they look as if {self.cause}" * bool(self.cause)
+            if self.cause:
+                return f"{line}\nbut taken together, they look as if {self.cause}"
+            return line
         lines = [f"error: no order of the reduction could give {self.wrong:,} of {every}"]
         if self.differing == 0:
             lines.append("the emulation has the same bits, so the fault is in what was emulated")
@@ -184,7 +188,7 @@ def diagnose(
     accumulator: object = None,
     tolerance: ArrayLike | None = None,
 ) -> Verdict:
-    """Judges `observed` as the result of `collective` on `inputs`, which has an array a rank.
+    """Compares `observed` with the result of `collective` on `inputs`, an array for each rank.
 
     `observed` and `emulated` are each a list by rank, with None for ranks to leave out, or one
     array. If the inputs are parts of a longer sum that `observed` took in another way, as in a
@@ -200,7 +204,7 @@ def diagnose(
     given = checked_inputs(contract, arrays, in_bytes=False)
     rules = Rules(operator_named(op, (*OPERATORS, "avg")), inputs_are_rounded=terms is not None)
     if emulated is not None:
-        emulated = results_per_rank(emulated, "the emulated result", contract, given)
+        emulated = _results_per_rank(emulated, "the emulated result", contract, given)
     slack = slack_of(given, tolerance, terms, magnitudes, accumulator)
     return compare_observed(contract, given, observed, emulated, rules, slack)
 
@@ -213,9 +217,10 @@ def compare_observed(
     rules: Rules,
     slack: Array | None,
 ) -> Verdict:
+    """The verdict on `observed`, against the exact result and, if it is given, `emulated`."""
     if rules.inputs_are_rounded and rules.op != "sum":
         raise bad_call("bad-argument", f"`terms` and `magnitudes` are for sums, not {rules.op}")
-    results = results_per_rank(observed, "the observed result", contract, inputs)
+    results = _results_per_rank(observed, "the observed result", contract, inputs)
     spans = list_spans(contract, inputs.chunk_bytes, inputs.arrays[0].itemsize)
     differences = None if emulated is None else _count_differences(spans, results, emulated)
     if differences == 0:  # what was emulated may have been a runtime that clamps
@@ -230,8 +235,9 @@ def compare_observed(
 
 def verdict_on(comparison: Comparison, differences: int | None, identical: bool) -> Verdict:
     cause = comparison.cause() if comparison.wrong or identical else comparison.trend()
+    if_right: Literal["identical", "rounding"] = "identical" if identical else "rounding"
     return Verdict(
-        kind="error" if comparison.wrong else "identical" if identical else "rounding",
+        kind="error" if comparison.wrong else if_right,
         elements=comparison.elements,
         differing=differences,
         wrong=comparison.wrong,
@@ -244,9 +250,12 @@ def verdict_on(comparison: Comparison, differences: int | None, identical: bool)
 
 
 def _count_differences(
-    spans: list[Span], results: Sequence[Array | None], emulated: Sequence[Array | None]
+    spans: list[ReducedSpan], results: Sequence[Array | None], emulated: Sequence[Array | None]
 ) -> int:
-    """A rank that was not emulated is compared with one that should hold the same."""
+    """Counts the elements of `results` with other bits than in `emulated`.
+
+    A rank that was not emulated is compared with one that should hold the same.
+    """
     seen, ours = (
         {rank: array.ravel() for rank, array in enumerate(arrays) if array is not None}
         for arrays in (results, emulated)

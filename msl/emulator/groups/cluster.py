@@ -22,13 +22,15 @@ from msl.nccl.tuning import protocol_is_enabled
 from msl.support.units import checked_integer
 
 Schedules = Source | Iterable[Source]
+Machines = Machine | Callable[[list[int]], Machine]
+"""The machine of all the ranks, or a function from a group's global ranks to its machine."""
 
 _LL128_BY_DEFAULT = 70, 80
 """The compute capabilities on which a runtime that gates protocols trusts LL128."""
 
 
-class Request(NamedTuple):
-    """A call as the runtime's selector sees it; `size` is in bytes, as nccl-tests prints it."""
+class CallRequest(NamedTuple):
+    """A call as the runtime's selector sees it. `size` is in bytes, as nccl-tests prints it."""
 
     collective: str
     size: int
@@ -37,8 +39,11 @@ class Request(NamedTuple):
     op: str = "sum"
 
 
-class Runtime:
-    """Giving it `schedules` stands for setting the variables that load and enable them."""
+class LoadedRuntime:
+    """An MSCCL runtime with its loaded files.
+
+    Giving it `schedules` stands for setting the variables that load and enable them.
+    """
 
     def __init__(self, schedules: Schedules, target: str | None) -> None:
         sources: list[Source] = []
@@ -71,14 +76,16 @@ class Runtime:
     def loaded_by(self, ranks: int) -> list[Executable]:
         """The files of a communicator of `ranks` ranks, first choice first."""
         fitting = [file for file in self.files if file.signature.ranks == ranks]
-        most = self.target.max_files
-        if ignored := ", ".join(file.name for file in fitting[most:]):
-            problem = f"{self.target.name} loads {plural(most, 'file')} at most, so not {ignored}"
+        maximum = self.target.max_files
+        if ignored := ", ".join(file.name for file in fitting[maximum:]):
+            problem = (
+                f"{self.target.name} loads {plural(maximum, 'file')} at most, so not {ignored}"
+            )
             warnings.warn(problem, stacklevel=2)
-        return fitting[:most]
+        return fitting[:maximum]
 
     def select(
-        self, files: list[Executable], request: Request, communicator: Communicator
+        self, files: list[Executable], request: CallRequest, communicator: Communicator
     ) -> tuple[Executable | None, list[str]]:
         """The file that runs the call, if any, and why each earlier one of its kind does not."""
         matches, reasons = [], []
@@ -102,7 +109,7 @@ class Runtime:
         return self._prepared[file, inplace]
 
     def _why_not_selected(
-        self, file: Executable, request: Request, communicator: Communicator
+        self, file: Executable, request: CallRequest, communicator: Communicator
     ) -> str | None:
         collective, size, element_bytes, inplace, op = request
         target, settings, machine = self.target, communicator.settings, communicator.machine
@@ -150,18 +157,17 @@ def _files_in(folder: Path) -> list[Path]:
     return files
 
 
-Machines = Machine | Callable[[list[int]], Machine]
-"""That of all the ranks, or a function that gives that of any group from its global ranks."""
-
-
 @dataclass(frozen=True)
 class Cluster:
-    """`machine`, if it is not a function, is that of `machine_ranks`."""
+    """The machines, settings and runtime that a group is made with.
+
+    If `machine` is not a function, it is the machine of `machine_ranks`.
+    """
 
     machine: Machines | None = None
     machine_ranks: tuple[int, ...] = ()
     env: Mapping[str, object] = field(default_factory=dict)
-    runtime: Runtime | None = None
+    runtime: LoadedRuntime | None = None
     ranks_per_node: int = 8
     graph_dumps: str | os.PathLike[str] = "."
 
@@ -183,7 +189,7 @@ class Cluster:
                 raise bad_call("bad-argument", f"env must be a dict of variables, not {env!r:.60}")
             cluster = replace(cluster, env=dict(env))
         if schedules is not None:
-            cluster = replace(cluster, runtime=Runtime(schedules, target))
+            cluster = replace(cluster, runtime=LoadedRuntime(schedules, target))
         elif target is not None:
             raise bad_call("bad-argument", "target is the runtime for schedules; give those too")
         return cluster
@@ -262,7 +268,7 @@ def checked_ranks(ranks: Any) -> list[int]:
 
 @dataclass
 class World:
-    """`size` is None until `init_process_group`."""
+    """The emulated job. `size` is None until `init_process_group`."""
 
     size: int | None = None
     cluster: Cluster = field(default_factory=Cluster)
@@ -285,8 +291,9 @@ def current_rank() -> int:
 
 @contextmanager
 def acting_as(rank: int) -> Iterator[None]:
-    """For the calling thread alone."""
-    before, _acting.rank = getattr(_acting, "rank", None), rank
+    """Makes `rank` the current rank, for the calling thread alone."""
+    before = getattr(_acting, "rank", None)
+    _acting.rank = rank
     try:
         yield
     finally:

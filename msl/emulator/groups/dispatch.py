@@ -1,110 +1,24 @@
 """Gives each call of a group to a loaded file or to NCCL's own algorithm, and records which."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from msl.emulator.calls import PreparedFile
-from msl.emulator.groups.cluster import Cluster, Request
-from msl.emulator.numerics import TYPES, Array, combine, integer_average, is_float
-from msl.nccl.communicator import Chunk, Communicator, Plan, ring_chunks, tree_chunks
-from msl.nccl.graphs import Tree
+from msl.emulator.groups import folds
+from msl.emulator.groups.cluster import CallRequest, Cluster
+from msl.emulator.numerics import TYPES, Array
+from msl.nccl.communicator import Communicator, Plan
 from msl.nccl.machine import Machine
 from msl.support.units import format_size
 
-_TILE_BYTES = 1 << 18
-"""This much of a chunk is folded at a time, so that the running sum stays in the cache."""
-
-
-def all_reduce(communicator: Communicator, plan: Plan, buffers: Sequence[Array], op: str) -> None:
-    """In place."""
-    fold, count, width = _Fold(plan, buffers, op), buffers[0].size, buffers[0].itemsize
-    is_ring = plan.algorithm == "Ring"
-    if is_ring:
-        chunks = ring_chunks(communicator, plan, count, width, len(buffers))
-    else:
-        chunks = tree_chunks(communicator, plan, count, width)
-    for chunk in chunks:
-        ring, tree = communicator.channels[chunk.channel]
-        for tile in _tiles(chunk, width):
-            result = fold.along(ring, chunk.last, tile) if is_ring else fold.up(tree, tile)
-            for buffer in buffers:
-                buffer[tile] = result
-
-
-def reduce_scatter(
-    communicator: Communicator, plan: Plan, blocks: Sequence[Sequence[Array]], op: str
-) -> list[Array]:
-    """`blocks[j][r]` is what rank `j` gives to rank `r`."""
-    model = blocks[0][0]
-    chunks = list(ring_chunks(communicator, plan, model.size, model.itemsize, 1))
-    outputs = [np.empty_like(model) for _ in blocks]
-    for rank, output in enumerate(outputs):
-        fold = _Fold(plan, [given[rank] for given in blocks], op)
-        for chunk in chunks:
-            ring = communicator.channels[chunk.channel].ring
-            for tile in _tiles(chunk, model.itemsize):
-                output[tile] = fold.along(ring, ring.index(rank), tile)
-    return outputs
-
-
-def _tiles(chunk: Chunk, element_bytes: int) -> Iterator[slice]:
-    step = _TILE_BYTES // element_bytes
-    return (slice(at, min(at + step, chunk.stop)) for at in range(chunk.start, chunk.stop, step))
-
-
-class _Fold:
-    """Reduces a tile of two or more ranks' inputs, which it leaves as they are."""
-
-    def __init__(self, plan: Plan, inputs: Sequence[Array], op: str) -> None:
-        dtype, ranks = inputs[0].dtype, len(inputs)
-        self._inputs, self._op = inputs, "sum" if op == "avg" else op
-        self._own_first = plan.protocol == "Simple"
-        # A float average scales each input first; an integer one divides the sum.
-        self._divisor = ranks if op == "avg" and not is_float(dtype) else None
-        self._scale = None
-        if op == "avg" and is_float(dtype):
-            share = np.array([1 / ranks], np.float64 if dtype == np.float64 else np.float32)
-            self._scale = share.astype(dtype)
-
-    def along(self, ring: Sequence[int], last: int, tile: slice) -> Array:
-        first, *others = *ring[last + 1 :], *ring[: last + 1]
-        value, scratch = self._own(first, tile), None
-        for rank in others:
-            value = scratch = self._combine(self._own(rank, tile), value, scratch)
-        return self._finished(value)
-
-    def up(self, tree: Tree, tile: slice) -> Array:
-        """Depth first, so that few partial sums are alive at once."""
-        path = [(self._own(tree.root, tile), iter(tree.children[tree.root]))]
-        while True:
-            value, waiting = path[-1]
-            if (child := next(waiting, None)) is not None:
-                path.append((self._own(child, tile), iter(tree.children[child])))
-            elif len(path) == 1:
-                return self._finished(value)
-            else:
-                path.pop()
-                path[-1] = self._combine(path[-1][0], value, None), path[-1][1]
-
-    def _own(self, rank: int, tile: slice) -> Array:
-        values = self._inputs[rank][tile]
-        return values if self._scale is None else combine("prod", values, self._scale)
-
-    def _combine(self, own: Array, received: Array, out: Array | None) -> Array:
-        first, second = (own, received) if self._own_first else (received, own)
-        return combine(self._op, first, second, out)
-
-    def _finished(self, total: Array) -> Array:
-        return total if self._divisor is None else integer_average(total, self._divisor)
-
-
 Blocks = Sequence[Sequence[Array]]
+"""For each rank, an array for each rank."""
 
 
 class CallRecord(NamedTuple):
-    """What ran a call of `size` bytes, counted as nccl-tests counts them.
+    """A record of what ran a call of `size` bytes, counted as nccl-tests counts them.
 
     `file` is the schedule's path, or its program's name; None if NCCL ran the call. `algorithm` is
     MSCCL, Ring, Tree, SendRecv or Copy. `passed_over` says why other files were not selected.
@@ -127,6 +41,8 @@ class CallRecord(NamedTuple):
 
 
 class Dispatcher:
+    """The runner of one group's calls, which selects a file or else NCCL's algorithm for each."""
+
     def __init__(self, machine: Machine, cluster: Cluster) -> None:
         bundled = cluster.runtime.env if cluster.runtime else {}
         self.communicator = Communicator(machine, {**bundled, **cluster.env})
@@ -136,30 +52,32 @@ class Dispatcher:
     def all_reduce(self, buffers: Sequence[Array], op: str, inplace: bool) -> CallRecord:
         """The results replace `buffers`."""
         model = buffers[0]
-        request = Request("allreduce", model.nbytes, model.itemsize, inplace, op)
+        request = CallRequest("allreduce", model.nbytes, model.itemsize, inplace, op)
         file, plan, record = self._choose(request)
         if file:
             for buffer, result in zip(buffers, file.execute(buffers, op), strict=True):
                 buffer[...] = result
         elif plan:
-            all_reduce(self.communicator, plan, buffers, op)
+            folds.all_reduce(self.communicator, plan, buffers, op)
         return record
 
     def reduce_scatter(
         self, blocks: Blocks, op: str, inplace: bool
     ) -> tuple[list[Array], CallRecord]:
         model = blocks[0][0]
-        request = Request("reduce_scatter", model.nbytes * self._ranks, model.itemsize, inplace, op)
+        request = CallRequest(
+            "reduce_scatter", model.nbytes * self._ranks, model.itemsize, inplace, op
+        )
         file, plan, record = self._choose(request)
         if file:
             return file.execute(map(np.concatenate, blocks), op), record
         if plan:
-            return reduce_scatter(self.communicator, plan, blocks, op), record
+            return folds.reduce_scatter(self.communicator, plan, blocks, op), record
         return [model.copy() for _ in blocks], record
 
     def all_gather(self, inputs: Sequence[Array], inplace: bool) -> tuple[Blocks, CallRecord]:
         size, width = inputs[0].nbytes * self._ranks, _as_sent(inputs[0]).itemsize
-        file, _, record = self._choose(Request("allgather", size, width, inplace))
+        file, _, record = self._choose(CallRequest("allgather", size, width, inplace))
         if file:
             return self._moved(file, inputs), record
         return [[array.copy() for array in inputs]] * self._ranks, record
@@ -167,7 +85,7 @@ class Dispatcher:
     def all_to_all(self, blocks: Blocks, inplace: bool) -> tuple[Blocks, CallRecord]:
         size, width = sum(block.nbytes for block in blocks[0]), _as_sent(blocks[0][0]).itemsize
         is_even = len({block.size for row in blocks for block in row}) == 1
-        file, _, record = self._choose(Request("alltoall", size, width, inplace), is_even)
+        file, _, record = self._choose(CallRequest("alltoall", size, width, inplace), is_even)
         if file:
             return self._moved(file, [np.concatenate(row) for row in blocks]), record
         return [[block.copy() for block in row] for row in zip(*blocks, strict=True)], record
@@ -177,7 +95,7 @@ class Dispatcher:
         return [np.split(output.view(inputs[0].dtype), self._ranks) for output in outputs]
 
     def _choose(
-        self, request: Request, may_use_file: bool = True
+        self, request: CallRequest, may_use_file: bool = True
     ) -> tuple[PreparedFile | None, Plan | None, CallRecord]:
         """A file, or else NCCL's plan, or neither where there is nothing to plan."""
         record = CallRecord(request.collective, request.size, request.inplace, None, "Copy")

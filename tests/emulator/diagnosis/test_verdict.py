@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from msl import MslError
 from msl.emulator import ProcessGroup
-from msl.emulator.diagnosis.error_bounds import Rules, judge
+from msl.emulator.diagnosis.error_bounds import Rules, element_errors
 from msl.emulator.diagnosis.verdict import diagnose
 from msl.emulator.numerics import FLOAT_TYPES, bits, combine, element_type
 
@@ -102,8 +102,10 @@ def test_a_clamp_excuses_only_what_it_could_give(seed, ranks):
     total, rules = terms[0], Rules("sum", clamps=True)
     for term in terms[1:]:
         total = np.clip(combine("sum", total, term), -65504, 65504)
-    assert not judge(terms, total, rules).wrong.any()
-    assert judge(np.float16([[np.inf, -np.inf], [1, 1]]), np.float16([-5, 5]), rules).wrong.all()
+    assert not element_errors(terms, total, rules).wrong.any()
+    assert element_errors(
+        np.float16([[np.inf, -np.inf], [1, 1]]), np.float16([-5, 5]), rules
+    ).wrong.all()
 
 
 def test_it_reads_the_lists_of_tensors_that_a_group_takes_and_gives():
@@ -137,7 +139,7 @@ def test_for_few_ranks_the_next_number_past_every_order_is_an_error(ranks):
         splits = [((group[0], *p), tuple(r for r in group[1:] if r not in p)) for p in parts]
         return [a + b for left, right in splits for a in sums(left) for b in sums(right)]
 
-    exact = judge(terms, terms[0], Rules("sum")).exact
+    exact = element_errors(terms, terms[0], Rules("sum")).exact
     results = [*sums(tuple(range(ranks))), exact]
     for edge, outwards in (np.max(results, axis=0), np.inf), (np.min(results, axis=0), -np.inf):
         assert diagnose(terms, edge).wrong == 0
@@ -147,7 +149,7 @@ def test_for_few_ranks_the_next_number_past_every_order_is_an_error(ranks):
 @pytest.mark.parametrize("op", ["sum", "prod"])
 def test_for_many_ranks_the_bound_is_within_an_ulp_a_rank(op):
     terms = np.random.default_rng(0).uniform(0.9, 1.1, (32, 200)).astype(np.float32)
-    off = judge(terms, terms[0], Rules(op)).exact.copy()
+    off = element_errors(terms, terms[0], Rules(op)).exact.copy()
     bits(off)[:] += 33
     assert diagnose(terms, off, op=op).wrong == 200
 

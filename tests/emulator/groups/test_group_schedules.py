@@ -156,6 +156,7 @@ def test_a_bundle_gives_its_target_order_and_settings(workdir):
         "version": VERSION,
         "target": "msccl",
         "hazards": [],
+        "files": [{"channels": 1} for _ in parts],
         "checksums": {part: checksum(files[0].read_bytes()) for part in parts},
         "environment": {
             "paths": {"MSCCL_XML_FILES": parts},

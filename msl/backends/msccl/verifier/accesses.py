@@ -1,4 +1,4 @@
-"""Every rank's buffers as one array of slots, and the accesses that steps make to it."""
+"""Locates each step's operands in the slots of all ranks, and lists the accesses to each slot."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from msl.ir.trace import range_name
 
 @dataclass(eq=False, repr=False)
 class Operands:
-    """For each step, its first source and destination slots, and the chunks that it moves."""
+    """The operands of each step: its first source and destination slots, and its chunks."""
 
     src: Ints
     dst: Ints
@@ -26,7 +26,7 @@ class Operands:
 
 @dataclass(eq=False, repr=False)
 class Accesses(Table):
-    """A row for each chunk that a step reads or writes, by slot and then by time."""
+    """A table of the chunks that steps read or write, sorted by slot and then by time."""
 
     slot: Ints
     step: Ints
@@ -74,7 +74,7 @@ def locate(execution: Execution, slots: Slots) -> tuple[Operands, list[Finding]]
 
 
 def list_accesses(execution: Execution, operands: Operands) -> Accesses:
-    """A fused run of `re` reads all its sources, and then writes once, with its last step."""
+    """All accesses. A fused run of `re` reads all its sources, and writes with its last step."""
     kind, operations = execution.schedule.steps.type, execution.operations
     reading = np.flatnonzero(READS_SRC[kind])
     writing = operations.last_step[WRITES_DST[operations.type]]
@@ -93,5 +93,6 @@ def list_accesses(execution: Execution, operands: Operands) -> Accesses:
 
 
 def reads_old_value(schedule: Schedule, accesses: Accesses) -> Flags:
+    """Marks the reads, and the writes of `re`, which adds to what its destination holds."""
     adds: Flags = schedule.steps.type[accesses.step] == ADD
     return adds | ~accesses.writes

@@ -1,4 +1,4 @@
-"""The collective that a file claims, and the placements that it admits."""
+"""Works out the collective that a file claims to compute."""
 
 from collections import Counter
 

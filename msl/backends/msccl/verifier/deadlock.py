@@ -1,4 +1,4 @@
-"""Whether every message meets its receive, and every threadblock finishes."""
+"""Checks that every message meets its receive, and that every threadblock finishes."""
 
 from collections import deque
 from typing import NamedTuple
@@ -64,6 +64,8 @@ def unmatched_messages(
 
 
 def unreleased_waits(schedule: Schedule, operations: Operations) -> list[Finding]:
+    """A fault for the waits that no step ever releases."""
+
     def unreleased(wait: int) -> Finding:
         step, steps = int(operations.wait_carrier[wait]), schedule.steps
         words = (

@@ -18,13 +18,16 @@ _CLOCK_ENTRIES = 1 << 26
 
 
 class HappensBefore:
+    """The happens-before relation of an execution, queried for many pairs at once."""
+
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
         self._block = execution.operations.block
 
     def within_rank(self, first: Ints, second: Ints) -> Flags:
-        """By program order and waits alone, which settles nearly every pair.
+        """Whether each `first` precedes its `second` by program order and waits alone.
 
+        That settles nearly every pair.
         What is known to have ended is a set, with a bit for each operation of the rank. Each wait
         gives a new set, and an operation starts with the last one of its threadblock.
         """
@@ -33,7 +36,8 @@ class HappensBefore:
         rest = np.flatnonzero(block[first] != block[second])
         if not len(rest):
             return holds
-        rank, block_start = execution.schedule.blocks.rank[block], latest(changes(block))
+        rank = execution.schedule.blocks.rank[block]
+        block_start = latest(changes(block))
         bit = np.arange(len(rank)) - latest(changes(rank))
         owner, target = operations.wait_owner, operations.wait_target
         set_of = np.searchsorted(owner, np.arange(len(rank)), side="right")  # wait w gives w + 1
@@ -61,11 +65,11 @@ class HappensBefore:
         return holds
 
     def through_messages(self, first: Ints, second: Ints) -> Flags:
-        """By any path. `first` may be on any rank."""
+        """Whether each `first`, on any rank, precedes its `second` by any path."""
         holds = np.zeros(len(first), dtype=bool)
         if len(first):
             column, watched = grouped(self._block[first])
-            width = max(16, _CLOCK_ENTRIES // self._most_clocks())
+            width = max(16, _CLOCK_ENTRIES // self._max_clocks())
             for low in range(0, len(watched), width):
                 rows = np.flatnonzero((low <= column) & (column < low + width))
                 holds[rows] = self._follow(first[rows], second[rows], column[rows] - low)
@@ -73,48 +77,56 @@ class HappensBefore:
 
     @cached_property
     def _edges(self) -> tuple[Ints, Ints]:
-        """Each message and wait, as the operation heard and its hearer, in the hearer's time."""
+        """The happens-before edges of messages and waits, as (sources, targets).
+
+        They are sorted by the target's position in the execution order.
+        """
         execution, operations = self._execution, self._execution.operations
         receives = np.flatnonzero(execution.sender != NOBODY)
-        heard = np.concatenate([execution.sender[receives], operations.wait_target])
-        hearer = np.concatenate([receives, operations.wait_owner])
-        order = sort_order(execution.time[hearer])
-        return heard[order], hearer[order]
+        sources = np.concatenate([execution.sender[receives], operations.wait_target])
+        targets = np.concatenate([receives, operations.wait_owner])
+        order = sort_order(execution.time[targets])
+        return sources[order], targets[order]
 
-    def _most_clocks(self) -> int:
+    def _max_clocks(self) -> int:
         """A bound on the clocks alive at once: one for each block, and one for each open edge."""
         opens, closes = (totals(self._execution.time[end], len(self._block)) for end in self._edges)
         return len(self._execution.schedule.blocks) + int(np.cumsum(opens - closes).max())
 
     def _follow(self, first: Ints, second: Ints, column: Ints) -> list[bool]:
-        """Vector clocks over the blocks of `first`: the last finished operation of each."""
-        execution, (heard, hearer) = self._execution, self._edges
+        """Answers by vector clocks, with an entry for each threadblock of `first`.
+
+        An entry is the last operation of that threadblock that is known to have ended.
+        """
+        execution = self._execution
+        edge_source, edge_target = self._edges
         column_of = dict(zip(self._block[first].tolist(), column.tolist(), strict=True))
         start, end = execution.time[first].min(), execution.time[second].max() + 1
         window = execution.order[start:end]
-        inside = (execution.time[heard] >= start) & (execution.time[hearer] < end)
-        sources = iter(heard[inside].tolist())
-        source_counts = totals(hearer[inside], len(self._block))[window]
-        listeners = totals(heard[inside], len(self._block)).tolist()
-        questions: dict[int, list[int]] = {}
+        inside = (execution.time[edge_source] >= start) & (execution.time[edge_target] < end)
+        sources = iter(edge_source[inside].tolist())
+        source_counts = totals(edge_target[inside], len(self._block))[window]
+        open_edges = totals(edge_source[inside], len(self._block)).tolist()
+        queries: dict[int, list[int]] = {}
         for row, op in enumerate(second.tolist()):
-            questions.setdefault(op, []).append(row)
+            queries.setdefault(op, []).append(row)
 
         blank = np.full(len(column_of), NOBODY, dtype=np.int32)
         of_block: dict[int, Column] = {}
         of_operation: dict[int, Column] = {}
-        answers, columns = [False] * len(first), (window, self._block[window], source_counts)
+        answers = [False] * len(first)
+        columns = window, self._block[window], source_counts
         for op, block, source_count in zip(*(c.tolist() for c in columns), strict=True):
             clock = of_block.get(block, blank)
             for source in islice(sources, source_count):
-                listeners[source] -= 1
-                theirs = of_operation[source] if listeners[source] else of_operation.pop(source)
+                open_edges[source] -= 1
+                theirs = of_operation[source] if open_edges[source] else of_operation.pop(source)
                 if theirs is not blank:
                     clock = theirs if clock is blank else np.maximum(clock, theirs)
             of_block[block] = clock
-            for row in questions.get(op, ()):
+            for row in queries.get(op, ()):
                 answers[row] = clock[column[row]] >= first[row]
-            if listeners[op]:
+            if open_edges[op]:
                 if block in column_of:
                     clock = clock.copy()
                     clock[column_of[block]] = op

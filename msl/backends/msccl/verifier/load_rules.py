@@ -37,13 +37,16 @@ from msl.support.units import MAX_BUFFER_CHUNKS
 
 
 class LoadingRules:
-    """After any of these faults, the analysis can go on as the file's author meant it."""
+    """The rules of one target's loader, applied to one schedule.
+
+    After any of these faults, the analysis can go on as the file's author meant it.
+    """
 
     def __init__(self, schedule: Schedule, target: MscclTarget) -> None:
         self._schedule, self._target = schedule, target
 
     def header(self, largest: int | None) -> Iterator[Finding]:
-        """`largest` is the largest size that the file admits."""
+        """The faults of the `algo` element. `largest` is the largest size that the file admits."""
         schedule, target = self._schedule, self._target
         if schedule.coll not in target.colls:
             yield self._algo(f'coll="{schedule.coll}" is none of {", ".join(target.colls)}')
@@ -112,14 +115,14 @@ class LoadingRules:
             lambda b: f"has {blocks.length[b]} steps, over the limit of {target.max_steps}",
         )
         group, first = grouped(blocks.rank, blocks.channel)
-        most = np.maximum(
+        maximum = np.maximum(
             totals(group, len(first), blocks.send_peer != NOBODY),
             totals(group, len(first), blocks.recv_peer != NOBODY),
         )[group]
         yield from self._blocks(
-            (most > MAX_PEERS_PER_CHANNEL) & (first[group] == np.arange(len(blocks))),
+            (maximum > MAX_PEERS_PER_CHANNEL) & (first[group] == np.arange(len(blocks))),
             lambda b: (
-                f"is one of {most[b]} with a send, or a receive, peer on channel "
+                f"is one of {maximum[b]} with a send, or a receive, peer on channel "
                 f"{blocks.channel[b]}, over the limit of {MAX_PEERS_PER_CHANNEL}"
             ),
         )
@@ -183,12 +186,12 @@ class LoadingRules:
             )
         if not (operations.type == ADD).any():
             return
-        most = self._target.longest_reduce_run[schedule.protocol]
+        maximum = self._target.longest_reduce_run[schedule.protocol]
         yield from self._steps(
-            marked(starts[operations.fused_steps > most]),
+            marked(starts[operations.fused_steps > maximum]),
             lambda s: (
                 f"starts a run of {operations.fused_steps[operations.of_step[s]]} `re` steps that "
-                f"the loader fuses; more than {most} give wrong sums"
+                f"the loader fuses; more than {maximum} give wrong sums"
             ),
         )
         fused_count = operations.count[operations.of_step]
@@ -216,6 +219,7 @@ class LoadingRules:
 
 
 def faulty_structure(schedule: Schedule) -> Iterator[Finding]:
+    """The faults after which the steps have no meaning on any target."""
     blocks, steps = schedule.blocks, schedule.steps
     if schedule.protocol not in PROTOCOLS:
         message = f'proto="{schedule.protocol}" is none of {", ".join(PROTOCOLS)}'
@@ -243,6 +247,7 @@ def faulty_structure(schedule: Schedule) -> Iterator[Finding]:
 
 
 def faulty_connections(schedule: Schedule, connections: Connections) -> Iterator[Finding]:
+    """The faults of connections that lack an end, or have two threadblocks at one."""
     yield from _ends(schedule, "sends to", schedule.blocks.send_peer, connections.downstream)
     yield from _ends(schedule, "receives from", schedule.blocks.recv_peer, connections.upstream)
 

@@ -1,4 +1,4 @@
-"""Two accesses to one chunk, at least one a write, that nothing orders."""
+"""Finds races: two accesses to one chunk, at least one of them a write, that nothing orders."""
 
 import numpy as np
 
@@ -13,7 +13,11 @@ from msl.ir.schedule import NOBODY, READS_SRC, SEND, WRITES_DST
 
 
 class Races:
-    """If each access is ordered with the writes next to it in one execution, all pairs are."""
+    """The race check of one call.
+
+    It tests only neighbours: if each access is ordered with the writes just before and after it in
+    one execution, then by transitivity all pairs are.
+    """
 
     def __init__(
         self, execution: Execution, accesses: Accesses, happens_before: HappensBefore
@@ -26,6 +30,7 @@ class Races:
         self._overwrites = next_write[self._reads]
 
     def find(self) -> list[Finding]:
+        """A fault for the first race, which counts the others."""
         accesses, operations = self._accesses, self._execution.operations
         previous = np.where(changes(accesses.slot), -1, shifted(accesses.last_write, -1))
         after_write = np.flatnonzero(previous >= 0)

@@ -24,12 +24,13 @@ from msl.ir.dataflow import Slots
 from msl.ir.values import Contents
 
 
-def forbidden_accesses(execution: Execution, slots: Slots, accesses: Accesses) -> list[Finding]:
+def _forbidden_accesses(execution: Execution, slots: Slots, accesses: Accesses) -> list[Finding]:
     """Accesses to buffers that are not there, and writes to an out-of-place input."""
     collective = slots.collective
     protected = np.zeros(slots.total, dtype=bool)
-    for rank in range(0 if collective.inplace else collective.ranks):
-        protected[slots.span(rank, INPUT)] = True
+    if not collective.inplace:
+        for rank in range(collective.ranks):
+            protected[slots.span(rank, INPUT)] = True
     missing = ~slots.provided[accesses.slot]
     overwrites = accesses.writes & protected[accesses.slot] & ~missing
     return [
@@ -46,7 +47,8 @@ def forbidden_accesses(execution: Execution, slots: Slots, accesses: Accesses) -
     ]
 
 
-def unwritten_reads(execution: Execution, accesses: Accesses, initial: Contents) -> list[Finding]:
+def _unwritten_reads(execution: Execution, accesses: Accesses, initial: Contents) -> list[Finding]:
+    """Reads of slots that hold nothing when the call begins, before any write to them."""
     never_written = changes(accesses.slot) | (shifted(accesses.last_write, -1) < 0)
     rows = np.flatnonzero(never_written & reads_old_value(execution.schedule, accesses))
     stale = np.zeros(len(accesses), dtype=bool)
@@ -97,9 +99,10 @@ def run_symbolically(execution: Execution, operands: Operands, memory: Contents)
                 sent[own] = total
 
 
-def wrong_results(
+def _wrong_results(
     execution: Execution, slots: Slots, accesses: Accesses, outputs: list[Contents]
 ) -> list[Finding]:
+    """A fault that names the first wrong chunk of `outputs`, and counts the others."""
     schedule, collective = execution.schedule, slots.collective
     wrong = [
         len(values.mismatches(collective.ends_with(r), found)) for r, found in enumerate(outputs)
@@ -138,7 +141,10 @@ def _faulty(
 
 
 class MemoryAnalysis:
-    """`undefined` are the faults that leave the result undefined; `wrong` are the others."""
+    """The bounds, race and result checks for one call, in place or out of place.
+
+    `undefined` has the faults that leave the result undefined, and `wrong` has the others.
+    """
 
     def __init__(self, execution: Execution, collective: Collective) -> None:
         self.collective = collective
@@ -150,16 +156,17 @@ class MemoryAnalysis:
         if self.undefined:
             return
         accesses = list_accesses(execution, self._operands)
-        self.wrong += forbidden_accesses(execution, slots, accesses)
+        self.wrong += _forbidden_accesses(execution, slots, accesses)
         races = Races(execution, accesses, HappensBefore(execution))
         self.undefined = races.find()
         if self.undefined:
             return
-        self._races, memory = races, slots.initial_contents()
-        self.undefined = unwritten_reads(execution, accesses, memory)
+        self._races = races
+        memory = slots.initial_contents()
+        self.undefined = _unwritten_reads(execution, accesses, memory)
         run_symbolically(execution, self._operands, memory)
         self.outputs = [memory[slots.span(rank, OUTPUT)] for rank in range(collective.ranks)]
-        self.wrong += wrong_results(execution, slots, accesses, self.outputs)
+        self.wrong += _wrong_results(execution, slots, accesses, self.outputs)
 
     @cached_property
     def unfenced(self) -> list[Finding]:

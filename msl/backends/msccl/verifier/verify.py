@@ -31,10 +31,11 @@ from msl.ir.schedule import Schedule
 from msl.support.units import format_size
 
 _MEANT_AS_NO_BOUND = (1 << 40) - 1
+"""Authors write a `maxBytes` this large when they mean that there is no bound."""
 
 
 class Verifier:
-    """Judges one schedule. What does not depend on the target is worked out once."""
+    """The checks of one schedule. What does not depend on the target is worked out once."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -102,6 +103,7 @@ class Verifier:
         return data.collective if data else None
 
     def data(self, inplace: bool) -> MemoryAnalysis | None:
+        """The analysis of such a call; None if the schedule cannot run as its collective."""
         has_every_rank = np.diff(self.schedule.first_blocks()).all()
         if not (self.execution and has_every_rank) or claim_fault(self.schedule):
             return None
@@ -136,7 +138,8 @@ class Verifier:
         return fault(code, message, self.schedule.site)._replace(safe_bytes=countable)
 
     def _data_faults(self, target: MscclTarget) -> Iterator[Finding]:
-        admitted, seen = placements(self.schedule, target), []
+        admitted = placements(self.schedule, target)
+        seen: list[Finding] = []
         for inplace in admitted:
             if not (data := self.data(inplace)):
                 return
@@ -145,8 +148,8 @@ class Verifier:
                 if finding not in seen:
                     seen.append(finding)
                     call = f"when called {'in' if inplace else 'out of'} place"
-                    is_plain = admitted == [self.schedule.inplace]
-                    yield finding if is_plain else finding.with_detail(call)
+                    is_only_kind = admitted == [self.schedule.inplace]
+                    yield finding if is_only_kind else finding.with_detail(call)
 
     @cached_property
     def _operations(self) -> Operations:
