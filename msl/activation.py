@@ -14,7 +14,7 @@ from typing import Any
 from msl.diagnostics import MslError, bad_call, file_error
 from msl.support import shared_libraries
 from msl.support.inputs import MAX_FILE_BYTES
-from msl.support.shared_libraries import RUNTIMES, Runtime
+from msl.support.shared_libraries import RUNTIMES, RuntimeLibrary
 
 FORMAT = "msl-bundle"
 VERSION = 1
@@ -189,7 +189,7 @@ def _settings(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
     return settings
 
 
-def _load(library: Path, runtime: Runtime) -> None:
+def _load(library: Path, runtime: RuntimeLibrary) -> None:
     """Checks the library, and loads it so that whatever needs NCCL later gets this one."""
 
     def error(problem: str, *details: str) -> MslError:
@@ -234,7 +234,7 @@ def _torch_conflicts(library: Path) -> list[str]:
     return []
 
 
-def _check_library_in_use(runtime: Runtime) -> str | None:
+def _check_library_in_use(runtime: RuntimeLibrary) -> str | None:
     """Why the library in use is the wrong one, if it can be seen to be."""
     needs = f"the bundle needs {runtime.description}"
     remedy = f"set {LIBRARY_VARIABLE}, or msl.activate's `library`, to the right {runtime.soname}"

@@ -15,7 +15,7 @@ from msl.planner.traffic import REPLICA_GROUPS, GroupCall, stream_of
 from msl.support.console import progress
 from msl.support.units import format_size
 from msl.tuner.bundle import Entry
-from msl.tuner.ranges import MIN_GAIN, Span, best_spans, least_bad_span
+from msl.tuner.ranges import MIN_GAIN, RowSpan, best_spans, least_bad_span
 from msl.tuner.recipes import Recipe
 
 _UNFIT = -1e18
@@ -23,7 +23,7 @@ _UNFIT = -1e18
 _MUCH_SLOWER = 1.25
 _NO_LIMIT = 1 << 16
 
-_Spans = list[list[Span]]
+_Spans = list[list[RowSpan]]
 """The files of each call class."""
 
 
@@ -63,7 +63,7 @@ class _Candidates(NamedTuple):
         is_barred = [size in others for size in self.call_class.sizes]
         return self._replace(surplus=np.where(is_barred, _UNFIT, self.surplus))
 
-    def time_us(self, span: Span) -> float:
+    def time_us(self, span: RowSpan) -> float:
         """The time in a step of all the calls in the span's range, if it has the span's file."""
         sizes = self.call_class.sizes[span.first : span.last + 1]
         stock = sum(
@@ -144,7 +144,7 @@ def _shipped_saving(job: Job, call_classes: Sequence[CallClass], stream: str | N
 
 def _least_bad_file(
     allowed: Mapping[str | None, Sequence[_Candidates]],
-) -> tuple[str | None, int, Span] | None:
+) -> tuple[str | None, int, RowSpan] | None:
     """The file for one size that saves most or loses least, with its stream and class number."""
     owners, tables = [], []
     for stream, candidates in allowed.items():
@@ -180,11 +180,11 @@ def _best(candidates: Sequence[_Candidates], max_files: int) -> _Spans:
     return spans
 
 
-def _merged(candidates: _Candidates, spans: list[Span]) -> list[Span]:
+def _merged(candidates: _Candidates, spans: list[RowSpan]) -> list[RowSpan]:
     """Gives a file's range to its neighbour wherever that is nearly as fast there."""
     for number, (lower, upper) in enumerate(pairwise(spans)):
         for kept, dropped in (lower, upper), (upper, lower):
-            joined = Span(kept.row, lower.first, upper.last)
+            joined = RowSpan(kept.row, lower.first, upper.last)
             instead = candidates.time_us(dropped._replace(row=kept.row))
             is_as_fast = instead < MIN_GAIN * candidates.time_us(dropped)
             if is_as_fast and _total(candidates.surplus, joined) > _total(candidates.surplus, kept):
@@ -192,7 +192,7 @@ def _merged(candidates: _Candidates, spans: list[Span]) -> list[Span]:
     return spans
 
 
-def _total(table: Floats, span: Span) -> float:
+def _total(table: Floats, span: RowSpan) -> float:
     return float(table[span.row, span.first : span.last + 1].sum())
 
 
@@ -202,7 +202,7 @@ def _saving(candidates: Sequence[_Candidates], spans: _Spans) -> float:
 
 
 def _why_unserved(
-    candidates: _Candidates, ideal: list[Span], demand: Demand, crowded_out: str
+    candidates: _Candidates, ideal: list[RowSpan], demand: Demand, crowded_out: str
 ) -> str:
     """Why a call has no file. `ideal` are the files that it would have without any limit."""
     call_class = candidates.call_class

@@ -11,10 +11,10 @@ from msl.planner.traffic import GroupCall, GroupTraffic, stream_of
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
 from msl.topology import Topology
-from msl.tuner.bundle import Carried
+from msl.tuner.bundle import CarriedFile
 from msl.tuner.calls import EITHER, Calls
 from msl.tuner.evaluate import why_unsafe
-from msl.tuner.shipped import Shipped, ShippedFile, read_shipped
+from msl.tuner.shipped import ShippedFile, ShippedFolder, read_shipped
 
 
 def read_for_job(
@@ -23,7 +23,7 @@ def read_for_job(
     target: Target,
     traffic: Sequence[GroupTraffic],
     max_channels: int | None,
-) -> Shipped:
+) -> ShippedFolder:
     """The shipped files that the job's bundle may carry, and a diagnostic for each of the rest.
 
     A file must be safe on every group that could select it. If the job has such groups, one of
@@ -50,7 +50,7 @@ def read_for_job(
             warnings.append(warning("not-carried", f"{left_out}: {problem}"))
         else:
             files.append(ShippedFile(file.name, file.data, file.executable, filling[0]))
-    return Shipped(tuple(files), tuple(warnings))
+    return ShippedFolder(tuple(files), tuple(warnings))
 
 
 def fills_nodes(job: Job, way: Topology) -> bool:
@@ -63,10 +63,10 @@ def fills_nodes(job: Job, way: Topology) -> bool:
 
 
 def shipped_prices(
-    job: Job, traffic: Sequence[GroupTraffic], shipped: Shipped
+    job: Job, traffic: Sequence[GroupTraffic], shipped: ShippedFolder
 ) -> dict[GroupCall, Baseline]:
     """The time of each call that selects a shipped file when no bundle is loaded."""
-    uncut = [Carried(file, 0, file.min_bytes, file.max_bytes) for file in shipped.files]
+    uncut = [CarriedFile(file, 0, file.min_bytes, file.max_bytes) for file in shipped.files]
     prices = {}
     for group in traffic:
         for call in group.counts:
@@ -76,7 +76,7 @@ def shipped_prices(
 
 
 def selected(
-    parts: Sequence[Carried], group: GroupTraffic, call: GroupCall
+    parts: Sequence[CarriedFile], group: GroupTraffic, call: GroupCall
 ) -> tuple[float, str] | None:
     """The time and the path of the carried file that the call selects, if it selects one.
 
@@ -90,8 +90,8 @@ def selected(
 
 
 def without_unsafe_sizes(
-    job: Job, traffic: Sequence[GroupTraffic], parts: Sequence[Carried], only_stream: str | None
-) -> list[Carried]:
+    job: Job, traffic: Sequence[GroupTraffic], parts: Sequence[CarriedFile], only_stream: str | None
+) -> list[CarriedFile]:
     """Cuts out of the files' ranges the sizes of planned calls that must not select them.
 
     A bundle turns files on for every group, even those for which the runtime leaves them off. If
@@ -111,7 +111,7 @@ def _runs_as_shipped(job: Job, group: GroupTraffic, call: GroupCall) -> bool:
     return has_whole_nodes and not why_ineligible(job, call)
 
 
-def _matches(part: Carried, group: GroupTraffic, call: GroupCall) -> bool:
+def _matches(part: CarriedFile, group: GroupTraffic, call: GroupCall) -> bool:
     file = part.file
     if (file.collective, file.ranks) != (call.collective, group.ranks):
         return False
@@ -123,7 +123,7 @@ def _time(file: ShippedFile, group: GroupTraffic, call: GroupCall) -> float:
     return max(Simulator(file.executable, part.topology).time(call.size) for part in group.parts)
 
 
-def _around(part: Carried, group: GroupTraffic, call: GroupCall) -> Iterator[Carried]:
+def _around(part: CarriedFile, group: GroupTraffic, call: GroupCall) -> Iterator[CarriedFile]:
     """The part, or if the call selects it, the pieces of its range on each side of the call."""
     if not _matches(part, group, call):
         yield part

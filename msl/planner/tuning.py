@@ -20,9 +20,9 @@ from msl.planner.shipping import (
 )
 from msl.planner.traffic import GroupCall, GroupTraffic, Pricer
 from msl.simulator.results import Baseline
-from msl.tuner.bundle import Carried, write_bundle
+from msl.tuner.bundle import CarriedFile, write_bundle
 from msl.tuner.carrying import carried_parts, unordered_overlaps
-from msl.tuner.shipped import Shipped
+from msl.tuner.shipped import ShippedFolder
 
 Folder = str | os.PathLike[str]
 
@@ -55,7 +55,7 @@ class JobTuner:
         self._traffic = traffic
         self._options = options
         self._target = target_named(job.target) if job.target else None
-        self._shipped: Shipped | None = None
+        self._shipped: ShippedFolder | None = None
         self.shipped_prices: dict[GroupCall, Baseline] = {}
         if self._target and options.against is not None:
             self._shipped = read_for_job(
@@ -64,7 +64,7 @@ class JobTuner:
             self.shipped_prices = shipped_prices(job, traffic, self._shipped)
         self._call_classes: list[CallClass] = []
         self._choice = BundleChoice([], {}, {}, [])
-        self._carried: list[Carried] = []
+        self._carried: list[CarriedFile] = []
         self.selections: dict[GroupCall, Selection] = {}
 
     def tune(self, groups: Sequence[GroupTraffic]) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 
-class Runtime(NamedTuple):
+class RuntimeLibrary(NamedTuple):
     """The shared library that loads a target's files."""
 
     description: str
@@ -26,13 +26,15 @@ class Runtime(NamedTuple):
 
 
 RUNTIMES = {
-    "msccl": Runtime("a build of microsoft/msccl", "libnccl.so.2", ("MSCCL_XML_FILES",)),
-    "azure": Runtime(
+    "msccl": RuntimeLibrary("a build of microsoft/msccl", "libnccl.so.2", ("MSCCL_XML_FILES",)),
+    "azure": RuntimeLibrary(
         "a build of Azure/msccl-executor-nccl",
         "libnccl.so.2",
         ("MSCCL_ALGO_DIR", "NCCL_MSCCL_ENABLE"),
     ),
-    "rccl": Runtime("an RCCL with MSCCL", "librccl.so.1", ("MSCCL_ALGO_DIR", "RCCL_MSCCL_ENABLE")),
+    "rccl": RuntimeLibrary(
+        "an RCCL with MSCCL", "librccl.so.1", ("MSCCL_ALGO_DIR", "RCCL_MSCCL_ENABLE")
+    ),
 }
 
 NCCL_MARK = "NCCL_TOPO_DUMP_FILE"
@@ -70,7 +72,7 @@ def describe(path: Path) -> str:
     return f"{'RCCL' if holds(path, RCCL_MARK) else 'NCCL'}{number} without MSCCL"
 
 
-def library_in_use(runtime: Runtime) -> FoundLibrary | None:
+def library_in_use(runtime: RuntimeLibrary) -> FoundLibrary | None:
     """The library that this process has, or else would get; None if none can be seen."""
     if loaded := loaded_library():
         return FoundLibrary(loaded, "this process has already loaded")

@@ -21,8 +21,8 @@ from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls, served
 from msl.tuner.evaluate import silenced, why_unsafe
 from msl.tuner.page import page
 from msl.tuner.predictions import baseline_sentence, predictions
-from msl.tuner.recipes import Provenance, Recipe
-from msl.tuner.shipped import ANY_SIZE, Shipped, ShippedFile, load_from_bytes
+from msl.tuner.recipes import RebuildCommands, Recipe
+from msl.tuner.shipped import ANY_SIZE, ShippedFile, ShippedFolder, load_from_bytes
 
 
 class Entry(NamedTuple):
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
         return f"{SCHEDULES}/{kind}-{self.min_bytes}-{self.max_bytes}{suffix}"
 
 
-class Carried(NamedTuple):
+class CarriedFile(NamedTuple):
     """A part of a shipped file's range to keep. `number` is the file's place in its folder."""
 
     file: ShippedFile
@@ -65,9 +65,9 @@ def write_bundle(
     *,
     notes: Sequence[str] = (),
     warnings: Sequence[Diagnostic] = (),
-    shipped: Shipped | None = None,
-    carried: Sequence[Carried] = (),
-    provenance: Provenance | None = None,
+    shipped: ShippedFolder | None = None,
+    carried: Sequence[CarriedFile] = (),
+    rebuild: RebuildCommands | None = None,
     show_progress: bool = False,
 ) -> dict[str, Any]:
     """Writes the bundle whole or not at all, and returns its manifest.
@@ -79,7 +79,7 @@ def write_bundle(
     """
     target = _common_target(entries, carried)
     backend = backend_of(target.name)
-    provenance = provenance or Provenance()
+    rebuild = rebuild or RebuildCommands()
     _check_overlaps(entries)
     storage.check_destination(folder, target)
     parts: dict[str, bytes] = {}
@@ -91,9 +91,7 @@ def write_bundle(
         for entry in entries:
             with silenced():
                 compiled = entry.recipe.build(entry.min_bytes, entry.max_bytes)
-                command = provenance.command(
-                    entry.recipe, entry.min_bytes, entry.max_bytes, compiled
-                )
+                command = rebuild.command(entry.recipe, entry.min_bytes, entry.max_bytes, compiled)
             parts[entry.path] = compiled.xml.encode()
             executable = executables[entry.path] = _verified(entry, parts[entry.path])
             files.append(_entry_record(entry, executable, command))
@@ -135,13 +133,13 @@ def write_bundle(
         storage.CONFIRM: confirm.confirm_script(manifest),
         storage.PAGE: page(manifest),
     }
-    parts |= provenance.parts | {n: text.encode(errors="replace") for n, text in texts.items()}
+    parts |= rebuild.parts | {n: text.encode(errors="replace") for n, text in texts.items()}
     manifest["checksums"] = {name: checksum(data) for name, data in parts.items()}
     storage.store(folder, parts | {MANIFEST: (json.dumps(manifest, indent=2) + "\n").encode()})
     return manifest
 
 
-def _common_target(entries: Sequence[Entry], carried: Sequence[Carried]) -> Target:
+def _common_target(entries: Sequence[Entry], carried: Sequence[CarriedFile]) -> Target:
     """The runtime that all the files are for, if it can load so many."""
     targets = [entry.recipe.target for entry in entries]
     targets += [part.file.executable.target for part in carried]
@@ -185,7 +183,7 @@ def _verified(entry: Entry, data: bytes) -> Executable:
     return executable
 
 
-def _verified_part(part: Carried, data: bytes) -> Executable:
+def _verified_part(part: CarriedFile, data: bytes) -> Executable:
     """The carried file as read back from its own bytes, if it is sound and has its range."""
     target = part.file.executable.target
     executable = load_from_bytes(data, part.path, target)
@@ -198,7 +196,7 @@ def _verified_part(part: Carried, data: bytes) -> Executable:
     return executable
 
 
-def _carried_hazards(part: Carried, executable: Executable) -> Iterator[Diagnostic]:
+def _carried_hazards(part: CarriedFile, executable: Executable) -> Iterator[Diagnostic]:
     """A carried file's warnings and notes. The machine counts only if it has as many ranks."""
     file = part.file
     for found in executable.diagnostics(
@@ -226,7 +224,7 @@ def _entry_record(entry: Entry, executable: Executable, command: str | None) -> 
     }
 
 
-def _carried_record(part: Carried, executable: Executable) -> dict[str, Any]:
+def _carried_record(part: CarriedFile, executable: Executable) -> dict[str, Any]:
     file = part.file
     kinds = IN_PLACE, OUT_OF_PLACE, EITHER
     placement = next(kind for kind in kinds if set(served(kind)) == file.placements)
@@ -238,7 +236,7 @@ def _carried_record(part: Carried, executable: Executable) -> dict[str, Any]:
 
 
 def _record(
-    file: Entry | Carried,
+    file: Entry | CarriedFile,
     executable: Executable,
     placement: str,
     topology: Topology,

@@ -36,7 +36,7 @@ _SHARE_OF_THE_TIME = 0.2
 _MAX_SYNTHESIZED_MESSAGES = THOROUGH.messages // 10
 
 
-class Candidate(NamedTuple):
+class CandidateRecipe(NamedTuple):
     """A recipe, and the sizes at which it is tried."""
 
     recipe: Recipe
@@ -63,7 +63,7 @@ def library_candidates(
     effort: Effort,
     protocols: Sequence[str] = PROTOCOLS,
     incumbents: Incumbents | None = None,
-) -> list[Candidate]:
+) -> list[CandidateRecipe]:
     """The library's recipes that are estimated to be among the fastest at some size."""
     incumbents = incumbents or Incumbents(calls)
     safe = safe_protocols(calls, protocols)
@@ -82,7 +82,7 @@ def library_candidates(
             sizes.setdefault(number, []).append(size)
             best_place[number] = min(place, best_place.get(number, place))
     return [
-        Candidate(_recipe(outlines[number], calls), tuple(sizes[number]))
+        CandidateRecipe(_recipe(outlines[number], calls), tuple(sizes[number]))
         for number in sorted(sizes, key=best_place.__getitem__)
     ]
 
@@ -138,7 +138,7 @@ def _shortlist(
 
 def synthesized_candidates(
     calls: Calls, protocols: Sequence[str], deadline: Deadline, notes: list[str]
-) -> Iterator[Candidate]:
+) -> Iterator[CandidateRecipe]:
     """Synthesized algorithms with each protocol and instance count. Failures go to `notes`."""
     if calls.collective not in COPIES_OF:
         return
@@ -157,7 +157,7 @@ def synthesized_candidates(
                     and chunks * instances * messages_for_each_chunk <= _MAX_SYNTHESIZED_MESSAGES
                 ):
                     tuned: Options = ("protocol", protocol), ("instances", instances)
-                    yield Candidate(recipe._replace(options=recipe.options + tuned), sizes)
+                    yield CandidateRecipe(recipe._replace(options=recipe.options + tuned), sizes)
 
 
 def _synthesized_algorithms(

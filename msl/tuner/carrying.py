@@ -6,7 +6,7 @@ from itertools import combinations, pairwise, product
 from msl.diagnostics import Diagnostic, warning
 from msl.simulator.baseline import baseline
 from msl.support.units import format_size
-from msl.tuner.bundle import Carried, Entry
+from msl.tuner.bundle import CarriedFile, Entry
 from msl.tuner.calls import Calls, served
 from msl.tuner.ranges import MIN_GAIN
 from msl.tuner.search import Scores
@@ -18,7 +18,7 @@ _Bounds = tuple[int, int]
 
 def carried_parts(
     files: Sequence[ShippedFile], entries: Sequence[Entry], searches: Sequence[Scores]
-) -> list[Carried]:
+) -> list[CarriedFile]:
     """Each file's range, less the sizes that something predicted faster serves instead."""
     kept: dict[ShippedFile, list[_Bounds]] = {file: [] for file in files}
     evaluations = {recipe: v for scores in searches for recipe, v in scores.evaluations.items()}
@@ -37,7 +37,7 @@ def carried_parts(
                 else:
                     kept[file].append((low, high))
     return [
-        Carried(file, number, low, high)
+        CarriedFile(file, number, low, high)
         for number, file in enumerate(files)
         for low, high in kept[file]
         if file.selected_span(1, low, high)
@@ -98,7 +98,7 @@ def _library_wins(file: ShippedFile, calls: Calls, low: int, high: int) -> bool:
     return all(file.time(size) >= MIN_GAIN * library(size) for size in (low, max(low, high + 1)))
 
 
-def unordered_overlaps(carried: Sequence[Carried]) -> Iterator[Diagnostic]:
+def unordered_overlaps(carried: Sequence[CarriedFile]) -> Iterator[Diagnostic]:
     """Shipped files that still share calls, on a runtime that may take either."""
     for one, other in combinations(carried, 2):
         first, second = one.file, other.file
@@ -115,7 +115,7 @@ def unordered_overlaps(carried: Sequence[Carried]) -> Iterator[Diagnostic]:
 
 
 def outcomes(
-    files: Sequence[ShippedFile], carried: Sequence[Carried], all_calls: Sequence[Calls]
+    files: Sequence[ShippedFile], carried: Sequence[CarriedFile], all_calls: Sequence[Calls]
 ) -> Iterator[str]:
     """Notes that say which shipped files were carried whole, in part or not at all."""
     ranges: dict[ShippedFile, list[_Bounds]] = {file: [] for file in files}

@@ -51,7 +51,7 @@ class Evaluation(NamedTuple):
     """If the compiler repaired its threadblocks to avoid a hang, the largest size without that."""
 
 
-class Task(NamedTuple):
+class EvaluationTask(NamedTuple):
     """The arguments of one call of `evaluate`."""
 
     recipe: Recipe
@@ -60,7 +60,7 @@ class Task(NamedTuple):
     explore: bool = False
 
 
-Evaluator = Callable[[Sequence[Task]], Iterator[Evaluation]]
+Evaluator = Callable[[Sequence[EvaluationTask]], Iterator[Evaluation]]
 """A function that evaluates some tasks, and yields the results in their order."""
 
 
@@ -218,7 +218,7 @@ def evaluator_pool(all_calls: Sequence[Calls], workers: int) -> Iterator[Evaluat
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (all_calls, *lifeline))
 
-    def on_all_cores(tasks: Sequence[Task]) -> Iterator[Evaluation]:
+    def on_all_cores(tasks: Sequence[EvaluationTask]) -> Iterator[Evaluation]:
         futures = [
             pool.submit(
                 _evaluate_in_worker,

@@ -12,11 +12,11 @@ from msl.simulator.baseline import baseline
 from msl.simulator.costs import calibration_of
 from msl.simulator.predict import Simulator
 from msl.tuner.calls import Calls, served
-from msl.tuner.shipped import Shipped
+from msl.tuner.shipped import ShippedFolder
 
 
 def predictions(
-    calls: Calls, files: Mapping[str, Executable], shipped: Shipped | None = None
+    calls: Calls, files: Mapping[str, Executable], shipped: ShippedFolder | None = None
 ) -> dict[str, Any]:
     """For each size, what the runtime would select with the bundle, and what without it."""
     topology, target = calls.topology, calls.target
@@ -54,7 +54,7 @@ def predictions(
     }
 
 
-def baseline_sentence(target: Target, shipped: Shipped | None) -> str:
+def baseline_sentence(target: Target, shipped: ShippedFolder | None) -> str:
     """The sentence that says what the speedups are relative to."""
     if shipped and shipped.files:
         return (

@@ -14,7 +14,7 @@ import numpy as np
 from msl.ir.columns import Flags, Floats
 from msl.support.deadline import Deadline
 from msl.tuner.bundle import Entry
-from msl.tuner.evaluate import Evaluator, Task
+from msl.tuner.evaluate import EvaluationTask, Evaluator
 from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores
 
@@ -32,7 +32,7 @@ _Line = tuple[float, float]
 """The times at both ends of the gap between two sampled sizes."""
 
 
-class Span(NamedTuple):
+class RowSpan(NamedTuple):
     """A part of one row of a table of gains, from one column to another inclusive."""
 
     row: int
@@ -84,7 +84,7 @@ def choose(
 
 def _best_files(
     searches: Sequence[Scores], tables: Sequence[Floats], max_files: int
-) -> list[list[Span]]:
+) -> list[list[RowSpan]]:
     weighted = []
     earning = []
     for scores, table in zip(searches, tables, strict=True):
@@ -93,7 +93,7 @@ def _best_files(
     return best_spans(weighted, max_files, earning)
 
 
-def _fewest_files(scores: Scores, table: Floats, best: Sequence[Span]) -> list[Span]:
+def _fewest_files(scores: Scores, table: Floats, best: Sequence[RowSpan]) -> list[RowSpan]:
     sampled = np.isin(scores.sizes, scores.samples)
     between = ~np.isin(scores.sizes, scores.calls.sizes)
     return fewest_spans(_substitutes(scores, table, best), best, sampled, sampled | between)
@@ -151,7 +151,9 @@ def _can_serve(scores: Scores, recipe: Recipe, size: int) -> bool:
     return is_in_range and scores.calls.divides(size, known.chunks)
 
 
-def _assignments(searches: Sequence[Scores], spans: Sequence[Sequence[Span]]) -> list[Assignment]:
+def _assignments(
+    searches: Sequence[Scores], spans: Sequence[Sequence[RowSpan]]
+) -> list[Assignment]:
     return [
         Assignment(scores, list(scores.evaluations)[row], scores.sizes[first : last + 1])
         for scores, own in zip(searches, spans, strict=True)
@@ -177,7 +179,7 @@ def _try_at_other_sizes(winners: Sequence[Assignment], evaluator: Evaluator) -> 
     _simulate(tasks, evaluator)
 
 
-def _substitutes(scores: Scores, table: Floats, best: Sequence[Span]) -> Floats:
+def _substitutes(scores: Scores, table: Floats, best: Sequence[RowSpan]) -> Floats:
     """The gains of the candidates that may replace the `best` ones.
 
     A candidate may not if the best file divides 1.25, 1.5 or 1.75 times the size, and it does not.
@@ -246,7 +248,7 @@ def _simulate(
     tasks: Sequence[tuple[Scores, Recipe, dict[int, float]]], evaluator: Evaluator
 ) -> None:
     evaluations = evaluator(
-        [Task(recipe, scores.calls, to_beat) for scores, recipe, to_beat in tasks]
+        [EvaluationTask(recipe, scores.calls, to_beat) for scores, recipe, to_beat in tasks]
     )
     for (scores, recipe, _), evaluation in zip(tasks, evaluations, strict=True):
         scores.record(recipe, evaluation)
@@ -254,15 +256,15 @@ def _simulate(
 
 def best_spans(
     tables: Sequence[Floats], max_spans: int, earning: Sequence[Flags] | None = None
-) -> list[list[Span]]:
+) -> list[list[RowSpan]]:
     """For each table, disjoint spans: at most `max_spans` in all, and with the greatest sum.
 
     If `earning` marks some cells of each table, every span holds one of them. The tables share the
     spans by the dynamic program for a knapsack.
     """
-    best: dict[int, tuple[float, list[list[Span]]]] = {0: (0.0, [])}
+    best: dict[int, tuple[float, list[list[RowSpan]]]] = {0: (0.0, [])}
     for number, table in enumerate(tables):
-        combined: dict[int, tuple[float, list[list[Span]]]] = {}
+        combined: dict[int, tuple[float, list[list[RowSpan]]]] = {}
         marked = table > 0 if earning is None else earning[number]
         for gain, spans in _best_of_each_count(table, marked, max_spans):
             for used, (total, earlier) in best.items():
@@ -273,20 +275,22 @@ def best_spans(
     return max(best.values(), key=lambda option: option[0])[1]
 
 
-def least_bad_span(tables: Sequence[Floats]) -> tuple[int, Span] | None:
+def least_bad_span(tables: Sequence[Floats]) -> tuple[int, RowSpan] | None:
     """The table's number and the one cell with the greatest gain, which may be a loss.
 
     A bundle needs a file even if none gains enough. A cell of `-inf` cannot be chosen.
     """
     cells = [
-        (number, Span(row, column, column))
+        (number, RowSpan(row, column, column))
         for number, table in enumerate(tables)
         for row, column in np.argwhere(table > -inf).tolist()
     ]
     return max(cells, key=lambda cell: tables[cell[0]][cell[1].row, cell[1].first], default=None)
 
 
-def fewest_spans(table: Floats, best: Sequence[Span], sampled: Flags, checked: Flags) -> list[Span]:
+def fewest_spans(
+    table: Floats, best: Sequence[RowSpan], sampled: Flags, checked: Flags
+) -> list[RowSpan]:
     """The fewest spans that lose less than MIN_GAIN to `best` in each `checked` column.
 
     Of those, they have the greatest sum. Each must gain MIN_GAIN in a `sampled` column. `table`
@@ -300,7 +304,7 @@ def fewest_spans(table: Floats, best: Sequence[Span], sampled: Flags, checked: F
     gains = np.where(table > 0, np.where(sampled, table, table * _MINOR), table)
     ending = _spans_by_end(np.where(table > floor, gains, _LOSS), _earns(table, sampled))
     # covers[c] is the best use of the first c columns: its files, its gain negated, and its spans.
-    covers: list[tuple[float, float, list[Span]]] = [(0, 0.0, [])]
+    covers: list[tuple[float, float, list[RowSpan]]] = [(0, 0.0, [])]
     for column in range(columns):
         options = [covers[column] if floor[column] < 0 else (inf, 0.0, [])]
         for gain, span in ending[column]:
@@ -310,10 +314,10 @@ def fewest_spans(table: Floats, best: Sequence[Span], sampled: Flags, checked: F
     return covers[-1][2]
 
 
-def _spans_by_end(table: Floats, earning: Flags) -> list[list[tuple[float, Span]]]:
+def _spans_by_end(table: Floats, earning: Flags) -> list[list[tuple[float, RowSpan]]]:
     """For each column, the best span that ends there from each start, and its gain."""
     rows, columns = table.shape
-    ending: list[list[tuple[float, Span]]] = [[] for _ in range(columns)]
+    ending: list[list[tuple[float, RowSpan]]] = [[] for _ in range(columns)]
     for first in range(columns if rows else 0):
         rest = table[:, first:]
         is_allowed = np.logical_or.accumulate(earning[:, first:], axis=1)
@@ -321,17 +325,17 @@ def _spans_by_end(table: Floats, earning: Flags) -> list[list[tuple[float, Span]
         sums = np.where(is_allowed, np.cumsum(rest, axis=1), 0)
         for last, row in enumerate(sums.argmax(axis=0).tolist(), first):
             if (total := float(sums[row, last - first])) > 0:
-                ending[last].append((total - _COST_OF_A_FILE, Span(row, first, last)))
+                ending[last].append((total - _COST_OF_A_FILE, RowSpan(row, first, last)))
     return ending
 
 
 def _best_of_each_count(
     table: Floats, earning: Flags, max_spans: int
-) -> list[tuple[float, list[Span]]]:
+) -> list[tuple[float, list[RowSpan]]]:
     """The best gain and spans for 0, 1, 2... spans, leaving out counts that gain no more."""
     columns = table.shape[1]
     worthwhile = _spans_by_end(table, earning)
-    nothing: tuple[float, list[Span]] = 0.0, []
+    nothing: tuple[float, list[RowSpan]] = 0.0, []
     before = [nothing] * (columns + 1)
     results = [nothing]
     for _ in range(min(max_spans, columns)):

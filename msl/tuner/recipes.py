@@ -176,7 +176,7 @@ def _machine_flags(topology: Topology | None) -> Iterator[list[str]]:
         yield ["--topology", str(path)]
 
 
-class Provenance:
+class RebuildCommands:
     """The commands that rebuild a bundle's files, and the inputs that it keeps for them.
 
     `flags` name the topologies that need no machine file. `parts` are the inputs kept so far.

@@ -14,7 +14,7 @@ from msl.loader.sources import load_executable
 from msl.support.inputs import decode_text, is_schedule
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import Calls
-from msl.tuner.candidates import INSTANCES, Candidate, call_options
+from msl.tuner.candidates import INSTANCES, CandidateRecipe, call_options
 from msl.tuner.evaluate import safe_protocols
 from msl.tuner.recipes import Options, Recipe
 from msl.tuner.search import Scores
@@ -61,7 +61,7 @@ class Script:
         problem = f"this is {name} on {ranks} ranks, but the tuning is for {tuned} on {wanted}"
         raise MslError(Diagnostic("unsuited-script", problem, Site(self.path)))
 
-    def candidates(self, calls: Calls, protocols: Sequence[str]) -> Iterator[Candidate]:
+    def candidates(self, calls: Calls, protocols: Sequence[str]) -> Iterator[CandidateRecipe]:
         """Its variants in all that the user's arguments leave open. XML has only one."""
         choices: dict[str, Sequence[Any]] = {
             name: (1, 2, 4, 8) for name in _WIDTHS if name in self._parameters
@@ -72,7 +72,9 @@ class Script:
         ]
         free = {} if self.is_xml else {k: v for k, v in choices.items() if not self._is_given(k)}
         for values in product(*free.values()):
-            yield Candidate(self._recipe(calls, tuple(zip(free, values, strict=True))), calls.sizes)
+            yield CandidateRecipe(
+                self._recipe(calls, tuple(zip(free, values, strict=True))), calls.sizes
+            )
 
     def outcome(self, searches: Sequence[Scores], entries: Sequence[Entry]) -> Iterator[str]:
         """Why the bundle has no file of this script's, if it has none."""

@@ -10,8 +10,8 @@ from msl.ir.trace import PROTOCOLS
 from msl.simulator.baseline import baseline
 from msl.support.deadline import Deadline
 from msl.tuner.calls import Calls
-from msl.tuner.candidates import QUICK, Candidate, Effort, library_candidates
-from msl.tuner.evaluate import Evaluation, Evaluator, Task, evaluator_pool, implied_floor
+from msl.tuner.candidates import QUICK, CandidateRecipe, Effort, library_candidates
+from msl.tuner.evaluate import Evaluation, EvaluationTask, Evaluator, evaluator_pool, implied_floor
 from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import Incumbents
 
@@ -36,7 +36,7 @@ class Scores:
     def __init__(
         self,
         calls: Calls,
-        candidates: Sequence[Candidate],
+        candidates: Sequence[CandidateRecipe],
         protocols: Sequence[str] = PROTOCOLS,
         incumbents: Incumbents | None = None,
     ) -> None:
@@ -47,7 +47,8 @@ class Scores:
         self.sizes = self.calls.sizes
         """The sizes of `calls`, and those that `add_sizes` has put between them."""
         self.candidates = [
-            Candidate(recipe, tuple(sorted({*sizes, *checkpoints}))) for recipe, sizes in candidates
+            CandidateRecipe(recipe, tuple(sorted({*sizes, *checkpoints})))
+            for recipe, sizes in candidates
         ]
         self._protocols = protocols
         self.evaluations: dict[Recipe, Evaluation] = {}
@@ -91,7 +92,9 @@ class Scores:
         while wave := queue[:length]:
             del queue[:length]
             tasks = [
-                Task(recipe, self.calls, {size: best[size] for size in sizes}, explore=True)
+                EvaluationTask(
+                    recipe, self.calls, {size: best[size] for size in sizes}, explore=True
+                )
                 for recipe, sizes in wave
             ]
             for (recipe, sizes), evaluation in zip(wave, evaluator(tasks), strict=True):
@@ -104,7 +107,7 @@ class Scores:
                     {size: min(best[size], time) for size, time in evaluation.times.items()}
                 )
                 if (variant := _variant(recipe, evaluation)) and variant not in queued:
-                    queue.insert(0, Candidate(variant, sizes))
+                    queue.insert(0, CandidateRecipe(variant, sizes))
                     queued.add(variant)
                 if recipe in listed:
                     advance(1)

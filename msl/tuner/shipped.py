@@ -82,14 +82,14 @@ class ShippedFile:
         )
 
 
-class Shipped(NamedTuple):
+class ShippedFolder(NamedTuple):
     """What a runtime's own folder holds: the usable files by name, and why others are not."""
 
     files: tuple[ShippedFile, ...]
     warnings: tuple[Diagnostic, ...]
 
 
-def read_shipped(folder: str | os.PathLike[str], calls: Calls) -> Shipped:
+def read_shipped(folder: str | os.PathLike[str], calls: Calls) -> ShippedFolder:
     """Reads every file as the runtime would, whatever its name. `calls` give the machine."""
     if not isinstance(folder, str | os.PathLike):
         raise bad_call("bad-argument", f"against must name a folder, not {folder!r}")
@@ -124,7 +124,7 @@ def read_shipped(folder: str | os.PathLike[str], calls: Calls) -> Shipped:
     if not has_xml:
         problem = "the folder to tune against holds no XML file"
         raise file_error("no-input", problem, folder, 0, remedy)
-    return Shipped(tuple(files), tuple(warnings))
+    return ShippedFolder(tuple(files), tuple(warnings))
 
 
 def _usable_file(path: str, calls: Calls) -> ShippedFile:

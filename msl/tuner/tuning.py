@@ -23,14 +23,14 @@ from msl.tuner.calls import (
 from msl.tuner.candidates import (
     QUICK,
     THOROUGH,
-    Candidate,
+    CandidateRecipe,
     library_candidates,
     synthesized_candidates,
 )
 from msl.tuner.carrying import carried_parts, outcomes, unordered_overlaps
 from msl.tuner.evaluate import Evaluator, available_cores, evaluator_pool, why_protocol_unsafe
 from msl.tuner.ranges import MIN_GAIN, choose, entries_for, least_bad_span
-from msl.tuner.recipes import Provenance
+from msl.tuner.recipes import RebuildCommands
 from msl.tuner.scripts import Script
 from msl.tuner.search import Scores
 from msl.tuner.shipped import Incumbents, read_shipped
@@ -104,7 +104,7 @@ def tune(
     for calls in all_calls:
         incumbents = Incumbents(calls, shipped_files, bounds[0])
         library = library_candidates(calls, QUICK if quick else THOROUGH, protocols, incumbents)
-        others: list[Candidate] = []
+        others: list[CandidateRecipe] = []
         for script in user_scripts:
             if calls in suited[script]:
                 others += script.candidates(calls, protocols)
@@ -131,7 +131,7 @@ def tune(
         warnings=[*shipped.warnings, *unordered_overlaps(carried)] if shipped else [],
         shipped=shipped,
         carried=carried,
-        provenance=Provenance({machine: flags} if flags else {}),
+        rebuild=RebuildCommands({machine: flags} if flags else {}),
         show_progress=progress,
     )
 
@@ -167,7 +167,7 @@ def _check_protocols(protocols: Sequence[str], all_calls: Sequence[Calls]) -> No
             raise bad_call("unfit", f"no protocol is left for {calls}", *filter(None, hazards))
 
 
-def _merged(library: list[Candidate], others: list[Candidate]) -> list[Candidate]:
+def _merged(library: list[CandidateRecipe], others: list[CandidateRecipe]) -> list[CandidateRecipe]:
     """All candidates in the order to try them.
 
     The library's best come first, because their times let most others be pruned.

@@ -20,7 +20,7 @@ from msl.simulator.baseline import baseline
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
 from msl.tuner import carrying, predictions, search, tune
-from msl.tuner.candidates import Candidate
+from msl.tuner.candidates import CandidateRecipe
 from tests.support.language import refused
 from tests.tuner.conftest import manifest_of, recipe, selected
 
@@ -81,7 +81,7 @@ def only_candidates(monkeypatch, name, *instances):
     def candidates(calls, *_):
         where = {"topology": calls.topology, "target": calls.target.name, "protocol": "LL"}
         recipes = [recipe(name, placement=calls.placement, instances=n, **where) for n in instances]
-        return [Candidate(each, calls.sizes) for each in recipes]
+        return [CandidateRecipe(each, calls.sizes) for each in recipes]
 
     monkeypatch.setattr("msl.tuner.tuning.library_candidates", candidates)
 

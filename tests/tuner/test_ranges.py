@@ -13,7 +13,7 @@ from msl.backends.msccl.targets import AZURE
 from msl.simulator.results import Baseline
 from msl.tuner.calls import IN_PLACE, Calls, common_sizes
 from msl.tuner.evaluate import Evaluation
-from msl.tuner.ranges import MIN_GAIN, Span, best_spans, choose, crossing, fewest_spans
+from msl.tuner.ranges import MIN_GAIN, RowSpan, best_spans, choose, crossing, fewest_spans
 from msl.tuner.search import Scores
 from tests.tuner.conftest import PAIR, recipe
 
@@ -125,16 +125,16 @@ def chosen_among(samples, curves, chunks):
 
 def test_a_lone_file_can_be_one_that_is_the_fastest_nowhere():
     table = np.array([[5, LOSS], [LOSS, 5], [4, 4]])
-    assert best_spans([table], 1) == [[Span(2, 0, 1)]]
-    assert best_spans([table], 2) == [[Span(0, 0, 0), Span(1, 1, 1)]]
+    assert best_spans([table], 1) == [[RowSpan(2, 0, 1)]]
+    assert best_spans([table], 2) == [[RowSpan(0, 0, 0), RowSpan(1, 1, 1)]]
 
 
 def test_no_file_spans_a_size_at_which_it_loses():
-    assert best_spans([np.array([[5, LOSS, 4]])], 1) == [[Span(0, 0, 0)]]
+    assert best_spans([np.array([[5, LOSS, 4]])], 1) == [[RowSpan(0, 0, 0)]]
 
 
 def test_calls_without_candidates_get_no_file():
-    assert best_spans([np.zeros((0, 3)), np.ones((1, 1))], 4) == [[], [Span(0, 0, 0)]]
+    assert best_spans([np.zeros((0, 3)), np.ones((1, 1))], 4) == [[], [RowSpan(0, 0, 0)]]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from msl.backends.msccl.targets import target_named
 from msl.simulator.results import Baseline
 from msl.support.deadline import Deadline
 from msl.tuner import predictions, search, tune, tuning
-from msl.tuner.candidates import Candidate
+from msl.tuner.candidates import CandidateRecipe
 from tests.support.command import program_text
 from tests.support.language import refused
 from tests.tuner.conftest import contents, manifest_of, recipe, selected
@@ -129,7 +129,9 @@ def test_a_file_is_evaluated_as_it_will_be_written(workdir, monkeypatch, slow_st
     options = {"protocol": "Simple", "shards": 8, "paired": True}
 
     def only(calls, *_):
-        return [Candidate(recipe(topology=calls.topology, target="rccl", **options), calls.sizes)]
+        return [
+            CandidateRecipe(recipe(topology=calls.topology, target="rccl", **options), calls.sizes)
+        ]
 
     def row(most):
         asked = {"target": "rccl", "placement": "in-place", "quick": True, "workers": 1}
@@ -364,6 +366,7 @@ def test_a_rooted_file_serves_both_placements_and_warns(
         (["broadcast", "--root", "2"], 1, "not among the collective's 2 ranks"),
         (["allreduce", "--root", "0"], 1, "has none"),
         (["gather", "--root", "0"], 1, "use --target rccl"),
+        (["allreduce", "--target", "mscclpp"], 1, "[unsupported]: msl cannot tune or plan for"),
         (["alltoall", "--placement", "in-place"], 1, "refuses an alltoall in place"),
         (["allgather", "--sizes", "100"], 1, "multiples of 8"),
         (["allreduce", "--max-bytes", "2K"], 1, "1 MiB is outside"),

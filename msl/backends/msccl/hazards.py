@@ -96,11 +96,6 @@ def default_target(topology: Topology) -> MscclTarget | None:
     return next((target for target in TARGETS.values() if target.runs_on(topology)), None)
 
 
-def why_frameworks_skip(collective: str, target: MscclTarget) -> str | None:
-    """Why PyTorch's call of `collective` never selects a file, although the runtime's own can."""
-    return target.why_frameworks_skip(collective)
-
-
 def largest_safe_size(schedule: Schedule, target: MscclTarget) -> int:
     """The largest size that a tuned file's range may reach."""
     largest = largest_size(schedule, target)
