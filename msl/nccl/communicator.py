@@ -28,9 +28,6 @@ class LaunchConfig(NamedTuple):
     time_us: float
 
 
-Plan = LaunchConfig
-
-
 class Chunk(NamedTuple):
     """A range of a call's elements that one channel handles as a unit.
 
@@ -84,8 +81,6 @@ class Communicator:
             threads += _WARP if best.algorithm == "Ring" else 4 * _WARP
         threads = max(threads, 3 * _WARP)
         return LaunchConfig(best.algorithm, best.protocol, channels, threads, best.time_us(size))
-
-    plan = launch_config
 
     def _threads(self, chosen: Candidate) -> tuple[int, int]:
         """The maximum threads in a channel, and the minimum bytes that are worth a thread."""

@@ -200,9 +200,6 @@ class Machine:
         """NCCL's estimate of the depth of its trees, which sets their chunk size."""
         return self.ranks // self.nodes - 2 + self.nodes.bit_length()
 
-    def _holding(self, node_ranks: Sequence[Sequence[int]]) -> "Machine":
-        return with_node_ranks(self, node_ranks)
-
     def __repr__(self) -> str:
         return f"<Machine of {self.nodes}x{self.ranks / self.nodes:g} GPUs, from {self.source}>"
 

@@ -98,9 +98,6 @@ def integer_setting(env: Mapping[str, object], name: str, default: int) -> int:
         raise bad_call("bad-setting", f"{name} must be an integer, not {text!r:.60}") from None
 
 
-whole_setting = integer_setting
-
-
 def _buffer_bytes(texts: Mapping[str, str], name: str, default: int) -> int:
     size = integer_setting(texts, name, default)
     if not _MIN_BUFFER_BYTES <= size < 1 << 31:

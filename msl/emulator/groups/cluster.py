@@ -16,8 +16,9 @@ from msl.diagnostics import MslError, bad_call, plural, spans
 from msl.emulator.calls import PreparedFile
 from msl.loader.sources import Source, load_executable
 from msl.nccl.communicator import Communicator
-from msl.nccl.machine import Machine, Nodes, equal_nodes
-from msl.nccl.settings import check_size, whole_setting
+from msl.nccl.graphs import Nodes, equal_nodes
+from msl.nccl.machine import Machine, with_node_ranks
+from msl.nccl.settings import check_size, integer_setting
 from msl.nccl.tuning import protocol_is_enabled
 from msl.support.units import checked_integer
 
@@ -113,7 +114,7 @@ class LoadedRuntime:
     ) -> str | None:
         collective, size, element_bytes, inplace, op = request
         target, settings, machine = self.target, communicator.settings, communicator.machine
-        if target.switch and not whole_setting(communicator.env, target.switch, 1):
+        if target.switch and not integer_setting(communicator.env, target.switch, 1):
             return f"{target.switch} is 0"
         is_listed = settings.algorithms is None or "MSCCL" in settings.algorithms
         if target.needs_nccl_algo and collective == "allreduce" and not is_listed:
@@ -229,7 +230,9 @@ class Cluster:
             problem = f"{dump} is of a node of {node.ranks} GPUs, but names {len(ranks)} ranks"
             raise bad_call("bad-graph-dump", problem)
         fits = all(len(members) == node.ranks for members in spread)
-        return node._holding(spread if fits else equal_nodes(len(ranks) // node.ranks, node.ranks))
+        return with_node_ranks(
+            node, spread if fits else equal_nodes(len(ranks) // node.ranks, node.ranks)
+        )
 
 
 def _checked(machine: object, ranks: Sequence[int]) -> Machine:
@@ -250,7 +253,7 @@ def _on_nodes(machine: Machine, nodes: Nodes | None) -> Machine:
         if sorted(map(sorted, nodes)) == sorted(map(list, machine.node_ranks)):
             return machine
     elif sizes == [len(members) for members in machine.node_ranks]:
-        return machine._holding(nodes)
+        return with_node_ranks(machine, nodes)
     problem = f"tree_structure, with nodes of {sizes!r:.60} ranks, does not fit {machine!r}"
     raise bad_call("bad-argument", problem)
 

@@ -9,7 +9,7 @@ from msl.emulator.calls import PreparedFile
 from msl.emulator.groups import folds
 from msl.emulator.groups.cluster import CallRequest, Cluster
 from msl.emulator.numerics import TYPES, Array
-from msl.nccl.communicator import Communicator, Plan
+from msl.nccl.communicator import Communicator, LaunchConfig
 from msl.nccl.machine import Machine
 from msl.support.units import format_size
 
@@ -96,7 +96,7 @@ class Dispatcher:
 
     def _choose(
         self, request: CallRequest, may_use_file: bool = True
-    ) -> tuple[PreparedFile | None, Plan | None, CallRecord]:
+    ) -> tuple[PreparedFile | None, LaunchConfig | None, CallRecord]:
         """A file, or else NCCL's plan, or neither where there is nothing to plan."""
         record = CallRecord(request.collective, request.size, request.inplace, None, "Copy")
         if self._ranks == 1 or (may_use_file and not request.size):
@@ -114,7 +114,7 @@ class Dispatcher:
                 return self._runtime.prepared(file, request.inplace), None, record
         if request.collective == "alltoall":
             return None, None, record._replace(algorithm="SendRecv")
-        plan = self.communicator.plan(request.collective, request.size)
+        plan = self.communicator.launch_config(request.collective, request.size)
         record = record._replace(algorithm=plan.algorithm, protocol=plan.protocol)
         return None, plan, record._replace(channels=plan.channels, threads=plan.threads)
 

@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from msl.emulator.numerics import Array, combine, integer_average, is_float
-from msl.nccl.communicator import Chunk, Communicator, Plan, ring_chunks, tree_chunks
+from msl.nccl.communicator import Chunk, Communicator, LaunchConfig, ring_chunks, tree_chunks
 from msl.nccl.graphs import Tree
 
 _TILE_BYTES = 1 << 18
 """This much of a chunk is folded at a time, so that the running sum stays in the cache."""
 
 
-def all_reduce(communicator: Communicator, plan: Plan, buffers: Sequence[Array], op: str) -> None:
+def all_reduce(
+    communicator: Communicator, plan: LaunchConfig, buffers: Sequence[Array], op: str
+) -> None:
     """Replaces each of `buffers` by the reduction of them all."""
     fold, count, width = _Fold(plan, buffers, op), buffers[0].size, buffers[0].itemsize
     is_ring = plan.algorithm == "Ring"
@@ -29,7 +31,7 @@ def all_reduce(communicator: Communicator, plan: Plan, buffers: Sequence[Array],
 
 
 def reduce_scatter(
-    communicator: Communicator, plan: Plan, blocks: Sequence[Sequence[Array]], op: str
+    communicator: Communicator, plan: LaunchConfig, blocks: Sequence[Sequence[Array]], op: str
 ) -> list[Array]:
     """Each rank's output, where `blocks[j][r]` is what rank `j` gives to rank `r`."""
     model = blocks[0][0]
@@ -52,7 +54,7 @@ def _tiles(chunk: Chunk, element_bytes: int) -> Iterator[slice]:
 class _Fold:
     """The reduction of two or more ranks' inputs, a tile at a time. It leaves them as they are."""
 
-    def __init__(self, plan: Plan, inputs: Sequence[Array], op: str) -> None:
+    def __init__(self, plan: LaunchConfig, inputs: Sequence[Array], op: str) -> None:
         dtype, ranks = inputs[0].dtype, len(inputs)
         self._inputs, self._op = inputs, "sum" if op == "avg" else op
         self._own_first = plan.protocol == "Simple"

@@ -27,7 +27,8 @@ from msl.emulator.groups.cluster import (
 )
 from msl.emulator.groups.dispatch import CallRecord, Dispatcher
 from msl.emulator.numerics import OPERATORS, Array, element_type, kind_of, operator_named
-from msl.nccl.machine import Machine, Nodes, Path
+from msl.nccl.graphs import Nodes
+from msl.nccl.machine import Machine, Path
 from msl.nccl.settings import VERSION, check_size
 from msl.support.units import checked_integer
 
