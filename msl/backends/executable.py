@@ -125,6 +125,13 @@ class Executable(ABC):
         """What the target's kernel does to a call beyond its `dataflow`."""
         return Kernel()
 
+    def on_other_targets(self) -> list["Executable"]:
+        """The same file on each other target that it may be meant for.
+
+        There are none for a file that msl has just compiled, as that was for one target.
+        """
+        return []
+
     def defined_result(self, inplace: bool) -> DefinedResult:
         """Raises MslError with the file's faults if such a call cannot be interpreted.
 

@@ -109,6 +109,10 @@ def emulate(
     comparison = Comparison(spans, given.arrays, outputs, Rules(op, call.clamps, searches=False))
     notes += calls.selection_notes(executable, kind, size, file.inplace)
     notes += executable.kernel.corruption_warnings(chunk_bytes)
+    if target is None:  # the target is a guess, and the job may run on any that loads the file
+        for other in executable.on_other_targets():
+            if all(fault.code != "load" for fault in other.faults):
+                notes += other.kernel.corruption_warnings(chunk_bytes)
     return Emulation(
         name=executable.name,
         target=executable.target.name,

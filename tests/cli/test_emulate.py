@@ -35,6 +35,19 @@ def test_a_scripts_prints_stay_off_standard_output(mslc, script):
     assert (report(outcome)["ok"], outcome.err) == (True, "hello\n")
 
 
+def test_without_a_target_every_runtime_that_loads_the_file_can_warn(mslc):
+    ring = "allreduce_ring", "--protocol", "LL128"
+    assert mslc("compile", *ring, "--target", "rccl", "--keep-protocol", "-o", "a.xml").status == 0
+    assert mslc("compile", *ring, "-o", "fused.xml").status == 0
+    guessed = mslc("emulate", "a.xml", "--count", "2056")
+    assert (guessed.status, guessed.codes("warning")) == (0, ["wrong-at-this-size"])
+    assert "on msccl" in guessed.out
+    assert "rccl would return wrong data for this call" in guessed.err
+    assert mslc("emulate", "a.xml", "--count", "2048").err == ""
+    assert mslc("emulate", "a.xml", "--count", "2056", "--target", "msccl").err == ""
+    assert mslc("emulate", "fused.xml", "--count", "2056").err == ""
+
+
 def test_count_is_one_ranks_block(mslc):
     outcome = mslc("emulate", "allgather_ring", "--count", "10", "--type", "double", "--json")
     assert report(outcome)["bytes"] == 640

@@ -128,6 +128,11 @@ class MscclExecutable(Executable):
             self.name, TARGETS[target], self.verifier, self.warnings, document=self._document
         )
 
+    def on_other_targets(self) -> list[Executable]:
+        if self._document is None:
+            return []
+        return [self.on_target(name) for name in TARGETS if name != self.target.name]
+
     def why_not_selected(
         self, size: int, element_bytes: int, inplace: bool | None = None
     ) -> str | None:
