@@ -294,7 +294,8 @@ def _mailboxes(rank: Ints, sizes: Ints, scratch_chunks: Ints) -> Ints:
     offset = np.empty_like(sizes)
     offset[by_rank] = offsets(sizes[by_rank])[:-1]
     first_of_rank = offsets(totals(rank, len(scratch_chunks), sizes))
-    return np.add(offset - first_of_rank[rank], scratch_chunks[rank])
+    offset += scratch_chunks[rank] - first_of_rank[rank]
+    return offset
 
 
 def _joining_order(trace: Trace, posted_by: Ints) -> tuple[Ints, Flags]:
