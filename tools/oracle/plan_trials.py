@@ -43,7 +43,8 @@ def interpret(
     seeds: int = 1,
 ) -> Outcome:
     """Runs a plan of msl's as a framework would: sizes, buffers and offsets change in each call."""
-    has_pipeline = '"pipeline"' in json.dumps(plan["gpus"][0])
+    operations = json.dumps(plan["gpus"])
+    has_pipeline = '"pipeline"' in operations
     plan = scale_down(plan) if has_pipeline else plan
     sizes = small_sizes(plan) + ([wrapping_size(plan)] if has_pipeline else [])
     ranks, calls = len(plan["gpus"]), []
@@ -60,7 +61,10 @@ def interpret(
                 expected=expected,
             )
         )
-    machine = Machine(release=rng.choice(("0.9", "0.10")), nodes=nodes, weak_stores=True)
+    release = rng.choice(("0.9", "0.10"))
+    if '"gstore"' in operations:  # A multicast store on its own is new in 0.10.
+        release = "0.10"
+    machine = Machine(release=release, nodes=nodes, weak_stores=True)
     return first_fault(calls, machine, seeds=[rng.getrandbits(16) for _ in range(seeds)])
 
 
@@ -89,7 +93,9 @@ def plan_program_trial(rng: random.Random, folder: Path, max_ranks: int = 16) ->
     return outcomes
 
 
-def plan_mutation_trial(rng: random.Random, folder: Path, max_ranks: int = 4) -> list[str]:
+def plan_mutation_trial(
+    rng: random.Random, folder: Path, max_ranks: int = 4, orders: int = 6
+) -> list[str]:
     """The interpreter finds no fault in a changed plan that the verifier passes.
 
     The converse is only tallied, because a race shows only in an order in which it does harm.
@@ -106,7 +112,7 @@ def plan_mutation_trial(rng: random.Random, folder: Path, max_ranks: int = 4) ->
         if not is_faulty and _UNTESTED_CONDITIONS & {finding.code for finding in findings}:
             outcomes.append("sound under a condition")
             continue
-        outcome = _interpret_plainly(mutant, rng, seeds=12 if is_faulty else 3)
+        outcome = _interpret_plainly(mutant, rng, seeds=orders)
         assert is_faulty or outcome.kind == "ok", f"{name}: {outcome}\n{json.dumps(mutant)}"
         if not is_faulty:
             outcomes.append("sound for both")
