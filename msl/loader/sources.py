@@ -6,7 +6,6 @@ from copy import copy
 from typing import TypeVar
 
 from msl.backends.executable import Executable
-from msl.backends.msccl.executable import MscclExecutable
 from msl.backends.registry import backend_for, backend_of, target_named
 from msl.backends.target import CompileOptions
 from msl.diagnostics import MslError, bad_call
@@ -19,21 +18,6 @@ from msl.topology import Topology
 Source = str | os.PathLike[str] | Program | Compiled
 
 _File = TypeVar("_File", bound=Executable)
-
-Loaded = MscclExecutable
-
-
-def load_schedule(
-    source: Source,
-    target: str | None = None,
-    arguments: Sequence[str] = (),
-    *,
-    preferred: str | None = None,
-    topology: Topology | None = None,
-) -> Loaded:
-    loaded = load_executable(source, target, arguments, preferred=preferred, topology=topology)
-    assert isinstance(loaded, Loaded)
-    return loaded
 
 
 def load_executable(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from msl.loader.sources import load_schedule
+from msl.loader.sources import load_executable
 from msl.tuner import tune
 from tools.bench_tune import MACHINES, compared
 
@@ -22,7 +22,7 @@ def test_a_bundle_is_predicted_as_fast_as_a_vendor_s_file(
     target = name.partition("-")[0]
     options = {"sizes": [size, 1 << 30], "protocols": [protocol], "placement": "in-place"}
     manifest = tune(collective, MACHINES[target], "b", target=target, workers=1, **options)
-    rows = compared(load_schedule(shared / "corpus/xml" / name, target), manifest)
+    rows = compared(load_executable(shared / "corpus/xml" / name, target), manifest)
     [(ratio, _, is_stock)] = (row for row in rows if row.size == size)
     assert ratio >= 1 and not is_stock
 
@@ -30,7 +30,7 @@ def test_a_bundle_is_predicted_as_fast_as_a_vendor_s_file(
 def test_a_size_that_was_not_tuned_for_is_compared_with_the_baseline(mslc):
     flags = "--target", "rccl", "--min-bytes", "1M", "--max-bytes", "2M", "-o", "vendor.xml"
     mslc("compile", "allreduce_allpairs", "--protocol", "Simple", "--instances", 4, *flags)
-    rows = list(compared(load_schedule("vendor.xml", "rccl"), {"predictions": []}))
+    rows = list(compared(load_executable("vendor.xml", "rccl"), {"predictions": []}))
     outcome = mslc("simulate", "vendor.xml", "--topology", "mi300x", "--sizes", "1M,2M", "--json")
     assert rows == [
         (pytest.approx(row["time_us"] / row["baseline_us"], 1e-4), row["bytes"], True)

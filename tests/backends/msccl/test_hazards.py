@@ -12,7 +12,7 @@ from msl.backends.msccl.hazards import corrupts_call, default_target, runtime_ha
 from msl.backends.msccl.targets import RCCL, TARGETS
 from msl.emulator import emulate
 from msl.library.names import library_names
-from msl.loader.sources import load_schedule
+from msl.loader.sources import load_executable
 from msl.simulator import simulate, timeline_trace
 from tests.support.command import program_text
 
@@ -104,13 +104,13 @@ def test_emulate_says_when_its_count_is_a_wrong_one(ll128_ring, dtype, count, is
 
 @given(units=st.integers(1, 1 << 16))
 def test_chunks_of_whole_16_byte_units_are_never_wrong(ll128_ring, units):
-    assert not corrupts_call(load_schedule(ll128_ring).schedule, RCCL, 16 * units)
+    assert not corrupts_call(load_executable(ll128_ring).schedule, RCCL, 16 * units)
 
 
 def test_small_chunks_that_travel_as_one_piece_can_be_wrong(script):
     body = "for r in 0, 1:\n    chunk(r, Buffer.input, 0, 3).copy(1 - r)"
     script(program_text(body, "AllGather(2, 3, inplace=True)", options=', protocol="LL128"'))
-    schedule = load_schedule(compiled("script.py", target="rccl", keep_protocol=True)).schedule
+    schedule = load_executable(compiled("script.py", target="rccl", keep_protocol=True)).schedule
     assert corrupts_call(schedule, RCCL, 344)
     assert not corrupts_call(schedule, RCCL, 340)
 
@@ -194,7 +194,7 @@ def test_simulate_prints_a_files_hazards_on_the_machine(mslc):
 
 
 def test_knowing_the_machine_settles_a_hazard_of_the_compiler():
-    loaded = load_schedule(compiled("allreduce_allpairs", "--instances", "16", target="azure"))
+    loaded = load_executable(compiled("allreduce_allpairs", "--instances", "16", target="azure"))
     assert codes(loaded.diagnostics(None)).count("resident-threadblocks") == 1
     assert codes(loaded.diagnostics(load_topology("dgx_a100"))).count("resident-threadblocks") == 1
     assert "resident-threadblocks" not in codes(loaded.diagnostics(load_topology("mi300x")))
