@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.backends.mscclpp.plan import LOCAL, WAITS, Operation, Threadblock
-from msl.backends.mscclpp.verifier.execution import Execution
-from msl.backends.mscclpp.verifier.expand import PACKETS, Access, Step
+from msl.backends.mscclpp.verifier.execution import OrderedCall
+from msl.backends.mscclpp.verifier.expand import PACKETS, Access, DataStep
 from msl.backends.mscclpp.verifier.happens_before import EdgeKind
 from msl.backends.mscclpp.verifier.verify import PlanVerifier
 from msl.diagnostics import MslError, Site, spans
@@ -36,7 +36,7 @@ _Edge = tuple[int, int, int]
 
 class _Row(NamedTuple):
     operation: Operation
-    step: Step | None
+    step: DataStep | None
     is_first: bool
     """Whether it is the first row of this run of its operation, and likewise the last."""
     is_last: bool
@@ -47,7 +47,7 @@ class PlanCall:
 
     def __init__(self, verifier: PlanVerifier, chunk_bytes: int | None) -> None:
         self._verifier, self._plan = verifier, verifier.plan
-        self._execution: Execution | None = None
+        self._execution: OrderedCall | None = None
         try:
             self._execution = verifier.execution(chunk_bytes or self._default_chunk_bytes())
         except MslError as error:  # a plan that does not load can still be drawn
@@ -116,7 +116,7 @@ class PlanCall:
                 yield _Row(headers[operation], None, True, True)
                 ran.add(headers.pop(operation))
             ran.add(operation)
-            moving: list[Step | None] = [s for s in steps if s.length and s.destinations]
+            moving: list[DataStep | None] = [s for s in steps if s.length and s.destinations]
             for number, step in enumerate(moving or [None]):
                 yield _Row(operation, step, number == 0, number >= len(moving) - 1)
         yield from (_Row(op, None, True, True) for op in block.flattened() if op not in ran)
@@ -233,15 +233,15 @@ class PlanCall:
         )
 
 
-def _accesses(step: Step) -> list[Access]:
+def _accesses(step: DataStep) -> list[Access]:
     return step.sources + step.destinations
 
 
-def _reads_packets(step: Step) -> bool:
+def _reads_packets(step: DataStep) -> bool:
     return any(access.buffer == PACKETS for access in step.sources)
 
 
-def _summation(step: Step | None) -> int:
+def _summation(step: DataStep | None) -> int:
     if step and step.starts_from_zero:
         return flow.FROM_ZERO
     return flow.UNCLAMPED if step and step.name == "glres" else flow.IN_ORDER

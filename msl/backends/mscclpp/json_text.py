@@ -10,7 +10,7 @@ from msl.support.units import format_size
 
 MAX_FILE_BYTES = 64 << 20
 _MAX_DEPTH = 100
-_MAX_DIGITS = 309  # the executor's parser refuses a number that overflows a double
+_MAX_DIGITS = 309  # the executor's parser rejects a number that overflows a double
 
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _BRACKET = re.compile(rf"{_STRING}|([\[{{])|([\]}}])")
@@ -25,11 +25,11 @@ class JsonText:
         self._file = file
         self._children: dict[int, dict[str | int, int]] = {}
         if len(data) > MAX_FILE_BYTES:
-            self._refuse(f"the file is over the {format_size(MAX_FILE_BYTES)} that msl reads", 0)
+            self._fail(f"the file is over the {format_size(MAX_FILE_BYTES)} that msl reads", 0)
         try:
             self._text = data.decode("utf-8-sig")
         except UnicodeDecodeError as error:
-            self._refuse("the text is not UTF-8", error.object.count(b"\n", 0, error.start) + 1)
+            self._fail("the text is not UTF-8", error.object.count(b"\n", 0, error.start) + 1)
         self.value = self._parse()
 
     def line_of(self, path: JsonPath) -> int:
@@ -45,18 +45,18 @@ class JsonText:
 
     def _parse(self) -> Any:
         try:
-            return json.loads(self._text, parse_constant=int)  # int refuses NaN and Infinity
+            return json.loads(self._text, parse_constant=int)  # int rejects NaN and Infinity
         except json.JSONDecodeError as error:
             cause = error.msg.removesuffix(" at").removesuffix(" starting")
             if not self._text[error.pos :].strip() or cause == "Unterminated string":
-                self._refuse("the text ends before the JSON is complete", error.lineno)
+                self._fail("the text ends before the JSON is complete", error.lineno)
             cause = cause[0].lower() + cause[1:]
-            self._refuse(f"this is not JSON: {cause} at column {error.colno}", error.lineno)
+            self._fail(f"this is not JSON: {cause} at column {error.colno}", error.lineno)
         except ValueError:
             offset = next((m.start() for m in _BAD_NUMBER.finditer(self._text) if m[1]), 0)
-            self._refuse("a number is not finite, or is too long", self._line_at(offset))
+            self._fail("a number is not finite, or is too long", self._line_at(offset))
         except RecursionError:
-            self._refuse("lists and objects are nested too deeply", self._line_of_deep_nesting())
+            self._fail("lists and objects are nested too deeply", self._line_of_deep_nesting())
 
     def _line_of_deep_nesting(self) -> int:
         depth = 0
@@ -96,5 +96,5 @@ class JsonText:
     def _line_at(self, offset: int) -> int:
         return self._text.count("\n", 0, offset) + 1
 
-    def _refuse(self, message: str, line: int) -> NoReturn:
+    def _fail(self, message: str, line: int) -> NoReturn:
         raise MslError(Diagnostic("not-json", message, Site(self._file, line))) from None

@@ -57,7 +57,7 @@ class SwitchGroup(NamedTuple):
 
 
 class Role(NamedTuple):
-    """What the kernel takes a span for."""
+    """The kind of span that the kernel expects in one position of an operation."""
 
     place: str
     holds_packets: bool
@@ -67,8 +67,12 @@ PLAIN, LOCAL_PACKETS = Role(LOCAL, False), Role(LOCAL, True)
 _REMOTE_PLAIN, _REMOTE_PACKETS = Role(REMOTE, False), Role(REMOTE, True)
 
 
-class Operands(NamedTuple):
-    """The roles in one list of spans. Without `rest`, the kernel ignores any after `required`."""
+class SpanRoles(NamedTuple):
+    """The roles of an operation's sources, or of its destinations.
+
+    The first spans have the `required` roles, and any others have the role `rest`. If that is None,
+    the kernel ignores the others.
+    """
 
     required: tuple[Role, ...]
     rest: Role | None = None
@@ -79,17 +83,17 @@ class Operands(NamedTuple):
         return self.required + (self.rest,) * (count - len(self.required))
 
 
-_PLAIN = Operands((PLAIN,))
-_PACKETS = Operands((LOCAL_PACKETS,))
-_ALL_PLAIN = Operands((), PLAIN)
-_ALL_REMOTE = Operands((), _REMOTE_PLAIN)
-_ALL_REMOTE_PACKETS = Operands((), _REMOTE_PACKETS)
-_PLAIN_SUM = Operands((PLAIN,), PLAIN)
-_PACKET_SUM = Operands((PLAIN,), LOCAL_PACKETS)
-_PLAIN_AND_REMOTE = Operands((PLAIN,), _REMOTE_PLAIN)
-_SWITCH = Operands((Role(SWITCH, False),))
+_PLAIN = SpanRoles((PLAIN,))
+_PACKETS = SpanRoles((LOCAL_PACKETS,))
+_ALL_PLAIN = SpanRoles((), PLAIN)
+_ALL_REMOTE = SpanRoles((), _REMOTE_PLAIN)
+_ALL_REMOTE_PACKETS = SpanRoles((), _REMOTE_PACKETS)
+_PLAIN_SUM = SpanRoles((PLAIN,), PLAIN)
+_PACKET_SUM = SpanRoles((PLAIN,), LOCAL_PACKETS)
+_PLAIN_AND_REMOTE = SpanRoles((PLAIN,), _REMOTE_PLAIN)
+_SWITCH = SpanRoles((Role(SWITCH, False),))
 
-DATA_OPERATIONS: dict[str, tuple[Operands, Operands]] = {
+DATA_OPERATIONS: dict[str, tuple[SpanRoles, SpanRoles]] = {
     "copy": (_PLAIN, _PLAIN),
     "put": (_ALL_PLAIN, _ALL_REMOTE),
     "pws": (_ALL_PLAIN, _ALL_REMOTE),
@@ -106,10 +110,10 @@ DATA_OPERATIONS: dict[str, tuple[Operands, Operands]] = {
     "upkt": (_PACKETS, _PLAIN),
     "rppkt": (_PACKETS, _ALL_REMOTE_PACKETS),
     "repkt": (_PACKET_SUM, _PLAIN),
-    "respkt": (_PACKET_SUM, Operands((PLAIN,), _REMOTE_PACKETS)),
-    "recpkt": (_PACKET_SUM, Operands((PLAIN, LOCAL_PACKETS))),
-    "recspkt": (_PACKET_SUM, Operands((PLAIN, LOCAL_PACKETS), _REMOTE_PACKETS)),
-    "gstorepkt": (_PACKETS, Operands((Role(SWITCH, True),))),
+    "respkt": (_PACKET_SUM, SpanRoles((PLAIN,), _REMOTE_PACKETS)),
+    "recpkt": (_PACKET_SUM, SpanRoles((PLAIN, LOCAL_PACKETS))),
+    "recspkt": (_PACKET_SUM, SpanRoles((PLAIN, LOCAL_PACKETS), _REMOTE_PACKETS)),
+    "gstorepkt": (_PACKETS, SpanRoles((Role(SWITCH, True),))),
 }
 """The sources and destinations of each. A `ppkt` on a port differs: its sources are packets."""
 

@@ -1,6 +1,6 @@
 """JSON text to an ExecutionPlan.
 
-Text that is not a plan at all raises. A field that the loader would refuse or misread, or an
+Text that is not a plan at all raises. A field that the loader would reject or misread, or an
 operand that the kernel would take for something else, becomes one of the plan's `faults`, and
 reading goes on with the next operation, threadblock or GPU.
 """
@@ -30,9 +30,9 @@ from msl.backends.mscclpp.plan import (
     ExecutionPlan,
     Gpu,
     JsonPath,
-    Operands,
     Operation,
     Span,
+    SpanRoles,
     SwitchGroup,
     SyncCounter,
     Threadblock,
@@ -187,8 +187,8 @@ class _RemoteBuffer(NamedTuple):
     channel_types: frozenset[str]
 
 
-class _Tables(NamedTuple):
-    """What a GPU, or one of its threadblocks, refers to by position."""
+class _LookupTables(NamedTuple):
+    """The lists into which a GPU, or one of its threadblocks, refers by position."""
 
     channels: dict[str, list[SyncCounter]]
     switch_groups: list[SwitchGroup]
@@ -197,11 +197,11 @@ class _Tables(NamedTuple):
 
 
 class _TooManyFaultsError(Exception):
-    """Ends the reading of a file that is wrong all over."""
+    """The exception that ends the reading of a file once it has `_MAX_FAULTS` faults."""
 
 
 class _PlanReader:
-    """Fills in a plan from its document."""
+    """The reader that fills in one plan from its parsed document."""
 
     def __init__(self, plan: ExecutionPlan, ranks: int) -> None:
         self._plan = plan
@@ -260,7 +260,7 @@ class _PlanReader:
             except _FieldError as error:
                 self._record(error)
 
-    def _gpu_tables(self, fields: _Fields, rank: int, semaphores: int) -> _Tables:
+    def _gpu_tables(self, fields: _Fields, rank: int, semaphores: int) -> _LookupTables:
         channels: dict[str, list[SyncCounter]] = {MEMORY: [], PORT: []}
         groups = []
         seen: Counter[tuple[str, int]] = Counter()
@@ -291,9 +291,9 @@ class _PlanReader:
             problem = f"has more than the {regions} port buffers that a proxy can address"
             raise _FieldError((*fields.path, "remote_buffers"), problem)
         counters = [SyncCounter(SEMAPHORE, rank, rank, number) for number in range(semaphores)]
-        return _Tables(channels, groups, {MEMORY: remote, PORT: remote}, counters)
+        return _LookupTables(channels, groups, {MEMORY: remote, PORT: remote}, counters)
 
-    def _read_operations(self, fields: _Fields, block: Threadblock, tables: _Tables) -> None:
+    def _read_operations(self, fields: _Fields, block: Threadblock, tables: _LookupTables) -> None:
         fields.listed("ops", limits.MAX_OPERATIONS)
         position = 0
         for entry in fields.objects("ops"):
@@ -311,8 +311,8 @@ class _PlanReader:
             raise _FieldError((*fields.path, "ops"), f"{problem}, and {limit}")
 
 
-def _threadblock_tables(fields: _Fields, gpu: _Tables) -> _Tables:
-    tables = _Tables({MEMORY: [], PORT: []}, [], {MEMORY: [], PORT: []}, gpu.semaphores)
+def _threadblock_tables(fields: _Fields, gpu: _LookupTables) -> _LookupTables:
+    tables = _LookupTables({MEMORY: [], PORT: []}, [], {MEMORY: [], PORT: []}, gpu.semaphores)
     for entry in fields.objects("channels"):
         kind = entry.choice("channel_type", _CHANNEL_TYPES)
         name = f"{kind} channels on this GPU"
@@ -342,7 +342,7 @@ def _threadblock_tables(fields: _Fields, gpu: _Tables) -> _Tables:
 
 
 def _read_pipeline(
-    fields: _Fields, pipeline: Operation, block: Threadblock, tables: _Tables
+    fields: _Fields, pipeline: Operation, block: Threadblock, tables: _LookupTables
 ) -> None:
     context = fields.child("iter_context")
     pipeline.unit_size = context.integer("unit_size", 1, limits.ADDRESSABLE_BYTES - 1)
@@ -359,7 +359,7 @@ def _read_pipeline(
 
 
 def _read_operation(
-    fields: _Fields, block: Threadblock, position: int, tables: _Tables
+    fields: _Fields, block: Threadblock, position: int, tables: _LookupTables
 ) -> Operation:
     name = fields.choice("name", OPERATION_NAMES)
     operation = Operation(name, block.rank, block.id, position, fields.path)
@@ -389,7 +389,7 @@ def _read_operation(
 
 
 def _read_spans(
-    fields: _Fields, key: str, operation: Operation, tables: _Tables
+    fields: _Fields, key: str, operation: Operation, tables: _LookupTables
 ) -> tuple[Span, ...]:
     spans = []
     own_rank = (operation.rank,)
@@ -409,7 +409,7 @@ def _read_spans(
     return tuple(spans)
 
 
-def _read_span(fields: _Fields, operation: Operation, tables: _Tables) -> Span:
+def _read_span(fields: _Fields, operation: Operation, tables: _LookupTables) -> Span:
     first, chunks = fields.integer("index"), fields.integer("size")
     if "switch_channel_id" in fields.members:
         name = "switch channels in this threadblock"
@@ -430,7 +430,7 @@ def _assign_roles(operation: Operation) -> None:
     name = operation.name
     sources, destinations = DATA_OPERATIONS[name]
     if name == "ppkt" and operation.channel_type == PORT:
-        sources = Operands((), LOCAL_PACKETS)
+        sources = SpanRoles((), LOCAL_PACKETS)
     source_count, destination_count = len(operation.sources), len(operation.destinations)
     if name in PUTS or name == "ppkt":
         source_count = destination_count
@@ -466,7 +466,7 @@ def _assign_roles(operation: Operation) -> None:
 
 
 def _read_counters(
-    fields: _Fields, operation: Operation, tables: _Tables
+    fields: _Fields, operation: Operation, tables: _LookupTables
 ) -> tuple[SyncCounter, ...]:
     name = operation.name
     listed = fields.listed("channel_ids", limits.MAX_OPERATION_CHANNELS, required=False)

@@ -1,4 +1,4 @@
-"""Every published plan gets the verdict and the conditions that the corpus lists for it."""
+"""Every published plan gets the errors and the conditions that the corpus lists for it."""
 
 import lzma
 import re
@@ -36,8 +36,8 @@ def codes(data):
     return errors, {finding.code for finding in findings} - errors
 
 
-def listed_errors(verdict):
-    return set(verdict.removesuffix(" (skew)").replace("result", "wrong-result").split(", ")) - {
+def listed_errors(outcome):
+    return set(outcome.removesuffix(" (skew)").replace("result", "wrong-result").split(", ")) - {
         "ok"
     }
 
@@ -49,14 +49,14 @@ def folder(shared):
 
 def test_published_plans(folder):
     expected, found = {}, {}
-    for name, _, _, _, verdict, why in rows(folder, 6):
+    for name, _, _, _, outcome, why in rows(folder, 6):
         data = load(folder / name)
         if len(data) > LARGEST_QUICK_FILE:
             continue
         errors, notes = codes(data)
         needs = re.search(r"Needs: ([^.]*)", why)
         listed = {words.replace(" ", "-") for words in needs[1].split(", ")} if needs else set()
-        expected[name] = listed_errors(verdict), listed
+        expected[name] = listed_errors(outcome), listed
         found[name] = errors, set() if errors else notes & LISTED_CONDITIONS
     assert len(found) > 90
     assert found == expected
@@ -66,7 +66,7 @@ def test_plans_that_show_each_trap(folder):
     listed = list(rows(folder, 4))
     assert len(listed) > 40
     found = {name: codes(load(folder / "handmade" / name))[0] for name, *_ in listed}
-    assert found == {name: listed_errors(verdict) for name, verdict, *_ in listed}
+    assert found == {name: listed_errors(outcome) for name, verdict, *_ in listed}
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,14 @@ import networkx as nx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from msl.backends.mscclpp.verifier.happens_before import CallOrder, EdgeKind, Gate, HappensBefore
+from msl.backends.mscclpp.verifier.happens_before import CallOrder, EdgeKind, EventGraph, Gate
 
 RANKS = 3
 
 
 def random_order(seed):
     generator = random.Random(seed)
-    order = HappensBefore(RANKS)
+    order = EventGraph(RANKS)
     gates = list(order.kernel_starts)
 
     def add_gate():

@@ -74,7 +74,7 @@ def test_an_oversized_file_is_not_parsed():
 
 
 @given(st.integers(0, len(TEXT) - 1))
-def test_a_truncated_file_is_refused_at_its_last_line(length):
+def test_a_truncated_file_is_an_error_at_its_last_line(length):
     with pytest.raises(MslError) as raised:
         read_plan(TEXT[:length].encode(), "plan.json")
     assert raised.value.code == "not-json"
@@ -130,7 +130,7 @@ def test_the_last_of_two_equal_keys_counts():
         ((*OPS, 3, "tbg_info"), {"tb_id": 2, "tbg_size": 2}, "from 0 to 1"),
     ],
 )
-def test_what_the_loader_refuses_or_misreads(path, value, words):
+def test_what_the_loader_rejects_or_misreads(path, value, words):
     error = only_error(changed(GOOD, path, value))
     assert error.code == "load"
     assert words in error.message
@@ -190,7 +190,7 @@ VALUES = [
 
 @settings(max_examples=300)
 @given(st.sampled_from(PLACES), st.sampled_from(VALUES))
-def test_any_value_anywhere_gets_a_verdict(place, value):
+def test_any_value_anywhere_is_verified_without_a_crash(place, value):
     data = json.dumps(changed(SAMPLES[place[0]], place[1], value)).encode()
     try:
         findings = PlanVerifier(read_plan(data, "plan.json")).findings()

@@ -428,6 +428,6 @@ class TestExecution:
         assert (len(execution.steps), execution.is_complete) == (1, False)
 
     @pytest.mark.parametrize("chunk_bytes", [0, 24, 1 << 21])
-    def test_a_size_that_the_plan_refuses(self, chunk_bytes):
+    def test_a_size_that_the_plan_does_not_admit(self, chunk_bytes):
         with pytest.raises(MslError, match="takes chunks of 16 B to 1 MiB"):
             verifier(local([move("copy", "i0", "o0")])).execution(chunk_bytes)

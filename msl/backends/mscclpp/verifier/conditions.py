@@ -25,7 +25,7 @@ def condition(plan: ExecutionPlan, code: str, message: str, cause: object = None
 
 
 class _Usage:
-    """The first operation of a plan to do each of the things that conditions follow from."""
+    """The features of a plan that give rise to conditions, each with its first operation."""
 
     def __init__(self, plan: ExecutionPlan, admitted: ChunkRange) -> None:
         self.peer_buffers: Operation | None = None

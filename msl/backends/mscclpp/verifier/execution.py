@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 from msl.backends.mscclpp.plan import Threadblock
-from msl.backends.mscclpp.verifier.expand import Expansion, Instruction, Step, Windows
-from msl.backends.mscclpp.verifier.happens_before import EdgeKind, Gate, HappensBefore, StepEvent
+from msl.backends.mscclpp.verifier.expand import DataStep, Expansion, OperationRun, Windows
+from msl.backends.mscclpp.verifier.happens_before import EdgeKind, EventGraph, Gate, StepEvent
 
 _PRECEDENCE = {kind: number for number, kind in enumerate(EdgeKind)}
 
 
 class Edge(NamedTuple):
-    """Step `earlier` happens before step `later`; both are positions in the execution's steps.
+    """A happens-before edge from step `earlier` to step `later`, as positions in the call's steps.
 
     A packet, or program order without a `nop`, orders the two only element by element.
     """
@@ -20,22 +20,22 @@ class Edge(NamedTuple):
     kind: EdgeKind
 
 
-class Execution(NamedTuple):
+class OrderedCall(NamedTuple):
     """The steps of one call that move any bytes, in an order in which they can run one by one."""
 
     chunk_bytes: int
     windows: Windows
     """For each rank, the buffer and the chunk at which its input and its output begin."""
-    steps: list[Step]
+    steps: list[DataStep]
     edges: list[Edge]
     """From each step's nearest predecessors. Of several kinds on the way, the widest is given."""
     is_complete: bool
     """False for a call that hangs, whose `steps` are those that do run."""
-    instructions: dict[Threadblock, list[Instruction]]
+    instructions: dict[Threadblock, list[OperationRun]]
     """Every run of every operation, whether or not the call gets that far."""
 
 
-def execution_of(order: HappensBefore, expansion: Expansion, is_complete: bool) -> Execution:
+def ordered_call(order: EventGraph, expansion: Expansion, is_complete: bool) -> OrderedCall:
     number_of = {event: number for number, event in enumerate(order.steps)}
     nearest: dict[Gate, dict[StepEvent, EdgeKind]] = {}
     edges = []
@@ -52,7 +52,7 @@ def execution_of(order: HappensBefore, expansion: Expansion, is_complete: bool) 
                 kind = EdgeKind.SIGNAL
             edges.append(Edge(number_of[source], number_of[event], kind))
     steps = [event.step for event in order.steps]
-    return Execution(
+    return OrderedCall(
         expansion.chunk_bytes, expansion.windows, steps, edges, is_complete, expansion.instructions
     )
 

@@ -51,7 +51,7 @@ class Access(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class DataStep:
     """One sum of `sources`, in their order, stored to all `destinations`. A copy has one source."""
 
     operation: Operation
@@ -89,12 +89,12 @@ class Step:
         return f"{self.operation} in pass {self.pipeline_pass}"
 
 
-Instruction = tuple[Operation, list[Step]]
+OperationRun = tuple[Operation, list[DataStep]]
 """One run of an operation. A port transfer has a step for each request, and `rppkt` one before."""
 
 
 class AddressError(Exception):
-    """An operation reaches outside its buffer."""
+    """An access that lies outside its buffer."""
 
     def __init__(self, operation: Operation, problem: str) -> None:
         super().__init__(f"{operation} {problem}")
@@ -107,7 +107,7 @@ def instruction_count(plan: ExecutionPlan, chunk_bytes: int) -> int:
 
 
 class Expansion:
-    """Every threadblock's instructions in one call."""
+    """One call at one size, with its pipelines unrolled and its spans turned into bytes."""
 
     def __init__(
         self, plan: ExecutionPlan, windows: Windows, size: Size, second_half: bool = False
@@ -137,8 +137,8 @@ class Expansion:
         scratch = sizes.scratch_capacity(self.plan, rank, self.chunk_bytes)
         return [*stored, scratch, scratch // 2, scratch]
 
-    def _unroll(self, block: Threadblock) -> list[Instruction]:
-        instructions: list[Instruction] = []
+    def _unroll(self, block: Threadblock) -> list[OperationRun]:
+        instructions: list[OperationRun] = []
         for operation in block.operations:
             if operation.name != "pipeline":
                 instructions.append((operation, self._steps(operation, None, 0)))
@@ -150,7 +150,7 @@ class Expansion:
                         )
         return instructions
 
-    def _steps(self, operation: Operation, number: int | None, unit: int) -> list[Step]:
+    def _steps(self, operation: Operation, number: int | None, unit: int) -> list[DataStep]:
         if not operation.source_roles:
             return []
         name = operation.name
@@ -175,11 +175,15 @@ class Expansion:
         if name in PACKET_SUMS:
             sources.append(sources.pop(0))
         if name == "rppkt" and operation.channel_type == PORT:
-            requests = [Step(operation, number, length, sources, [d], True) for d in destinations]
-            return [Step(operation, number, length, sources, []), *requests]
-        return [Step(operation, number, length, sources, destinations)]
+            requests = [
+                DataStep(operation, number, length, sources, [d], True) for d in destinations
+            ]
+            return [DataStep(operation, number, length, sources, []), *requests]
+        return [DataStep(operation, number, length, sources, destinations)]
 
-    def _puts(self, operation: Operation, number: int | None, offset: int, unit: int) -> list[Step]:
+    def _puts(
+        self, operation: Operation, number: int | None, offset: int, unit: int
+    ) -> list[DataStep]:
         steps = []
         by_proxy = operation.channel_type == PORT
         source_role, role = operation.source_roles[0], operation.destination_roles[0]
@@ -195,10 +199,12 @@ class Expansion:
                 reads = self._accesses(operation, source, source_role, start, length)
             start = self._start(operation, destination, offset, destination.buffer == SCRATCH)
             writes = self._accesses(operation, destination, role, start, length)
-            steps.append(Step(operation, number, length, reads, writes, by_proxy))
+            steps.append(DataStep(operation, number, length, reads, writes, by_proxy))
         return steps
 
-    def _gets(self, operation: Operation, number: int | None, offset: int, unit: int) -> list[Step]:
+    def _gets(
+        self, operation: Operation, number: int | None, offset: int, unit: int
+    ) -> list[DataStep]:
         """`get` reads the peer at the destination's offset, and writes at the source's."""
         steps = []
         for source, destination in zip(operation.sources, operation.destinations, strict=False):
@@ -209,7 +215,7 @@ class Expansion:
             if source.buffer != SCRATCH:
                 start += self.windows[operation.rank][source.buffer][1] * self.chunk_bytes
             writes = self._accesses(operation, destination, PLAIN, start, length)
-            steps.append(Step(operation, number, length, reads, writes))
+            steps.append(DataStep(operation, number, length, reads, writes))
         return steps
 
     def _slice(self, operation: Operation, span: Span) -> tuple[int, int]:
@@ -235,7 +241,11 @@ class Expansion:
         return min(length - offset, unit) if unit else length
 
     def _start(self, operation: Operation, span: Span, offset: int, wraps: bool) -> int:
-        """The offset that the kernel adds to the span's buffer."""
+        """The offset that the kernel adds to the span's buffer.
+
+        `offset` is where the pipeline's pass begins. If `wraps`, it is taken modulo the share of
+        scratch that a chunk has.
+        """
         spacing = self.chunk_bytes
         if self.plan.reuse_resources and (share := self._shares[operation.rank]):
             if span.buffer == SCRATCH and share < spacing:

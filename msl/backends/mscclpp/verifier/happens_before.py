@@ -17,11 +17,11 @@ from collections.abc import Hashable, Iterator
 from enum import Enum
 from functools import cached_property
 
-from msl.backends.mscclpp.verifier.expand import Step
+from msl.backends.mscclpp.verifier.expand import DataStep
 
 
 class EdgeKind(Enum):
-    """Why one event happens before another."""
+    """The reason why one event happens before another."""
 
     PROGRAM_ORDER = "program order"
     SEMAPHORE = "semaphore"
@@ -54,7 +54,7 @@ class StepEvent:
 
     __slots__ = "finished_by", "gate", "index", "length", "links", "step", "thread_mapping"
 
-    def __init__(self, index: int, step: Step, gate: Gate, links: "list[Link]") -> None:
+    def __init__(self, index: int, step: DataStep, gate: Gate, links: "list[Link]") -> None:
         self.index = index
         self.step = step
         self.length = step.length
@@ -69,7 +69,7 @@ Link = tuple[StepEvent, int, int, int, EdgeKind]
 """(earlier, start, stop, shift, kind): position p in [start, stop) follows p + shift of earlier."""
 
 
-class HappensBefore:
+class EventGraph:
     """The events of one call, in an order in which they can happen."""
 
     def __init__(self, ranks: int) -> None:
@@ -90,7 +90,7 @@ class HappensBefore:
             event.finished_by = gate
         return gate
 
-    def add_step(self, step: Step, gate: Gate, links: list[Link]) -> StepEvent:
+    def add_step(self, step: DataStep, gate: Gate, links: list[Link]) -> StepEvent:
         event = StepEvent(len(self.events), step, gate, links)
         self.events.append(event)
         self.steps.append(event)
@@ -298,13 +298,13 @@ class Marks:
 
 
 class CallOrder:
-    """How the events of a call that completes are ordered with other calls.
+    """The order between the events of a call that completes and those of other calls.
 
     Bit r stands for the kernel of rank r. The higher bits stand for the port queues, each of which
     finishes one call's requests before it begins the next call's.
     """
 
-    def __init__(self, order: HappensBefore) -> None:
+    def __init__(self, order: EventGraph) -> None:
         self._order = order
         self._all_ranks = (1 << len(order.kernel_starts)) - 1
         self._earlier_starts: dict[int, int] = {}

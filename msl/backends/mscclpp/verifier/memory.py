@@ -19,7 +19,10 @@ Piece = tuple[int, Value | None, int]
 
 
 class Cell:
-    """Bytes [start, stop). Byte b holds byte b - `origin` of the chunk that `value` describes."""
+    """The bytes [start, stop) of a buffer, which all have the same accesses so far.
+
+    Byte b holds byte b - `origin` of the chunk that `value` describes.
+    """
 
     __slots__ = "first_writer", "origin", "readers", "start", "stop", "value", "writer"
 
@@ -34,7 +37,7 @@ class Cell:
         """Since `writer`. A store of the value that is already there counts as a read."""
 
 
-class Buffer:
+class CellList:
     """The cells of one buffer, which are split as accesses need."""
 
     def __init__(self) -> None:
@@ -42,6 +45,7 @@ class Buffer:
         self._starts = [0]
 
     def between(self, start: int, stop: int) -> list[Cell]:
+        """The cells that make up exactly the bytes [start, stop)."""
         first = bisect_right(self._starts, start) - 1
         cell = self.cells[first]
         if cell.start != start:
@@ -65,7 +69,7 @@ class Buffer:
         self._starts.insert(index + 1, offset)
 
 
-Memory = defaultdict[tuple[int, int], Buffer]
+CellMemory = defaultdict[tuple[int, int], CellList]
 """By rank and buffer."""
 
 

@@ -20,11 +20,11 @@ from msl.backends.mscclpp.plan import (
     SyncCounter,
     Threadblock,
 )
-from msl.backends.mscclpp.verifier.expand import PACKETS, Access, Expansion, Step
+from msl.backends.mscclpp.verifier.expand import PACKETS, Access, DataStep, Expansion
 from msl.backends.mscclpp.verifier.happens_before import (
     EdgeKind,
+    EventGraph,
     Gate,
-    HappensBefore,
     Link,
     StepEvent,
 )
@@ -34,7 +34,10 @@ _PROGRAM_ORDER = EdgeKind.PROGRAM_ORDER
 
 
 def unbalanced_counters(expansion: Expansion) -> list[Finding]:
-    """Counters live across calls, so each call must take from one exactly what it adds."""
+    """An error if a call does not wait on each counter exactly as often as it raises it.
+
+    Counters keep their values from one call to the next.
+    """
     raised: Counter[SyncCounter] = Counter()
     taken: Counter[SyncCounter] = Counter()
     user: dict[SyncCounter, Operation] = {}
@@ -59,7 +62,7 @@ def unbalanced_counters(expansion: Expansion) -> list[Finding]:
 
 
 class _Slot(NamedTuple):
-    """Packets of one rank that every access reaches either all or none of."""
+    """A range of one rank's packets, of which every access reaches either all or none."""
 
     rank: int
     number: int
@@ -94,7 +97,7 @@ class _CounterState:
 
 
 class _Threads:
-    """What the threads of a block have done since they last met."""
+    """The state of a running threadblock: what its threads have done since they last met."""
 
     __slots__ = "block", "completed", "epoch", "gate", "learned", "steps", "strides", "threads"
 
@@ -117,18 +120,22 @@ _Run = Generator[Hashable, None, None]
 """Yields whatever it has to wait for."""
 
 
-def run_call(expansion: Expansion) -> "Call":
-    """A call whose waits come after just those signals that they must have counted."""
+def run_call(expansion: Expansion) -> "CallRun":
+    """Runs a call, ordering each wait after only those signals that it must have counted.
+
+    A run assumes that signals arrive in the order in which it made them. Where nothing ensures
+    that, the call is run again without the assumption.
+    """
     unordered: set[tuple[SyncCounter, int]] = set()
     while True:
-        call = Call(expansion, unordered)
+        call = CallRun(expansion, unordered)
         more = set(call.overtaken_signals())
         if not more:
             return call
         unordered |= more
 
 
-class Call:
+class CallRun:
     """One run of all threadblocks.
 
     The n-th wait on a counter comes after its first n signals, unless (counter, n) is among
@@ -139,7 +146,7 @@ class Call:
         self._expansion = expansion
         self._plan = plan = expansion.plan
         self._unordered = unordered
-        self.order = HappensBefore(plan.ranks)
+        self.order = EventGraph(plan.ranks)
         self.competing_waits: tuple[SyncCounter, Operation, Operation] | None = None
         """Two waits on one counter, either of which can take the other's signal."""
         self._counters: dict[SyncCounter, _CounterState] = {}
@@ -169,6 +176,7 @@ class Call:
         }
 
     def _divide_packets(self) -> None:
+        """Cuts each rank's packets into slots, wherever an access begins or ends."""
         edges: list[set[int]] = [set() for _ in self._plan.gpus]
         for step in self._expansion.steps:
             for rank, buffer, start, stop in step.sources + step.destinations:
@@ -250,7 +258,7 @@ class Call:
         links += found
         return None
 
-    def _perform(self, threads: _Threads, step: Step, links: list[Link]) -> None:
+    def _perform(self, threads: _Threads, step: DataStep, links: list[Link]) -> None:
         name = step.operation.name
         if name in PACKET_OPERATIONS:
             stride = "payload"
@@ -269,7 +277,7 @@ class Call:
         latest.append(event)
         threads.steps.append(event)
 
-    def _add_step(self, step: Step, gate: Gate, links: list[Link]) -> StepEvent:
+    def _add_step(self, step: DataStep, gate: Gate, links: list[Link]) -> StepEvent:
         event = self.order.add_step(step, gate, links)
         for access in step.destinations:
             rank, buffer, start, stop = access
@@ -282,7 +290,7 @@ class Call:
         return event
 
     def _meet(self, threads: _Threads) -> None:
-        """A barrier among the threads of the block."""
+        """Synchronizes all threads of the block, as a `nop` does."""
         threads.epoch += 1
         if not (threads.steps or threads.threads or threads.learned):
             return
@@ -339,7 +347,7 @@ class Call:
                 self._raise(counter, self._moment(threads, thread), kind)
 
     def _request_transfers(
-        self, threads: _Threads, operation: Operation, steps: list[Step]
+        self, threads: _Threads, operation: Operation, steps: list[DataStep]
     ) -> None:
         if operation.name == "rppkt":
             self._meet(threads)
@@ -347,7 +355,7 @@ class Call:
             self._request(threads, operation, thread, step)
 
     def _request(
-        self, threads: _Threads, operation: Operation, thread: int, step: Step | None
+        self, threads: _Threads, operation: Operation, thread: int, step: DataStep | None
     ) -> None:
         """Queues a request, which the proxy performs after those surely queued before it."""
         channel = operation.counters[thread]

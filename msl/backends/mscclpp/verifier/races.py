@@ -12,9 +12,9 @@ from itertools import accumulate
 
 from msl.backends.findings import Finding
 from msl.backends.mscclpp.plan import Operation
-from msl.backends.mscclpp.verifier.expand import FIRST_HALF, PACKETS, Access, Expansion, Step
-from msl.backends.mscclpp.verifier.happens_before import CallOrder, HappensBefore, StepEvent
-from msl.backends.mscclpp.verifier.memory import Cell, Memory, Piece, Use, add_pieces
+from msl.backends.mscclpp.verifier.expand import FIRST_HALF, PACKETS, Access, DataStep, Expansion
+from msl.backends.mscclpp.verifier.happens_before import CallOrder, EventGraph, StepEvent
+from msl.backends.mscclpp.verifier.memory import Cell, CellMemory, Piece, Use, add_pieces
 from msl.ir.collectives import SCRATCH
 
 _MAX_RACES = 4
@@ -22,17 +22,20 @@ _MAX_RACES = 4
 
 
 def plain_data_among_packets(expansion: Expansion) -> list[Finding]:
-    """No order makes this safe: scratch is never cleared, and a plain word can pass for a flag."""
+    """An error if the same bytes of scratch hold both plain data and packets.
+
+    No order makes that safe: scratch is never cleared, and a plain word can pass for a flag.
+    """
     if not expansion.plan.uses_packets:
         return []
-    plain: list[tuple[Step, Access]] = []
+    plain: list[tuple[DataStep, Access]] = []
     for step in expansion.steps:
         for access in step.sources + step.destinations:
             if access.buffer == SCRATCH and step.length:
                 plain.append((step, access))
     if not plain:
         return []
-    packets: dict[int, list[tuple[Access, Step]]] = defaultdict(list)
+    packets: dict[int, list[tuple[Access, DataStep]]] = defaultdict(list)
     for step in expansion.steps:
         for access in step.sources + step.destinations:
             if access.buffer == PACKETS and step.length:
@@ -58,19 +61,19 @@ def plain_data_among_packets(expansion: Expansion) -> list[Finding]:
 class Replay:
     """One call's steps, performed on `memory` in the order of their events."""
 
-    def __init__(self, expansion: Expansion, order: HappensBefore, memory: Memory) -> None:
+    def __init__(self, expansion: Expansion, order: EventGraph, memory: CellMemory) -> None:
         self._expansion = expansion
         self._plan = expansion.plan
         self._order = order
         self._memory = memory
         self.calls = CallOrder(order)
         self._races: dict[tuple[Operation, Operation | None], Finding] = {}
-        self.unwritten_read: tuple[Step, Access] | None = None
-        self.relaxed_store: Step | None = None
+        self.unwritten_read: tuple[DataStep, Access] | None = None
+        self.relaxed_store: DataStep | None = None
         """A store that the caller, or the next call, follows only by a relaxed signal."""
-        self.unfenced_read: Step | None = None
+        self.unfenced_read: DataStep | None = None
         """A read of plain data that follows its store only by way of a packet."""
-        self.drifting_step: Step | None = None
+        self.drifting_step: DataStep | None = None
         """A step that can reach a rank's scratch while a call of another layout is using it."""
         for event in order.steps:
             self._perform(event)
@@ -215,6 +218,7 @@ class Replay:
                     yield cell, 2 if alternates and cell not in pinned else 1
 
     def _check_next_calls(self) -> None:
+        """Requires the last accesses to each cell to precede its first write in a later call."""
         calls = self.calls
         for cell, distance in self._scratch_cells():
             if not (cell.first_writer and cell.writer):
@@ -237,7 +241,10 @@ class Replay:
                 self._check_unread(cell.writer)
 
     def _check_unread(self, writer: Use) -> None:
-        """The arrival of a step's other packets says nothing of those that nobody reads."""
+        """Checks whether packets that nobody reads can arrive during another call.
+
+        The arrival of the same step's other packets says nothing of these.
+        """
         event, access = writer
         if access.buffer == PACKETS and event.finished_by and not self.drifting_step:
             starts = self.calls.starts.whole[event.index]

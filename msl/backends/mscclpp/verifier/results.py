@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msl.backends.findings import Finding
 from msl.backends.mscclpp.plan import ExecutionPlan, JsonPath, Operation
 from msl.backends.mscclpp.verifier.expand import Access, Windows
-from msl.backends.mscclpp.verifier.memory import MISALIGNED, Buffer, Cell, Memory
+from msl.backends.mscclpp.verifier.memory import MISALIGNED, Cell, CellList, CellMemory
 from msl.diagnostics import MslError, plural
 from msl.ir import values
 from msl.ir.collectives import (
@@ -91,8 +91,8 @@ class Specification:
             return self.collective.starts_with(rank)
         return values.inputs(rank, 0, self._plan.gpus[rank].chunks[INPUT])
 
-    def initial_memory(self, chunk_bytes: int) -> Memory:
-        memory: Memory = defaultdict(Buffer)
+    def initial_memory(self, chunk_bytes: int) -> CellMemory:
+        memory: CellMemory = defaultdict(CellList)
         for rank in range(self._plan.ranks):
             storage, first = self.windows[rank][INPUT]
             buffer = memory[rank, storage]
@@ -101,7 +101,7 @@ class Specification:
                 cell.value, cell.origin = value, cell.start
         return memory
 
-    def wrong_results(self, memory: Memory, chunk_bytes: int) -> list[Finding]:
+    def wrong_results(self, memory: CellMemory, chunk_bytes: int) -> list[Finding]:
         """What is wrong with the caller's buffers at the end of a call."""
         findings = []
         if self.collective:
@@ -112,7 +112,7 @@ class Specification:
             findings += self._compare(memory, chunk_bytes, INPUT)
         return findings
 
-    def _find_root(self, memory: Memory) -> None:
+    def _find_root(self, memory: CellMemory) -> None:
         """Takes the root of a broadcast to be the rank whose data rank 0 ends with."""
         assert self.collective
         origin = values.origin(memory[0, self.windows[0][OUTPUT][0]].cells[0].value)
@@ -121,7 +121,7 @@ class Specification:
         self._root_is_open = False
 
     def _mismatches(
-        self, memory: Memory, chunk_bytes: int, buffer: int
+        self, memory: CellMemory, chunk_bytes: int, buffer: int
     ) -> Iterator[tuple[int, int, Value, Cell]]:
         """The rank, index, expected value and first wrong cell of each wrong chunk."""
         for rank in range(self._plan.ranks):
@@ -140,7 +140,7 @@ class Specification:
                         yield rank, index, value, cell
                         break
 
-    def _compare(self, memory: Memory, chunk_bytes: int, buffer: int) -> list[Finding]:
+    def _compare(self, memory: CellMemory, chunk_bytes: int, buffer: int) -> list[Finding]:
         mismatches = list(self._mismatches(memory, chunk_bytes, buffer))
         if not mismatches:
             return []

@@ -1,8 +1,8 @@
-"""The verdict on a plan: it loads, cannot hang, has no race and computes its collective.
+"""Verifies that a plan loads, cannot hang, has no race and computes its collective.
 
 Each representative size is verified in stages, and a stage runs only if those before it found
 nothing, as their faults would make its own meaningless: loading, then progress, then races, then
-the data. The first size with a fault gives the verdict.
+the data. Verification ends at the first size that has a fault.
 """
 
 from functools import cached_property
@@ -10,7 +10,7 @@ from functools import cached_property
 from msl.backends.findings import Finding
 from msl.backends.mscclpp.plan import ExecutionPlan
 from msl.backends.mscclpp.verifier.conditions import condition, static_conditions
-from msl.backends.mscclpp.verifier.execution import Execution, execution_of
+from msl.backends.mscclpp.verifier.execution import OrderedCall, ordered_call
 from msl.backends.mscclpp.verifier.expand import Expansion, instruction_count
 from msl.backends.mscclpp.verifier.load_rules import load_faults
 from msl.backends.mscclpp.verifier.progress import run_call, unbalanced_counters
@@ -30,11 +30,11 @@ MAX_INSTRUCTIONS = 1 << 19
 """In one call, with pipelines unrolled; it bounds the verifier's time."""
 
 _QUICK_INSTRUCTIONS = 1 << 14
-"""Up to here, a fault that a model has shown is found again at its real size, for the report."""
+"""In a call up to this long, a fault that a model shows is found again at the real size."""
 
 
 class PlanVerifier:
-    """Verifies `plan` against `collective`, or else against the one that its header names."""
+    """The verifier of one plan, against `collective` or else the one that its header names."""
 
     def __init__(self, plan: ExecutionPlan, collective: Collective | None = None) -> None:
         self.plan = plan
@@ -61,10 +61,10 @@ class PlanVerifier:
 
     @cached_property
     def admitted(self) -> ChunkRange:
-        """The chunk sizes that the verdict covers: those in range with all buffers below 4 GiB."""
+        """The chunk sizes that are verified: those in range with all buffers below 4 GiB."""
         return admitted_chunks(self.plan)
 
-    def execution(self, chunk_bytes: int, second_half: bool = False) -> Execution:
+    def execution(self, chunk_bytes: int, second_half: bool = False) -> OrderedCall:
         """One call with chunks of `chunk_bytes`. With double scratch, calls alternate halves."""
         plan = self.plan
         if self._load_faults:
@@ -83,7 +83,7 @@ class PlanVerifier:
         if stray := _stray_access(expansion):
             raise MslError(stray[0].diagnostic)
         call = run_call(expansion)
-        return execution_of(call.order, expansion, not call.hangs)
+        return ordered_call(call.order, expansion, not call.hangs)
 
     @cached_property
     def _specification(self) -> Specification:
@@ -122,7 +122,10 @@ class PlanVerifier:
         return notes
 
     def _verify_models(self, models: tuple[Size, ...]) -> list[Finding]:
-        """Tries ever larger models of one size, until one has no fault or a fault is certain."""
+        """Verifies one size through its series of models; see `representative_sizes`.
+
+        It stops at the first model that has no fault, or whose fault must be the plan's own.
+        """
         errors: list[Finding] = []
         for size in models:
             if too_long := self._too_long(size):
@@ -194,6 +197,7 @@ class PlanVerifier:
         return errors
 
     def _record_order(self, replay: Replay) -> None:
+        """Keeps the conditions that follow from the order of events in a sound call."""
         self._all_ranks_meet &= replay.calls.synchronizes_all_ranks
         relaxed = "its last stores are announced only by a relaxed signal, which promises no order"
         unfenced = (
