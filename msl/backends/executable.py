@@ -52,6 +52,29 @@ class DefinedResult(NamedTuple):
     """What is wrong with such a call, even if it is of a kind that the file does not serve."""
 
 
+class Launch(NamedTuple):
+    """What a caller must know to launch a file itself, where no runtime selects it."""
+
+    name: str
+    """The key under which the executor caches the file's connections."""
+    min_bytes: int
+    """The smallest size that every release of the executor runs correctly."""
+    size_multiple: int
+    uses_packets: bool
+    double_scratch: bool
+    uses_switch: bool
+    needs_newer_release: bool
+    """Whether an operation is missing or broken in the oldest release that loads the file."""
+    local_pairs: frozenset[tuple[int, int]]
+    """The ranks that reach each other's memory directly, and so must be in one node."""
+    proxy_channels: int
+    proxy_regions: int
+    """With `proxy_channels`, what the busiest rank takes of its host proxy."""
+    max_proxy_channels: int
+    max_proxy_regions: int
+    """What a proxy has for all the files of its executor."""
+
+
 class Executable(ABC):
     """One file on one target. Verifying it is left until `findings` is first read."""
 
@@ -140,6 +163,10 @@ class Executable(ABC):
         if any(fault.code != "wrong-result" for fault in self.faults):
             raise MslError(*(fault.diagnostic for fault in self.faults))
         return DefinedResult()
+
+    def launch(self) -> Launch | None:
+        """For a file without faults; None if only its runtime can launch it."""
+        return None
 
     def rank_pairs(self) -> list[tuple[int, int]]:
         """Each sender and receiver that need a link, in order. Only the tuner asks."""

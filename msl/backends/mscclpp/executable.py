@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from msl.backends.executable import Executable, Resources, Signature
+from msl.backends.executable import Executable, Launch, Resources, Signature
 from msl.backends.findings import Finding, Hazard
 from msl.backends.mscclpp.dataflow import PlanCall
 from msl.backends.mscclpp.hazards import plan_hazards
+from msl.backends.mscclpp.launch import plan_launch
 from msl.backends.mscclpp.note import plan_note
 from msl.backends.mscclpp.plan import LOCAL, ExecutionPlan, Operation, Span
 from msl.backends.mscclpp.reader import read_plan
@@ -132,6 +133,9 @@ class PlanExecutable(Executable):
         if self.plan.faults:
             return []
         return plan_hazards(self.plan, self.verifier.collective, topology, self.site)
+
+    def launch(self) -> Launch:
+        return plan_launch(self.plan, self.signature)
 
     def accepted_by(self) -> tuple[str, ...]:
         return (self.target.name,)

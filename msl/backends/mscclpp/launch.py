@@ -1,0 +1,55 @@
+"""What a plan asks of the program that hands it to MSCCL++'s executor."""
+
+from collections import Counter
+
+from msl.backends.executable import Launch, Signature
+from msl.backends.mscclpp import limits
+from msl.backends.mscclpp.hazards import memory_peers
+from msl.backends.mscclpp.plan import PORT, REMOTE, ExecutionPlan
+
+
+def plan_launch(plan: ExecutionPlan, signature: Signature) -> Launch:
+    multiple = signature.chunks * plan.alignment
+    groups = {group.ranks for gpu in plan.gpus for group in gpu.switch_groups}
+    switch_pairs = {(ranks[0], rank) for ranks in groups for rank in ranks[1:]}
+    on_ports = [operation for operation in plan.operations if operation.channel_type == PORT]
+    channel_ends = {
+        (rank, peer, counter.number)
+        for operation in on_ports
+        for counter in operation.counters
+        for rank, peer in ((counter.sender, counter.receiver), (counter.receiver, counter.sender))
+    }
+    remote_buffers = {
+        (operation.rank, span.ranks, span.buffer)
+        for operation in on_ports
+        for span in operation.destinations
+        if span.place == REMOTE
+    }
+    channels = Counter(rank for rank, _, _ in channel_ends)
+    regions = Counter(rank for rank, _, _ in remote_buffers)
+    multicasts = any(operation.name in ("gstore", "gstorepkt") for operation in plan.operations)
+    return Launch(
+        name=plan.name,
+        min_bytes=max(signature.min_bytes, _units_to_fill_slices(plan) * multiple),
+        size_multiple=multiple,
+        uses_packets=plan.uses_packets,
+        double_scratch=plan.double_scratch,
+        uses_switch=bool(groups),
+        needs_newer_release=multicasts or any(operation.name == "pwsf" for operation in on_ports),
+        local_pairs=frozenset(memory_peers(plan) | switch_pairs),
+        proxy_channels=max(channels.values(), default=0),
+        proxy_regions=limits.CONTEXT_REGIONS + max(regions.values(), default=0),
+        max_proxy_channels=limits.MAX_PORT_CHANNELS,
+        max_proxy_regions=limits.MAX_PROXY_REGIONS,
+    )
+
+
+def _units_to_fill_slices(plan: ExecutionPlan) -> int:
+    """The alignment units in a chunk that leave no slice empty, which 0.10.0 would cut wrongly."""
+    units = (
+        -(-operation.slice_count // span.chunks)
+        for operation in plan.operations
+        for span, _ in operation.operands
+        if span.chunks
+    )
+    return max(units, default=1)

@@ -1,0 +1,224 @@
+"""The MSCCL++ plans of a job: reading them, admitting only the safe ones, and choosing for a call.
+
+Nothing here imports torch or mscclpp.
+"""
+
+import json
+import os
+import tempfile
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from msl import activation
+from msl.backends.executable import Executable
+from msl.diagnostics import Diagnostic, MslError, bad_call, file_error
+from msl.loader.sources import load_executable
+from msl.pipeline import Compiled
+from msl.support.inputs import is_schedule, read_bytes
+from msl.support.units import format_size
+
+PlanSource = str | os.PathLike[str] | Compiled
+
+COLLECTIVES = "allreduce", "allgather", "reducescatter", "alltoall"
+"""By MSCCL++'s names."""
+
+SUMS = "allreduce", "reducescatter"
+
+ELEMENT_TYPES = "float16", "bfloat16", "float32", "int32", "uint32"
+"""Those that every operation of the executor handles. torch and MSCCL++ name them alike."""
+
+ALIGNMENT = 16
+"""Of the addresses that the executor is given, in bytes."""
+
+_CONDITIONS_MET = {
+    "cuda-graph",  # such a plan is captured only in a graph that is padded for it
+    "first-context",  # every admitted plan has `reuse_resources`
+    "release",  # this and the next two are checked against the machine
+    "resident-threadblocks",
+    "switch-hardware",
+}
+"""Any other condition of the verifier rejects a plan, so a new one is never ignored."""
+
+_PLAN_SUFFIXES = ".json", ".json.gz", ".json.xz"
+_COMPILE_AGAIN = "compile the algorithm with `--target mscclpp`"
+
+
+class Scratch(NamedTuple):
+    """How a plan uses scratch. Only plans that agree in this may share an Executor."""
+
+    holds_packets: bool
+    is_double: bool
+
+    @property
+    def depends_on_flag(self) -> bool:
+        """The flag counts a process's launches. It marks packets, and its parity picks the half."""
+        return self.holds_packets or self.is_double
+
+
+class AdmittedPlan:
+    """A verified plan that is safe on any tensors. Raises MslError for any other file."""
+
+    def __init__(self, executable: Executable) -> None:
+        self.executable, self.source = executable, executable.name
+        if executable.target.name != "mscclpp":
+            problem = f"this is XML for {executable.target.name}, which MSCCL++ does not load"
+            raise file_error("not-plan", problem, self.source, 0, _COMPILE_AGAIN)
+        if executable.faults:
+            raise MslError(*(fault.diagnostic for fault in executable.faults))
+        launch, signature = executable.launch(), executable.signature
+        assert launch is not None
+        assert signature.max_bytes is not None
+        self.launch, self.name = launch, launch.name
+        self.collective, self.ranks = signature.runtime_call, signature.ranks
+        self.inplace, self.max_bytes = signature.inplace[0], signature.max_bytes
+        self.scratch = Scratch(launch.uses_packets, launch.double_scratch)
+        self.checksum = activation.checksum(executable.text().encode())
+        if self.collective not in COLLECTIVES:
+            known = ", ".join(COLLECTIVES)
+            problem = f"this plan is for {self.collective[:40]!r}, which is none of {known}"
+            raise self.error("unsupported", problem)
+        if unmet := list(self._unmet_conditions()):
+            raise MslError(*unmet)
+
+    def _unmet_conditions(self) -> Iterator[Diagnostic]:
+        remedy = f"{_COMPILE_AGAIN} and without `--zero-copy`, or call mscclpp.Executor yourself"
+        for finding in self.executable.findings:
+            if finding.code not in _CONDITIONS_MET:
+                problem = (
+                    f"this plan is not safe on arbitrary tensors, as it has the condition "
+                    f"`{finding.code}`: {finding.diagnostic.message}"
+                )
+                yield from self.error("unsafe-plan", problem, remedy).diagnostics
+        if self.launch.min_bytes > self.max_bytes:
+            problem = "every size of this plan leaves a `tbg_info` slice empty"
+            yield from self.error("unsafe-plan", problem, "raise `max_message_size`").diagnostics
+
+    def error(self, code: str, problem: str, *details: str) -> MslError:
+        return file_error(code, problem, self.source, 0, *details)
+
+    @cached_property
+    def path(self) -> str:
+        """A private copy of the verified text, which lasts as long as this object.
+
+        The executor parses the file again for each new size and address. The copy has no name in
+        any folder, so neither a new compilation nor a cleaner of /tmp can take it away.
+        """
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, copy.close)
+        copy.write(self.executable.text().encode())
+        copy.flush()
+        return f"/proc/self/fd/{copy.fileno()}"
+
+    def why_not(self, size: int, repeats_flag: bool) -> str | None:
+        """Why the plan cannot run a call whose larger buffer has `size` bytes; None if it can.
+
+        `repeats_flag` says that the call is being captured in a graph that will not be padded.
+        """
+        if size < self.launch.min_bytes:
+            return f"below the plan's smallest size, {format_size(self.launch.min_bytes)}"
+        if reason := self.executable.why_not_selected(size, element_bytes=1):
+            return reason
+        if repeats_flag and self.scratch.depends_on_flag:
+            return "a CUDA graph would replay its packet flag"
+        return None
+
+    def pair_across(self, nodes: Sequence[Hashable]) -> tuple[int, int] | None:
+        """Two ranks that need to be in one node but are not, given the node of each rank."""
+        apart = (pair for pair in self.launch.local_pairs if nodes[pair[0]] != nodes[pair[1]])
+        return min(apart, default=None)
+
+
+def load_plans(sources: PlanSource | Iterable[PlanSource]) -> list[AdmittedPlan]:
+    """The plans, in the order in which a call tries them, whatever the order of `sources`."""
+    if isinstance(sources, str | bytes) or not isinstance(sources, Iterable):
+        sources = [sources]
+    by_name: dict[str, AdmittedPlan] = {}
+    for source in sources:
+        for plan in map(AdmittedPlan, _executables(source)):
+            first = by_name.setdefault(plan.name, plan)
+            if first.checksum != plan.checksum:
+                problem = f"this plan differs from {first.source}, but both are named {plan.name!r}"
+                remedy = "rename one: the executor would run it on the other's connections"
+                raise plan.error("bad-argument", problem, remedy)
+    if not by_name:
+        raise bad_call("bad-argument", "at least one plan is needed")
+    return sorted(by_name.values(), key=_preference)
+
+
+def _preference(plan: AdmittedPlan) -> tuple[int, bool, str]:
+    """The plan for the smallest calls comes first, and then one that usually needs no copy."""
+    is_usually_inplace = plan.collective == "allreduce"
+    return plan.max_bytes, plan.inplace != is_usually_inplace, plan.name
+
+
+def _executables(source: object) -> Iterator[Executable]:
+    if isinstance(source, Compiled):
+        yield load_executable(source)
+        return
+    if not isinstance(source, str | os.PathLike):
+        expected = "a file, a folder, a bundle or a compiled plan"
+        raise bad_call("bad-argument", f"a plan must be {expected}, not {source!r:.80}")
+    path = Path(source)
+    if (path / activation.MANIFEST).exists():
+        files = _bundle_files(path)
+    elif path.is_dir():
+        files = sorted(file for file in path.glob("[!.]*") if file.name.endswith(_PLAN_SUFFIXES))
+        if not files:
+            raise file_error("no-input", "this folder holds no .json file", str(path))
+    else:
+        files = [path]
+    for file in map(str, files):
+        if not is_schedule(file):  # the loader would take it for a script, and run it
+            if not os.path.exists(file):
+                raise file_error("no-input", "there is no such file or folder", file)
+            raise file_error("not-plan", "this file is not a plan", file, 0, _COMPILE_AGAIN)
+        yield load_executable(file)
+
+
+def _bundle_files(folder: Path) -> list[Path]:
+    path = folder / activation.MANIFEST
+    try:
+        manifest = json.loads(read_bytes(str(path)))
+    except (ValueError, RecursionError) as error:
+        raise _bad_bundle(path, f"this cannot be read as JSON: {error}") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != activation.FORMAT:
+        raise _bad_bundle(path, "this is not the manifest of an msl bundle")
+    if (version := manifest.get("version")) != activation.VERSION:
+        problem = f"the bundle has version {version!r}, but this release reads {activation.VERSION}"
+        raise _bad_bundle(path, problem, "install a newer mslc")
+    if (target := manifest.get("target")) != "mscclpp":
+        problem = f"this bundle holds XML for {target}, which MSCCL++ does not load"
+        raise _bad_bundle(folder, problem, f"use msl.activate, or {_COMPILE_AGAIN}")
+    try:
+        checksums = {
+            folder / file["path"]: manifest["checksums"][file["path"]] for file in manifest["files"]
+        }
+    except (KeyError, TypeError):
+        problem = "the field 'files' or 'checksums' is missing or damaged"
+        raise _bad_bundle(path, problem) from None
+    for file, checksum in checksums.items():
+        if not file.is_file() or activation.file_checksum(file) != checksum:
+            problem = "this file is missing, or has changed since the bundle was written"
+            raise _bad_bundle(file, problem, "copy the whole bundle again")
+    return list(checksums)
+
+
+def _bad_bundle(path: Path, problem: str, *details: str) -> MslError:
+    return file_error("bad-bundle", problem, str(path), 0, *details)
+
+
+def check_shared_proxy(plans: Sequence[AdmittedPlan]) -> None:
+    """Raises MslError if `plans` are together too much for the host proxy of one Executor."""
+    launches = [plan.launch for plan in plans]
+    channels = sum(launch.proxy_channels for launch in launches)
+    regions = sum(launch.proxy_regions for launch in launches)
+    for what, needed, limit in (
+        ("port channels", channels, launches[0].max_proxy_channels),
+        ("memory regions", regions, launches[0].max_proxy_regions),
+    ):
+        if needed > limit:
+            problem = f"these plans need {needed:,} {what}, but an Executor has {limit:,}"
+            raise bad_call("limit", problem, "pass fewer plans, or plans with fewer instances")
