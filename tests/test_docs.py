@@ -1,8 +1,8 @@
 """Runs the examples in the docs, page by page and in order.
 
-A Python block is saved if a comment `<!-- file: NAME -->` precedes it, and otherwise run. In a
-console block each `$ mslc` line is run, and must print the lines after it; `...` is any text.
-It must fail if those lines show an error, and succeed otherwise.
+A Python or JSON block is saved if a comment `<!-- file: NAME -->` precedes it; any other Python
+block is run. In a console block each `$ mslc` line is run, and must print the lines after it; `...`
+is any text. It must fail if those lines show an error, and succeed otherwise.
 """
 
 import re
@@ -14,7 +14,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(?:<!-- file: (\S+) -->\n)?```(python|console)\n(.*?)```", re.DOTALL)
+BLOCK = re.compile(r"(?:<!-- file: (\S+) -->\n)?```(python|json|console)\n(.*?)```", re.DOTALL)
 PUBLIC_PACKAGES = ["msl"] + [
     f"msl.{name}"
     for name in [
@@ -44,7 +44,7 @@ def test_examples_do_what_the_page_shows(page, mslc, script):
             script(text, file)
         elif language == "python":
             exec(compile(text, page.name, "exec"), {})
-        else:
+        elif language == "console":
             commands = re.findall(r"(?m)^\$ mslc (.*)\n((?:[^$].*\n)*)", text)
             assert len(commands) == text.count("$ ")
             for arguments, shown in commands:
