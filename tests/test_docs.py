@@ -60,8 +60,8 @@ def test_the_comparison_can_fail():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / file).read_text(errors="replace")
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / (file or page.name)).read_text(errors="replace")
         headings = re.findall(r"(?m)^#+ (.*)", text)
         assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
 
