@@ -1,9 +1,13 @@
 """What a runtime's kernel does to a call beyond the file's Dataflow: its arithmetic and sizes."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from msl.backends.target import UNLIMITED
 from msl.diagnostics import Diagnostic
+
+LARGEST_FLOAT16 = 65504.0
 
 
 class Stretch(NamedTuple):
@@ -35,8 +39,11 @@ class Kernel:
     """The element types that it runs, by NumPy's names; None for all of them."""
     operators: tuple[str, ...] | None = None
     """The reduction operators that it runs; None for all of them."""
-    clamped_types: tuple[str, ...] = ()
-    """The types whose sums stop at the largest finite number, and turn a NaN into the lowest."""
+    clamp_limits: Mapping[str, float] = MappingProxyType({})
+    """For each type whose sums are clamped, the magnitude at which they stop.
+
+    A clamp turns a NaN into minus its limit, even if that limit is infinite.
+    """
     counts_bytes: bool = False
     """Whether it moves this file's data as bytes, so that a chunk may end inside an element."""
     chunk_alignment: int = 1

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 
 from msl.backends.executable import Executable
-from msl.backends.kernel import Kernel
+from msl.backends.kernel import LARGEST_FLOAT16, Kernel
 from msl.diagnostics import Diagnostic, bad_call, plural
 from msl.emulator.contract import Inputs, checked_inputs, contract_of
 from msl.emulator.interpreter import KernelCall, Listing, listing_of, run_listing
@@ -73,10 +73,12 @@ class PreparedFile:
         kernel_type = element_type("int8") if kernel.counts_bytes else dtype
         row_bytes = chunk_bytes // self.listing(chunk_bytes).rows_per_chunk
         stretches = kernel.stretches(row_bytes, kernel_type.itemsize, threads)
-        clamps = kernel_type.name in kernel.clamped_types
+        limit = kernel.clamp_limits.get(kernel_type.name)
         if clamp_half is not None and kernel_type.name == "float16":
-            clamps = bool(clamp_half)
-        return KernelCall(op, dtype, kernel_type, chunk_bytes, stretches, clamps and op == "sum")
+            limit = LARGEST_FLOAT16 if clamp_half else None
+        return KernelCall(
+            op, dtype, kernel_type, chunk_bytes, stretches, limit if op == "sum" else None
+        )
 
     def execute(self, inputs: Iterable[ArrayLike], op: str = "sum") -> list[Array]:
         """Each rank's output, which is empty where it has none. `inputs` are left as they are.

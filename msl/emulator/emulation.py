@@ -1,5 +1,6 @@
 """Runs a file on given or seeded inputs, and compares the result with the exact one."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -16,7 +17,7 @@ from msl.emulator.diagnosis.verdict import (
     slack_of,
     verdict_on,
 )
-from msl.emulator.interpreter import run_listing
+from msl.emulator.interpreter import KernelCall, run_listing
 from msl.emulator.numerics import Array, ArrayLike, ElementType, element_type, operator_named
 from msl.emulator.samples import sample_input
 from msl.ir.collectives import COUNTED_FOR_ALL_RANKS
@@ -46,7 +47,7 @@ class Emulation:
     diagnostics: tuple[Diagnostic, ...]
     _contract: Contract = field(repr=False)
     _given: Inputs = field(repr=False)
-    _clamps: bool = field(repr=False)
+    _rules: Rules = field(repr=False)
 
     @property
     def ok(self) -> bool:
@@ -63,7 +64,7 @@ class Emulation:
         tolerance: ArrayLike | None = None,
     ) -> Verdict:
         """The verdict on a result of the same call; the options are those of `diagnose`."""
-        rules = Rules(self.op, self._clamps, inputs_are_rounded=terms is not None)
+        rules = self._rules._replace(inputs_are_rounded=terms is not None)
         slack = slack_of(self._given, tolerance, terms, magnitudes, accumulator)
         return compare_observed(self._contract, self._given, observed, self.outputs, rules, slack)
 
@@ -106,7 +107,8 @@ def emulate(
     call = file.call(kind, chunk_bytes, op, threads, clamp_half)
     outputs = run_listing(file.listing(chunk_bytes), call, given)
     spans = list_spans(contract, chunk_bytes, kind.itemsize)
-    comparison = Comparison(spans, given.arrays, outputs, Rules(op, call.clamps, searches=False))
+    rules = _rules_of(call)
+    comparison = Comparison(spans, given.arrays, outputs, rules._replace(searches=False))
     notes += calls.selection_notes(executable, kind, size, file.inplace)
     notes += executable.kernel.corruption_warnings(chunk_bytes)
     if target is None:  # the target is a guess, and the job may run on any that loads the file
@@ -129,8 +131,16 @@ def emulate(
         diagnostics=(*notes, *file.diagnostics(), *_wrong_numbers(comparison, executable.site)),
         _contract=contract,
         _given=given,
-        _clamps=call.clamps,
+        _rules=rules,
     )
+
+
+def _rules_of(call: KernelCall) -> Rules:
+    """What the kernel's own clamp does is not held against a file."""
+    if call.clamp_limit is None:
+        return Rules(call.op)
+    is_finite = math.isfinite(call.clamp_limit)
+    return Rules(call.op, clamps=is_finite, drops_nan=not is_finite)
 
 
 def _wanted_size(
@@ -150,6 +160,7 @@ def _seeded_inputs(
     contract = file.contract
     chunk_bytes = size // contract.chunks_per_loop
     calls.check_fits_in_memory(file.default_listing.chunks_held * chunk_bytes)
+    file.call(dtype, chunk_bytes, op)  # fails now, rather than after the inputs are made
     return [
         sample_input(seed, rank, contract.ranks, chunks * chunk_bytes // dtype.itemsize, dtype, op)
         for rank, chunks in enumerate(contract.input_chunks)

@@ -8,7 +8,7 @@ import numpy as np
 
 from msl.backends.kernel import Stretch
 from msl.emulator.contract import Contract, Inputs
-from msl.emulator.numerics import Array, ElementType, combine, grid_of
+from msl.emulator.numerics import Array, ElementType, combine
 from msl.ir import dataflow as flow
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
 from msl.ir.dataflow import MESSAGE, Address, Dataflow, Instruction, interpret
@@ -65,17 +65,13 @@ class KernelCall(NamedTuple):
     """What the kernel takes the elements for, which is bytes in some collectives."""
     chunk_bytes: int
     stretches: tuple[Stretch, ...]
-    clamps: bool
+    clamp_limit: float | None
+    """The magnitude at which sums stop, if the kernel clamps them."""
 
     @property
     def chunk_elements(self) -> int:
         """The length of a chunk, in the kernel's type."""
         return self.chunk_bytes // self.kernel_type.itemsize
-
-    @property
-    def clamp_limit(self) -> float | None:
-        """The magnitude at which sums stop, if they do."""
-        return grid_of(self.kernel_type).largest if self.clamps else None
 
 
 def listing_of(dataflow: Dataflow, contract: Contract) -> Listing:

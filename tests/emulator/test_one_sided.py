@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from msl import AllReduce, MslError
-from msl.backends.kernel import Kernel, Stretch
+from msl.backends.kernel import Stretch
+from msl.backends.mscclpp.kernel import PlanKernel
 from msl.distributed.rounds import rounds_of
 from msl.emulator.calls import PreparedFile, runnable_size
 from msl.emulator.interpreter import ArrayMemory, NumpyArithmetic
@@ -18,14 +19,6 @@ from msl.loader.sources import load_executable
 from tests.emulator.library_cases import compiled
 
 RANKS = 3
-
-
-class AlignedKernel(Kernel):
-    types = "bfloat16", "float32"
-    operators = ("sum",)
-    clamped_types = ("bfloat16",)
-    chunk_alignment = 16
-    depends_on_size = True
 
 
 def one_shot(summation):
@@ -52,7 +45,7 @@ def one_shot(summation):
         dataflow.operands = flow.OperandTable(operation, writes, owner, buffer, bounds[operation])
         return dataflow
 
-    file.dataflow, file.kernel = dataflow_at, AlignedKernel()
+    file.dataflow, file.kernel = dataflow_at, PlanKernel(alignment=16)
     return PreparedFile(file, inplace=True)
 
 
@@ -96,10 +89,13 @@ def test_a_sum_from_zero_loses_the_sign_of_zero(summation, sign):
     assert set(np.signbit(outputs).flat) == {sign}
 
 
-def test_bfloat16_is_clamped_except_in_a_switch():
-    given = np.resize(np.float32([3e38, np.nan, 1]), 24).astype(element_type("bfloat16"))
+@pytest.mark.parametrize(
+    ("dtype", "large", "limit"), [("float16", 6e4, 65504), ("bfloat16", 3e38, np.inf)]
+)
+def test_16_bit_sums_are_clamped_except_in_a_switch(dtype, large, limit):
+    given = np.resize(np.float32([large, np.nan, 1]), 24).astype(element_type(dtype))
     clamped = one_shot(flow.IN_ORDER).execute([given, given, given * 0])[0]
-    assert bits(clamped)[:3].tolist() == [0x7F7F, 0xFF7F, 0x4000]
+    assert clamped[:3].astype(np.float32).tolist() == [limit, -limit, 2]
     plain = one_shot(flow.UNCLAMPED).execute([given] * RANKS)[0].astype(np.float32)
     assert np.array_equal(plain[:3], [np.inf, np.nan, 3], equal_nan=True)
 
@@ -107,7 +103,7 @@ def test_bfloat16_is_clamped_except_in_a_switch():
 def test_the_kernel_says_which_calls_it_runs():
     file = one_shot(flow.IN_ORDER)
     for array, op, words in [
-        (np.ones(12, np.int32), "sum", "does not run the type int32; use bfloat16, float32"),
+        (np.ones(12, np.int64), "sum", "does not run the type int64; use float16, bfloat16"),
         (np.ones(12, np.float32), "max", "does not run the operator max; use sum"),
         (np.ones(6, np.float32), "sum", "a multiple of 16 bytes, but this call's have 8"),
     ]:

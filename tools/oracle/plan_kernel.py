@@ -144,7 +144,8 @@ class Launch:
             offset += self.buffers[span.buffer].byte
         alignment = self.plan.alignment
         units = span.chunks * self.chunk_bytes // alignment
-        if 0 < units < operation.slices and self.plan.release != "head":
+        is_used = operation.name != "flush"  # which only counts its spans
+        if is_used and 0 < units < operation.slices and self.plan.release != "head":
             raise Fault(
                 "crash", f"{operation.place} cuts {units} units into {operation.slices} slices"
             )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from msl.backends.findings import Finding
-from msl.backends.kernel import Kernel, Stretch
+from msl.backends.kernel import LARGEST_FLOAT16, Kernel, Stretch
 from msl.backends.msccl.hazards import corrupts_call
 from msl.backends.msccl.targets import (
     MAX_FOLDED_OPERANDS,
@@ -21,7 +21,7 @@ class MscclKernel(Kernel):
     def __init__(self, verifier: Verifier, target: MscclTarget, faults: Sequence[Finding]) -> None:
         self._verifier, self._schedule, self._target = verifier, verifier.schedule, target
         self._safe_sizes = [fault.safe_bytes for fault in faults if fault.safe_bytes]
-        self.clamped_types = ("float16",) if target.clamps_half else ()
+        self.clamp_limits = {"float16": LARGEST_FLOAT16} if target.clamps_half else {}
         self.counts_bytes = collective_name(self._schedule.coll) in target.counted_in_bytes
 
     def stretches(

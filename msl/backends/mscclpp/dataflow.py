@@ -209,13 +209,18 @@ class PlanCall:
         for number, key, turn in waits:
             if turn >= 0:
                 source = signals[key][turn] if turn < len(signals[key]) else NOBODY
-                edges.append((source, number, flow.SIGNAL_EDGE))
+                is_local = self._rows[number].operation.name == "sem_acquire"
+                edges.append(
+                    (source, number, flow.SEMAPHORE_EDGE if is_local else flow.SIGNAL_EDGE)
+                )
         for first, *others in arrivals.values():
             # The first threadblock stands for the barrier: all arrive at it, and it releases them.
             edges += (
-                (other - 1, first, flow.WAIT_EDGE) for other in others if self._has_earlier(other)
+                (other - 1, first, flow.BARRIER_EDGE)
+                for other in others
+                if self._has_earlier(other)
             )
-            edges += ((first, other, flow.WAIT_EDGE) for other in others)
+            edges += ((first, other, flow.BARRIER_EDGE) for other in others)
         return edges
 
     def _has_earlier(self, number: int) -> bool:

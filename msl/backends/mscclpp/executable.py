@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from msl.backends.executable import Executable, Launch, Resources, Signature
 from msl.backends.findings import Finding, Hazard
+from msl.backends.kernel import Kernel
 from msl.backends.mscclpp.dataflow import PlanCall
 from msl.backends.mscclpp.hazards import plan_hazards
+from msl.backends.mscclpp.kernel import PlanKernel
 from msl.backends.mscclpp.launch import plan_launch
 from msl.backends.mscclpp.note import plan_note
 from msl.backends.mscclpp.plan import LOCAL, ExecutionPlan, Operation, Span
@@ -82,6 +84,10 @@ class PlanExecutable(Executable):
             scratch_chunks=max((gpu.chunks[SCRATCH] for gpu in plan.gpus), default=0),
         )
 
+    @cached_property
+    def kernel(self) -> Kernel:
+        return PlanKernel(self.plan.alignment)
+
     @property
     def site(self) -> Site | None:
         return self._origin.trace.site if self._origin else Site(self.plan.file)
@@ -149,11 +155,11 @@ class PlanExecutable(Executable):
         signature = self.signature
         multiple = signature.chunks * self.plan.alignment
         if size % multiple:
-            return f"it is no multiple of {multiple:,} bytes"
+            return f"it is not a multiple of {multiple:,} bytes"
         if size < signature.min_bytes:
-            return f"below the plan's smallest size, {format_size(signature.min_bytes)}"
+            return f"it is below the plan's smallest size, {format_size(signature.min_bytes)}"
         if signature.max_bytes is not None and size > signature.max_bytes:
-            return f"above the plan's largest size, {format_size(signature.max_bytes)}"
+            return f"it is above the plan's largest size, {format_size(signature.max_bytes)}"
         if inplace is not None and inplace != self.plan.inplace:
             return f"the plan does not serve calls {'in' if inplace else 'out of'} place"
         return None
@@ -162,6 +168,11 @@ class PlanExecutable(Executable):
         if inplace is not None and inplace != self.plan.inplace:
             kind = "in place" if self.plan.inplace else "out of place"
             raise bad_call("bad-argument", f"{self.name} is a plan for calls {kind} only")
+        if chunk_bytes is not None and not self.plan.faults:
+            size = chunk_bytes * self.signature.chunks
+            if reason := self.why_not_selected(size, element_bytes=1):
+                problem = f"the executor throws for a call of {format_size(size)}: {reason}"
+                raise bad_call("bad-size", problem)
         call = PlanCall(self.verifier, chunk_bytes)
         return call.dataflow(self.site_of, is_script=self._origin is not None)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from msl.backends.executable import Signature
 from msl.backends.findings import Finding
 from msl.backends.mscclpp.hazards import memory_peers
+from msl.backends.mscclpp.kernel import TYPES
 from msl.backends.mscclpp.plan import PORT, ExecutionPlan
 from msl.diagnostics import plural
 from msl.support.units import format_size
@@ -29,7 +30,7 @@ def plan_note(
         f"accepts {plan.collective} on {plural(plan.ranks, 'rank')} {_nodes(plan)}, "
         f"{'in' if plan.inplace else 'out of'} place, {sizes}, in multiples of "
         f"{signature.chunks * plan.alignment:,} bytes; the executor throws at any other size",
-        "takes float16, bfloat16, float32, int32 and uint32, at addresses aligned to 16 bytes",
+        f"takes {', '.join(TYPES[:-1])} and {TYPES[-1]}, at addresses aligned to 16 bytes",
         *_conditions(plan, signature, conditions),
         *_how_to_run(plan, signature, path),
     ]
@@ -59,6 +60,10 @@ def _conditions(
 ) -> Iterator[str]:
     if signature.collective in ("allreduce", "reduce_scatter", "custom"):
         yield "sum only: the executor ignores the operator, so a max or an average gets a sum"
+        yield (
+            "outside the switch, float16 sums stop at 65504, and a NaN turns into -65504 "
+            "(-inf in bfloat16), which can hide an overflow from a loss scaler"
+        )
     if plan.reuse_resources:
         yield "safe on any tensors: new buffers in each call, at any offset in their allocations"
         others = "staged" if plan.uses_packets else "packet"

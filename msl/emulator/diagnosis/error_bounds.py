@@ -40,6 +40,8 @@ class Rules(NamedTuple):
     """Whether to try every order of a few terms, where the bound alone lets a result through."""
     inputs_are_rounded: bool = False
     """Whether the terms stand for longer sums, which the result may have been rounded from."""
+    drops_nan: bool = False
+    """Whether a NaN may turn into minus infinity."""
 
 
 class ElementErrors(NamedTuple):
@@ -169,7 +171,8 @@ def _sum_allowed(case: _Case) -> Array:
         allowed |= (goes_up | goes_down | has_nan) & np.isfinite(found) & is_near
     is_up, is_down = _infinities(found)
     allowed |= ~has_nan & ((is_up & goes_up & ~has_down) | (is_down & goes_down & ~has_up))
-    allowed |= np.isnan(found) & (has_nan | (goes_up & goes_down))
+    stands_for_nan = np.isnan(found) | is_down if case.rules.drops_nan else np.isnan(found)
+    allowed |= stands_for_nan & (has_nan | (goes_up & goes_down))
     return allowed
 
 
