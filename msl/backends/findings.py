@@ -1,6 +1,6 @@
 """What verifying a file finds, and the hazards that it cannot rule out."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from msl.diagnostics import Diagnostic, plural
 
@@ -16,16 +16,38 @@ class Place(NamedTuple):
     """The threadblock's id in the file; None for the whole rank."""
 
 
-class Finding(NamedTuple):
-    """A fault, or with severity `note`, something that the verifier cannot know."""
+class _FindingFields(NamedTuple):
+    """The fields of a Finding. Users unpack them, so none can be added."""
 
     diagnostic: Diagnostic
     steps: tuple[int, ...] = ()
     """The steps concerned, as rows of the operations of the file's Dataflow."""
     safe_bytes: int | None = None
     """For a deadlock, the largest size that does not hang; 0 if there is none."""
+
+
+class Finding(_FindingFields):
+    """A fault, or with severity `note`, something that the verifier cannot know."""
+
     places: tuple[Place, ...] = ()
     """The ranks or threadblocks concerned, for a finding that is about no step."""
+
+    def __new__(
+        cls,
+        diagnostic: Diagnostic,
+        steps: tuple[int, ...] = (),
+        safe_bytes: int | None = None,
+        *,
+        places: tuple[Place, ...] = (),
+    ) -> Self:
+        finding = super().__new__(cls, diagnostic, steps, safe_bytes)
+        finding.places = places
+        return finding
+
+    def _replace(self, **changes: Any) -> Self:
+        finding = super()._replace(**changes)
+        finding.places = self.places
+        return finding
 
     @property
     def code(self) -> str:

@@ -32,9 +32,9 @@ def name_breaks(released, today):
             continue
         for base in set(old.get("bases", [])) - set(new.get("bases", [])):
             yield f"{path}: is no longer a {base}"
-        fields = old.get("fields", [])
-        if new.get("fields", [])[: len(fields)] != fields:
-            yield f"{path}: the fields no longer start with {fields}"
+        # Even a new last field breaks a program that unpacks the tuple.
+        if "fields" in old and new.get("fields") != old["fields"]:
+            yield f"{path}: the fields are no longer {old['fields']}"
         if "parameters" in old:
             yield from parameter_breaks(path, old["parameters"], new.get("parameters", []))
 
@@ -155,8 +155,10 @@ def test_a_changed_class_is_found():
         def __init__(self, first, second):
             self.first = first
 
-    assert breaks_between(Old, Longer) == []
-    assert "f: the fields no longer start with ['first', 'second']" in breaks_between(Old, Swapped)
+    other_fields = "f: the fields are no longer ['first', 'second']"
+    assert breaks_between(Old, Old) == []
+    assert breaks_between(Old, Longer) == [other_fields]
+    assert other_fields in breaks_between(Old, Swapped)
     found = breaks_between(Old, Plain)
     assert {"f: is no longer a tuple", "f.second: the attribute is gone"} <= set(found)
     assert "f.first: the attribute is gone" not in found
