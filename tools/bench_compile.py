@@ -65,11 +65,11 @@ def beside_peer(peer: Peer, output: Path, runs: int) -> None:
         both = peer.compile, peer.compile_with_mslc
         theirs, ours = fastest([partial(compiler, example) for compiler in both], output, runs)
         ratios.append(theirs.cpu_seconds / ours.cpu_seconds)
-        figures = f"{count_steps(output):,} | {cells(theirs)} | {cells(ours)} | {ratios[-1]:.1f}x"
-        print(f"| {example} | {figures} |", flush=True)
+        row = f"{count_steps(output):,} | {cells(theirs)} | {cells(ours)} | {ratios[-1]:.1f}x"
+        print(f"| {example} | {row} |", flush=True)
         if example == EXAMPLES[-1]:
             [check] = fastest(
-                [partial(measure, [MSLC, "verify", str(output)])], output.with_name("verdict"), runs
+                [partial(measure, [MSLC, "verify", str(output)])], output.with_name("report"), runs
             )
             share = check.cpu_seconds / theirs.cpu_seconds
     mean = statistics.geometric_mean(ratios[: len(EXAMPLES)])

@@ -1,6 +1,6 @@
 """Tunes one node of two machines, and holds each bundle against the vendors' files for it.
 
-With --against, it also tunes MI300X against the files that RCCL ships, for the README's figure.
+With --against, it also tunes MI300X against the files that RCCL ships, for the README's result.
 The vendors' files are never candidates. Every time but the tuner's own is predicted.
 """
 

@@ -1,6 +1,6 @@
 """Compiles msccl-tools' examples with both compilers, and compares the files.
 
-Both files are judged by the tests' interpreter, which shares no code with msl. The exit status is
+Both files are run in the tests' interpreter, which shares no code with msl. The exit status is
 1 if a file of mslc's is faulty, has more steps than a sound file of the peer's, or if a total over
 those sound files is worse.
 """
@@ -18,7 +18,7 @@ from tools.oracle.metrics import measure
 from tools.oracle.xml_interpreter import faults
 from tools.peer import Peer, add_peer_options, errors_of
 
-FIGURES = "steps", "threadblocks", "channels", "waits", "chain_steps", "chain_hops"
+METRICS = "steps", "threadblocks", "channels", "waits", "chain_steps", "chain_hops"
 PARTIAL = "pipeline_a100_allpairs", "pipeline_a100_ring"
 EXAMPLES = {
     "allgather_a100_pcie": ["4 1", "4 2"],
@@ -62,14 +62,14 @@ def main() -> int:
     options = parser.parse_args()
     peer = Peer(options.peer, options.peer_python)
     totals: tuple[Counter[str], Counter[str]] = Counter(), Counter()
-    print(f"| Example | {' | '.join(FIGURES)} | Verdicts, peer / mslc |")
-    print("|---" * (len(FIGURES) + 2) + "|")
+    print(f"| Example | {' | '.join(METRICS)} | Results, peer / mslc |")
+    print("|---" * (len(METRICS) + 2) + "|")
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "out.xml"
         good = [compare(peer, example, output, totals) for example in example_lists()]
-    cells = " | ".join(f"{totals[0][figure]} / {totals[1][figure]}" for figure in FIGURES)
+    cells = " | ".join(f"{totals[0][metric]} / {totals[1][metric]}" for metric in METRICS)
     print(f"| Total of the {totals[0]['files']} that the peer gets right | {cells} | |")
-    return 0 if all(good) and all(totals[1][f] <= totals[0][f] for f in FIGURES) else 1
+    return 0 if all(good) and all(totals[1][f] <= totals[0][f] for f in METRICS) else 1
 
 
 def example_lists() -> list[str]:
@@ -77,26 +77,28 @@ def example_lists() -> list[str]:
 
 
 def mslc_options(name: str) -> list[str]:
-    options = ["--skip-result-check"] * (name in PARTIAL)
-    return options + ["--program", "1"] * (name == "simple/custom_collective")
+    if name in PARTIAL:
+        return ["--skip-result-check"]
+    return ["--program", "1"] if name == "simple/custom_collective" else []
 
 
 def compare(peer: Peer, example: str, output: Path, totals: tuple[Counter[str], ...]) -> bool:
     name = example.split()[0]
     status = peer.compile(example, output).status
-    theirs, their_verdict = judge(status, output, name)
+    theirs, their_result = evaluate(status, output, name)
     status = peer.compile_with_mslc(example, output, *mslc_options(name)).status
-    ours, our_verdict = judge(status, output, name)
-    cells = " | ".join(f"{theirs.get(figure, '-')} / {ours.get(figure, '-')}" for figure in FIGURES)
-    print(f"| {example} | {cells} | {their_verdict} / {our_verdict} |", flush=True)
-    if their_verdict != "ok":
-        return our_verdict == "ok" or not ours
+    ours, our_result = evaluate(status, output, name)
+    cells = " | ".join(f"{theirs.get(metric, '-')} / {ours.get(metric, '-')}" for metric in METRICS)
+    print(f"| {example} | {cells} | {their_result} / {our_result} |", flush=True)
+    if their_result != "ok":
+        return our_result == "ok" or not ours
     totals[0].update(theirs, files=1)
     totals[1].update(ours)
-    return our_verdict == "ok" and ours["steps"] <= theirs["steps"]
+    return our_result == "ok" and ours["steps"] <= theirs["steps"]
 
 
-def judge(status: int, output: Path, name: str) -> tuple[dict[str, int], str]:
+def evaluate(status: int, output: Path, name: str) -> tuple[dict[str, int], str]:
+    """The metrics of a compiler's output, and "ok" or else its faults or its error."""
     if status:
         code = re.search(r"error\[[\w-]+\]", errors_of(output).read_text())
         return {}, code[0] if code else "crash"
@@ -104,10 +106,9 @@ def judge(status: int, output: Path, name: str) -> tuple[dict[str, int], str]:
     if not rest.lstrip().startswith("<algo"):  # a second program is left out, other text is not
         end += rest
     found = faults(xml + end, check_result=name not in PARTIAL, runs=1)
-    figures = measure(xml + "</algo>\n")
-    return {figure: getattr(figures, figure) for figure in FIGURES}, ", ".join(
-        sorted(found)
-    ) or "ok"
+    metrics = measure(xml + "</algo>\n")
+    result = ", ".join(sorted(found)) or "ok"
+    return {metric: getattr(metrics, metric) for metric in METRICS}, result
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from msl.simulator.predict import Simulator
 from msl.support.units import format_size
 from msl.topology import load_topology
 from msl.topology.subsets import Parts
-from tools.compare_examples import example_lists, judge, mslc_options
+from tools.compare_examples import evaluate, example_lists, mslc_options
 from tools.peer import Peer, add_peer_options
 
 SIZES = 32 << 10, 1 << 20, 32 << 20
@@ -36,7 +36,7 @@ def main() -> int:
         output = Path(folder) / "out.xml"
         for example in example_lists():
             name = example.split()[0]
-            if judge(peer.compile(example, output).status, output, name)[1] != "ok":
+            if evaluate(peer.compile(example, output).status, output, name)[1] != "ok":
                 continue
             theirs = predicted(output)
             peer.compile_with_mslc(example, output, *mslc_options(name))

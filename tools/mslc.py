@@ -11,4 +11,4 @@ _SYNTHESIZING = "synth", "tune", "plan"
 
 if __name__ == "__main__":
     command = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
-    run_module("msl", sys.argv[1:], extras=["synth"] * (command in _SYNTHESIZING))
+    run_module("msl", sys.argv[1:], extras=["synth"] if command in _SYNTHESIZING else [])

@@ -13,6 +13,8 @@ MSLC = str(Path(sysconfig.get_path("scripts")) / "mslc")
 
 
 class Measurement(NamedTuple):
+    """The exit status of one process, and the time and memory that it took."""
+
     status: int
     wall_seconds: float
     cpu_seconds: float
@@ -20,6 +22,8 @@ class Measurement(NamedTuple):
 
 
 class Peer(NamedTuple):
+    """A checkout of msccl-tools, and the Python interpreter that runs it."""
+
     checkout: Path
     python: str
 

@@ -1,7 +1,7 @@
 """Prints a hash of each of many outputs of mslc, to show that a refactor changes none of them.
 
-Save the lines before the change, and give that file to --check after it. XML, arrays, figures,
-exit statuses and diagnostic codes count; the wording of messages does not. Figures can differ
+Save the lines before the change, and give that file to --check after it. XML, arrays, numbers,
+exit statuses and diagnostic codes count; the wording of messages does not. Numbers can differ
 between versions of NumPy and SciPy, so compare runs from one environment.
 """
 
@@ -107,7 +107,7 @@ class Outcome(NamedTuple):
         codes = sorted(set(re.findall(r"(?:error|warning)\[([a-z-]+)\]", self.err)))
         return " ".join([f"{item}: exit {self.status}", *map(digest, contents), *codes])
 
-    def figures(self) -> str:
+    def numbers(self) -> str:
         """The numbers and truth values of the JSON that was printed, with their keys."""
         return json.dumps(without_text(json.loads(self.out or "null")), sort_keys=True)
 
@@ -184,7 +184,7 @@ def synthesized() -> Iterator[str]:
 def simulated() -> Iterator[str]:
     for arguments in SIMULATED:
         outcome = mslc(f"simulate {arguments} --sizes 24K,3M,96M --bound --json")
-        yield outcome.line(f"simulate {arguments}", outcome.figures())
+        yield outcome.line(f"simulate {arguments}", outcome.numbers())
 
 
 def emulated() -> Iterator[str]:
@@ -192,14 +192,14 @@ def emulated() -> Iterator[str]:
         folder = Path(f"arrays-{number}")
         outcome = mslc(f"emulate {arguments} --size 64K --json --save {folder}")
         arrays = b"".join(file.read_bytes() for file in sorted(folder.glob("*.npy")))
-        yield outcome.line(f"emulate {arguments}", outcome.figures(), arrays)
+        yield outcome.line(f"emulate {arguments}", outcome.numbers(), arrays)
 
 
 def tuned() -> Iterator[str]:
     for number, arguments in enumerate(TUNED):
         folder = Path(f"bundle-{number}")
         outcome = mslc(f"tune {arguments} --quick --workers 1 --json -o {folder}")
-        yield outcome.line(f"tune {arguments}", outcome.figures())
+        yield outcome.line(f"tune {arguments}", outcome.numbers())
         for file in sorted(folder.rglob("*.xml")):
             yield f"tune {arguments}: {file.name} {digest(file.read_bytes())}"
 
@@ -208,7 +208,7 @@ def planned() -> Iterator[str]:
     for arguments in PLANNED:
         job, _, flags = arguments.partition(" ")
         outcome = mslc(f"plan {flags} --json", str(ROOT / "docs" / "jobs" / job))
-        yield outcome.line(f"plan {arguments}", outcome.figures())
+        yield outcome.line(f"plan {arguments}", outcome.numbers())
 
 
 def all_lines() -> list[str]:

@@ -1,7 +1,7 @@
 """Compiles the library's algorithms in every combination, on all cores, and checks their costs.
 
 The combinations are of rank counts, instances, protocols, placements and targets. Hops and data
-sent must be those of the docstring, and so must every refusal that is not a target's hard limit.
+sent must be those of the docstring, and so must every error that is not a target's hard limit.
 A failure is printed as the command that shows it.
 """
 
@@ -63,10 +63,10 @@ def _options() -> argparse.Namespace:
 def _run(case: sweep.Case) -> tuple[str, str]:
     """The outcome, and the reason if it is a failure."""
     try:
-        return sweep.judge(case), ""
+        return sweep.check(case), ""
     except Exception as error:
-        is_verdict = isinstance(error, AssertionError) and error.args
-        return _FAILED, str(error) if is_verdict else traceback.format_exc(limit=-4)
+        is_explained = isinstance(error, AssertionError) and bool(error.args)
+        return _FAILED, str(error) if is_explained else traceback.format_exc(limit=-4)
 
 
 if __name__ == "__main__":

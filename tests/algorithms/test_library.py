@@ -16,13 +16,13 @@ from msl.algorithms.allreduce_swing import allreduce_swing
 from msl.algorithms.alltoall_two_step import alltoall_two_step
 from msl.library.names import library_algorithm, library_names
 from tests.support.language import refused
-from tools.oracle.costs_symmetric import COSTS
+from tools.oracle.costs import SYMMETRIC_COSTS
 from tools.oracle.metrics import measure
 from tools.oracle.xml_interpreter import explain
 
 ALLREDUCES = allreduce_ring, allreduce_allpairs, allreduce_halving_doubling
-RINGS = [name for name in COSTS if name.endswith("_ring")]
-TWO_LEVELS = [name for name in COSTS if name.endswith("_hierarchical")]
+RINGS = [name for name in SYMMETRIC_COSTS if name.endswith("_ring")]
+TWO_LEVELS = [name for name in SYMMETRIC_COSTS if name.endswith("_hierarchical")]
 both_placements = pytest.mark.parametrize("inplace", [True, False], ids=["inplace", "apart"])
 
 
@@ -120,7 +120,7 @@ def test_each_way_of_halving_doubling_has_its_own_channel_and_first_dimension():
     assert {(peer, channel) for peer, channel, n in messages if n == 4} == {(1, 0), (2, 1), (4, 2)}
 
 
-@pytest.mark.parametrize("name", COSTS)
+@pytest.mark.parametrize("name", SYMMETRIC_COSTS)
 @pytest.mark.parametrize(
     ("ranks", "inplace", "target"),
     [(1, False, "msccl"), (4, False, "rccl"), (6, True, "azure"), (7, False, "msccl")],
@@ -133,7 +133,7 @@ def test_hops_and_traffic_are_those_of_the_docstring(name, ranks, inplace, targe
     assert explain(compiled.xml, target, runs=1) == []
     metrics = measure(compiled.xml)
     sent = Fraction(max(metrics.chunks_sent), metrics.nchunksperloop)
-    assert (metrics.chain_hops, sent) == COSTS[name](*size)
+    assert (metrics.chain_hops, sent) == SYMMETRIC_COSTS[name](*size)
 
 
 @pytest.mark.parametrize("name", RINGS)

@@ -20,7 +20,7 @@ every_algorithm = pytest.mark.parametrize("name", library_names())
 def test_a_sample_has_the_docstring_s_costs(name):
     for case in sweep.cases(name, sample=4):
         print(case)
-        sweep.judge(case)
+        sweep.check(case)
 
 
 @every_algorithm
@@ -68,10 +68,10 @@ def test_the_docstring_has_the_cost_and_the_algorithm_s_own_parameters(name):
 def test_the_sweep_notices_a_wrong_formula(monkeypatch, costs):
     monkeypatch.setitem(sweep.COSTS, "alltoall_direct", lambda ranks: costs)
     with pytest.raises(AssertionError):
-        sweep.judge(sweep.Case("alltoall_direct", (4,)))
+        sweep.check(sweep.Case("alltoall_direct", (4,)))
 
 
 @pytest.mark.parametrize(("ranks", "limit"), [(17, None), (18, "threadblocks")])
-def test_only_a_limit_that_is_really_exceeded_excuses_a_refusal(ranks, limit):
+def test_only_a_limit_that_is_really_exceeded_excuses_an_error(ranks, limit):
     trace = trace_of(sweep.Case("alltoall_direct", (ranks,), instances=4).program())
     assert sweep.exceeded_limit(trace, RCCL) == limit

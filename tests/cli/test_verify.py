@@ -29,7 +29,7 @@ def test_max_bytes_replaces_the_files_bound(mslc, script):
     assert "hangs.xml:4: error[deadlock]: calls hang above 3 MiB" in out
 
 
-def test_every_file_is_judged_even_after_an_unreadable_one(mslc, script):
+def test_every_file_is_verified_even_after_an_unreadable_one(mslc, script):
     status, out, errors = mslc("verify", "absent.xml", script(GOOD, "good.xml"))
     assert status == 1
     assert errors.startswith("absent.xml: error[no-input]")

@@ -1,4 +1,4 @@
-"""Programs that msccl-tools compiles wrongly, judged here by the independent interpreter."""
+"""Programs that msccl-tools compiles wrongly, checked here by the independent interpreter."""
 
 from itertools import permutations, product
 

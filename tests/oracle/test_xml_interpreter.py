@@ -184,13 +184,13 @@ def test_a_wait_inside_a_fused_run_is_lost():
 
 def test_an_ll_send_on_rccl_outlives_its_step():
     hasty = two_ranks(block(step("s"), step("r"), talks=True), proto="LL")
-    judge = partial(faults, check_result=False, ll_send_rule=True)
-    assert judge(hasty, "rccl") == {"race"}
-    assert judge(hasty, "rccl", ll_send_rule=False) == judge(hasty, "azure") == set()
-    assert judge(swap_and_add(proto="LL"), "rccl") == set()
+    hazards = partial(faults, check_result=False, ll_send_rule=True)
+    assert hazards(hasty, "rccl") == {"race"}
+    assert hazards(hasty, "rccl", ll_send_rule=False) == hazards(hasty, "azure") == set()
+    assert hazards(swap_and_add(proto="LL"), "rccl") == set()
     ping = block(step("s"), step("r"), talks=True)
     pong = block(step("r", dst="s0"), step("s", "s0"), talks=True)
-    assert judge(two_ranks(ping, other=[pong], proto="LL"), "rccl") == set()
+    assert hazards(two_ranks(ping, other=[pong], proto="LL"), "rccl") == set()
 
 
 def test_metrics():

@@ -80,7 +80,7 @@ def test_the_stage_check_sees_the_fullest_stage():
     assert check.message == "Stage expert mem=112.7GB > capacity=85.9GB (exp/rank=16, ZeRO-2)"
 
 
-def test_memory_is_judged_without_a_pipeline_too():
+def test_memory_is_checked_without_a_pipeline_too():
     [check] = failures(layers=32, zero=0).values()
     assert check.name == "memory"
     assert {"tp": 2} in check.nearest and {"zero": 1} in check.nearest

@@ -27,10 +27,10 @@ def program(collective, instances=1, protocol="Simple", **options):
 def sound(built, target="msccl", *, every_size=True, expected=None, **options):
     """Compiles, has the interpreter confirm the file, and returns the result and its figures."""
     compiled = compile_program(built, target=target, **options)
-    judged = explain(
+    found = explain(
         compiled.xml, target, every_size=every_size, expected=expected, runs=1, ll_send_rule=True
     )
-    assert judged == []
+    assert found == []
     return compiled, measure(compiled.xml)
 
 

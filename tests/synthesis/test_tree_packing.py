@@ -225,7 +225,7 @@ def test_trees_that_cannot_go_on_alike_go_on_singly(monkeypatch):
 
 @settings(max_examples=100)
 @given(st.integers(1, 3), st.integers(3, 5), st.integers(1, 4), st.data())
-def test_a_lone_root_is_judged_by_two_periods_as_by_all_ranks(period, copies, trees, data):
+def test_a_lone_root_is_evaluated_by_two_periods_as_by_all_ranks(period, copies, trees, data):
     ranks = period * copies
     ends = st.tuples(st.integers(0, period - 1), st.integers(0, ranks - 1), st.integers(1, 4))
     arcs = [

@@ -1,4 +1,4 @@
-"""Figures for comparing compilers, taken from the MSCCL XML text that they write."""
+"""Metrics for comparing compilers, taken from the MSCCL XML text that they write."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -12,14 +12,16 @@ Step = tuple[int, int, int]  # Rank, threadblock and position.
 
 @dataclass(frozen=True)
 class Metrics:
+    """The size of one file, and the lengths of its critical paths."""
+
     steps: int  # Over all ranks, nops included.
     max_steps_per_threadblock: int
     threadblocks: int  # Over all ranks.
     max_threadblocks_per_rank: int
     channels: int  # Those that carry a message, whatever nchannels says.
     waits: int
-    chain_steps: int  # Most steps on a path of program order, waits and messages; nops are free.
-    chain_hops: int  # Most messages on such a path.
+    chain_steps: int  # The longest path of program order, waits and messages; nops are free.
+    chain_hops: int  # The maximum number of messages on such a path.
     chunks_sent: tuple[int, ...]  # By rank.
     step_types: Counter[str]
     nchunksperloop: int

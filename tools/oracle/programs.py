@@ -7,11 +7,14 @@ every write first moves aside whatever live data is in its way.
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from msl import Program
 
 COLLECTIVES = (
     "AllReduce",
@@ -38,7 +41,7 @@ Slot = tuple[int, int]  # Rank and index.
 
 @dataclass
 class Case:
-    """A program, and what the interpreter needs to judge the file compiled from it."""
+    """A program, and what the interpreter needs to check the file compiled from it."""
 
     collective: str
     inplace: bool
@@ -58,11 +61,12 @@ class Case:
         return f"from msl import {', '.join(names)}\n\n{self.body}"
 
     @cached_property
-    def program(self) -> Any:
+    def program(self) -> "Program":
         """Built by running the script, so that the script cannot fail to reproduce it."""
         namespace: dict[str, Any] = {}
         exec(compile(self.script(), "<random program>", "exec"), namespace)
-        return namespace["program"]
+        program: Program = namespace["program"]
+        return program
 
 
 def random_program(
@@ -84,7 +88,8 @@ def random_program(
     problem = Problem(rng, name, ranks, factor, inplace, shape)
     writer = Writer(rng, problem, instances, shape)
     options = "".join(f", {flag}=False" for flag in ("fuse", "chain_reduces") if rng.random() < 0.1)
-    options += ", spread=True" * (rng.random() < 0.3)
+    if rng.random() < 0.3:
+        options += ", spread=True"
     arguments = f'"random", fully_connected({ranks}), collective, {instances}, "{protocol}"'
     lines = [
         f"collective = {problem.constructor}",
@@ -121,6 +126,8 @@ def _draw_sizes(rng: random.Random, name: str, shape: str, max_ranks: int) -> tu
 
 
 class Flow(NamedTuple):
+    """Input ranges of `size` chunks, and the output ranges that must end with their sum."""
+
     sources: list[Slot]
     destinations: list[Slot]
     size: int
@@ -257,7 +264,7 @@ class Problem:
 
 @dataclass(eq=False)
 class Range:
-    """Where some data is now. Moving the data aside updates its Range."""
+    """A range of chunks that holds some data now. Moving the data aside updates its Range."""
 
     rank: int
     storage: str
@@ -374,8 +381,8 @@ class Writer:
             for number, line in enumerate(self.lines)
         ]
 
-    def boundaries(self, size: int, most_parts: int) -> list[tuple[int, int]]:
-        cuts = self.rng.sample(range(1, size), self.rng.randint(1, min(size, most_parts)) - 1)
+    def boundaries(self, size: int, max_parts: int) -> list[tuple[int, int]]:
+        cuts = self.rng.sample(range(1, size), self.rng.randint(1, min(size, max_parts)) - 1)
         return list(pairwise([0, *sorted(cuts), size]))
 
     def cut(self, flow: Flow) -> Iterator[Flow]:
@@ -454,13 +461,14 @@ class Writer:
         if kind != "ring":
             fixed = self.rng.choice((0, 1, 1))
             nodes[fixed:] = self.rng.sample(nodes[fixed:], len(nodes[fixed:]))
-        parent = {
+        parent_by_kind: dict[str, Callable[[int], int]] = {
             "ring": lambda child: child - 1,
             "chain": lambda child: child - 1,
             "star": lambda child: 0,
             "binary": lambda child: (child - 1) // 2,
             "random": self.rng.randrange,
-        }[kind]
+        }
+        parent = parent_by_kind[kind]
         return nodes, [0] + [parent(child) for child in range(1, len(nodes))]
 
     def sum_on_one_rank(self, terms: list[Range]) -> Iterator[None]:
@@ -527,7 +535,8 @@ class Writer:
             if is_free and self.is_writable(place, remotely=True):
                 return place
         place = self.fresh_scratch(rank, name, size)
-        place.index += rng.random() < 0.05  # Leaves a hole.
+        if rng.random() < 0.05:
+            place.index += 1  # Leaves a hole.
         return place
 
     def release(self, data: Range) -> None:

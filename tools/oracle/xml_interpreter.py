@@ -19,6 +19,8 @@ import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +44,7 @@ MAX_ITERATIONS = 65536
 GARBAGE: Value = {(-1, -1): 1}
 
 
-def faults(xml_text: str, target: str = "msccl", **options) -> set[str]:
+def faults(xml_text: str, target: str = "msccl", **options: Any) -> set[str]:
     """The kinds of fault that `explain` finds, given the same arguments."""
     return {kind for kind, _ in explain(xml_text, target, **options)}
 
@@ -117,7 +119,7 @@ def _piece_chunks_at_largest_size(algorithm: Algorithm) -> int:
 
 
 def _too_many_iterations(algorithm: Algorithm) -> Iterator[Fault]:
-    # An unbounded file is taken to promise only the sizes that the iteration counter can hold.
+    # An unbounded file is taken to admit only the sizes that the iteration counter can hold.
     chunk_bytes = (algorithm.largest_bytes or 0) // algorithm.chunks_per_loop
     has_waits = any(op.waits for block in algorithm.threadblocks for op in block.operations)
     if has_waits and chunk_bytes > MAX_ITERATIONS * _piece_bytes(algorithm):
@@ -164,7 +166,7 @@ def _postcondition(algorithm: Algorithm, root: int, expected: Expected | None) -
     k = min(algorithm.input_chunks, algorithm.output_chunks)
     if name == "alltoall":
         k //= algorithm.ranks
-    terms = {
+    terms_by_collective: dict[str, Callable[[int, int], list[tuple[int, int]]]] = {
         "allreduce": lambda rank, j: [(peer, j) for peer in ranks],
         "reduce": lambda rank, j: [(peer, j) for peer in ranks],
         "reducescatter": lambda rank, j: [(peer, rank * k + j) for peer in ranks],
@@ -173,7 +175,8 @@ def _postcondition(algorithm: Algorithm, root: int, expected: Expected | None) -
         "alltoall": lambda rank, j: [(j // k, rank * k + j % k)],
         "broadcast": lambda rank, j: [(root, j)],
         "scatter": lambda rank, j: [(root, rank * k + j)],
-    }[name]
+    }
+    terms = terms_by_collective[name]
     owners = [root] if _root_only_buffer(algorithm) == "o" else ranks
     return {(rank, j): terms(rank, j) for rank in owners for j in range(algorithm.output_chunks)}
 
@@ -188,6 +191,10 @@ def _add(values: list[Value]) -> Value:
     return total
 
 
+def _has_reached(flag: list[tuple[int, np.ndarray]], counter: int) -> bool:
+    return bool(flag) and flag[-1][0] >= counter
+
+
 @dataclass(slots=True)
 class Event:
     """One piece of one operation: the `time`-th thing that a threadblock does."""
@@ -197,7 +204,7 @@ class Event:
     where: str
 
     def precedes(self, clock: np.ndarray) -> bool:
-        return clock[self.thread] >= self.time
+        return bool(clock[self.thread] >= self.time)
 
 
 @dataclass(slots=True, eq=False)
@@ -222,6 +229,8 @@ class LingeringRead:
 
 @dataclass(slots=True)
 class Message:
+    """One piece in a FIFO, with its sender's vector clock at the time of sending."""
+
     values: list[Value]
     clock: np.ndarray
     lingering_reads: list[LingeringRead]
@@ -292,7 +301,7 @@ class Call:
                         blocked.append(entry)
         return sorted(where for _, where, _ in blocked)
 
-    def execute(self, thread: int, block: Threadblock) -> Iterator[tuple[str, Callable]]:
+    def execute(self, thread: int, block: Threadblock) -> Iterator[tuple[str, Callable[[], bool]]]:
         """Run a threadblock, yielding the condition that each wait and each piece needs."""
         clock = np.zeros(len(self.algorithm.threadblocks), dtype=np.int32)
         incoming, outgoing = self.fifos[block.incoming], self.fifos[block.outgoing]
@@ -304,7 +313,7 @@ class Call:
             receives, sends = operation.type in RECEIVES, operation.type in SENDS
             for depid, deps in operation.waits:
                 flag = self.publications[block.rank, depid]
-                yield where, lambda flag=flag, deps=deps: flag and flag[-1][0] >= deps
+                yield where, partial(_has_reached, flag, deps)
                 # Only the first sufficient publication orders; having seen a later one is luck.
                 np.maximum(clock, next(at for counter, at in flag if counter >= deps), out=clock)
 

@@ -23,6 +23,8 @@ MAX_CHILDREN = 1024
 
 
 class Runtime(NamedTuple):
+    """What one runtime accepts, and its limits. The dicts are by protocol."""
+
     step_types: set[str]
     collectives: set[str]
     max_steps: int
@@ -86,6 +88,8 @@ _C_INTEGER = re.compile(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([0-9]+))")
 
 @dataclass
 class Element:
+    """An XML element, with the attributes that the runtime's reader keeps."""
+
     tag: str
     attributes: dict[str, str]
     children: list["Element"] = field(default_factory=list)
@@ -137,6 +141,8 @@ def scan(text: str) -> Element:
 
 
 class Address(NamedTuple):
+    """A chunk's position in a rank's buffer `i`, `o` or `s`."""
+
     buffer: str
     offset: int
 
@@ -161,6 +167,8 @@ class Operation:
 
 @dataclass
 class Threadblock:
+    """One `<tb>`. `send` and `recv` are its peers, or -1."""
+
     rank: int
     id: int
     send: int
@@ -239,7 +247,7 @@ class Algorithm:
         in_place = algo.integer("inplace") and not is_alltoall
         self.placements = ["in place" if in_place else "out of place"]
         self.smallest_bytes = algo.integer("minBytes", 0)
-        self.largest_bytes = algo.integer("maxBytes", 134217728) - 1
+        self.largest_bytes: int | None = algo.integer("maxBytes", 134217728) - 1
         self._limit(self.smallest_bytes >= 0, "minBytes is negative")
         threads = algo.integer("nthreads", 0)
         self._limit(threads % 32 == 0, "nthreads is not a multiple of 32")
@@ -276,7 +284,8 @@ class Algorithm:
         self._limit(elements <= MAX_ELEMENTS_PER_RANK, f"rank {rank} has {elements} elements")
 
         for element in blocks:
-            block = Threadblock(rank, *map(element.integer, ("id", "send", "recv", "chan")))
+            block_id, send, recv, channel = map(element.integer, ("id", "send", "recv", "chan"))
+            block = Threadblock(rank, block_id, send, recv, channel)
             where = f"rank {rank} tb {block.id}"
             for peer in (block.send, block.recv):
                 require(-1 <= peer < self.ranks and peer != rank, f"{where}: peer {peer}")

@@ -1,21 +1,31 @@
 """Small changes to a good file's text. Most break it; the interpreter says which."""
 
+import random
 import re
+from collections.abc import Callable
 
 STEP = re.compile(r"<step [^>]*/>")
+_MARKUP = (
+    *(b"<!--  -->", b"<!--a=b-->", b"<!---->", b"<x/>", b"<x>", b"</x>", b"</tb>", b"<?p?>"),
+    *(b' a="b"', b"&amp;", b"\xef\xbb\xbf"),
+)
 
 
-def attribute(tag, name):
-    return re.search(rf' {name}="([^"]*)"', tag)[1]
+def attribute(tag: str, name: str) -> str:
+    match = re.search(rf' {name}="([^"]*)"', tag)
+    assert match, f"{tag} has no {name}"
+    return match[1]
 
 
-def with_attributes(tag, **values):
+def with_attributes(tag: str, **values: object) -> str:
     for name, value in values.items():
         tag = re.sub(rf' {name}="[^"]*"', f' {name}="{value}"', tag, count=1)
     return tag
 
 
-def _change_one_step(xml, rng, eligible, change):
+def _change_one_step(
+    xml: str, rng: random.Random, eligible: Callable[[str], bool], change: Callable[[str], str]
+) -> str:
     steps = [match for match in STEP.finditer(xml) if eligible(match[0])]
     if not steps:
         return xml
@@ -23,20 +33,20 @@ def _change_one_step(xml, rng, eligible, change):
     return xml[: step.start()] + change(step[0]) + xml[step.end() :]
 
 
-def _waits(step):
+def _waits(step: str) -> bool:
     return attribute(step, "depid") != "-1"
 
 
-def _is_real(step):
+def _is_real(step: str) -> bool:
     return attribute(step, "type") != "nop"
 
 
-def drop_wait(xml, rng):
+def drop_wait(xml: str, rng: random.Random) -> str:
     return _change_one_step(xml, rng, _waits, lambda s: with_attributes(s, depid=-1, deps=-1))
 
 
-def shift_wait(xml, rng):
-    def shifted(step):
+def shift_wait(xml: str, rng: random.Random) -> str:
+    def shifted(step: str) -> str:
         return with_attributes(
             step, deps=max(0, int(attribute(step, "deps")) + rng.choice((-1, 1)))
         )
@@ -44,28 +54,28 @@ def shift_wait(xml, rng):
     return _change_one_step(xml, rng, _waits, shifted)
 
 
-def flip_publication(xml, rng):
-    def flipped(step):
+def flip_publication(xml: str, rng: random.Random) -> str:
+    def flipped(step: str) -> str:
         return with_attributes(step, hasdep=1 - int(attribute(step, "hasdep")))
 
     return _change_one_step(xml, rng, _is_real, flipped)
 
 
-def shift_offset(xml, rng):
+def shift_offset(xml: str, rng: random.Random) -> str:
     name = rng.choice(("srcoff", "dstoff", "cnt"))
 
-    def shifted(step):
+    def shifted(step: str) -> str:
         return with_attributes(step, **{name: int(attribute(step, name)) + rng.choice((-1, 1))})
 
     return _change_one_step(xml, rng, _is_real, shifted)
 
 
-def change_buffer(xml, rng):
+def change_buffer(xml: str, rng: random.Random) -> str:
     change = {rng.choice(("srcbuf", "dstbuf")): rng.choice("ios")}
     return _change_one_step(xml, rng, _is_real, lambda step: with_attributes(step, **change))
 
 
-def change_type(xml, rng):
+def change_type(xml: str, rng: random.Random) -> str:
     others = {
         "r": ["rrc"],
         "rrc": ["r"],
@@ -84,7 +94,7 @@ def change_type(xml, rng):
     )
 
 
-def swap_steps(xml, rng):
+def swap_steps(xml: str, rng: random.Random) -> str:
     """Swaps neighbours in a threadblock, such as two sends, or a send and a receive."""
     pairs = list(re.finditer(r"(?=(<step [^>]*/>)(\s*)(<step [^>]*/>))", xml))
     if not pairs:
@@ -96,11 +106,13 @@ def swap_steps(xml, rng):
     return xml[: pair.start(1)] + swapped + xml[pair.end(3) :]
 
 
-def change_header(xml, rng):
-    change = rng.choice(
-        [{"proto": "Simple"}, {"inplace": 1}, {"maxBytes": 1 << rng.randint(16, 34)}]
-    )
-    return with_attributes(xml, **change)
+def change_header(xml: str, rng: random.Random) -> str:
+    changes: list[dict[str, object]] = [
+        {"proto": "Simple"},
+        {"inplace": 1},
+        {"maxBytes": 1 << rng.randint(16, 34)},
+    ]
+    return with_attributes(xml, **rng.choice(changes))
 
 
 MUTATIONS = (
@@ -115,7 +127,7 @@ MUTATIONS = (
 )
 
 
-def damage_text(data, rng):
+def damage_text(data: bytes, rng: random.Random) -> bytes:
     """One edit of the kind that editors, shells and broken transfers make."""
     place = rng.randrange(len(data) + 1)
     if rng.random() < 0.7:  # next to markup is where it matters
@@ -123,9 +135,7 @@ def damage_text(data, rng):
         place = rng.choice(marks) + rng.randint(0, 1)
     snippets = [
         *(bytes([byte]) for byte in b" \t\n\r<>/=\"'&-!?019x\x00\xff"),
-        *b'<!--  -->|<!--a=b-->|<!---->|<x/>|<x>|</x>|</tb>|<?p?>| a="b"|&amp;|\xef\xbb\xbf'.split(
-            b"|"
-        ),
+        *_MARKUP,
         b"9" * rng.choice((5, 10, 20, 300)),
     ]
     edit = rng.choice(("insert", "insert", "replace", "delete", "repeat", "cut"))

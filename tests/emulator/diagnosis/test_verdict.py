@@ -278,7 +278,7 @@ def test_a_split_matrix_product_against_a_single_device(name):
     assert diagnose(parts, parts[0] + parts[1] + parts[3], **longer).missing_rank == 2
 
 
-def test_tensors_are_judged_like_arrays():
+def test_tensors_are_diagnosed_like_arrays():
     torch = pytest.importorskip("torch")
     tensors = list(torch.randn(4, 50, generator=torch.Generator().manual_seed(0)).bfloat16())
     assert diagnose(tensors, torch.stack(tensors).sum(0)).kind == "rounding"

@@ -4,7 +4,7 @@ from msl import verify_file
 
 
 @pytest.fixture
-def judge(tmp_path):
+def findings_of(tmp_path):
     """The faults of XML text on one target; with `notes=True`, its notes instead."""
 
     def findings(xml, target="msccl", notes=False, **options):

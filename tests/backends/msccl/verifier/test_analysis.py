@@ -24,16 +24,16 @@ def notes_of(finding):
         ("LL", 9, "rccl", 9 * 8192),
     ],
 )
-def test_a_deadlock_comes_with_its_largest_safe_size(judge, protocol, count, target, safe):
+def test_a_deadlock_comes_with_its_largest_safe_size(findings_of, protocol, count, target, safe):
     xml = swap_and_add(count, proto=protocol)
-    [finding] = judge(xml, target)
+    [finding] = findings_of(xml, target)
     assert (finding.code, finding.safe_bytes) == ("deadlock", safe)
-    assert judge(xml, target, max_bytes=safe + count - 1) == []
-    assert codes(judge(xml, target, max_bytes=safe + count)) == ["deadlock"]
+    assert findings_of(xml, target, max_bytes=safe + count - 1) == []
+    assert codes(findings_of(xml, target, max_bytes=safe + count)) == ["deadlock"]
 
 
-def test_a_deadlock_is_shown_as_its_cycle(judge):
-    [finding] = judge(swap_and_add(3))
+def test_a_deadlock_is_shown_as_its_cycle(findings_of):
+    [finding] = findings_of(swap_and_add(3))
     assert notes_of(finding) == [
         f"rank {rank}, threadblock 0, step 0 (s, cnt=3) waits for room in the FIFO to "
         f"rank {1 - rank}, threadblock 0"
@@ -43,12 +43,12 @@ def test_a_deadlock_is_shown_as_its_cycle(judge):
 
 
 @pytest.mark.parametrize(("protocol", "count"), [("Simple", 2), ("LL", 8), ("LL128", 8)])
-def test_what_fits_the_fifo_never_hangs(judge, protocol, count):
-    assert judge(swap_and_add(count, proto=protocol)) == []
+def test_what_fits_the_fifo_never_hangs(findings_of, protocol, count):
+    assert findings_of(swap_and_add(count, proto=protocol)) == []
 
 
-def test_receiving_first_on_both_sides_hangs_at_every_size(judge):
-    [finding] = judge(local(block(step("r", dst="s0"), step("s"), talks=True)))
+def test_receiving_first_on_both_sides_hangs_at_every_size(findings_of):
+    [finding] = findings_of(local(block(step("r", dst="s0"), step("s"), talks=True)))
     assert (finding.code, finding.safe_bytes) == ("deadlock", 0)
 
 
@@ -59,21 +59,21 @@ def test_receiving_first_on_both_sides_hangs_at_every_size(judge):
         block(step("nop"), step("cpy", dst="s0", hasdep=1)),  # a bare nop is not counted
     ],
 )
-def test_a_wait_that_is_never_released_hangs(judge, publisher):
+def test_a_wait_that_is_never_released_hangs(findings_of, publisher):
     waiter = block(step("cpy", "s0", "s1", wait=(0, len(publisher[0]) - 1)))
-    assert codes(judge(local(publisher, waiter))) == ["deadlock"]
+    assert codes(findings_of(local(publisher, waiter))) == ["deadlock"]
 
 
 @pytest.mark.parametrize("receives", [[step("r", dst="s0")] * 2, [step("r", dst="s0")], []])
-def test_both_ends_must_agree_on_the_messages(judge, receives):
+def test_both_ends_must_agree_on_the_messages(findings_of, receives):
     xml = local(block(step("s", cnt=2), talks=True), other=[block(*receives, talks=True)], chunks=2)
-    assert codes(judge(xml)) == ["unmatched"]
+    assert codes(findings_of(xml)) == ["unmatched"]
 
 
-def test_a_race_is_shown_as_its_two_accesses(judge):
+def test_a_race_is_shown_as_its_two_accesses(findings_of):
     writer, reader = block(step("cpy", dst="s3", hasdep=1)), step("cpy", "s3", "s4", wait=(0, 0))
-    assert judge(local(writer, block(reader))) == []
-    [finding] = judge(local(writer, block(step("cpy", "s3", "s4"))))
+    assert findings_of(local(writer, block(reader))) == []
+    [finding] = findings_of(local(writer, block(step("cpy", "s3", "s4"))))
     assert finding.code == "race"
     assert notes_of(finding)[:2] == [
         "rank 0, threadblock 0, step 0: writes scratch[3]",
@@ -81,25 +81,25 @@ def test_a_race_is_shown_as_its_two_accesses(judge):
     ]
 
 
-def test_in_place_the_input_and_output_are_one_buffer(judge):
+def test_in_place_the_input_and_output_are_one_buffer(findings_of):
     blocks = block(step("cpy", dst="s0")), block(step("cpy", dst="s1"), step("cpy", "s1", "o0"))
-    assert judge(local(*blocks, inplace=0)) == []
-    assert codes(judge(local(*blocks, inplace=1))) == ["race"]
+    assert findings_of(local(*blocks, inplace=0)) == []
+    assert codes(findings_of(local(*blocks, inplace=1))) == ["race"]
 
 
-def test_order_through_another_rank_counts(judge):
+def test_order_through_another_rank_counts(findings_of):
     asker = [block(step("s"), talks=True), block(step("r"), talks=True, chan=1)]
     echo = [
         block(step("r", dst="s0", hasdep=1), talks=True),
         block(step("s", wait=(0, 0)), talks=True, chan=1),
     ]
-    assert judge(local(*asker, other=echo)) == []
+    assert findings_of(local(*asker, other=echo)) == []
     echo[1] = block(step("s"), talks=True, chan=1)
-    assert codes(judge(local(*asker, other=echo))) == ["race"]
+    assert codes(findings_of(local(*asker, other=echo))) == ["race"]
 
 
 @pytest.mark.parametrize(("lands", "found"), [("i1", []), ("i0", []), ("i2", ["race"])])
-def test_an_echo_may_not_overtake_the_send_that_it_came_from(judge, lands, found):
+def test_an_echo_may_not_overtake_the_send_that_it_came_from(findings_of, lands, found):
     xml = local(
         block(step("s", "i1", cnt=2), talks=True),
         block(step("r", dst=lands, cnt=2), talks=True, chan=1),
@@ -108,24 +108,24 @@ def test_an_echo_may_not_overtake_the_send_that_it_came_from(judge, lands, found
     )
     xml = xml.replace('send="1" recv="1" chan="0"', 'send="1" recv="-1" chan="0"')
     xml = xml.replace('send="1" recv="1" chan="1"', 'send="-1" recv="1" chan="0"')
-    assert codes(judge(xml)) == found
+    assert codes(findings_of(xml)) == found
 
 
-def test_a_shifted_overlap_in_one_step_is_a_race(judge):
-    assert codes(judge(local(block(step("cpy", "i0", "i1", cnt=2)), chunks=3))) == ["race"]
+def test_a_shifted_overlap_in_one_step_is_a_race(findings_of):
+    assert codes(findings_of(local(block(step("cpy", "i0", "i1", cnt=2)), chunks=3))) == ["race"]
 
 
-def test_unwritten_scratch_is_not_read(judge):
-    assert codes(judge(local(block(step("re", dst="s0"))))) == ["unwritten"]
+def test_unwritten_scratch_is_not_read(findings_of):
+    assert codes(findings_of(local(block(step("re", dst="s0"))))) == ["unwritten"]
 
 
-def test_an_out_of_place_input_is_left_alone(judge):
+def test_an_out_of_place_input_is_left_alone(findings_of):
     xml = local(block(step("cpy", dst="s0"), step("cpy", "s0", "i0")), inplace=0)
-    assert codes(judge(xml)) == ["input-overwritten"]
+    assert codes(findings_of(xml)) == ["input-overwritten"]
 
 
-def test_a_wrong_result_is_shown_as_expected_against_found(judge):
-    [finding] = judge(swap_and_add().replace('type="re"', 'type="cpy"', 1))
+def test_a_wrong_result_is_shown_as_expected_against_found(findings_of):
+    [finding] = findings_of(swap_and_add().replace('type="re"', 'type="cpy"', 1))
     assert finding.code == "wrong-result"
     assert finding.diagnostic.site.line == 6
     assert finding.diagnostic.details[:2] == (
@@ -134,15 +134,15 @@ def test_a_wrong_result_is_shown_as_expected_against_found(judge):
     )
 
 
-def test_every_placement_that_the_file_admits_is_judged(judge):
+def test_every_placement_that_the_file_admits_is_verified(findings_of):
     xml = swap_and_add(outofplace=1)
-    assert judge(xml, "msccl") == []
-    assert set(codes(judge(xml, "azure"))) == {"input-overwritten", "wrong-result"}
+    assert findings_of(xml, "msccl") == []
+    assert set(codes(findings_of(xml, "azure"))) == {"input-overwritten", "wrong-result"}
 
 
 @pytest.mark.parametrize("kind", [Broadcast, Reduce, Gather, Scatter])
 @pytest.mark.parametrize("inplace", [False, True])
-def test_the_root_is_inferred(judge, kind, inplace):
+def test_the_root_is_inferred(findings_of, kind, inplace):
     with program(kind(3, inplace=inplace, root=1), protocol="LL") as built:
         for rank in 1, 0, 2:
             if kind in (Broadcast, Scatter):
@@ -152,39 +152,41 @@ def test_the_root_is_inferred(judge, kind, inplace):
             else:
                 chunk(1, OUT, 0).reduce(chunk(rank, IN, 0))
     xml = compile_program(built, target="rccl").xml
-    assert judge(xml, "rccl") == []
-    assert any("root 1" in note.diagnostic.message for note in judge(xml, "rccl", notes=True))
+    assert findings_of(xml, "rccl") == []
+    assert any("root 1" in note.diagnostic.message for note in findings_of(xml, "rccl", notes=True))
 
 
-def test_hazards_that_working_files_have_are_notes(judge):
+def test_hazards_that_working_files_have_are_notes(findings_of):
     steps = step("s"), step("r", dst="i0")
     xml = two_ranks(block(*steps, talks=True), coll="alltoallv", proto="LL", maxBytes=0)
-    assert judge(xml, "rccl") == []
+    assert findings_of(xml, "rccl") == []
     assert {"iterations", "unfenced-send", "unknown-result"} <= set(
-        codes(judge(xml, "rccl", notes=True))
+        codes(findings_of(xml, "rccl", notes=True))
     )
 
 
-def test_a_real_bound_past_the_loop_counter_is_a_hang_if_a_step_waits(judge):
+def test_a_real_bound_past_the_loop_counter_is_a_hang_if_a_step_waits(findings_of):
     blocks = block(step("cpy", dst="s0", hasdep=1)), block(step("cpy", "s0", "s1", wait=(0, 0)))
-    [finding] = judge(local(*blocks, proto="LL", maxBytes=4 << 30))
+    [finding] = findings_of(local(*blocks, proto="LL", maxBytes=4 << 30))
     assert (finding.code, finding.safe_bytes) == ("deadlock", 2 << 30)
-    assert judge(local(*blocks, proto="LL", maxBytes=2**63 - 1)) == []
-    assert judge(local(blocks[0], proto="LL", maxBytes=4 << 30)) == []
+    assert findings_of(local(*blocks, proto="LL", maxBytes=2**63 - 1)) == []
+    assert findings_of(local(blocks[0], proto="LL", maxBytes=4 << 30)) == []
 
 
-def test_a_send_file_needs_a_sender_and_a_receiver(judge):
+def test_a_send_file_needs_a_sender_and_a_receiver(findings_of):
     def send_file(sender, receiver, outofplace=1):
         blocks = block(*sender, talks=True), block(*receiver, talks=True)
         return two_ranks(blocks[0], other=blocks[1:], coll="send", outofplace=outofplace)
 
     sending, receiving = [step("s")], [step("r", dst="o0")]
-    assert judge(send_file(sending, receiving), "rccl") == []
-    assert codes(judge(send_file(sending, receiving, outofplace=0), "rccl")) == ["load"]
-    assert codes(judge(send_file(sending + receiving, sending + receiving), "rccl")) == ["load"]
-    assert codes(judge(send_file([], []), "rccl")) == ["load"]
+    assert findings_of(send_file(sending, receiving), "rccl") == []
+    assert codes(findings_of(send_file(sending, receiving, outofplace=0), "rccl")) == ["load"]
+    assert codes(findings_of(send_file(sending + receiving, sending + receiving), "rccl")) == [
+        "load"
+    ]
+    assert codes(findings_of(send_file([], []), "rccl")) == ["load"]
 
 
-def test_a_huge_allocation_at_start_up_is_pointed_out(judge):
-    assert "large-scratch" in codes(judge(swap_and_add(maxBytes=1 << 36), notes=True))
-    assert "large-scratch" not in codes(judge(swap_and_add(maxBytes=1 << 20), notes=True))
+def test_a_huge_allocation_at_start_up_is_pointed_out(findings_of):
+    assert "large-scratch" in codes(findings_of(swap_and_add(maxBytes=1 << 36), notes=True))
+    assert "large-scratch" not in codes(findings_of(swap_and_add(maxBytes=1 << 20), notes=True))

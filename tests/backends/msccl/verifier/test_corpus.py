@@ -7,7 +7,7 @@ import pytest
 
 from msl import MslError, repair_file, verify_file
 from tools.oracle.metrics import measure
-from tools.oracle.trials import verdict
+from tools.oracle.trials import fault_kinds
 from tools.oracle.xml_interpreter import faults
 
 SLICES = 4
@@ -28,9 +28,9 @@ def listed_files(shared):
 
 
 @pytest.mark.parametrize("part", range(SLICES))
-def test_each_file_gets_its_verdict(shared, part):
+def test_each_file_has_the_expected_faults(shared, part):
     files = listed_files(shared)[part::SLICES]
-    assert {p.name: verdict(p, target) for p, target, _ in files} == {
+    assert {p.name: fault_kinds(p, target) for p, target, _ in files} == {
         p.name: v for p, _, v in files
     }
 
@@ -59,8 +59,8 @@ def test_real_hangs_are_found_at_their_size_and_cured(shared, tmp_path):
     for hang in hangs:
         path = folder / "programs" / f"{hang['program']}.xml.gz"
         good, bad = int(hang["last_ok_bytes"]), int(hang["first_hang_bytes"])
-        assert verdict(path, "rccl", max_bytes=good) == set()
-        assert verdict(path, "rccl", max_bytes=bad) == {"deadlock"}
+        assert fault_kinds(path, "rccl", max_bytes=good) == set()
+        assert fault_kinds(path, "rccl", max_bytes=bad) == {"deadlock"}
         cured = tmp_path / "cured.xml"
         cured.write_text(repair_file(path, target="rccl", max_bytes=bad).xml)
         assert f'maxBytes="{bad}"' in cured.read_text()

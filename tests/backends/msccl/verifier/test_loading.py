@@ -11,8 +11,8 @@ def adds(count, **last):
 
 
 @pytest.mark.parametrize("target", ["msccl", "azure", "rccl"])
-def test_a_good_file_has_no_fault(judge, target):
-    assert judge(GOOD, target) == []
+def test_a_good_file_has_no_fault(findings_of, target):
+    assert findings_of(GOOD, target) == []
 
 
 @pytest.mark.parametrize(
@@ -51,9 +51,11 @@ def test_a_good_file_has_no_fault(judge, target):
         ('hasdep="0"/>', 'hasdep="0"><x/></step>', "msccl", "crashes the loader"),
     ],
 )
-def test_each_rule_can_fail(judge, old, new, target, words):
+def test_each_rule_can_fail(findings_of, old, new, target, words):
     assert old in GOOD
-    found = [f for f in judge(GOOD.replace(old, new, 1), target) if words in f.diagnostic.message]
+    found = [
+        f for f in findings_of(GOOD.replace(old, new, 1), target) if words in f.diagnostic.message
+    ]
     assert [finding.code for finding in found[:1]] == ["load"]
     assert found[0].diagnostic.site.line >= 1
 
@@ -68,50 +70,52 @@ def test_each_rule_can_fail(judge, old, new, target, words):
         ([block(*adds(15))], [block(*adds(16))], "msccl"),
     ],
 )
-def test_limits_are_exact(judge, blocks, one_more, target):
+def test_limits_are_exact(findings_of, blocks, one_more, target):
     def loading(blocks):
-        return [f for f in judge(two_ranks(*blocks), target) if f.code == "load"]
+        return [f for f in findings_of(two_ranks(*blocks), target) if f.code == "load"]
 
     assert loading(blocks) == []
     assert len(loading(one_more)) == 1
 
 
-def test_the_element_limit_is_exact(judge):
+def test_the_element_limit_is_exact(findings_of):
     def with_steps(count):
         nops = [step("nop")] * 255
         blocks = [block(*nops)] * 15 + [block(*nops[: count - 15 * 255])]
-        return [finding.diagnostic.message for finding in judge(local(*blocks))]
+        return [finding.diagnostic.message for finding in findings_of(local(*blocks))]
 
     assert with_steps(4095 - 3 - 16) == []
     assert with_steps(4096 - 3 - 16) == ["rank 0 reads 4,096 XML elements, over the limit of 4,095"]
 
 
 @pytest.mark.parametrize(("awaited", "faults"), [(127, 0), (128, 1)])
-def test_depid_is_eight_signed_bits(judge, awaited, faults):
+def test_depid_is_eight_signed_bits(findings_of, awaited, faults):
     blocks = [block()] * 130
     blocks[awaited] = block(step("cpy", dst="s0", hasdep=1))
     blocks[129] = block(step("cpy", "s0", "s1", wait=(awaited, 0)))
-    assert len(judge(local(*blocks))) == faults
+    assert len(findings_of(local(*blocks))) == faults
 
 
-def test_two_threadblocks_may_not_share_a_connection_even_if_one_is_idle(judge):
-    [finding] = judge(GOOD.replace("</gpu>", '<tb id="1" send="1" recv="-1" chan="0"/></gpu>', 1))
+def test_two_threadblocks_may_not_share_a_connection_even_if_one_is_idle(findings_of):
+    [finding] = findings_of(
+        GOOD.replace("</gpu>", '<tb id="1" send="1" recv="-1" chan="0"/></gpu>', 1)
+    )
     assert "two threadblocks corrupt one connection" in finding.diagnostic.message
 
 
-def test_a_step_after_a_waiting_nop_needs_its_own_wait(judge):
-    [finding] = judge(
+def test_a_step_after_a_waiting_nop_needs_its_own_wait(findings_of):
+    [finding] = findings_of(
         local(block(step("cpy", dst="s1", hasdep=1)), block(step("nop", wait=(0, 0)), COPY))
     )
     assert "must have a wait of its own" in finding.diagnostic.message
 
 
-def test_the_loader_cuts_a_run_once_at_sixteen(judge):
-    assert judge(local(block(*adds(33)), proto="LL")) == []
-    [finding] = judge(local(block(*adds(34)), proto="LL"))
+def test_the_loader_cuts_a_run_once_at_sixteen(findings_of):
+    assert findings_of(local(block(*adds(33)), proto="LL")) == []
+    [finding] = findings_of(local(block(*adds(34)), proto="LL"))
     assert "a run of 18" in finding.diagnostic.message
 
 
-def test_unequal_counts_in_a_run_are_pointed_out(judge):
+def test_unequal_counts_in_a_run_are_pointed_out(findings_of):
     xml = local(block(step("cpy", dst="s0", cnt=2), *adds(2, cnt=2)[1:]), chunks=2)
-    assert "fused-count" in [note.code for note in judge(xml, notes=True)]
+    assert "fused-count" in [note.code for note in findings_of(xml, notes=True)]
