@@ -48,6 +48,6 @@ def _hypercube(k: int, way: int) -> list[int]:
     turn = -1 if k and way // k % 2 else 1  # k more orders, backwards
     cube = [0]
     for step in range(k):
-        distance = 1 << (way + turn * step) % k
+        distance = 1 << ((way + turn * step) % k)
         cube = [rank + side for rank in cube for side in (0, distance)]
     return cube

@@ -22,7 +22,8 @@ def allreduce_recursive_doubling(
     """
     topology = machine(topology, ranks)
     ranks, k = topology.ranks, dimensions(topology.ranks)
-    cube, collective = range(1 << k), AllReduce(ranks, 1, inplace)
+    cube = range(1 << k)
+    collective = AllReduce(ranks, 1, inplace)
     with (
         library_program(
             "allreduce_recursive_doubling", topology, collective, instances, protocol
@@ -35,7 +36,7 @@ def allreduce_recursive_doubling(
             in_output = dimension == k - 1 and not inplace
             landing = Buffer.output if in_output else "received"
             theirs = [
-                sums[rank ^ 1 << dimension].copy(rank, landing, 0 if in_output else dimension)
+                sums[rank ^ (1 << dimension)].copy(rank, landing, 0 if in_output else dimension)
                 for rank in cube
             ]
             totals, addends = (theirs, sums) if in_output else (sums, theirs)

@@ -20,7 +20,7 @@ def allreduce_ring(
 
     `rings` rings that share no link each carry an equal share, on a channel of their own. The
     default is one, or with a topology as many as it holds and every target has channels and steps
-    for. Asking for more than it holds is refused. A call's count must divide by N x `rings`, so
+    for. Asking for more than it holds is an error. A call's count must divide by N x `rings`, so
     ask for a power of two of rings if your sizes are powers of two.
     """
     topology, orders = machine_and_rings(topology, ranks, rings, instances)

@@ -20,7 +20,7 @@ def broadcast_binomial_tree(
 
     The runtime ignores the root, so the file is good only for calls with this `root`.
     With `inplace`, the root's input is its output.
-    Refused: protocol Simple on a topology of several nodes, where it would hang.
+    Protocol Simple is an error on a topology of several nodes, where it would hang.
     """
     topology = machine(topology, ranks)
     collective = Broadcast(topology.ranks, 1, inplace, root)

@@ -23,7 +23,7 @@ def broadcast_chain(
     multiple of `chunks` x `instances`.
     The runtime ignores the root, so the file is good only for calls with this `root`.
     With `inplace`, the root's input is its output.
-    Refused: protocol Simple on a topology of several nodes, where it would hang.
+    Protocol Simple is an error on a topology of several nodes, where it would hang.
     """
     topology = machine(topology, ranks)
     collective = Broadcast(

@@ -21,7 +21,7 @@ def reduce_binomial_tree(
 
     The runtime ignores the root, so the file is good only for calls with this `root`.
     With `inplace`, the sum replaces the root's input; ranks that pass a sum on work in a copy.
-    Refused: protocol Simple on a topology of several nodes, where it would hang.
+    Protocol Simple is an error on a topology of several nodes, where it would hang.
     """
     topology = machine(topology, ranks)
     collective = Reduce(topology.ranks, 1, inplace, root)

@@ -20,7 +20,7 @@ def reduce_scatter_ring(
 
     `rings` rings that share no link each carry an equal share, on a channel of their own. The
     default is one, or with a topology as many as it holds and every target has channels and steps
-    for. Asking for more than it holds is refused.
+    for. Asking for more than it holds is an error.
     """
     topology, orders = machine_and_rings(topology, ranks, rings, instances)
     collective = ReduceScatter(topology.ranks, len(orders), inplace)

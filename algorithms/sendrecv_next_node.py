@@ -21,8 +21,8 @@ def sendrecv_next_node(
     the buffer, and each GPU's NIC gets 1/G. In a single node: 1 hop, and the buffer once.
 
     With `inplace`, data arrives in scratch and takes one more local copy.
-    Refused: targets azure and rccl, whose send and recv files serve one pair of ranks. On msccl
-    it is a custom collective.
+    The targets azure and rccl cannot run it, as their send and recv files serve one pair of ranks.
+    On msccl it is a custom collective.
     """
     topology, groups = cluster(topology, nodes, gpus_per_node)
     order, shares = [rank for node in groups for rank in node], len(groups[0])

@@ -112,7 +112,8 @@ __all__ = [
 ]
 
 _HOMES = "diagnostics", "topology", "ir", "lang", "pipeline", "loader.scripts"
-# Scripts should not pay for this module, nor its callers for the others.
+"""The modules that are searched, in this order, for a name in `__all__`."""
+# `activate` is found without importing the compiler, and the other names without importing it.
 _OWN_HOMES = {"activate": ("activation",)}
 
 if not TYPE_CHECKING:

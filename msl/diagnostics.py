@@ -79,11 +79,15 @@ def bad_call(code: str, message: str, *details: str) -> ArgumentError:
 def file_error(
     code: str, message: str, file: str | None, line: int = 0, *details: str
 ) -> ArgumentError:
-    """An error in an input file; `file` is None for content that a caller gave as a dict.
+    """An error in an input file; `file` is None for content that a caller gave as a dict."""
+    return file_error_at(code, message, None if file is None else Site(file, line), *details)
+
+
+def file_error_at(code: str, message: str, site: Site | None, *details: str) -> ArgumentError:
+    """An error at a site in an input file.
 
     The line is not quoted, as the file may be compressed or in any encoding.
     """
-    site = None if file is None else Site(file, line)
     return ArgumentError(Diagnostic(code, message, site, details, quotes_source=False))
 
 

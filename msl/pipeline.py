@@ -60,7 +60,7 @@ def executable_of(compiled: Compiled) -> Executable:
 
 
 class Report(NamedTuple):
-    """For each target asked about, the faults of a file and the notes on it."""
+    """The result of verifying a file: its faults and notes on each target that was asked for."""
 
     file: str
     findings: Mapping[str, tuple[Finding, ...]]
@@ -113,7 +113,7 @@ def compile_program(
         switch,
         gpus_per_node,
     )
-    options = checked_options(options)
+    options = _checked_options(options)
     return compile_trace(trace_of(program, check_result), options)
 
 
@@ -146,7 +146,7 @@ def repair_file(
         switch,
         gpus_per_node,
     )
-    return compile_trace(*lift_file(os.fspath(path), checked_options(options)))
+    return compile_trace(*lift_file(os.fspath(path), _checked_options(options)))
 
 
 def verify_file(
@@ -180,7 +180,7 @@ def read_executables(
     return backend.read(data, file, targets, max_bytes)
 
 
-def checked_options(options: CompileOptions) -> CompileOptions:
+def _checked_options(options: CompileOptions) -> CompileOptions:
     """`options`, if its target exists and its numbers are integers in their ranges."""
 
     def checked(value: int | None, name: str, minimum: int) -> int | None:
@@ -212,6 +212,6 @@ def compile_trace(trace: Trace, options: CompileOptions) -> Compiled:
 
 def _compiler_bug(trace: Trace, findings: Sequence[Finding]) -> MslError:
     message = "the verifier rejected the schedule that msl made, so nothing was written"
-    advise = "this is a bug in the compiler, not in the program; please report it with the script"
-    bug = Diagnostic("compiler-bug", message, trace.site, (advise,))
+    advice = "this is a bug in the compiler, not in the program; please report it with the script"
+    bug = Diagnostic("compiler-bug", message, trace.site, (advice,))
     return MslError(bug, *(finding.diagnostic for finding in findings))

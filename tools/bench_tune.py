@@ -32,7 +32,7 @@ _RANKS, _ELEMENT_BYTES = 8, 4
 Manifest = dict[str, Any]
 
 
-class Comparison(NamedTuple):
+class VendorComparison(NamedTuple):
     """A vendor's file against a bundle, at one size."""
 
     ratio: float
@@ -87,7 +87,7 @@ def beside_vendors(
     """Prints each vendor's file beside its bundle, and says whether none is clearly faster."""
     print("\n| Vendor's file | Sizes | Left to stock | Its time over ours: least | At | Most |")
     print("|---|---:|---:|---:|---:|---:|")
-    every: list[Comparison] = []
+    every: list[VendorComparison] = []
     for target in targets:
         for path in sorted(folder.glob(f"{target}-*")):
             file = load_executable(path, target)
@@ -129,7 +129,7 @@ def over_library(target: str, collective: str) -> Manifest:
     return manifest
 
 
-def compared(file: Executable, bundle: Manifest) -> Iterator[Comparison]:
+def compared(file: Executable, bundle: Manifest) -> Iterator[VendorComparison]:
     """A comparison at each power of two that selects the file.
 
     At a size that was not tuned for, the bundle takes the stock library's time.
@@ -149,7 +149,7 @@ def compared(file: Executable, bundle: Manifest) -> Iterator[Comparison]:
                 stock = baseline(file.signature.collective, topology, size, target).time_us
                 row = rows.get(size, {"file": None, "time_us": round(stock, 3)})
                 ratio = round(simulator.time(size), 3) / row["time_us"]
-                yield Comparison(ratio, size, not row["file"])
+                yield VendorComparison(ratio, size, not row["file"])
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ TUNED = (
 PLANNED = "small-8b.toml", "mixtral.toml --no-tune", "small-8b.toml --search --no-tune"
 
 
-class Outcome(NamedTuple):
+class CommandResult(NamedTuple):
     """What one run of mslc returned and printed."""
 
     status: int
@@ -112,13 +112,13 @@ class Outcome(NamedTuple):
         return json.dumps(without_text(json.loads(self.out or "null")), sort_keys=True)
 
 
-def mslc(command: str, *more: str) -> Outcome:
+def mslc(command: str, *more: str) -> CommandResult:
     # Real files, since mslc redirects a script's prints by file descriptor.
     with tempfile.TemporaryFile("w+", encoding="utf-8") as out:
         with redirect_stdout(out), redirect_stderr(io.StringIO()) as err:
             status = mslc_main([*command.split(), *more, "-q"])
         out.seek(0)
-        return Outcome(status, out.read(), err.getvalue())
+        return CommandResult(status, out.read(), err.getvalue())
 
 
 def digest(content: str | bytes) -> str:

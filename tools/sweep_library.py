@@ -60,7 +60,7 @@ def _options() -> argparse.Namespace:
     return options
 
 
-def _run(case: sweep.Case) -> tuple[str, str]:
+def _run(case: sweep.Combination) -> tuple[str, str]:
     """The outcome, and the reason if it is a failure."""
     try:
         return sweep.check(case), ""

@@ -1,30 +1,32 @@
-"""`mslc compile`: a script, a library name or old XML to verified XML."""
+"""`mslc compile`: a script, a library name or old XML to a verified XML file or plan."""
 
 import argparse
 import os
-from collections.abc import Callable
 from itertools import takewhile
 
 from msl.backends.target import CompileOptions
+from msl.cli.arguments import machines_in, sort_arguments
 from msl.cli.options import (
+    FORMAT_REMARK,
     SIZES_HELP,
+    add_plan_options,
+    add_runtime_conditions,
     add_size_range,
     add_target,
     check_size_range,
     command_parser,
-    machines_in,
     output_name,
     protect_inputs,
-    sort_arguments,
+    runtime_options,
 )
-from msl.cli.output import note, prints_to_stderr, warn, write_result
+from msl.cli.output import compression_warnings, note, prints_to_stderr, warn, write_result
 from msl.diagnostics import Diagnostic, Site, warning
 from msl.lang.program import trace_of
-from msl.loader.flags import YieldingFlags, count
+from msl.loader.flags import YieldingFlags
 from msl.loader.scripts import load_for_compile, load_program
 from msl.pipeline import compile_trace, executable_of, lift_file
 from msl.support.inputs import is_schedule
-from msl.support.outputs import is_compressed_name, release_input
+from msl.support.outputs import release_input
 
 _HELP = "-h", "--help"
 _YIELDING = "--max-channels", "--keep-protocol", "--zero-copy", "--switch", "--gpus-per-node"
@@ -35,7 +37,7 @@ def main(arguments: list[str]) -> int:
     options, source, theirs, offered = _parse(arguments)
 
     def known_options() -> CompileOptions:
-        """The command's own, and those that the algorithm has so far turned out not to have."""
+        """The command's options, including the yielding flags that the algorithm has declined."""
         declined = [word for words in offered.declined for word in words]
         return _compile_options(_parser().parse_args(declined, options) if declined else options)
 
@@ -44,7 +46,8 @@ def main(arguments: list[str]) -> int:
     output = None if options.output in (None, "-") else os.path.abspath(options.output)
     if is_schedule(source):
         if theirs or options.program:
-            _parser().error(f"XML takes no arguments, but got {' '.join(theirs) or '--program'}")
+            given = " ".join(theirs) or "--program"
+            _parser().error(f"a compiled file takes no arguments, but got {given}")
         trace, wanted = lift_file(source, wanted)
     elif any(word in _HELP for word in takewhile(lambda word: word != "--", arguments)):
         load_program(source, theirs, options.program)  # exits, if the script has any help to give
@@ -75,42 +78,13 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def add_runtime_conditions(add_argument: Callable[..., object]) -> None:
-    words = "use at most N channels, for a job that sets NCCL_MAX_NCHANNELS"
-    add_argument("--max-channels", type=count, metavar="N", help=words)
-    words = "keep LL128 on rccl, which gets it wrong unless chunks are a multiple of 16 bytes"
-    add_argument("--keep-protocol", action="store_true", help=words)
-
-
-def add_plan_options(add_argument: Callable[..., object]) -> None:
-    words = "for mscclpp: reach peers' buffers directly, rather than through scratch"
-    add_argument("--zero-copy", action="store_true", help=words)
-    words = "for mscclpp: reduce and multicast in NVSwitch"
-    add_argument("--switch", action="store_true", help=words)
-    words = "for mscclpp: the ranks in each node, if the topology does not say"
-    add_argument("--gpus-per-node", type=count, metavar="N", help=words)
-
-
-def compression_warnings(output: str | None) -> list[Diagnostic]:
-    if not (output and is_compressed_name(output)):
-        return []
-    message = "the output is compressed, as its name says, and no runtime loads a compressed file"
-    return [warning("compressed", message, None, "decompress it before you deploy it")]
-
-
 def _compile_options(options: argparse.Namespace) -> CompileOptions:
-    return CompileOptions(
-        target=options.target,
+    return runtime_options(options)._replace(
         min_bytes=options.min_bytes,
         max_bytes=options.max_bytes,
         check_result=not options.skip_result_check,
         one_placement=options.one_placement,
         recv_side=options.recv_side,
-        max_channels=options.max_channels,
-        keep_protocol=options.keep_protocol,
-        zero_copy=options.zero_copy,
-        switch=options.switch,
-        gpus_per_node=options.gpus_per_node,
     )
 
 
@@ -142,10 +116,11 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="write here instead of to standard output",
     )
-    add_target(parser, "msccl")
+    add_target(parser, "msccl", remark=FORMAT_REMARK)
     add_size_range(add, "128MiB")
     add("--program", metavar="NAME_OR_NUMBER", help="which of a script's programs, from 1")
-    add("--emit", choices=["xml", "trace", "schedule"], default="xml", help="the stage to print")
+    words = "the stage to print (default: xml, which is the finished file, even if that is a plan)"
+    add("--emit", choices=["xml", "trace", "schedule"], default="xml", help=words)
     add("--skip-result-check", action="store_true", help="let a partial program through")
     add("--one-placement", action="store_true", help="do not also serve in-place calls")
     add("--recv-side", action="store_true", help="for send/recv: write the receiver's file")
@@ -158,7 +133,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, str, list[str], Yi
     """mslc's options, the algorithm, its arguments, and those of them that may be mslc's."""
     parser = _parser()
     own, rest, after, offered = sort_arguments(parser, arguments, _YIELDING)
-    if rest and is_schedule(rest[0]):  # XML has no parameters to yield to
+    if rest and is_schedule(rest[0]):  # a file has no parameters to yield to
         own, rest, after, offered = sort_arguments(parser, arguments)
     rest += after
     options = parser.parse_args(own)

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from msl.cli.options import output_folder, parse, positive_size, protect_inputs, schedule_parser
+from msl.cli.arguments import call_parser, parse_call
+from msl.cli.options import output_folder, positive_size, protect_inputs
 from msl.cli.output import diagnostic_record, prints_to_stderr, show, show_json, warn
 from msl.diagnostics import plural
 from msl.emulator import npy
@@ -52,7 +53,7 @@ def main(arguments: list[str]) -> int:
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
     remarks = "The exit status is 1 if the file is faulty or the observed result is an error."
-    parser = schedule_parser(
+    parser = call_parser(
         "emulate", "the inputs', or float32", "the first that the file serves", remarks
     )
     add = parser.add_mutually_exclusive_group().add_argument
@@ -74,7 +75,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--threads", type=count, metavar="N", help="a block's threads, if not the default")
     words = "whether float16 sums stop at 65504 (default: as the target does)"
     add("--clamp-half", action=argparse.BooleanOptionalAction, help=words)
-    options = parse(parser, arguments)
+    options = parse_call(parser, arguments)
     written = r"output_\d+\.npy" if options.inputs else r"(in|out)put_\d+\.npy"
     if options.save and os.path.isdir(options.save):
         for name in os.listdir(options.save):

@@ -9,22 +9,9 @@ from importlib import import_module
 from typing import NoReturn
 
 from msl import __version__
+from msl.cli.commands import COMMANDS
 from msl.diagnostics import Diagnostic, MslError
 from msl.support.outputs import separate_inputs
-
-COMMANDS = {
-    "compile": "compile a script, a library algorithm or old XML to verified MSCCL XML",
-    "verify": "judge MSCCL XML from any source",
-    "list": "list the library's algorithms and machines",
-    "topo": "show a machine's topology, or convert it to a machine file",
-    "emulate": "run a schedule on real numbers in one process, bit for bit as the runtime would",
-    "run": "run a schedule with one process for each rank, on torch.distributed",
-    "simulate": "predict a schedule's time on a machine, beside the bound and the stock library",
-    "view": "draw schedules on one HTML page",
-    "synth": "find an algorithm for a machine, and compile it",
-    "tune": "write a bundle with the best file for each size range on a machine",
-    "plan": "check a training job's layout, predict its traffic and tune for it",
-}
 
 _USAGE = "usage: mslc [-h] [--version] COMMAND ..."
 
@@ -83,12 +70,12 @@ def main(arguments: Sequence[str]) -> int:
             import traceback
 
             traceback.print_exc()
-        print(_explained(error), file=sys.stderr)
+        print(_printable_error(error), file=sys.stderr)
         return 1
     return status
 
 
-def _explained(error: Exception) -> object:
+def _printable_error(error: Exception) -> object:
     if isinstance(error, MslError):
         return error
     if isinstance(error, OSError):
@@ -100,6 +87,7 @@ def _explained(error: Exception) -> object:
 
 
 def _without_command(word: str | None) -> int:
+    """Answers --version or --help, or reports that `word` is no command."""
     commands = "\n".join(f"  {name:9} {summary}" for name, summary in COMMANDS.items())
     if word == "--version":
         print(f"mslc {__version__}")
@@ -110,8 +98,7 @@ def _without_command(word: str | None) -> int:
     problem = "a command is required" if word is None else f"unknown command {word!r}"
     from difflib import get_close_matches
 
-    problem += "".join(
-        f"; did you mean {name}?" for name in get_close_matches(word or "", COMMANDS, 1)
-    )
+    if similar := get_close_matches(word or "", COMMANDS, 1):
+        problem += f"; did you mean {similar[0]}?"
     print(f"{_USAGE}\n\n{commands}\n\nmslc: error: {problem}", file=sys.stderr)
     return 2

@@ -1,26 +1,23 @@
-"""The options that commands share, and how they are told from an algorithm's own arguments."""
+"""The options that several commands share, and the parsers of their values."""
 
 import argparse
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import pairwise, takewhile
-from typing import NamedTuple
 
 from msl.backends.registry import TARGETS
-from msl.cli.main import COMMANDS
+from msl.backends.target import CompileOptions
+from msl.cli.commands import COMMANDS
 from msl.cli.output import warn
-from msl.diagnostics import MslError
-from msl.emulator.numerics import OPERATORS, TYPES, element_type
 from msl.ir.collectives import COLLECTIVES, collective_called
 from msl.ir.trace import PROTOCOLS
 from msl.loader.flags import MACHINE_HELP, NODES_HELP, count
-from msl.support.inputs import is_schedule
 from msl.support.outputs import check_output, names_folder, note_existing_output
 from msl.support.units import parse_size
 from msl.topology import Topology, load_topology
 
 SIZES_HELP = "Sizes are bytes, or such as 64KiB, 1M or '2 GB' (all powers of 1024)."
+FORMAT_REMARK = "; mscclpp gets an MSCCL++ plan (JSON), and the others get MSCCL XML"
 
 
 def command_parser(
@@ -49,9 +46,10 @@ def add_target(
     parser: argparse.ArgumentParser,
     default: str | None = None,
     otherwise: str = "the first that accepts the file",
+    remark: str = "",
 ) -> None:
-    """`otherwise` says what the command does if there is no `default`."""
-    words = f"the runtime (default: {default or otherwise})"
+    """`otherwise` says what the command does if there is no `default`. `remark` adds help."""
+    words = f"the runtime{remark} (default: {default or otherwise})"
     parser.add_argument("--target", choices=TARGETS, type=str.lower, default=default, help=words)
 
 
@@ -64,6 +62,34 @@ def add_size_range(add_argument: Callable[..., object], largest: str) -> None:
 def check_size_range(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     if options.max_bytes is not None and (options.min_bytes or 0) > options.max_bytes:
         parser.error("--min-bytes is above --max-bytes")
+
+
+def add_runtime_conditions(add_argument: Callable[..., object]) -> None:
+    words = "use at most N channels, for a job that sets NCCL_MAX_NCHANNELS"
+    add_argument("--max-channels", type=count, metavar="N", help=words)
+    words = "keep LL128 on rccl, which gets it wrong unless chunks are a multiple of 16 bytes"
+    add_argument("--keep-protocol", action="store_true", help=words)
+
+
+def add_plan_options(add_argument: Callable[..., object]) -> None:
+    words = "for mscclpp: reach peers' buffers directly, rather than through scratch"
+    add_argument("--zero-copy", action="store_true", help=words)
+    words = "for mscclpp: reduce and multicast in NVSwitch"
+    add_argument("--switch", action="store_true", help=words)
+    words = "for mscclpp: the ranks in each node, if the topology does not say"
+    add_argument("--gpus-per-node", type=count, metavar="N", help=words)
+
+
+def runtime_options(options: argparse.Namespace) -> CompileOptions:
+    """The values of --target, `add_runtime_conditions` and `add_plan_options`."""
+    return CompileOptions(
+        target=options.target,
+        max_channels=options.max_channels,
+        keep_protocol=options.keep_protocol,
+        zero_copy=options.zero_copy,
+        switch=options.switch,
+        gpus_per_node=options.gpus_per_node,
+    )
 
 
 def add_placement(add_argument: Callable[..., object], default: str) -> None:
@@ -86,7 +112,7 @@ def add_nodes(parser: argparse.ArgumentParser) -> None:
 
 
 def machine(options: argparse.Namespace) -> Topology:
-    """The topology of `add_machine`'s options. What it leaves open is printed."""
+    """The topology of `add_machine`'s options. Its warnings are printed."""
     topology = load_topology(options.topology, options.nodes)
     warn(topology.warnings)
     return topology
@@ -95,9 +121,9 @@ def machine(options: argparse.Namespace) -> Topology:
 def protect_inputs(
     parser: argparse.ArgumentParser, output: str | None, inputs: Iterable[str | None]
 ) -> None:
-    """Refuses at once to replace one of `inputs` or a read-only file.
+    """Fails at once if `output` is one of `inputs` or a read-only file.
 
-    What the command turns out to read later is refused when the output is written.
+    Files that the command reads later are checked when the output is written.
     """
     if output and output != "-" and os.path.isfile(output):
         for path in inputs:
@@ -165,112 +191,3 @@ def positive_size(text: str) -> int:
     if (value := size(text)) < 1:
         raise argparse.ArgumentTypeError("the size must be at least 1 byte")
     return value
-
-
-FILE_HELP = "XML, a Python script or a name from `mslc list`; - is XML on standard input"
-EPILOG = (
-    "Flags that are not listed here, and all arguments after --, go to the algorithm. " + SIZES_HELP
-)
-
-
-class SortedArguments(NamedTuple):
-    """A command line, sorted by whom each word is for."""
-
-    own: list[str]
-    """The command's options, with their values."""
-    rest: list[str]
-    """The other words before `--`."""
-    after: list[str]
-    offered: list[list[str]]
-    """The words of each option in `rest` that is the command's unless the algorithm has it."""
-
-
-def sort_arguments(
-    parser: argparse.ArgumentParser, words: list[str], yielding: Collection[str] = ()
-) -> SortedArguments:
-    """Sorts `words` here, because argparse would take a script's `-ordered` for `-o rdered`.
-
-    The options in `yielding` are the command's only before the first word that is not.
-    """
-    end = words.index("--") if "--" in words else len(words)
-    own: list[str] = []
-    rest: list[str] = []
-    offered = []
-    wanted: int | str | None = None
-    for position, word in enumerate(words[:end]):
-        flag = word.partition("=")[0]
-        action = parser._option_string_actions.get(flag)
-        if wanted == 1 or (wanted == "+" and not _is_flag(word)):
-            own.append(word)
-            wanted = None if wanted == 1 else wanted
-        elif action and not (rest and flag in yielding):
-            own.append(word)
-            wanted = None if "=" in word else 1 if action.nargs is None else action.nargs
-        else:
-            rest.append(word)
-            wanted = None
-            if action:
-                following = words[position + 1 : end][:1]
-                has_value = action.nargs is None and "=" not in word
-                values = [value for value in following if has_value and not _is_flag(value)]
-                offered.append([word, *values])
-    return SortedArguments(own, rest, words[end + 1 :], offered)
-
-
-def parse_with_algorithm(
-    parser: argparse.ArgumentParser, arguments: list[str]
-) -> tuple[argparse.Namespace, list[str]]:
-    """The command's options and FILEs, and the arguments of the FILEs that are programs."""
-    own, rest, after, _ = sort_arguments(parser, arguments)
-    takes_several = any(a.nargs == "+" and not a.option_strings for a in parser._actions)
-    files = list(takewhile(lambda word: not _is_flag(word), rest if takes_several else rest[:1]))
-    if rest and not files and not {"-h", "--help"} & {*own}:
-        parser.error(f"unknown option {rest[0]}, before FILE")
-    options, theirs = parser.parse_args([*files, *own]), rest[len(files) :] + after
-    if theirs and all(map(is_schedule, files)):
-        parser.error(f"XML takes no arguments, but got {' '.join(theirs)}")
-    return options, theirs
-
-
-def machines_in(arguments: list[str]) -> list[str]:
-    """The values of `--topology` among an algorithm's arguments."""
-    words = [part for word in arguments for part in word.split("=", word.startswith("--"))]
-    return [value for flag, value in pairwise(words) if flag == "--topology"]
-
-
-def _is_flag(word: str) -> bool:
-    return word.startswith("-") and word != "-"
-
-
-def schedule_parser(
-    name: str, default_type: str, default_placement: str, remarks: str
-) -> argparse.ArgumentParser:
-    parser = command_parser(name, usage=f"mslc {name} FILE [ITS ARGS] [options]")
-    parser.epilog = f"{EPILOG} {remarks}"
-    add = parser.add_argument
-    add("file", metavar="FILE", help=FILE_HELP)
-    add_target(parser)
-    add("--type", type=_type, metavar="TYPE", help=f"{', '.join(TYPES)} (default: {default_type})")
-    add(
-        "--op", choices=OPERATORS, type=str.lower, default="sum", help="the operator (default: sum)"
-    )
-    add_placement(add, default_placement)
-    add("--seed", type=seed, default=0, metavar="N", help="for the data (default: 0)")
-    add_json(parser)
-    return parser
-
-
-def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
-    """Also sets `call` to the keywords that `emulate` and `run` have in common."""
-    options, theirs = parse_with_algorithm(parser, arguments)
-    options.call = {name: getattr(options, name) for name in ("target", "op", "seed")}
-    inplace = None if options.placement is None else options.placement == "in-place"
-    options.call |= {"arguments": theirs, "inplace": inplace}
-    return options
-
-
-def _type(text: str) -> str:
-    try:
-        return element_type(text).name
-    except MslError:
-        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(TYPES)}") from None

@@ -1,4 +1,4 @@
-"""Keeps standard output for the result alone."""
+"""Prints results, warnings and notes. Standard output is kept for the result alone."""
 
 import os
 import sys
@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-from msl.diagnostics import Diagnostic
-from msl.support.outputs import in_slices, write_whole
+from msl.diagnostics import Diagnostic, warning
+from msl.support.outputs import in_slices, is_compressed_name, write_whole
 
 
 @contextmanager
@@ -52,14 +52,16 @@ def show_json(value: object) -> None:
 
 def diagnostic_record(diagnostic: Diagnostic) -> dict[str, Any]:
     """A diagnostic as every command's JSON holds it."""
+    line = diagnostic.site.line if diagnostic.site else 0
     return {
         "code": diagnostic.code,
         "severity": diagnostic.severity,
-        "line": diagnostic.site.line or None if diagnostic.site else None,
+        "line": line or None,
         "message": diagnostic.message,
         "details": list(diagnostic.details),
         "related": [
-            {"line": site and site.line, "message": text} for site, text in diagnostic.notes
+            {"line": site.line if site else None, "message": text}
+            for site, text in diagnostic.notes
         ],
     }
 
@@ -74,3 +76,10 @@ def warn(diagnostics: Iterable[Diagnostic], quiet: bool = False) -> None:
     for diagnostic in diagnostics:
         if not (quiet and diagnostic.severity == "note"):
             print(diagnostic, file=sys.stderr)
+
+
+def compression_warnings(output: str | None) -> list[Diagnostic]:
+    if not (output and is_compressed_name(output)):
+        return []
+    message = "the output is compressed, as its name says, and no runtime loads a compressed file"
+    return [warning("compressed", message, None, "decompress it before you deploy it")]

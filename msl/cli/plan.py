@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> int:
     add("--top", type=count, metavar="N", help=f"show N layouts (default: {LAYOUTS_SHOWN})")
     words = "write the bundle; with --search, the best layout's"
     add("-o", "--output", type=output_folder, metavar="DIR", help=words)
-    add_target(parser, otherwise="the job's, or one that runs on its GPUs")
+    add_target(parser, otherwise="the job's, or one that runs on its GPUs", remark="; not mscclpp")
     words = "the folder of the files that the runtime ships: the baseline, and kept where they win"
     add("--against", metavar="DIR", help=words)
     words = "use at most N channels, as under NCCL_MAX_NCHANNELS=N"
@@ -66,7 +66,10 @@ def _print_ranking(ranking: Ranking, options: argparse.Namespace) -> None:
         show_json(ranking._replace(layouts=ranking.layouts[: options.top]).as_dict())
     else:
         show(ranking_text(ranking, options.top or LAYOUTS_SHOWN))
-    _print_notes((best or ranking).warnings, best.notes if best else (), best, options)
+    if best:
+        _print_notes(best.warnings, best.notes, best, options)
+    else:
+        _print_notes(ranking.warnings, (), None, options)
 
 
 def _print_notes(

@@ -2,14 +2,11 @@
 
 from dataclasses import asdict
 
-from msl.cli.options import parse, schedule_parser, seconds, sizes
+from msl.cli.arguments import call_parser, parse_call
+from msl.cli.options import seconds, sizes
 from msl.cli.output import diagnostic_record, prints_to_stderr, show, show_json, warn
 from msl.distributed import RunReport, run
-from msl.distributed.settings import (
-    DEFAULT_TIMEOUT,
-    launcher_number,
-    under_launcher,
-)
+from msl.distributed.settings import DEFAULT_TIMEOUT, launcher_number, under_launcher
 
 
 def main(arguments: list[str]) -> int:
@@ -17,7 +14,7 @@ def main(arguments: list[str]) -> int:
         "Starts the ranks on this machine, or under torchrun joins its job. "
         "This checks results; it does not time the GPU runtime."
     )
-    parser = schedule_parser("run", "float32", "each that the file serves", remarks)
+    parser = call_parser("run", "float32", "each that the file serves", remarks)
     add = parser.add_argument
     add(
         "--sizes", type=sizes, metavar="S,S,...", help="bytes (default: a few that the file admits)"
@@ -26,7 +23,7 @@ def main(arguments: list[str]) -> int:
     add("--device", help="where the buffers are: cpu, or cuda (default: cuda for nccl)")
     words = f"how long a rank may keep others waiting (default: {DEFAULT_TIMEOUT:g})"
     add("--timeout", type=seconds, default=DEFAULT_TIMEOUT, metavar="SECONDS", help=words)
-    options = parse(parser, arguments)
+    options = parse_call(parser, arguments)
     with prints_to_stderr():
         report = run(
             options.file,

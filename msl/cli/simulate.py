@@ -3,17 +3,14 @@
 import argparse
 import os
 
+from msl.cli.arguments import EPILOG, machines_in, parse_with_algorithm
 from msl.cli.options import (
-    EPILOG,
-    FILE_HELP,
     add_json,
     add_machine,
     add_target,
     command_parser,
     machine,
-    machines_in,
     output_name,
-    parse_with_algorithm,
     protect_inputs,
     sizes,
 )
@@ -31,6 +28,10 @@ from msl.simulator.predict import (
 from msl.simulator.report import report_text
 
 _TRACED_SIZE = 1 << 20
+_FILE_HELP = (
+    "MSCCL XML, a Python script or a name from `mslc list`; - is XML on standard input. "
+    "MSCCL++ plans have no timing model"
+)
 
 
 def main(arguments: list[str]) -> int:
@@ -43,9 +44,8 @@ def main(arguments: list[str]) -> int:
     simulators = [Simulator(executable, topology) for executable in files]
     for simulator in simulators:
         warn(_warnings(simulator), options.quiet)
-    chosen = list(
-        map(checked_size, options.sizes or default_sizes(simulators, options.element_bytes))
-    )
+    asked = options.sizes or default_sizes(simulators, options.element_bytes)
+    chosen = [checked_size(size) for size in asked]
     predictions = [[s.predict(size, options.element_bytes) for size in chosen] for s in simulators]
     if trace_path:
         size = chosen[-1] if options.sizes else _TRACED_SIZE
@@ -59,9 +59,8 @@ def main(arguments: list[str]) -> int:
         ]
         show_json(records)
     else:
-        show(
-            "\n\n".join([report_text(simulators, predictions), *dict.fromkeys(filter(None, cuts))])
-        )
+        distinct_cuts = dict.fromkeys(cut for cut in cuts if cut)
+        show("\n\n".join([report_text(simulators, predictions), *distinct_cuts]))
     return 0
 
 
@@ -70,7 +69,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = command_parser("simulate", usage=usage)
     parser.epilog = f"{EPILOG} A call's size is a rank's larger buffer, as in nccl-tests."
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help=FILE_HELP)
+    add("files", nargs="+", metavar="FILE", help=_FILE_HELP)
     add_machine(parser)
     add_target(parser)
     add("--sizes", type=sizes, metavar="S,S,...", help="default: doubling from 1KiB to 1GiB")
@@ -96,13 +95,11 @@ def _warnings(simulator: Simulator) -> list[Diagnostic]:
     warnings = [diagnostic for diagnostic in found if diagnostic.severity == "warning"]
     if not executable.faults:
         return warnings
-    message = (
-        f"the file is faulty on {executable.target.name}: {executable.faults[0].diagnostic.message}"
+    fault = executable.faults[0].diagnostic
+    as_warning = fault._replace(
+        message=f"the file is faulty on {executable.target.name}: {fault.message}",
+        details=("`mslc verify` lists its faults",),
+        notes=(),
+        severity="warning",
     )
-    advice = ("`mslc verify` lists its faults",)
-    return [
-        executable.faults[0].diagnostic._replace(
-            message=message, details=advice, notes=(), severity="warning"
-        ),
-        *warnings,
-    ]
+    return [as_warning, *warnings]

@@ -1,4 +1,4 @@
-"""`mslc synth`: from a collective and a machine to verified XML."""
+"""`mslc synth`: from a collective and a machine to a verified XML file or plan."""
 
 import argparse
 import errno
@@ -7,17 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from msl.backends.registry import backend_of
-from msl.backends.target import CompileOptions
 from msl.cli import options as shared
-from msl.cli.compile import add_plan_options, add_runtime_conditions, compression_warnings
-from msl.cli.output import note, show, show_json, warn, write_result
+from msl.cli.output import compression_warnings, note, show, show_json, warn, write_result
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir.collectives import COLLECTIVES
 from msl.ir.trace import PROTOCOLS
 from msl.lang import Program
 from msl.lang.program import trace_of
 from msl.loader.flags import count
-from msl.pipeline import Compiled, compile_program, executable_of
+from msl.pipeline import Compiled, compile_trace, executable_of
 from msl.support.console import table_text
 from msl.synthesis import Frontier, Synthesized, frontier, synthesize
 from msl.synthesis.arguments import (
@@ -37,7 +35,7 @@ def main(arguments: list[str]) -> int:
     parser = _parser()
     options = _parse(parser, arguments)
     topology = shared.machine(options)
-    _refuse_early(parser, options, topology)
+    _check_before_search(parser, options, topology)
     common: dict[str, Any] = {
         "chunks": options.chunks,
         "steps": options.steps,
@@ -54,14 +52,14 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _refuse_early(
+def _check_before_search(
     parser: argparse.ArgumentParser, options: argparse.Namespace, topology: Topology
 ) -> None:
-    """Finds before the search what would fail after it."""
-    name, figures = options.collective, (options.chunks, options.steps, options.rounds)
+    """Reports now the errors that would otherwise come after a long search."""
+    name = options.collective
     try:
-        checked_method(name, options.method, any(figures[1:]))
-        checked_counts(name, topology.ranks, *figures)
+        checked_method(name, options.method, bool(options.steps or options.rounds))
+        checked_counts(name, topology.ranks, options.chunks, options.steps, options.rounds)
         checked_root(name, options.root)
     except MslError as error:
         if error.code != "bad-argument":
@@ -70,14 +68,7 @@ def _refuse_early(
     collective = COLLECTIVES[name](topology.ranks)
     empty = Program(name, topology, collective, options.instances, options.protocol or "LL")
     trace = trace_of(empty, check_result=False)
-    wanted = CompileOptions(
-        options.target,
-        max_channels=options.max_channels,
-        zero_copy=options.zero_copy,
-        switch=options.switch,
-        gpus_per_node=options.gpus_per_node,
-    )
-    backend_of(options.target).check_early(trace, wanted)
+    backend_of(options.target).check_early(trace, shared.runtime_options(options))
     if options.output:
         _check_output(options.output, is_folder=options.frontier)
 
@@ -91,7 +82,7 @@ def _check_output(path: str, is_folder: bool) -> None:
 
 
 def _odd_chunks(result: Synthesized) -> Iterator[Diagnostic]:
-    """The runtime would pass the file over without a word, so `-q` must not hide this."""
+    """Warns that the runtime silently skips the file for counts that are powers of two."""
     if result.chunks.bit_count() > 1:
         remedy = "--chunks with a power of two serves those, at some cost in bandwidth"
         if result.collective == "allreduce" and result.topology.ranks.bit_count() > 1:
@@ -104,23 +95,19 @@ def _compile(result: Synthesized, options: argparse.Namespace) -> Compiled:
     program = result.program(
         protocol=options.protocol, instances=options.instances, inplace=options.inplace
     )
-    return compile_program(
-        program,
-        target=options.target,
+    wanted = shared.runtime_options(options)._replace(
         min_bytes=options.min_bytes or 0,
         max_bytes=options.max_bytes,
         one_placement=options.one_placement,
-        max_channels=options.max_channels,
-        keep_protocol=options.keep_protocol,
-        zero_copy=options.zero_copy,
-        switch=options.switch,
-        gpus_per_node=options.gpus_per_node,
     )
+    return compile_trace(trace_of(program), wanted)
 
 
 def _deliver(result: Synthesized, options: argparse.Namespace) -> None:
     compiled = _compile(result, options)
-    warn([_OUT_OF_TIME] * result.timed_out + [*compiled.warnings])
+    if result.timed_out:
+        warn([_OUT_OF_TIME])
+    warn(compiled.warnings)
     if options.chunks is None:
         warn(_odd_chunks(result))
     if options.output or not options.json:
@@ -145,18 +132,18 @@ def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
     for point, each in zip(found.points, compiled, strict=True):
         name = f"{point.collective}_c{point.chunks}_s{point.steps}_r{point.rounds}"
         name += backend_of(options.target).suffix
-        if path := options.output and os.path.join(options.output, name):
+        path = os.path.join(options.output, name) if options.output else None
+        if path:
             write_result(each.text, path)
         reports.append(_report(point, each, path))
     if options.json:
         show_json(found._asdict() | {"points": reports})
         return
-    rows = [
-        ["chunks", "steps", "rounds", "GB/s by link load", "gap", "file" * bool(options.output)]
-    ]
+    file_title = "file" if options.output else ""
+    rows = [["chunks", "steps", "rounds", "GB/s by link load", "gap", file_title]]
     for point, report in zip(found.points, reports, strict=True):
-        figures = map(str, (point.chunks, point.steps, point.rounds))
-        rows.append([*figures, f"{point.algbw:.5g}", f"{point.gap:.1%}", report["file"] or ""])
+        counts = map(str, (point.chunks, point.steps, point.rounds))
+        rows.append([*counts, f"{point.algbw:.5g}", f"{point.gap:.1%}", report["file"] or ""])
     show(table_text(rows, ">>>>><"))
     bound = str(found.points[0].bound).splitlines()[0]
     note(bound, options.quiet)
@@ -177,7 +164,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("collective", type=shared.collective, metavar="COLLECTIVE", help=", ".join(COPIES_OF))
     shared.add_machine(parser)
-    shared.add_target(parser, "msccl")
+    shared.add_target(parser, "msccl", remark=shared.FORMAT_REMARK)
     words = "write here instead of to standard output; with --frontier, a folder"
     add("-o", "--output", type=shared.output_path, metavar="FILE", help=words)
     shared.add_json(parser)
@@ -187,8 +174,8 @@ def _parser() -> argparse.ArgumentParser:
         "--method", choices=METHODS, help="default: exact with --steps or --rounds, else by machine"
     )
     add("--chunks", type=count, metavar="C", help="for each source; of an allreduce, in all")
-    add("--steps", type=count, metavar="S", help="most steps")
-    add("--rounds", type=count, metavar="R", help="most rounds, over all steps")
+    add("--steps", type=count, metavar="S", help="the maximum number of steps")
+    add("--rounds", type=count, metavar="R", help="the maximum number of rounds, over all steps")
     add("--frontier", action="store_true", help="list every best trade of steps for bandwidth")
     add("--root", type=int, default=0, metavar="RANK", help="of broadcast and reduce (default: 0)")
     add("--pcie", action="store_true", help="also use PCIe in nodes that have faster links")
@@ -205,11 +192,13 @@ def _parser() -> argparse.ArgumentParser:
     words = "default: Simple, or LL128 where that could hang"
     add("--protocol", choices=PROTOCOLS, type=shared.protocol, help=words)
     add("--instances", type=count, default=1, metavar="N", help="parallel copies (default: 1)")
-    add("--inplace", action=argparse.BooleanOptionalAction, help="default: yes, but for alltoall")
+    add(
+        "--inplace", action=argparse.BooleanOptionalAction, help="default: yes, except for alltoall"
+    )
     add("--one-placement", action="store_true", help="do not also serve in-place calls")
     shared.add_size_range(add, "128MiB")
-    add_runtime_conditions(add)
-    add_plan_options(add)
+    shared.add_runtime_conditions(add)
+    shared.add_plan_options(add)
     return parser
 
 
@@ -228,6 +217,6 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Na
         parser.error("--frontier uses the exact method, and finds the rounds itself")
     if options.output == "-":
         if options.json or options.frontier:
-            parser.error("standard output holds the report, so -o must name a place for the XML")
+            parser.error("standard output holds the report, so -o must name a file or a folder")
         options.output = None
     return options

@@ -100,7 +100,9 @@ def _parser() -> argparse.ArgumentParser:
     help_text = ", ".join(COLLECTIVES)
     add("collectives", nargs="+", type=shared.collective, metavar="COLLECTIVE", help=help_text)
     shared.add_machine(parser)
-    shared.add_target(parser, otherwise="the first that runs on the machine's GPUs")
+    shared.add_target(
+        parser, otherwise="the first that runs on the machine's GPUs", remark="; not mscclpp"
+    )
     help_text = "the bundle's folder"
     add("-o", "--output", type=shared.output_folder, metavar="DIR", required=True, help=help_text)
     shared.add_json(parser)

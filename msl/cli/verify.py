@@ -1,4 +1,4 @@
-"""`mslc verify`: a verdict on anyone's MSCCL XML."""
+"""`mslc verify`: reports the faults of MSCCL XML files and MSCCL++ plans."""
 
 import sys
 from collections.abc import Iterator
@@ -15,8 +15,9 @@ def main(arguments: list[str]) -> int:
     parser = command_parser("verify")
     parser.epilog = f"{SIZES_HELP} The exit status is 0 if every file is sound on some target."
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help="XML, plain or as .gz or .xz; - is standard input")
-    add_target(parser, otherwise="each in turn")
+    words = "MSCCL XML or an MSCCL++ plan (JSON), plain or as .gz or .xz; - is standard input"
+    add("files", nargs="+", metavar="FILE", help=words)
+    add_target(parser, otherwise="each one that loads the file's format")
     add("--max-bytes", type=positive_size, metavar="SIZE", help="replaces the file's own bound")
     add_json(parser)
     options = parser.parse_intermixed_args(arguments)
@@ -38,7 +39,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _lines(report: Report, quiet: bool) -> Iterator[str]:
-    """Each finding once, with the targets that it holds on; then the verdict."""
+    """Each finding once, with the targets that it holds on; then a summary."""
     targets_of: dict[Finding, list[str]] = {}
     for target, findings in report.findings.items():
         for finding in findings:
@@ -48,8 +49,9 @@ def _lines(report: Report, quiet: bool) -> Iterator[str]:
         where = f" (on {', '.join(targets)})" if len(report.findings) > 1 else ""
         yield str(finding.diagnostic._replace(message=finding.diagnostic.message + where))
     faulty = [target for target in report.findings if target not in report.sound_on]
-    verdicts = ("ok", report.sound_on), ("faulty", faulty)
-    yield f"{report.file}: " + "; ".join(f"{v} on {', '.join(on)}" for v, on in verdicts if on)
+    results = {"ok": report.sound_on, "faulty": faulty}
+    summary = (f"{result} on {', '.join(names)}" for result, names in results.items() if names)
+    yield f"{report.file}: {'; '.join(summary)}"
 
 
 def _record(report: Report) -> dict[str, Any]:

@@ -3,16 +3,13 @@
 import argparse
 import os
 
+from msl.cli.arguments import EPILOG, FILE_HELP, machines_in, parse_with_algorithm
 from msl.cli.options import (
-    EPILOG,
-    FILE_HELP,
     add_machine,
     add_target,
     command_parser,
     machine,
-    machines_in,
     output_name,
-    parse_with_algorithm,
     positive_size,
     protect_inputs,
     sizes,

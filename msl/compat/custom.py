@@ -32,7 +32,7 @@ _MAX_LINE_LENGTH = 200
 Chunks = list[Chunk | None]
 
 
-class _RankLayout(NamedTuple):
+class _RankStore(NamedTuple):
     """One rank's main store, and where its other buffer lies."""
 
     main: Chunks
@@ -55,7 +55,7 @@ class _BufferLayout:
         # In place, outputs that start as copies of the inputs can only mean that they are them.
         are_same = collective.inplace and all(inputs == outputs for inputs, outputs in pairs)
         self._ranks = [
-            _RankLayout(list(inputs), inner=(0, len(inputs)))
+            _RankStore(list(inputs), inner=(0, len(inputs)))
             if are_same or (inputs is outputs and inputs)
             else _two_lists(collective, rank, inputs, outputs)
             for rank, (inputs, outputs) in enumerate(pairs)
@@ -108,7 +108,7 @@ def _lists(collective: ScriptCollective, rank: int, buffers: object) -> tuple[Ch
 
 def _two_lists(
     collective: ScriptCollective, rank: int, inputs: Chunks, outputs: Chunks
-) -> _RankLayout:
+) -> _RankStore:
     """Returns the layout of a rank whose input and output are two lists, which may still alias."""
 
     def lands_in(buffer: Buffer, length: int, other: Buffer) -> dict[int, int]:
@@ -123,17 +123,17 @@ def _two_lists(
                 problem = f"get_buffer_index() puts only part of rank {rank}'s input in its output"
                 raise bad_call("bad-collective", f"{type(collective).__name__}.{problem}")
             main[positions[index]] = main[positions[index]] or chunk
-        return _RankLayout(
+        return _RankStore(
             main, Buffer.output, inner=_contiguous_range(positions, len(inputs), len(main))
         )
 
     positions = lands_in(Buffer.output, len(outputs), Buffer.input)
     if inner := _contiguous_range(positions, len(outputs), len(inputs)):
-        return _RankLayout(list(inputs), inner=inner)
+        return _RankStore(list(inputs), inner=inner)
     for index, chunk in enumerate(outputs):
         if chunk and index not in positions:
             raise _starts_outside_input(collective, rank, f"output[{index}]")
-    return _RankLayout(list(inputs), output_size=len(outputs), aliased=bool(positions))
+    return _RankStore(list(inputs), output_size=len(outputs), aliased=bool(positions))
 
 
 def _contiguous_range(positions: dict[int, int], length: int, room: int) -> tuple[int, int] | None:
@@ -185,7 +185,7 @@ def _run_check(check: Callable[[], object]) -> _CheckResult:
         )
 
 
-class _Outcome(NamedTuple):
+class _CheckedPrefix(NamedTuple):
     """The result of `check` after the program's first `statements` copies and reduces."""
 
     statements: int
@@ -201,7 +201,7 @@ class CustomCollective:
         self.layout = _BufferLayout(collective)
         self._script = collective
         self._name = type(collective).__name__
-        self._latest: _Outcome | None = None
+        self._latest: _CheckedPrefix | None = None
 
     def passes(self, program: HasBuffers, statements: int) -> bool | None:
         """Whether the script's `check` passes, after that many copies and reduces."""
@@ -248,14 +248,14 @@ class CustomCollective:
             warnings.append(warning("unchecked-result", message, site))
         return moves, computed, warnings
 
-    def _outcome(self, program: HasBuffers, statements: int) -> _Outcome:
+    def _outcome(self, program: HasBuffers, statements: int) -> _CheckedPrefix:
         """Runs `check`, unless the program has made no move since it last ran."""
         if self._latest is None or self._latest.statements != statements:
-            outcome = _Outcome(statements, self._check(program, result_in_input=False), False)
+            outcome = _CheckedPrefix(statements, self._check(program, result_in_input=False), False)
             if outcome.check.passed is False and self._writes_separate_output_in_place():
                 check = self._check(program, result_in_input=True)
                 if check.passed is not False:
-                    outcome = _Outcome(statements, check, True)
+                    outcome = _CheckedPrefix(statements, check, True)
             if outcome.check.passed is not False:
                 sys.stderr.write(outcome.check.printed)
             self._latest = outcome

@@ -45,7 +45,8 @@ def load_executable(
     path = os.fspath(source)
     if is_schedule(path):
         if arguments:
-            raise bad_call("bad-argument", f"XML takes no arguments, but got {' '.join(arguments)}")
+            problem = f"a compiled file takes no arguments, but got {' '.join(arguments)}"
+            raise bad_call("bad-argument", problem)
         return _read(path, target, preferred)
     options = CompileOptions(target or preferred or CompileOptions().target)
     program = load_for_compile(path, arguments, lambda: options, topology=topology)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.nccl.graphs import Channel, floor_log2, joined_ring, joined_tree
+from msl.nccl.graphs import NcclChannel, floor_log2, joined_ring, joined_tree
 from msl.nccl.machine import Machine
 from msl.nccl.settings import MAX_CHANNELS, Settings, read_settings
 from msl.nccl.tuning import MODELLED, Candidate, candidates
@@ -28,7 +28,7 @@ class LaunchConfig(NamedTuple):
     time_us: float
 
 
-class Chunk(NamedTuple):
+class ElementRange(NamedTuple):
     """A range of a call's elements that one channel handles as a unit.
 
     In a ring allreduce, its sum is completed at position `last` of the channel's ring.
@@ -54,7 +54,7 @@ class Communicator:
         self.channel_count = len(_channel_numbers(machine, self.settings))
 
     @cached_property
-    def channels(self) -> list[Channel]:
+    def channels(self) -> list[NcclChannel]:
         return _build_channels(self.machine, self.settings)
 
     @cached_property
@@ -105,19 +105,19 @@ def _channel_numbers(machine: Machine, settings: Settings) -> list[int]:
     return [numbers[c % len(numbers)] for c in range(max(len(numbers), settings.min_channels))]
 
 
-def _build_channels(machine: Machine, settings: Settings) -> list[Channel]:
+def _build_channels(machine: Machine, settings: Settings) -> list[NcclChannel]:
     graphs = machine.graphs * (machine.nodes // len(machine.graphs))
     nodes = list(zip(machine.node_ranks, graphs, strict=True))
 
     @cache
-    def distinct(number: int) -> Channel:
+    def distinct(number: int) -> NcclChannel:
         if machine.logged_channels:
             return machine.logged_channels[number]
         second, search = divmod(number, machine.search_channels)
         rings = [[ranks[gpu] for gpu in node.ring.orderings[search]] for ranks, node in nodes]
         chains = [[ranks[gpu] for gpu in node.tree.orderings[search]] for ranks, node in nodes]
         patterns = [node.tree.pattern for node in graphs]
-        return Channel(joined_ring(rings), joined_tree(chains, patterns, bool(second)))
+        return NcclChannel(joined_ring(rings), joined_tree(chains, patterns, bool(second)))
 
     return [distinct(number) for number in _channel_numbers(machine, settings)]
 
@@ -128,7 +128,7 @@ def ring_chunks(
     count: int,
     element_bytes: int,
     per_channel: int,
-) -> Iterator[Chunk]:
+) -> Iterator[ElementRange]:
     """The chunks into which a ring cuts `count` elements.
 
     `per_channel` is the chunks of one channel in each loop: the number of ranks for an allreduce,
@@ -159,12 +159,12 @@ def ring_chunks(
                 channel, last = divmod(slot, per_channel)
             else:
                 last, channel = divmod(slot, config.channels)
-            yield Chunk(start, min(start + size, end), channel, last)
+            yield ElementRange(start, min(start + size, end), channel, last)
 
 
 def tree_chunks(
     communicator: Communicator, config: LaunchConfig, count: int, element_bytes: int
-) -> Iterator[Chunk]:
+) -> Iterator[ElementRange]:
     """The chunks into which a tree cuts `count` elements; the channels take them in turn."""
     if config.protocol == "LL":
         size = _step_bytes(communicator, "LL") // element_bytes
@@ -179,7 +179,7 @@ def tree_chunks(
     if config.channels * size > count > 0:
         size = _round_up(-(-count // config.channels), granule)
     for index, start in enumerate(range(0, count, size)):
-        yield Chunk(start, min(start + size, count), index % config.channels)
+        yield ElementRange(start, min(start + size, count), index % config.channels)
 
 
 def _round_up(number: int, granule: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from msl.diagnostics import ArgumentError, Site, file_error, spans
-from msl.nccl.graphs import BadField, Graph, NodeGraphs, checked_graph
+from msl.nccl.graphs import BadField, NcclGraph, NodeGraphs, checked_graph
 from msl.nccl.settings import VERSION, check_version
 from msl.support.inputs import lines_of
 from msl.support.safe_xml import Element, line_of, parse_xml
@@ -89,13 +89,15 @@ def _orderings(graph: Element, path: str) -> list[list[int]]:
 
 def _graph(
     graph: Element, orderings: list[list[int]], places: dict[int, int], path: str, is_ring: bool
-) -> Graph:
+) -> NcclGraph:
     """The checked graph, with each device replaced by its place in the node."""
     for ordering, channel in zip(orderings, graph.findall("channel"), strict=True):
         if not ordering or sorted(ordering) != sorted(places):
             problem = f"a channel must list each of the node's GPUs once, not {ordering!r:.100}"
             raise _bad_dump(problem, path, channel)
-    fields = {key: _number(text) for key in Graph._fields if (text := graph.get(key)) is not None}
+    fields = {
+        key: _number(text) for key in NcclGraph._fields if (text := graph.get(key)) is not None
+    }
     fields["orderings"] = [[places[device] for device in ordering] for ordering in orderings]
     try:
         return checked_graph(fields, len(places), is_ring)

@@ -27,7 +27,7 @@ Nodes = tuple[tuple[int, ...], ...]
 """The ranks of each node."""
 
 
-class Graph(NamedTuple):
+class NcclGraph(NamedTuple):
     """The result of NCCL's search for rings or for trees within one node.
 
     The fields are the attributes of a graph dump. Speeds are GB/s for one channel, within the node
@@ -47,8 +47,8 @@ class Graph(NamedTuple):
 class NodeGraphs(NamedTuple):
     """The ring graph and the tree graph of one node."""
 
-    ring: Graph
-    tree: Graph
+    ring: NcclGraph
+    tree: NcclGraph
 
 
 class Tree(NamedTuple):
@@ -58,7 +58,7 @@ class Tree(NamedTuple):
     children: tuple[tuple[int, ...], ...]
 
 
-class Channel(NamedTuple):
+class NcclChannel(NamedTuple):
     """One channel's ring and tree. The ring starts at rank 0, and each rank sends to the next."""
 
     ring: tuple[int, ...]
@@ -92,7 +92,7 @@ def default_graphs(nodes: int, size: int) -> NodeGraphs:
     else:
         firsts, speed = list(range(min(size, 8))), 24
     orderings = tuple((*range(first, size), *range(first)) for first in firsts)
-    ring = Graph(
+    ring = NcclGraph(
         pattern=RING,
         speedintra=speed,
         speedinter=speed,
@@ -105,7 +105,7 @@ def default_graphs(nodes: int, size: int) -> NodeGraphs:
     return NodeGraphs(ring, ring._replace(pattern=usual_tree(size)))
 
 
-def agreed(graphs: Sequence[Graph]) -> Graph:
+def agreed(graphs: Sequence[NcclGraph]) -> NcclGraph:
     """The graph that nodes agree on: the minimum counts and speeds, and the worst paths."""
     return graphs[0]._replace(
         speedintra=min(graph.speedintra for graph in graphs),
@@ -117,12 +117,12 @@ def agreed(graphs: Sequence[Graph]) -> Graph:
     )
 
 
-def checked_graph(fields: Any, gpus: int, is_ring: bool) -> Graph:
+def checked_graph(fields: Any, gpus: int, is_ring: bool) -> NcclGraph:
     """The graph that `fields` describe, for a node of `gpus` GPUs; raises BadField."""
-    required = [name for name in Graph._fields if name != "latencyinter"]
+    required = [name for name in NcclGraph._fields if name != "latencyinter"]
     check_keys(fields, required, ["latencyinter", "id", "nchannels", "crossnic"])
     patterns = [RING] if is_ring else [BALANCED_TREE, SPLIT_TREE, PLAIN_TREE]
-    return Graph(
+    return NcclGraph(
         int(_one_of(fields, "pattern", patterns)),
         _number(fields["speedintra"], "speedintra", minimum=1e-3),
         _number(fields["speedinter"], "speedinter", minimum=1e-3),

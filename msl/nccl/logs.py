@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msl.diagnostics import ArgumentError, Site, file_error, plural, spans
 from msl.nccl.graphs import (
     BadField,
-    Channel,
+    NcclChannel,
     NodeGraphs,
     Nodes,
     Tree,
@@ -49,7 +49,7 @@ class LoggedMachine(NamedTuple):
     node_ranks: Nodes
     graphs: NodeGraphs
     has_speeds: bool
-    channels: tuple[Channel, ...]
+    channels: tuple[NcclChannel, ...]
     settings: tuple[tuple[str, str], ...]
     has_nvls: bool
     cuda: str | None
@@ -82,7 +82,7 @@ def read_logs(paths: Sequence[str], communicator: int | None) -> LoggedMachine:
     if not record.channels or not 1 <= record.channels <= MAX_CHANNELS:
         raise _bad_log(record, "rank 0's `Channel 00/NN :` lines are missing or damaged")
     channels = tuple(
-        Channel(_ring(record, channel, ranks), _tree(record, channel, ranks))
+        NcclChannel(_ring(record, channel, ranks), _tree(record, channel, ranks))
         for channel in range(record.channels)
     )
     graphs = _graphs(record)

@@ -10,8 +10,8 @@ from msl.diagnostics import bad_call
 from msl.nccl.graphs import (
     DEFAULT_CC,
     BadField,
-    Channel,
-    Graph,
+    NcclChannel,
+    NcclGraph,
     NodeGraphs,
     Nodes,
     agreed,
@@ -46,7 +46,7 @@ class Machine:
     graphs: tuple[NodeGraphs, ...]
     """The graphs of each node, or a single entry that stands for all nodes."""
     source: str = field(compare=False)
-    logged_channels: tuple[Channel, ...] = ()
+    logged_channels: tuple[NcclChannel, ...] = ()
     logged_settings: tuple[tuple[str, str], ...] = ()
     switch_algorithms: tuple[str, ...] = ()
     """NVLS and CollNet, where NCCL found them usable."""
@@ -183,11 +183,11 @@ class Machine:
         return len(self.node_ranks)
 
     @cached_property
-    def ring_graph(self) -> Graph:
+    def ring_graph(self) -> NcclGraph:
         return agreed([graphs.ring for graphs in self.graphs])
 
     @cached_property
-    def tree_graph(self) -> Graph:
+    def tree_graph(self) -> NcclGraph:
         return agreed([graphs.tree for graphs in self.graphs])
 
     @property

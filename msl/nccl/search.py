@@ -15,7 +15,7 @@ from msl.nccl.graphs import (
     DEFAULT_CC,
     PATH_TYPES,
     RING,
-    Graph,
+    NcclGraph,
     NodeGraphs,
     Nodes,
     Ordering,
@@ -137,7 +137,9 @@ class _Search:
         hops = [self.path(*hop) for ring in rings for hop in pairwise([*ring, ring[0]]) if gpus > 1]
         inside = max(map(_path_type, hops), key=PATH_TYPES.index, default="LOC")
         is_alike = int(len(set(orderings)) == 1)
-        ring = Graph(RING, speed, speed, 0, inside, self._nic_type(), is_alike, tuple(orderings))
+        ring = NcclGraph(
+            RING, speed, speed, 0, inside, self._nic_type(), is_alike, tuple(orderings)
+        )
         tree = ring._replace(pattern=usual_tree(gpus), speedintra=self._tree_speed(ring))
         return NodeGraphs(ring, tree)
 
@@ -179,7 +181,7 @@ class _Search:
             return min(wire.bandwidth, pcie * _PCIE_SHARE)
         return wire.bandwidth
 
-    def _tree_speed(self, ring: Graph) -> float:
+    def _tree_speed(self, ring: NcclGraph) -> float:
         """Across nodes, a tree's chains may run up to twice as fast as its network hops."""
         chains: _Load = Counter()
         for ordering in ring.orderings:

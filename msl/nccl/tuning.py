@@ -5,7 +5,7 @@ Times are in microseconds, and bandwidths in GB/s.
 
 from typing import NamedTuple
 
-from msl.nccl.graphs import PLAIN_TREE, Graph, floor_log2, no_worse
+from msl.nccl.graphs import PLAIN_TREE, NcclGraph, floor_log2, no_worse
 from msl.nccl.machine import Machine
 from msl.nccl.settings import ALGORITHMS, PROTOCOL_ORDER, Settings
 
@@ -104,7 +104,7 @@ def _plateau_factor(machine: Machine) -> float:
     return 1.9 if machine.cc < 80 else 1.4
 
 
-def _graph(machine: Machine, algorithm: str) -> Graph:
+def _graph(machine: Machine, algorithm: str) -> NcclGraph:
     return machine.ring_graph if algorithm == "Ring" else machine.tree_graph
 
 

@@ -98,10 +98,8 @@ def _parts(entry: object, rank: int, members: int, name: str) -> list[Ref]:
         raise bad_call("size-mismatch", problem, f"list {members}, one for each rank of its group")
     parts = [_on_rank(part, rank, name) for part in entry]
     check_equally_long(parts, "parts")
-    if (
-        len({(p.buffer, p.index + i) for p in parts for i in range(p.size)})
-        < members * parts[0].size
-    ):
+    distinct_chunks = {(part.buffer, part.index + i) for part in parts for i in range(part.size)}
+    if len(distinct_chunks) < members * parts[0].size:
         problem = f"the parts in {name}[{rank}] overlap"
         raise bad_call("bad-argument", problem, "give each rank of the group chunks of its own")
     return parts

@@ -14,9 +14,11 @@ Pattern = Callable[[int], Iterator[Transfer]]
 
 
 class Method(NamedTuple):
+    """The pair of patterns that one method uses for allgather and for reduce-scatter."""
+
     spread: Pattern
     collect: Pattern
-    lands_apart: bool = False
+    stages_in_scratch: bool = False
     """Whether single parts wait in scratch, so that all can arrive at once."""
 
 
@@ -32,8 +34,8 @@ def _ring_to_owners(members: int) -> Iterator[Transfer]:
 
 
 def _doubling(members: int) -> Iterator[Transfer]:
-    """Corners of a hypercube swap all they have. Surplus members share a neighbour's corner."""
-    corners = 1 << members.bit_length() - 1
+    """Recursive doubling. Members beyond a power of two share a neighbour's hypercube corner."""
+    corners = 1 << (members.bit_length() - 1)
     surplus = members - corners
     first = [corner + min(corner, surplus) for corner in range(corners + 1)]
     for host in first[:surplus]:
@@ -41,7 +43,7 @@ def _doubling(members: int) -> Iterator[Transfer]:
     for bit in range(corners.bit_length() - 1):
         for corner in range(corners):
             low = corner >> bit << bit
-            yield first[corner], first[corner ^ 1 << bit], first[low], first[low + (1 << bit)]
+            yield first[corner], first[corner ^ (1 << bit)], first[low], first[low + (1 << bit)]
     for host in first[:surplus]:
         yield host, host + 1, 0, host + 1
         if host + 2 < members:
@@ -49,14 +51,12 @@ def _doubling(members: int) -> Iterator[Transfer]:
 
 
 def _bruck(members: int) -> Iterator[Transfer]:
-    """Parts go straight to their places, so a range that wraps round is two transfers."""
+    """Bruck's allgather, with no final rotation: a range that wraps round is two transfers."""
     for bit in range((members - 1).bit_length()):
         distance = 1 << bit
         for sender in range(members):
-            receiver, end = (
-                (sender - distance) % members,
-                sender + min(distance, members - distance),
-            )
+            receiver = (sender - distance) % members
+            end = sender + min(distance, members - distance)
             yield sender, receiver, sender, min(end, members)
             if end > members:
                 yield sender, receiver, 0, end - members
@@ -68,7 +68,7 @@ def _all_pairs(members: int) -> Iterator[Transfer]:
 
 
 def _all_pairs_to_owners(members: int) -> Iterator[Transfer]:
-    """In forward order, so that an owner adds its peers' parts in theirs."""
+    """In forward order, so that an owner adds its peers' parts in the order of the peers."""
     return ((peer, owner, first, end) for owner, peer, first, end in _all_pairs(members))
 
 
@@ -86,5 +86,5 @@ METHODS = {
     "halving": _HYPERCUBE,
     "doubling": _HYPERCUBE,
     "bruck": Method(_bruck, _backwards(_bruck)),
-    "allpairs": Method(_all_pairs, _all_pairs_to_owners, lands_apart=True),
+    "allpairs": Method(_all_pairs, _all_pairs_to_owners, stages_in_scratch=True),
 }

@@ -16,19 +16,22 @@ from msl.phases.arguments import (
 _PARTIAL_SUMS = "partial sums of reduce"
 
 
-class _Tree(NamedTuple):
+class _TreeShape(NamedTuple):
+    """The shape of a broadcast or reduce tree whose root is the group's first member."""
+
     parent: Callable[[int], int]
     """By position in the group; a parent comes before its children."""
     pipelined: bool
+    """Whether each chunk travels as a message of its own."""
 
     def pieces(self, whole: Ref) -> list[Ref]:
         return whole.split(whole.size) if self.pipelined else [whole]
 
 
 _TREES = {
-    "chain": _Tree(lambda member: member - 1, pipelined=True),
+    "chain": _TreeShape(lambda member: member - 1, pipelined=True),
     # Clearing the lowest bit keeps each subtree consecutive, so few edges leave a node.
-    "binomial": _Tree(lambda member: member & (member - 1), pipelined=False),
+    "binomial": _TreeShape(lambda member: member & (member - 1), pipelined=False),
 }
 
 

@@ -1,4 +1,4 @@
-"""The phases in which every member of a group gives and gets alike."""
+"""The phases that have no root: reduce-scatter, allgather and allreduce."""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -45,11 +45,10 @@ def reduce_scatter(
         check_equally_long([shares[0], places[0]], "shares and their places")
         for sender, receiver, first, end in chosen.collect(len(group)):
             if end > first + 1:
-                for addend, total in _messages(
-                    parts[sender][first:end], parts[receiver][first:end]
-                ):
+                addends, totals = parts[sender][first:end], parts[receiver][first:end]
+                for addend, total in _messages(addends, totals):
                     total.reduce(addend, ch=ch)
-            elif chosen.lands_apart:
+            elif chosen.stages_in_scratch:
                 addend = parts[sender][first].copy(group[receiver], _ADDENDS, ch=ch)
                 parts[receiver][first].reduce(addend)
             else:
@@ -86,9 +85,8 @@ def allgather(
                 shares[member] = own
         for sender, receiver, first, end in chosen.spread(len(group)):
             if end > first + 1:
-                for source, place in _messages(
-                    parts[sender][first:end], parts[receiver][first:end]
-                ):
+                sources, places = parts[sender][first:end], parts[receiver][first:end]
+                for source, place in _messages(sources, places):
                     _copy(source, place, ch)
             else:
                 # An owner sends the original, so as not to wait for its local copy.

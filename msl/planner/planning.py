@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from msl.backends.registry import target_named
-from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural
+from msl.diagnostics import Diagnostic, MslError, bad_call, file_error, file_error_at, plural
 from msl.planner.call_classes import why_ineligible
 from msl.planner.checks import POSITIVE, RULES, failed, not_positive
 from msl.planner.job import DEGREES, Job
@@ -176,10 +176,8 @@ def _passed_checks(job: Job, toml: TomlFile) -> list[Check]:
         repairing = (key for changes in check.nearest for key in changes if key in own)
         key = "memory" if check.name == "memory" else next(repairing, own[0])
         problem = f"{check.name}: {check.message}"
-        site = site_of(toml, key)
-        diagnostics.append(
-            Diagnostic("bad-layout", problem, site, _advice(check), quotes_source=False)
-        )
+        failure = file_error_at("bad-layout", problem, site_of(toml, key), *_advice(check))
+        diagnostics.append(failure.diagnostics[0])
     error = FailedChecks(*diagnostics)
     error.checks = checks
     raise error
@@ -311,5 +309,4 @@ def _none_passes(read: JobFile, dropped: Counter[str]) -> MslError:
         details += (
             f"nearest that passes: {changes_text(c)}" for c in nearest_layout(read.job) if c
         )
-    site = Site(read.toml.file) if read.toml.file else None
-    return MslError(Diagnostic("bad-layout", "no layout passes the checks", site, tuple(details)))
+    return file_error("bad-layout", "no layout passes the checks", read.toml.file, 0, *details)

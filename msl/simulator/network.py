@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.diagnostics import Diagnostic, MslError, Site, plural
+from msl.diagnostics import Diagnostic, MslError, Site, file_error_at, plural
 from msl.ir.columns import Flags, Floats, Ints, expand, grouped, ints, offsets, totals
 from msl.simulator.costs import Prices
 from msl.simulator.results import LinkLoad
@@ -42,7 +42,7 @@ def check_rank_count(ranks: int, topology: Topology, site: Site | None) -> None:
     )
     node_size = topology.ranks // (topology.node_count or 1)
     hints = (f"use --nodes {ranks // node_size}",) if ranks % node_size == 0 else ()
-    raise MslError(Diagnostic("rank-mismatch", message, site, hints, quotes_source=False))
+    raise file_error_at("rank-mismatch", message, site, *hints)
 
 
 def find_routes(

@@ -8,7 +8,7 @@ from math import inf, lcm
 from msl.backends.executable import Executable
 from msl.backends.registry import default_target
 from msl.bounds.lower_bound import Bound, lower_bound
-from msl.diagnostics import Diagnostic, MslError, bad_call
+from msl.diagnostics import bad_call, file_error_at
 from msl.ir.collectives import COLLECTIVES, Rooted, blocks_in_size, bus_factor
 from msl.loader.sources import Source, load_executable
 from msl.simulator.baseline import baseline
@@ -37,9 +37,7 @@ def timing_model(executable: Executable, topology: Topology) -> TimingModel:
             return model
     message = f"msl has no timing model for the target {executable.target.name}"
     detail = "the file can still be verified, emulated and drawn"
-    raise MslError(
-        Diagnostic("unsupported", message, executable.site, (detail,), quotes_source=False)
-    )
+    raise file_error_at("unsupported", message, executable.site, detail)
 
 
 class Simulator:

@@ -128,7 +128,7 @@ def is_data(start: bytes) -> bool:
 def is_schedule(path: str) -> bool:
     """Whether `path` names a compiled file, rather than a script or a library algorithm.
 
-    Its content decides. A name that promises data is never run, whatever the file holds.
+    Its content decides. A file with a data suffix is never run, whatever the file holds.
     """
     if path == "-" or path.lower().endswith((".xml", ".json", ".gz", ".xz")):
         return True

@@ -19,7 +19,7 @@ _TERMINATION_SIGNALS = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"
 
 
 @dataclass
-class _Inputs:
+class _FilesRead:
     """The files that the running command has read; outside a command, all that msl has read.
 
     `output_exists` says whether the command is going to replace a file.
@@ -29,14 +29,14 @@ class _Inputs:
     output_exists: bool = False
 
 
-_inputs = _Inputs()
+_inputs = _FilesRead()
 
 
 @contextmanager
 def separate_inputs() -> Iterator[None]:
     """Keeps one command's inputs apart from those of others in the same process."""
     global _inputs
-    outer, _inputs = _inputs, _Inputs()
+    outer, _inputs = _inputs, _FilesRead()
     try:
         yield
     finally:

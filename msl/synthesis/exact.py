@@ -286,7 +286,7 @@ def _interruptible() -> Iterator[None]:
         raise
 
 
-class _Point(NamedTuple):
+class _SearchPoint(NamedTuple):
     """A candidate for the Pareto frontier."""
 
     steps: int
@@ -305,7 +305,7 @@ def pareto_frontier(
     """
     exact = ExactSolver(problem, _in_widest_unit(problem.network))
     first = exact.best(1, exact.min_steps)
-    found = [_Point(first.steps, Fraction(exact.rounds_of(first)), first)]
+    found = [_SearchPoint(first.steps, Fraction(exact.rounds_of(first)), first)]
     for effort in _FIRST_PASS_EFFORT, _EFFORT:
         exact.proved = True
         for chunks, steps, max_rounds in _questions(exact, found, max_chunks, max_steps):
@@ -313,7 +313,9 @@ def pareto_frontier(
                 return _unbeaten(found), False
             if (transfers := exact.within(chunks, steps, max_rounds, effort)) is not None:
                 found.append(
-                    _Point(transfers.steps, Fraction(exact.rounds_of(transfers), chunks), transfers)
+                    _SearchPoint(
+                        transfers.steps, Fraction(exact.rounds_of(transfers), chunks), transfers
+                    )
                 )
         if exact.proved:
             break
@@ -321,7 +323,7 @@ def pareto_frontier(
 
 
 def _questions(
-    exact: ExactSolver, found: list[_Point], max_chunks: int, max_steps: int | None
+    exact: ExactSolver, found: list[_SearchPoint], max_chunks: int, max_steps: int | None
 ) -> Iterator[tuple[int, int, int]]:
     """The chunks, steps and rounds that would beat `found`, which grows meanwhile."""
     counts = range(1, max_chunks + 1)
@@ -338,9 +340,9 @@ def _questions(
             return
 
 
-def _unbeaten(found: list[_Point]) -> list[Transfers]:
+def _unbeaten(found: list[_SearchPoint]) -> list[Transfers]:
     """The points that no other dominates, by rising steps."""
-    kept: list[_Point] = []
+    kept: list[_SearchPoint] = []
     for point in sorted(found, key=lambda point: (point.steps, point.cost, point.transfers.chunks)):
         if not kept or point.cost < kept[-1].cost:
             kept.append(point)

@@ -42,13 +42,13 @@ class _BadElement(Exception):
         self.line = line_of(element)
 
 
-class _Place(NamedTuple):
+class _PciPosition(NamedTuple):
     """A device's position: its NUMA node, and the `pci` elements from the CPU down to it."""
 
     numa: int | None
     chain: list[Element]
 
-    def distance(self, other: "_Place") -> int:
+    def distance(self, other: "_PciPosition") -> int:
         """A number that is lower the more of the PCI tree the two devices share."""
         shared = sum(a is b for a, b in zip(self.chain, other.chain, strict=False))
         return -shared if shared else int(self.numa != other.numa)
@@ -157,10 +157,10 @@ def _integer(element: Element, key: str, maximum: int) -> int | None:
     return int(word) if word and int(word) >= 0 else None
 
 
-def _place(element: Element) -> _Place:
+def _place(element: Element) -> _PciPosition:
     above = [element, *element.iterancestors()]
     numa = next((_integer(cpu, "numaid", 1 << 16) for cpu in above if cpu.tag == "cpu"), None)
-    return _Place(numa, [pci for pci in reversed(above) if pci.tag == "pci"])
+    return _PciPosition(numa, [pci for pci in reversed(above) if pci.tag == "pci"])
 
 
 def _bus(element: Element) -> str:
@@ -228,7 +228,7 @@ def _with_links(machine: MachineSpec, gpus: list[Element]) -> MachineSpec:
     return machine._replace(fabric=fabric)
 
 
-def _with_pcie(machine: MachineSpec, places: list[_Place]) -> MachineSpec:
+def _with_pcie(machine: MachineSpec, places: list[_PciPosition]) -> MachineSpec:
     numa = tuple(place.numa for place in places)
     if None in numa:
         machine = machine.with_origin("numa", "unknown", "the file gives no NUMA nodes")
@@ -260,7 +260,7 @@ def _pcie_speed(pci: Element) -> float:
     return rate * (_integer(pci, "link_width", 1024) or 0) / (8 if rate >= 8 else 10)
 
 
-def _with_nics(machine: MachineSpec, root: Element, gpus: list[_Place]) -> MachineSpec:
+def _with_nics(machine: MachineSpec, root: Element, gpus: list[_PciPosition]) -> MachineSpec:
     ports = list(root.iter("net")) or _of_class(root, _NIC_CLASSES)
     if not ports:
         return machine.with_origin("nics", "unknown", "the file lists no NIC")

@@ -38,7 +38,7 @@ _AFFINITIES = r"CPU\s?Aff|\bCPU$", _NUMA_AFFINITY, r"GPU\s?NUMA"
 """Patterns for the titles of the columns after the devices, in their order."""
 
 
-class _Row(NamedTuple):
+class _GpuRow(NamedTuple):
     """One GPU's row: its cells, towards the GPUs and then the NICs, and the words after them."""
 
     cells: list[str]
@@ -46,10 +46,10 @@ class _Row(NamedTuple):
     line: int
 
 
-class _Table(NamedTuple):
+class _LinkTable(NamedTuple):
     """The parsed table. `titles` are the `_AFFINITIES` in its header; None if it has no header."""
 
-    rows: list[_Row]
+    rows: list[_GpuRow]
     nics: list[str]
     titles: list[str] | None
 
@@ -101,7 +101,7 @@ def read_nvidia_smi(text: str, file: str | None, name: str) -> MachineSpec:
     return _with_nics(machine, table)
 
 
-def _with_nvlinks(machine: MachineSpec, table: _Table) -> MachineSpec:
+def _with_nvlinks(machine: MachineSpec, table: _LinkTable) -> MachineSpec:
     """Adds the NVLinks. The table prints the same for a switch as for a full mesh of links.
 
     A switch is inferred only if a mesh would take more NVLinks than any GPU has.
@@ -129,7 +129,7 @@ def _with_nvlinks(machine: MachineSpec, table: _Table) -> MachineSpec:
     return machine.with_origin("links", "source", _SOURCE, links)
 
 
-def _with_numa(machine: MachineSpec, table: _Table) -> MachineSpec:
+def _with_numa(machine: MachineSpec, table: _LinkTable) -> MachineSpec:
     rows, titles = [row.trailing for row in table.rows], table.titles
     # An empty cell leaves no word, so only a full row says which word is in which column.
     is_full = all(len(words) >= len(titles or _AFFINITIES) for words in rows)
@@ -157,7 +157,7 @@ def _with_numa(machine: MachineSpec, table: _Table) -> MachineSpec:
     return machine.with_origin("numa", "unknown", "the text gives no NUMA nodes")
 
 
-def _pcie_switches(table: _Table, numa: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+def _pcie_switches(table: _LinkTable, numa: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
     """The groups of GPUs that share a PCIe switch with each other, or with one NIC.
 
     The column of a NIC shows this even where NVLink hides it in the cells between GPUs.
@@ -175,7 +175,7 @@ def _pcie_switches(table: _Table, numa: tuple[int, ...]) -> tuple[tuple[int, ...
     return tuple(tuple(gpus) for gpus, _ in groups if len(gpus) > 1)
 
 
-def _with_nics(machine: MachineSpec, table: _Table) -> MachineSpec:
+def _with_nics(machine: MachineSpec, table: _LinkTable) -> MachineSpec:
     first, numa = machine.gpus, machine.numa
     distances = [[_DISTANCES.get(cell, 0) for cell in row.cells[first:]] for row in table.rows]
     nics = []
@@ -203,7 +203,7 @@ def _check_line_starts(lines: list[str]) -> None:
             raise _BadTable(f"a row starts with {prefix!r}; remove that prefix", number)
 
 
-def _read_table(text: str) -> _Table:
+def _read_table(text: str) -> _LinkTable:
     lines = _plain_lines(text)
     numbered = [(n, m) for n, line in enumerate(lines, 1) if (m := _GPU_ROW.match(line))]
     found = [(n, match) for n, match in numbered if _CELL.match(match[2])]
@@ -233,10 +233,10 @@ def _read_table(text: str) -> _Table:
     _split_joined_cells(rows)
     _check_cells(rows)
     titles = None if header is None else [each for each in _AFFINITIES if re.search(each, header)]
-    return _Table(rows, nics, titles)
+    return _LinkTable(rows, nics, titles)
 
 
-def _read_row(text: str, line: int) -> _Row:
+def _read_row(text: str, line: int) -> _GpuRow:
     cells, place = [], 0
     while match := _CELL.match(text, place):
         cells.append("SYS" if match[1] == "SOC" else match[1])
@@ -244,10 +244,10 @@ def _read_row(text: str, line: int) -> _Row:
     trailing = text[place:].split()
     if text[place : place + 1] in ("-", ","):  # the last cell swallowed the first CPU's number
         trailing[0] = "?" + trailing[0]
-    return _Row(cells, trailing, line)
+    return _GpuRow(cells, trailing, line)
 
 
-def _nics_of_header(header: str, rows: list[_Row]) -> list[str]:
+def _nics_of_header(header: str, rows: list[_GpuRow]) -> list[str]:
     devices = _DEVICE.findall(re.split("|".join(_AFFINITIES), header)[0])
     gpus = [device for device in devices if re.fullmatch(r"GPU\d+", device)]
     if len(gpus) != len(rows):
@@ -263,7 +263,7 @@ def _nics_of_rows(lines: list[str]) -> list[str]:
     return [printable(name)[:100] for name, cells in rows if _CELL.match(cells)]
 
 
-def _check_lengths(rows: list[_Row], columns: int, has_header: bool) -> None:
+def _check_lengths(rows: list[_GpuRow], columns: int, has_header: bool) -> None:
     for gpu, row in enumerate(rows):
         if len(row.cells) != columns:
             cause = "lines were cut or wrapped" if has_header else "the header is missing"
@@ -273,7 +273,7 @@ def _check_lengths(rows: list[_Row], columns: int, has_header: bool) -> None:
             raise _BadTable(f"{problem}: {cause}", row.line)
 
 
-def _split_joined_cells(rows: list[_Row]) -> None:
+def _split_joined_cells(rows: list[_GpuRow]) -> None:
     """Separates a row's last cell from the CPU list, where a paste lost the tab between them.
 
     `NV120-31` is NV12 and CPUs 0-31 if the last row has NV12 for the same pair of GPUs.
@@ -285,7 +285,7 @@ def _split_joined_cells(rows: list[_Row]) -> None:
             row.cells[-1] = mirror
 
 
-def _check_cells(rows: list[_Row]) -> None:
+def _check_cells(rows: list[_GpuRow]) -> None:
     """Checks that the table is symmetric, has X on its diagonal, and has possible link counts."""
     for gpu, row in enumerate(rows):
         for other, cell in enumerate(row.cells):

@@ -6,7 +6,13 @@ from typing import NamedTuple
 from msl.backends.registry import DEFAULT_TARGETS, default_target, tunable_target
 from msl.backends.target import Target
 from msl.bounds.lower_bound import lower_bound
-from msl.diagnostics import ArgumentError, Diagnostic, Site, bad_call, plural
+from msl.diagnostics import (
+    ArgumentError,
+    Site,
+    bad_call,
+    file_error_at,
+    plural,
+)
 from msl.ir.collectives import (
     COLLECTIVES,
     COUNTED_FOR_ALL_RANKS,
@@ -69,7 +75,7 @@ def no_runtime_error(topology: Topology, remedy: str, site: Site | None = None) 
         f"none of {', '.join(DEFAULT_TARGETS)} runs on the GPUs of {topology.name}, "
         "so nothing there could load a file"
     )
-    return ArgumentError(Diagnostic("wrong-gpu", problem, site, (remedy,), quotes_source=False))
+    return file_error_at("wrong-gpu", problem, site, remedy)
 
 
 def served(placement: str) -> list[bool]:

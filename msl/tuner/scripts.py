@@ -41,7 +41,9 @@ class Script:
         self.path, self.arguments = os.path.abspath(words[0]), tuple(words[1:])
         self.is_xml = is_schedule(self.path)
         if self.is_xml and self.arguments:
-            raise bad_call("bad-argument", f"XML takes no arguments, but got {words[1]}")
+            raise bad_call(
+                "bad-argument", f"a compiled file takes no arguments, but got {words[1]}"
+            )
         self._parameters = set() if self.is_xml else _algorithm_parameters(self.path)
 
     def suited_calls(self, all_calls: Sequence[Calls]) -> list[Calls]:

@@ -40,7 +40,7 @@ def test_it_takes_a_topology(mslc, name):
 def test_it_serves_a_single_rank(name):
     [size] = sweep.sizes(name, [1])
     for inplace in False, True:
-        compile_program(sweep.Case(name, size, inplace=inplace).program())
+        compile_program(sweep.Combination(name, size, inplace=inplace).program())
 
 
 @every_algorithm
@@ -68,10 +68,10 @@ def test_the_docstring_has_the_cost_and_the_algorithm_s_own_parameters(name):
 def test_the_sweep_notices_a_wrong_formula(monkeypatch, costs):
     monkeypatch.setitem(sweep.COSTS, "alltoall_direct", lambda ranks: costs)
     with pytest.raises(AssertionError):
-        sweep.check(sweep.Case("alltoall_direct", (4,)))
+        sweep.check(sweep.Combination("alltoall_direct", (4,)))
 
 
 @pytest.mark.parametrize(("ranks", "limit"), [(17, None), (18, "threadblocks")])
 def test_only_a_limit_that_is_really_exceeded_excuses_an_error(ranks, limit):
-    trace = trace_of(sweep.Case("alltoall_direct", (ranks,), instances=4).program())
+    trace = trace_of(sweep.Combination("alltoall_direct", (ranks,), instances=4).program())
     assert sweep.exceeded_limit(trace, RCCL) == limit

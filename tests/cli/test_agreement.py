@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from msl.cli.main import COMMANDS
+from msl.cli.commands import COMMANDS
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 

@@ -54,7 +54,7 @@ class Case:
     # In the file's chunk units. Set wherever msccl writes coll="custom"; harmless elsewhere.
     expected: dict[Slot, list[Slot]] | None = field(repr=False)
     body: str = field(repr=False)
-    problem: "Problem" = field(repr=False)
+    problem: "RandomCollective" = field(repr=False)
 
     def script(self) -> str:
         names = sorted([self.collective, "Buffer", "Program", "chunk", "fully_connected"])
@@ -85,7 +85,7 @@ def random_program(
     # Hypothesis allows too few draws for a long program, so the details hang on a single one.
     rng = random.Random(rng.getrandbits(32))
 
-    problem = Problem(rng, name, ranks, factor, inplace, shape)
+    problem = RandomCollective(rng, name, ranks, factor, inplace, shape)
     writer = Writer(rng, problem, instances, shape)
     options = "".join(f", {flag}=False" for flag in ("fuse", "chain_reduces") if rng.random() < 0.1)
     if rng.random() < 0.3:
@@ -125,7 +125,7 @@ def _draw_sizes(rng: random.Random, name: str, shape: str, max_ranks: int) -> tu
     return ranks, factor, rng.randint(1, max(1, min(4, MAX_THREADBLOCKS // ranks)))
 
 
-class Flow(NamedTuple):
+class RangeFlow(NamedTuple):
     """Input ranges of `size` chunks, and the output ranges that must end with their sum."""
 
     sources: list[Slot]
@@ -141,7 +141,7 @@ class View(NamedTuple):
     size: int
 
 
-class Problem:
+class RandomCollective:
     """One collective: its flows, its buffers and how it is spelled."""
 
     def __init__(
@@ -167,7 +167,7 @@ class Problem:
                 # On azure and rccl no other rank makes a call, so none can relay.
                 self.participants = sorted(pairs[0])
         self.constructor = f"{name}({arguments})"
-        self.flows = [Flow(*ends, factor) for ends in self._ends(pairs)]
+        self.flows = [RangeFlow(*ends, factor) for ends in self._ends(pairs)]
         self.inputs, self.outputs = [0] * ranks, [0] * ranks
         for flow in self.flows:
             for sizes, slots in ((self.inputs, flow.sources), (self.outputs, flow.destinations)):
@@ -216,7 +216,7 @@ class Problem:
                 for j in range(size):
                     addends = [(source, index + j) for source, index in sources]
                     outputs[rank].append(addends if terms > 1 else addends[0])
-            self.flows.append(Flow(sources, destinations, size))
+            self.flows.append(RangeFlow(sources, destinations, size))
         self.outputs = [len(row) for row in outputs]
         self.constructor = f"Custom({self.inputs}, {outputs}, inplace={self.inplace})"
 
@@ -331,7 +331,9 @@ class Hints:
 class Writer:
     """Routes a problem's flows and writes the transfers down as lines of Python."""
 
-    def __init__(self, rng: random.Random, problem: Problem, instances: int, shape: str) -> None:
+    def __init__(
+        self, rng: random.Random, problem: RandomCollective, instances: int, shape: str
+    ) -> None:
         self.rng, self.problem, self.shape = rng, problem, shape
         self.hints = Hints(rng, problem.ranks, instances)
         self.views = [problem.views(rank) for rank in range(problem.ranks)]
@@ -367,7 +369,7 @@ class Writer:
             terms = [
                 (rank, rng.randrange(problem.inputs[rank])) for _ in range(rng.randint(18, 40))
             ]
-            decoy = Flow(terms, [], 1)
+            decoy = RangeFlow(terms, [], 1)
             routes.append(self.route(self.inputs(decoy), decoy))
 
         current = 0
@@ -385,7 +387,7 @@ class Writer:
         cuts = self.rng.sample(range(1, size), self.rng.randint(1, min(size, max_parts)) - 1)
         return list(pairwise([0, *sorted(cuts), size]))
 
-    def cut(self, flow: Flow) -> Iterator[Flow]:
+    def cut(self, flow: RangeFlow) -> Iterator[RangeFlow]:
         def shifted(slots: list[Slot], start: int) -> list[Slot]:
             return [(rank, index + start) for rank, index in slots]
 
@@ -394,7 +396,7 @@ class Writer:
         else:
             parts = self.boundaries(flow.size, 2 if self.shape == "wide" else 4)
         for start, stop in parts:
-            yield Flow(
+            yield RangeFlow(
                 shifted(flow.sources, start), shifted(flow.destinations, start), stop - start
             )
 
@@ -403,7 +405,7 @@ class Writer:
         view = self.views[rank][buffer]
         return Range(rank, view.storage, view.offset + index, size)
 
-    def inputs(self, flow: Flow) -> list[Range]:
+    def inputs(self, flow: RangeFlow) -> list[Range]:
         ranges = [self.resolve(slot, INPUT, flow.size) for slot in flow.sources]
         for data in ranges:
             self.live[data.rank].append(data)
@@ -411,7 +413,7 @@ class Writer:
 
     # Routes are generators, which yield wherever another route may take a turn.
 
-    def route(self, terms: list[Range], flow: Flow) -> Iterator[None]:
+    def route(self, terms: list[Range], flow: RangeFlow) -> Iterator[None]:
         outputs = [self.resolve(slot, OUTPUT, flow.size) for slot in flow.destinations]
         start = self.rng.choice(outputs or terms).rank
         terms, parents = self.tree(terms, start)

@@ -34,7 +34,7 @@ INSTANCES = 1, 2, 3, 4, 8
 _MAX_INTERPRETED_STEPS = 400
 
 
-class Case(NamedTuple):
+class Combination(NamedTuple):
     """One library algorithm with its arguments, and the target to compile it for."""
 
     name: str
@@ -74,16 +74,16 @@ def cases(
     targets: Iterable[str] = tuple(TARGETS),
     sample: int | None = None,
     seed: int = 0,
-) -> list[Case]:
+) -> list[Combination]:
     """Every combination for one algorithm, or a `sample` of them that depends on `seed` alone."""
     choices = product(sizes(name, rank_counts), instances, PROTOCOLS, (False, True), targets)
-    every = [Case(name, *choice) for choice in choices]
+    every = [Combination(name, *choice) for choice in choices]
     if sample is None:
         return every
     return sorted(random.Random(f"{name} {seed}").sample(every, min(sample, len(every))))
 
 
-def check(case: Case) -> str:
+def check(case: Combination) -> str:
     """Returns the outcome in a few words. Raises AssertionError if it contradicts the docstring."""
     assert case.name in COSTS, "tools/oracle/costs.py has no formula for this algorithm"
     try:
@@ -105,7 +105,7 @@ def check(case: Case) -> str:
     return _check_file(case, program, compiled)
 
 
-def _check_file(case: Case, program: Program, compiled: Compiled) -> str:
+def _check_file(case: Combination, program: Program, compiled: Compiled) -> str:
     hops, sent = COSTS[case.name](*case.size)
     metrics = measure(compiled.xml)
     is_called = all(warning.code != "never-selected" for warning in compiled.warnings)
@@ -152,7 +152,7 @@ def _expected(program: Program, compiled: Compiled) -> Expected | None:
     }
 
 
-def _with_room(case: Case) -> Metrics:
+def _with_room(case: Combination) -> Metrics:
     """The metrics of one instance, on the same runtime but without its tighter limits."""
     roomy = replace(
         TARGETS[case.target], max_steps=256, max_threadblocks=1024, awaitable_threadblocks=128

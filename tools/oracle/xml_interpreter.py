@@ -28,11 +28,11 @@ from tools.oracle.xml_loader import (
     MAX_COUNT,
     RECEIVES,
     SENDS,
-    Address,
     Algorithm,
-    Operation,
-    Threadblock,
+    ChunkAddress,
     Unloadable,
+    XmlOperation,
+    XmlThreadblock,
 )
 
 Fault = tuple[str, str]
@@ -85,7 +85,7 @@ def explain(
     wanted = _postcondition(algorithm, root, expected) if check_result else {}
     for placement in algorithm.placements:
         for _ in range(runs):
-            call = Call(algorithm, placement == "in place", root, piece_chunks, sends_linger)
+            call = XmlCall(algorithm, placement == "in place", root, piece_chunks, sends_linger)
             found += [(kind, f"{placement}: {detail}") for kind, detail in call.run(rng, wanted)]
     return list(dict.fromkeys(found))
 
@@ -208,7 +208,7 @@ class Event:
 
 
 @dataclass(slots=True, eq=False)
-class Cell:
+class ChunkCell:
     """One chunk of memory, with the accesses that the next one must be ordered after."""
 
     name: tuple[str, int]
@@ -222,13 +222,13 @@ class Cell:
 class LingeringRead:
     """An LL send's read, which is only known to be over after one of `ended_by`."""
 
-    cell: Cell
+    cell: ChunkCell
     where: str
     ended_by: list[Event] = field(default_factory=list)
 
 
 @dataclass(slots=True)
-class Message:
+class FifoMessage:
     """One piece in a FIFO, with its sender's vector clock at the time of sending."""
 
     values: list[Value]
@@ -236,7 +236,7 @@ class Message:
     lingering_reads: list[LingeringRead]
 
 
-class Call:
+class XmlCall:
     """One iteration of one call, on all ranks. Each threadblock is a generator."""
 
     def __init__(
@@ -247,26 +247,26 @@ class Call:
         self.piece_chunks = piece_chunks
         self.sends_linger = sends_linger
         self.found: list[Fault] = []
-        self.memory: dict[tuple[int, str, int], Cell] = {}
-        self.fifos: dict[tuple[int, int, int], deque[Message]] = defaultdict(deque)
+        self.memory: dict[tuple[int, str, int], ChunkCell] = {}
+        self.fifos: dict[tuple[int, int, int], deque[FifoMessage]] = defaultdict(deque)
         self.publications: dict[tuple[int, int], list[tuple[int, np.ndarray]]] = defaultdict(list)
         for rank in [root] if _root_only_buffer(algorithm) == "i" else range(algorithm.ranks):
             for index in range(algorithm.input_chunks):
-                self.cell(rank, Address("i", 0), index).value = {(rank, index): 1}
+                self.cell(rank, ChunkAddress("i", 0), index).value = {(rank, index): 1}
 
-    def locate(self, rank: int, address: Address) -> Address:
+    def locate(self, rank: int, address: ChunkAddress) -> ChunkAddress:
         """In place, the smaller of i and o is the rank's own block of the larger."""
         if not self.in_place or address.buffer == "s":
             return address
         inputs, outputs = self.algorithm.input_chunks, self.algorithm.output_chunks
         own, other = (inputs, outputs) if address.buffer == "i" else (outputs, inputs)
-        return Address("i/o", address.offset + (rank * own if own < other else 0))
+        return ChunkAddress("i/o", address.offset + (rank * own if own < other else 0))
 
-    def cell(self, rank: int, address: Address, index: int) -> Cell:
+    def cell(self, rank: int, address: ChunkAddress, index: int) -> ChunkCell:
         buffer, offset = self.locate(rank, address)
         key = (rank, buffer, offset + index)
         if key not in self.memory:
-            self.memory[key] = Cell(key[1:])
+            self.memory[key] = ChunkCell(key[1:])
         return self.memory[key]
 
     def run(self, rng: random.Random, wanted: Expected) -> list[Fault]:
@@ -275,7 +275,7 @@ class Call:
         if any(kind == "race" for kind, _ in self.found):
             return [fault for fault in self.found if fault[0] != "unwritten"]
         for (rank, index), terms in {} if stuck else wanted.items():
-            value = self.cell(rank, Address("o", 0), index).value
+            value = self.cell(rank, ChunkAddress("o", 0), index).value
             if value != dict(Counter(terms)):
                 self.found.append(("result", f"rank {rank} o[{index}] is {value}, not {terms}"))
         return self.found
@@ -301,7 +301,9 @@ class Call:
                         blocked.append(entry)
         return sorted(where for _, where, _ in blocked)
 
-    def execute(self, thread: int, block: Threadblock) -> Iterator[tuple[str, Callable[[], bool]]]:
+    def execute(
+        self, thread: int, block: XmlThreadblock
+    ) -> Iterator[tuple[str, Callable[[], bool]]]:
         """Run a threadblock, yielding the condition that each wait and each piece needs."""
         clock = np.zeros(len(self.algorithm.threadblocks), dtype=np.int32)
         incoming, outgoing = self.fifos[block.incoming], self.fifos[block.outgoing]
@@ -337,14 +339,14 @@ class Call:
                 if sends:
                     lingering = self.linger(block.rank, operation, indices)
                     unfenced += lingering
-                    outgoing.append(Message(values, clock.copy(), lingering))
+                    outgoing.append(FifoMessage(values, clock.copy(), lingering))
 
             if unfenced and operation.count:
                 unfenced = self.fence(block.rank, operation, event, unfenced)
             if operation.publishes:
                 self.publications[block.rank, block.id].append((operation.counter, clock.copy()))
 
-    def check_operands(self, rank: int, operation: Operation) -> None:
+    def check_operands(self, rank: int, operation: XmlOperation) -> None:
         if not operation.destination or not operation.count:
             return
         if operation.destination.buffer == "i" and not self.in_place:
@@ -360,7 +362,7 @@ class Call:
     def move(
         self,
         rank: int,
-        operation: Operation,
+        operation: XmlOperation,
         indices: range,
         arrived: list[Value],
         event: Event,
@@ -376,14 +378,14 @@ class Call:
                 self.write(self.cell(rank, operation.destination, index), values[-1], event, clock)
         return values
 
-    def read(self, cell: Cell, event: Event, clock: np.ndarray) -> Value:
+    def read(self, cell: ChunkCell, event: Event, clock: np.ndarray) -> Value:
         self.require_order(cell.last_write, cell, event, clock)
         cell.reads[event.thread] = event
         if cell.value is None:
             self.found.append(("unwritten", f"{event.where} reads {cell.name}"))
         return cell.value or GARBAGE
 
-    def write(self, cell: Cell, value: Value, event: Event, clock: np.ndarray) -> None:
+    def write(self, cell: ChunkCell, value: Value, event: Event, clock: np.ndarray) -> None:
         for earlier in [cell.last_write, *cell.reads.values()]:
             self.require_order(earlier, cell, event, clock)
         for read in cell.lingering_reads:
@@ -393,13 +395,13 @@ class Call:
         cell.value, cell.last_write, cell.reads, cell.lingering_reads = value, event, {}, []
 
     def require_order(
-        self, earlier: Event | None, cell: Cell, event: Event, clock: np.ndarray
+        self, earlier: Event | None, cell: ChunkCell, event: Event, clock: np.ndarray
     ) -> None:
         if earlier and not earlier.precedes(clock):
             first, second = sorted((earlier.where, event.where))
             self.found.append(("race", f"{first} and {second} are unordered on {cell.name}"))
 
-    def linger(self, rank: int, operation: Operation, indices: range) -> list[LingeringRead]:
+    def linger(self, rank: int, operation: XmlOperation, indices: range) -> list[LingeringRead]:
         if not self.sends_linger or operation.type != "s":
             return []
         cells = [self.cell(rank, operation.sources[0], index) for index in indices]
@@ -409,7 +411,7 @@ class Call:
         return reads
 
     def fence(
-        self, rank: int, operation: Operation, last_piece: Event, reads: list[LingeringRead]
+        self, rank: int, operation: XmlOperation, last_piece: Event, reads: list[LingeringRead]
     ) -> list[LingeringRead]:
         """End the block's lingering reads of chunks that `operation` left alone; give the rest."""
         touched = {

@@ -87,14 +87,14 @@ _C_INTEGER = re.compile(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([0-9]+))")
 
 
 @dataclass
-class Element:
+class XmlElement:
     """An XML element, with the attributes that the runtime's reader keeps."""
 
     tag: str
     attributes: dict[str, str]
-    children: list["Element"] = field(default_factory=list)
+    children: list["XmlElement"] = field(default_factory=list)
 
-    def named(self, tag: str) -> list["Element"]:
+    def named(self, tag: str) -> list["XmlElement"]:
         return [child for child in self.children if child.tag == tag]
 
     def text(self, name: str) -> str:
@@ -114,9 +114,9 @@ class Element:
         return int(sign + (hexadecimal or octal or decimal), base)
 
 
-def scan(text: str) -> Element:
+def scan(text: str) -> XmlElement:
     """Parse the subset of XML that the runtimes read; the result holds the top-level elements."""
-    stack = [Element("", {})]
+    stack = [XmlElement("", {})]
     position, end = 0, len(text.rstrip(" \r\n"))
     while position < end:
         match = _TAG.match(text, position)
@@ -132,7 +132,7 @@ def scan(text: str) -> Element:
             kept = _ATTRIBUTE.findall(attribute_text)[:16]
             if len(attribute_text.encode()) > 255:
                 require(all(len(value.encode()) <= 255 for _, value in kept), "overlong value")
-            element = Element(opened, dict(reversed(kept)))
+            element = XmlElement(opened, dict(reversed(kept)))
             stack[-1].children.append(element)
             if not childless:
                 stack.append(element)
@@ -140,7 +140,7 @@ def scan(text: str) -> Element:
     return stack[0]
 
 
-class Address(NamedTuple):
+class ChunkAddress(NamedTuple):
     """A chunk's position in a rank's buffer `i`, `o` or `s`."""
 
     buffer: str
@@ -148,25 +148,25 @@ class Address(NamedTuple):
 
 
 @dataclass
-class Operation:
+class XmlOperation:
     """A step, or a run of fused `re` steps, with the waits of the nops before it."""
 
     where: str
     type: str
-    sources: list[Address]
-    destination: Address | None
+    sources: list[ChunkAddress]
+    destination: ChunkAddress | None
     count: int
     waits: list[tuple[int, int]]
     publishes: bool
     counter: int = -1
 
     @property
-    def operands(self) -> list[Address]:
+    def operands(self) -> list[ChunkAddress]:
         return [*self.sources, self.destination] if self.destination else self.sources
 
 
 @dataclass
-class Threadblock:
+class XmlThreadblock:
     """One `<tb>`. `send` and `recv` are its peers, or -1."""
 
     rank: int
@@ -174,7 +174,7 @@ class Threadblock:
     send: int
     recv: int
     channel: int
-    operations: list[Operation] = field(default_factory=list)
+    operations: list[XmlOperation] = field(default_factory=list)
 
     @property
     def outgoing(self) -> tuple[int, int, int]:
@@ -192,7 +192,7 @@ class Algorithm:
         self.target = target
         self.runtime = RUNTIMES[target]
         self.breaches: list[str] = []
-        self.threadblocks: list[Threadblock] = []
+        self.threadblocks: list[XmlThreadblock] = []
 
         document = scan(text)
         require(document.named("algo"), "no top-level <algo>")
@@ -210,7 +210,7 @@ class Algorithm:
         if not respected:
             self.breaches.append(detail)
 
-    def _read_header(self, algo: Element) -> None:
+    def _read_header(self, algo: XmlElement) -> None:
         self.protocol = algo.text("proto")
         self.channels = algo.integer("nchannels")
         self.chunks_per_loop = algo.integer("nchunksperloop")
@@ -241,7 +241,7 @@ class Algorithm:
             selectable = self.largest_bytes // whole * whole >= max(self.smallest_bytes, 1)
             self._limit(selectable, "no size selects the file")
 
-    def _read_msccl_selection(self, algo: Element) -> None:
+    def _read_msccl_selection(self, algo: XmlElement) -> None:
         name, is_alltoall = algo.text("name"), self.collective == "alltoall"
         self._limit(not (is_alltoall and name == "2D"), "built-in code runs instead of the file")
         in_place = algo.integer("inplace") and not is_alltoall
@@ -255,7 +255,7 @@ class Algorithm:
             self._limit(threads & (threads - 1) == 0, "nthreads is not a power of two")
         self.max_waits = threads or 256
 
-    def _read_azure_or_rccl_selection(self, algo: Element) -> None:
+    def _read_azure_or_rccl_selection(self, algo: XmlElement) -> None:
         self.placements = []
         if algo.integer("inplace") and self.collective not in ("send", "recv"):
             self.placements.append("in place")
@@ -266,7 +266,7 @@ class Algorithm:
         self._limit(self.channels <= MAX_CHANNELS, f"nchannels is {self.channels}")
         self.max_waits = 256
 
-    def _read_gpu(self, gpu: Element) -> None:
+    def _read_gpu(self, gpu: XmlElement) -> None:
         rank, blocks = gpu.integer("id"), gpu.named("tb")
         declared = {buffer: gpu.integer(f"{buffer}_chunks") for buffer in "ios"}
         actual = {"i": self.input_chunks, "o": self.output_chunks, "s": declared["s"]}
@@ -285,7 +285,7 @@ class Algorithm:
 
         for element in blocks:
             block_id, send, recv, channel = map(element.integer, ("id", "send", "recv", "chan"))
-            block = Threadblock(rank, block_id, send, recv, channel)
+            block = XmlThreadblock(rank, block_id, send, recv, channel)
             where = f"rank {rank} tb {block.id}"
             for peer in (block.send, block.recv):
                 require(-1 <= peer < self.ranks and peer != rank, f"{where}: peer {peer}")
@@ -299,7 +299,7 @@ class Algorithm:
             self.threadblocks.append(block)
 
     def _read_steps(
-        self, block: Threadblock, steps: list[Element], declared: dict[str, int]
+        self, block: XmlThreadblock, steps: list[XmlElement], declared: dict[str, int]
     ) -> None:
         waits: list[tuple[int, int]] = []
         open_run = None
@@ -307,8 +307,8 @@ class Algorithm:
         for position, step in enumerate(steps):
             where = f"rank {block.rank} tb {block.id} step {position}"
             kind = step.text("type")
-            source = Address(step.text("srcbuf"), step.integer("srcoff"))
-            destination = Address(step.text("dstbuf"), step.integer("dstoff"))
+            source = ChunkAddress(step.text("srcbuf"), step.integer("srcoff"))
+            destination = ChunkAddress(step.text("dstbuf"), step.integer("dstoff"))
             count, depid, deps, hasdep = map(step.integer, ("cnt", "depid", "deps", "hasdep"))
             require(kind in STEP_TYPES, f"{where}: no type {kind}")
             require(source.buffer in declared and destination.buffer in declared, f"{where}: buf")
@@ -324,7 +324,7 @@ class Algorithm:
             self._limit(count <= MAX_COUNT, f"{where}: cnt is {count}")
             sources = [source] if kind in READS_SOURCE else []
             written = destination if kind in WRITES_DESTINATION else None
-            operation = Operation(where, kind, sources, written, count, waits, bool(hasdep))
+            operation = XmlOperation(where, kind, sources, written, count, waits, bool(hasdep))
             for buffer, offset in operation.operands:
                 fits = offset <= MAX_OFFSET and (kind == "rrc" or offset < declared[buffer])
                 self._limit(fits, f"{where}: offset {offset} of {buffer} is refused")
@@ -350,7 +350,7 @@ class Algorithm:
             operation.counter = counter - 1
 
     def _check_operation(
-        self, block: Threadblock, operation: Operation, sizes: dict[str, int]
+        self, block: XmlThreadblock, operation: XmlOperation, sizes: dict[str, int]
     ) -> None:
         where = operation.where
         require(operation.type not in SENDS or block.send >= 0, f"{where}: no send peer")

@@ -132,7 +132,7 @@ def _cannot_repair(findings: list[Finding]) -> MslError:
 
 
 def _as_meant(schedule: Schedule) -> Schedule:
-    """The schedule without the slips of form that leave no doubt about what its author meant."""
+    """The schedule without the errors of form for which only one correction is possible."""
     for correct in _dense_ids, _only_used_peers, _enough_scratch, _awaited_steps_publish:
         schedule = correct(schedule)
     return schedule

@@ -75,7 +75,7 @@ def element_errors(
         if len(inexact := np.flatnonzero(wrong)):
             allowed = _product_allowed if rules.op == "prod" else _sum_allowed
             wrong[inexact] = ~allowed(
-                _Case(
+                _InexactElements(
                     wide.take(inexact, axis=1),
                     values[inexact],
                     Exact(exact.high[inexact], exact.low[inexact]),
@@ -116,7 +116,7 @@ def _distances(found: Array, exact: Array) -> tuple[Array, Array]:
     return distance, np.maximum(distance / grid_of(found.dtype).ulp(np.nan_to_num(wanted)), 0.5)
 
 
-class _Case(NamedTuple):
+class _InexactElements(NamedTuple):
     """The elements that differ from the rounded exact result, in float64."""
 
     terms: Array
@@ -132,7 +132,7 @@ class _Case(NamedTuple):
         return 1 + (len(self.terms) + 4) * 2.0**-52
 
 
-def _sum_allowed(case: _Case) -> Array:
+def _sum_allowed(case: _InexactElements) -> Array:
     """Marks the elements that some order of addition could give, overflows included."""
     terms, found, grid = case.terms, case.found, case.grid
     is_finite = np.isfinite(terms)
@@ -180,7 +180,7 @@ def _infinities(values: Array) -> tuple[Array, Array]:
     return values == np.inf, values == -np.inf
 
 
-def _sum_bound(terms: Array, reach: Array, case: _Case) -> tuple[Array, Array]:
+def _sum_bound(terms: Array, reach: Array, case: _InexactElements) -> tuple[Array, Array]:
     """The maximum error of any order of addition, before its last rounding and after.
 
     `reach[j]` bounds every sum of j + 1 terms. Zeros aside, the j-th smallest addition joins at
@@ -202,7 +202,7 @@ def _sum_bound(terms: Array, reach: Array, case: _Case) -> tuple[Array, Array]:
     return before_last, bound
 
 
-def _search(case: _Case, allowed: Array, candidates: Array, suspicion: Array) -> None:
+def _search(case: _InexactElements, allowed: Array, candidates: Array, suspicion: Array) -> None:
     """Takes back from `allowed` what lies outside every order's result, largest errors first."""
     if len(case.terms) > MAX_SEARCHED_TERMS:
         return
@@ -214,7 +214,7 @@ def _search(case: _Case, allowed: Array, candidates: Array, suspicion: Array) ->
         allowed[columns] = (low <= case.found[columns]) & (case.found[columns] <= high)
 
 
-def _product_allowed(case: _Case) -> Array:
+def _product_allowed(case: _InexactElements) -> Array:
     """Marks the elements that some order of multiplication could give."""
     terms, found, grid, high = case.terms, case.found, case.grid, case.exact.high
     growth = grid.growth(len(terms) - 1) * case.margin

@@ -53,12 +53,12 @@ class Dispatcher:
         """The results replace `buffers`."""
         model = buffers[0]
         request = CallRequest("allreduce", model.nbytes, model.itemsize, inplace, op)
-        file, plan, record = self._choose(request)
+        file, config, record = self._choose(request)
         if file:
             for buffer, result in zip(buffers, file.execute(buffers, op), strict=True):
                 buffer[...] = result
-        elif plan:
-            folds.all_reduce(self.communicator, plan, buffers, op)
+        elif config:
+            folds.all_reduce(self.communicator, config, buffers, op)
         return record
 
     def reduce_scatter(
@@ -68,11 +68,11 @@ class Dispatcher:
         request = CallRequest(
             "reduce_scatter", model.nbytes * self._ranks, model.itemsize, inplace, op
         )
-        file, plan, record = self._choose(request)
+        file, config, record = self._choose(request)
         if file:
             return file.execute(map(np.concatenate, blocks), op), record
-        if plan:
-            return folds.reduce_scatter(self.communicator, plan, blocks, op), record
+        if config:
+            return folds.reduce_scatter(self.communicator, config, blocks, op), record
         return [model.copy() for _ in blocks], record
 
     def all_gather(self, inputs: Sequence[Array], inplace: bool) -> tuple[Blocks, CallRecord]:
@@ -97,7 +97,7 @@ class Dispatcher:
     def _choose(
         self, request: CallRequest, may_use_file: bool = True
     ) -> tuple[PreparedFile | None, LaunchConfig | None, CallRecord]:
-        """A file, or else NCCL's plan, or neither where there is nothing to plan."""
+        """A file, or else NCCL's launch configuration, or neither if data is only copied."""
         record = CallRecord(request.collective, request.size, request.inplace, None, "Copy")
         if self._ranks == 1 or (may_use_file and not request.size):
             return None, None, record
@@ -114,9 +114,9 @@ class Dispatcher:
                 return self._runtime.prepared(file, request.inplace), None, record
         if request.collective == "alltoall":
             return None, None, record._replace(algorithm="SendRecv")
-        plan = self.communicator.launch_config(request.collective, request.size)
-        record = record._replace(algorithm=plan.algorithm, protocol=plan.protocol)
-        return None, plan, record._replace(channels=plan.channels, threads=plan.threads)
+        config = self.communicator.launch_config(request.collective, request.size)
+        record = record._replace(algorithm=config.algorithm, protocol=config.protocol)
+        return None, config, record._replace(channels=config.channels, threads=config.threads)
 
 
 def _as_sent(array: Array) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from msl.emulator.numerics import Array, combine, integer_average, is_float
-from msl.nccl.communicator import Chunk, Communicator, LaunchConfig, ring_chunks, tree_chunks
+from msl.nccl.communicator import Communicator, ElementRange, LaunchConfig, ring_chunks, tree_chunks
 from msl.nccl.graphs import Tree
 
 _TILE_BYTES = 1 << 18
@@ -13,15 +13,15 @@ _TILE_BYTES = 1 << 18
 
 
 def all_reduce(
-    communicator: Communicator, plan: LaunchConfig, buffers: Sequence[Array], op: str
+    communicator: Communicator, config: LaunchConfig, buffers: Sequence[Array], op: str
 ) -> None:
     """Replaces each of `buffers` by the reduction of them all."""
-    fold, count, width = _Fold(plan, buffers, op), buffers[0].size, buffers[0].itemsize
-    is_ring = plan.algorithm == "Ring"
+    fold, count, width = _Fold(config, buffers, op), buffers[0].size, buffers[0].itemsize
+    is_ring = config.algorithm == "Ring"
     if is_ring:
-        chunks = ring_chunks(communicator, plan, count, width, len(buffers))
+        chunks = ring_chunks(communicator, config, count, width, len(buffers))
     else:
-        chunks = tree_chunks(communicator, plan, count, width)
+        chunks = tree_chunks(communicator, config, count, width)
     for chunk in chunks:
         ring, tree = communicator.channels[chunk.channel]
         for tile in _tiles(chunk, width):
@@ -31,14 +31,14 @@ def all_reduce(
 
 
 def reduce_scatter(
-    communicator: Communicator, plan: LaunchConfig, blocks: Sequence[Sequence[Array]], op: str
+    communicator: Communicator, config: LaunchConfig, blocks: Sequence[Sequence[Array]], op: str
 ) -> list[Array]:
     """Each rank's output, where `blocks[j][r]` is what rank `j` gives to rank `r`."""
     model = blocks[0][0]
-    chunks = list(ring_chunks(communicator, plan, model.size, model.itemsize, 1))
+    chunks = list(ring_chunks(communicator, config, model.size, model.itemsize, 1))
     outputs = [np.empty_like(model) for _ in blocks]
     for rank, output in enumerate(outputs):
-        fold = _Fold(plan, [given[rank] for given in blocks], op)
+        fold = _Fold(config, [given[rank] for given in blocks], op)
         for chunk in chunks:
             ring = communicator.channels[chunk.channel].ring
             for tile in _tiles(chunk, model.itemsize):
@@ -46,7 +46,7 @@ def reduce_scatter(
     return outputs
 
 
-def _tiles(chunk: Chunk, element_bytes: int) -> Iterator[slice]:
+def _tiles(chunk: ElementRange, element_bytes: int) -> Iterator[slice]:
     step = _TILE_BYTES // element_bytes
     return (slice(at, min(at + step, chunk.stop)) for at in range(chunk.start, chunk.stop, step))
 
@@ -54,10 +54,10 @@ def _tiles(chunk: Chunk, element_bytes: int) -> Iterator[slice]:
 class _Fold:
     """The reduction of two or more ranks' inputs, a tile at a time. It leaves them as they are."""
 
-    def __init__(self, plan: LaunchConfig, inputs: Sequence[Array], op: str) -> None:
+    def __init__(self, config: LaunchConfig, inputs: Sequence[Array], op: str) -> None:
         dtype, ranks = inputs[0].dtype, len(inputs)
         self._inputs, self._op = inputs, "sum" if op == "avg" else op
-        self._own_first = plan.protocol == "Simple"
+        self._own_first = config.protocol == "Simple"
         # A float average scales each input first; an integer one divides the sum.
         self._divisor = ranks if op == "avg" and not is_float(dtype) else None
         self._scale = None

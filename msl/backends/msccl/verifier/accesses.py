@@ -16,7 +16,7 @@ from msl.ir.trace import range_name
 
 
 @dataclass(eq=False, repr=False)
-class Operands:
+class OperandSlots:
     """The operands of each step: its first source and destination slots, and its chunks."""
 
     src: Ints
@@ -46,7 +46,7 @@ class Accesses(Table):
         return range_name(buffer[step], offset[step] + self.position[row])
 
 
-def locate(execution: Execution, slots: Slots) -> tuple[Operands, list[Finding]]:
+def locate(execution: Execution, slots: Slots) -> tuple[OperandSlots, list[Finding]]:
     """The operands as slots, and findings if any lies outside its buffer."""
     schedule, operations = execution.schedule, execution.operations
     steps, rank = schedule.steps, schedule.blocks.rank[schedule.block_of_steps()]
@@ -70,10 +70,10 @@ def locate(execution: Execution, slots: Slots) -> tuple[Operands, list[Finding]]
 
     src = first_slot("reads", READS_SRC, steps.src_buffer, steps.src_offset)
     dst = first_slot("writes", WRITES_DST, steps.dst_buffer, steps.dst_offset)
-    return Operands(src, dst, count), findings
+    return OperandSlots(src, dst, count), findings
 
 
-def list_accesses(execution: Execution, operands: Operands) -> Accesses:
+def list_accesses(execution: Execution, operands: OperandSlots) -> Accesses:
     """All accesses. A fused run of `re` reads all its sources, and writes with its last step."""
     kind, operations = execution.schedule.steps.type, execution.operations
     reading = np.flatnonzero(READS_SRC[kind])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from msl.backends.findings import Finding
-from msl.backends.msccl.verifier.accesses import Accesses, Operands
+from msl.backends.msccl.verifier.accesses import Accesses, OperandSlots
 from msl.backends.msccl.verifier.deadlock import Execution
 from msl.backends.msccl.verifier.findings import first_of
 from msl.backends.msccl.verifier.happens_before import HappensBefore
@@ -53,7 +53,7 @@ class Races:
             )
         return self._report(early[racing], late[racing], "race", "are not ordered")
 
-    def find_after_unfenced_sends(self, operands: Operands) -> list[Finding]:
+    def find_after_unfenced_sends(self, operands: OperandSlots) -> list[Finding]:
         """Overwrites that may overtake a send that ends without a barrier."""
         execution, happens_before = self._execution, self._happens_before
         by_send = execution.operations.type[self._operation[self._reads]] == SEND
@@ -75,7 +75,7 @@ class Races:
         words = "are ordered only by the end of a send, which has no barrier in this protocol"
         return self._report(early[~safe], late[~safe], "unfenced-send", words)
 
-    def _next_barriers(self, sends: Ints, operands: Operands) -> Ints:
+    def _next_barriers(self, sends: Ints, operands: OperandSlots) -> Ints:
         """For each send, its block's next operation that does not touch the chunks being sent."""
         operations = self._execution.operations
         block, kind = operations.block.tolist(), self._execution.schedule.steps.type

@@ -7,7 +7,7 @@ import numpy as np
 from msl.backends.findings import Finding
 from msl.backends.msccl.verifier.accesses import (
     Accesses,
-    Operands,
+    OperandSlots,
     list_accesses,
     locate,
     reads_old_value,
@@ -58,7 +58,7 @@ def _unwritten_reads(execution: Execution, accesses: Accesses, initial: Contents
     )
 
 
-def run_symbolically(execution: Execution, operands: Operands, memory: Contents) -> None:
+def run_symbolically(execution: Execution, operands: OperandSlots, memory: Contents) -> None:
     """Executes every step on `memory`, with the same result as `interpret` on the file's Dataflow.
 
     Every compile runs this, so it reads the schedule's columns directly: going through a Dataflow
