@@ -65,7 +65,7 @@ def test_an_unreadable_file_gets_one_error(mslc, workdir, command):
 
 def test_targets_and_protocols_ignore_case(mslc):
     command = "synth All-Gather --topology ring(2) --target RCCL --protocol ll128 --json"
-    report = json.loads(mslc(*command.split()).out)
+    report = json.loads(mslc(*command.split(), "--keep-protocol").out)
     assert (report["target"], report["protocol"]) == ("rccl", "LL128")
 
 
