@@ -71,9 +71,11 @@ def main(arguments: list[str]) -> int:
     if options.emit == "schedule":
         _deliver(compiled.warnings, "\n".join(executable.listing()) + "\n", output)
         return 0
-    if is_schedule(source):  # XML may be repaired in place
+    warn([*compiled.warnings, *compression_warnings(output)])
+    # XML may be repaired in place. This follows the warnings, which read the file to quote it.
+    if is_schedule(source):
         release_input(source)
-    _deliver((*compiled.warnings, *compression_warnings(output)), compiled.text, output)
+    write_result(compiled.text, output)
     note(executable.note(output), options.quiet)
     return 0
 

@@ -66,5 +66,13 @@ def test_a_file_is_repaired_in_its_place_whatever_its_name(mslc, script):
     assert mslc("verify", file, "--target", "rccl")[0] == 0
 
 
+def test_a_warning_that_quotes_the_file_does_not_stop_its_repair_in_place(mslc, script):
+    # A script that may replace a file makes the process record every file that it opens.
+    assert mslc("compile", script("pass", "empty.py"), "-o", script(GOOD, "old.xml"))[0] == 1
+    file = script(HANGS, "hangs.xml")
+    status, _, err = mslc("compile", file, "--target", "rccl", "-o", file)
+    assert status == 0 and "<step " in err
+
+
 def test_xml_takes_no_arguments(mslc, script):
     assert mslc("compile", script(GOOD, "good.xml"), "--ranks", "4")[0] == 2
