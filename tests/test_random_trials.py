@@ -6,6 +6,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from msl import compile_program
+from msl.library.names import library_algorithm
 from tools.oracle import trials
 
 RANDOMS = st.randoms(use_true_random=True)
@@ -29,6 +31,13 @@ def test_irregular_programs_compile_to_sound_files_on_every_target(folder, rng):
 @given(RANDOMS)
 def test_the_verifier_agrees_with_the_interpreter_on_changed_files(folder, rng):
     assert trials.mutation_trial(rng, folder)
+
+
+@pytest.mark.parametrize("name", ["broadcast_chain", "reduce_chain"])
+def test_the_trials_learn_the_root_of_a_file(folder, name):
+    path = folder / "rooted.xml"
+    path.write_text(compile_program(library_algorithm(name)(4, root=2)).xml)
+    assert trials.inferred_root(path, "msccl") == 2
 
 
 @settings(max_examples=30)

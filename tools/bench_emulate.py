@@ -31,7 +31,8 @@ def bare_fold(tensors: list[Array]) -> None:
 
 def measure(run: Callable[[list[Array]], None], data: Array, runs: int) -> tuple[float, float]:
     """The fastest run, and the peak memory as a multiple of the data."""
-    tensors, seconds = [row.copy() for row in data], []
+    tensors = [row.copy() for row in data]
+    seconds = []
     for _ in range(runs):
         start = time.process_time()
         run(tensors)

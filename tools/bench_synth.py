@@ -113,7 +113,8 @@ def processes(only: list[str]) -> None:
 def bounds() -> None:
     print("\n| Machine | Ranks | All bounds, CPU s |\n|---|---:|---:|")
     for name, nodes in BOUNDED:
-        topology, start = load_topology(name, nodes), time.process_time()
+        topology = load_topology(name, nodes)
+        start = time.process_time()
         for collective in COLLECTIVES:
             lower_bound(collective, topology)
         print(f"| {topology.name} | {topology.ranks:,} | {time.process_time() - start:.2f} |")

@@ -1,4 +1,4 @@
-"""Tunes one node of two machines, and holds each bundle against the vendors' files for it.
+"""Tunes one node of two machines, and compares each bundle with the vendors' files for it.
 
 With --against, it also tunes MI300X against the files that RCCL ships, for the README's result.
 The vendors' files are never candidates. Every time but the tuner's own is predicted.
@@ -53,12 +53,12 @@ def main() -> int:
     print("| Machine | Target | Collective | Files | Seconds | CPU s | Best predicted speedup |")
     print("|---|---|---|---:|---:|---:|---:|")
     bundles = {(t, c): over_library(t, c) for t in options.targets for c in options.collectives}
-    is_sound = True
+    passed = True
     if options.against:
-        is_sound &= over_shipped(options.against, options.collectives)
+        passed &= over_shipped(options.against, options.collectives)
     if options.vendor:
-        is_sound &= beside_vendors(options.vendor, options.targets, bundles)
-    return int(not is_sound)
+        passed &= beside_vendors(options.vendor, options.targets, bundles)
+    return int(not passed)
 
 
 def over_shipped(folder: Path, collectives: Sequence[str]) -> bool:
@@ -94,10 +94,11 @@ def beside_vendors(
             bundle = bundles.get((target, file.signature.collective))
             if bundle and file.signature.ranks == _RANKS:
                 rows = sorted(compared(file, bundle))
-                counts, span = f"{len(rows)} | {sum(row.is_stock for row in rows)}", "- | - | -"
+                counts = f"{len(rows)} | {sum(row.is_stock for row in rows)}"
+                span = "- | - | -"
                 if rows:
-                    least, most = rows[0], rows[-1]
-                    span = f"{least.ratio:.3f} | {format_size(least.size)} | {most.ratio:.3f}"
+                    lowest, highest = rows[0], rows[-1]
+                    span = f"{lowest.ratio:.3f} | {format_size(lowest.size)} | {highest.ratio:.3f}"
                 print(f"| {path.name} | {counts} | {span} |", flush=True)
                 every += rows
     lost = sum(row.ratio * MIN_GAIN <= 1 for row in every)

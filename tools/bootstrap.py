@@ -30,7 +30,7 @@ class SetupError(Exception):
     """The environment cannot be made; the message says what to do about it."""
 
 
-class Environment:
+class VirtualEnvironment:
     """The `.venv` of a checkout. Its record is written last, so one that has it is whole."""
 
     def __init__(self, checkout: str) -> None:
@@ -218,7 +218,7 @@ def _say(message: str) -> None:
 
 def prepared_python(extras: "Sequence[str]" = ()) -> str:
     """The Python of the finished environment. If it cannot be made, this says why and exits."""
-    environment = Environment(CHECKOUT)
+    environment = VirtualEnvironment(CHECKOUT)
     try:
         _require_new_python()
         environment.prepare(extras, _USUAL_EXTRAS)

@@ -21,7 +21,7 @@ from msl.topology import load_topology
 from msl.topology.machine import CALIBRATED, ROUGHLY_FITTED, Calibration, ProtocolCosts
 from msl.topology.writing import calibration_text
 from tools.fitting import fit_constants, fit_curve, rounded
-from tools.measured import Point, Programs, errors, orderings, read_points
+from tools.measured import MeasuredPoint, Programs, errors, orderings, read_points
 
 ROOT = Path(__file__).resolve().parents[1]
 # Round guesses. The extra network latencies are those of NCCL's tuning model, minus LL's.
@@ -71,12 +71,14 @@ def main() -> None:
             cross_validate(options.folder, of_programs(points, "mi300x"), name)
 
 
-def of_programs(points: list[Point], prefix: str) -> list[Point]:
+def of_programs(points: list[MeasuredPoint], prefix: str) -> list[MeasuredPoint]:
+    """The points of the series that start with `prefix`, without the stock library's."""
     return [point for point in points if point.series.startswith(prefix) and point.program]
 
 
-def fit_mi300x(folder: Path, points: list[Point]) -> Calibration:
-    programs, own = Programs(folder, load_topology("mi300x"), "rccl"), of_programs(points, "mi300x")
+def fit_mi300x(folder: Path, points: list[MeasuredPoint]) -> Calibration:
+    programs = Programs(folder, load_topology("mi300x"), "rccl")
+    own = of_programs(points, "mi300x")
     prior = PRIOR._replace(
         status=CALIBRATED,
         source=f"{len(own)} timings of RCCL 2.21.5 published in rouge3877/ns3-msccl-data",
@@ -91,7 +93,7 @@ def fit_mi300x(folder: Path, points: list[Point]) -> Calibration:
     return fit_and_report("mi300x", programs, own, prior, WEAK_PULL)._replace(stock=stock)
 
 
-def fit_h100(folder: Path, points: list[Point]) -> Calibration:
+def fit_h100(folder: Path, points: list[MeasuredPoint]) -> Calibration:
     own = of_programs(points, "h100_msccl")
     prior = PRIOR._replace(
         source=f"{len(own)} allgather timings in a CUDA graph published in Azure/msccl",
@@ -102,7 +104,7 @@ def fit_h100(folder: Path, points: list[Point]) -> Calibration:
     return fit_and_report("dgx_h100", programs, own, prior, FIRM_PULL)
 
 
-def fit_a100(folder: Path, points: list[Point], h100: Calibration) -> Calibration:
+def fit_a100(folder: Path, points: list[MeasuredPoint], h100: Calibration) -> Calibration:
     """No program with protocol Simple was timed on it, so that keeps the H100's constants."""
     own = of_programs(points, "a100_msccl")
     prior = h100._replace(
@@ -114,14 +116,14 @@ def fit_a100(folder: Path, points: list[Point], h100: Calibration) -> Calibratio
     return fit_and_report("dgx_a100", programs, own, prior, FIRM_PULL, ("link_efficiency",))
 
 
-def check_mi250(folder: Path, points: list[Point]) -> None:
+def check_mi250(folder: Path, points: list[MeasuredPoint]) -> None:
     """The one known program that was timed across nodes, with borrowed constants."""
     own = of_programs(points, "mi250x2")
     predicted = Programs(folder, load_topology("mi250", 2), "rccl").predict(own)
     report("two mi250 nodes, not fitted", dict(zip(own, predicted, strict=True)))
 
 
-def efficiency(points: list[Point], series: str, ranks: int, bandwidth: float) -> float:
+def efficiency(points: list[MeasuredPoint], series: str, ranks: int, bandwidth: float) -> float:
     """The share of a port's `bandwidth` that a series reaches at its largest size."""
     point = max((point for point in points if point.series == series), key=attrgetter("size"))
     return rounded(
@@ -132,7 +134,7 @@ def efficiency(points: list[Point], series: str, ranks: int, bandwidth: float) -
 def fit_and_report(
     name: str,
     programs: Programs,
-    points: list[Point],
+    points: list[MeasuredPoint],
     prior: Calibration,
     pull: float,
     held: tuple[str, ...] = (),
@@ -145,8 +147,8 @@ def fit_and_report(
     return calibration
 
 
-def cross_validate(folder: Path, points: list[Point], name: str) -> None:
-    group_of: Callable[[Point], str] = attrgetter(name)
+def cross_validate(folder: Path, points: list[MeasuredPoint], name: str) -> None:
+    group_of: Callable[[MeasuredPoint], str] = attrgetter(name)
     groups = list(dict.fromkeys(map(group_of, points)))
     with ProcessPoolExecutor() as pool:
         folds = list(pool.map(partial(predict_left_out, folder, points, group_of), groups))
@@ -159,8 +161,8 @@ def cross_validate(folder: Path, points: list[Point], name: str) -> None:
 
 
 def predict_left_out(
-    folder: Path, points: list[Point], group_of: Callable[[Point], str], group: str
-) -> dict[Point, float]:
+    folder: Path, points: list[MeasuredPoint], group_of: Callable[[MeasuredPoint], str], group: str
+) -> dict[MeasuredPoint, float]:
     programs = Programs(folder, load_topology("mi300x"), "rccl")
     seen = [point for point in points if group_of(point) != group]
     unseen = [point for point in points if group_of(point) == group]
@@ -168,7 +170,7 @@ def predict_left_out(
     return dict(zip(unseen, programs.predict(unseen, calibration), strict=True))
 
 
-def report(what: str, predicted: Mapping[Point, float]) -> None:
+def report(what: str, predicted: Mapping[MeasuredPoint, float]) -> None:
     median, high, worst = errors(predicted)
     text = f"median {median:5.1%}, 90th percentile {high:5.1%}, worst {worst:5.1%}"
     print(f"{what:44} {len(predicted):3} points, {text}", flush=True)

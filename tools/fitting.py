@@ -10,7 +10,7 @@ from scipy.optimize import least_squares, nnls
 
 from msl.ir.columns import Floats
 from msl.topology.machine import Calibration, Segment
-from tools.measured import Point, Programs
+from tools.measured import MeasuredPoint, Programs
 
 _SHARED = "least_call", "wait", "local_overhead", "local_rate", "link_efficiency"
 _OF_PROTOCOL = "launch", "overhead", "hop", "send_rate", "recv_rate", "least_bytes"
@@ -26,7 +26,7 @@ _SEGMENTS = 4
 
 def fit_constants(
     programs: Programs,
-    points: list[Point],
+    points: list[MeasuredPoint],
     prior: Calibration,
     pull: float,
     held: tuple[str, ...] = (),
@@ -75,7 +75,7 @@ def fit_constants(
     return with_values([rounded(value) for value in np.exp(found)])
 
 
-def fit_curve(points: list[Point]) -> tuple[Segment, ...]:
+def fit_curve(points: list[MeasuredPoint]) -> tuple[Segment, ...]:
     """The piecewise linear curve with minimum relative error. Libraries change method by size."""
     sizes, times = np.array(sorted((point.size, point.time_us) for point in points)).T
 

@@ -19,7 +19,7 @@ CLEAR_DIFFERENCE = 1.2
 """The ratio from which two measured times count as different."""
 
 
-class Point(NamedTuple):
+class MeasuredPoint(NamedTuple):
     """One measured time. `program` is empty where the stock library chose its own algorithm."""
 
     series: str
@@ -39,12 +39,12 @@ class Point(NamedTuple):
         return re.sub(r"_[ci]\d+", "", self.configuration)
 
 
-def read_points(folder: Path) -> list[Point]:
+def read_points(folder: Path) -> list[MeasuredPoint]:
     with open(folder / "series.csv", newline="") as file:
         collective = {row["series"]: row["collective"] for row in csv.DictReader(file)}
     with open(folder / "points.csv", newline="") as file:
         return [
-            Point(
+            MeasuredPoint(
                 r["series"],
                 collective[r["series"]],
                 r["program"],
@@ -62,7 +62,9 @@ class Programs:
         self._folder, self._topology, self._target = folder, topology, target
         self._models: dict[str, FifoModel] = {}
 
-    def predict(self, points: list[Point], calibration: Calibration | None = None) -> list[float]:
+    def predict(
+        self, points: list[MeasuredPoint], calibration: Calibration | None = None
+    ) -> list[float]:
         for name in dict.fromkeys(point.program for point in points):
             if name not in self._models:
                 path = self._folder / "programs" / f"{name}.xml.gz"
@@ -74,16 +76,16 @@ class Programs:
         return [self._models[point.program].time(point.size) for point in points]
 
 
-def errors(predicted: Mapping[Point, float]) -> tuple[float, float, float]:
+def errors(predicted: Mapping[MeasuredPoint, float]) -> tuple[float, float, float]:
     """The median, the 90th percentile and the largest of the relative errors."""
     relative = [abs(time / point.time_us - 1) for point, time in predicted.items()]
     median, high, worst = np.percentile(relative, [50, 90, 100])
     return float(median), float(high), float(worst)
 
 
-def orderings(predicted: Mapping[Point, float]) -> tuple[int, int]:
+def orderings(predicted: Mapping[MeasuredPoint, float]) -> tuple[int, int]:
     """Of the pairs of programs whose times at a size clearly differ: those in order, and all."""
-    groups: dict[tuple[str, int], list[Point]] = defaultdict(list)
+    groups: dict[tuple[str, int], list[MeasuredPoint]] = defaultdict(list)
     for point in predicted:
         groups[point.collective, point.size].append(point)
     is_in_order = [
@@ -95,5 +97,5 @@ def orderings(predicted: Mapping[Point, float]) -> tuple[int, int]:
     return sum(is_in_order), len(is_in_order)
 
 
-def _by_time(points: Iterable[Point]) -> list[Point]:
+def _by_time(points: Iterable[MeasuredPoint]) -> list[MeasuredPoint]:
     return sorted(points, key=lambda point: point.time_us)

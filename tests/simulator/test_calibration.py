@@ -10,7 +10,7 @@ from msl.simulator.baseline import baseline, point_to_point, quick_baseline
 from msl.simulator.costs import calibration_of, costs_of
 from msl.topology.writing import machine_file_text
 from tests.simulator.support import MB, switched
-from tools.measured import Point, Programs, errors, orderings, read_points
+from tools.measured import MeasuredPoint, Programs, errors, orderings, read_points
 
 
 @pytest.fixture
@@ -40,7 +40,9 @@ def test_the_rough_fits_follow_their_few_points(measured, machine, target, prefi
 
 
 def test_the_scores_can_fail():
-    fast, slow = (Point("s", "allgather", name, 8, time) for name, time in (("a", 10), ("b", 13)))
+    fast, slow = (
+        MeasuredPoint("s", "allgather", name, 8, time) for name, time in (("a", 10), ("b", 13))
+    )
     assert orderings({fast: 2, slow: 1}) == (0, 1)
     assert errors({fast: 15, slow: 6.5}) == (0.5, 0.5, 0.5)
 

@@ -16,7 +16,7 @@ from tools.test import pytest_arguments
 PROJECT = '[project]\noptional-dependencies = { test = ["pytest"], synth = ["scipy"] }\n'
 
 
-class FakeEnvironment(bootstrap.Environment):
+class FakeEnvironment(bootstrap.VirtualEnvironment):
     def __init__(self, checkout, failing=None):
         super().__init__(str(checkout))
         self.commands, self.failing = [], failing
@@ -83,7 +83,7 @@ def test_an_unfinished_extra_is_retried_and_spoils_nothing_else(checkout):
 
 def test_the_usual_set_up_includes_the_solvers(checkout, monkeypatch):
     environment = FakeEnvironment(checkout)
-    monkeypatch.setattr(bootstrap, "Environment", lambda checkout: environment)
+    monkeypatch.setattr(bootstrap, "VirtualEnvironment", lambda checkout: environment)
     bootstrap.prepared_python()
     assert environment.commands[-1][-1] == "scipy"
     assert prepare(checkout, "synth") == []

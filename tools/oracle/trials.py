@@ -59,7 +59,7 @@ def mutation_trial(rng: random.Random, folder: Path, max_ranks: int = 6) -> list
         xml = mutate(good, rng)
         path.write_text(xml)
         ours = fault_kinds(path, target)
-        root = case.root if ours else _inferred_root(path, target)
+        root = case.root if ours else inferred_root(path, target)
         found = explain(xml, target, root=root, expected=_known(case, xml), runs=1)
         theirs = {kind for kind, _ in found}
         context = f"{mutate.__name__} on {target}: {ours} against {found}\n{xml}"
@@ -102,7 +102,7 @@ def _known(case: Case, xml: str) -> Expected | None:
     return None if 'coll="custom"' in xml else case.expected
 
 
-def _inferred_root(path: Path, target: str) -> int:
+def inferred_root(path: Path, target: str) -> int:
     """The root that msl infers for a sound file, or 0 if its collective has none.
 
     The XML names no root, and a changed file may still be right for another one.
@@ -129,7 +129,7 @@ def _repair(case: Case, path: Path, target: str, is_sound: bool) -> str:
     # A changed custom file is repaired to whatever it now computes.
     expected = None if was_custom else case.expected
     (repaired := path.with_name("repaired.xml")).write_text(xml)
-    root = _inferred_root(repaired, target)
+    root = inferred_root(repaired, target)
     found = explain(xml, target, root=root, expected=expected, runs=1, ll_send_rule=True)
     assert not found, f"repair for {target}: {found}\n{path.read_text()}"
     return "repaired"
