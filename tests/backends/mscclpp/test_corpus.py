@@ -1,12 +1,10 @@
 """Every published plan gets the errors and the conditions that the corpus lists for it."""
 
-import lzma
-import re
-
 import pytest
 
 from msl.backends.mscclpp.reader import read_plan
 from msl.backends.mscclpp.verifier.verify import PlanVerifier
+from tools.plan_corpus import LARGE_FILE_BYTES, published_plans, read_plan_file, trap_plans
 
 LISTED_CONDITIONS = {
     "equal-offsets",
@@ -16,30 +14,12 @@ LISTED_CONDITIONS = {
     "relaxed-exit",
     "empty-launch",
 }
-LARGEST_QUICK_FILE = 1 << 20
-
-
-def rows(folder, columns):
-    for line in (folder / "README.md").read_text().splitlines():
-        cells = [cell.strip(" `*") for cell in line.split("|")[1:-1]]
-        if len(cells) == columns and ".json" in cells[0]:
-            yield cells
-
-
-def load(path):
-    return lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
 
 
 def codes(data):
     findings = PlanVerifier(read_plan(data, "plan.json")).findings()
     errors = {finding.code for finding in findings if finding.is_fault}
     return errors, {finding.code for finding in findings} - errors
-
-
-def listed_errors(outcome):
-    return set(outcome.removesuffix(" (skew)").replace("result", "wrong-result").split(", ")) - {
-        "ok"
-    }
 
 
 @pytest.fixture
@@ -49,24 +29,22 @@ def folder(shared):
 
 def test_published_plans(folder):
     expected, found = {}, {}
-    for name, _, _, _, outcome, why in rows(folder, 6):
-        data = load(folder / name)
-        if len(data) > LARGEST_QUICK_FILE:
+    for listed in published_plans(folder):
+        data = listed.read()
+        if len(data) > LARGE_FILE_BYTES:
             continue
         errors, notes = codes(data)
-        needs = re.search(r"Needs: ([^.]*)", why)
-        listed = {words.replace(" ", "-") for words in needs[1].split(", ")} if needs else set()
-        expected[name] = listed_errors(outcome), listed
-        found[name] = errors, set() if errors else notes & LISTED_CONDITIONS
+        expected[listed.path.name] = listed.errors, listed.conditions
+        found[listed.path.name] = errors, set() if errors else notes & LISTED_CONDITIONS
     assert len(found) > 90
     assert found == expected
 
 
 def test_plans_that_show_each_trap(folder):
-    listed = list(rows(folder, 4))
-    assert len(listed) > 40
-    found = {name: codes(load(folder / "handmade" / name))[0] for name, *_ in listed}
-    assert found == {name: listed_errors(outcome) for name, verdict, *_ in listed}
+    plans = list(trap_plans(folder))
+    assert len(plans) > 40
+    found = {listed.path.name: codes(listed.read())[0] for listed in plans}
+    assert found == {listed.path.name: listed.errors for listed in plans}
 
 
 @pytest.mark.parametrize(
@@ -85,5 +63,5 @@ def test_plans_that_show_each_trap(folder):
     ],
 )
 def test_a_caller_that_breaks_a_sound_plan_was_warned(folder, name, code, is_needed):
-    _, notes = codes(load(folder / "handmade" / f"{name}.json.xz"))
+    _, notes = codes(read_plan_file(folder / "handmade" / f"{name}.json.xz"))
     assert (code in notes) == is_needed
