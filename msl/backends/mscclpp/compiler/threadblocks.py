@@ -143,7 +143,8 @@ def _initial_threadblocks(dependencies: Dependencies, count: int) -> list[Thread
     placed: dict[tuple[int, int], list[Operation]] = defaultdict(list)
     for group in _groups(dependencies):
         ranks = [load[rank] for rank in {operation.rank for operation in group}]
-        number = min(range(count), key=lambda n: max(blocks[n] for blocks in ranks))
+        busiest = list(map(max, zip(*ranks, strict=True)))
+        number = busiest.index(min(busiest))
         for operation in group:
             load[operation.rank][number] += 1
             placed[operation.rank, number].append(operation)
@@ -297,14 +298,12 @@ class _Synchronizer:
     def _code(self, block: Threadblock) -> list[Operation | Control]:
         code = _Code()
         for step in self._steps[block]:
-            for is_relaxed in True, False:
-                sources = [s.block for s in step.waits if self._is_relaxed(s, block) == is_relaxed]
-                code.wait(self._controls("rlxwait" if is_relaxed else "wait", block, sources))
-            data = [operation for operation in step.operations if operation.name]
-            code.move(data, self._dependencies.predecessors)
-            for is_relaxed in True, False:
-                targets = [b for b in step.signals if self._is_relaxed(step, b) == is_relaxed]
-                code.signal(self._controls("rlxsignal" if is_relaxed else "signal", block, targets))
+            if step.waits:
+                self._write_waits(code, step)
+            if data := [operation for operation in step.operations if operation.name]:
+                code.move(data, self._dependencies.predecessors)
+            if step.signals:
+                self._write_signals(code, step)
         # A put may read its source after the kernel has ended, unless it is flushed.
         puts = [c for channels in block.put_channels.values() for c in channels if c.block]
         flushed = batches(list(dict.fromkeys(puts)), MAX_OPERATION_CHANNELS)
@@ -312,6 +311,17 @@ class _Synchronizer:
         if self._is_pipelined:
             code.fence()
         return code.lines
+
+    def _write_waits(self, code: "_Code", step: _Step) -> None:
+        block = step.block
+        for name, is_relaxed in ("rlxwait", True), ("wait", False):
+            if sources := [s.block for s in step.waits if self._is_relaxed(s, block) == is_relaxed]:
+                code.wait(self._controls(name, block, sources))
+
+    def _write_signals(self, code: "_Code", step: _Step) -> None:
+        for name, is_relaxed in ("rlxsignal", True), ("signal", False):
+            if targets := [b for b in step.signals if self._is_relaxed(step, b) == is_relaxed]:
+                code.signal(self._controls(name, step.block, targets))
 
     def _is_relaxed(self, source: _Step, target: Threadblock) -> bool:
         """Whether the signal says no more than that the source's kernel has started."""
