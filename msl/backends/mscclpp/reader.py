@@ -9,6 +9,7 @@ import json
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from msl.backends.mscclpp import limits
@@ -31,6 +32,7 @@ from msl.backends.mscclpp.plan import (
     Gpu,
     JsonPath,
     Operation,
+    Role,
     Span,
     SpanRoles,
     SwitchGroup,
@@ -425,19 +427,27 @@ def _read_span(fields: _Fields, operation: Operation, tables: _LookupTables) -> 
     return Span(LOCAL, (operation.rank,), _BUFFERS[fields.choice("type", _BUFFERS)], first, chunks)
 
 
-def _assign_roles(operation: Operation) -> None:
-    """Checks that each span is what the kernel will take it for."""
-    name = operation.name
+@cache
+def _roles(
+    name: str, channel_type: str, source_count: int, destination_count: int
+) -> tuple[tuple[Role, ...], tuple[Role, ...]]:
+    """The roles of the sources and of the destinations that the kernel uses."""
     sources, destinations = DATA_OPERATIONS[name]
-    if name == "ppkt" and operation.channel_type == PORT:
+    if name == "ppkt" and channel_type == PORT:
         sources = SpanRoles((), LOCAL_PACKETS)
-    source_count, destination_count = len(operation.sources), len(operation.destinations)
     if name in PUTS or name == "ppkt":
         source_count = destination_count
     elif name == "get":
         destination_count = source_count
-    operation.source_roles = sources.roles(source_count)
-    operation.destination_roles = destinations.roles(destination_count)
+    return sources.roles(source_count), destinations.roles(destination_count)
+
+
+def _assign_roles(operation: Operation) -> None:
+    """Checks that each span is what the kernel will take it for."""
+    name = operation.name
+    operation.source_roles, operation.destination_roles = _roles(
+        name, operation.channel_type, len(operation.sources), len(operation.destinations)
+    )
     for key, spans, roles in (
         ("src_buff", operation.sources, operation.source_roles),
         ("dst_buff", operation.destinations, operation.destination_roles),

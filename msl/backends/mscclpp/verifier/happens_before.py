@@ -12,7 +12,7 @@ end precedes its rank's next start, or in a port's queue. So order between calls
 sets for an event: the starts that precede it, and the ends that follow it.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from enum import Enum
 from functools import cached_property
@@ -31,6 +31,8 @@ class EdgeKind(Enum):
     SIGNAL = "signal"
     PACKET = "packet"
 
+
+_PROGRAM_ORDER = EdgeKind.PROGRAM_ORDER
 
 Interval = tuple[int, int]
 _MarkedInterval = tuple[int, int, int]
@@ -145,6 +147,8 @@ class EventGraph:
         """Whether a path of gates alone leads from `earlier` to `later`."""
         if earlier.index >= later.index:
             return earlier is later
+        if later.after.get(earlier) is _PROGRAM_ORDER:
+            return True
         key = earlier, later, stores
         if key not in self._reached:
             self._reached[key] = _search_gates(earlier, later, stores)
@@ -273,7 +277,7 @@ class Marks:
             part = start + shift, stop + shift, self.whole[source.index]
             self.parts.setdefault(target.index, []).append(part)
         for low, high, bits in self.parts.get(source.index, ()):
-            if low < stop and start < high:
+            if low < stop and start < high and bits & ~self.whole[target.index]:
                 part = max(low, start) + shift, min(high, stop) + shift, bits
                 self.parts.setdefault(target.index, []).append(part)
 
@@ -337,11 +341,19 @@ class CallOrder:
         """The starts of the call before that precede an event which follows `starts`."""
         if starts not in self._earlier_starts:
             earlier = starts
-            for rank in range((starts & self._all_ranks).bit_length()):
-                if starts >> rank & 1:
-                    earlier |= self.starts_before_end(rank)
+            for before_end, ranks in self._ranks_by_starts_before_end.items():
+                if starts & ranks:
+                    earlier |= before_end
             self._earlier_starts[starts] = earlier
         return self._earlier_starts[starts]
+
+    @cached_property
+    def _ranks_by_starts_before_end(self) -> dict[int, int]:
+        """The ranks, as bit sets, grouped by the starts that precede their ends."""
+        groups: dict[int, int] = defaultdict(int)
+        for rank in range(len(self._order.kernel_ends)):
+            groups[self.starts_before_end(rank)] |= 1 << rank
+        return groups
 
     def _seeded(self, kernel_gates: list[Gate], side: int) -> Marks:
         marks = Marks(len(self._order.events))

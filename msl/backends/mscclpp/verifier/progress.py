@@ -30,7 +30,10 @@ from msl.backends.mscclpp.verifier.happens_before import (
 )
 from msl.diagnostics import plural
 
+# Looking up a member of an Enum is slow, and these are needed for every event.
 _PROGRAM_ORDER = EdgeKind.PROGRAM_ORDER
+_PACKET = EdgeKind.PACKET
+_RELAXED_SIGNAL = EdgeKind.RELAXED_SIGNAL
 
 
 def unbalanced_counters(expansion: Expansion) -> list[Finding]:
@@ -38,26 +41,31 @@ def unbalanced_counters(expansion: Expansion) -> list[Finding]:
 
     Counters keep their values from one call to the next.
     """
-    raised: Counter[SyncCounter] = Counter()
-    taken: Counter[SyncCounter] = Counter()
-    user: dict[SyncCounter, Operation] = {}
-    for instructions in expansion.instructions.values():
-        for operation, _ in instructions:
-            if operation.counters and (operation.name in WAITS or operation.raises_counters):
-                tally = taken if operation.name in WAITS else raised
-                for counter in operation.counters:
-                    tally[counter] += 1
-                    user[counter] = operation
-    broken = [counter for counter in user if raised[counter] != taken[counter]]
-    if not broken:
+    signals: list[SyncCounter] = []
+    waits: list[SyncCounter] = []
+    operations = [op for runs in expansion.instructions.values() for op, _ in runs if op.counters]
+    for operation in operations:
+        if operation.name in WAITS:
+            waits += operation.counters
+        elif operation.raises_counters:
+            signals += operation.counters
+    raised, taken = Counter(signals), Counter(waits)
+    if raised.items() == taken.items():
         return []
+    last_user = {
+        counter: operation
+        for operation in operations
+        if operation.name in WAITS or operation.raises_counters
+        for counter in operation.counters
+    }
+    broken = [counter for counter in last_user if raised[counter] != taken[counter]]
     counter = broken[0]
     adds, takes = ("release", "acquire") if counter.kind == SEMAPHORE else ("signal", "wait")
     message = (
         f"each call makes {plural(raised[counter], adds)} and {plural(taken[counter], takes)} on "
         f"{counter}, whose count carries over to the next call"
     )
-    finding = expansion.plan.error("unbalanced", message, user[counter])
+    finding = expansion.plan.error("unbalanced", message, last_user[counter])
     return [finding.repeated(len(broken), "counter")]
 
 
@@ -253,7 +261,7 @@ class CallRun:
                 return _Slot(rank, number)
             low = found.pop()[1] if writer is previous else edges[number] - start
             shift = start - writer[1].start
-            found.append((writer[0], low, edges[number + 1] - start, shift, EdgeKind.PACKET))
+            found.append((writer[0], low, edges[number + 1] - start, shift, _PACKET))
             previous = writer
         links += found
         return None
@@ -326,9 +334,10 @@ class CallRun:
         return gate
 
     def _state(self, counter: SyncCounter) -> _CounterState:
-        if counter not in self._counters:
-            self._counters[counter] = _CounterState(self._plan.initial_count(counter))
-        return self._counters[counter]
+        state = self._counters.get(counter)
+        if state is None:
+            state = self._counters[counter] = _CounterState(self._plan.initial_count(counter))
+        return state
 
     def _raise(self, counter: SyncCounter, gate: Gate, kind: EdgeKind) -> None:
         self._state(counter).signals.append((gate, kind))
@@ -339,7 +348,7 @@ class CallRun:
         if operation.name == "sem_release":
             kind = EdgeKind.SEMAPHORE
         elif operation.name == "rlxsignal":
-            kind = EdgeKind.RELAXED_SIGNAL
+            kind = _RELAXED_SIGNAL
         for thread, counter in enumerate(operation.counters):
             if counter.kind == PORT:
                 self._request(threads, operation, thread, None)
@@ -397,7 +406,7 @@ class CallRun:
                     known = threads.threads.setdefault(thread, {})
                 is_relaxed = operation.name == "rlxwait" and counter.kind != PORT
                 for gate, kind in state.signals[state.delivered : counted]:
-                    _add_edge(known, gate, EdgeKind.RELAXED_SIGNAL if is_relaxed else kind)
+                    _add_edge(known, gate, _RELAXED_SIGNAL if is_relaxed else kind)
                 state.delivered = counted
             ended = self._moment(threads, thread, distinct=True) if is_shared else None
             state.last_wait = _Wait(operation, thread, threads.epoch, ended)
@@ -482,5 +491,5 @@ class CallRun:
 
 
 def _add_edge(after: dict[Gate, EdgeKind], gate: Gate, kind: EdgeKind) -> None:
-    if after.get(gate, EdgeKind.RELAXED_SIGNAL) is EdgeKind.RELAXED_SIGNAL:
+    if after.get(gate, _RELAXED_SIGNAL) is _RELAXED_SIGNAL:
         after[gate] = kind
