@@ -90,7 +90,9 @@ def verify_corpus(corpus: Path, folder: Path, runs: int) -> int:
     for published in published_plans(corpus):
         if plan.write_bytes(published.read()) <= LARGE_FILE_BYTES:
             continue
-        best = fastest([measure([MSLC, "verify", "--json", str(plan)], report) for _ in range(runs)])
+        best = fastest(
+            [measure([MSLC, "verify", "--json", str(plan)], report) for _ in range(runs)]
+        )
         errors = error_codes(report)
         is_as_listed = errors == published.errors and bool(best.status) == bool(errors)
         if not is_as_listed:
