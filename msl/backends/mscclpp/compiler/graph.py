@@ -13,9 +13,11 @@ from itertools import chain
 from math import gcd
 from typing import NamedTuple
 
+import numpy as np
+
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
 from msl.ir.custom import Tabulated
-from msl.ir.trace import Trace
+from msl.ir.trace import Moves, Trace
 
 
 class Address(NamedTuple):
@@ -121,7 +123,8 @@ class Graph(NamedTuple):
 
 def build_graph(trace: Trace, collective: Collective) -> Graph:
     """`collective` is the trace's own, as the plan's caller sees it."""
-    values = _live_values(trace, collective)
+    moves, collective = _in_largest_chunks(trace.moves, collective)
+    values = _live_values(moves, collective)
     _mark_ordered_sums(values)
     components = [
         Component(members, _accumulators(members, collective))
@@ -130,7 +133,19 @@ def build_graph(trace: Trace, collective: Collective) -> Graph:
     return _coarsened(Graph(collective, _merge_neighbours(components)))
 
 
-def _live_values(trace: Trace, collective: Collective) -> list[Value]:
+def _in_largest_chunks(moves: Moves, collective: Collective) -> tuple[Moves, Collective]:
+    """Joins the chunks that no move separates, as the graph has values for every chunk."""
+    names = "count", "src_offset", "dst_offset", "base_offset"
+    columns = {name: getattr(moves, name) for name in names}
+    factor = gcd(collective.chunk_factor, *(int(np.gcd.reduce(c)) for c in columns.values()))
+    if factor == 1 or isinstance(collective, Tabulated):
+        return moves, collective
+    coarse = copy(collective)
+    coarse.chunk_factor //= factor
+    return moves.replace(**{name: column // factor for name, column in columns.items()}), coarse
+
+
+def _live_values(moves: Moves, collective: Collective) -> list[Value]:
     """Executes the moves, and returns the values that reach an output, operands first."""
     values: list[Value] = []
     memory: dict[tuple[int, int, int], Value] = {}
@@ -142,7 +157,6 @@ def _live_values(trace: Trace, collective: Collective) -> list[Value]:
                 values.append(Value(rank, origin=Address(rank, buffer, offset)))
                 memory[rank, buffer, offset] = values[-1]
 
-    moves = trace.moves
     storage = (collective.storage,) * 2 if collective.inplace else (INPUT, OUTPUT)
     real_buffer = *storage, SCRATCH
     columns = (
