@@ -7,10 +7,15 @@ errors with those that the corpus's README lists.
 
 import argparse
 import compileall
+import gc
 import json
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+from multiprocessing import get_context
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -23,9 +28,12 @@ from tools.plan_corpus import LARGE_FILE_BYTES, published_plans
 START_UP = "allreduce_one_shot --protocol LL --ranks 2"
 """A plan so small that its time and memory are those of starting Python and importing msl."""
 
-_HIERARCHICAL = "allreduce_hierarchical --protocol LL --within allpairs --across one_shot"
-TIMED = [f"{_HIERARCHICAL} --gpus-per-node 8 --nodes {nodes}" for nodes in (4, 8)]
+_HIERARCHICAL = (
+    "allreduce_hierarchical --protocol LL --within allpairs --across one_shot --gpus-per-node 8"
+)
+TIMED = [f"{_HIERARCHICAL} --nodes {nodes}" for nodes in (4, 8)]
 SERIES = [
+    [f"{_HIERARCHICAL} --nodes {nodes}" for nodes in (2, 16)],
     [f"allreduce_ring --protocol LL --ranks {ranks}" for ranks in (20, 62)],
     [f"allreduce_allpairs --protocol Simple --ranks {ranks}" for ranks in (10, 31)],
     [f"alltoall_direct --protocol LL --ranks {ranks}" for ranks in (20, 63)],
@@ -50,35 +58,60 @@ def main() -> int:
 def compile_library(folder: Path, runs: int) -> None:
     commands = [START_UP, *TIMED, *(arguments for series in SERIES for arguments in series)]
     plans = {arguments: folder / f"{number}.json" for number, arguments in enumerate(commands)}
-    measured: dict[str, list[Measurement]] = {arguments: [] for arguments in commands}
+    whole: dict[str, list[Measurement]] = {arguments: [] for arguments in commands}
+    after_start_up: dict[str, list[float]] = {arguments: [] for arguments in commands}
     for _ in range(runs):  # the commands take turns, so that a busy spell slows them alike
         for arguments, plan in plans.items():
-            run = measure([MSLC, "compile", *arguments.split(), "--target", "mscclpp"], plan)
-            if run.status:
+            whole[arguments].append(measure([MSLC, *compile_command(arguments)], plan))
+            if whole[arguments][-1].status:
                 sys.exit(errors_of(plan).read_text())
-            measured[arguments].append(run)
-    best = {arguments: fastest(measured[arguments]) for arguments in commands}
+            with get_context("spawn").Pool(1) as pool:
+                after_start_up[arguments].append(pool.apply(seconds_after_start_up, [arguments]))
+    best = {arguments: fastest(whole[arguments]) for arguments in commands}
+    seconds = {arguments: min(after_start_up[arguments]) for arguments in commands}
     operations = {arguments: count_operations(plan) for arguments, plan in plans.items()}
 
-    print("| Algorithm | Operations | CPU s | MB |")
-    print("|---|---:|---:|---:|")
+    print("| Algorithm | Operations | CPU s | MB | CPU s after start-up |")
+    print("|---|---:|---:|---:|---:|")
     for arguments in commands:
         label = f"{arguments} (start-up)" if arguments == START_UP else arguments
-        print(f"| {label} | {operations[arguments]:,} | {cells(best[arguments])} |")
-    print("\n| Growth | Operations | Time | Memory | Time less start-up | Memory less start-up |")
+        values = f"{operations[arguments]:,} | {cells(best[arguments])} | {seconds[arguments]:.2f}"
+        print(f"| {label} | {values} |")
+    print("\n| Growth | Operations | Time | Memory | Time after start-up | Memory above start-up |")
     print("|---|---:|---:|---:|---:|---:|")
+    idle = best[START_UP].peak_megabytes
     for small, large in SERIES:
-        times = [best[arguments].cpu_seconds for arguments in (START_UP, small, large)]
-        memory = [best[arguments].peak_megabytes for arguments in (START_UP, small, large)]
         ratios = (
             operations[large] / operations[small],
-            times[2] / times[1],
-            memory[2] / memory[1],
-            (times[2] - times[0]) / (times[1] - times[0]),
-            (memory[2] - memory[0]) / (memory[1] - memory[0]),
+            best[large].cpu_seconds / best[small].cpu_seconds,
+            best[large].peak_megabytes / best[small].peak_megabytes,
+            seconds[large] / seconds[small],
+            (best[large].peak_megabytes - idle) / (best[small].peak_megabytes - idle),
         )
         growth = " | ".join(f"{ratio:.1f}x" for ratio in ratios)
         print(f"| {small} to {large.split()[-1]} | {growth} |")
+
+
+def compile_command(arguments: str) -> list[str]:
+    return ["compile", *arguments.split(), "--target", "mscclpp"]
+
+
+def seconds_after_start_up(arguments: str) -> float:
+    """The CPU time of one compile, in a new process that has already compiled `START_UP`.
+
+    For a small plan, the difference between two whole processes would be mostly noise.
+    """
+    from msl.cli.main import main as mslc
+
+    gc.set_threshold(2_000_000)  # as the installed command does
+    with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+        mslc(compile_command(START_UP))
+        start = time.process_time()
+        status = mslc(compile_command(arguments))
+        seconds = time.process_time() - start
+    if status:
+        raise RuntimeError(f"mslc exited with status {status} on {arguments}")
+    return seconds
 
 
 def verify_corpus(corpus: Path, folder: Path, runs: int) -> int:

@@ -30,12 +30,12 @@ _FORMS = ("LL", False), ("Simple", False), ("Simple", True)
 
 _INTERPRETED = "compiled, verified and interpreted"
 _VERIFIED = "compiled and verified"
-_UNSERVED = "rejected by the algorithm, as its docstring says"
+_REJECTED = "REJECTED by msl"
 _FAILED = "FAILED"
 
 
 class PlanCase(NamedTuple):
-    """One compile of a library algorithm. `size` is its ranks, or its nodes and the GPUs of each."""
+    """One compile of a library algorithm. `size` is the ranks, or the nodes and their GPUs."""
 
     name: str
     size: tuple[int, ...]
@@ -62,8 +62,9 @@ def main() -> int:
                 print(f"{case}\n    {outcome}{': ' if reason else ''}{reason}", flush=True)
     for outcome, times in sorted(tally.items()):
         print(f"{times:8,} {outcome}")
-    print(f"{len(cases) - tally[_FAILED]} passed, {tally[_FAILED]} failed")
-    return 1 if tally[_FAILED] else 0
+    failed = tally[_REJECTED] + tally[_FAILED]
+    print(f"{len(cases) - failed} passed, {failed} failed")
+    return 1 if failed else 0
 
 
 def _options() -> argparse.Namespace:
@@ -94,18 +95,14 @@ def _run(case: PlanCase) -> tuple[str, str]:
     try:
         return _compile_and_interpret(case)
     except MslError as error:
-        return _FAILED, str(error)
+        return _REJECTED, str(error)
     except Exception:
         return _FAILED, traceback.format_exc(limit=-4)
 
 
 def _compile_and_interpret(case: PlanCase) -> tuple[str, str]:
-    try:
-        program = library_algorithm(case.name)(*case.size, protocol=case.protocol)
-    except MslError as error:
-        if case.name in sweep.REFUSES and sweep.REFUSES[case.name](*case.size):
-            return _UNSERVED, error.diagnostics[0].message
-        raise
+    program = library_algorithm(case.name)(*case.size, protocol=case.protocol)
+    assert program is not None
     text = compile_program(program, target="mscclpp", zero_copy=case.zero_copy).text
     if len(text) > _MAX_INTERPRETED_BYTES:
         return _VERIFIED, ""
