@@ -1,0 +1,127 @@
+"""Command lines that mix a command's options with the arguments of the algorithm that it loads."""
+
+import argparse
+from collections.abc import Collection
+from itertools import pairwise, takewhile
+from typing import NamedTuple
+
+from msl.cli.options import SIZES_HELP, add_json, add_placement, add_target, command_parser, seed
+from msl.diagnostics import MslError
+from msl.emulator.numerics import OPERATORS, TYPES, element_type
+from msl.support.inputs import is_schedule
+
+FILE_HELP = (
+    "MSCCL XML, an MSCCL++ plan (JSON), a Python script or a name from `mslc list`; "
+    "- is XML or a plan on standard input"
+)
+EPILOG = (
+    "Flags that are not listed here, and all arguments after --, go to the algorithm. " + SIZES_HELP
+)
+
+
+class SortedArguments(NamedTuple):
+    """A command line, sorted by whom each word is for."""
+
+    own: list[str]
+    """The command's options, with their values."""
+    rest: list[str]
+    """The other words before `--`."""
+    after: list[str]
+    """The words after `--`."""
+    offered: list[list[str]]
+    """The words of each option in `rest` that is the command's unless the algorithm has it."""
+
+
+def sort_arguments(
+    parser: argparse.ArgumentParser, words: list[str], yielding: Collection[str] = ()
+) -> SortedArguments:
+    """Sorts `words` here, because argparse would take a script's `-ordered` for `-o rdered`.
+
+    The options in `yielding` are the command's only before the first word that is not.
+    """
+    end = words.index("--") if "--" in words else len(words)
+    own: list[str] = []
+    rest: list[str] = []
+    offered = []
+    wanted: int | str | None = None  # the `nargs` that the last option of the command still awaits
+    for position, word in enumerate(words[:end]):
+        flag = word.partition("=")[0]
+        action = parser._option_string_actions.get(flag)
+        if wanted == 1 or (wanted == "+" and not _is_flag(word)):
+            own.append(word)
+            wanted = None if wanted == 1 else wanted
+        elif action and not (rest and flag in yielding):
+            own.append(word)
+            nargs = 1 if action.nargs is None else action.nargs
+            wanted = None if "=" in word else nargs
+        else:
+            rest.append(word)
+            wanted = None
+            if action:
+                following = words[position + 1 : end][:1]
+                has_value = action.nargs is None and "=" not in word
+                values = [value for value in following if has_value and not _is_flag(value)]
+                offered.append([word, *values])
+    return SortedArguments(own, rest, words[end + 1 :], offered)
+
+
+def parse_with_algorithm(
+    parser: argparse.ArgumentParser, arguments: list[str]
+) -> tuple[argparse.Namespace, list[str]]:
+    """The command's options and FILEs, and the arguments of the FILEs that are programs."""
+    own, rest, after, _ = sort_arguments(parser, arguments)
+    takes_several = any(a.nargs == "+" and not a.option_strings for a in parser._actions)
+    files = list(takewhile(lambda word: not _is_flag(word), rest if takes_several else rest[:1]))
+    if rest and not files and not {"-h", "--help"} & {*own}:
+        parser.error(f"unknown option {rest[0]}, before FILE")
+    options, theirs = parser.parse_args([*files, *own]), rest[len(files) :] + after
+    if theirs and all(map(is_schedule, files)):
+        parser.error(f"a compiled file takes no arguments, but got {' '.join(theirs)}")
+    return options, theirs
+
+
+def machines_in(arguments: list[str]) -> list[str]:
+    """The values of `--topology` among an algorithm's arguments."""
+    words: list[str] = []
+    for word in arguments:
+        words += word.split("=", 1) if word.startswith("--") else [word]
+    return [value for flag, value in pairwise(words) if flag == "--topology"]
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("-") and word != "-"
+
+
+def call_parser(
+    name: str, default_type: str, default_placement: str, remarks: str
+) -> argparse.ArgumentParser:
+    """A parser with the options that `emulate` and `run` share."""
+    parser = command_parser(name, usage=f"mslc {name} FILE [ITS ARGS] [options]")
+    parser.epilog = f"{EPILOG} {remarks}"
+    add = parser.add_argument
+    add("file", metavar="FILE", help=FILE_HELP)
+    add_target(parser)
+    add("--type", type=_type, metavar="TYPE", help=f"{', '.join(TYPES)} (default: {default_type})")
+    add(
+        "--op", choices=OPERATORS, type=str.lower, default="sum", help="the operator (default: sum)"
+    )
+    add_placement(add, default_placement)
+    add("--seed", type=seed, default=0, metavar="N", help="for the data (default: 0)")
+    add_json(parser)
+    return parser
+
+
+def parse_call(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """Parses for a `call_parser`, and sets `call` to the keywords common to `emulate` and `run`."""
+    options, theirs = parse_with_algorithm(parser, arguments)
+    options.call = {name: getattr(options, name) for name in ("target", "op", "seed")}
+    inplace = None if options.placement is None else options.placement == "in-place"
+    options.call |= {"arguments": theirs, "inplace": inplace}
+    return options
+
+
+def _type(text: str) -> str:
+    try:
+        return element_type(text).name
+    except MslError:
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(TYPES)}") from None
