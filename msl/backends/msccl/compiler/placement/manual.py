@@ -21,7 +21,7 @@ Label = tuple[int, int]
 
 
 @dataclass(eq=False)
-class _Route:
+class _LabelledRoute:
     """The transfers from one labelled threadblock to another."""
 
     pair: Pair
@@ -29,7 +29,7 @@ class _Route:
     recv_label: int
     first_move: int
     channel: int = UNSET
-    onward: "_Route | None" = None
+    onward: "_LabelledRoute | None" = None
     """The route that this one's receiving threadblock sends on."""
     connection: int = UNSET
 
@@ -96,8 +96,8 @@ def place_labelled(
     """Opens a connection for each route, and notes it in `connection_of` for its transfers."""
     rows = _labelled_transfers(trace)
     routes, route_of = _routes(trace, rows, channel)
-    sends_on: dict[Label, _Route] = {}
-    receives_on: dict[Label, _Route] = {}
+    sends_on: dict[Label, _LabelledRoute] = {}
+    receives_on: dict[Label, _LabelledRoute] = {}
     for route in routes:
         sends_on.setdefault((route.pair[0], route.send_label), route)
         receives_on.setdefault((route.pair[1], route.recv_label), route)
@@ -132,7 +132,7 @@ def place_labelled(
     return ManualPlacement(blocks, _warnings(trace, graph, shared, cut))
 
 
-def _routes(trace: Trace, rows: Ints, channel: Ints) -> tuple[list[_Route], Ints]:
+def _routes(trace: Trace, rows: Ints, channel: Ints) -> tuple[list[_LabelledRoute], Ints]:
     """The routes in order of first use, and the route of each of `rows`."""
     moves = trace.moves
     columns = moves.src_rank, moves.dst_rank, moves.send_label, moves.recv_label, channel
@@ -144,7 +144,7 @@ def _routes(trace: Trace, rows: Ints, channel: Ints) -> tuple[list[_Route], Ints
     receiver = {(src, send): recv for src, _, send, recv, _ in kinds[::-1] if recv != UNSET}
     sender = {(dst, recv): send for _, dst, send, recv, _ in kinds[::-1] if send != UNSET}
     number_of: dict[tuple[int, int, int, int], int] = {}
-    routes: list[_Route] = []
+    routes: list[_LabelledRoute] = []
     route_of_kind = np.empty_like(order)
     for index, move, (src, dst, send, recv, hint) in zip(
         order, firsts.tolist(), kinds, strict=True
@@ -155,22 +155,24 @@ def _routes(trace: Trace, rows: Ints, channel: Ints) -> tuple[list[_Route], Ints
             send = sender.get((dst, recv), UNSET)
         number = route_of_kind[index] = number_of.setdefault((src, dst, send, recv), len(routes))
         if number == len(routes):
-            routes.append(_Route((src, dst), send, recv, move))
+            routes.append(_LabelledRoute((src, dst), send, recv, move))
         routes[number].channel = max(routes[number].channel, hint)
     return routes, route_of_kind[kind]
 
 
-def _channel_groups(routes: list[_Route]) -> tuple[list[list[_Route]], list[_Route]]:
+def _channel_groups(
+    routes: list[_LabelledRoute],
+) -> tuple[list[list[_LabelledRoute]], list[_LabelledRoute]]:
     """Returns the paths and rings of routes that must share a channel, and where any were cut.
 
     A path is cut at a route that uses one of its connections again or names another channel.
     """
     followers = {route.onward for route in routes}
-    seen: set[_Route] = set()
-    groups: list[list[_Route]] = []
+    seen: set[_LabelledRoute] = set()
+    groups: list[list[_LabelledRoute]] = []
     cut = []
     for start in sorted(routes, key=lambda route: route in followers):
-        route: _Route | None = start
+        route: _LabelledRoute | None = start
         pairs: set[Pair] = set()
         hint = UNSET
         while route and route not in seen:
@@ -190,7 +192,7 @@ def _channel_groups(routes: list[_Route]) -> tuple[list[list[_Route]], list[_Rou
     return groups, cut
 
 
-def _open(group: list[_Route], channel: int, graph: ConnectionGraph) -> bool:
+def _open(group: list[_LabelledRoute], channel: int, graph: ConnectionGraph) -> bool:
     """Opens the group's connections on `channel` if they are free, and returns whether it did."""
     pairs = [route.pair for route in group]
     if any(p in graph.on_channel[channel] for p in pairs) or not graph.has_room(pairs, channel):
@@ -205,7 +207,7 @@ def _open(group: list[_Route], channel: int, graph: ConnectionGraph) -> bool:
 
 
 def _warnings(
-    trace: Trace, graph: ConnectionGraph, shared: list[_Route], cut: list[_Route]
+    trace: Trace, graph: ConnectionGraph, shared: list[_LabelledRoute], cut: list[_LabelledRoute]
 ) -> list[Diagnostic]:
     found = []
     if shared:
