@@ -7,7 +7,8 @@ import random
 import sys
 import tempfile
 import traceback
-from contextlib import closing
+from contextlib import contextmanager
+from datetime import timedelta
 from itertools import product
 from pathlib import Path
 from unittest import mock
@@ -39,7 +40,7 @@ def check(function):
 def run_checks(link):
     """The names of the checks. A failure ends the launch, since the other ranks would wait."""
     for ranks in (0, 1, 2, 3), (0, 1), (2, 3):
-        PROCESS.groups[ranks] = dist.new_group(list(ranks))
+        PROCESS.groups[ranks] = dist.new_group(list(ranks), timeout=timedelta(seconds=120))
     passed = []
     for name, function in CHECKS.items():
         PROCESS.reset_machine()
@@ -52,6 +53,13 @@ def run_checks(link):
                 raise RuntimeError(f"{name} failed") from None
         passed.append(name)
     return passed
+
+
+@contextmanager
+def closing(communicator):
+    """Only on success: `close` waits for all ranks, so it would turn a failure into a hang."""
+    yield communicator
+    communicator.close()
 
 
 def name_of(compiled):
@@ -246,7 +254,7 @@ def clamping_is_noted_once_or_left_to_torch(rank, patch):
                 tensor = torch.full((64,), 30000, dtype=torch.float16)
                 communicator.all_reduce(tensor)
                 assert (communicator.last_route.plan is None) == (clamp_half is False)
-                assert clamp_half is not False or tensor.isinf().all()
+                assert tensor[0] == (torch.inf if clamp_half is False else 65504)
             assert note.call_count == (clamp_half is None and rank == 0)
             assert summed(communicator, rank).plan
 
