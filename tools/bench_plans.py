@@ -97,18 +97,19 @@ def compile_command(arguments: str) -> list[str]:
 
 
 def seconds_after_start_up(arguments: str) -> float:
-    """The CPU time of one compile, in a new process that has already compiled `START_UP`.
+    """The CPU time of one compile, in a new process that has imported all that it needs.
 
-    For a small plan, the difference between two whole processes would be mostly noise.
+    The process first compiles the same algorithm for 2 ranks or nodes. For a small plan, the
+    difference between two whole processes would be mostly noise.
     """
     from msl.cli.main import main as mslc
 
     gc.set_threshold(2_000_000)  # as the installed command does
     with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
-        mslc(compile_command(START_UP))
-        start = time.process_time()
+        mslc(compile_command(f"{arguments.rpartition(' ')[0]} 2"))
+        start = time.thread_time()  # the threads that numpy starts spin for a while
         status = mslc(compile_command(arguments))
-        seconds = time.process_time() - start
+        seconds = time.thread_time() - start
     if status:
         raise RuntimeError(f"mslc exited with status {status} on {arguments}")
     return seconds
