@@ -3,6 +3,8 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from msl.backends.mscclpp.verifier.expand import PACKETS, Access
 from msl.backends.mscclpp.verifier.happens_before import EdgeKind
@@ -175,7 +177,9 @@ class TestPackets:
 
     def test_packets_across_nodes(self):
         document = plans.hierarchical_packets(3, 2, 2)
-        assert conditions(document) == {"cuda-graph", "release", "resident-threadblocks"}
+        assert conditions(document) == {
+            *("cuda-graph", "launch-count", "proxy-capacity", "release", "resident-threadblocks")
+        }
         assert verifier(document).synchronizes_all_ranks
         assert "release" not in conditions(document | {"min_message_size": 64})
 
@@ -431,3 +435,60 @@ class TestExecution:
     def test_a_size_that_the_plan_does_not_admit(self, chunk_bytes):
         with pytest.raises(MslError, match="takes chunks of 16 B to 1 MiB"):
             verifier(local([move("copy", "i0", "o0")])).execution(chunk_bytes)
+
+
+class TestSizesThatShowAFault:
+    @pytest.mark.parametrize(
+        ("largest", "expected"), [(1 << 18, set()), (1 << 30, {"wrong-result"})]
+    )
+    def test_a_slice_longer_than_its_pipeline_loses_its_tail(self, largest, expected):
+        blocks = [[pipeline(1 << 20, move("copy", "i0+4", "o0+4", part=(n, 3)))] for n in range(3)]
+        document = local(*blocks, chunks=(4, 4, 0), max_message_size=largest)
+        assert errors(document) == expected
+
+    def test_a_slice_shorter_than_its_pipeline_underflows_though_the_largest_size_does_not(self):
+        blocks = [[pipeline(1024, move("copy", "i0+3", "o0+3", part=(n, 4)))] for n in range(4)]
+        assert not errors(local(*blocks, chunks=(3, 3, 0), max_message_size=3 * 1024))
+        assert errors(local(*blocks, chunks=(3, 3, 0), max_message_size=3 * 1920))
+
+    @staticmethod
+    def halves_then_sevenths(**header):
+        """Each seventh waits for the halves that it overlaps when both divide evenly."""
+        waits = {0: [0], 1: [0], 2: [0], 3: [0, 1], 4: [1], 5: [1], 6: [1]}
+        pairs = [(half, seventh) for seventh, halves in waits.items() for half in halves]
+
+        def semaphores(side, part):
+            return [number for number, pair in enumerate(pairs) if pair[side] == part]
+
+        producers = [
+            [move("copy", "i0", "s0", part=(n, 2)), NOP, release(*semaphores(0, n))]
+            for n in range(2)
+        ]
+        consumers = [
+            [acquire(*semaphores(1, n)), NOP, move("copy", "s0", "o0", part=(n, 7))]
+            for n in range(7)
+        ]
+        return local(*producers, *consumers, semaphores=[0] * len(pairs), **header)
+
+    def test_remainders_reorder_boundaries_that_are_only_near_each_other(self):
+        assert errors(self.halves_then_sevenths(min_message_size=7 * 16)) == RACE
+        assert not errors(self.halves_then_sevenths(min_message_size=32 * 16))
+
+    @given(smallest=st.integers(7, 30), span=st.integers(0, 12))
+    @settings(max_examples=20)
+    def test_a_range_is_faulty_exactly_if_one_of_its_sizes_is(self, smallest, span):
+        def is_faulty(low, high):
+            sizes = {"min_message_size": 16 * low, "max_message_size": 16 * high}
+            return bool(errors(self.halves_then_sevenths(**sizes)))
+
+        each = [is_faulty(units, units) for units in range(smallest, smallest + span + 1)]
+        assert is_faulty(smallest, smallest + span) == any(each)
+
+    def test_cuts_too_many_to_follow_are_a_limit(self):
+        blocks = [[move("copy", "i0", "o0", part=(n, s))] for s in (63, 64) for n in range(s)]
+        assert errors(local(*blocks)) == {"limit"}
+
+    def test_sizes_beyond_32_bits_are_said_to_be_left_out(self):
+        block = [move("copy", "i0", "o0")]
+        assert "size-limited" in conditions(local(block, max_message_size=1 << 32))
+        assert "size-limited" not in conditions(local(block, max_message_size=1 << 29))

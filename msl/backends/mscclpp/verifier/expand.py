@@ -22,6 +22,7 @@ from msl.backends.mscclpp.plan import (
 )
 from msl.backends.mscclpp.verifier import sizes
 from msl.backends.mscclpp.verifier.sizes import Size, pass_count
+from msl.backends.mscclpp.verifier.slices import slice_start
 from msl.ir.collectives import BUFFER_NAMES, INPUT, OUTPUT, SCRATCH
 
 PACKETS = 3
@@ -224,8 +225,8 @@ class Expansion:
         if key not in self._slices:
             alignment = self.plan.alignment
             units = chunks * self.chunk_bytes // alignment
-            start = sizes.slice_start(units, number, slices) * alignment
-            stop = sizes.slice_start(units, number + 1, slices) * alignment
+            start = slice_start(units, number, slices) * alignment
+            stop = slice_start(units, number + 1, slices) * alignment
             self._slices[key] = start, stop - start
         return self._slices[key]
 

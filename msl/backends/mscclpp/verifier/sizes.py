@@ -2,23 +2,22 @@
 
 Every address is a multiple of the chunk size, so one size would do, but for three things:
 
-- `tbg_info` cuts a span in alignment units. A slice can be empty, and two cuts that coincide when
-  everything divides can fall either way round when it does not.
+- `tbg_info` cuts a span in alignment units. A slice can be empty, and the boundaries of two cuts
+  can fall either way round (see `slices`).
 - A pipeline makes more passes as the size grows.
 - Under `reuse_resources`, a scratch chunk has a fixed share, in which a pipeline wraps round.
 """
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
 from msl.backends.mscclpp import limits
 from msl.backends.mscclpp.plan import WAITS, ExecutionPlan, Operation, SyncCounter
+from msl.backends.mscclpp.verifier.slices import slicing_sizes
 from msl.ir.collectives import SCRATCH
-
-_REMAINDERS_TRIED = 128
 
 
 class ChunkRange(NamedTuple):
@@ -38,20 +37,6 @@ class Size(NamedTuple):
     share: int | None = None
     is_conclusive: bool = True
     """Whether a fault at this size is a fault of the plan, and not only of a model too small."""
-
-
-class _Cut(NamedTuple):
-    """Where slice `number` of `slices` begins, in a span of `chunks` chunks."""
-
-    chunks: int
-    number: int
-    slices: int
-
-
-def slice_start(units: int, number: int, slices: int) -> int:
-    """The first unit of a slice; the first slices take the remainder."""
-    quotient, remainder = divmod(units, slices)
-    return number * quotient + min(number, remainder)
 
 
 def pass_count(pipeline: Operation, chunk_bytes: int) -> int:
@@ -91,10 +76,14 @@ def representative_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> list[tupl
     Each is a series of ever larger models that ends in a real size. If one has no fault, the rest
     have none: a larger share only puts more passes between two uses of the same bytes.
     """
-    sizes = [[Size(chunk_bytes)] for chunk_bytes in _slicing_sizes(plan, admitted)]
+    smallest, largest = (chunk_bytes // plan.alignment for chunk_bytes in admitted)
+    sizes = [[Size(units * plan.alignment)] for units in slicing_sizes(plan, smallest, largest)]
     wrapping = _wrapping_sizes(plan, admitted)
     if plan.pipelines:
-        passing = _pass_sizes(plan, admitted, is_wrapped=bool(wrapping))
+        passing = [
+            *_pass_sizes(plan, admitted, is_wrapped=bool(wrapping)),
+            *_mismatch_sizes(plan, admitted),
+        ]
         sizes += ([Size(admitted.clamp(chunk_bytes))] for chunk_bytes in passing)
     sizes += wrapping
     if plan.reuse_resources:
@@ -104,69 +93,6 @@ def representative_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> list[tupl
 
 def _aligned(plan: ExecutionPlan, size: int) -> int:
     return -(-size // plan.alignment) * plan.alignment
-
-
-def _slicing_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> list[int]:
-    """The smallest size, and enough others to show each way in which two cuts can fall."""
-    if all(operation.slice_count == 1 for operation in plan.operations):
-        return [admitted.smallest]
-    shapes = {
-        (span.first_chunk, span.chunks, operation.slice_index, operation.slice_count)
-        for operation in plan.operations
-        for span, _ in operation.operands
-    }
-    # Chunks that no span ever separates count as one here.
-    counts = {count for gpu in plan.gpus for count in gpu.chunks[:SCRATCH]}
-    grain = math.gcd(*counts, *{number for shape in shapes for number in shape[:2]})
-    cuts = {
-        _Cut(chunks // grain, number, slices)
-        for _, chunks, index, slices in shapes
-        for number in (index, index + 1)
-        if chunks // grain % slices
-    }
-    smallest, largest = (size // plan.alignment for size in admitted)
-    filled = max([smallest, *(-(-cut.slices // (cut.chunks * grain)) for cut in cuts)])
-    period = math.lcm(*{cut.slices for cut in cuts})
-    even = -(-filled // period) * period
-    nearby = range(filled, filled + min(period, _REMAINDERS_TRIED))
-    candidates = [units for units in (even, *nearby) if units <= largest] or [largest]
-    pairs = _coinciding_cuts(cuts)
-    outcomes = {units: _cut_orders(pairs, units * grain) for units in candidates}
-    chosen = [smallest]
-    seen = outcomes.get(smallest, set())
-    while True:
-        best = max(candidates, key=lambda units: len(outcomes[units] - seen))
-        if outcomes[best] <= seen and chosen[-1] >= min(filled, largest):
-            return sorted(units * plan.alignment for units in chosen)
-        chosen.append(best)
-        seen = seen | outcomes[best]
-
-
-def _coinciding_cuts(cuts: Iterable[_Cut]) -> list[tuple[_Cut, _Cut]]:
-    """Pairs of cuts that fall at the same place in their chunks when everything divides."""
-    groups: dict[Fraction, list[_Cut]] = defaultdict(list)
-    groups[Fraction(0)].append(_Cut(1, 0, 1))
-    for cut in sorted(cuts):
-        if 0 < cut.number < cut.slices:
-            groups[Fraction(cut.chunks * cut.number, cut.slices) % 1].append(cut)
-    nearest = 8  # keeps the work linear in a plan with very many kinds of slice
-    return [
-        (other, cut)
-        for group in groups.values()
-        for index, cut in enumerate(group)
-        for other in group[max(index - nearest, 0) : index]
-    ]
-
-
-def _cut_orders(pairs: list[tuple[_Cut, _Cut]], units: int) -> set[tuple[int, bool, bool]]:
-    """For each pair, which cut comes first when a chunk has `units` alignment units."""
-
-    def within_chunk(cut: _Cut) -> int:
-        whole_chunks = cut.chunks * cut.number // cut.slices
-        return slice_start(cut.chunks * units, cut.number, cut.slices) - whole_chunks * units
-
-    gaps = (within_chunk(first) - within_chunk(second) for first, second in pairs)
-    return {(index, gap < 0, gap > 0) for index, gap in enumerate(gaps)}
 
 
 def _pass_sizes(plan: ExecutionPlan, admitted: ChunkRange, is_wrapped: bool) -> Iterator[int]:
@@ -180,6 +106,29 @@ def _pass_sizes(plan: ExecutionPlan, admitted: ChunkRange, is_wrapped: bool) -> 
     if credits or not (is_wrapped and _pipelines_are_uniform(plan)):
         unit = max(pipeline.unit_size for pipeline in plan.pipelines)
         yield max(_aligned(plan, (credits + 2) * unit), admitted.smallest) + plan.alignment
+
+
+def _mismatch_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> Iterator[int]:
+    """Sizes that show a slice which is longer or shorter than its pipeline's passes allow for.
+
+    A longer one loses its tail when the last pass is full. A shorter one ends before the last pass
+    begins when that pass is nearly empty.
+    """
+    mismatches = {
+        (pipeline.unit_size, pipeline.pipeline_chunks, Fraction(span.chunks, op.slice_count))
+        for pipeline in plan.pipelines
+        for op in pipeline.body
+        for span, _ in op.operands
+        if pipeline.pipeline_chunks and span.chunks != pipeline.pipeline_chunks * op.slice_count
+    }
+    for unit, chunks, length in sorted(mismatches):
+        # Rounding to alignment units hides the difference until enough passes have added it up.
+        rounding = (max(chunks, length) + 2) * plan.alignment
+        passes_to_show = math.ceil(rounding / (abs(length / chunks - 1) * unit))
+        first, last = (-(-chunks * chunk_bytes // unit) for chunk_bytes in admitted)
+        for passes in range(first, min(max(first, passes_to_show), last) + 1):
+            full = passes * unit // (chunks * plan.alignment) * plan.alignment
+            yield from (full, full + plan.alignment)
 
 
 def _credits(plan: ExecutionPlan, admitted: ChunkRange) -> list[int]:

@@ -22,6 +22,7 @@ from msl.backends.mscclpp.verifier.sizes import (
     admitted_chunks,
     representative_sizes,
 )
+from msl.backends.mscclpp.verifier.slices import TooManyCutsError
 from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site
 from msl.ir.collectives import Collective
 from msl.support.units import format_size
@@ -106,7 +107,15 @@ class PlanVerifier:
             expansion = self._expand(size)
             others = unbalanced_counters(expansion) + plain_data_among_packets(expansion)
             return self._load_faults + others
-        for models in representative_sizes(self.plan, self.admitted):
+        try:
+            sizes = representative_sizes(self.plan, self.admitted)
+        except TooManyCutsError:
+            message = (
+                "`tbg_info` cuts the same bytes in too many ways for msl to try each size at "
+                "which their boundaries pass each other; use fewer values of `tbg_size`"
+            )
+            return [self.plan.error("limit", message, ("gpus",))]
+        for models in sizes:
             if errors := self._verify_models(models):
                 return errors
         return []
