@@ -1,7 +1,10 @@
 """JSON text, accepted as the executor's parser accepts it, and the line of any value in it."""
 
 import json
+import math
 import re
+from bisect import bisect_left
+from functools import cached_property
 from typing import Any, NoReturn
 
 from msl.backends.mscclpp.plan import JsonPath
@@ -10,11 +13,12 @@ from msl.support.units import format_size
 
 MAX_FILE_BYTES = 64 << 20
 _MAX_DEPTH = 100
-_MAX_DIGITS = 309  # the executor's parser rejects a number that overflows a double
 
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _BRACKET = re.compile(rf"{_STRING}|([\[{{])|([\]}}])")
-_BAD_NUMBER = re.compile(rf"{_STRING}|(NaN|Infinity|\d{{{_MAX_DIGITS + 1}}})|\d+")
+_NUMBER = re.compile(rf"{_STRING}|(NaN|Infinity|\d[\d.eE+-]*)")
+_ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
+"""Its group is half of a surrogate pair that has no other half."""
 _SEPARATORS = re.compile(r"[ \t\r\n,:]*")
 
 
@@ -30,7 +34,11 @@ class JsonText:
             self._text = data.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             self._fail("the text is not UTF-8", error.object.count(b"\n", 0, error.start) + 1)
+        if "\0" in self._text[:4]:
+            self._fail("the text is UTF-16 or UTF-32, but the executor reads only UTF-8", 1)
         self.value = self._parse()
+        if lone := next((match for match in _ESCAPE.finditer(self._text) if match[1]), None):
+            self._fail(f"{lone[0]} is only half of a character", self._line_at(lone.start()))
 
     def line_of(self, path: JsonPath) -> int:
         """The line on which the value at `path` begins, or its nearest ancestor that exists."""
@@ -45,7 +53,7 @@ class JsonText:
 
     def _parse(self) -> Any:
         try:
-            return json.loads(self._text, parse_constant=int)  # int rejects NaN and Infinity
+            return json.loads(self._text, parse_constant=_finite, parse_float=_finite)
         except json.JSONDecodeError as error:
             cause = error.msg.removesuffix(" at").removesuffix(" starting")
             if not self._text[error.pos :].strip() or cause == "Unterminated string":
@@ -53,7 +61,8 @@ class JsonText:
             cause = cause[0].lower() + cause[1:]
             self._fail(f"this is not JSON: {cause} at column {error.colno}", error.lineno)
         except ValueError:
-            offset = next((m.start() for m in _BAD_NUMBER.finditer(self._text) if m[1]), 0)
+            numbers = (match for match in _NUMBER.finditer(self._text) if match[1])
+            offset = next((m.start() for m in numbers if not math.isfinite(float(m[1]))), 0)
             self._fail("a number is not finite, or is too long", self._line_at(offset))
         except RecursionError:
             self._fail("lists and objects are nested too deeply", self._line_of_deep_nesting())
@@ -94,7 +103,18 @@ class JsonText:
         return match.end() if match else offset
 
     def _line_at(self, offset: int) -> int:
-        return self._text.count("\n", 0, offset) + 1
+        return bisect_left(self._line_ends, offset) + 1
+
+    @cached_property
+    def _line_ends(self) -> list[int]:
+        return [match.start() for match in re.finditer("\n", self._text)]
 
     def _fail(self, message: str, line: int) -> NoReturn:
         raise MslError(Diagnostic("not-json", message, Site(self._file, line))) from None
+
+
+def _finite(number: str) -> float:
+    """The executor's parser rejects NaN, and any number that overflows a double."""
+    if not math.isfinite(value := float(number)):
+        raise ValueError(number)
+    return value

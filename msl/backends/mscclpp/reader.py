@@ -317,6 +317,8 @@ def _threadblock_tables(fields: _Fields, gpu: _LookupTables) -> _LookupTables:
     tables = _LookupTables({MEMORY: [], PORT: []}, [], {MEMORY: [], PORT: []}, gpu.semaphores)
     for entry in fields.objects("channels"):
         kind = entry.choice("channel_type", _CHANNEL_TYPES)
+        if "buff" in entry.members:  # the loader converts it, and then makes no use of it
+            entry.choice("buff", _BUFFERS)
         name = f"{kind} channels on this GPU"
         if kind == SWITCH:
             tables.switch_groups.extend(entry.entries("channel_ids", gpu.switch_groups, name))
@@ -413,7 +415,11 @@ def _read_spans(
 
 def _read_span(fields: _Fields, operation: Operation, tables: _LookupTables) -> Span:
     first, chunks = fields.integer("index"), fields.integer("size")
+    if "type" in fields.members:  # the loader converts it even where another key overrides it
+        fields.choice("type", _BUFFERS)
     if "switch_channel_id" in fields.members:
+        if "buffer_id" in fields.members:
+            raise _FieldError(fields.path, "has both `switch_channel_id` and `buffer_id`")
         name = "switch channels in this threadblock"
         group = fields.entry("switch_channel_id", tables.switch_groups, name)
         return Span(SWITCH, group.ranks, group.buffer, first, chunks)
