@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ from msl.backends.executable import Executable
 from msl.backends.findings import Finding
 from msl.backends.registry import backend_for, backend_of, target_named
 from msl.backends.target import CompileOptions
-from msl.diagnostics import Diagnostic, MslError, Site, bad_call
+from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural
 from msl.ir import Trace
 from msl.lang.program import Program, trace_of
 from msl.support.inputs import display_name, read_bytes
 from msl.support.units import checked_integer
+from msl.topology import Topology
 
 script_options: ContextVar[Callable[[], CompileOptions]] = ContextVar(
     "script_options", default=CompileOptions
@@ -193,6 +195,23 @@ def _checked_options(options: CompileOptions) -> CompileOptions:
         gpus_per_node=checked(options.gpus_per_node, "gpus_per_node", 1),
         target=target_named(options.target).name,
     )
+
+
+def on_machine(trace: Trace, topology: Topology) -> Trace:
+    """`trace` for another topology, which must have its ranks and a link for each transfer."""
+    ranks, moves = trace.collective.ranks, trace.moves
+    if topology.ranks != ranks:
+        message = (
+            f"the program has {plural(ranks, 'rank')}, but {topology.name} has {topology.ranks}"
+        )
+        raise MslError(Diagnostic("rank-mismatch", message, trace.site))
+    for sender, receiver in dict.fromkeys(
+        zip(moves.src_rank.tolist(), moves.dst_rank.tolist(), strict=True)
+    ):
+        if sender != receiver and not topology.link(sender, receiver):
+            message = f"there is no link from rank {sender} to rank {receiver} in {topology.name}"
+            raise MslError(Diagnostic("no-link", message, trace.site))
+    return replace(trace, topology=topology)
 
 
 def lift_file(path: str, options: CompileOptions) -> tuple[Trace, CompileOptions]:

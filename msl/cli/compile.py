@@ -19,17 +19,22 @@ from msl.cli.options import (
     protect_inputs,
     runtime_options,
 )
-from msl.cli.output import compression_warnings, note, prints_to_stderr, warn, write_result
+from msl.cli.output import note, output_warnings, prints_to_stderr, warn, write_result
 from msl.diagnostics import Diagnostic, Site, warning
 from msl.lang.program import trace_of
 from msl.loader.flags import YieldingFlags
 from msl.loader.scripts import load_for_compile, load_program
-from msl.pipeline import compile_trace, executable_of, lift_file
+from msl.pipeline import compile_trace, executable_of, lift_file, on_machine
 from msl.support.inputs import is_schedule
 from msl.support.outputs import release_input
+from msl.topology import Topology, load_topology
 
 _HELP = "-h", "--help"
-_YIELDING = "--max-channels", "--keep-protocol", "--zero-copy", "--switch", "--gpus-per-node"
+_PLAN_TARGET = "mscclpp"
+_YIELDING = (
+    *("--max-channels", "--keep-protocol"),
+    *("--zero-copy", "--switch", "--gpus-per-node", "--topology"),
+)
 """After ALGO, these are the algorithm's if it has them. Every new flag must be listed here."""
 
 
@@ -62,6 +67,10 @@ def main(arguments: list[str]) -> int:
         del program  # its symbolic buffers are as large as the verifier's
         warn(_taken_by_script(words[0], source) for words in offered.undecided)
         wanted = known_options()
+        if wanted.target == _PLAN_TARGET and not (trace.topology and trace.topology.node_ranks):
+            wanted = wanted._replace(gpus_per_node=wanted.gpus_per_node or _shared_layout(offered))
+    if options.topology:
+        trace = on_machine(trace, _machine(options))
 
     if options.emit == "trace":
         _deliver(trace.warnings, "\n".join(trace.lines()) + "\n", output)
@@ -71,7 +80,7 @@ def main(arguments: list[str]) -> int:
     if options.emit == "schedule":
         _deliver(compiled.warnings, "\n".join(executable.listing()) + "\n", output)
         return 0
-    warn([*compiled.warnings, *compression_warnings(output)])
+    warn([*compiled.warnings, *output_warnings(output, wanted.target)])
     # XML may be repaired in place. This follows the warnings, which read the file to quote it.
     if is_schedule(source):
         release_input(source)
@@ -88,6 +97,22 @@ def _compile_options(options: argparse.Namespace) -> CompileOptions:
         one_placement=options.one_placement,
         recv_side=options.recv_side,
     )
+
+
+def _shared_layout(flags: YieldingFlags) -> int | None:
+    """An algorithm's own --gpus-per-node says where the ranks are, which a plan must know too."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--gpus-per-node", nargs="?", default="")
+    given, _ = parser.parse_known_args([word for words in flags.offered for word in words])
+    return int(given.gpus_per_node) if (given.gpus_per_node or "").isdecimal() else None
+
+
+def _machine(options: argparse.Namespace) -> Topology:
+    if options.target != _PLAN_TARGET:
+        _parser().error(f"--topology is mslc's own only with --target {_PLAN_TARGET}")
+    topology = load_topology(options.topology)
+    warn(topology.warnings)
+    return topology
 
 
 def _taken_by_script(flag: str, source: str) -> Diagnostic:
@@ -128,6 +153,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--recv-side", action="store_true", help="for send/recv: write the receiver's file")
     add_runtime_conditions(add)
     add_plan_options(add)
+    words = "for mscclpp: the machine, for XML and for a script that takes no topology"
+    add("--topology", metavar="MACHINE", help=words)
     return parser
 
 
@@ -139,6 +166,8 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, str, list[str], Yi
         own, rest, after, offered = sort_arguments(parser, arguments)
     rest += after
     options = parser.parse_args(own)
+    if options.target != _PLAN_TARGET:
+        offered = [words for words in offered if words[0].partition("=")[0] != "--topology"]
     if rest and rest[0] in _HELP:
         parser.print_help()
         parser.exit()
@@ -146,5 +175,5 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, str, list[str], Yi
         parser.error(f"unknown option {rest[0]}, before ALGO" if rest else "ALGO is required")
     check_size_range(parser, options)
     script = None if is_schedule(rest[0]) else rest[0]  # XML may be repaired in place
-    protect_inputs(parser, options.output, [script, *machines_in(rest)])
+    protect_inputs(parser, options.output, [script, *machines_in(arguments)])
     return options, rest[0], rest[1:], YieldingFlags(offered)

@@ -78,8 +78,21 @@ def warn(diagnostics: Iterable[Diagnostic], quiet: bool = False) -> None:
             print(diagnostic, file=sys.stderr)
 
 
-def compression_warnings(output: str | None) -> list[Diagnostic]:
-    if not (output and is_compressed_name(output)):
+def output_warnings(output: str | None, target: str) -> list[Diagnostic]:
+    """A warning if the file's name promises another format, or asks for compression."""
+    from msl.backends.registry import BACKENDS, backend_of  # `mslc --help` needs no back end
+
+    if output is None:
+        return []
+    for backend in BACKENDS:
+        if output.lower().endswith(backend.suffix) and target not in backend.targets:
+            message = (
+                f"the output is named {backend.suffix}, but the target {target} takes "
+                f"{backend_of(target).suffix} files"
+            )
+            remedy = f"for {backend.suffix}, give --target {' or '.join(backend.targets)}"
+            return [warning("wrong-suffix", message, None, remedy)]
+    if not is_compressed_name(output):
         return []
     message = "the output is compressed, as its name says, and no runtime loads a compressed file"
     return [warning("compressed", message, None, "decompress it before you deploy it")]

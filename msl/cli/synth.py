@@ -8,7 +8,7 @@ from typing import Any
 
 from msl.backends.registry import backend_of
 from msl.cli import options as shared
-from msl.cli.output import compression_warnings, note, show, show_json, warn, write_result
+from msl.cli.output import note, output_warnings, show, show_json, warn, write_result
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir.collectives import COLLECTIVES
 from msl.ir.trace import PROTOCOLS
@@ -111,7 +111,7 @@ def _deliver(result: Synthesized, options: argparse.Namespace) -> None:
     if options.chunks is None:
         warn(_odd_chunks(result))
     if options.output or not options.json:
-        warn(compression_warnings(options.output))
+        warn(output_warnings(options.output, options.target))
         write_result(compiled.text, options.output)
     if options.json:
         show_json(_report(result, compiled, options.output))
