@@ -125,3 +125,12 @@ def test_processes_get_the_emulators_bits_from_a_plan_with_remote_operands(mslc,
     assert status == 0, err
     rows = [row.split() for row in out.splitlines()[3:-2]]
     assert [(row[0], *row[-2:]) for row in rows] == [("144", "0", "same"), ("3072", "0", "same")]
+
+
+@pytest.mark.parametrize("name", ["allreduce_recursive_doubling", "allreduce_one_shot"])
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_agree_even_where_the_first_addition_clamps(name, ranks, tmp_path):
+    path = saved(plan_of(f"{name} --ranks {ranks} --protocol LL"), tmp_path)
+    inputs = np.full((ranks, 8), -1000, np.float16)
+    np.fill_diagonal(inputs, np.inf)
+    assert emulate(path, list(inputs)).ranks_agree

@@ -50,6 +50,14 @@ class Value:
     def is_sum(self) -> bool:
         return len(self.operands) > 1
 
+    @property
+    def is_unsummed(self) -> bool:
+        """Whether it is an input chunk, on the rank that had it or on any other."""
+        value = self
+        while value.is_arrival:
+            value = value.operands[0]
+        return not value.is_sum
+
 
 @dataclass(eq=False, slots=True)
 class Component:
@@ -208,6 +216,9 @@ def _mark_ordered_sums(values: list[Value]) -> None:
     times = Counter(tree_of[value] for value in values if value.is_sum)
     for value in values:
         value.is_ordered = value.is_sum and times[tree_of[value]] > 1
+        if value.is_ordered:
+            # A sum of packets clamps its first operand alone, so even a + b and b + a can differ.
+            value.operands.sort(key=lambda operand: (operand.is_unsummed, tree_of[operand]))
 
 
 def _flatten_sums(values: list[Value]) -> list[Value]:

@@ -212,7 +212,8 @@ class PacketLowering(Lowering):
 
     def _add_all(self, value: Value) -> None:
         operands = value.operands
-        if not value.is_ordered or len(operands) == 2:
+        commutes = len(operands) == 2 and not any(operand.is_unsummed for operand in operands)
+        if not value.is_ordered or commutes:
             operands = sorted(operands, key=self._in_buffer.__contains__)
         while len(operands) > MAX_OPERATION_SPANS:
             partial = self._partial_sum(value)

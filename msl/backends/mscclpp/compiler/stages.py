@@ -90,11 +90,12 @@ def _as_called(trace: Trace, warnings: list[Diagnostic]) -> Collective:
     )
     if trace.collective.name != "custom":
         message = f"MSCCL++ has no {trace.collective.name}, so this is written as a custom plan"
-        where = "rank r's own block is block r" if custom.inplace else "a lone block comes first"
         rule = (
             f"call the Executor itself, with an input and an output of {plural(chunks, 'chunk')} "
-            f"on every rank; {where}"
+            "on every rank"
         )
+        if trace.collective.name in ("gather", "scatter"):
+            rule += "; a rank's own block is " + ("at its rank" if custom.inplace else "the first")
         warnings.append(warning("written-as-custom", message, trace.site, rule))
     return Tabulated(starts, ends, custom.inplace)
 
@@ -128,10 +129,28 @@ def _lower(
     if options.zero_copy or (options.max_bytes or DEFAULT_MAX_BYTES) <= largest:
         return whole
     # Every range in a pipeline must be one chunk long, and cannot be shared among threadblocks.
-    is_free = trace.instances == 1 and all(c.width == 1 for c in graph.components)
-    if is_free or options.max_bytes is not None or smallest > largest:
-        return kind(graph.subdivided(trace.instances), nodes, False, is_pipelined=True).run()
-    return whole
+    adds_chunks = trace.instances > 1 or any(c.width > 1 for c in graph.components)
+    if adds_chunks and options.max_bytes is None and smallest <= largest:
+        message = "larger calls would need a pipeline, which cuts a call into more chunks"
+        message = f"the plan ends at {format_size(_rounded_down(largest))}, as {message}"
+        warnings.append(warning("size-limited", message, trace.site, "give --max-bytes to get one"))
+        return whole
+    # Any other factor in the chunk count would rule out every size that is a power of two.
+    instances = 1 << (trace.instances.bit_length() - 1)
+    if instances < trace.instances:
+        cause = "each is a chunk in a pipeline, and calls must divide into the chunks"
+        warnings.append(_fewer_instances(instances, cause, trace))
+    return kind(graph.subdivided(instances), nodes, False, is_pipelined=True).run()
+
+
+def _rounded_down(size: int) -> int:
+    """To a multiple of 1 MiB, unless it is smaller than that."""
+    return size >> 20 << 20 or size
+
+
+def _fewer_instances(instances: int, cause: str, trace: Trace) -> Diagnostic:
+    message = f"the plan has {plural(instances, 'instance')} instead of {trace.instances}"
+    return warning("instances-joined", f"{message}, as {cause}", trace.site)
 
 
 def _find_dependencies(lowering: Lowering, trace: Trace) -> Dependencies:
@@ -156,16 +175,14 @@ def _size_range(
     # An empty call would wait for no peer, and so is left out.
     low, high = max(options.min_bytes or 0, unit), options.max_bytes or DEFAULT_MAX_BYTES
     if high > largest:
-        high = largest
-        if options.max_bytes is None:
-            rounded = largest >> 20 << 20
-            high = rounded if rounded >= low + unit else largest
-        else:
+        high = _rounded_down(largest) if _rounded_down(largest) >= low + unit else largest
+        if options.max_bytes is not None:
             if lowering.uses_packets:
-                cause, remedy = "its packets fill the executor's scratch", ["use Simple above that"]
+                cause = "its packets fill the executor's scratch"
+                remedy = ["a second plan, with a larger --min-bytes, uses Simple instead"]
             else:
                 cause, remedy = "the executor's offsets and counts overflow", []
-            message = f"above {format_size(largest)} {cause}, so that is the plan's bound"
+            message = f"the plan ends at {format_size(high)}, as above that {cause}"
             warnings.append(warning("size-limited", message, trace.site, *remedy))
     if low > limits.MAX_MIN_MESSAGE_SIZE:
         problem = (
@@ -238,8 +255,7 @@ def _schedule(
             instances //= 2
     if instances < wanted:
         cause = "some would have no data" if instances == units else "more do not fit on a GPU"
-        message = f"the plan has {plural(instances, 'instance')} instead of {wanted}, as {cause}"
-        warnings.append(warning("instances-joined", message, trace.site))
+        warnings.append(_fewer_instances(instances, cause, trace))
     return blocks, instances
 
 
