@@ -9,7 +9,7 @@ from msl.diagnostics import Diagnostic, MslError, script_site
 
 _PLANS = "compile each algorithm with `mslc compile`, and give the runtime the XML files"
 _SYNTHESIZER = "it belongs to the `msccl` command's synthesizer; msl runs MSCCLang scripts"
-_MSCCLPP = "it belongs to the MSCCL++ language, which writes JSON; use MSCCLProgram and XML()"
+_MSCCLPP = "it belongs to the MSCCL++ language; use MSCCLProgram, and compile for --target mscclpp"
 INTERNALS = "it is internal to that compiler; see `mslc compile --emit schedule` or generate_xml()"
 
 MODULES = {

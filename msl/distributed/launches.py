@@ -75,4 +75,4 @@ LAUNCHES = Launches()
 
 def flag_error(problem: str) -> MslError:
     remedy = "use plans for one group only, or only `--protocol Simple` plans in all"
-    return MslError(Diagnostic("shared-flag", problem, None, (remedy,)))
+    return MslError(Diagnostic("launch-count", problem, None, (remedy,)))

@@ -36,6 +36,9 @@ ALIGNMENT = 16
 _CONDITIONS_MET = {
     "cuda-graph",  # such a plan is captured only in a graph that is padded for it
     "first-context",  # every admitted plan has `reuse_resources`
+    "launch-count",  # `Launches` counts them
+    "proxy-capacity",  # `check_shared_proxy` adds the plans up
+    "size-limited",  # the signature's bound is the safe one
     "release",  # this and the next two are checked against the machine
     "resident-threadblocks",
     "switch-hardware",

@@ -47,7 +47,8 @@ class Emulation:
     diagnostics: tuple[Diagnostic, ...]
     _contract: Contract = field(repr=False)
     _given: Inputs = field(repr=False)
-    _rules: Rules = field(repr=False)
+    _clamps: bool = field(repr=False)
+    _drops_nan: bool = field(default=False, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -64,7 +65,9 @@ class Emulation:
         tolerance: ArrayLike | None = None,
     ) -> Verdict:
         """The verdict on a result of the same call; the options are those of `diagnose`."""
-        rules = self._rules._replace(inputs_are_rounded=terms is not None)
+        rules = Rules(
+            self.op, self._clamps, inputs_are_rounded=terms is not None, drops_nan=self._drops_nan
+        )
         slack = slack_of(self._given, tolerance, terms, magnitudes, accumulator)
         return compare_observed(self._contract, self._given, observed, self.outputs, rules, slack)
 
@@ -131,7 +134,8 @@ def emulate(
         diagnostics=(*notes, *file.diagnostics(), *_wrong_numbers(comparison, executable.site)),
         _contract=contract,
         _given=given,
-        _rules=rules,
+        _clamps=rules.clamps,
+        _drops_nan=rules.drops_nan,
     )
 
 

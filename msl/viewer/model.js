@@ -135,7 +135,7 @@ class Schedule {
 
   sentence(step) {
     const [reads, writes] = [this.reads[step], this.writes[step]];
-    if (!reads.length) return this.family(step) === FAMILIES.nop ? "Only waits, on behalf of the next step." : "Synchronizes, and moves no data.";
+    if (!reads.length) return this.family(step) === FAMILIES.nop ? "Moves no data, and only holds back the steps after it." : "Synchronizes, and moves no data.";
     const name = ({ rank, buffer, offset }) => {
       return `${buffer}[${this.index(offset, this.steps.count[step])}]${rank === this.rank(step) ? "" : ` of rank ${rank}`}`;
     };

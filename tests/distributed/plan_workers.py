@@ -411,9 +411,9 @@ def packet_plans_keep_a_process_to_one_group(rank, patch):
     with closing(PlanCommunicator(plan())) as first, closing(PlanCommunicator(plan())) as second:
         for communicator in first, second, first:
             assert summed(communicator, rank).plan
-        rejected(staged_pair, "shared-flag", "another group", group=group)
+        rejected(staged_pair, "launch-count", "another group", group=group)
     with closing(PlanCommunicator(plan(protocol="Simple"))) as world:
-        rejected(plan(ranks=2), "shared-flag", "another group", group=group)
+        rejected(plan(ranks=2), "launch-count", "another group", group=group)
         with closing(PlanCommunicator(staged_pair, group)) as communicator:
             for _ in range(1 + rank // 2):
                 tensor = data(rank, 64)
@@ -421,6 +421,6 @@ def packet_plans_keep_a_process_to_one_group(rank, patch):
                 assert torch.equal(tensor, expected("allreduce", rank, 64, ranks=pair))
                 assert communicator.last_route.plan
         assert summed(world, rank).plan
-    rejected(plan(), "shared-flag", "flags differ")
+    rejected(plan(), "launch-count", "flags differ")
     other = PROCESS.groups[(2, 3) if rank < 2 else (0, 1)]
     rejected(staged_pair, "bad-argument", "not a member", group=other)

@@ -198,7 +198,7 @@ def test_the_selector_declines_other_types_shapes_addresses_and_captures(registe
     assert not selected("broadcast")
     with PROCESS.capture():
         assert not selected()
-    assert error_of(LAUNCHES.check_claim, Claim(frozenset({0}), False))[0] == "shared-flag"
+    assert error_of(LAUNCHES.check_claim, Claim(frozenset({0}), False))[0] == "launch-count"
 
 
 def test_a_switch_plan_needs_the_hardware(mscclpp, caplog):

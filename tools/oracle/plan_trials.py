@@ -19,6 +19,7 @@ from tools.oracle.plan_interpreter import (
     small_sizes,
     wrapping_size,
 )
+from tools.oracle.plan_loader import Release
 from tools.oracle.plan_mutations import mutate
 from tools.oracle.programs import Case, random_program
 
@@ -61,10 +62,9 @@ def interpret(
                 expected=expected,
             )
         )
-    release = rng.choice(("0.9", "0.10"))
-    if '"gstore"' in operations:  # A multicast store on its own is new in 0.10.
-        release = "0.10"
-    machine = Machine(release=release, nodes=nodes, weak_stores=True)
+    # A multicast store on its own is new in 0.10.
+    releases: list[Release] = ["0.10"] if '"gstore"' in operations else ["0.9", "0.10"]
+    machine = Machine(release=rng.choice(releases), nodes=nodes, weak_stores=True)
     return first_fault(calls, machine, seeds=[rng.getrandbits(16) for _ in range(seeds)])
 
 

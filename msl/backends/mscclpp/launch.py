@@ -13,6 +13,27 @@ def plan_launch(plan: ExecutionPlan, signature: Signature) -> Launch:
     groups = {group.ranks for gpu in plan.gpus for group in gpu.switch_groups}
     switch_pairs = {(ranks[0], rank) for ranks in groups for rank in ranks[1:]}
     on_ports = [operation for operation in plan.operations if operation.channel_type == PORT]
+    channels, regions = proxy_use(plan)
+    multicasts = any(operation.name in ("gstore", "gstorepkt") for operation in plan.operations)
+    return Launch(
+        name=plan.name,
+        min_bytes=max(signature.min_bytes, _units_to_fill_slices(plan) * multiple),
+        size_multiple=multiple,
+        uses_packets=plan.uses_packets,
+        double_scratch=plan.double_scratch,
+        uses_switch=bool(groups),
+        needs_newer_release=multicasts or any(operation.name == "pwsf" for operation in on_ports),
+        local_pairs=frozenset(memory_peers(plan) | switch_pairs),
+        proxy_channels=channels,
+        proxy_regions=regions,
+        max_proxy_channels=limits.MAX_PORT_CHANNELS,
+        max_proxy_regions=limits.MAX_PROXY_REGIONS,
+    )
+
+
+def proxy_use(plan: ExecutionPlan) -> tuple[int, int]:
+    """The port channels and the memory regions that one context takes, on the busiest rank."""
+    on_ports = [operation for operation in plan.operations if operation.channel_type == PORT]
     channel_ends = {
         (rank, peer, counter.number)
         for operation in on_ports
@@ -27,21 +48,8 @@ def plan_launch(plan: ExecutionPlan, signature: Signature) -> Launch:
     }
     channels = Counter(rank for rank, _, _ in channel_ends)
     regions = Counter(rank for rank, _, _ in remote_buffers)
-    multicasts = any(operation.name in ("gstore", "gstorepkt") for operation in plan.operations)
-    return Launch(
-        name=plan.name,
-        min_bytes=max(signature.min_bytes, _units_to_fill_slices(plan) * multiple),
-        size_multiple=multiple,
-        uses_packets=plan.uses_packets,
-        double_scratch=plan.double_scratch,
-        uses_switch=bool(groups),
-        needs_newer_release=multicasts or any(operation.name == "pwsf" for operation in on_ports),
-        local_pairs=frozenset(memory_peers(plan) | switch_pairs),
-        proxy_channels=max(channels.values(), default=0),
-        proxy_regions=limits.CONTEXT_REGIONS + max(regions.values(), default=0),
-        max_proxy_channels=limits.MAX_PORT_CHANNELS,
-        max_proxy_regions=limits.MAX_PROXY_REGIONS,
-    )
+    buffers = max(regions.values(), default=0)
+    return max(channels.values(), default=0), limits.CONTEXT_REGIONS + buffers
 
 
 def _units_to_fill_slices(plan: ExecutionPlan) -> int:

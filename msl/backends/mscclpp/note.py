@@ -26,7 +26,7 @@ def plan_note(
     lines = [
         f"wrote {plan.name!r} for mscclpp, verified: {_form(plan)}, "
         f"up to {plural(longest, 'operation')} in a threadblock",
-        f"up to {plural(blocks, 'threadblock')} a rank, each of which needs a free multiprocessor",
+        f"needs {plural(blocks, 'free multiprocessor')} on a GPU, one for each threadblock",
         f"accepts {plan.collective} on {plural(plan.ranks, 'rank')} {_nodes(plan)}, "
         f"{'in' if plan.inplace else 'out of'} place, {sizes}, in multiples of "
         f"{signature.chunks * plan.alignment:,} bytes; the executor throws at any other size",
@@ -66,6 +66,7 @@ def _conditions(
         )
     if plan.reuse_resources:
         yield "safe on any tensors: new buffers in each call, at any offset in their allocations"
+        yield "the first call at each new size and offset is slow, as it parses the file again"
         others = "staged" if plan.uses_packets else "packet"
         yield f"must not share an Executor, and so its scratch, with {others} plans"
     for condition in conditions:
@@ -82,6 +83,8 @@ def _how_to_run(plan: ExecutionPlan, signature: Signature, path: str | None) -> 
         return
     if plan.reuse_resources:
         yield f"run from PyTorch with msl.distributed.PlanCommunicator([{file!r}])"
+        if plan.collective == "reducescatter" and plan.inplace:
+            yield "that copies the input first; compile with --no-inplace to avoid the copy"
     else:
         yield f"run with mscclpp.Executor.execute and mscclpp.ExecutionPlan({file!r}, rank)"
     multiple = signature.chunks * plan.alignment

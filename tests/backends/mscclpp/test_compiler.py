@@ -339,3 +339,27 @@ def test_old_xml_becomes_a_plan(target, tmp_path):
 def test_synthesis_writes_plans(mslc):
     outcome = mslc("synth", "allgather", "--topology", "ring(4)", "--target", "mscclpp")
     assert interpret(json.loads(outcome.out), random.Random(0), [0] * 4).kind == "ok"
+
+
+def test_a_pipeline_keeps_the_sizes_that_are_powers_of_two():
+    file = compiled(
+        "allreduce_allpairs --ranks 4 --protocol Simple --instances 6", max_bytes=1 << 30
+    )
+    assert json.loads(file.text)["gpus"][0]["input_chunks"] == 4 * 4
+    assert codes(file) == ["instances-joined"]
+
+
+def test_a_default_bound_that_is_lowered_to_avoid_a_pipeline_is_reported():
+    file = compiled("allreduce_allpairs --protocol Simple --instances 2")
+    assert "pipeline" not in names(json.loads(file.text))
+    assert codes(file) == ["size-limited"]
+
+
+def test_the_note_says_how_many_allocations_the_proxy_has_room_for():
+    file = compiled(
+        "allgather_allpairs --ranks 9 --protocol Simple", zero_copy=True, gpus_per_node=1
+    )
+    channels = sum(len(c["connected_to"]) for c in json.loads(file.text)["gpus"][0]["channels"])
+    note = executable_of(file).note(None)
+    assert f"takes {channels} of the 1,024 port channels and 11 of the 512" in note
+    assert f"at most {min(1024 // channels, 512 // 11)} pairs" in note

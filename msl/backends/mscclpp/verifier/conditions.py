@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from msl.backends.findings import Finding
+from msl.backends.mscclpp import limits
+from msl.backends.mscclpp.launch import proxy_use
 from msl.backends.mscclpp.plan import (
     LOCAL,
     PACKET_OPERATIONS,
@@ -13,7 +15,7 @@ from msl.backends.mscclpp.plan import (
     Operation,
 )
 from msl.backends.mscclpp.verifier.sizes import ChunkRange
-from msl.diagnostics import Diagnostic, Site, spans
+from msl.diagnostics import Diagnostic, Site, plural, spans
 from msl.ir.collectives import SCRATCH
 from msl.support.units import format_size
 
@@ -67,7 +69,9 @@ def static_conditions(plan: ExecutionPlan, admitted: ChunkRange) -> list[Finding
     """The conditions that follow from what a plan does, whatever the order in which it does it."""
     usage = _Usage(plan, admitted)
     found = (
+        *_on_sizes(plan, admitted),
         *_on_buffers(plan, usage),
+        *_on_proxy(plan),
         *_on_scratch(plan, usage),
         *_on_releases(plan, usage),
         *_on_launches(plan, usage),
@@ -78,10 +82,39 @@ def static_conditions(plan: ExecutionPlan, admitted: ChunkRange) -> list[Finding
 _Conditions = Iterator[tuple[str, str, Operation | None]]
 
 
+def _on_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> _Conditions:
+    chunks = max(plan.message_chunks(), 1)
+    if (admitted.largest + plan.alignment) * chunks <= plan.max_message_size:
+        message = (
+            f"no call may be larger than {admitted.largest * chunks:,} bytes, although "
+            "`max_message_size` allows it: the executor's 32-bit offsets would overflow"
+        )
+        yield "size-limited", message, None
+
+
+def _on_proxy(plan: ExecutionPlan) -> _Conditions:
+    channels, regions = proxy_use(plan)
+    if not channels:
+        return
+    message = (
+        f"takes {channels:,} of the {limits.MAX_PORT_CHANNELS:,} port channels and {regions:,} of "
+        f"the {limits.MAX_PROXY_REGIONS} memory regions that all plans on an Executor share"
+    )
+    if not plan.reuse_resources:
+        contexts = min(limits.MAX_PORT_CHANNELS // channels, limits.MAX_PROXY_REGIONS // regions)
+        message += (
+            ", again for each new pair of allocations; "
+            f"so an Executor can run it on at most {plural(contexts, 'pair')}"
+        )
+    yield "proxy-capacity", message, None
+
+
 def _on_buffers(plan: ExecutionPlan, usage: _Usage) -> _Conditions:
     if usage.peer_buffers:
+        buffers = "the buffer that holds the input and output" if plan.inplace else "each buffer"
         message = (
-            "the input and output must lie at the same offset in their allocations on all ranks"
+            f"{buffers} must lie at the same offset in its allocation on all ranks, "
+            "and end within the allocation's first 4 GiB"
         )
         yield "equal-offsets", message, usage.peer_buffers
     if usage.allocation_start:
@@ -91,7 +124,7 @@ def _on_buffers(plan: ExecutionPlan, usage: _Usage) -> _Conditions:
     if not plan.reuse_resources:
         message = (
             "without `reuse_resources`, all ranks must pass a new allocation in the same call; "
-            "each costs a set-up whose resources are kept until the executor is reset"
+            "each costs a set-up, and must not be freed until the executor is reset"
         )
         yield "new-allocations", message, None
     elif bound:
@@ -123,20 +156,29 @@ def _on_scratch(plan: ExecutionPlan, usage: _Usage) -> _Conditions:
             "where this plan keeps plain data"
         )
         yield "shared-scratch", message, usage.plain_scratch
-    if packets:
-        calls = "an even number of packet calls, at least four"
-        if not plan.double_scratch:
-            calls = "at least two packet calls"
-        message = (
-            f"a CUDA graph replays its flags, so it must hold {calls}, "
-            "and write each packet that it reads at least twice"
+    if packets or (plan.double_scratch and (usage.plain_scratch or usage.peer_scratch)):
+        yield from _on_flag(plan, has_packets=bool(packets))
+
+
+def _on_flag(plan: ExecutionPlan, has_packets: bool) -> _Conditions:
+    """The flag counts a process's launches. It marks packets, and its parity picks the half."""
+    message = "all ranks must launch the same number of plans, counting every Executor of a process"
+    if plan.double_scratch:
+        message += (
+            "; each launch swaps the halves of scratch, so where a plan for other ranks runs "
+            "between two calls, this plan's ranks need a barrier"
         )
-        yield "cuda-graph", message, None
-    elif plan.double_scratch and (usage.plain_scratch or usage.peer_scratch):
-        message = (
-            "a CUDA graph replays its halves of scratch, so it must hold an even number of calls"
-        )
-        yield "cuda-graph", message, None
+    yield "launch-count", message, None
+    if not has_packets:
+        calls = "an even number of calls"
+    elif plan.double_scratch:
+        calls = "an even number of packet calls, at least four, and write each packet twice or more"
+    else:
+        calls = "at least two packet calls, and write each packet twice or more"
+    message = f"a CUDA graph replays its launch counts, so it must hold {calls}"
+    if plan.double_scratch:
+        message += "; the ranks need a barrier between a replay and any call outside that graph"
+    yield "cuda-graph", message, None
 
 
 def _on_releases(plan: ExecutionPlan, usage: _Usage) -> _Conditions:
@@ -154,11 +196,10 @@ def _on_releases(plan: ExecutionPlan, usage: _Usage) -> _Conditions:
 
 
 def _on_launches(plan: ExecutionPlan, usage: _Usage) -> _Conditions:
-    if any(gpu.switch_groups for gpu in plan.gpus):
-        message = (
-            "needs NVSwitch multicast, a kernel built for compute capability 9.0 or later, and "
-            "the switch's buffers allocated by `cuMemMap`, which a PyTorch tensor is not"
-        )
+    if buffers := {group.buffer for gpu in plan.gpus for group in gpu.switch_groups}:
+        message = "needs NVSwitch multicast, and a kernel built for compute capability 9.0 or later"
+        if buffers != {SCRATCH}:
+            message += "; the buffers must come from `cuMemMap`, which a PyTorch tensor does not"
         yield "switch-hardware", message, None
     if idle := [gpu.rank for gpu in plan.gpus if not gpu.threadblocks]:
         message = f"ranks without threadblocks must not launch, as CUDA refuses it: {spans(idle)}"
