@@ -8,8 +8,8 @@ lies between the start and the end of its owner's kernel, whatever ran before or
 from collections import defaultdict
 from collections.abc import Callable
 
-from msl.backends.mscclpp.compiler.graph import Address
-from msl.backends.mscclpp.compiler.lowering import EVERY_RANK, Operation
+from msl.backends.mscclpp.compiler.graph import RangeStart
+from msl.backends.mscclpp.compiler.lowering import EVERY_RANK, DataOperation
 from msl.backends.mscclpp.limits import MAX_OPERATION_CHANNELS
 from msl.ir.collectives import SCRATCH
 
@@ -20,19 +20,19 @@ START, ENTRY, FIRST_DATA_LEVEL = range(3)
 class Dependencies:
     """The operations, with the unnamed ones added, each after all of its predecessors."""
 
-    def __init__(self, operations: list[Operation], ranks: int, uses_packets: bool) -> None:
-        self.predecessors: dict[Operation, list[Operation]] = {}
+    def __init__(self, operations: list[DataOperation], ranks: int, uses_packets: bool) -> None:
+        self.predecessors: dict[DataOperation, list[DataOperation]] = {}
         """What must be synchronized with. A packet's writer is not listed for its reader."""
-        self.level: dict[Operation, int] = {}
-        self.peer: dict[Operation, int] = {}
+        self.level: dict[DataOperation, int] = {}
+        self.peer: dict[DataOperation, int] = {}
         """For each unnamed operation, the rank that it synchronizes with."""
-        self.delivery: dict[Operation, Operation] = {}
+        self.delivery: dict[DataOperation, DataOperation] = {}
         """For each acknowledgement of a plain put through a port, that put."""
-        self.accesses: dict[Address, list[Operation]] = defaultdict(list)
+        self.accesses: dict[RangeStart, list[DataOperation]] = defaultdict(list)
         """The operations of its own rank that touch each range, in order."""
         self._ranks, self._uses_packets = ranks, uses_packets
-        self._last_writer: dict[Address, Operation] = {}
-        self._readers: dict[Address, list[Operation]] = defaultdict(list)
+        self._last_writer: dict[RangeStart, DataOperation] = {}
+        self._readers: dict[RangeStart, list[DataOperation]] = defaultdict(list)
         acknowledgements = [found for each in operations for found in self._add(each)]
         # One that nothing follows only keeps the kernel from ending, so it holds up no other work.
         followed = {earlier for found in self.predecessors.values() for earlier in found}
@@ -45,7 +45,7 @@ class Dependencies:
         children: dict[int, list[int]] = defaultdict(list)
         for rank, above in parent.items():
             children[above].append(rank)
-        gathered: dict[int, Operation] = {}
+        gathered: dict[int, DataOperation] = {}
         for rank in *reversed(parent), 0:
             below = [gathered[child] for child in children[rank]]
             gathered[rank] = self._unnamed(rank, parent.get(rank, rank), None, below)
@@ -53,7 +53,7 @@ class Dependencies:
         for rank, above in parent.items():
             released[rank] = self._unnamed(rank, above, None, [released[above]])
 
-    def _add(self, operation: Operation) -> list[Operation]:
+    def _add(self, operation: DataOperation) -> list[DataOperation]:
         """Returns the acknowledgements of its remote accesses."""
         reads, writes = map(self._by_owner, (operation.sources, operation.destinations))
         rank = operation.rank
@@ -81,7 +81,7 @@ class Dependencies:
         return acknowledgements
 
     def _add_with_packets(
-        self, operation: Operation, reads: list[Address], writes: list[Address]
+        self, operation: DataOperation, reads: list[RangeStart], writes: list[RangeStart]
     ) -> None:
         """Packets order themselves, so they count only for the level."""
         plain_reads = [address for address in reads if address.buffer != SCRATCH]
@@ -96,8 +96,8 @@ class Dependencies:
             if address.buffer == SCRATCH:
                 self._last_writer[address] = operation
 
-    def _by_owner(self, addresses: list[Address]) -> dict[int, list[Address]]:
-        owned: dict[int, list[Address]] = defaultdict(list)
+    def _by_owner(self, addresses: list[RangeStart]) -> dict[int, list[RangeStart]]:
+        owned: dict[int, list[RangeStart]] = defaultdict(list)
         for address in addresses:
             if address.rank == EVERY_RANK:
                 for rank in range(self._ranks):
@@ -106,13 +106,15 @@ class Dependencies:
                 owned[address.rank].append(address)
         return owned
 
-    def _hazards(self, reads: list[Address], writes: list[Address]) -> list[Operation]:
+    def _hazards(self, reads: list[RangeStart], writes: list[RangeStart]) -> list[DataOperation]:
         """The earlier operations that conflict with these accesses."""
         found = [self._last_writer[a] for a in (*reads, *writes) if a in self._last_writer]
         found += (reader for address in writes for reader in self._readers[address])
         return list(dict.fromkeys(found))
 
-    def _record(self, operation: Operation, reads: list[Address], writes: list[Address]) -> None:
+    def _record(
+        self, operation: DataOperation, reads: list[RangeStart], writes: list[RangeStart]
+    ) -> None:
         for address in reads:
             self._readers[address].append(operation)
         for address in writes:
@@ -121,15 +123,15 @@ class Dependencies:
             self.accesses[address].append(operation)
 
     def _unnamed(
-        self, rank: int, peer: int, access: Operation | None, earlier: list[Operation]
-    ) -> Operation:
-        operation = Operation("", rank, access.component if access else None)
+        self, rank: int, peer: int, access: DataOperation | None, earlier: list[DataOperation]
+    ) -> DataOperation:
+        operation = DataOperation("", rank, access.component if access else None)
         operation.statement = access.statement if access else -1
         self.peer[operation] = peer
         self._append(operation, earlier)
         return operation
 
-    def _append(self, operation: Operation, earlier: list[Operation]) -> None:
+    def _append(self, operation: DataOperation, earlier: list[DataOperation]) -> None:
         lowest = FIRST_DATA_LEVEL if operation.name else ENTRY
         self.predecessors[operation] = earlier
         self.level[operation] = max((lowest, *(self.level[other] + 1 for other in earlier)))

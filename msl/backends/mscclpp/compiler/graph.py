@@ -20,7 +20,7 @@ from msl.ir.custom import Tabulated
 from msl.ir.trace import Moves, Trace
 
 
-class Address(NamedTuple):
+class RangeStart(NamedTuple):
     """Where a range of chunks starts. In place, it names the buffer that holds both."""
 
     rank: int
@@ -35,9 +35,9 @@ class Value:
     rank: int
     operands: list["Value"] = field(default_factory=list)
     statement: int = -1
-    origin: Address | None = None
+    origin: RangeStart | None = None
     """Where an input starts out."""
-    outputs: list[Address] = field(default_factory=list)
+    outputs: list[RangeStart] = field(default_factory=list)
     """The output chunks that must end with this value."""
     is_ordered: bool = False
     """Whether a sum must add its operands in order, as another rank computes the same one."""
@@ -64,11 +64,11 @@ class Component:
     """Values that depend on each other, operands first. Each is `width` chunks long."""
 
     values: list[Value]
-    accumulators: dict[int, Address]
+    accumulators: dict[int, RangeStart]
     """For each rank that sums, a range of the caller's memory that may hold a partial result."""
     width: int = 1
 
-    def addresses(self) -> Iterator[Address]:
+    def addresses(self) -> Iterator[RangeStart]:
         """The ranges of the callers' buffers that it may touch."""
         for value in self.values:
             if value.origin:
@@ -79,7 +79,7 @@ class Component:
     def moved(self, multiplier: int, divisor: int, shift: int, width: int) -> "Component":
         """A copy in which offset x becomes x * multiplier / divisor + shift."""
 
-        def move(address: Address) -> Address:
+        def move(address: RangeStart) -> RangeStart:
             return address._replace(offset=address.offset * multiplier // divisor + shift)
 
         copies: dict[Value, Value] = {}
@@ -162,7 +162,7 @@ def _live_values(moves: Moves, collective: Collective) -> list[Value]:
         buffer, start = collective.window(rank, INPUT)
         for offset, content in enumerate(collective.starts_with(rank), start):
             if content is not None:
-                values.append(Value(rank, origin=Address(rank, buffer, offset)))
+                values.append(Value(rank, origin=RangeStart(rank, buffer, offset)))
                 memory[rank, buffer, offset] = values[-1]
 
     storage = (collective.storage,) * 2 if collective.inplace else (INPUT, OUTPUT)
@@ -191,7 +191,7 @@ def _live_values(moves: Moves, collective: Collective) -> list[Value]:
         buffer, start = collective.window(rank, OUTPUT)
         for offset, content in enumerate(collective.ends_with(rank), start):
             if content is not None:
-                memory[rank, buffer, offset].outputs.append(Address(rank, buffer, offset))
+                memory[rank, buffer, offset].outputs.append(RangeStart(rank, buffer, offset))
     live: set[Value] = set()
     for value in reversed(values):
         if value.outputs or value in live:
@@ -281,7 +281,7 @@ def _operands_first(results: list[Value]) -> list[Value]:
     return list(ordered)
 
 
-def _accumulators(values: list[Value], collective: Collective) -> dict[int, Address]:
+def _accumulators(values: list[Value], collective: Collective) -> dict[int, RangeStart]:
     """The component's own chunk of each summing rank, or else one borrowed from its output."""
     own = {v.rank: v.origin for v in values if v.origin and collective.inplace}
     own |= {value.rank: value.outputs[0] for value in values if value.outputs}
@@ -290,7 +290,7 @@ def _accumulators(values: list[Value], collective: Collective) -> dict[int, Addr
     for rank in sorted({value.rank for value in values if value.is_sum}):
         buffer, start = collective.window(rank, OUTPUT)
         offset = start + first_input.offset % collective.size(rank, OUTPUT)
-        accumulators[rank] = own.get(rank) or Address(rank, buffer, offset)
+        accumulators[rank] = own.get(rank) or RangeStart(rank, buffer, offset)
     return accumulators
 
 
@@ -332,7 +332,7 @@ def _cut_where_any_is_cut(
 
     Threadblocks that split a range take the same slices only of ranges of equal length.
     """
-    users: dict[Address, list[Component]] = defaultdict(list)
+    users: dict[RangeStart, list[Component]] = defaultdict(list)
     for component in components:
         for address in component.addresses():
             users[address].append(component)
@@ -340,7 +340,7 @@ def _cut_where_any_is_cut(
     # A boundary is named by the chunk before it.
     boundaries = [address for c in components if c not in successor for address in c.addresses()]
     boundaries += (
-        Address(rank, buffer, offset - 1)
+        RangeStart(rank, buffer, offset - 1)
         for component in components
         if component not in followers
         for rank, buffer, offset in component.addresses()

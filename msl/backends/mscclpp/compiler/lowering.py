@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Self, TypeVar
 
-from msl.backends.mscclpp.compiler.graph import Address, Component, Graph, Value
+from msl.backends.mscclpp.compiler.graph import Component, Graph, RangeStart, Value
 from msl.backends.mscclpp.limits import MAX_OPERATION_CHANNELS, MAX_OPERATION_SPANS
 from msl.ir.collectives import SCRATCH
 
@@ -24,7 +24,7 @@ _Item = TypeVar("_Item")
 
 
 @dataclass(eq=False, slots=True)
-class Operation:
+class DataOperation:
     """An operation of the plan, before it has a threadblock.
 
     One without a name only synchronizes: it stands for a remote access on the rank that owns the
@@ -34,8 +34,8 @@ class Operation:
     name: str
     rank: int
     component: Component | None
-    sources: list[Address] = field(default_factory=list)
-    destinations: list[Address] = field(default_factory=list)
+    sources: list[RangeStart] = field(default_factory=list)
+    destinations: list[RangeStart] = field(default_factory=list)
     statement: int = -1
     uses_port: bool = False
 
@@ -57,12 +57,12 @@ class Lowering(ABC):
 
     def __init__(self, graph: Graph, node_of_rank: Sequence[int]) -> None:
         self.graph = graph
-        self.operations: list[Operation] = []
+        self.operations: list[DataOperation] = []
         self.scratch_chunks = [0] * graph.collective.ranks
         self._node_of_rank = node_of_rank
-        self._in_buffer: dict[Value, Address] = {}
-        self._in_scratch: dict[Value, Address] = {}
-        self._contents: dict[Address, Value] = {}
+        self._in_buffer: dict[Value, RangeStart] = {}
+        self._in_scratch: dict[Value, RangeStart] = {}
+        self._contents: dict[RangeStart, Value] = {}
         self._component: dict[Value, Component] = {}
         self._readers: dict[Value, list[Value]] = defaultdict(list)
         for component in graph.components:
@@ -91,45 +91,45 @@ class Lowering(ABC):
         """Makes `value` if it is a sum, and sends it on."""
 
     @abstractmethod
-    def _save(self, value: Value) -> Address:
+    def _save(self, value: Value) -> RangeStart:
         """Puts `value`, which is only in a caller's buffer, in scratch."""
 
     @abstractmethod
-    def _copy_name(self, source: Address) -> str:
+    def _copy_name(self, source: RangeStart) -> str:
         """The operation that copies from `source` to a caller's buffer."""
 
     def _emit(
         self,
         name: str,
         value: Value,
-        sources: list[Address],
-        destinations: list[Address],
+        sources: list[RangeStart],
+        destinations: list[RangeStart],
         rank: int | None = None,
         uses_port: bool = False,
-    ) -> Operation:
+    ) -> DataOperation:
         """Adds an operation for `value`, on its own rank unless another is given."""
         rank, component = value.rank if rank is None else rank, self._component[value]
-        operation = Operation(name, rank, component, sources, destinations, value.statement)
+        operation = DataOperation(name, rank, component, sources, destinations, value.statement)
         operation.uses_port = uses_port
         self.operations.append(operation)
         return operation
 
-    def _new_scratch(self, value: Value) -> Address:
-        self._in_scratch[value] = Address(value.rank, SCRATCH, self.scratch_chunks[value.rank])
+    def _new_scratch(self, value: Value) -> RangeStart:
+        self._in_scratch[value] = RangeStart(value.rank, SCRATCH, self.scratch_chunks[value.rank])
         self.scratch_chunks[value.rank] += self._component[value].width
         return self._in_scratch[value]
 
-    def _scratch_address(self, value: Value) -> Address:
+    def _scratch_address(self, value: Value) -> RangeStart:
         return self._in_scratch.get(value) or self._save(value)
 
-    def _any_address(self, value: Value) -> Address:
+    def _any_address(self, value: Value) -> RangeStart:
         return self._in_buffer.get(value) or self._in_scratch[value]
 
-    def _stored(self, value: Value, address: Address) -> Address:
+    def _stored(self, value: Value, address: RangeStart) -> RangeStart:
         self._contents[address], self._in_buffer[value] = value, address
         return address
 
-    def _is_needed(self, address: Address) -> bool:
+    def _is_needed(self, address: RangeStart) -> bool:
         """Whether overwriting `address` would lose a value that is still to be read or output."""
         value = self._contents.get(address)
         if value is None or value in self._in_scratch:
@@ -137,7 +137,7 @@ class Lowering(ABC):
         unwritten = any(o == address or self._contents.get(o) is not value for o in value.outputs)
         return unwritten or self._reads_left[value] > 0
 
-    def _claim(self, value: Value, address: Address) -> Address:
+    def _claim(self, value: Value, address: RangeStart) -> RangeStart:
         """Makes room for `value` at `address` of a caller's buffer."""
         if old := self._contents.get(address):
             if self._is_needed(address):
@@ -147,12 +147,12 @@ class Lowering(ABC):
                 del self._in_buffer[old]
         return self._stored(value, address)
 
-    def _write(self, value: Value, address: Address) -> Address:
+    def _write(self, value: Value, address: RangeStart) -> RangeStart:
         source = self._any_address(value)
         self._emit(self._copy_name(source), value, [source], [self._claim(value, address)])
         return address
 
-    def _accumulator(self, value: Value) -> Address:
+    def _accumulator(self, value: Value) -> RangeStart:
         return (
             value.outputs[0] if value.outputs else self._component[value].accumulators[value.rank]
         )
@@ -189,7 +189,7 @@ class PacketLowering(Lowering):
 
     def __init__(self, graph: Graph, node_of_rank: Sequence[int]) -> None:
         super().__init__(graph, node_of_rank)
-        self._producer: dict[Value, Operation] = {}
+        self._producer: dict[Value, DataOperation] = {}
 
     def _compute(self, value: Value) -> None:
         near, far = self._arrivals(value)
@@ -233,7 +233,7 @@ class PacketLowering(Lowering):
         destination = self._claim(total, accumulator)
         self._producer[total] = self._emit("repkt", total, [plain, *packets], [destination])
 
-    def _save(self, value: Value) -> Address:
+    def _save(self, value: Value) -> RangeStart:
         address = self._new_scratch(value)
         if value in self._producer:  # the sum can write the packets as it goes
             self._producer[value].destinations.insert(1, address)
@@ -249,7 +249,7 @@ class PacketLowering(Lowering):
         else:
             operation.name = "recpkt" if value in self._in_scratch else "repkt"
 
-    def _copy_name(self, source: Address) -> str:
+    def _copy_name(self, source: RangeStart) -> str:
         return "upkt" if source.buffer == SCRATCH else "copy"
 
 
@@ -349,22 +349,22 @@ class PlainLowering(Lowering):
         self._emit(name, total, sources, [own, *map(self._landing, pushed)])
         self._reads_left[total] -= len(pushed)
 
-    def _shared_address(self, value: Value) -> Address:
+    def _shared_address(self, value: Value) -> RangeStart:
         """Where a peer may read `value`."""
         return self._any_address(value) if self.zero_copy else self._scratch_address(value)
 
-    def _landing(self, arrival: Value) -> Address:
+    def _landing(self, arrival: Value) -> RangeStart:
         """Where a peer may write `arrival`."""
         if self.zero_copy and arrival.outputs and not self._is_needed(arrival.outputs[0]):
             return self._claim(arrival, arrival.outputs[0])
         return self._new_scratch(arrival)
 
-    def _save(self, value: Value) -> Address:
+    def _save(self, value: Value) -> RangeStart:
         address = self._new_scratch(value)
         self._emit("copy", value, [self._in_buffer[value]], [address])
         return address
 
-    def _copy_name(self, source: Address) -> str:
+    def _copy_name(self, source: RangeStart) -> str:
         return "copy"
 
 
@@ -386,7 +386,7 @@ class SwitchLowering(PlainLowering):
             self._contents.update((result.outputs[0], result) for result in results)
         else:
             source = self._in_buffer[inputs[0]]
-            destination = Address(EVERY_RANK, SCRATCH, self.scratch_chunks[0])
+            destination = RangeStart(EVERY_RANK, SCRATCH, self.scratch_chunks[0])
             for addend in inputs if total else ():
                 source = self._save(addend)
             for result in results:

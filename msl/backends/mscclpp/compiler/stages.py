@@ -15,7 +15,7 @@ from msl.backends.mscclpp.compiler.lowering import (
 from msl.backends.mscclpp.compiler.switch import why_not_switched
 from msl.backends.mscclpp.compiler.threadblocks import (
     DoesNotFitError,
-    Threadblock,
+    PlacedBlock,
     check_ports,
     schedule_operations,
 )
@@ -235,7 +235,7 @@ def _schedule(
     max_bytes: int,
     trace: Trace,
     warnings: list[Diagnostic],
-) -> tuple[list[Threadblock], int]:
+) -> tuple[list[PlacedBlock], int]:
     """The threadblocks of one instance, and as many instances as fit, up to the program's."""
     resident = resident_threadblocks(trace.topology)
     wanted = 1 if lowering.is_pipelined else trace.instances

@@ -11,8 +11,8 @@ from math import ceil
 from typing import NamedTuple
 
 from msl.backends.mscclpp.compiler.dependencies import ENTRY, START, Dependencies
-from msl.backends.mscclpp.compiler.graph import Address, Component
-from msl.backends.mscclpp.compiler.lowering import EVERY_RANK, Operation, batches
+from msl.backends.mscclpp.compiler.graph import Component, RangeStart
+from msl.backends.mscclpp.compiler.lowering import EVERY_RANK, DataOperation, batches
 from msl.backends.mscclpp.limits import (
     CONTEXT_REGIONS,
     MAX_OPERATION_CHANNELS,
@@ -35,7 +35,7 @@ class Channel(NamedTuple):
 
     uses_port: bool
     peer: int
-    block: "Threadblock | None"
+    block: "PlacedBlock | None"
 
 
 class Control(NamedTuple):
@@ -43,20 +43,20 @@ class Control(NamedTuple):
 
     name: str
     channels: tuple[Channel, ...] = ()
-    blocks: tuple["Threadblock", ...] = ()
+    blocks: tuple["PlacedBlock", ...] = ()
 
 
 _NOP = Control("nop")
 
 
 @dataclass(eq=False, slots=True)
-class Threadblock:
+class PlacedBlock:
     """The operations that one threadblock of a rank is given, and the code that runs them."""
 
     rank: int
-    operations: list[Operation]
-    code: list[Operation | Control] = field(default_factory=list)
-    put_channels: dict[Operation, list[Channel]] = field(default_factory=dict)
+    operations: list[DataOperation]
+    code: list[DataOperation | Control] = field(default_factory=list)
+    put_channels: dict[DataOperation, list[Channel]] = field(default_factory=dict)
     """For each operation that uses ports, the channel of each destination."""
 
     def channels(self) -> list[Channel]:
@@ -81,7 +81,7 @@ class DoesNotFitError(Exception):
 
 def schedule_operations(
     dependencies: Dependencies, node_of_rank: Sequence[int], max_blocks: int, is_pipelined: bool
-) -> list[Threadblock]:
+) -> list[PlacedBlock]:
     """Spreads the operations as widely as leaves room to split the threadblocks that overflow."""
     count = min(max_blocks, _MAX_INITIAL_THREADBLOCKS)
     while True:
@@ -94,7 +94,7 @@ def schedule_operations(
             count = max(1, count // 3)
 
 
-def check_ports(blocks: list[Threadblock], instances: int) -> None:
+def check_ports(blocks: list[PlacedBlock], instances: int) -> None:
     """Raises DoesNotFitError if a rank needs more of the proxy than an executor has."""
     for rank, own in groupby(blocks, key=lambda block: block.rank):
         shared, private, regions = set[int](), 0, set[int]()
@@ -113,12 +113,12 @@ def check_ports(blocks: list[Threadblock], instances: int) -> None:
 
 
 def _fitted(
-    blocks: list[Threadblock],
+    blocks: list[PlacedBlock],
     dependencies: Dependencies,
     node_of_rank: Sequence[int],
     max_blocks: int,
     is_pipelined: bool,
-) -> list[Threadblock]:
+) -> list[PlacedBlock]:
     """Synchronizes the threadblocks, and splits them until each is within the limits."""
     while True:
         _Synchronizer(blocks, dependencies, node_of_rank, is_pipelined).run()
@@ -134,13 +134,13 @@ def _fitted(
         blocks = parts
 
 
-def _initial_threadblocks(dependencies: Dependencies, count: int) -> list[Threadblock]:
+def _initial_threadblocks(dependencies: Dependencies, count: int) -> list[PlacedBlock]:
     """Gives components that share memory the same number of threadblock on every rank.
 
     They then need no semaphore, and the channels of a threadblock go only to its counterparts.
     """
     load: dict[int, list[int]] = defaultdict(lambda: [0] * count)
-    placed: dict[tuple[int, int], list[Operation]] = defaultdict(list)
+    placed: dict[tuple[int, int], list[DataOperation]] = defaultdict(list)
     for group in _groups(dependencies):
         ranks = [load[rank] for rank in {operation.rank for operation in group}]
         busiest = list(map(max, zip(*ranks, strict=True)))
@@ -149,18 +149,18 @@ def _initial_threadblocks(dependencies: Dependencies, count: int) -> list[Thread
             load[operation.rank][number] += 1
             placed[operation.rank, number].append(operation)
 
-    blocks: list[Threadblock] = []
+    blocks: list[PlacedBlock] = []
     for rank, keys in groupby(sorted(placed), key=lambda key: key[0]):
         own = [placed[key] for key in keys]
         # A threadblock that would only grant and acknowledge is not worth a multiprocessor.
         kept = [ops for ops in own if any(op.name or not op.component for op in ops)] or own[:1]
         kept_ids = set(map(id, kept))
         kept[0] += (op for ops in own if id(ops) not in kept_ids for op in ops)
-        blocks += (Threadblock(rank, operations) for operations in kept)
+        blocks += (PlacedBlock(rank, operations) for operations in kept)
     return blocks
 
 
-def _groups(dependencies: Dependencies) -> Iterable[list[Operation]]:
+def _groups(dependencies: Dependencies) -> Iterable[list[DataOperation]]:
     """The operations of each set of components that depend on each other."""
     leader: dict[Component | None, Component | None] = {}
 
@@ -173,17 +173,17 @@ def _groups(dependencies: Dependencies) -> Iterable[list[Operation]]:
     for operation, earlier in dependencies.predecessors.items():
         for other in earlier:
             leader[find(other.component)] = find(operation.component)
-    groups: dict[Component | None, list[Operation]] = defaultdict(list)
+    groups: dict[Component | None, list[DataOperation]] = defaultdict(list)
     for operation in dependencies.predecessors:
         groups[find(operation.component)].append(operation)
     return groups.values()
 
 
-def _split(block: Threadblock, dependencies: Dependencies, is_pipelined: bool) -> list[Threadblock]:
+def _split(block: PlacedBlock, dependencies: Dependencies, is_pipelined: bool) -> list[PlacedBlock]:
     """`block` alone if it fits. Otherwise its parts: by peer if it has too many, else by time."""
     level = dependencies.level
 
-    def peer_and_level(operation: Operation) -> tuple[int, int]:
+    def peer_and_level(operation: DataOperation) -> tuple[int, int]:
         peers = operation.remote_ranks() or [dependencies.peer.get(operation, block.rank)]
         return peers[0], level[operation]
 
@@ -201,7 +201,7 @@ def _split(block: Threadblock, dependencies: Dependencies, is_pipelined: bool) -
         raise DoesNotFitError(f"one operation of rank {block.rank} waits for too many others")
     ordered = sorted(block.operations, key=peer_and_level if crowding > 1 else level.__getitem__)
     size = ceil(len(ordered) / ceil(crowding if crowding > 1 else length))
-    return [Threadblock(block.rank, part) for part in batches(ordered, size)]
+    return [PlacedBlock(block.rank, part) for part in batches(ordered, size)]
 
 
 class _Step:
@@ -209,12 +209,12 @@ class _Step:
 
     __slots__ = "block", "clock", "level", "operations", "signals", "waits"
 
-    def __init__(self, block: Threadblock, level: int) -> None:
+    def __init__(self, block: PlacedBlock, level: int) -> None:
         self.block, self.level = block, level
-        self.operations: list[Operation] = []
+        self.operations: list[DataOperation] = []
         self.waits: list[_Step] = []
-        self.signals: list[Threadblock] = []
-        self.clock: dict[Threadblock, int] = {}
+        self.signals: list[PlacedBlock] = []
+        self.clock: dict[PlacedBlock, int] = {}
         """The last level of each threadblock that is known to have ended by this step's start."""
 
 
@@ -223,15 +223,15 @@ class _Synchronizer:
 
     def __init__(
         self,
-        blocks: list[Threadblock],
+        blocks: list[PlacedBlock],
         dependencies: Dependencies,
         node_of_rank: Sequence[int],
         is_pipelined: bool,
     ) -> None:
         self._dependencies, self._node_of_rank = dependencies, node_of_rank
         self._is_pipelined = is_pipelined
-        self._step_of: dict[Operation, _Step] = {}
-        self._steps: dict[Threadblock, list[_Step]] = {}
+        self._step_of: dict[DataOperation, _Step] = {}
+        self._steps: dict[PlacedBlock, list[_Step]] = {}
         for block in blocks:
             steps = {START: _Step(block, START)}
             for operation in block.operations:
@@ -244,7 +244,7 @@ class _Synchronizer:
 
     def run(self) -> None:
         self._add_waits()
-        landing: dict[tuple[Operation, int], Threadblock] = {
+        landing: dict[tuple[DataOperation, int], PlacedBlock] = {
             (put, acknowledgement.rank): self._step_of[acknowledgement].block
             for acknowledgement, put in self._dependencies.delivery.items()
         }
@@ -259,8 +259,8 @@ class _Synchronizer:
     def _add_waits(self) -> None:
         """Keeps the dependencies between threadblocks that earlier waits do not imply."""
         previous_pass = self._previous_pass() if self._is_pipelined else {}
-        clocks: dict[Threadblock, dict[Threadblock, int]] = {block: {} for block in self._steps}
-        awaited: dict[tuple[Threadblock, Threadblock], int] = {}
+        clocks: dict[PlacedBlock, dict[PlacedBlock, int]] = {block: {} for block in self._steps}
+        awaited: dict[tuple[PlacedBlock, PlacedBlock], int] = {}
         steps = [step for own in self._steps.values() for step in own[1:]]
         for step in sorted(steps, key=lambda step: step.level):
             block, clock = step.block, clocks[step.block]
@@ -284,18 +284,18 @@ class _Synchronizer:
                             clock[other] = level
             step.clock = clocks[block] = clock
 
-    def _previous_pass(self) -> dict[Operation, list[_Step]]:
+    def _previous_pass(self) -> dict[DataOperation, list[_Step]]:
         """A pipeline reuses scratch, so its first writer follows all who used it in the last pass.
 
         A threadblock has finished one pass when it starts the next.
         """
-        starts: dict[Operation, list[_Step]] = defaultdict(list)
+        starts: dict[DataOperation, list[_Step]] = defaultdict(list)
         for address, (first, *others) in self._dependencies.accesses.items():
             if address.buffer == SCRATCH:
                 starts[first] += (self._steps[self._step_of[other].block][0] for other in others)
         return starts
 
-    def _code(self, block: Threadblock) -> list[Operation | Control]:
+    def _code(self, block: PlacedBlock) -> list[DataOperation | Control]:
         code = _Code()
         for step in self._steps[block]:
             if step.waits:
@@ -323,17 +323,17 @@ class _Synchronizer:
             if targets := [b for b in step.signals if self._is_relaxed(step, b) == is_relaxed]:
                 code.signal(self._controls(name, step.block, targets))
 
-    def _is_relaxed(self, source: _Step, target: Threadblock) -> bool:
+    def _is_relaxed(self, source: _Step, target: PlacedBlock) -> bool:
         """Whether the signal says no more than that the source's kernel has started."""
         is_entry = source.level == ENTRY and not self._is_pipelined
         return (
             is_entry and source.block.rank != target.rank and not self._is_far(source.block, target)
         )
 
-    def _is_far(self, one: Threadblock, other: Threadblock) -> bool:
+    def _is_far(self, one: PlacedBlock, other: PlacedBlock) -> bool:
         return self._node_of_rank[one.rank] != self._node_of_rank[other.rank]
 
-    def _controls(self, name: str, block: Threadblock, others: list[Threadblock]) -> list[Control]:
+    def _controls(self, name: str, block: PlacedBlock, others: list[PlacedBlock]) -> list[Control]:
         """Signals or waits for `others`: semaphores on this rank, and channels for the rest."""
         local = [other for other in others if other.rank == block.rank]
         semaphore_name = "sem_acquire" if name == "wait" else "sem_release"
@@ -359,11 +359,11 @@ class _Code:
     """
 
     def __init__(self) -> None:
-        self.lines: list[Operation | Control] = []
-        self._moved: dict[Operation, str] = {}
+        self.lines: list[DataOperation | Control] = []
+        self._moved: dict[DataOperation, str] = {}
         """The data operations since the last `nop`, each with its stride."""
-        self._awaited: set[Channel | Threadblock] = set()
-        self._signalled: set[Channel | Threadblock] = set()
+        self._awaited: set[Channel | PlacedBlock] = set()
+        self._signalled: set[Channel | PlacedBlock] = set()
 
     def fence(self) -> None:
         if self.lines and self.lines[-1] is not _NOP:
@@ -389,7 +389,9 @@ class _Code:
             self.fence()
         self.lines += controls
 
-    def move(self, data: list[Operation], predecessors: dict[Operation, list[Operation]]) -> None:
+    def move(
+        self, data: list[DataOperation], predecessors: dict[DataOperation, list[DataOperation]]
+    ) -> None:
         changes_threads = any(
             self._moved.get(earlier, _stride(operation)) != _stride(operation)
             for operation in data
@@ -401,12 +403,12 @@ class _Code:
         self._moved.update((operation, _stride(operation)) for operation in data)
 
 
-def _counters(controls: list[Control]) -> set[Channel | Threadblock]:
+def _counters(controls: list[Control]) -> set[Channel | PlacedBlock]:
     channels = {channel for control in controls for channel in control.channels}
     return {*channels, *(block for control in controls for block in control.blocks)}
 
 
-def _stride(operation: Operation) -> str:
+def _stride(operation: DataOperation) -> str:
     """Equal for two operations only if they give each byte to the same thread."""
     if operation.uses_port:
         return "one thread"
@@ -415,9 +417,9 @@ def _stride(operation: Operation) -> str:
     return "packet" if operation.name.endswith("pkt") else "plain"
 
 
-def _merged(data: list[Operation]) -> list[Operation]:
+def _merged(data: list[DataOperation]) -> list[DataOperation]:
     """`data` with sends first, and those from one buffer through memory channels joined."""
-    sends: dict[tuple[str, int, int], list[tuple[Address, Address, Operation]]] = {}
+    sends: dict[tuple[str, int, int], list[tuple[RangeStart, RangeStart, DataOperation]]] = {}
     others = []
     for operation in data:
         if operation.name in _ONE_ENTRY_FOR_EACH_DESTINATION and not operation.uses_port:

@@ -6,9 +6,9 @@ import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from msl.backends.mscclpp.compiler.graph import Address
-from msl.backends.mscclpp.compiler.lowering import EVERY_RANK, Operation
-from msl.backends.mscclpp.compiler.threadblocks import Channel, Control, Threadblock
+from msl.backends.mscclpp.compiler.graph import RangeStart
+from msl.backends.mscclpp.compiler.lowering import EVERY_RANK, DataOperation
+from msl.backends.mscclpp.compiler.threadblocks import Channel, Control, PlacedBlock
 from msl.ir.collectives import SCRATCH
 
 _BUFFER_LETTERS = "i", "o", "s"
@@ -36,12 +36,12 @@ class Header(NamedTuple):
     """The bytes of each chunk in one pass, if the operations run in a pipeline."""
 
 
-def write_plan(header: Header, blocks: list[Threadblock]) -> tuple[str, dict[int, int]]:
+def write_plan(header: Header, blocks: list[PlacedBlock]) -> tuple[str, dict[int, int]]:
     """The text, and the script's statement for each line that has a data operation.
 
     The executor caches a plan's connections by its name, so the name ends in a hash of the rest.
     """
-    of_rank: dict[int, list[Threadblock]] = defaultdict(list)
+    of_rank: dict[int, list[PlacedBlock]] = defaultdict(list)
     for block in blocks:
         of_rank[block.rank].append(block)
     numbers = {block: number for own in of_rank.values() for number, block in enumerate(own)}
@@ -66,8 +66,8 @@ def write_plan(header: Header, blocks: list[Threadblock]) -> tuple[str, dict[int
     lines.add("{", "", *(f'  "{key}": {json.dumps(value)},' for key, value in settings.items()))
     lines.add('  "gpus": [')
     for rank in range(header.ranks):
-        own = of_rank[rank] or [Threadblock(rank, [])]
-        _Gpu(header, own, numbers, packet_peers[rank]).write(lines)
+        own = of_rank[rank] or [PlacedBlock(rank, [])]
+        _GpuWriter(header, own, numbers, packet_peers[rank]).write(lines)
     lines.close("  ]")
     lines.add("}", "")
     digest = hashlib.sha256("\n".join(lines.text).encode()).hexdigest()[:16]
@@ -91,14 +91,14 @@ class _Lines:
         self.text.append(bracket)
 
 
-class _Gpu:
+class _GpuWriter:
     """Numbers one rank's channels, remote buffers and semaphores, and writes its threadblocks."""
 
     def __init__(
         self,
         header: Header,
-        blocks: list[Threadblock],
-        numbers: dict[Threadblock, int],
+        blocks: list[PlacedBlock],
+        numbers: dict[PlacedBlock, int],
         packet_peers: set[int],
     ) -> None:
         self._header, self._blocks, self._numbers = header, blocks, numbers
@@ -165,7 +165,7 @@ class _Gpu:
         lines.close("      ]")
         lines.add("    },")
 
-    def _write_block(self, lines: _Lines, block: Threadblock, instance: int, number: int) -> None:
+    def _write_block(self, lines: _Lines, block: PlacedBlock, instance: int, number: int) -> None:
         tables = _Tables(block, self._channel_ends[block])
         channels = [
             {
@@ -202,7 +202,7 @@ class _Gpu:
         lines.close("         ]}]}," if unit else "        ]},")
 
     def _control(
-        self, line: Control, block: Threadblock, instance: int, tables: "_Tables"
+        self, line: Control, block: PlacedBlock, instance: int, tables: "_Tables"
     ) -> _Json:
         fields: _Json = {"name": line.name}
         if line.blocks:
@@ -214,11 +214,13 @@ class _Gpu:
             fields["channel_type"] = _CHANNEL_TYPES[uses_port]
             fields["channel_ids"] = [tables.channels[uses_port][end] for end in line.channels]
         if line.name == "flush":  # it counts its destinations, not its channels
-            dummies = [Address(end.peer, SCRATCH, 0) for end in line.channels]
+            dummies = [RangeStart(end.peer, SCRATCH, 0) for end in line.channels]
             fields["dst_buff"] = [tables.span(address, 1, uses_port=True) for address in dummies]
         return fields
 
-    def _data(self, line: Operation, block: Threadblock, instance: int, tables: "_Tables") -> _Json:
+    def _data(
+        self, line: DataOperation, block: PlacedBlock, instance: int, tables: "_Tables"
+    ) -> _Json:
         fields: _Json = {"name": line.name}
         if EVERY_RANK in (peers := line.remote_ranks()):
             fields["channel_type"] = "switch"
@@ -232,7 +234,7 @@ class _Gpu:
             fields["tbg_info"] = {"tb_id": instance, "tbg_size": self._header.instances}
         return fields
 
-    def _channel_key(self, block: Threadblock, end: Channel, instance: int) -> tuple[int, ...]:
+    def _channel_key(self, block: PlacedBlock, end: Channel, instance: int) -> tuple[int, ...]:
         """The same at both ends but for the peer. Every threadblock shares a port for packets."""
         if end.block is None:
             return end.uses_port, end.peer
@@ -244,14 +246,14 @@ class _Gpu:
 class _Tables:
     """A threadblock's private numbering of its channels and of the buffers that it reaches."""
 
-    def __init__(self, block: Threadblock, channels: list[Channel]) -> None:
+    def __init__(self, block: PlacedBlock, channels: list[Channel]) -> None:
         self._rank, buffers = block.rank, block.remote_buffers()
         kinds = False, True
         self.channels = [_numbered([c for c in channels if c.uses_port == port]) for port in kinds]
         self.buffers = [_numbered([b for b in buffers if b[0] == port]) for port in kinds]
         self.switches = _numbered(_switched_buffers(block))
 
-    def span(self, address: Address, width: int, uses_port: bool) -> _Json:
+    def span(self, address: RangeStart, width: int, uses_port: bool) -> _Json:
         rank, buffer, offset = address
         if rank == self._rank:
             where: _Json = {"type": _BUFFER_LETTERS[buffer]}
@@ -262,7 +264,7 @@ class _Tables:
         return where | {"index": offset, "size": width}
 
 
-def _switched_buffers(block: Threadblock) -> list[int]:
+def _switched_buffers(block: PlacedBlock) -> list[int]:
     addresses = (a for op in block.operations for a in (*op.sources, *op.destinations))
     return sorted({address.buffer for address in addresses if address.rank == EVERY_RANK})
 
