@@ -8,8 +8,10 @@ from msl.backends.executable import Signature
 from msl.backends.findings import Finding
 from msl.backends.mscclpp.hazards import memory_peers
 from msl.backends.mscclpp.kernel import TYPES
+from msl.backends.mscclpp.limits import DIVIDED_SCRATCH_BYTES
 from msl.backends.mscclpp.plan import PORT, ExecutionPlan
 from msl.diagnostics import plural
+from msl.ir.collectives import SCRATCH
 from msl.support.units import format_size
 
 _TIMED_COLLECTIVES = "allreduce", "allgather", "reducescatter", "alltoall"
@@ -30,6 +32,7 @@ def plan_note(
         f"accepts {plan.collective} on {plural(plan.ranks, 'rank')} {_nodes(plan)}, "
         f"{'in' if plan.inplace else 'out of'} place, {sizes}, in multiples of "
         f"{signature.chunks * plan.alignment:,} bytes; the executor throws at any other size",
+        *_how_to_go_larger(plan, signature),
         f"takes {', '.join(TYPES[:-1])} and {TYPES[-1]}, at addresses aligned to 16 bytes",
         *_conditions(plan, signature, conditions),
         *_how_to_run(plan, signature, path),
@@ -53,6 +56,15 @@ def _nodes(plan: ExecutionPlan) -> str:
     sizes = (size for size in range(1, plan.ranks + 1) if plan.ranks % size == 0)
     per_node = next(size for size in sizes if all(a // size == b // size for a, b in pairs))
     return f"in nodes of {per_node}"
+
+
+def _how_to_go_larger(plan: ExecutionPlan, signature: Signature) -> Iterator[str]:
+    """Advice for a staged plan whose bound, which is rounded to 1 MiB, comes from its scratch."""
+    if plan.uses_packets or plan.pipelines or not plan.reuse_resources:
+        return
+    chunk_bytes = ((signature.max_bytes or 0) + (1 << 20)) // signature.chunks
+    if chunk_bytes * plan.gpus[0].chunks[SCRATCH] > DIVIDED_SCRATCH_BYTES:
+        yield "scratch holds no larger call; a larger --max-bytes gives a pipeline of more chunks"
 
 
 def _conditions(

@@ -352,7 +352,9 @@ def test_a_pipeline_keeps_the_sizes_that_are_powers_of_two():
 def test_a_default_bound_that_is_lowered_to_avoid_a_pipeline_is_reported():
     file = compiled("allreduce_allpairs --protocol Simple --instances 2")
     assert "pipeline" not in names(json.loads(file.text))
-    assert codes(file) == ["size-limited"]
+    assert "a larger --max-bytes gives a pipeline" in executable_of(file).note(None)
+    small = compiled("allreduce_allpairs --protocol Simple --instances 2", max_bytes=1 << 20)
+    assert "--max-bytes" not in executable_of(small).note(None)
 
 
 def test_the_note_says_how_many_allocations_the_proxy_has_room_for():

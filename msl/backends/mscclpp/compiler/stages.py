@@ -131,9 +131,6 @@ def _lower(
     # Every range in a pipeline must be one chunk long, and cannot be shared among threadblocks.
     adds_chunks = trace.instances > 1 or any(c.width > 1 for c in graph.components)
     if adds_chunks and options.max_bytes is None and smallest <= largest:
-        message = "larger calls would need a pipeline, which cuts a call into more chunks"
-        message = f"the plan ends at {format_size(_rounded_down(largest))}, as {message}"
-        warnings.append(warning("size-limited", message, trace.site, "give --max-bytes to get one"))
         return whole
     # Any other factor in the chunk count would rule out every size that is a power of two.
     instances = 1 << (trace.instances.bit_length() - 1)

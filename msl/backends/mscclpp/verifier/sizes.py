@@ -123,7 +123,7 @@ def _mismatch_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> Iterator[int]:
     }
     for unit, chunks, length in sorted(mismatches):
         # Rounding to alignment units hides the difference until enough passes have added it up.
-        rounding = (max(chunks, length) + 2) * plan.alignment
+        rounding = (chunks + length + 2) * plan.alignment
         passes_to_show = math.ceil(rounding / (abs(length / chunks - 1) * unit))
         first, last = (-(-chunks * chunk_bytes // unit) for chunk_bytes in admitted)
         for passes in range(first, min(max(first, passes_to_show), last) + 1):
