@@ -3,7 +3,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from msl.backends.mscclpp.verifier.expand import PACKETS, Access
@@ -28,6 +28,7 @@ from tests.backends.mscclpp.plans import (
 )
 
 RACE = {"race"}
+SLICES = st.integers(2, 16).flatmap(lambda n: st.tuples(st.integers(0, n - 1), st.just(n)))
 
 
 def local(*blocks, chunks=(1, 1, 4), **header):
@@ -492,3 +493,42 @@ class TestSizesThatShowAFault:
         block = [move("copy", "i0", "o0")]
         assert "size-limited" in conditions(local(block, max_message_size=1 << 32))
         assert "size-limited" not in conditions(local(block, max_message_size=1 << 29))
+
+    @staticmethod
+    def two_writers(first, second, chunks, low, high):
+        """Whether two unordered slices of the output race at `low` to `high` units a chunk."""
+        span = f"0+{chunks}"
+        blocks = [
+            [move("copy", f"i{span}", f"o{span}", part=first)],
+            [move("re", f"i{span} i{span}", f"o{span}", part=second)],
+        ]
+        sizes = {"min_message_size": 16 * chunks * low, "max_message_size": 16 * chunks * high}
+        return "race" in errors(plan("test", 1, (chunks, chunks, 0), lambda _: blocks, **sizes))
+
+    @given(first=SLICES, second=SLICES, chunks=st.integers(1, 3), smallest=st.integers(1, 8))
+    @example(first=(8, 16), second=(7, 12), chunks=3, smallest=6)
+    @example(first=(1, 2), second=(1, 8), chunks=1, smallest=1)
+    @settings(max_examples=20)
+    def test_two_slices_race_if_they_overlap_at_any_size(self, first, second, chunks, smallest):
+        sizes = range(smallest, 41)
+        each = (self.two_writers(first, second, chunks, units, units) for units in sizes)
+        assert self.two_writers(first, second, chunks, smallest, sizes[-1]) == any(each)
+
+    @pytest.mark.parametrize(("largest", "expected"), [(64 << 20, set()), (1 << 30, {"load"})])
+    def test_a_pipelines_slice_drifts_off_the_end_of_scratch(self, largest, expected):
+        def body(n):
+            return move("copy", "i0+2", "s0+2", part=(n, 2)), move(
+                "copy", "s0+2", "o0+2", part=(n, 2)
+            )
+
+        blocks = [[pipeline(1 << 20, *body(n), NOP)] for n in range(2)]
+        document = local(*blocks, chunks=(2, 2, 2), reuse_resources=True, max_message_size=largest)
+        assert errors(document) == expected
+
+    def test_pipelines_of_nearly_equal_paces_part_after_some_passes(self):
+        producer = [pipeline(1 << 20, release(0), chunks=3)]
+        consumer = [pipeline(349520, acquire(0))]
+        for largest, is_faulty in (1 << 19, False), (64 << 20, True):
+            header = {"semaphores": [0], "max_message_size": largest}
+            document = plan("test", 1, (3, 3, 0), lambda _: [producer, consumer], **header)
+            assert bool(errors(document)) == is_faulty

@@ -9,9 +9,10 @@ Every address is a multiple of the chunk size, so one size would do, but for thr
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
+from itertools import combinations, islice, permutations
 from typing import NamedTuple
 
 from msl.backends.mscclpp import limits
@@ -88,6 +89,7 @@ def representative_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> list[tupl
     sizes += wrapping
     if plan.reuse_resources:
         sizes += ([Size(chunk_bytes)] for chunk_bytes in _overflowing_sizes(plan, admitted))
+        sizes += ([Size(chunk_bytes)] for chunk_bytes in _drifting_sizes(plan, admitted))
     return list(dict.fromkeys(map(tuple, sizes)))
 
 
@@ -98,14 +100,27 @@ def _aligned(plan: ExecutionPlan, size: int) -> int:
 def _pass_sizes(plan: ExecutionPlan, admitted: ChunkRange, is_wrapped: bool) -> Iterator[int]:
     """Sizes at which pipelines make several passes, the last of them short."""
     paces = {Fraction(p.unit_size, p.pipeline_chunks) for p in plan.pipelines if p.pipeline_chunks}
-    if len(paces) > 1:  # one pipeline then begins a pass before another does
+    if len(paces) > 1:
         for pace in sorted(paces):
-            boundary = math.floor(math.ceil(admitted.smallest / pace) * pace)
-            yield _aligned(plan, boundary + 1)
+            yield from islice(_pass_starts(plan, pace, admitted), 1)
+        # Nearly equal paces begin their first passes together, and part only later.
+        for pace, other in permutations(sorted(paces), 2):
+            alone = (
+                size
+                for size in _pass_starts(plan, pace, admitted)
+                if math.ceil(size / other) == math.ceil((size - plan.alignment) / other)
+            )
+            yield from islice(alone, 1)
     credits = max(_credits(plan, admitted), default=0)
     if credits or not (is_wrapped and _pipelines_are_uniform(plan)):
         unit = max(pipeline.unit_size for pipeline in plan.pipelines)
         yield max(_aligned(plan, (credits + 2) * unit), admitted.smallest) + plan.alignment
+
+
+def _pass_starts(plan: ExecutionPlan, pace: Fraction, admitted: ChunkRange) -> Iterator[int]:
+    """The sizes at which a pipeline makes one more pass, if a pass covers `pace` of a chunk."""
+    for passes in range(math.ceil(admitted.smallest / pace), math.ceil(admitted.largest / pace)):
+        yield _aligned(plan, math.floor(passes * pace) + 1)
 
 
 def _mismatch_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> Iterator[int]:
@@ -213,3 +228,26 @@ def _overflowing_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> Iterator[in
             yield admitted.clamp(filling)
         if is_outside_pipelines and admitted.largest > share:
             yield admitted.largest
+
+
+def _drifting_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> Iterator[int]:
+    """Sizes at which a pipeline's slice of scratch has drifted off the end, or onto another span.
+
+    Once chunks outgrow their share, a span stays where it is, but the offset of a slice within it
+    goes on growing.
+    """
+    places: dict[int, set[tuple[int, Fraction]]] = defaultdict(set)
+    for pipeline in plan.pipelines:
+        for operation in pipeline.body:
+            for span, _ in operation.operands:
+                if span.buffer == SCRATCH:
+                    drift = Fraction(span.chunks * operation.slice_index, operation.slice_count)
+                    places[scratch_share(plan, pipeline.rank)].add((span.first_chunk, drift))
+    for share, spans in sorted(places.items()):
+        if admitted.largest <= share or not any(drift for _, drift in spans):
+            continue
+        yield admitted.largest
+        for (first, drift), (later, other_drift) in combinations(sorted(spans), 2):
+            if drift > other_drift:
+                meeting = math.ceil((later - first) * share / (drift - other_drift))
+                yield admitted.clamp(_aligned(plan, max(meeting, share)))

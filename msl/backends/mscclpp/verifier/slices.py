@@ -15,9 +15,11 @@ import numpy as np
 
 from msl.backends.mscclpp.plan import ExecutionPlan
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
+from msl.ir.columns import Ints, ints
 
 _MAX_COMPARISONS = 50_000_000
-"""Sizes times pairs of boundaries. It bounds the time and the memory of the search."""
+"""Sizes times pairs of boundaries or slices. It bounds the time and the memory of the search."""
+_MAX_SIZES_WITH_EMPTY_SLICES = 256
 
 
 class TooManyCutsError(Exception):
@@ -39,9 +41,9 @@ def slice_start(units: int, number: int, slices: int) -> int:
 
 
 def slicing_sizes(plan: ExecutionPlan, smallest: int, largest: int) -> list[int]:
-    """The smallest size, and enough others to show every two boundaries in each of their orders.
+    """Sizes that show every two boundaries in each order, and every two slices that can overlap.
 
-    All sizes are those of a chunk, in alignment units.
+    Each size at which a slice is empty is among them. Sizes are a chunk's, in alignment units.
     """
     if all(operation.slice_count == 1 for operation in plan.operations):
         return [smallest]
@@ -52,8 +54,13 @@ def slicing_sizes(plan: ExecutionPlan, smallest: int, largest: int) -> list[int]
         if span.chunks
     }
     filled = max([smallest, *(-(-slices // chunks) for _, chunks, _, slices in shapes)])
-    if filled >= largest or _is_cut_alike_everywhere(plan):
-        return sorted({smallest, min(filled, largest)})
+    with_empty_slices = range(smallest, min(filled, largest + 1))
+    if len(with_empty_slices) > _MAX_SIZES_WITH_EMPTY_SLICES:
+        raise TooManyCutsError
+    if filled > largest:
+        return list(with_empty_slices)
+    if _is_cut_alike_everywhere(plan):
+        return [*with_empty_slices, filled]
 
     # Chunks that no span ever separates count as one here.
     counts = {count for gpu in plan.gpus for count in gpu.chunks[:SCRATCH]}
@@ -67,12 +74,15 @@ def slicing_sizes(plan: ExecutionPlan, smallest: int, largest: int) -> list[int]
             if 0 < number < slices and chunks // grain % slices
         }
     )
+    slices = sorted(
+        {_Boundary(chunks // grain, index, count) for _, chunks, index, count in shapes}
+    )
     last = min(largest, max(filled, _settled_size(cuts) // grain + 1) + _longest_period(cuts))
-    if (last - filled + 1) * len(cuts) ** 2 > _MAX_COMPARISONS:
+    if (last - filled + 1) * (len(cuts) ** 2 + len(slices) ** 2) > _MAX_COMPARISONS:
         raise TooManyCutsError
     candidates = range(filled, last + 1)
-    chosen = _covering(cuts, [units * grain for units in candidates])
-    return sorted({smallest, *(candidates[index] for index in chosen)})
+    chosen = _covering(np.array([_orders(cuts, slices, units * grain) for units in candidates]))
+    return sorted({smallest, *with_empty_slices, *(candidates[index] for index in chosen)})
 
 
 def _is_cut_alike_everywhere(plan: ExecutionPlan) -> bool:
@@ -116,19 +126,29 @@ def _longest_period(cuts: Sequence[_Boundary]) -> int:
     return max(math.lcm(one, other) for one in counts for other in counts)
 
 
-def _covering(cuts: Sequence[_Boundary], sizes: Sequence[int]) -> list[int]:
-    """Positions in `sizes` that together show each order of each pair: a greedy set cover."""
-    units = np.array(sizes)[:, None]
-    chunks, number, slices = np.array(cuts).T
-    quotient, remainder = np.divmod(chunks * units, slices)
-    starts = number * quotient + np.minimum(number, remainder)
-    first, second = np.triu_indices(len(cuts), 1)
-    # Spans may begin any number of chunks apart. Twice the gap in chunks is rounded to an odd
-    # number unless the gap is whole, which gives the order for all of those at once.
-    orders = np.empty((len(sizes), len(first)), dtype=np.int32)
-    for row, (size, start) in enumerate(zip(sizes, starts, strict=True)):
-        whole, rest = np.divmod(start[first] - start[second], size)
-        orders[row] = 2 * whole + (rest > 0)
+def _orders(cuts: Sequence[_Boundary], slices: Sequence[_Boundary], units: int) -> Ints:
+    """A number for how each two boundaries fall, and one for how each two slices overlap.
+
+    A slice is given by its first boundary. Spans may begin any number of chunks apart, so each
+    number describes all such shifts at once.
+    """
+    places = ints([slice_start(cut.chunks * units, cut.number, cut.slices) for cut in cuts])
+    one, other = np.triu_indices(len(cuts), 1)
+    whole_chunks, rest = np.divmod(places[one] - places[other], units)
+
+    starts, stops = (
+        ints([slice_start(chunks * units, index + end, count) for chunks, index, count in slices])
+        for end in (0, 1)
+    )
+    one, other = np.triu_indices(len(slices), 1)
+    first_shift = (starts[one] - stops[other]) // units + 1
+    shifts = np.maximum((stops[one] - starts[other] - 1) // units + 1 - first_shift, 0)
+    overlaps = np.where(shifts > 0, (first_shift << 32) + shifts, 0)
+    return np.concatenate([2 * whole_chunks + (rest > 0), overlaps])
+
+
+def _covering(orders: Ints) -> list[int]:
+    """Rows that together hold each value of each column: a greedy set cover."""
     chosen: list[int] = []
     is_new = np.ones(orders.shape, dtype=bool)
     while not chosen or is_new.any():
