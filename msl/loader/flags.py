@@ -6,7 +6,7 @@ import os
 import sys
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from enum import Enum
 from functools import partial
@@ -73,21 +73,39 @@ class YieldingFlags:
 
     @contextmanager
     def offered_to_argparse(self) -> Iterator[None]:
-        """Makes every parser that a script builds pass over the offered flags that it lacks."""
-        parse = argparse.ArgumentParser.parse_known_args
+        """Makes every parser that a script builds pass over the offered flags that it lacks.
 
-        def parse_own(
-            parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None
-        ) -> Any:
-            words = sys.argv[1:] if args is None else args
-            return parse(parser, self.offer(words, partial(_has_flag, parser)), namespace)
+        `parse_known_args` returns such flags instead, as the script may yet want them.
+        """
 
-        if self.offered:
-            argparse.ArgumentParser.parse_known_args = parse_own  # type: ignore[method-assign,assignment]
-        try:
+        def offering(name: str) -> Callable[..., Any]:
+            parse = getattr(argparse.ArgumentParser, name)
+
+            def parse_own(
+                parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None
+            ) -> Any:
+                words = list(sys.argv[1:] if args is None else args)
+                if name == "parse_known_args":
+                    self._accept(words, partial(_has_flag, parser))
+                else:
+                    words = self.offer(words, partial(_has_flag, parser))
+                return parse(parser, words, namespace)
+
+            return parse_own
+
+        names = ("parse_args", "parse_intermixed_args", "parse_known_args") if self.offered else ()
+        with ExitStack() as restoring:
+            for name in names:
+                original = getattr(argparse.ArgumentParser, name)
+                restoring.callback(setattr, argparse.ArgumentParser, name, original)
+                setattr(argparse.ArgumentParser, name, offering(name))
             yield
-        finally:
-            argparse.ArgumentParser.parse_known_args = parse  # type: ignore[method-assign]
+
+    def _accept(self, arguments: list[str], knows: Callable[[str], bool]) -> None:
+        """Records the flags in `arguments` that a parser has, and leaves the others undecided."""
+        for words in self.offered:
+            if _position(words, arguments) is not None and knows(words[0].partition("=")[0]):
+                self._accepted.append(words)
 
 
 yielding_flags: ContextVar[YieldingFlags | None] = ContextVar("yielding_flags", default=None)

@@ -16,6 +16,12 @@ OWNERS = {
     + "parser.add_argument('--max-channels')\nbuild(parser.parse_args().max_channels)",
     "abbreviation": PARSER
     + "parser.add_argument('--max-channels-a-rank', dest='n')\nbuild(parser.parse_args().n)",
+    "second parser": PARSER
+    + "_, rest = argparse.ArgumentParser().parse_known_args()\n"
+    + "parser.add_argument('--max-channels')\nbuild(parser.parse_args(rest).max_channels)",
+    "known": PARSER
+    + "parser.add_argument('--max-channels')\nbuild(parser.parse_known_args()[0].max_channels)",
+    "leftovers": PARSER + "build(parser.parse_known_args()[1][1])",
     "argv": "import sys\nbuild(sys.argv[2])",
 }
 OTHERS = {
@@ -29,7 +35,7 @@ OTHERS = {
 def test_the_algorithm_keeps_its_own_flag(mslc, script, kind):
     outcome = mslc("compile", script(BUILD + OWNERS[kind]), "--max-channels", "1")
     assert (outcome.header["name"], outcome.header["nchannels"]) == ("1", "2")
-    assert outcome.codes("warning") == (["shared-flag"] if kind == "argv" else [])
+    assert outcome.codes("warning") == (["shared-flag"] if kind in ("argv", "leftovers") else [])
 
 
 @pytest.mark.parametrize("kind", OTHERS)
