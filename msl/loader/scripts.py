@@ -1,6 +1,7 @@
 """Finds the Program in a script or in the library, running the script as Python would."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -72,6 +73,13 @@ class _Arguments(list[str]):
         if name != "was_read":  # a method, such as pop or index
             self.was_read = True
         return super().__getattribute__(name)
+
+
+_LOADS_CODE = re.compile(
+    r"(?:^|[;:])[ \t]*(?:import[ \t]+\w|from[ \t]+[\w.]+[ \t]+import\b)|\b(?:exec|__import__)\(",
+    re.MULTILINE,
+)
+"""An import statement, or a call that stands in for one."""
 
 
 def load_program(
@@ -167,7 +175,7 @@ def _script_code(path: str) -> bytes | str:
     """What to compile for a script, whose text is also registered for diagnostics to quote."""
     code = read_script(path)
     # Every script must import the language. Other text may well parse as Python, but is not run.
-    if not path.endswith(".py") and (is_data(code) or b"import" not in code.replace(b"\0", b"")):
+    if not path.endswith(".py") and (is_data(code) or not _LOADS_CODE.search(decode_text(code))):
         message = "this file is not a Python script, so it is not run"
         hint = "give a script that imports msl or msccl, or a compiled file by its own path"
         raise file_error("no-program", message, path, 0, hint)

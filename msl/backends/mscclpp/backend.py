@@ -1,5 +1,6 @@
 """Reads and compiles MSCCL++ plans. The work is imported late, as most commands never need it."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from msl.backends.backend import Backend
@@ -19,7 +20,8 @@ class MscclppBackend(Backend):
     suffix = ".json"
 
     def recognizes(self, start: str) -> bool:
-        return start.startswith(("{", "["))
+        # A list is never a plan, but is best reported as JSON. A log line also begins with "[".
+        return re.match(r'\{|\[\s*[\[\]{"]', start) is not None
 
     def read(
         self, data: bytes, file: str, targets: Sequence[str], max_bytes: int | None = None

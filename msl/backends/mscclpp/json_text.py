@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from msl.backends.mscclpp.plan import JsonPath
-from msl.diagnostics import Diagnostic, MslError, Site
+from msl.diagnostics import file_error
 from msl.support.units import format_size
 
 MAX_FILE_BYTES = 64 << 20
@@ -110,7 +110,7 @@ class JsonText:
         return [match.start() for match in re.finditer("\n", self._text)]
 
     def _fail(self, message: str, line: int) -> NoReturn:
-        raise MslError(Diagnostic("not-json", message, Site(self._file, line))) from None
+        raise file_error("not-json", message, self._file, line) from None
 
 
 def _finite(number: str) -> float:

@@ -39,7 +39,7 @@ from msl.backends.mscclpp.plan import (
     SyncCounter,
     Threadblock,
 )
-from msl.diagnostics import Diagnostic, MslError, Site, plural
+from msl.diagnostics import file_error, plural
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
 from msl.support.units import MAX_RANKS
 
@@ -66,7 +66,7 @@ def read_plan(data: bytes, file: str) -> ExecutionPlan:
     """The plan in `data`; `file` names it in findings."""
     text = JsonText(data, file)
     if problem := _why_no_plan(text.value):
-        raise MslError(Diagnostic("not-plan", problem, Site(file, text.line_of(("gpus",)))))
+        raise file_error("not-plan", problem, file, text.line_of(("gpus",)))
     plan = ExecutionPlan(file, text.line_of)
     _PlanReader(plan, len(text.value["gpus"])).read(_Fields(text.value, ()))
     return plan
