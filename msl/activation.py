@@ -88,20 +88,20 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             data = file.read(_MAX_MANIFEST_BYTES + 1)
     except OSError as error:
         remedy = "name the folder that `mslc tune -o` or `mslc plan -o` wrote"
-        raise _bad_bundle(folder, f"{MANIFEST} cannot be read: {error.strerror}", remedy) from None
+        raise bad_bundle(folder, f"{MANIFEST} cannot be read: {error.strerror}", remedy) from None
     if len(data) > _MAX_MANIFEST_BYTES:
-        raise _bad_bundle(path, f"a manifest has at most {_MAX_MANIFEST_BYTES >> 20} MiB")
+        raise bad_bundle(path, f"a manifest has at most {_MAX_MANIFEST_BYTES >> 20} MiB")
     try:
         manifest = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise _bad_bundle(path, f"this is not JSON: {error}") from None
+        raise bad_bundle(path, f"this is not JSON: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise _bad_bundle(path, "this is not the manifest of an msl bundle")
+        raise bad_bundle(path, "this is not the manifest of an msl bundle")
     if (version := manifest.get("version")) != VERSION:
         problem = f"the bundle has version {version!r}, but this release reads version {VERSION}"
-        raise _bad_bundle(path, problem, "install a newer mslc, or tune again into a new folder")
+        raise bad_bundle(path, problem, "install a newer mslc, or tune again into a new folder")
     if field := _malformed_field(manifest):
-        raise _bad_bundle(path, f"the field {field!r} is missing or damaged")
+        raise bad_bundle(path, f"the field {field!r} is missing or damaged")
     return manifest
 
 
@@ -122,7 +122,7 @@ def file_checksum(path: Path) -> str | None:
         return checksum(file.read(size))
 
 
-def _bad_bundle(path: Path, problem: str, *details: str) -> MslError:
+def bad_bundle(path: Path, problem: str, *details: str) -> MslError:
     return file_error("bad-bundle", problem, str(path), 0, *details)
 
 
@@ -168,15 +168,15 @@ def _check_schedules(folder: Path, manifest: dict[str, Any]) -> None:
             found = file_checksum(folder / part)
         except OSError as error:
             problem = f"this file of the bundle cannot be read: {error.strerror}"
-            raise _bad_bundle(folder / part, problem, remedy) from None
+            raise bad_bundle(folder / part, problem, remedy) from None
         if found != manifest["checksums"][part]:
-            raise _bad_bundle(folder / part, "this file has changed since it was verified", remedy)
+            raise bad_bundle(folder / part, "this file has changed since it was verified", remedy)
     if [SCHEDULES] in manifest["environment"]["paths"].values():
         for path in sorted((folder / SCHEDULES).glob("*")):
             is_read = path.is_symlink() or not path.is_dir()
             if is_read and f"{SCHEDULES}/{path.name}" not in listed:
                 problem = "this is no part of the bundle, but the runtime would load it"
-                raise _bad_bundle(path, problem, f"move it out of {SCHEDULES}/")
+                raise bad_bundle(path, problem, f"move it out of {SCHEDULES}/")
 
 
 def _settings(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
@@ -184,7 +184,7 @@ def _settings(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
     for name, parts in manifest["environment"]["paths"].items():
         if ":" in str(folder) and parts != [SCHEDULES]:
             problem = f"{name} is a list that colons divide, and this path has one"
-            raise _bad_bundle(folder, problem, "move the bundle")
+            raise bad_bundle(folder, problem, "move the bundle")
         settings[name] = ":".join(str(folder / part) for part in parts)
     return settings
 

@@ -29,7 +29,7 @@ def register_plans(plans: PlanSource | Iterable[PlanSource], *, only_sums: bool 
       Plans that reduce are rejected unless `only_sums` promises that the job has no other.
     - It cannot copy a tensor, so all ranks must agree on placement and on 16-byte alignment.
     - Within a node, a call that it declines may go to a built-in kernel that shares the scratch.
-    - Packet plans hang unless all ranks launch the same sequence of plans, over all their groups.
+    - Packet plans can hang if more than one of a process's groups selects a plan.
     - Nothing keeps two communicators from running plans at once.
     """
     require_torch()
@@ -65,6 +65,12 @@ def _check_plan(plan: AdmittedPlan, first: AdmittedPlan, only_sums: bool) -> Non
         problem = "the NCCL library hides the operator, so a max or an average would get a sum"
         promise = f"pass only_sums=True if the job has no other reduction, or {remedy}"
         raise plan.error("unsafe-plan", problem, promise)
+    if plan.scratch.depends_on_flag and plan.ranks != first.ranks:
+        problem = (
+            f"this plan and {first.source} are for groups of different sizes, but with packet "
+            "plans only one of a process's groups may run plans"
+        )
+        raise plan.error("launch-count", problem, "register `--protocol Simple` plans instead")
     if plan.scratch != first.scratch:
         problem = (
             f"this plan and {first.source} use scratch differently, as packet and staged plans "

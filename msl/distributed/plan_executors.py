@@ -152,12 +152,14 @@ class PlanExecutors:
         """From 0.10, MSCCL++ finds which GPUs share memory, and that may be several hosts'."""
         nodes: Sequence[Hashable] = hosts
         if installation.has_release_0_10():
-            per_domain = self._bootstrap.get_n_ranks_per_ipc_domain()
+            try:
+                per_domain = self._bootstrap.get_n_ranks_per_ipc_domain()
+            except Exception as error:  # MSCCL++ makes the check below itself
+                raise _uneven_nodes(hosts) from error
             nodes = [rank // per_domain for rank in range(self.ranks)]
         run_lengths = [len(list(run)) for _, run in groupby(nodes)]
         if len(run_lengths) != len(set(nodes)) or len(set(run_lengths)) > 1:
-            problem = "MSCCL++ needs the same number of ranks in each node, numbered consecutively"
-            raise bad_call("bad-argument", problem, f"the ranks are on {', '.join(hosts):.200}")
+            raise _uneven_nodes(hosts)
         for plan in self.plans:
             if pair := plan.pair_across(nodes):
                 one, other = pair
@@ -321,7 +323,10 @@ class PlanExecutors:
         self.run(plan, output, input, is_capturing=True)
 
     def _capture_meeting(self) -> None:
-        """No rank passes it before all have finished their earlier plans. It uses no scratch."""
+        """Adds a barrier among the ranks to the CUDA graph that is being captured.
+
+        It is a one-element torch allreduce, so it uses no plan's scratch.
+        """
         with LAUNCHES.in_order(is_capturing=True):
             dist.all_reduce(torch.zeros(1, device=self.device), group=self._group)
 
@@ -372,3 +377,8 @@ class PlanWork:
         future = torch.futures.Future(devices=[self._device] if self._output.is_cuda else None)
         future.set_result(self.result())
         return future
+
+
+def _uneven_nodes(hosts: Sequence[str]) -> MslError:
+    problem = "MSCCL++ needs the same number of ranks in each node, numbered consecutively"
+    return bad_call("bad-argument", problem, f"the ranks are on {', '.join(hosts):.200}")

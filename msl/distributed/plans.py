@@ -186,31 +186,27 @@ def _bundle_files(folder: Path) -> list[Path]:
     try:
         manifest = json.loads(read_bytes(str(path)))
     except (ValueError, RecursionError) as error:
-        raise _bad_bundle(path, f"this cannot be read as JSON: {error}") from None
+        raise activation.bad_bundle(path, f"this cannot be read as JSON: {error}") from None
     if not isinstance(manifest, dict) or manifest.get("format") != activation.FORMAT:
-        raise _bad_bundle(path, "this is not the manifest of an msl bundle")
+        raise activation.bad_bundle(path, "this is not the manifest of an msl bundle")
     if (version := manifest.get("version")) != activation.VERSION:
         problem = f"the bundle has version {version!r}, but this release reads {activation.VERSION}"
-        raise _bad_bundle(path, problem, "install a newer mslc")
+        raise activation.bad_bundle(path, problem, "install a newer mslc")
     if (target := manifest.get("target")) != "mscclpp":
         problem = f"this bundle holds XML for {target}, which MSCCL++ does not load"
-        raise _bad_bundle(folder, problem, f"use msl.activate, or {_COMPILE_AGAIN}")
+        raise activation.bad_bundle(folder, problem, f"use msl.activate, or {_COMPILE_AGAIN}")
     try:
         checksums = {
             folder / file["path"]: manifest["checksums"][file["path"]] for file in manifest["files"]
         }
     except (KeyError, TypeError):
         problem = "the field 'files' or 'checksums' is missing or damaged"
-        raise _bad_bundle(path, problem) from None
+        raise activation.bad_bundle(path, problem) from None
     for file, checksum in checksums.items():
         if not file.is_file() or activation.file_checksum(file) != checksum:
             problem = "this file is missing, or has changed since the bundle was written"
-            raise _bad_bundle(file, problem, "copy the whole bundle again")
+            raise activation.bad_bundle(file, problem, "copy the whole bundle again")
     return list(checksums)
-
-
-def _bad_bundle(path: Path, problem: str, *details: str) -> MslError:
-    return file_error("bad-bundle", problem, str(path), 0, *details)
 
 
 def check_shared_proxy(plans: Sequence[AdmittedPlan]) -> None:

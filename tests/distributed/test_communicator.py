@@ -222,6 +222,7 @@ def test_registration_rejects_what_the_library_would_get_wrong(mscclpp, monkeypa
         (plan("alltoall"), "never runs"),
         (plan("reducescatter"), "overwrites"),
         ([plan(), plan(protocol="Simple")], "one scratch"),
+        ([plan(), plan(ranks=2)], "only one of a process's groups"),
     ):
         assert words in error_of(register_plans, plans, only_sums=True)[1]
     monkeypatch.setitem(sys.modules, "mscclpp", None)
