@@ -50,6 +50,7 @@ class DefinedResult(NamedTuple):
     """What each rank's output chunks end with, if that was worked out."""
     faults: tuple[Finding, ...] = ()
     """What is wrong with such a call, even if it is of a kind that the file does not serve."""
+    warnings: tuple[Diagnostic, ...] = ()
 
 
 class Launch(NamedTuple):

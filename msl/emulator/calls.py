@@ -98,7 +98,7 @@ class PreparedFile:
             if diagnostic.code == "deadlock":
                 diagnostic = diagnostic._replace(severity="warning")
             faults.setdefault((diagnostic.code, diagnostic.message), diagnostic)
-        return [*self.executable.warnings, *faults.values()]
+        return [*self.executable.warnings, *self._result.warnings, *faults.values()]
 
 
 def _check_supported(

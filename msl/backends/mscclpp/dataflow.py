@@ -35,6 +35,8 @@ _Edge = tuple[int, int, int]
 
 
 class _Row(NamedTuple):
+    """A row of the Dataflow: one transfer of an operation, or an operation that moves no data."""
+
     operation: Operation
     step: DataStep | None
     is_first: bool

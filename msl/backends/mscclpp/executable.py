@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from msl.backends.executable import Executable, Launch, Resources, Signature
+from msl.backends.executable import DefinedResult, Executable, Launch, Resources, Signature
 from msl.backends.findings import Finding, Hazard
 from msl.backends.kernel import Kernel
 from msl.backends.mscclpp.dataflow import PlanCall
@@ -175,6 +175,11 @@ class PlanExecutable(Executable):
                 raise bad_call("bad-size", problem)
         call = PlanCall(self.verifier, chunk_bytes)
         return call.dataflow(self.site_of, is_script=self._origin is not None)
+
+    def defined_result(self, inplace: bool) -> DefinedResult:
+        unchecked = (f.diagnostic for f in self.findings if f.code == "unknown-result")
+        warnings = tuple(note._replace(severity="warning") for note in unchecked)
+        return super().defined_result(inplace)._replace(warnings=warnings)
 
     def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:
         message = "a plan cannot be compiled again; compile the script or the XML that it came from"

@@ -134,3 +134,10 @@ def test_ranks_agree_even_where_the_first_addition_clamps(name, ranks, tmp_path)
     inputs = np.full((ranks, 8), -1000, np.float16)
     np.fill_diagonal(inputs, np.inf)
     assert emulate(path, list(inputs)).ranks_agree
+
+
+def test_emulation_says_that_the_result_of_an_unknown_collective_is_not_checked(mslc, workdir):
+    plan = plan_of("allgather_allpairs --ranks 2 --protocol LL --no-inplace", max_bytes=1 << 20)
+    assert mslc("emulate", saved(plan, workdir)).codes("warning") == []
+    unknown = saved(plan | {"collective": "mine"}, workdir)
+    assert mslc("emulate", unknown).codes("warning") == ["unknown-result"]
