@@ -82,7 +82,7 @@ SIGNALLED = """
 import os, sys, threading, time
 import numpy
 from msl.emulator.npy import write_arrays
-from msl.files import write_whole
+from msl.support.outputs import write_whole
 
 def signalled(*paths, replace=os.replace):
     os.kill(os.getpid(), int(sys.argv[1]))

@@ -49,7 +49,7 @@ def pipe_of(start, repeated=b""):
         feeder.join()
 
 
-def refusal_in_little_memory(read, path):
+def error_in_little_memory(read, path):
     tracemalloc.start()
     try:
         with pytest.raises(MslError) as caught:
@@ -69,19 +69,19 @@ def test_endless_and_huge_files_are_refused(kind, workdir, monkeypatch):
         file.truncate(200 << 20)
     with pipe_of(b"", b"<a>\n" * 65536) as pipe:
         for path in "/dev/zero", "huge", pipe:
-            assert refusal_in_little_memory(READERS[kind], path).startswith(path)
+            assert error_in_little_memory(READERS[kind], path).startswith(path)
 
 
 def test_a_compressed_machine_file_is_limited_and_checked(workdir):
     (workdir / "bomb.gz").write_bytes(gzip.compress(bytes(100 << 20), 1))
-    assert "limit of 1 MiB" in refusal_in_little_memory(load_topology, "bomb.gz")
+    assert "limit of 1 MiB" in error_in_little_memory(load_topology, "bomb.gz")
     (workdir / "cut.gz").write_bytes(gzip.compress(b"version = 1\ngpus = 2\n")[:-9])
-    assert "damaged or cut" in refusal_in_little_memory(load_topology, "cut.gz")
+    assert "damaged or cut" in error_in_little_memory(load_topology, "cut.gz")
 
 
 def test_an_array_cannot_declare_more_than_fits():
     with pipe_of(b"\x93NUMPY\x02\x00\xff\xff\xff\xff", bytes(65536)) as pipe:
-        assert "declares a header" in refusal_in_little_memory(READERS["npy"], pipe)
+        assert "declares a header" in error_in_little_memory(READERS["npy"], pipe)
     header = io.BytesIO()
     fields = {"descr": "<f4", "fortran_order": False, "shape": (1 << 58,)}
     np.lib.format.write_array_header_1_0(header, fields)

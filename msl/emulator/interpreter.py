@@ -75,7 +75,7 @@ class KernelCall(NamedTuple):
 
 
 def listing_of(dataflow: Dataflow, contract: Contract) -> Listing:
-    """The listing of a dataflow that runs to its end."""
+    """Prepares a Dataflow, which must not deadlock, to be run on arrays."""
     collective = dataflow.collective_in_rows()
     instructions = _with_runs_joined(dataflow.instructions())
     written = (place for instruction in instructions for place in instruction.destinations)

@@ -239,7 +239,10 @@ def _add_file(
 
 
 def _sharing_notes(call_class: CallClass, choice: BundleChoice) -> Iterator[str]:
-    """Notes on what became of the groups that the runtime cannot tell apart."""
+    """Notes on process groups whose calls the runtime can tell apart only by their size.
+
+    They say which groups share a file, and which would be slowed by another group's file.
+    """
     groups = list(dict.fromkeys(demand.call.group for demand in call_class.demands))
     by_entry: dict[Entry, list[Demand]] = {}
     for demand in call_class.demands:

@@ -31,7 +31,7 @@ def test_list_names_the_machines(mslc):
     assert all(machine["summary"] in mslc("list").out for machine in listed)
 
 
-def test_a_conversion_keeps_the_summary_and_the_doubts(mslc, script):
+def test_a_conversion_keeps_the_summary_and_the_warnings(mslc, script):
     assert mslc("topo", script(PASTE, "paste.txt"), "-o", "box.toml")[:2] == (0, "")
     status, out, errors = mslc("topo", "box.toml")
     assert (status, out) == mslc("topo", "paste.txt")[:2]

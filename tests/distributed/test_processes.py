@@ -74,7 +74,7 @@ def test_calls_inside_an_existing_group():
         assert found["max"] == [1 << 31 | 2, 2, 7]
         assert found["empty"] == (0,)
         assert found["broadcast"] == list(range(48))
-        assert found["refusals"] == [
+        assert found["rejections"] == [
             "the input of rank 1 does not match that of rank 0 in size",
             "rank 2 has a different operator from rank 0",
             "the input of rank 0, 4 elements, does not divide into 3 chunks",
@@ -92,7 +92,8 @@ def living(session):
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
             state, _, _, its_session = stat.read_text().rpartition(")")[2].split()[:4]
-            found += [stat.parent.name] * (int(its_session) == session and state != "Z")
+            if int(its_session) == session and state != "Z":
+                found.append(stat.parent.name)
     return found
 
 

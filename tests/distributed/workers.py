@@ -39,7 +39,7 @@ def misbehave(how, trials, link):
     return check_trials(trials, 0, link)
 
 
-def refusal(function):
+def rejection(function):
     try:
         function()
     except MslError as error:
@@ -56,12 +56,12 @@ def inside_a_group(link):
     found["empty"] = allreduce(torch.zeros(0)).shape
     broadcast = ScheduledCollective("broadcast_chain", arguments=[*three, "--root", "1"])
     found["broadcast"] = broadcast(torch.arange(48 if rank == 1 else 0)).tolist()
-    found["refusals"] = [
-        refusal(lambda: allreduce(torch.zeros(3 if rank else 6))),
-        refusal(lambda: allreduce(torch.zeros(3), op="min" if rank == 2 else "sum")),
-        refusal(lambda: allreduce(torch.zeros(4))),
-        refusal(lambda: ScheduledCollective("allreduce_ring")),
-        refusal(lambda: run("allreduce_ring", arguments=three, seed=rank // 2)),
+    found["rejections"] = [
+        rejection(lambda: allreduce(torch.zeros(3 if rank else 6))),
+        rejection(lambda: allreduce(torch.zeros(3), op="min" if rank == 2 else "sum")),
+        rejection(lambda: allreduce(torch.zeros(4))),
+        rejection(lambda: ScheduledCollective("allreduce_ring")),
+        rejection(lambda: run("allreduce_ring", arguments=three, seed=rank // 2)),
     ]
     pair = dist.new_group([0, 2])
     if rank != 1:

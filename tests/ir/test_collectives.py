@@ -29,7 +29,7 @@ DEFINITIONS = {
     AllToAll: lambda r, j, f: [(j // f, r * f + j % f)],
     Broadcast: lambda r, j, f: [(ROOT, j)],
     Reduce: lambda r, j, f: [(q, j) for q in EVERY if r == ROOT],
-    Gather: lambda r, j, f: [(j // f, j % f)] * (r == ROOT),
+    Gather: lambda r, j, f: [(j // f, j % f)] if r == ROOT else [],
     Scatter: lambda r, j, f: [(ROOT, r * f + j)],
     SendRecv: lambda r, j, f: [((r - 1) % RANKS, j)],
 }
@@ -65,8 +65,8 @@ def through_scratch(collective, wanted, instances=1):
 
 def as_the_custom_call_sees_it(kind, inplace, factor):
     """In place, the smaller buffer of rank r is block r of the larger."""
-    input_step = factor * (inplace and kind in WIDE_OUTPUT and kind not in WIDE_INPUT)
-    output_step = factor * (inplace and kind in WIDE_INPUT and kind not in WIDE_OUTPUT)
+    input_step = factor if inplace and kind in WIDE_OUTPUT and kind not in WIDE_INPUT else 0
+    output_step = factor if inplace and kind in WIDE_INPUT and kind not in WIDE_OUTPUT else 0
     return {
         (r, j + r * output_step): [(q, i + q * input_step) for q, i in terms]
         for (r, j), terms in demands(kind, factor).items()

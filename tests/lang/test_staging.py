@@ -5,9 +5,9 @@ from tests.support.language import IN, OUT, program_for, quoted_line, warning_co
 from tools.oracle.xml_interpreter import explain
 
 
-def staging_warning(program, **judging):
+def staging_warning(program, **options):
     compiled = compile_program(program)
-    assert explain(compiled.xml, **judging) == []
+    assert explain(compiled.xml, **options) == []
     (warning,) = [warning for warning in compiled.warnings if warning.code == "staged-write"]
     return warning
 

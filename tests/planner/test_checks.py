@@ -114,7 +114,7 @@ def test_a_remedy_for_memory_passes_the_stage_check_and_the_other_way_round():
     assert {"pp": 1} not in failures(**keys, nodes=4, pp=2)["ep_pp_stage_feasibility"].nearest
 
 
-def test_unrelated_faults_are_mended_together():
+def test_unrelated_faults_are_repaired_together():
     assert failures(ep=2, batch=60)["batch_split"].nearest == (
         {"batch": 64, "ep": 1},
         {"batch": 56, "ep": 1},

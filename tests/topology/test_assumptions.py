@@ -1,4 +1,4 @@
-"""What a description leaves open is reported, and what it states is not doubted."""
+"""What a description leaves open is reported, and what it states draws no warning."""
 
 import re
 

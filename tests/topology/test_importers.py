@@ -88,12 +88,12 @@ def test_real_descriptions_give_their_known_answers(shared, tmp_path, name, form
     path.write_bytes(SAVED[form]((shared / "corpus" / "topo" / name).read_text(encoding="utf-8")))
     topology = load_topology(path)
     machine = topology.machine
-    doubted = {key for key, origin in machine.origins.items() if origin.status != "source"}
+    unsourced = {key for key, origin in machine.origins.items() if origin.status != "source"}
     found = machine._asdict() | {
         "nic_of": [n.name for gpu in range(8) for n in machine.nics if gpu in n.gpus],
         "speeds": [nic.bandwidth for nic in machine.nics],
         "ports": len(machine.nics),
-        "open": doubted - {"pcie_latency", "network_latency"},
+        "open": unsourced - {"pcie_latency", "network_latency"},
     }
     assert {key: found[key] for key in ANSWERS[name]} == ANSWERS[name]
     assert all(topology.link(*pair) for pair in combinations(range(topology.ranks), 2))

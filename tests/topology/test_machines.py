@@ -92,7 +92,7 @@ def test_every_built_in_figure_says_where_it_is_from(name):
     machine = built_in_machine(name)
     given = {key for key, value in machine._asdict().items() if value}
     plain = {"name", "summary", "gpus", "nodes", "fabric", "calibration", "origins"}
-    assert given - plain == set(machine.origins)
+    assert given - plain == set(machine.origins) - plain, "write { value = ..., source = ... }"
     assert not load_topology(name).warnings
 
 

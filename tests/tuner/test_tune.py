@@ -67,7 +67,7 @@ def test_each_call_selects_the_file_that_was_predicted_for_it(
     for calls in manifest["predictions"]:
         call = "b", target, calls["collective"], calls["placement"] == "in-place"
         for row in calls["sizes"]:
-            assert selected(*call, row["bytes"]) == [row["file"]] * bool(row["file"])
+            assert selected(*call, row["bytes"]) == ([row["file"]] if row["file"] else [])
             assert row["bound_us"] <= row["time_us"]
     for one, other in zip(manifest["files"], manifest["files"][1:], strict=False):
         if (one["collective"], one["placement"]) == (other["collective"], other["placement"]):

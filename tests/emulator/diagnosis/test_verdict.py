@@ -29,7 +29,7 @@ def in_random_order(op, terms, random):
 
 
 def awkward(random, dtype, shape):
-    """Columns of ordinary numbers, any bits at all, whole numbers, and the type's extremes."""
+    """Columns of ordinary numbers, any bits at all, integers, and the type's extremes."""
     raw = np.frombuffer(random.bytes(shape[0] * shape[1] * dtype.itemsize), dtype).reshape(shape)
     extremes = raw.copy()
     top = bits(np.array([np.inf], dtype))[0]

@@ -39,7 +39,7 @@ def header(compiled):
     return dict(re.findall(r'(\w+)="([^"]*)"', compiled.xml.partition("\n")[0]))
 
 
-def refusal(built, **options):
+def compile_error(built, **options):
     with pytest.raises(MslError) as caught:
         compile_program(built, **options)
     return caught.value
@@ -52,7 +52,7 @@ def test_max_bytes_is_inclusive(target, written):
 
 
 def test_a_range_that_no_call_can_match_is_refused():
-    assert refusal(ring_allreduce(8), min_bytes=9, max_bytes=15).code == "bad-size-range"
+    assert compile_error(ring_allreduce(8), min_bytes=9, max_bytes=15).code == "bad-size-range"
 
 
 def reduce_scatter():
@@ -254,8 +254,8 @@ def test_channel_hints_beyond_the_budget_are_renumbered():
         ),
     ],
 )
-def test_a_refusal_names_the_limit_the_figure_and_the_remedy(build, target, words):
-    error = refusal(build(), target=target)
+def test_an_error_names_the_limit_the_figure_and_the_remedy(build, target, words):
+    error = compile_error(build(), target=target)
     assert error.code == "limit"
     assert [word for word in words if word not in str(error)] == []
 
@@ -263,7 +263,7 @@ def test_a_refusal_names_the_limit_the_figure_and_the_remedy(build, target, word
 def test_a_custom_collective_is_refused_where_none_loads():
     with program(Custom([1, 0], [[], [(0, 0)]])) as built:
         chunk(0, IN, 0).copy(1, OUT, 0)
-    assert refusal(built, target="azure").code == "unsupported"
+    assert compile_error(built, target="azure").code == "unsupported"
 
 
 def test_a_send_has_one_file_for_each_side():
@@ -290,7 +290,7 @@ def test_a_faulty_schedule_is_a_compiler_bug_and_gives_no_file(monkeypatch):
         return replace(waits, waiter=waits.waiter[:0], awaited=waits.awaited[:0])
 
     monkeypatch.setattr(scheduler, "synchronize", without_waits)
-    error = refusal(one_shot_allreduce(3))
+    error = compile_error(one_shot_allreduce(3))
     assert [diagnostic.code for diagnostic in error.diagnostics] == ["compiler-bug", "race"]
 
 
