@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -122,3 +124,15 @@ def test_a_checkout_adds_only_the_algorithms_and_the_machines_to_the_package(nam
 def test_tools_import_no_tests():
     for path in (ROOT / "tools").rglob("*.py"):
         assert not re.search(r"(?m)^\s*(from|import) tests\b", path.read_text()), path
+
+
+def test_compiling_xml_starts_without_what_other_commands_need():
+    code = "import sys, msl.cli; msl.cli.main(['compile', '-q', 'allreduce_ring']); "
+    code += "print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    loaded = set(done.stderr.split())
+    assert "msl.backends.msccl.compiler.scheduler" in loaded
+    unneeded = {"msl.emulator", "msl.simulator", "msl.backends.mscclpp.plan", "networkx", "scipy"}
+    assert loaded & unneeded == set()

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from msl.cli.options import SIZES_HELP, add_json, add_placement, add_target, command_parser, seed
 from msl.diagnostics import MslError
-from msl.emulator.numerics import OPERATORS, TYPES, element_type
 from msl.support.inputs import is_schedule
 
 FILE_HELP = (
@@ -96,6 +95,8 @@ def call_parser(
     name: str, default_type: str, default_placement: str, remarks: str
 ) -> argparse.ArgumentParser:
     """A parser with the options that `emulate` and `run` share."""
+    from msl.emulator.numerics import OPERATORS, TYPES  # late, as `compile` needs no emulator
+
     parser = command_parser(name, usage=f"mslc {name} FILE [ITS ARGS] [options]")
     parser.epilog = f"{EPILOG} {remarks}"
     add = parser.add_argument
@@ -121,6 +122,8 @@ def parse_call(parser: argparse.ArgumentParser, arguments: list[str]) -> argpars
 
 
 def _type(text: str) -> str:
+    from msl.emulator.numerics import TYPES, element_type
+
     try:
         return element_type(text).name
     except MslError:

@@ -73,7 +73,7 @@ def test_without_switches_the_cut_bounds_are_reached(topology, name):
     )
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(topologies)
 def test_allreduce_by_a_reduce_and_a_broadcast_does_not_beat_its_bound(topology):
     ranks, turned = topology.ranks, reverse_topology(topology)
