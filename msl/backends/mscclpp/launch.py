@@ -17,7 +17,8 @@ def plan_launch(plan: ExecutionPlan, signature: Signature) -> Launch:
     multicasts = any(operation.name in ("gstore", "gstorepkt") for operation in plan.operations)
     return Launch(
         name=plan.name,
-        min_bytes=max(signature.min_bytes, _units_to_fill_slices(plan) * multiple),
+        # Releases up to 0.10.0 cut a span wrongly if one of its slices is empty.
+        min_bytes=max(signature.min_bytes, plan.units_to_fill_slices * multiple),
         size_multiple=multiple,
         uses_packets=plan.uses_packets,
         double_scratch=plan.double_scratch,
@@ -50,14 +51,3 @@ def proxy_use(plan: ExecutionPlan) -> tuple[int, int]:
     regions = Counter(rank for rank, _, _ in remote_buffers)
     buffers = max(regions.values(), default=0)
     return max(channels.values(), default=0), limits.CONTEXT_REGIONS + buffers
-
-
-def _units_to_fill_slices(plan: ExecutionPlan) -> int:
-    """The alignment units in a chunk that leave no slice empty, which 0.10.0 would cut wrongly."""
-    units = (
-        -(-operation.slice_count // span.chunks)
-        for operation in plan.operations
-        for span, _ in operation.operands
-        if span.chunks
-    )
-    return max(units, default=1)

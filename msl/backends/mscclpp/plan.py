@@ -240,6 +240,17 @@ class ExecutionPlan:
     def uses_packets(self) -> bool:
         return any(operation.name in PACKET_OPERATIONS for operation in self.operations)
 
+    @cached_property
+    def units_to_fill_slices(self) -> int:
+        """The alignment units that a chunk needs for no `tbg_info` slice to be empty."""
+        units = (
+            -(-operation.slice_count // span.chunks)
+            for operation in self.operations
+            for span, _ in operation.operands
+            if span.chunks
+        )
+        return max(units, default=1)
+
     def message_chunks(self, rank: int = 0) -> int:
         """The chunks of the buffer that the size range applies to."""
         inputs, outputs, _ = self.gpus[rank].chunks

@@ -37,7 +37,6 @@ class _Usage:
         self.empty_slice: Operation | None = None
         self.named: dict[tuple[str, bool], Operation] = {}
         """By name, and whether it is on a port."""
-        self.units_to_fill_slices = 0
         smallest = admitted.smallest // plan.alignment
         for operation in reversed(plan.operations):
             name, on_port = operation.name, operation.channel_type == PORT
@@ -58,8 +57,6 @@ class _Usage:
                     self.allocation_start = operation
                 if 0 < span.chunks * smallest < operation.slice_count:
                     self.empty_slice = operation
-                    needed = -(-operation.slice_count // span.chunks)
-                    self.units_to_fill_slices = max(self.units_to_fill_slices, needed)
 
     def any_of(self, *names: str) -> Operation | None:
         return next((op for (name, _), op in self.named.items() if name in names), None)
@@ -187,7 +184,7 @@ def _on_releases(plan: ExecutionPlan, usage: _Usage) -> _Conditions:
     if flushing := usage.named.get(("pwsf", True)):
         yield "release", "needs MSCCL++ 0.10: before it, `pwsf` does not flush", flushing
     if usage.empty_slice:
-        size = format_size(usage.units_to_fill_slices * plan.alignment * plan.message_chunks())
+        size = format_size(plan.units_to_fill_slices * plan.alignment * plan.message_chunks())
         message = (
             f"calls below {size} leave a `tbg_info` slice empty, which releases up to 0.10.0 cut "
             "wrongly; raise `min_message_size` to that"

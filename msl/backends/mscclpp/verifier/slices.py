@@ -53,7 +53,7 @@ def slicing_sizes(plan: ExecutionPlan, smallest: int, largest: int) -> list[int]
         for span, _ in operation.operands
         if span.chunks
     }
-    filled = max([smallest, *(-(-slices // chunks) for _, chunks, _, slices in shapes)])
+    filled = max(smallest, plan.units_to_fill_slices)
     with_empty_slices = range(smallest, min(filled, largest + 1))
     if len(with_empty_slices) > _MAX_SIZES_WITH_EMPTY_SLICES:
         raise TooManyCutsError
