@@ -15,11 +15,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from msl.ir.collectives import bus_factor
-from msl.simulator.baseline import curve_time
+from msl.simulator.curves import curve_time
 from msl.support.outputs import write_whole
 from msl.topology import load_topology
-from msl.topology.machine import CALIBRATED, ROUGHLY_FITTED, Calibration, ProtocolCosts
-from msl.topology.writing import calibration_text
+from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, Calibration, ProtocolCosts, Timings
+from msl.topology.writing import timings_text
 from tools.fitting import fit_constants, fit_curve, rounded
 from tools.measured import MeasuredPoint, Programs, errors, orderings, read_points
 
@@ -64,7 +64,7 @@ def main() -> None:
         if options.write:
             store(ROOT / "topologies" / f"{machine}.toml", calibration)
         else:
-            print(f"\n# {machine}\n{calibration_text(calibration)}")
+            print(f"\n# {machine}{timings_text(Timings(calibration))}")
     check_mi250(options.folder, points)
     if not options.quick:
         for name in "configuration", "family":
@@ -178,7 +178,7 @@ def report(what: str, predicted: Mapping[MeasuredPoint, float]) -> None:
 
 def store(path: Path, calibration: Calibration) -> None:
     text = path.read_text(encoding="utf-8").partition("\n[calibration]")[0]
-    write_whole(str(path), f"{text}\n{calibration_text(calibration)}")
+    write_whole(str(path), f"{text}{timings_text(Timings(calibration))}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.optimize import least_squares, nnls
 
 from msl.ir.columns import Floats
-from msl.topology.machine import Calibration, Segment
+from msl.topology.timings import Calibration, Segment
 from tools.measured import MeasuredPoint, Programs
 
 _SHARED = "least_call", "wait", "local_overhead", "local_rate", "link_efficiency"

@@ -13,7 +13,7 @@ import numpy as np
 from msl.loader.sources import load_executable
 from msl.simulator.fifo import FifoModel, fifo_model
 from msl.topology import Topology
-from msl.topology.machine import Calibration
+from msl.topology.timings import Calibration
 
 CLEAR_DIFFERENCE = 1.2
 """The ratio from which two measured times count as different."""

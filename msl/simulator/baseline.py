@@ -18,10 +18,10 @@ from msl.lang.program import trace_of
 from msl.library.names import library_algorithm
 from msl.nccl.estimate import estimate
 from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices, costs_of
+from msl.simulator.curves import curve_time, stock_curve
 from msl.simulator.fifo import FifoModel
 from msl.simulator.results import Baseline
 from msl.topology import Topology, disjoint_rings
-from msl.topology.machine import Segment
 from msl.topology.topology import CopiesWiring, Wire, cached, route_wires, wiring_of
 
 NO_BASELINE = Baseline(inf, "none")
@@ -82,12 +82,6 @@ def quick_baseline(
     return known or _estimated(collective, topology, size) or NO_BASELINE
 
 
-def curve_time(curve: tuple[Segment, ...], size: int) -> float:
-    """The time at `size` on a piecewise linear curve that was fitted to measured times."""
-    _, latency, rate = next(segment for segment in reversed(curve) if segment.start <= size)
-    return latency + size / rate / 1e3
-
-
 def point_to_point(topology: Topology, src: int, dst: int, size: int) -> float:
     """The time of one send and its receive, with no other traffic; infinite without a link."""
     if not (path := route_wires(topology, src, dst)):
@@ -97,10 +91,8 @@ def point_to_point(topology: Topology, src: int, dst: int, size: int) -> float:
 
 def _modelled(collective: str, topology: Topology, size: int) -> Baseline | None:
     """The library's own time, from a measured curve or from NCCL's tuning model."""
-    costs = costs_of(topology)
-    if collective in costs.stock and topology.node_count == 1 and topology.ranks == costs.ranks:
-        name = f"stock {costs.runtime.upper()}, fitted to measured times"
-        return Baseline(curve_time(costs.stock[collective], size), name)
+    if curve := stock_curve(collective, topology):
+        return Baseline(curve_time(curve.times, size), curve.source, is_measured=True)
     model = estimate(collective, topology, size)
     return Baseline(model.time_us, model.label) if model else None
 

@@ -1,11 +1,14 @@
 """The constants of the timing models: which ones a machine gets, and what they make things cost."""
 
+import tomllib
 from functools import cache
+from importlib.resources import files
 
 from msl.topology import Topology
 from msl.topology.builtin import built_in_machine
-from msl.topology.machine import UNCALIBRATED, Calibration, MachineSpec
+from msl.topology.machine import MachineSpec
 from msl.topology.physical import MachineTopology
+from msl.topology.timings import UNCALIBRATED, Calibration, NetworkCosts
 
 BYTES_PER_MICROSECOND = 1000.0
 """The bytes that move in a microsecond at 1 GB/s."""
@@ -42,14 +45,21 @@ class Prices:
 def costs_of(topology: Topology) -> Calibration:
     """The machine's own constants, or else those of the built-in machine that is most like it."""
     machine = topology.machine if isinstance(topology, MachineTopology) else None
-    if machine and machine.calibration:
-        own = machine.calibration
+    if machine and (own := machine.timings.calibration):
         return own if topology.node_count == 1 else own._replace(status=UNCALIBRATED)
     is_amd = machine is not None and machine.fabric == "xgmi"
     similar = [each for each in _fitted_machines() if (each.fabric == "xgmi") == is_amd]
     wanted = topology.multiprocessors or 0
     nearest = min(similar, key=lambda each: abs((each.multiprocessors or 0) - wanted))
     return _borrowed(nearest)
+
+
+def network_of(topology: Topology) -> NetworkCosts:
+    """The machine's own network costs, or else the profile of its kind of network."""
+    machine = topology.machine if isinstance(topology, MachineTopology) else None
+    if machine and machine.timings.network_costs:
+        return machine.timings.network_costs
+    return network_profile((machine and machine.network) or "infiniband")
 
 
 def calibration_of(topology: Topology) -> str:
@@ -59,7 +69,7 @@ def calibration_of(topology: Topology) -> str:
 
 def _borrowed(machine: MachineSpec) -> Calibration:
     """The constants of `machine`, marked as uncalibrated for use on another one."""
-    costs = machine.calibration
+    costs = machine.timings.calibration
     assert costs
     # One RCCL build takes 200 us to launch LL128, for no known cause; that is not passed on.
     usual = 2 * min(each.launch for each in costs.protocols.values())
@@ -74,3 +84,10 @@ def _borrowed(machine: MachineSpec) -> Calibration:
 @cache
 def _fitted_machines() -> list[MachineSpec]:
     return [built_in_machine(name) for name in _FITTED_MACHINES]
+
+
+@cache
+def network_profile(name: str) -> NetworkCosts:
+    """The costs that were fitted to published timings on one of `NETWORKS`."""
+    text = files("msl.simulator").joinpath("networks.toml").read_text(encoding="utf-8")
+    return NetworkCosts(**tomllib.loads(text)[name])

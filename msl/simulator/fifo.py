@@ -29,7 +29,7 @@ from msl.simulator.symmetry import Lumped, WireClass, lump
 from msl.simulator.threadblocks import SimulatedCall, Task, iteration_tasks
 from msl.support.units import format_number
 from msl.topology import Topology
-from msl.topology.machine import CALIBRATED, ROUGHLY_FITTED, Calibration
+from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, Calibration
 from msl.topology.topology import resident_threadblocks
 
 _MAX_SIMULATED_PIECES = 24_000

@@ -12,10 +12,11 @@ from msl.diagnostics import bad_call, file_error_at
 from msl.ir.collectives import COLLECTIVES, Rooted, blocks_in_size, bus_factor
 from msl.loader.sources import Source, load_executable
 from msl.simulator.baseline import baseline
+from msl.simulator.evidence import Comparison, compare
 from msl.simulator.fifo import fifo_model
 from msl.simulator.model import TimingModel
 from msl.simulator.perfetto import trace_text
-from msl.simulator.results import Prediction, Timeline
+from msl.simulator.results import Baseline, Prediction, Timeline
 from msl.support.inputs import is_schedule
 from msl.support.units import checked_integer, format_size
 from msl.topology import Topology
@@ -70,7 +71,7 @@ class Simulator:
         collective = self.executable.signature.collective
         time = self.time(size)
         algbw = size / time / 1e3 if time < inf else None
-        stock = baseline(collective, self.topology, size, self.executable.target)
+        stock = self.baseline(size)
         has_baseline = stock.time_us < inf
         return Prediction(
             file=self.executable.name,
@@ -86,6 +87,16 @@ class Simulator:
             doubt=self.warning,
             calibration=self.model.calibration,
         )
+
+    def baseline(self, size: int) -> Baseline:
+        executable = self.executable
+        return baseline(executable.signature.collective, self.topology, size, executable.target)
+
+    def compare(self, size: int) -> Comparison:
+        """The speedup over the baseline, if one may be shown, and what its sides rest on."""
+        if self.why_no_speedup:
+            return Comparison(None, f"no speedup is shown: {self.why_no_speedup}")
+        return compare(self.time(size), self.model.calibration, self.baseline(size))
 
     @cached_property
     def warning(self) -> str | None:

@@ -46,6 +46,8 @@ class Baseline(NamedTuple):
 
     time_us: float
     name: str
+    is_measured: bool = False
+    """Whether it rests on times that were measured at such a size, on such a machine."""
 
 
 class Prediction(NamedTuple):

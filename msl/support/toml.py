@@ -88,14 +88,18 @@ class TomlFile:
             raise file_error(self.code, message, self.file, int(place[1]) if place else 0) from None
 
     def check_version(self, version: Any, supported: int, noun: str) -> None:
-        """Checks the value of the key `version`, which is None if the file has none."""
+        """Checks the value of the key `version`, which is None if the file has none.
+
+        `supported` is the newest version. A reader must also read every earlier one.
+        """
         with self.checking("version"):
             if version is None:
                 raise BadValue(f"is missing; a {noun} begins with `version = {supported}`")
             if type(version) is not int:
                 raise must_be("an integer", version)
-            if version != supported:
-                raise BadValue(f"is {as_toml(version)}, but this msl reads version {supported}")
+            if not 1 <= version <= supported:
+                known = f"versions 1 to {supported}" if supported > 1 else "version 1"
+                raise BadValue(f"is {as_toml(version)}, but this msl reads {known}")
 
     @contextmanager
     def checking(self, *path: str | int) -> Iterator[None]:
@@ -340,3 +344,9 @@ class _KeyScanner:
         while path and path not in self.lines:
             self.lines[path] = line
             path = path[:-1]
+
+
+def read_key(table: Mapping[str, Any], key: str, read: Callable[[Any], _Item]) -> _Item:
+    """The value of `key` as `read` checks it, with any error placed at that key."""
+    with inside(key):
+        return read(table[key])

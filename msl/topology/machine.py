@@ -1,16 +1,18 @@
 """The description of a real machine: what a machine file holds, and what the importers find."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from msl.diagnostics import ArgumentError, bad_call, file_error, plural
+from msl.diagnostics import ArgumentError, bad_call, file_error
+from msl.topology.timings import Timings
 from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY
 
 ERROR_CODE = "bad-topology"
-CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED = "calibrated", "roughly fitted", "uncalibrated"
 MAX_NICS = 1024
 MAX_WIDTH = 1024
-NETWORK_KEYS = "nics", "nic_bandwidth", "network_latency"
+NETWORK_KEYS = "nics", "nic_bandwidth", "network_latency", "network"
+NETWORKS = "infiniband", "roce", "efa", "slingshot"
+"""The kinds of network that have a profile of fitted costs."""
 
 _NVIDIA_ARCHITECTURES = {80: "sm_70", 108: "sm_80", 114: "sm_90", 132: "sm_90"}
 _NVIDIA_ARCHITECTURES |= {148: "sm_100", 152: "sm_100"}
@@ -19,69 +21,6 @@ _NVIDIA_ARCHITECTURES |= {148: "sm_100", 152: "sm_100"}
 _FIRST_MULTICAST_CAPABILITY = 90
 
 Status = Literal["source", "unconfirmed", "assumed", "unknown"]
-
-
-class ProtocolCosts(NamedTuple):
-    """The simulator's constants for one protocol.
-
-    Times are in microseconds. Rates are those of one threadblock, in GB/s of payload.
-    """
-
-    launch: float
-    """The time to start each call."""
-    overhead: float
-    """The time for each piece that a threadblock sends, receives or forwards."""
-    hop: float
-    """The time that is added to a route's own latency."""
-    network_hop: float
-    """The time that is also added if the route leaves the node."""
-    send_rate: float
-    recv_rate: float
-    least_bytes: float
-    """The bytes that the threads move in one pass; fewer bytes take just as long."""
-
-
-class Segment(NamedTuple):
-    """One piece of a curve that gives the time of a call by its size.
-
-    From `start` bytes up, a call takes `latency` microseconds plus its size over `rate` GB/s.
-    """
-
-    start: int
-    latency: float
-    rate: float
-
-
-class Calibration(NamedTuple):
-    """The simulator's constants for a machine, and the timings that they were fitted to."""
-
-    status: str
-    source: str
-    runtime: str
-    """The target that the timings were taken on."""
-    ranks: int
-    """The GPUs of one node that they were taken on."""
-    least_call: float
-    """The shortest interval at which the host can issue calls."""
-    wait: float
-    """The extra time of an operation that waits for other threadblocks."""
-    local_overhead: float
-    local_rate: float
-    """The GB/s at which a local copy or reduce reads its operands."""
-    link_efficiency: float
-    network_efficiency: float
-    protocols: Mapping[str, ProtocolCosts]
-    stock: Mapping[str, tuple[Segment, ...]] = {}
-    """For each collective, a curve fitted to the stock library's times on those GPUs."""
-
-    def as_table(self) -> dict[str, Any]:
-        """The keys and values of a machine file."""
-        table = self._asdict()
-        del table["protocols"], table["stock"]
-        table |= {name: costs._asdict() for name, costs in self.protocols.items()}
-        if self.stock:
-            table["stock"] = dict(self.stock)
-        return table
 
 
 class Origin(NamedTuple):
@@ -112,6 +51,7 @@ class MachineSpec(NamedTuple):
     nodes: int = 1
     multiprocessors: int | None = None
     architecture: str | None = None
+    multicast: bool | None = None
     fabric: str | None = None
     switch_links: tuple[int, ...] = ()
     links: tuple[tuple[int, int, int], ...] = ()
@@ -124,7 +64,8 @@ class MachineSpec(NamedTuple):
     nics: tuple[Nic, ...] = ()
     nic_bandwidth: float | None = None
     network_latency: float | None = None
-    calibration: Calibration | None = None
+    network: str | None = None
+    timings: Timings = Timings()
     origins: Mapping[str, Origin] = {}
 
     def with_origin(self, key: str, status: Status, text: str, value: Any = None) -> "MachineSpec":
@@ -143,7 +84,12 @@ class MachineSpec(NamedTuple):
 
     @property
     def has_multicast(self) -> bool | None:
-        """Whether all GPUs are on an NVSwitch and are sm_90 or later; None if that is not known."""
+        """`multicast`, or else whether all GPUs are on an NVSwitch and are sm_90 or later.
+
+        It is None if that is not known.
+        """
+        if self.multicast is not None:
+            return self.multicast
         architecture = self.known_architecture or ""
         capability = architecture.removeprefix("sm_")
         is_too_old = capability.isdigit() and int(capability) < _FIRST_MULTICAST_CAPABILITY
@@ -200,30 +146,3 @@ def bad_topology(
     if file is None:
         return bad_call(ERROR_CODE, problem, *details)
     return file_error(ERROR_CODE, problem, file, line, *details)
-
-
-def with_nics(
-    machine: MachineSpec, nics: Sequence[Nic], distances: Sequence[Sequence[int]], source: str
-) -> MachineSpec:
-    """`machine` with `nics`, each GPU being assigned to one by `distances[gpu][nic]`.
-
-    The assignment is credited to `source` if each GPU has one nearest NIC, and is otherwise marked
-    as assumed.
-    """
-    chosen = _assign_nics(nics, distances)
-    if tied := sum(row.count(min(row)) > 1 for row in distances):
-        reason = f"several NICs are equally near {plural(tied, 'GPU')}; shared out by bandwidth"
-        return machine.with_origin("nics", "assumed", reason, chosen)
-    return machine.with_origin("nics", "source", source, chosen)
-
-
-def _assign_nics(nics: Sequence[Nic], distances: Sequence[Sequence[int]]) -> tuple[Nic, ...]:
-    """Gives each GPU, among its nearest NICs, the one with the least load for its bandwidth."""
-    users: list[list[int]] = [[] for _ in nics]
-    for gpu in sorted(range(len(distances)), key=lambda gpu: min(distances[gpu])):
-        costs = [
-            (distance, (len(gpus) + 1) / (nic.bandwidth or 1))
-            for distance, gpus, nic in zip(distances[gpu], users, nics, strict=True)
-        ]
-        users[costs.index(min(costs))].append(gpu)
-    return tuple(nic._replace(gpus=tuple(sorted(g))) for nic, g in zip(nics, users, strict=True))

@@ -4,54 +4,43 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import pairwise
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from msl.diagnostics import spans
-from msl.support.protocols import PROTOCOLS
 from msl.support.toml import (
     BadValue,
     TomlFile,
-    as_toml,
+    check_boolean,
     check_choice,
     check_integer,
     check_items,
     check_list,
-    check_number,
     check_table,
     check_text,
     inside,
     must_be,
+    read_key,
 )
 from msl.support.units import MAX_RANKS
 from msl.topology.machine import (
-    CALIBRATED,
     ERROR_CODE,
     MAX_NICS,
     MAX_WIDTH,
-    ROUGHLY_FITTED,
-    UNCALIBRATED,
-    Calibration,
+    NETWORKS,
     MachineSpec,
     Nic,
     Origin,
-    ProtocolCosts,
-    Segment,
     Status,
 )
+from msl.topology.timings import (
+    Timings,
+)
+from msl.topology.timings_file import check_bandwidth, check_microseconds, read_timings
 
-VERSION = 1
+VERSION = 2
 
 _FABRICS = "nvlink", "xgmi", "link"
 _MAX_NUMA_NODE = 1 << 16
-_CALIBRATION_STATUSES = CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED
-_CALIBRATION_KEYS = Calibration._fields[: Calibration._fields.index("protocols")]
-_STOCK_COLLECTIVES = "allreduce", "allgather", "reduce_scatter", "alltoall"
-
-_Value = TypeVar("_Value")
-
-_bandwidth = partial(check_number, unit="GB/s")
-_microseconds = partial(check_number, unit="microseconds", may_be_zero=True)
 
 _READERS: dict[str, Callable[[Any, dict[str, Any]], object]] = {
     "name": lambda value, _: check_text(value),
@@ -60,18 +49,20 @@ _READERS: dict[str, Callable[[Any, dict[str, Any]], object]] = {
     "nodes": lambda value, fields: check_integer(value, 1, MAX_RANKS // fields["gpus"]),
     "multiprocessors": lambda value, _: check_integer(value, 1, 1 << 16),
     "architecture": lambda value, _: _architecture(value),
+    "multicast": lambda value, _: check_boolean(value),
     "switch_links": lambda value, fields: _for_each_gpu(value, fields["gpus"], MAX_WIDTH),
     "links": lambda value, fields: _links(value, fields["gpus"]),
     "fabric": lambda value, _: check_choice(value, _FABRICS),
-    "link_bandwidth": lambda value, _: _bandwidth(value),
-    "link_latency": lambda value, _: _microseconds(value),
-    "pcie_bandwidth": lambda value, _: _bandwidth(value, may_be_zero=True),
-    "pcie_latency": lambda value, _: _microseconds(value),
+    "link_bandwidth": lambda value, _: check_bandwidth(value),
+    "link_latency": lambda value, _: check_microseconds(value),
+    "pcie_bandwidth": lambda value, _: check_bandwidth(value, may_be_zero=True),
+    "pcie_latency": lambda value, _: check_microseconds(value),
     "numa": lambda value, fields: _for_each_gpu(value, fields["gpus"], _MAX_NUMA_NODE),
     "pcie_switches": lambda value, fields: _pcie_switches(value, fields),
     "nics": lambda value, fields: _nics(value, fields["gpus"]),
-    "nic_bandwidth": lambda value, _: _bandwidth(value),
-    "network_latency": lambda value, _: _microseconds(value),
+    "nic_bandwidth": lambda value, _: check_bandwidth(value),
+    "network_latency": lambda value, _: check_microseconds(value),
+    "network": lambda value, _: check_choice(value, NETWORKS),
 }
 """The reader of each key, in order. A reader is given its value and the fields read before it."""
 
@@ -82,7 +73,7 @@ def read_machine_file(text: str, file: str, name: str) -> MachineSpec:
     table = toml.parse("machine file")
     toml.check_version(table.pop("version", None), VERSION, "machine file")
     with toml.checking():
-        return _machine(check_table(table, optional=(*_READERS, "calibration")), name)
+        return _machine(check_table(table, optional=(*_READERS, *Timings._fields)), name)
 
 
 def _machine(table: Mapping[str, Any], name: str) -> MachineSpec:
@@ -101,14 +92,7 @@ def _machine(table: Mapping[str, Any], name: str) -> MachineSpec:
                 fields[key] = read(value, fields)
             if key not in fields:
                 _check_may_be_missing(key, fields)
-    if "calibration" in table:
-        fields["calibration"] = _read_key(table, "calibration", _calibration)
-    return MachineSpec(**fields, origins=origins)
-
-
-def _read_key(table: Mapping[str, Any], key: str, read: Callable[[Any], _Value]) -> _Value:
-    with inside(key):
-        return read(table[key])
+    return MachineSpec(**fields, timings=read_timings(table), origins=origins)
 
 
 def _check_may_be_missing(key: str, fields: Mapping[str, Any]) -> None:
@@ -121,7 +105,7 @@ def _check_may_be_missing(key: str, fields: Mapping[str, Any]) -> None:
 def _origin(entry: Mapping[str, Any]) -> Origin | None:
     statuses = get_args(Status)
     check_table(entry, optional=("value", *statuses))
-    origins = [Origin(key, _read_key(entry, key, check_text)) for key in statuses if key in entry]
+    origins = [Origin(key, read_key(entry, key, check_text)) for key in statuses if key in entry]
     if len(origins) > 1 or ("value" in entry) == ("unknown" in entry):
         raise BadValue("takes a value and one of source, unconfirmed and assumed, or unknown alone")
     return origins[0] if origins else None
@@ -199,64 +183,9 @@ def _nic(entry: Any, default_name: str, gpus: int) -> Nic:
     readers: dict[str, Callable[[Any], Any]] = {
         "name": check_text,
         "gpus": partial(_gpus, gpus=gpus),
-        "bandwidth": _bandwidth,
+        "bandwidth": check_bandwidth,
         "numa": partial(check_integer, minimum=0, maximum=_MAX_NUMA_NODE),
     }
     check_table(entry, optional=readers)
-    given = {key: _read_key(entry, key, readers[key]) for key in entry}
+    given = {key: read_key(entry, key, readers[key]) for key in entry}
     return Nic(default_name, ())._replace(**given)
-
-
-def _calibration(value: Any) -> Calibration:
-    table = check_table(value, (*_CALIBRATION_KEYS, *PROTOCOLS), ["stock"])
-    constants = {key: _constant(table, key) for key in _CALIBRATION_KEYS}
-    protocols = {name: _read_key(table, name, _protocol_costs) for name in PROTOCOLS}
-    stock = _read_key(table, "stock", _stock_curves) if "stock" in table else {}
-    return Calibration(**constants, protocols=protocols, stock=stock)
-
-
-def _protocol_costs(value: Any) -> ProtocolCosts:
-    table = check_table(value, ProtocolCosts._fields)
-    return ProtocolCosts(**{key: _constant(table, key) for key in table})
-
-
-def _constant(table: Mapping[str, Any], key: str) -> Any:
-    """One value of a calibration. The end of a number's key tells its unit."""
-    value = table[key]
-    with inside(key):
-        if key == "status" and value not in _CALIBRATION_STATUSES:
-            choices = ", ".join(_CALIBRATION_STATUSES)
-            raise BadValue(f"must be one of {choices}, not {as_toml(value)}")
-        if key in ("status", "source", "runtime"):
-            return check_text(value)
-        if key == "ranks":
-            return check_integer(value, 1, MAX_RANKS)
-        if key.endswith("_efficiency"):
-            return check_number(value, "a share of the bandwidth", maximum=1)
-        if key.endswith("_rate"):
-            return _bandwidth(value)
-        if key.endswith("_bytes"):
-            return check_number(value, "bytes", may_be_zero=True)
-        return _microseconds(value)
-
-
-def _stock_curves(value: Any) -> dict[str, tuple[Segment, ...]]:
-    table = check_table(value, optional=_STOCK_COLLECTIVES)
-    return {collective: _read_key(table, collective, _curve) for collective in table}
-
-
-def _curve(value: Any) -> tuple[Segment, ...]:
-    curve = check_items(value, "segments", _segment)
-    if not curve or curve[0].start or any(a.start >= b.start for a, b in pairwise(curve)):
-        raise BadValue("must list segments that start at 0 bytes and rise")
-    return curve
-
-
-def _segment(value: Any) -> Segment:
-    start, latency, rate = check_list(value, "bytes, microseconds and GB/s", 3)
-    with inside(0):
-        start = check_integer(start, 0, 1 << 60)
-    with inside(1):
-        latency = _microseconds(latency)
-    with inside(2):
-        return Segment(start, latency, _bandwidth(rate))

@@ -13,15 +13,8 @@ from msl.diagnostics import MslError, plural, printable
 from msl.support.inputs import line_at
 from msl.support.safe_xml import Element, line_of, parse_xml
 from msl.support.units import MAX_RANKS
-from msl.topology.machine import (
-    ERROR_CODE,
-    MAX_NICS,
-    MAX_WIDTH,
-    MachineSpec,
-    Nic,
-    bad_topology,
-    with_nics,
-)
+from msl.topology.machine import ERROR_CODE, MAX_NICS, MAX_WIDTH, MachineSpec, Nic, bad_topology
+from msl.topology.nics import with_nics
 
 _SOURCE = "the topology XML"
 _GPU_CLASSES = "0x03", "0x1200"

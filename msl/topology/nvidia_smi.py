@@ -7,14 +7,8 @@ from typing import NamedTuple
 from msl.diagnostics import printable
 from msl.support.units import MAX_RANKS
 from msl.topology.builtin import without_pcie
-from msl.topology.machine import (
-    MAX_NICS,
-    MachineSpec,
-    Nic,
-    Status,
-    bad_topology,
-    with_nics,
-)
+from msl.topology.machine import MAX_NICS, MachineSpec, Nic, Status, bad_topology
+from msl.topology.nics import with_nics
 from msl.topology.topology import Topology
 
 _DECORATION = re.compile(

@@ -5,8 +5,9 @@ from itertools import permutations
 from typing import Any
 
 from msl.diagnostics import plural, spans
-from msl.topology.machine import UNCALIBRATED, MachineSpec
+from msl.topology.machine import MachineSpec
 from msl.topology.physical import MachineTopology
+from msl.topology.timings import UNCALIBRATED
 from msl.topology.topology import Topology, route_wires
 
 _FABRICS = {"nvlink": "NVLink", "xgmi": "xGMI link"}
@@ -30,11 +31,15 @@ def summary_data(topology: Topology) -> dict[str, Any]:
     }
     if isinstance(topology, MachineTopology):
         machine = topology.machine
-        data["machine"] = machine._asdict() | {
-            "nics": [nic._asdict() for nic in machine.nics],
-            "calibration": machine.calibration.as_table() if machine.calibration else None,
-            "origins": {key: origin._asdict() for key, origin in machine.origins.items()},
-        }
+        fields = {key: value for key, value in machine._asdict().items() if key != "timings"}
+        data["machine"] = (
+            fields
+            | machine.timings.as_tables()
+            | {
+                "nics": [nic._asdict() for nic in machine.nics],
+                "origins": {key: origin._asdict() for key, origin in machine.origins.items()},
+            }
+        )
     return data
 
 
@@ -85,7 +90,8 @@ def _machine_facts(machine: MachineSpec) -> Iterator[tuple[str, str]]:
         place = "" if nic.numa is None else f", on NUMA node {nic.numa}"
         users = f"for {_gpus(list(nic.gpus))}" if nic.gpus else "unused"
         yield f"  {nic.name}", f"{nic.bandwidth or machine.nic_bandwidth:g} GB/s{place}, {users}"
-    yield "predictions", machine.calibration.status if machine.calibration else UNCALIBRATED
+    calibration = machine.timings.calibration
+    yield "predictions", calibration.status if calibration else UNCALIBRATED
     for status in "unconfirmed", "assumed", "unknown":
         marked = {key for key, origin in machine.origins.items() if origin.status == status}
         if marked:

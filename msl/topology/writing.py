@@ -7,9 +7,10 @@ from typing import Any
 from msl.diagnostics import bad_call
 from msl.support.inputs import MAX_TEXT_BYTES
 from msl.support.protocols import PROTOCOLS
-from msl.topology.machine import ERROR_CODE, MAX_WIDTH, Calibration, MachineSpec, Nic, bad_topology
+from msl.topology.machine import ERROR_CODE, MAX_WIDTH, MachineSpec, Nic, bad_topology
 from msl.topology.machine_file import VERSION
 from msl.topology.physical import MachineTopology
+from msl.topology.timings import Timings
 from msl.topology.topology import (
     NETWORK_LATENCY,
     UNIT_BANDWIDTH,
@@ -29,7 +30,7 @@ def machine_file_text(topology: Topology) -> str:
     machine = topology.machine if isinstance(topology, MachineTopology) else _as_machine(topology)
     lines = ["# Bandwidths are GB/s in each direction, and latencies are microseconds."]
     lines.append(f"version = {VERSION}")
-    for key in MachineSpec._fields[: MachineSpec._fields.index("calibration")]:
+    for key in MachineSpec._fields[: MachineSpec._fields.index("timings")]:
         value, origin = getattr(machine, key), machine.origins.get(key)
         if key == "switch_links" and len(set(value)) == 1:
             value = value[0]
@@ -41,21 +42,27 @@ def machine_file_text(topology: Topology) -> str:
             )
         elif key not in MachineSpec._field_defaults or value != MachineSpec._field_defaults[key]:
             lines.append(f"{key} = {_toml(value)}")
-    text = "\n".join(lines) + "\n"
-    if machine.calibration:
-        text += "\n" + calibration_text(machine.calibration)
+    text = "\n".join(lines) + "\n" + timings_text(machine.timings)
     if len(text.encode()) > MAX_TEXT_BYTES:
         raise bad_topology(f"{topology.name} has too many links for a machine file")
     return text
 
 
-def calibration_text(calibration: Calibration) -> str:
-    """The `[calibration]` table of a machine file, and the tables inside it."""
-    table = calibration.as_table()
-    inner = {f"calibration.{key}": table.pop(key) for key in (*PROTOCOLS, "stock") if key in table}
-    return "\n".join(
-        f"[{name}]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in entries.items())
-        for name, entries in {"calibration": table, **inner}.items()
+def timings_text(timings: Timings) -> str:
+    """The tables that end a machine file, each after an empty line."""
+    given = timings.as_tables()
+    calibration = given["calibration"] or {}
+    inner = {key: calibration.pop(key, None) for key in (*PROTOCOLS, "stock")}
+    tables = [
+        ("[calibration]", calibration),
+        *((f"[calibration.{key}]", table) for key, table in inner.items()),
+        *((f"[{key}]", given[key]) for key in ("plan_costs", "network_costs")),
+        *(("[[stock]]", curve) for curve in given["stock"]),
+    ]
+    return "".join(
+        f"\n{title}\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
+        for title, table in tables
+        if table
     )
 
 
@@ -64,7 +71,7 @@ def _toml(value: Any) -> str:
     if isinstance(value, Nic):
         given = [(key, each) for key, each in value._asdict().items() if each is not None]
         return "{ " + ", ".join(f"{key} = {_toml(each)}" for key, each in given) + " }"
-    if isinstance(value, str):
+    if isinstance(value, str | bool):
         return json.dumps(value, ensure_ascii=False)  # without control characters, TOML agrees
     if not isinstance(value, tuple):
         return repr(value).removesuffix(".0")

@@ -2,8 +2,9 @@
 
 from msl.loader.sources import load_executable
 from msl.simulator.predict import Simulator
-from msl.topology.machine import Calibration, MachineSpec, ProtocolCosts
+from msl.topology.machine import MachineSpec
 from msl.topology.physical import MachineTopology
+from msl.topology.timings import Calibration, ProtocolCosts, Timings
 
 MB = 1_000_000
 ROUND = Calibration(
@@ -27,7 +28,9 @@ def switched(gpus, port=1000.0, **constants):
     """GPUs on one switch, 1 us apart. A threadblock sends 1 MB in 100 us and receives it in 50."""
     machine = MachineSpec("round", gpus, fabric="nvlink", switch_links=(1,) * gpus)
     figures = {"link_bandwidth": port, "link_latency": 1.0, "pcie_bandwidth": 0.0}
-    return MachineTopology(machine._replace(**figures, calibration=ROUND._replace(**constants)))
+    return MachineTopology(
+        machine._replace(**figures, timings=Timings(ROUND._replace(**constants)))
+    )
 
 
 def simulator(source, topology, target=None):

@@ -67,7 +67,7 @@ def test_missing_figures_are_assumed_aloud(script):
 @pytest.mark.parametrize(
     ("old", "new", "words", "line"),
     [
-        ("version = 1", "version = 2", "reads version 1", 1),
+        ("version = 1", "version = 3", "reads versions 1 to 2", 1),
         ("version = 1", "", "version is missing", 0),
         ("gpus = 4", "", "gpus is missing", 0),
         ("gpus = 4", "gpu = 4", "did you mean 'gpus'", 3),

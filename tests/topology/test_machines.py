@@ -91,7 +91,7 @@ def test_any_table_has_routes_however_it_is_joined(table, nodes, again):
 def test_every_built_in_figure_says_where_it_is_from(name):
     machine = built_in_machine(name)
     given = {key for key, value in machine._asdict().items() if value}
-    plain = {"name", "summary", "gpus", "nodes", "fabric", "calibration", "origins"}
+    plain = {"name", "summary", "gpus", "nodes", "fabric", "timings", "origins"}
     assert given - plain == set(machine.origins) - plain, "write { value = ..., source = ... }"
     assert not load_topology(name).warnings
 

@@ -27,7 +27,7 @@ def test_a_group_inside_a_node_is_a_smaller_machine_with_the_same_constants():
     whole, [part] = parts_of("dgx_a100", 4, 4, 1)
     machine = part.topology.machine
     assert (machine.name, machine.gpus, machine.nodes) == (whole.machine.name, 4, 1)
-    assert machine.calibration is whole.machine.calibration
+    assert machine.timings is whole.machine.timings
     assert (len(part.groups), part.sharers) == (8, 1)
 
 

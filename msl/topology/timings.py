@@ -1,0 +1,118 @@
+"""What is known of a machine's speed: the simulator's constants, and the stock library's times."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from msl.topology.plan_costs import PlanCosts
+
+CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED = "calibrated", "roughly fitted", "uncalibrated"
+STATUSES = CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED
+"""How far constants can be trusted, from the most to the least."""
+
+
+class ProtocolCosts(NamedTuple):
+    """The simulator's constants for one protocol.
+
+    Times are in microseconds. Rates are those of one threadblock, in GB/s of payload.
+    """
+
+    launch: float
+    """The time to start each call."""
+    overhead: float
+    """The time for each piece that a threadblock sends, receives or forwards."""
+    hop: float
+    """The time that is added to a route's own latency."""
+    network_hop: float
+    """The time that is also added if the route leaves the node."""
+    send_rate: float
+    recv_rate: float
+    least_bytes: float
+    """The bytes that the threads move in one pass; fewer bytes take just as long."""
+
+
+class Segment(NamedTuple):
+    """One piece of a curve that gives the time of a call by its size.
+
+    From `start` bytes up, a call takes `latency` microseconds plus its size over `rate` GB/s.
+    """
+
+    start: int
+    latency: float
+    rate: float
+
+
+class Calibration(NamedTuple):
+    """The simulator's constants for a machine, and the timings that they were fitted to."""
+
+    status: str
+    source: str
+    runtime: str
+    """The target that the timings were taken on."""
+    ranks: int
+    """The GPUs of one node that they were taken on."""
+    least_call: float
+    """The shortest interval at which the host can issue calls."""
+    wait: float
+    """The extra time of an operation that waits for other threadblocks."""
+    local_overhead: float
+    local_rate: float
+    """The GB/s at which a local copy or reduce reads its operands."""
+    link_efficiency: float
+    network_efficiency: float
+    protocols: Mapping[str, ProtocolCosts]
+    stock: Mapping[str, tuple[Segment, ...]] = {}
+    """For each collective, a curve fitted to the stock library's times on those GPUs."""
+
+    def as_table(self) -> dict[str, Any]:
+        """The keys and values of a machine file."""
+        table = self._asdict()
+        del table["protocols"], table["stock"]
+        table |= {name: costs._asdict() for name, costs in self.protocols.items()}
+        if self.stock:
+            table["stock"] = dict(self.stock)
+        return table
+
+
+class NetworkCosts(NamedTuple):
+    """What a network adds to its wires' own figures, for the baseline and the simulator alike."""
+
+    source: str
+    latency: float
+    """The microseconds that the host's software and the NICs add to a message's way."""
+    message: float
+    """The microseconds for which each message keeps its connection busy, whatever its size."""
+    efficiency: float
+    """The share of a NIC's bandwidth that is usable."""
+
+
+class StockCurve(NamedTuple):
+    """The stock library's times for one collective on `ranks` GPUs, in `nodes` nodes together.
+
+    `times` has (bytes, microseconds) by rising size, with straight lines in between. `is_local`
+    says that they were measured on this very cluster, and not on another of its kind.
+    """
+
+    collective: str
+    nodes: int
+    ranks: int
+    source: str
+    is_local: bool
+    times: tuple[tuple[int, float], ...]
+
+
+class Timings(NamedTuple):
+    """The tables of a machine file that hold fitted or measured times. Each may be missing."""
+
+    calibration: Calibration | None = None
+    plan_costs: PlanCosts | None = None
+    network_costs: NetworkCosts | None = None
+    stock: tuple[StockCurve, ...] = ()
+
+    def as_tables(self) -> dict[str, Any]:
+        """The keys and values of a machine file."""
+        return {
+            "calibration": self.calibration.as_table() if self.calibration else None,
+            "plan_costs": self.plan_costs._asdict() if self.plan_costs else None,
+            "network_costs": self.network_costs._asdict() if self.network_costs else None,
+            "stock": [curve._asdict() for curve in self.stock],
+        }
