@@ -1,0 +1,1 @@
+"""Fits a machine file to benchmark logs from the user's own cluster."""
