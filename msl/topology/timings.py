@@ -100,6 +100,25 @@ class StockCurve(NamedTuple):
     times: tuple[tuple[int, float], ...]
 
 
+class MeasuredFile(NamedTuple):
+    """The times that one file of a bundle took on this cluster, which the tuner holds it to.
+
+    Sizes are bytes as nccl-tests prints them, and the file served `min_bytes` to `max_bytes`.
+    `times` has (bytes, measured microseconds, those of the fitted model) by rising size.
+    """
+
+    collective: str
+    nodes: int
+    ranks: int
+    target: str
+    inplace: bool
+    algorithm: str
+    """The name that a bundle's manifest gives it."""
+    min_bytes: int
+    max_bytes: int
+    times: tuple[tuple[int, float, float], ...]
+
+
 class Timings(NamedTuple):
     """The tables of a machine file that hold fitted or measured times. Each may be missing."""
 
@@ -107,6 +126,7 @@ class Timings(NamedTuple):
     plan_costs: PlanCosts | None = None
     network_costs: NetworkCosts | None = None
     stock: tuple[StockCurve, ...] = ()
+    measured: tuple[MeasuredFile, ...] = ()
 
     def as_tables(self) -> dict[str, Any]:
         """The keys and values of a machine file."""
@@ -115,4 +135,5 @@ class Timings(NamedTuple):
             "plan_costs": self.plan_costs._asdict() if self.plan_costs else None,
             "network_costs": self.network_costs._asdict() if self.network_costs else None,
             "stock": [curve._asdict() for curve in self.stock],
+            "measured": [file._asdict() for file in self.measured],
         }

@@ -1,7 +1,7 @@
 """Reads the tables of a machine file that hold fitted or measured times."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ from msl.topology.plan_costs import PlanCosts
 from msl.topology.timings import (
     STATUSES,
     Calibration,
+    MeasuredFile,
     NetworkCosts,
     ProtocolCosts,
     Segment,
@@ -45,10 +46,10 @@ STOCK_COLLECTIVES = (
     "sendrecv",
 )
 """The collectives that can have a StockCurve."""
+MAX_BYTES = 1 << 60
 
 _CALIBRATION_KEYS = Calibration._fields[: Calibration._fields.index("protocols")]
 _SEGMENTED_COLLECTIVES = STOCK_COLLECTIVES[:4]
-_MAX_BYTES = 1 << 60
 
 _Costs = TypeVar("_Costs", ProtocolCosts, PlanCosts, NetworkCosts)
 
@@ -63,6 +64,7 @@ def read_timings(table: Mapping[str, Any]) -> Timings:
         "plan_costs": partial(_constants, kind=PlanCosts),
         "network_costs": partial(_constants, kind=NetworkCosts),
         "stock": _stock_curves,
+        "measured": lambda value: check_items(value, "tables", _measured_file),
     }
     return Timings(**{key: read_key(table, key, readers[key]) for key in readers if key in table})
 
@@ -117,7 +119,7 @@ def _segments(value: Any) -> tuple[Segment, ...]:
 def _segment(value: Any) -> Segment:
     start, latency, rate = check_list(value, "bytes, microseconds and GB/s", 3)
     with inside(0):
-        start = check_integer(start, 0, _MAX_BYTES)
+        start = check_integer(start, 0, MAX_BYTES)
     with inside(1):
         latency = check_microseconds(latency)
     with inside(2):
@@ -133,29 +135,54 @@ def _stock_curves(value: Any) -> tuple[StockCurve, ...]:
 
 
 def _stock_curve(value: Any) -> StockCurve:
+    readers: dict[str, Callable[[Any], Any]] = {
+        "source": check_text,
+        "is_local": check_boolean,
+        "times": _times,
+    }
+    return StockCurve(**_table_about_calls(value, readers))
+
+
+def _measured_file(value: Any) -> MeasuredFile:
+    size = partial(check_integer, minimum=0, maximum=MAX_BYTES)
+    readers: dict[str, Callable[[Any], Any]] = {
+        "target": check_text,
+        "inplace": check_boolean,
+        "algorithm": check_text,
+        "min_bytes": size,
+        "max_bytes": size,
+        "times": partial(_times, columns=("measured microseconds", "predicted microseconds")),
+    }
+    return MeasuredFile(**_table_about_calls(value, readers))
+
+
+def _table_about_calls(value: Any, others: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
+    """A table that has `collective`, `nodes` and `ranks`, and the keys that `others` read."""
     count = partial(check_integer, minimum=1, maximum=MAX_RANKS)
     readers: dict[str, Callable[[Any], Any]] = {
         "collective": lambda name: check_choice(name, STOCK_COLLECTIVES),
         "nodes": count,
         "ranks": count,
-        "source": check_text,
-        "is_local": check_boolean,
-        "times": _times,
+        **others,
     }
     table = check_table(value, tuple(readers))
-    return StockCurve(**{key: read_key(table, key, read) for key, read in readers.items()})
+    return {key: read_key(table, key, read) for key, read in readers.items()}
 
 
-def _times(value: Any) -> tuple[tuple[int, float], ...]:
-    times = check_items(value, "[bytes, microseconds] entries", _time)
-    if not times or any(a >= b for (a, _), (b, _) in pairwise(times)):
-        raise BadValue("must list [bytes, microseconds] entries by rising size")
-    return times
+def _times(value: Any, columns: Sequence[str] = ("microseconds",)) -> tuple[tuple[Any, ...], ...]:
+    """Entries of a size and a time for each of `columns`."""
 
+    def entry(item: Any) -> tuple[Any, ...]:
+        size, *times = check_list(item, " and ".join(["bytes", *columns]), 1 + len(columns))
+        with inside(0):
+            checked: list[Any] = [check_integer(size, 1, MAX_BYTES)]
+        for index, time in enumerate(times, 1):
+            with inside(index):
+                checked.append(check_number(time, "microseconds"))
+        return tuple(checked)
 
-def _time(value: Any) -> tuple[int, float]:
-    size, time = check_list(value, "bytes and microseconds", 2)
-    with inside(0):
-        size = check_integer(size, 1, _MAX_BYTES)
-    with inside(1):
-        return size, check_number(time, "microseconds")
+    what = f"[bytes, {', '.join(columns)}] entries"
+    entries = check_items(value, what, entry)
+    if not entries or any(a[0] >= b[0] for a, b in pairwise(entries)):
+        raise BadValue(f"must list {what} by rising size")
+    return entries

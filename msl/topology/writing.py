@@ -58,6 +58,7 @@ def timings_text(timings: Timings) -> str:
         *((f"[calibration.{key}]", table) for key, table in inner.items()),
         *((f"[{key}]", given[key]) for key in ("plan_costs", "network_costs")),
         *(("[[stock]]", curve) for curve in given["stock"]),
+        *(("[[measured]]", file) for file in given["measured"]),
     ]
     return "".join(
         f"\n{title}\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
