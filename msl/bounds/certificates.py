@@ -88,14 +88,15 @@ def broadcast_bound(graph: CapacityGraph, direction: Arcs, sources: Sequence[int
     found = _of_cut(graph, direction, cut, Fraction(outside, len(sources)))
     if graph.size == graph.ranks:
         return found
-    deliveries = Deliveries(direction, sources)
+    deliveries = Deliveries(direction, sources, graph.multicasting)
     ranks, arcs, capacity = deliveries.slowest()
     traffic = Fraction(deliveries.each * len(ranks), len(sources))
     if capacity * graph.unit / traffic >= found.algbw:
         return found
     verb, action = ("receive", "copy") if direction is graph else ("send", "add")
+    passive = "NICs and PCIe" if graph.multicasting else "switches"
     reason = (
-        f"switches do not {action}, so {name_ranks(ranks)} must {verb} {_amount(traffic)} in all"
+        f"{passive} do not {action}, so {name_ranks(ranks)} must {verb} {_amount(traffic)} in all"
     )
     return Certificate("delivery", reason, (ranks,), tuple(graph.wires[a] for a in arcs), traffic)
 
@@ -107,18 +108,34 @@ def gather_bound(graph: CapacityGraph, direction: Arcs, root: int) -> Certificat
 
 
 def allreduce_bounds(graph: CapacityGraph) -> Iterator[Certificate]:
-    """Every element must cross each cut, and go between g groups at least 2(g-1) times."""
-    partitions = _partitions(graph)
+    """Every element must cross each cut, and go between g groups at least 2(g-1) times.
+
+    A switch that adds and multicasts serves g groups with only g deliveries, so the count holds
+    only for groups that share no such switch.
+    """
+    on_switch = [
+        arc
+        for arc, ends in enumerate(zip(graph.tails, graph.heads, strict=True))
+        if not graph.multicasting.isdisjoint(ends)
+    ]
+    partitions = _partitions(graph, on_switch)
     for direction in _directions(graph):
-        group_cuts = GroupCuts(direction)
-        groups = min(partitions, key=partial(_partition_rate, graph, group_cuts))
-        arcs = [arc for group in groups for arc in group_cuts.around(group).arcs]
-        crossings = 2 * (len(groups) - 1)
-        parts = "ranks" if len(groups) == graph.ranks else f"groups ({_listed(groups)})"
-        reason = f"each byte must pass between the {len(groups)} {parts} {crossings} times"
-        links, members = tuple(graph.wires[arc] for arc in arcs), tuple(map(tuple, groups))
-        yield Certificate("partition", reason, members, links, Fraction(crossings))
+        if partitions:
+            yield _partition_bound(graph, direction, partitions)
         yield broadcast_bound(graph, direction, [0])
+
+
+def _partition_bound(
+    graph: CapacityGraph, direction: Arcs, partitions: Sequence[list[list[int]]]
+) -> Certificate:
+    group_cuts = GroupCuts(direction)
+    groups = min(partitions, key=partial(_partition_rate, graph, group_cuts))
+    arcs = [arc for group in groups for arc in group_cuts.around(group).arcs]
+    crossings = 2 * (len(groups) - 1)
+    parts = "ranks" if len(groups) == graph.ranks else f"groups ({_listed(groups)})"
+    reason = f"each byte must pass between the {len(groups)} {parts} {crossings} times"
+    links, members = tuple(graph.wires[arc] for arc in arcs), tuple(map(tuple, groups))
+    return Certificate("partition", reason, members, links, Fraction(crossings))
 
 
 def alltoall_bounds(graph: CapacityGraph) -> Iterator[Certificate]:
@@ -187,13 +204,17 @@ def _thresholds(graph: Arcs) -> list[int]:
     return every[:: -(-len(every) // _MAX_THRESHOLDS)]
 
 
-def _partitions(graph: CapacityGraph) -> list[list[list[int]]]:
-    """Single ranks, the groups that the wider links join, and the nodes."""
-    found = [
-        graph.groups(arc for arc, capacity in enumerate(graph.capacities) if capacity > widest)
+def _partitions(graph: CapacityGraph, uncut: Sequence[int] = ()) -> list[list[list[int]]]:
+    """Single ranks, the groups that the wider links join, and the nodes.
+
+    The arcs `uncut` join their ends in every partition.
+    """
+    joinings = [
+        [arc for arc, capacity in enumerate(graph.capacities) if capacity > widest]
         for widest in _thresholds(graph)
     ]
-    found.append(graph.groups(a for a, wire in enumerate(graph.wires) if wire.kind != "network"))
+    joinings.append([arc for arc, wire in enumerate(graph.wires) if wire.kind != "network"])
+    found = [graph.groups([*joining, *uncut]) for joining in joinings]
     return [groups for i, groups in enumerate(found) if len(groups) > 1 and groups not in found[:i]]
 
 

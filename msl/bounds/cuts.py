@@ -83,12 +83,17 @@ class Deliveries:
 
     A plain cut assumes that a switch can serve many ranks with one copy, and this does not. `graph`
     runs backwards, from the `receivers` to one `sink` that stands for every sender. Each receiver
-    needs the data of `each` sources.
+    needs the data of `each` sources. The `multicasting` switches count as senders too.
     """
 
-    def __init__(self, graph: Arcs, sources: Collection[int]) -> None:
+    def __init__(
+        self, graph: Arcs, sources: Collection[int], multicasting: Collection[int] = ()
+    ) -> None:
         self.sink = graph.size
-        senders = [self.sink if tail < graph.ranks else tail for tail in graph.tails]
+        senders = [
+            self.sink if tail < graph.ranks or tail in multicasting else tail
+            for tail in graph.tails
+        ]
         self.graph = Arcs(graph.ranks, graph.size + 1, graph.heads, senders, graph.capacities)
         self.receivers = [r for r in range(graph.ranks) if len(sources) > 1 or r not in sources]
         self.each = max(1, len(sources) - 1)

@@ -84,9 +84,11 @@ class CapacityGraph(Arcs):
     """The graph of a topology's wires. Arc i is `wires[i]`, and a capacity of 1 is `unit` GB/s.
 
     The ranks come in interchangeable blocks of `block`: the nodes, if they are identical.
+    `multicasting` holds the switches that can copy and add. With `multicast` they are those of the
+    nodes' own fabrics, and otherwise there are none.
     """
 
-    def __init__(self, topology: Topology, wires: Sequence[Wire]) -> None:
+    def __init__(self, topology: Topology, wires: Sequence[Wire], multicast: bool = False) -> None:
         self.topology = topology
         self.wires = wires
         number: dict[Vertex, int] = {rank: rank for rank in range(topology.ranks)}
@@ -95,6 +97,11 @@ class CapacityGraph(Arcs):
         capacities, self.unit = integer_multiples([wire.bandwidth for wire in wires])
         super().__init__(topology.ranks, len(number), tails, heads, capacities)
         self.block = _symmetry_period(wiring_of(topology))
+        self.multicasting = frozenset(
+            head
+            for head, wire in zip(heads, wires, strict=True)
+            if multicast and head >= self.ranks and wire.kind not in SLOW_KINDS
+        )
 
     def route(self, src: int, dst: int) -> tuple[int, ...] | None:
         """The arcs of the pair's one route; None if it has no link or its route is left out."""
@@ -109,10 +116,14 @@ class CapacityGraph(Arcs):
         return {(wire.tail, wire.head): arc for arc, wire in enumerate(self.wires)}
 
 
-def capacity_graph(topology: Topology, *, pcie: bool = False) -> CapacityGraph:
+def capacity_graph(
+    topology: Topology, *, pcie: bool = False, multicast: bool = False
+) -> CapacityGraph:
     """The topology's graph. Without `pcie`, nodes that faster links connect lose their PCIe."""
 
     def build() -> CapacityGraph:
+        if multicast:
+            return CapacityGraph(topology, capacity_graph(topology, pcie=pcie).wires, multicast)
         if pcie:
             return CapacityGraph(topology, _wires(wiring_of(topology)))
         complete = capacity_graph(topology, pcie=True)
@@ -120,7 +131,7 @@ def capacity_graph(topology: Topology, *, pcie: bool = False) -> CapacityGraph:
         kept = [wire for arc, wire in enumerate(complete.wires) if arc not in unneeded]
         return CapacityGraph(topology, kept) if unneeded else complete
 
-    return cached(topology, ("capacity graph", bool(pcie)), build)
+    return cached(topology, ("capacity graph", bool(pcie), multicast), build)
 
 
 @cache

@@ -30,7 +30,7 @@ _RUN_BACKWARDS = "reduce_scatter", "reduce", "gather"
 
 
 class Bound(NamedTuple):
-    """A lower bound on the time of any algorithm, assuming that switches only forward.
+    """A lower bound on the time of any algorithm.
 
     `algbw` is in GB/s of the size that nccl-tests prints, and `certificate` proves it. Some data
     must travel for `latency_us`, and some must make `hops` trips from GPU to GPU.
@@ -53,10 +53,19 @@ class Bound(NamedTuple):
         )
 
 
-def lower_bound(collective: str, topology: Topology, *, root: int = 0, pcie: bool = False) -> Bound:
+def lower_bound(
+    collective: str,
+    topology: Topology,
+    *,
+    root: int = 0,
+    pcie: bool = False,
+    multicast: bool | None = None,
+) -> Bound:
     """The bound for `collective`; only broadcast, reduce, gather and scatter have a `root`.
 
-    The PCIe paths of a node that NVLink or xGMI connects count only with `pcie`.
+    The PCIe paths of a node that NVLink or xGMI connects count only with `pcie`. `multicast`
+    says whether an algorithm may copy and add in the switch of a node; by default it may if the
+    machine is known to have such a switch.
     """
     kind = collective_called(collective) if isinstance(collective, str) else None
     if kind is None:
@@ -68,10 +77,11 @@ def lower_bound(collective: str, topology: Topology, *, root: int = 0, pcie: boo
         if issubclass(kind, Rooted)
         else None
     )
+    in_switch = bool(topology.has_multicast if multicast is None else multicast)
     return cached(
         topology,
-        ("bound", kind.name, start, bool(pcie)),
-        lambda: _bound(kind.name, capacity_graph(topology, pcie=pcie), start),
+        ("bound", kind.name, start, bool(pcie), in_switch),
+        lambda: _bound(kind.name, capacity_graph(topology, pcie=pcie, multicast=in_switch), start),
     )
 
 

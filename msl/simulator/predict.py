@@ -130,7 +130,11 @@ class Simulator:
                 return None
             root = dataflow.collective.root
         pcie = any(wire.kind == "pcie" for wire in self.model.wires)
-        return lower_bound(signature.collective, self.topology, root=root or 0, pcie=pcie)
+        launch = None if executable.faults else executable.launch()
+        multicast = launch is not None and launch.uses_switch
+        return lower_bound(
+            signature.collective, self.topology, root=root or 0, pcie=pcie, multicast=multicast
+        )
 
     @property
     def baseline_caveat(self) -> str | None:

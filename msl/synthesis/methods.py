@@ -35,7 +35,9 @@ class Synthesis:
     def __init__(self, collective: str, problem: Problem) -> None:
         self.collective = collective
         self.problem = problem
-        self.bound = lower_bound(collective, problem.topology, root=problem.root, pcie=problem.pcie)
+        self.bound = lower_bound(
+            collective, problem.topology, root=problem.root, pcie=problem.pcie, multicast=False
+        )
         self.sums = problem.reversed_problem() if "reduce" in collective else None
         self.copies = problem if collective == "allreduce" or not self.sums else None
         self.problems = list(dict.fromkeys(filter(None, (self.copies, self.sums))))

@@ -55,7 +55,9 @@ class Problem:
 
     @property
     def bound(self) -> Bound:
-        return lower_bound(self.kind, self.topology, root=self.root, pcie=self.pcie)
+        return lower_bound(
+            self.kind, self.topology, root=self.root, pcie=self.pcie, multicast=False
+        )
 
     @property
     def linked(self) -> Flags:

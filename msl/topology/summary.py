@@ -11,6 +11,7 @@ from msl.topology.timings import UNCALIBRATED
 from msl.topology.topology import Topology, route_wires
 
 _FABRICS = {"nvlink": "NVLink", "xgmi": "xGMI link"}
+_MULTICAST = {True: "yes, the switch can add and copy", False: "no", None: "unknown"}
 _MAX_TABLE_RANKS = 16
 
 
@@ -26,6 +27,7 @@ def summary_data(topology: Topology) -> dict[str, Any]:
         "nodes": topology.node_count,
         "node_ranks": topology.node_ranks,
         "multiprocessors": topology.multiprocessors,
+        "has_multicast": topology.has_multicast,
         "links": topology.links,
         "machine": None,
     }
@@ -70,6 +72,7 @@ def _machine_facts(machine: MachineSpec) -> Iterator[tuple[str, str]]:
     if machine.architecture:
         yield "architecture", machine.architecture
     yield from _fabric_facts(machine)
+    yield "multicast", _MULTICAST[machine.has_multicast]
     if machine.pcie_bandwidth:
         shared = "; ".join(map(spans, machine.pcie_switches))
         switches = f", with switches over GPUs {shared}" if shared else ""
@@ -79,13 +82,10 @@ def _machine_facts(machine: MachineSpec) -> Iterator[tuple[str, str]]:
         )
     for numa in sorted(set(machine.numa)):
         yield f"NUMA node {numa}", _gpus([g for g, n in enumerate(machine.numa) if n == numa])
+    network = [machine.network] if machine.network else []
     if machine.nics:
-        yield (
-            "network",
-            f"{plural(len(machine.nics), 'NIC')} a node, {machine.network_latency:g} us",
-        )
-    else:
-        yield "network", "unknown"
+        network += [f"{plural(len(machine.nics), 'NIC')} a node", f"{machine.network_latency:g} us"]
+    yield "network", ", ".join(network) or "unknown"
     for nic in machine.nics:
         place = "" if nic.numa is None else f", on NUMA node {nic.numa}"
         users = f"for {_gpus(list(nic.gpus))}" if nic.gpus else "unused"

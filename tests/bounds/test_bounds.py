@@ -41,7 +41,7 @@ def test_the_bounds_of_known_machines(key):
 
     assert lower_bound("allgather", topology).algbw == known.shard * topology.ranks
     assert lower_bound("reduce_scatter", topology).algbw == known.shard * topology.ranks
-    assert lower_bound("allreduce", topology).algbw == known.allreduce
+    assert lower_bound("allreduce", topology, multicast=False).algbw == known.allreduce
     assert lower_bound("alltoall", topology).algbw == known.pair * topology.ranks
 
 

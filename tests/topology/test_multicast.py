@@ -3,6 +3,7 @@ import pytest
 from msl import load_topology
 from msl.topology import binarize_topology, machine_names, reverse_topology
 from msl.topology.subsets import Parts
+from msl.topology.summary import summary_data, summary_text
 
 NVLINK = 'fabric = "nvlink"\n'
 
@@ -40,3 +41,12 @@ def test_a_derived_topology_keeps_it_with_the_switch(name, expected):
         assert derived.has_multicast is expected
     assert binarize_topology(machine).has_multicast is None
     assert load_topology("hub_and_spoke(4)").has_multicast is None
+
+
+def test_the_summary_shows_multicast_and_the_kind_of_network(script):
+    lines = NVLINK + 'switch_links = 18\nmulticast = true\nnetwork = "efa"\nnics = [[0, 1]]'
+    machine = load_topology(script(f"version = 2\ngpus = 2\n{lines}", "machine.toml"))
+    assert "multicast        yes" in summary_text(machine)
+    assert "network          efa, 1 NIC a node" in summary_text(machine)
+    assert summary_data(machine)["has_multicast"] is True
+    assert "multicast        no\n" in summary_text(load_topology("dgx_a100"))
