@@ -15,6 +15,7 @@ from msl.simulator.baseline import baseline
 from msl.simulator.evidence import Comparison, compare
 from msl.simulator.fifo import fifo_model
 from msl.simulator.model import TimingModel
+from msl.simulator.one_sided import one_sided_model
 from msl.simulator.perfetto import trace_text
 from msl.simulator.results import Baseline, Prediction, Timeline
 from msl.support.inputs import is_schedule
@@ -26,7 +27,7 @@ from msl.topology.topology import resident_threadblocks
 ELEMENT_BYTES = 4
 MAX_SIZE = 1 << 50
 
-_MODELS = (fifo_model,)
+_MODELS = fifo_model, one_sided_model
 """For each format that can be timed, a function that gives its model, or None for other formats."""
 _FAULTS_THAT_LEAVE_DATA_RIGHT = "load", "deadlock"
 
