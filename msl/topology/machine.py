@@ -31,12 +31,17 @@ class Origin(NamedTuple):
 
 
 class Nic(NamedTuple):
-    """A network port, and the GPUs that send through it. `bandwidth` overrides the machine's."""
+    """A network port, and the GPUs that send through it.
+
+    `bandwidth` overrides the machine's `nic_bandwidth`. `pcie_bandwidth` is the GB/s from each of
+    its GPUs to it, and overrides the machine's on that path.
+    """
 
     name: str
     gpus: tuple[int, ...]
     bandwidth: float | None = None
     numa: int | None = None
+    pcie_bandwidth: float | None = None
 
 
 class MachineSpec(NamedTuple):

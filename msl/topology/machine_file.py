@@ -185,6 +185,7 @@ def _nic(entry: Any, default_name: str, gpus: int) -> Nic:
         "gpus": partial(_gpus, gpus=gpus),
         "bandwidth": check_bandwidth,
         "numa": partial(check_integer, minimum=0, maximum=_MAX_NUMA_NODE),
+        "pcie_bandwidth": check_bandwidth,
     }
     check_table(entry, optional=readers)
     given = {key: read_key(entry, key, readers[key]) for key in entry}

@@ -103,7 +103,7 @@ def _uplinks(machine: MachineSpec) -> list[Uplink]:
     uplinks = {}
     for nic in machine.nics:
         speed = nic.bandwidth or machine.nic_bandwidth or 0
-        to_nic = min(speed, machine.pcie_bandwidth or speed)
+        to_nic = min(speed, nic.pcie_bandwidth or machine.pcie_bandwidth or speed)
         uplinks.update(dict.fromkeys(nic.gpus, Uplink(nic.name, to_nic, speed)))
     return [uplinks[gpu] for gpu in range(machine.gpus)]
 

@@ -142,7 +142,7 @@ def _split_node(
             if leaves_node and (served := _renumbered(nic.gpus, gpus)):
                 speed = (nic.bandwidth or machine.nic_bandwidth or 0) / users
                 numa = nic.numa if nic.numa is None else _numa_numbers(machine, gpus).get(nic.numa)
-                nics.append(Nic(f"NIC {len(nics)}", served, speed, numa))
+                nics.append(Nic(f"NIC {len(nics)}", served, speed, numa, nic.pcie_bandwidth))
                 sharers = max(sharers, users)
         part = part._replace(nics=tuple(nics))
         cuts[gpus] = _NodePart(part, repr(part), sharers)

@@ -88,6 +88,8 @@ def _machine_facts(machine: MachineSpec) -> Iterator[tuple[str, str]]:
     yield "network", ", ".join(network) or "unknown"
     for nic in machine.nics:
         place = "" if nic.numa is None else f", on NUMA node {nic.numa}"
+        if nic.pcie_bandwidth:
+            place += f", over {nic.pcie_bandwidth:g} GB/s of PCIe"
         users = f"for {_gpus(list(nic.gpus))}" if nic.gpus else "unused"
         yield f"  {nic.name}", f"{nic.bandwidth or machine.nic_bandwidth:g} GB/s{place}, {users}"
     calibration = machine.timings.calibration

@@ -121,3 +121,12 @@ def test_any_value_is_used_or_refused(key, value):
     with suppress(MslError):
         topology = MachineTopology(read_machine_file(text, "lab", "lab")).joined(2)
         assert topology.graph and machine_file_text(topology)
+
+
+def test_a_nic_can_have_its_own_pcie_bandwidth(script):
+    nics = "[{ gpus = [0], bandwidth = 50, pcie_bandwidth = 40 }, { gpus = [1], bandwidth = 50 }]"
+    file = script(f"version = 2\ngpus = 2\npcie_bandwidth = 8\nnics = {nics}", "machine.toml")
+    cluster = load_topology(file, nodes=2)
+    to_nic = [cluster.graph.edges[gpu, cluster.route(gpu, 2)[1]]["bandwidth"] for gpu in (0, 1)]
+    assert to_nic == [40, 8]
+    assert "pcie_bandwidth = 40" in machine_file_text(cluster)
