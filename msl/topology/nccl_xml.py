@@ -6,45 +6,34 @@ only the PCI tree.
 
 import re
 from collections import Counter
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import combinations, pairwise
 
-from msl.diagnostics import MslError, plural, printable
+from msl.diagnostics import MslError, plural
 from msl.support.inputs import line_at
-from msl.support.safe_xml import Element, line_of, parse_xml
+from msl.support.safe_xml import Element, parse_xml
 from msl.support.units import MAX_RANKS
-from msl.topology.machine import ERROR_CODE, MAX_NICS, MAX_WIDTH, MachineSpec, Nic, bad_topology
-from msl.topology.nics import with_nics
+from msl.topology.gpu_models import GpuModel, model_with_id, with_link_bandwidth, with_models
+from msl.topology.machine import ERROR_CODE, MAX_WIDTH, MachineSpec, bad_topology
+from msl.topology.nccl_ports import with_network
+from msl.topology.nccl_tree import (
+    CPU_CLASS,
+    BadElement,
+    PciTree,
+    Position,
+    attribute,
+    hexadecimal,
+    integer,
+    path_between,
+    shared_nodes,
+)
 
 _SOURCE = "the topology XML"
 _GPU_CLASSES = "0x03", "0x1200"
 _COMPUTE_CLASSES = "0x0302", "0x1200"
 _VGA_CLASS = "0x0300"
-_NIC_CLASSES = "0x0200", "0x0207"
 _NVSWITCH_CLASS = "0x068000"
-_XGMI_BANDWIDTHS = {"gfx90a": 50.0, "gfx942": 64.0}
-_NVLINK_BANDWIDTHS = {"70": 25.0, "80": 25.0, "90": 25.0, "100": 50.0}
-
-
-class _BadElement(Exception):
-    """A problem with one element of the file."""
-
-    def __init__(self, problem: str, element: Element) -> None:
-        super().__init__(problem)
-        self.problem = problem
-        self.line = line_of(element)
-
-
-class _PciPosition(NamedTuple):
-    """A device's position: its NUMA node, and the `pci` elements from the CPU down to it."""
-
-    numa: int | None
-    chain: list[Element]
-
-    def distance(self, other: "_PciPosition") -> int:
-        """A number that is lower the more of the PCI tree the two devices share."""
-        shared = sum(a is b for a, b in zip(self.chain, other.chain, strict=False))
-        return -shared if shared else int(self.numa != other.numa)
+_HIDDEN_NVSWITCH = "fffffff:ff:ff.0"
+"""The bus id that NCCL writes for a switch that the host cannot see."""
 
 
 def read_nccl_xml(text: str, file: str, name: str) -> MachineSpec:
@@ -52,7 +41,7 @@ def read_nccl_xml(text: str, file: str, name: str) -> MachineSpec:
     root = _parsed(text, file)
     try:
         return _machine(root, name)
-    except _BadElement as bad:
+    except BadElement as bad:
         raise bad_topology(bad.problem, file, bad.line) from None
 
 
@@ -77,44 +66,83 @@ def _parsed(text: str, file: str) -> Element:
 
 def _machine(root: Element, name: str) -> MachineSpec:
     if root.tag != "system":
-        raise _BadElement(f"topology XML has the root <system>, not <{root.tag[:40]}>", root)
-    if len({cpu.get("host_hash") for cpu in root.iter("cpu")} - {None}) > 1:
-        raise _BadElement("this dump covers several hosts; give that of one, and join copies", root)
+        raise BadElement(f"topology XML has the root <system>, not <{root.tag[:40]}>", root)
+    tree = PciTree(root)
     dumped = list(root.iter("gpu"))
-    listed = dumped or _of_class(root, _GPU_CLASSES)
+    listed = dumped or [pci for pci in root.iter("pci") if _is_gpu(pci)]
     gpus = listed
-    if not dumped and _of_class(root, _COMPUTE_CLASSES):  # then VGA is the server's console
-        gpus = [pci for pci in listed if not _attribute(pci, "class").startswith(_VGA_CLASS)]
-    if not 0 < len(gpus) <= MAX_RANKS:
-        raise _BadElement(f"the file has {len(gpus):,} GPUs; it needs 1 to {MAX_RANKS:,}", root)
-    machine = _numbered(MachineSpec(name, len(gpus)), gpus)
-    places = [_place(gpu) for gpu in gpus]
+    if not dumped and any(attribute(pci, "class").startswith(_COMPUTE_CLASSES) for pci in listed):
+        # Then a VGA controller is the server's console.
+        gpus = [pci for pci in listed if not attribute(pci, "class").startswith(_VGA_CLASS)]
+    _check_gpu_count(gpus, root)
+    machine = _numbered(MachineSpec(name, len(gpus)), gpus, tree)
+    places = [tree.position(gpu) for gpu in gpus]
     if dumped:
-        machine = _with_links(machine, gpus)
+        machine = _with_links(machine, gpus, places)
     else:
         machine = _with_class_assumptions(machine, listed, gpus)
         machine = machine.with_origin(
             "fabric", "unknown", "a hint file lists no NVLink or xGMI links"
         )
+    if (hosts := len({place.host for place in places})) > 1:
+        if not all(machine.switch_links or [0]):
+            problem = "this dump covers several hosts that no NVSwitch joins"
+            raise BadElement(f"{problem}; give that of one, and join copies with --nodes", root)
+        machine = machine._replace(summary=f"{hosts} hosts in one NVLink domain, as one node")
+    machine = with_link_bandwidth(_with_gpu_type(machine, gpus, places))
+    machine = _with_pcie_bandwidth(_with_pcie_tree(machine, places), places)
+    return with_network(machine, root, tree, places, _SOURCE)
+
+
+def _model(pci: Element) -> GpuModel | None:
+    return model_with_id(hexadecimal(pci, "vendor"), hexadecimal(pci, "device"))
+
+
+def _is_gpu(pci: Element) -> bool:
+    pci_class = attribute(pci, "class")
+    return pci_class.startswith(_GPU_CLASSES) if pci_class else _model(pci) is not None
+
+
+def _check_gpu_count(gpus: list[Element], root: Element) -> None:
+    devices = [pci for pci in root.iter("pci") if pci.find("pci") is None]
+    if not gpus and any(not attribute(pci, "class") for pci in devices):
+        problem = "this file does not tell GPUs from other devices, as they have no class"
+        advice = "run a job with NCCL_TOPO_DUMP_FILE=topo.xml, and give that dump"
+        raise BadElement(f"{problem}; {advice}", root)
+    if not 0 < len(gpus) <= MAX_RANKS:
+        raise BadElement(f"the file has {len(gpus):,} GPUs; it needs 1 to {MAX_RANKS:,}", root)
+
+
+def _with_gpu_type(
+    machine: MachineSpec, gpus: list[Element], places: list[Position]
+) -> MachineSpec:
+    """Adds the multiprocessors and the architecture, from the dump or else from the PCI ids."""
     # For an NVIDIA GPU, `sm` is the compute capability instead.
-    counts = [_integer(gpu, "sm", 1 << 16) if gpu.get("gcn") else None for gpu in gpus]
+    counts = [integer(gpu, "sm", 1 << 16) if gpu.get("gcn") else None for gpu in gpus]
     if all(counts):
-        machine = machine.with_origin(
-            "multiprocessors", "source", _SOURCE, min(filter(None, counts))
-        )
-    else:
-        machine = machine.with_origin("multiprocessors", "unknown", "the file does not count them")
-    if architecture := _architecture(gpus[0]):
-        machine = machine.with_origin("architecture", "source", _SOURCE, architecture)
-    return _with_nics(_with_pcie(machine, places), root, places)
+        fewest = min(filter(None, counts))
+        machine = machine.with_origin("multiprocessors", "source", _SOURCE, fewest)
+    architectures = [name for gpu in gpus if (name := _architecture(gpu))]
+    if len(set(architectures)) > 1:
+        reason = f"the GPUs differ; the first has {architectures[0]}"
+        machine = machine.with_origin("architecture", "assumed", reason, architectures[0])
+    elif architectures:
+        machine = machine.with_origin("architecture", "source", _SOURCE, architectures[0])
+    models = [_model(place.chain[-1].element) if place.chain else None for place in places]
+    if len({(place.host, place.bus) for place in places}) < len(places) and places[0].chain:
+        reason = "some ranks share a device; each is given all of its links"
+        machine = machine.with_origin("gpus", "assumed", reason)
+        models = []  # a part of a GPU has fewer multiprocessors than its model
+    return with_models(machine, models)
 
 
 def _architecture(gpu: Element) -> str | None:
-    """Such as `sm_90` or `gfx942`. The bare number of an old RCCL dump shows only the maker."""
-    if gcn := _attribute(gpu, "gcn").partition(":")[0].lower():
-        return gcn if re.fullmatch(r"gfx[0-9a-f]+", gcn) else "gfx"
-    capability = _attribute(gpu, "sm")
-    return f"sm_{capability}" if re.fullmatch(r"\d{2,3}", capability) else None
+    """Such as `sm_90` or `gfx942`. Older RCCL writes a bare number, and gfx90a as 910."""
+    if gcn := attribute(gpu, "gcn").partition(":")[0]:
+        code = "90a" if gcn == "910" else gcn.removeprefix("gfx")
+        return f"gfx{code}" if re.fullmatch(r"[0-9a-f]{3,4}", code) else "gfx"
+    capability = attribute(gpu, "sm")
+    return f"sm_{capability}" if re.fullmatch(r"[0-9]{2,3}", capability) else None
 
 
 def _with_class_assumptions(
@@ -124,7 +152,7 @@ def _with_class_assumptions(
     assumptions = []
     if left_out := len(listed) - len(gpus):
         assumptions.append(f"{plural(left_out, 'VGA controller')} left out")
-    if len({_attribute(gpu, "class")[:6] for gpu in gpus}) > 1:
+    if len({attribute(gpu, "class")[:6] for gpu in gpus}) > 1:
         assumptions.append("their PCI classes differ, so some may not be GPUs")
     status, text = machine.origins["gpus"]
     return machine.with_origin(
@@ -132,71 +160,56 @@ def _with_class_assumptions(
     )
 
 
-def _of_class(root: Element, classes: tuple[str, ...]) -> list[Element]:
-    return [pci for pci in root.iter("pci") if _attribute(pci, "class").startswith(classes)]
-
-
-def _attribute(element: Element, key: str) -> str:
-    """An attribute's value in lower case; empty if it is absent."""
-    return (element.get(key) or "").strip().lower()
-
-
-def _integer(element: Element, key: str, maximum: int) -> int | None:
-    """An attribute's value; None if it is absent or negative, which is how NCCL writes unknown."""
-    word = _attribute(element, key)
-    if not re.fullmatch(r"(-?[0-9]{1,12})?", word) or int(word or 0) > maximum:
-        problem = f"{key}={word[:40]!r} of <{element.tag}> is not an integer up to {maximum:,}"
-        raise _BadElement(problem, element)
-    return int(word) if word and int(word) >= 0 else None
-
-
-def _place(element: Element) -> _PciPosition:
-    above = [element, *element.iterancestors()]
-    numa = next((_integer(cpu, "numaid", 1 << 16) for cpu in above if cpu.tag == "cpu"), None)
-    return _PciPosition(numa, [pci for pci in reversed(above) if pci.tag == "pci"])
-
-
-def _bus(element: Element) -> str:
-    chain = _place(element).chain
-    return _attribute(chain[-1], "busid") if chain else ""
-
-
-def _numbered(machine: MachineSpec, gpus: list[Element]) -> MachineSpec:
+def _numbered(machine: MachineSpec, gpus: list[Element], tree: PciTree) -> MachineSpec:
     """Sorts `gpus` in place by rank, and records in the machine how they were numbered."""
-    ranks = {gpu: _integer(gpu, "rank", 1 << 30) for gpu in gpus}
+    ranks = {gpu: integer(gpu, "rank", 1 << 30) for gpu in gpus}
     if None in ranks.values():
-        gpus.sort(key=_bus)
+        gpus.sort(key=lambda gpu: (tree.position(gpu).host, tree.position(gpu).bus))
         return machine.with_origin("gpus", "assumed", "their ranks are unknown; numbered by bus id")
     gpus.sort(key=lambda gpu: ranks[gpu] or 0)
     for before, gpu in pairwise(gpus):
         if ranks[before] == ranks[gpu]:
-            raise _BadElement(f"two GPUs have rank {ranks[gpu]}", gpu)
+            raise BadElement(f"two GPUs have rank {ranks[gpu]}", gpu)
     if ranks[gpus[-1]] != len(gpus) - 1:
         return machine.with_origin("gpus", "assumed", "the file's ranks are renumbered from 0")
     return machine.with_origin("gpus", "source", _SOURCE)
 
 
-def _with_links(machine: MachineSpec, gpus: list[Element]) -> MachineSpec:
-    rank_at = {_bus(gpu): rank for rank, gpu in enumerate(gpus)}
+def _leads_to_switch(link: Element) -> bool:
+    """NCCL takes an NVLink to anything but a GPU or a CPU to end at the one NVSwitch."""
+    target_class = attribute(link, "tclass")
+    if target_class == _NVSWITCH_CLASS or attribute(link, "target") == _HIDDEN_NVSWITCH:
+        return True
+    is_other = bool(target_class) and not target_class.startswith((*_GPU_CLASSES, CPU_CLASS))
+    return link.tag == "nvlink" and is_other
+
+
+def _with_links(machine: MachineSpec, gpus: list[Element], places: list[Position]) -> MachineSpec:
+    ranks_at: dict[tuple[int, str], list[int]] = {}
+    for rank, place in enumerate(places):
+        ranks_at.setdefault((place.host, place.bus), []).append(rank)
     ports = [0] * len(gpus)  # each GPU's links to an NVSwitch
     counts = Counter[tuple[int, int]]()  # the direct links from one GPU to another
     strays = 0  # links to any other device
     fabric = None
     for rank, gpu in enumerate(gpus):
         for link in gpu.iterchildren("nvlink", "xgmi"):
-            count = _integer(link, "count", MAX_WIDTH)
-            peer = rank_at.get(_attribute(link, "target"))
+            count = integer(link, "count", MAX_WIDTH)
             if count is None:
-                raise _BadElement(f"<{link.tag}> has no count", link)
+                raise BadElement(f"<{link.tag}> has no count", link)
+            if attribute(link, "tclass") == CPU_CLASS:
+                continue  # it is part of the GPU's position
             fabric = link.tag
-            if _attribute(link, "tclass") == _NVSWITCH_CLASS:
+            target = places[rank].host, attribute(link, "target")
+            peers = [peer for peer in ranks_at.get(target, []) if peer != rank]
+            if not peers and _leads_to_switch(link):
                 ports[rank] += count
-            elif peer is None or peer == rank:
+            elif not peers:
                 strays += count
             elif count:
-                counts[rank, peer] += count
-            if max(ports[rank], counts[rank, peer or 0]) > MAX_WIDTH:
-                raise _BadElement(f"this GPU has more than {MAX_WIDTH:,} links to one place", link)
+                counts.update({(rank, peer): count for peer in peers})
+            if max([ports[rank], *(counts[rank, peer] for peer in peers)]) > MAX_WIDTH:
+                raise BadElement(f"this GPU has more than {MAX_WIDTH:,} links to one place", link)
     if strays:
         text = f"{strays} links to devices that are not among the file's GPUs are left out"
         machine = machine.with_origin("fabric", "assumed", text, fabric)
@@ -212,16 +225,10 @@ def _with_links(machine: MachineSpec, gpus: list[Element]) -> MachineSpec:
         )
     elif links:
         machine = machine.with_origin("links", "source", _SOURCE, links)
-    model = _attribute(gpus[0], "gcn" if fabric == "xgmi" else "sm").partition(":")[0]
-    if speed := (_XGMI_BANDWIDTHS | _NVLINK_BANDWIDTHS).get(model):
-        reason = (
-            f"not stated; the vendor's value for {model if fabric == 'xgmi' else 'sm_' + model}"
-        )
-        machine = machine.with_origin("link_bandwidth", "assumed", reason, speed)
     return machine._replace(fabric=fabric)
 
 
-def _with_pcie(machine: MachineSpec, places: list[_PciPosition]) -> MachineSpec:
+def _with_pcie_tree(machine: MachineSpec, places: list[Position]) -> MachineSpec:
     numa = tuple(place.numa for place in places)
     if None in numa:
         machine = machine.with_origin("numa", "unknown", "the file gives no NUMA nodes")
@@ -230,10 +237,33 @@ def _with_pcie(machine: MachineSpec, places: list[_PciPosition]) -> MachineSpec:
     under: dict[Element, list[int]] = {}
     for rank, place in enumerate(places):
         if place.chain:
-            under.setdefault(place.chain[0], []).append(rank)
+            under.setdefault(place.chain[0].element, []).append(rank)
     if switches := tuple(tuple(ranks) for ranks in under.values() if len(ranks) > 1):
         machine = machine.with_origin("pcie_switches", "source", _SOURCE, switches)
-    slowest = [min(filter(None, map(_pcie_speed, place.chain)), default=0) for place in places]
+    return machine
+
+
+def _slowest_links(machine: MachineSpec, places: list[Position]) -> list[float]:
+    """For each GPU that reaches another by PCIe, the slowest link on its side of those paths.
+
+    If NVLink or xGMI joins every pair, these are the GPUs' own links. 0 stands for unknown.
+    """
+    ports = machine.switch_links or (0,) * machine.gpus
+    linked = {(first, second) for first, second, _ in machine.links}
+    farthest: dict[int, tuple[int, int]] = {}  # the switches shared with a peer, and that peer
+    for first, second in combinations(range(machine.gpus), 2):
+        if (first, second) not in linked and not (ports[first] and ports[second]):
+            shared = shared_nodes(places[first], places[second])
+            for gpu, peer in (first, second), (second, first):
+                farthest[gpu] = min(farthest.get(gpu, (shared, peer)), (shared, peer))
+    if not farthest:
+        return [place.own_bandwidth for place in places]
+    paths = (path_between(places[gpu], places[peer]) for gpu, (_, peer) in farthest.items())
+    return [min((link.bandwidth for link in path.up), default=0) for path in paths]
+
+
+def _with_pcie_bandwidth(machine: MachineSpec, places: list[Position]) -> MachineSpec:
+    slowest = _slowest_links(machine, places)
     speeds = sorted(set(slowest) - {0})
     if len(speeds) > 1:
         reason = f"the GPUs' links differ, from {speeds[0]:g} to {speeds[-1]:g} GB/s; the slowest"
@@ -244,32 +274,3 @@ def _with_pcie(machine: MachineSpec, places: list[_PciPosition]) -> MachineSpec:
     elif speeds:
         machine = machine.with_origin("pcie_bandwidth", "source", _SOURCE, speeds[0])
     return machine
-
-
-def _pcie_speed(pci: Element) -> float:
-    """GB/s, or 0 if the file does not say. The generations below 8 GT/s send 10 bits a byte."""
-    match = re.match(r"([1-9]\d{0,2}(?:\.\d)?)\d*\s*gt/s", _attribute(pci, "link_speed"))
-    rate = float(match[1]) if match else 0
-    return rate * (_integer(pci, "link_width", 1024) or 0) / (8 if rate >= 8 else 10)
-
-
-def _with_nics(machine: MachineSpec, root: Element, gpus: list[_PciPosition]) -> MachineSpec:
-    ports = list(root.iter("net")) or _of_class(root, _NIC_CLASSES)
-    if not ports:
-        return machine.with_origin("nics", "unknown", "the file lists no NIC")
-    if len(ports) > MAX_NICS:
-        raise _BadElement(f"the file has more than {MAX_NICS:,} network ports", root)
-    places = [_place(port) for port in ports]
-    names = [printable(port.get("name") or _bus(port) or "NIC")[:100] for port in ports]
-    if len(set(names)) < len(names):
-        names = [f"{name} ({number})" for number, name in enumerate(names)]
-    megabits = [_integer(port, "speed", 10**9) or 0 for port in ports]
-    nics = [
-        Nic(name, (), speed / 8000 if speed >= 8 else None, place.numa)
-        for name, speed, place in zip(names, megabits, places, strict=True)
-    ]
-    if any(nic.bandwidth is None for nic in nics):
-        reason = "the ports' speed is unknown; as for 200 Gb/s"
-        machine = machine.with_origin("nic_bandwidth", "assumed", reason, 25.0)
-    distances = [[gpu.distance(place) for place in places] for gpu in gpus]
-    return with_nics(machine, nics, distances, _SOURCE)

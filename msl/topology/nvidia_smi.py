@@ -1,25 +1,26 @@
 """Imports a machine from the table that `nvidia-smi topo -m` prints."""
 
 import re
-from itertools import combinations
+from itertools import combinations, takewhile
 from typing import NamedTuple
 
 from msl.diagnostics import printable
 from msl.support.units import MAX_RANKS
 from msl.topology.builtin import without_pcie
-from msl.topology.machine import MAX_NICS, MachineSpec, Nic, Status, bad_topology
-from msl.topology.nics import with_nics
+from msl.topology.gpu_models import model_named, with_link_bandwidth, with_models
+from msl.topology.machine import MAX_NICS, MachineSpec, Status, bad_topology
+from msl.topology.nics import Path, Port, network_of_device, with_nics
+from msl.topology.pasted_text import BadTable, plain_lines
 from msl.topology.topology import Topology
 
-_DECORATION = re.compile(
-    r"(?:\x1b|\^\[|\\e|\\033|\\x1b|\u241b|\ufffd)?\[[\d;]{0,12}m|[\ufeff\u200b`*]"
-    r"|</?(?:pre|code)\b[^<>\n]{0,200}>"
-)
 _CELL = re.compile(r"\s*(X|NV\d{1,9}|PIX|PXB|PHB|NODE|SYS|SOC)")
 _DEVICE = re.compile(r"GPU\d+|NIC\d+|mlx\d_(?:bond_)?\d+|\S+")
 _GPU_ROW = re.compile(r"GPU(\d{1,9})(?!\d)(?!\s*(?:GPU|NIC|mlx|CPU|:))(.*)")
 _ROW_ANYWHERE = re.compile(r"\bGPU\d{1,9}\s+(?:X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)\b")
-_TASK_LABEL = re.compile(r"^\d{1,9}:\s*")
+_P2P_CELL = re.compile(r"\b(OK|[CGT]?NS|DR|U)\b")
+_LEGEND_ENTRY = re.compile(r"(NIC\d{1,9}):\s*(\S+)")
+_PRODUCT = re.compile(r"(?:GPU \d{1,4}:|\d{1,4}\s+(?=NVIDIA|Tesla|GeForce|Quadro))(.{1,60})")
+"""A line that names a GPU, in the output of `nvidia-smi` or of `nvidia-smi -L`."""
 _MAX_NVLINKS = 72
 
 _SOURCE = "nvidia-smi topo -m"
@@ -48,15 +49,6 @@ class _LinkTable(NamedTuple):
     titles: list[str] | None
 
 
-class _BadTable(Exception):
-    """The reason that a text cannot be read as the table, and its line, or 0 for none."""
-
-    def __init__(self, cause: str, line: int = 0) -> None:
-        super().__init__(cause)
-        self.cause = cause
-        self.line = line
-
-
 def nvlink_only(nvidia_smi_topo: str | None = None) -> Topology:
     """A link of k wherever the text has `NVk`. Without text, it runs `nvidia-smi topo -m`."""
     text = _run_nvidia_smi() if nvidia_smi_topo is None else nvidia_smi_topo
@@ -75,24 +67,26 @@ def _run_nvidia_smi() -> str:
 
 def has_gpu_rows(text: str) -> bool:
     """Whether `text` holds rows of the table, even ones that cannot be read."""
-    return any(_ROW_ANYWHERE.search(line) for line in _plain_lines(text))
+    return any(_ROW_ANYWHERE.search(line) for line in plain_lines(text))
 
 
 def read_nvidia_smi(text: str, file: str | None, name: str) -> MachineSpec:
     """The machine in `text`, called `name`. `file` is None for text that a script gave."""
+    lines = plain_lines(text)
     try:
-        table = _read_table(text)
-    except _BadTable as bad:
+        table = _read_table(_without_other_tables(lines))
+    except BadTable as bad:
         problem = f"cannot read this as the text of `nvidia-smi topo -m`: {bad.cause}"
         raise bad_topology(problem, file, bad.line) from None
     machine = MachineSpec(name, len(table.rows)).with_origin("gpus", "source", _SOURCE)
-    machine = machine.with_origin("multiprocessors", "unknown", "the text does not name the GPU")
-    machine = _with_numa(_with_nvlinks(machine, table), table)
+    products = [match[1] for line in lines if (match := _PRODUCT.match(line))]
+    machine = with_models(machine, [model_named(product) for product in products])
+    machine = _with_numa(with_link_bandwidth(_with_nvlinks(machine, table)), table)
     if switches := _pcie_switches(table, machine.numa):
         machine = machine.with_origin("pcie_switches", "source", _SOURCE, switches)
     if not table.nics:
         return machine.with_origin("nics", "unknown", "the text lists no NIC")
-    return _with_nics(machine, table)
+    return _with_nics(machine, table, lines)
 
 
 def _with_nvlinks(machine: MachineSpec, table: _LinkTable) -> MachineSpec:
@@ -169,21 +163,51 @@ def _pcie_switches(table: _LinkTable, numa: tuple[int, ...]) -> tuple[tuple[int,
     return tuple(tuple(gpus) for gpus, _ in groups if len(gpus) > 1)
 
 
-def _with_nics(machine: MachineSpec, table: _LinkTable) -> MachineSpec:
+def _with_nics(machine: MachineSpec, table: _LinkTable, lines: list[str]) -> MachineSpec:
     first, numa = machine.gpus, machine.numa
     distances = [[_DISTANCES.get(cell, 0) for cell in row.cells[first:]] for row in table.rows]
-    nics = []
+    devices = {match[1]: match[2] for line in lines if (match := _LEGEND_ENTRY.match(line))}
+    ports = []
     for name, column in zip(table.nics, zip(*distances, strict=True), strict=True):
         is_placed = numa and min(column) < _DISTANCES["SYS"]
-        nics.append(Nic(name, (), numa=numa[column.index(min(column))] if is_placed else None))
-    return with_nics(machine, nics, distances, _SOURCE)
+        node = numa[column.index(min(column))] if is_placed else None
+        ports.append(Port(name, numa=node, network=network_of_device(devices.get(name, name))))
+    paths = [[Path(distance) for distance in row] for row in distances]
+    return with_nics(machine, ports, paths, _SOURCE)
 
 
-def _plain_lines(text: str) -> list[str]:
-    """The lines of `text`, without what terminals, web pages and job launchers add."""
-    # Markdown tables, quotes and comments add bars and marks, and `srun -l` a task's number.
-    plain = _DECORATION.sub("", text).replace("|", " ")
-    return [_TASK_LABEL.sub("", line.lstrip(" \t\xa0>#").rstrip()) for line in plain.splitlines()]
+def _without_other_tables(lines: list[str]) -> list[str]:
+    """`lines` with those of nvidia-smi's other tables emptied, if that leaves a table to read."""
+    tables: list[list[int]] = []
+    for index, line in enumerate(lines):
+        if match := _GPU_ROW.match(line):
+            if match[1] == "0" or not tables:
+                tables.append([])
+            tables[-1].append(index)
+    cells = [[_GPU_ROW.sub(r"\2", lines[index]).strip() for index in table] for table in tables]
+    wanted = [number for number, rows in enumerate(cells) if _is_link_table(rows)]
+    if len(wanted) > 1:  # `topo -p2p` prints a lone X for one GPU
+        wanted = [number for number in wanted if cells[number] != ["X"]] or wanted
+    with_nvlinks = [number for number in wanted if any("NV" in row for row in cells[number])]
+    if len(wanted) == 2 and len(with_nvlinks) == 1 and any("-mp" in line for line in lines):
+        wanted = with_nvlinks  # `topo -mp` prints the same table without its NVLinks
+    if not wanted:
+        return lines
+    kept = list(lines)
+    for number in set(range(len(tables))) - set(wanted):
+        first = tables[number][0]
+        header = next((index for index in reversed(range(first)) if lines[index]), first)
+        if "GPU0" in lines[header] and not _GPU_ROW.match(lines[header]):
+            kept[header] = ""
+        for index in tables[number]:
+            kept[index] = ""
+    return kept
+
+
+def _is_link_table(rows: list[str]) -> bool:
+    """Whether rows, without their labels, have a diagonal and none of the cells of `topo -p2p`."""
+    has_diagonal = any("X" in _read_row(row, 0).cells for row in rows)
+    return has_diagonal and not any(_P2P_CELL.search(row) for row in rows)
 
 
 def _check_line_starts(lines: list[str]) -> None:
@@ -191,29 +215,28 @@ def _check_line_starts(lines: list[str]) -> None:
     for number, line in enumerate(lines, 1):
         starts = [match.start() for match in _ROW_ANYWHERE.finditer(line)]
         if len(starts) > 1 or (starts and "Affinity" in line[: starts[0]]):
-            raise _BadTable("its rows are on one line; paste it with its line breaks", number)
+            raise BadTable("its rows are on one line; paste it with its line breaks", number)
         if starts and starts[0]:
             prefix = printable(line[: starts[0]].strip())[:40]
-            raise _BadTable(f"a row starts with {prefix!r}; remove that prefix", number)
+            raise BadTable(f"a row starts with {prefix!r}; remove that prefix", number)
 
 
-def _read_table(text: str) -> _LinkTable:
-    lines = _plain_lines(text)
+def _read_table(lines: list[str]) -> _LinkTable:
     numbered = [(n, m) for n, line in enumerate(lines, 1) if (m := _GPU_ROW.match(line))]
     found = [(n, match) for n, match in numbered if _CELL.match(match[2])]
-    if look_alike := [n for n, match in found if re.search(r"\b(OK|[CGT]?NS)\b", match[2])]:
-        raise _BadTable("cells such as OK and NS come from `topo -p2p`", look_alike[0])
+    if look_alike := [n for n, match in found if _P2P_CELL.search(match[2])]:
+        raise BadTable("cells such as OK and NS come from `topo -p2p`", look_alike[0])
     if len(found) < 2:
         _check_line_starts(lines)
     if not found:
-        raise _BadTable("no line has the form `GPU0  X  NV12 ...`")
+        raise BadTable("no line has the form `GPU0  X  NV12 ...`")
     if len(found) > MAX_RANKS:
-        raise _BadTable(f"it has more than {MAX_RANKS:,} GPUs")
+        raise BadTable(f"it has more than {MAX_RANKS:,} GPUs")
     for expected, (line, match) in enumerate(found):
         if match[1] == "0" and expected:
-            raise _BadTable("a second table starts here; keep that of one node", line)
+            raise BadTable("a second table starts here; keep that of one node", line)
         if int(match[1]) != expected:
-            raise _BadTable(f"the row of GPU{expected} is missing or garbled", line)
+            raise BadTable(f"the row of GPU{expected} is missing or garbled", line)
     rows = [_read_row(match[2], line) for line, match in found]
     # A prompt can name a host called GPU0.
     above = [line for line in lines[: rows[0].line - 1] if re.search(r"(?<![\w@])GPU0", line)]
@@ -222,7 +245,7 @@ def _read_table(text: str) -> _LinkTable:
         _nics_of_rows(lines[rows[-1].line :]) if header is None else _nics_of_header(header, rows)
     )
     if len(nics) > MAX_NICS or len(set(nics)) < len(nics):
-        raise _BadTable(f"it needs at direct_links {MAX_NICS:,} NICs, with different names")
+        raise BadTable(f"it needs at most {MAX_NICS:,} NICs, with different names")
     _check_lengths(rows, len(rows) + len(nics), header is not None)
     _split_joined_cells(rows)
     _check_cells(rows)
@@ -246,15 +269,15 @@ def _nics_of_header(header: str, rows: list[_GpuRow]) -> list[str]:
     gpus = [device for device in devices if re.fullmatch(r"GPU\d+", device)]
     if len(gpus) != len(rows):
         cause = f"the header has {len(gpus)} GPUs and the rows {len(rows)}; it was cut or wrapped"
-        raise _BadTable(cause, rows[-1].line)
+        raise BadTable(cause, rows[-1].line)
     return [printable(device)[:100] for device in devices[len(gpus) :]]
 
 
 def _nics_of_rows(lines: list[str]) -> list[str]:
     """The NICs' names from the rows below those of the GPUs, for a table without a header."""
-    split = [line.split(maxsplit=1) for line in lines]
-    rows = [words for words in split if len(words) == 2 and not _CELL.fullmatch(words[0])]
-    return [printable(name)[:100] for name, cells in rows if _CELL.match(cells)]
+    split = (line.split(maxsplit=1) for line in lines if line)
+    rows = takewhile(lambda words: len(words) == 2 and _CELL.match(words[1]), split)
+    return [printable(name)[:100] for name, _ in rows if not _CELL.fullmatch(name)]
 
 
 def _check_lengths(rows: list[_GpuRow], columns: int, has_header: bool) -> None:
@@ -264,7 +287,7 @@ def _check_lengths(rows: list[_GpuRow], columns: int, has_header: bool) -> None:
             if len(row.cells) < columns and row.trailing and row.trailing[0][0].isalpha():
                 cause = f"{row.trailing[0][:20]!r} is no kind of link"
             problem = f"the row of GPU{gpu} has {len(row.cells)} cells for {columns} devices"
-            raise _BadTable(f"{problem}: {cause}", row.line)
+            raise BadTable(f"{problem}: {cause}", row.line)
 
 
 def _split_joined_cells(rows: list[_GpuRow]) -> None:
@@ -284,9 +307,9 @@ def _check_cells(rows: list[_GpuRow]) -> None:
     for gpu, row in enumerate(rows):
         for other, cell in enumerate(row.cells):
             if (cell == "X") != (gpu == other):
-                raise _BadTable(f"the X of GPU{gpu} is not in its own column", row.line)
+                raise BadTable(f"the X of GPU{gpu} is not in its own column", row.line)
             if other < len(rows) and (mirror := rows[other].cells[gpu]) != cell:
                 cause = f"GPU{gpu} to GPU{other} is {cell}, but the way back is {mirror}"
-                raise _BadTable(f"{cause}; were cells edited or glued together?", row.line)
+                raise BadTable(f"{cause}; were cells edited or glued together?", row.line)
             if cell.startswith("NV") and not 0 < int(cell[2:]) <= _MAX_NVLINKS:
-                raise _BadTable(f"no GPU has {cell}; were cells glued together?", row.line)
+                raise BadTable(f"no GPU has {cell}; were cells glued together?", row.line)

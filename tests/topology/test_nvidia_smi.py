@@ -84,3 +84,44 @@ def test_the_output_of_real_machines_is_read(shared, name, ranks, expected):
 def test_a_host_called_gpu0_is_not_taken_for_the_header():
     text = "root@GPU0:~# nvidia-smi topo -m\nGPU0 X NV2\nGPU1 NV2 X\n"
     assert nvlink_only(text).link(0, 1) == 2
+
+
+LINKED = printed([[0, 4], [4, 0]])
+OTHER_OUTPUT = {
+    "p2p": " \tGPU0\tGPU1\n GPU0\tX\tOK\n GPU1\tOK\tX\n\nLegend:\n  X = Self\n  OK = Status Ok",
+    "p2p unknown": "GPU0 GPU1\nGPU0 X U\nGPU1 U X",
+    "nvme": "\tNVMe0\tNVMe1\nGPU0\tPHB\tSYS\nGPU1\tSYS\tPHB",
+    "pcie only": "$ nvidia-smi topo -mp\n" + printed([[0, 0], [0, 0]]),
+    "nvlink": "GPU 0: A card (UUID: GPU-1)\n\t Link 0: 25 GB/s",
+    "bandwidths": "   D\\D     0      1\n     0 900.1  11.2\n     1  11.3 901.5",
+}
+
+
+@pytest.mark.parametrize("other", OTHER_OUTPUT.values(), ids=OTHER_OUTPUT)
+def test_other_output_around_the_table_is_passed_over(imported, other):
+    for text in f"{other}\n{LINKED}", f"{LINKED}\n{other}":
+        assert imported(text).machine == imported(LINKED).machine
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("GPU 0: NVIDIA B200 (UUID: GPU-1)", ("sm_100", 148, 50)),
+        ("|   0  NVIDIA H100 PCIe    On  | 00000000:17:00.0 Off |", ("sm_90", 114, 25)),
+        ("GPU 0: NVIDIA A100-SXM4-80GB\nGPU 1: NVIDIA Z9", (None, None, 25)),
+        ("GPU 0: NVIDIA RTX A4000", (None, None, 25)),
+    ],
+)
+def test_a_product_name_beside_the_table_gives_the_model(imported, line, expected):
+    machine = imported(f"{line}\n{LINKED}").machine
+    assert (machine.architecture, machine.multiprocessors, machine.link_bandwidth) == expected
+
+
+def test_a_gpu_sends_through_all_its_nearest_ports(imported):
+    text = "GPU0 NIC0 NIC1 NIC2\nGPU0 X PIX SYS PIX\n\nNIC0: rocep1s0\nNIC1: ibp2s0\nNIC2: rocep3s0"
+    node = imported(text)
+    assert [(nic.name, nic.bandwidth) for nic in node.machine.nics if nic.gpus] == [
+        ("NIC0+NIC2", 50)
+    ]
+    assert node.machine.network == "roce"
+    assert "bonded ports have 25 GB/s each" in str(node.joined(2).warnings[0])

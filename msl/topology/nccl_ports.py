@@ -1,0 +1,213 @@
+"""Finds the network ports in NCCL's topology XML.
+
+A dump has a `net` element for each interface that NCCL found. Several of them can stand for one
+port, and those of containers and bridges stand for none.
+"""
+
+import re
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from msl.diagnostics import plural, printable
+from msl.support.safe_xml import Element
+from msl.topology.machine import MAX_NICS, MachineSpec
+from msl.topology.nccl_tree import (
+    TWO_HOSTS,
+    BadElement,
+    PciTree,
+    Position,
+    attribute,
+    hexadecimal,
+    integer,
+    path_between,
+)
+from msl.topology.nics import DEFAULT_PORT_BANDWIDTH, Path, Port, network_of_device, with_nics
+
+_NETWORK_CLASS = "0x02"
+_ETHERNET_CLASS = "0x0200"
+_INFINIBAND_CLASS = "0x0207"
+_AMAZON = 0x1D0F
+_MELLANOX = 0x15B3
+_CASSINI = 0x17DB, 0x0501
+
+_UNKNOWN_SPEED = 1.25
+"""The GB/s that NCCL takes for an interface that states none, and that a veth states."""
+_MAX_MEGABITS = 10**7
+_PORT_SHARE_OF_SLOT = 25 / 32  # 200 Gb/s on 16 lanes of 16 GT/s, and likewise in each generation
+
+_INTERNAL_INTERFACE = re.compile(
+    r"lo$|br-|docker|veth|virbr|vnet|vmnet|vboxnet|cni|cali|cilium|flannel|weave|kube|lxc|lxd"
+    r"|podman|tun|tap|vxlan|genev|dummy|nodelocal|tailscale|wg\d|zt|usb\d|idrac|bmc"
+)
+_BONDED_INTERFACE = re.compile(r"bond|team")
+_RDMA_DEVICE = re.compile(r"mlx\d_|hfi\d|irdma|cxi\d|rdmap|roce|bnxt_re|ionic_")
+
+
+class _Interface(NamedTuple):
+    """A `net` element, or in a hint file the `pci` element of a NIC."""
+
+    element: Element
+    name: str
+    position: Position
+    bandwidth: float | None
+
+    @property
+    def is_rdma(self) -> bool:
+        """NCCL numbers an RDMA device's ports from 1, and gives a socket interface port 0."""
+        port = integer(self.element, "port", 1 << 30)
+        return bool(_RDMA_DEVICE.match(self.name)) if port is None else port > 0
+
+    @property
+    def identity(self) -> Hashable:
+        """What the listings of one port have in common. For NCCL, it is the GUID and the port."""
+        host, element = self.position.host, self.element
+        if element.tag == "pci":
+            return element
+        if guid := hexadecimal(element, "guid"):
+            return host, guid, attribute(element, "port")
+        return host, self.name, attribute(element, "dev"), attribute(element, "port")
+
+
+def with_network(
+    machine: MachineSpec, root: Element, tree: PciTree, gpus: Sequence[Position], source: str
+) -> MachineSpec:
+    """`machine` with the NICs of the file, for GPUs at the positions `gpus`."""
+    nets = list(root.iter("net"))
+    elements = nets or [pci for pci in root.iter("pci") if _is_nic(pci)]
+    if len(elements) > MAX_NICS:
+        raise BadElement(f"the file has more than {MAX_NICS:,} network ports", root)
+    listed = _used_by_nccl([_interface(element, tree) for element in elements])
+    interfaces, assumptions = _without_virtual(listed)
+    if not interfaces:
+        reason = "the file lists only virtual interfaces" if listed else "the file lists no NIC"
+        return machine.with_origin("nics", "unknown", reason)
+    listings: dict[Hashable, list[_Interface]] = {}
+    for interface in interfaces:
+        listings.setdefault(interface.identity, []).append(interface)
+    if any(len({each.name for each in same}) > 1 for same in listings.values()):
+        assumptions.append("devices with the same GUID and port are one port")
+    if any(_megabits(interface.element) >= _MAX_MEGABITS for interface in interfaces):
+        assumptions.append("a speed of 10 Tb/s or more is read as kb/s")
+    if {gpu.host for gpu in gpus} - {interface.position.host for interface in interfaces}:
+        assumptions.append("hosts that list no port use those of the others")
+    if unstated := [interface for interface in interfaces if interface.bandwidth is None]:
+        machine = _with_assumed_speed(machine, unstated)
+    ports = [_port(same, tree.host_count) for same in listings.values()]
+    paths = [[_best_path(gpu, same) for same in listings.values()] for gpu in gpus]
+    return with_nics(machine, ports, paths, source, assumptions)
+
+
+def _is_nic(pci: Element) -> bool:
+    if pci_class := attribute(pci, "class"):
+        return pci_class.startswith(_NETWORK_CLASS)
+    return hexadecimal(pci, "vendor") == _MELLANOX and pci.find("pci") is None
+
+
+def _megabits(element: Element) -> int:
+    return integer(element, "speed", 10**10) or 0
+
+
+def _interface(element: Element, tree: PciTree) -> _Interface:
+    position, megabits = tree.position(element), _megabits(element)
+    if megabits >= _MAX_MEGABITS:  # some plugins for Slingshot report kb/s
+        megabits //= 1000
+    name = printable((element.get("name") or "").strip() or position.bus or "NIC")[:80]
+    return _Interface(element, name, position, megabits / 8000 if megabits >= 8 else None)
+
+
+def _used_by_nccl(interfaces: list[_Interface]) -> list[_Interface]:
+    """The interfaces that carry collectives. A fused device such as `a+b` replaces its members."""
+    has_numbers = any(attribute(each.element, "dev") for each in interfaces)
+    used = [
+        each
+        for each in interfaces
+        if "0" not in (attribute(each.element, "net"), attribute(each.element, "keep"))
+        and (attribute(each.element, "dev") or not has_numbers)
+    ]
+    fused = {
+        (each.position.host, member)
+        for each in used
+        if "+" in each.name
+        for member in each.name.split("+")
+    }
+    return [each for each in used if (each.position.host, each.name) not in fused]
+
+
+def _without_virtual(interfaces: list[_Interface]) -> tuple[list[_Interface], list[str]]:
+    """The interfaces that are ports of their own, and what was assumed in picking them."""
+    names = {(each.position.host, each.name) for each in interfaces}
+    kept: list[_Interface] = []
+    doubtful: list[_Interface] = []
+    for each in interfaces:
+        parent = re.split("[.:@]", each.name)[0]
+        if parent != each.name and (each.position.host, parent) in names:
+            continue  # a VLAN or an alias
+        if each.position.chain or each.is_rdma:
+            kept.append(each)
+        elif not _INTERNAL_INTERFACE.match(each.name):
+            # Only an interface that stands on real ports has a speed of its own to report.
+            is_port = _BONDED_INTERFACE.match(each.name) or (each.bandwidth or 0) > _UNKNOWN_SPEED
+            (kept if is_port else doubtful).append(each)
+    hosts_with_ports = {each.position.host for each in kept}
+    stand_ins: dict[int, Hashable] = {}
+    for each in doubtful:
+        host = each.position.host
+        if (
+            host not in hosts_with_ports
+            and stand_ins.setdefault(host, each.identity) == each.identity
+        ):
+            kept.append(each)
+    assumptions = []
+    if left_out := len(interfaces) - len(kept):
+        assumptions.append(f"{plural(left_out, 'virtual interface')} left out")
+    if any(not (each.position.chain or each.is_rdma) for each in kept):
+        assumptions.append("an interface on no PCI device has the speed that it reports")
+    return kept, assumptions
+
+
+def _with_assumed_speed(machine: MachineSpec, unstated: list[_Interface]) -> MachineSpec:
+    slots = [each.position.chain[-1].bandwidth for each in unstated if each.position.chain]
+    if all(attribute(each.element, "speed") for each in unstated):
+        speed, reason = _UNKNOWN_SPEED, "a port reports no speed; 10 Gb/s, as NCCL takes it"
+    elif any(slots):
+        speed = max(slots) * _PORT_SHARE_OF_SLOT
+        reason = f"the ports' speed is unknown; {speed * 8:g} Gb/s would suit their PCIe slots"
+    else:
+        speed, reason = DEFAULT_PORT_BANDWIDTH, "the ports' speed is unknown; as for 200 Gb/s"
+    return machine.with_origin("nic_bandwidth", "assumed", reason, speed)
+
+
+def _port(listings: list[_Interface], host_count: int) -> Port:
+    first = listings[0]
+    name = first.name if host_count == 1 else f"{first.name} of host {first.position.host}"
+    is_on_one_node = len({each.position.numa for each in listings}) == 1
+    numa = first.position.numa if is_on_one_node else None
+    return Port(name, first.bandwidth, numa, _network(first))
+
+
+def _best_path(gpu: Position, listings: list[_Interface]) -> Path:
+    """The path to the listing of a port that is nearest to `gpu`."""
+    paths = (path_between(gpu, each.position) for each in listings)
+    best = min(paths, key=lambda path: (path.distance, -path.planned_bandwidth))
+    return Path(TWO_HOSTS, 0.0) if best.distance == TWO_HOSTS else best
+
+
+def _network(interface: _Interface) -> str | None:
+    """The kind of network behind a port. It is None for sockets, whatever they run over."""
+    is_hint = interface.element.tag == "pci"
+    if not (is_hint or interface.is_rdma or network_of_device(interface.name) == "efa"):
+        return None
+    named = network_of_device(interface.name)
+    if named in ("efa", "slingshot") or not interface.position.chain:
+        return named
+    card = interface.position.chain[-1].element
+    vendor, device = hexadecimal(card, "vendor"), hexadecimal(card, "device") or 0
+    if vendor == _AMAZON:
+        return "efa" if device >> 4 == 0xEFA else None
+    if (vendor, device) == _CASSINI:
+        return "slingshot"
+    pci_class = attribute(card, "class")
+    if pci_class.startswith(_INFINIBAND_CLASS):
+        return "infiniband"
+    is_roce = pci_class.startswith(_ETHERNET_CLASS) and interface.name.startswith("mlx")
+    return "roce" if is_roce else named
