@@ -110,9 +110,9 @@ def test_only_the_modules_that_model_msccl_import_its_back_end():
     assert importers == {
         "msl.backends.registry",
         "msl.emulator.groups.cluster",
-        "msl.simulator.baseline",
         "msl.simulator.fifo",
         "msl.simulator.one_sided",
+        "msl.simulator.textbook",
     }
 
 

@@ -1,4 +1,8 @@
-"""Reads a folder of measured collective times, and scores predictions against it."""
+"""Reads a corpus of published collective times, and scores predictions against it.
+
+The corpus has two folders: `measured`, mostly of programs on one node, and `timings`, of the stock
+libraries and of programs across nodes.
+"""
 
 import csv
 import re
@@ -12,11 +16,21 @@ import numpy as np
 
 from msl.loader.sources import load_executable
 from msl.simulator.fifo import FifoModel, fifo_model
-from msl.topology import Topology
-from msl.topology.timings import Calibration
+from msl.support.units import MAX_RANKS
+from msl.topology import Topology, load_topology, machine_names
+from msl.topology.machine import NETWORKS
+from msl.topology.physical import MachineTopology
+from msl.topology.timings import Calibration, NetworkCosts
 
 CLEAR_DIFFERENCE = 1.2
 """The ratio from which two measured times count as different."""
+_OLDER_STOCK = {
+    "a100_80g_nccl_allreduce_mpi": "dgx_a100",
+    "a100x64_nccl_alltoall": "dgx_a100",
+    "h100_nccl_allgather": "dgx_h100",
+    "h100_nccl_allreduce_nvls": "dgx_h100",
+}
+"""The series of stock NCCL in the folder `measured` that still stand for it, and their machines."""
 
 
 class MeasuredPoint(NamedTuple):
@@ -40,19 +54,95 @@ class MeasuredPoint(NamedTuple):
 
 
 def read_points(folder: Path) -> list[MeasuredPoint]:
-    with open(folder / "series.csv", newline="") as file:
-        collective = {row["series"]: row["collective"] for row in csv.DictReader(file)}
-    with open(folder / "points.csv", newline="") as file:
-        return [
-            MeasuredPoint(
-                r["series"],
-                collective[r["series"]],
-                r["program"],
-                int(r["size_bytes"]),
-                float(r["time_us"]),
-            )
-            for r in csv.DictReader(file)
-        ]
+    """The points of the folder `measured`."""
+    collective = {row["series"]: row["collective"] for row in _rows(folder / "series.csv")}
+    return [
+        MeasuredPoint(
+            row["series"],
+            collective[row["series"]],
+            row["program"],
+            int(row["size_bytes"]),
+            float(row["time_us"]),
+        )
+        for row in _rows(folder / "points.csv")
+    ]
+
+
+class StockSeries(NamedTuple):
+    """The stock library's times for one collective on one cluster, as (bytes, microseconds).
+
+    `machine` is a built-in name or a path. `network` is one of NETWORKS, or None for any other.
+    """
+
+    name: str
+    source: str
+    collective: str
+    machine: str
+    nodes: int
+    network: str | None
+    is_host_bound: bool
+    """Whether one thread drove all the GPUs, so that small sizes show the host."""
+    times: list[tuple[int, float]]
+
+    def topology(self) -> MachineTopology:
+        """The cluster, on its own kind of network, with no more nodes than msl takes."""
+        node = load_topology(self.machine)
+        assert isinstance(node, MachineTopology)
+        nodes = min(self.nodes, MAX_RANKS // node.ranks)
+        return MachineTopology(node.machine._replace(nodes=nodes, network=self.network))
+
+
+def read_stock(corpus: Path) -> list[StockSeries]:
+    """The series of both folders, each size with the lesser time of its placements."""
+    times: dict[str, dict[int, float]] = defaultdict(dict)
+    rows = _rows(corpus / "timings" / "stock.csv")
+    older = (point for point in read_points(corpus / "measured") if point.series in _OLDER_STOCK)
+    for series, size, time in [
+        *((row["series"], int(row["bytes"]), float(row["time_us"])) for row in rows),
+        *((point.series, point.size, point.time_us) for point in older),
+    ]:
+        times[series][size] = min(time, times[series].get(size, time))
+
+    def series_of(row: Mapping[str, str], machine: str, network: str) -> StockSeries:
+        if machine.endswith(".toml"):
+            is_built_in = (name := machine.removesuffix(".toml")) in machine_names()
+            machine = name if is_built_in else str(corpus / "timings" / "machines" / machine)
+        kind = next((each for each in NETWORKS if network.lower().startswith(each)), None)
+        return StockSeries(
+            row["series"],
+            row["source"],
+            row["collective"],
+            machine,
+            int(row["nodes"]),
+            kind,
+            row["launch"] == "one_thread",
+            sorted(times[row["series"]].items()),
+        )
+
+    return [
+        series_of(row, row["machine"], row["network"])
+        for row in _rows(corpus / "timings" / "stock_series.csv")
+    ] + [
+        series_of(row, _OLDER_STOCK[row["series"]], "infiniband")
+        for row in _rows(corpus / "measured" / "series.csv")
+        if row["series"] in _OLDER_STOCK
+    ]
+
+
+def read_cluster_points(corpus: Path, site: str) -> dict[int, list[MeasuredPoint]]:
+    """The times of the programs of `site` for each number of nodes, without the stalls."""
+    points: dict[int, list[MeasuredPoint]] = defaultdict(list)
+    for row in _rows(corpus / "timings" / "points.csv"):
+        if row["program"].startswith(site) and row["stall"] == "0":
+            series, size, time = f"{site}_n{row['nodes']}", int(row["bytes"]), float(row["time_us"])
+            point = MeasuredPoint(series, row["collective"], row["program"], size, time)
+            points[int(row["nodes"])].append(point)
+    return dict(sorted(points.items()))
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
 
 
 class Programs:
@@ -63,7 +153,10 @@ class Programs:
         self._models: dict[str, FifoModel] = {}
 
     def predict(
-        self, points: list[MeasuredPoint], calibration: Calibration | None = None
+        self,
+        points: list[MeasuredPoint],
+        calibration: Calibration | None = None,
+        network: NetworkCosts | None = None,
     ) -> list[float]:
         for name in dict.fromkeys(point.program for point in points):
             if name not in self._models:
@@ -72,7 +165,7 @@ class Programs:
                 assert model, "the measured programs are MSCCL XML"
                 self._models[name] = model
             if calibration:
-                self._models[name].price_with(calibration)
+                self._models[name].price_with(calibration, network)
         return [self._models[point.program].time(point.size) for point in points]
 
 
@@ -85,16 +178,44 @@ def errors(predicted: Mapping[MeasuredPoint, float]) -> tuple[float, float, floa
 
 def orderings(predicted: Mapping[MeasuredPoint, float]) -> tuple[int, int]:
     """Of the pairs of programs whose times at a size clearly differ: those in order, and all."""
-    groups: dict[tuple[str, int], list[MeasuredPoint]] = defaultdict(list)
-    for point in predicted:
-        groups[point.collective, point.size].append(point)
     is_in_order = [
         predicted[fast] < predicted[slow]
-        for group in groups.values()
+        for group in _rivals(predicted)
         for fast, slow in combinations(_by_time(group), 2)
         if slow.time_us > CLEAR_DIFFERENCE * fast.time_us
     ]
     return sum(is_in_order), len(is_in_order)
+
+
+def good_choices(predicted: Mapping[MeasuredPoint, float]) -> tuple[int, int]:
+    """Of the sizes: those at which the predicted best is not clearly slower than the best; all."""
+    is_good = [
+        min(group, key=predicted.__getitem__).time_us
+        <= CLEAR_DIFFERENCE * _by_time(group)[0].time_us
+        for group in _rivals(predicted)
+    ]
+    return sum(is_good), len(is_good)
+
+
+def report(what: str, predicted: Mapping[MeasuredPoint, float]) -> None:
+    median, high, worst = errors(predicted)
+    text = f"median {median:5.1%}, 90th percentile {high:5.1%}, worst {worst:5.1%}"
+    print(f"{what:50} {len(predicted):4} points, {text}", flush=True)
+
+
+def report_ranking(predicted: Mapping[MeasuredPoint, float]) -> None:
+    (right, pairs), (good, sizes) = orderings(predicted), good_choices(predicted)
+    print(f"{'':50} {right / pairs:.1%} of {pairs:,} clearly different pairs in order")
+    print(f"{'':50} the predicted best is near the best at {good / sizes:.1%} of {sizes} sizes")
+
+
+def _rivals(points: Iterable[MeasuredPoint]) -> Iterable[list[MeasuredPoint]]:
+    """The points of each machine, collective and size. A series' name begins with its machine."""
+    groups: dict[tuple[str, str, int], list[MeasuredPoint]] = defaultdict(list)
+    for point in points:
+        machine = re.match(r"[^_]*(_n\d+)?", point.series)
+        groups[machine[0] if machine else "", point.collective, point.size].append(point)
+    return groups.values()
 
 
 def _by_time(points: Iterable[MeasuredPoint]) -> list[MeasuredPoint]:

@@ -8,13 +8,20 @@ from msl.topology import Topology
 from msl.topology.builtin import built_in_machine
 from msl.topology.machine import MachineSpec
 from msl.topology.physical import MachineTopology
-from msl.topology.timings import UNCALIBRATED, Calibration, NetworkCosts
+from msl.topology.timings import STATUSES, UNCALIBRATED, Calibration, NetworkCosts
 
 BYTES_PER_MICROSECOND = 1000.0
 """The bytes that move in a microsecond at 1 GB/s."""
 
 _PAYLOAD_SHARE = {"Simple": 1.0, "LL": 0.5, "LL128": 120 / 128}
 """The share of the bytes on a wire that are data rather than flags."""
+_NETWORK_TRIPS = {"Simple": 2, "LL": 1, "LL128": 1}
+"""Simple pays a network's latency twice, as the receiver has to flush before it may read."""
+_CONGESTION_EXPONENT = 0.04
+"""Each doubling of the nodes costs about 3% of the bandwidth, from 2 to 540 nodes as published."""
+_USUAL_NETWORK = "infiniband"
+_GPUS_WITH_FIRST_EFA = "sm_70", "sm_80"
+"""The instances that have these GPUs have the first generation of EFA, which is much slower."""
 _FITTED_MACHINES = "dgx_a100", "dgx_h100", "mi300x"
 """The built-in machines that have constants. The first stands in where nothing is known."""
 
@@ -22,10 +29,20 @@ _FITTED_MACHINES = "dgx_a100", "dgx_h100", "mi300x"
 class Prices:
     """The costs of calls and wires on one machine with one protocol, in microseconds."""
 
-    def __init__(self, calibration: Calibration, protocol: str) -> None:
+    def __init__(
+        self,
+        calibration: Calibration,
+        protocol: str,
+        network: NetworkCosts | None = None,
+        nodes: int = 2,
+    ) -> None:
         self.calibration = calibration
         self.protocol = protocol
         self.costs = calibration.protocols[protocol]
+        self.network = network or network_profile(_USUAL_NETWORK)
+        # A file gets no more of a NIC than the baseline does.
+        usable = usable_share(self.network.efficiency, nodes)
+        self._network_efficiency = min(calibration.network_efficiency, usable)
 
     def call(self, kernel_time: float) -> float:
         """The time of a call whose threadblocks take `kernel_time`."""
@@ -33,20 +50,36 @@ class Prices:
 
     def latency(self, wire_latency: float, leaves_node: bool) -> float:
         """The latency of a message over wires whose own latencies add up to `wire_latency`."""
-        return wire_latency + self.costs.hop + (self.costs.network_hop if leaves_node else 0.0)
+        latency = wire_latency + self.costs.hop
+        if leaves_node:
+            latency += self.costs.network_hop + _NETWORK_TRIPS[self.protocol] * self.network.latency
+        return latency
 
     def capacity(self, bandwidth: float, is_network: bool) -> float:
         """The bytes of data that a wire of `bandwidth` GB/s carries in a microsecond."""
-        machine = self.calibration
-        efficiency = machine.network_efficiency if is_network else machine.link_efficiency
+        efficiency = self._network_efficiency if is_network else self.calibration.link_efficiency
         return bandwidth * efficiency * _PAYLOAD_SHARE[self.protocol] * BYTES_PER_MICROSECOND
+
+    def connection_time(self, size: float) -> float:
+        """The time that `size` bytes of data need on one connection between nodes."""
+        rate = self.network.connection_rate * _PAYLOAD_SHARE[self.protocol]
+        return size / (rate * BYTES_PER_MICROSECOND)
+
+
+def prices_of(topology: Topology, protocol: str) -> Prices:
+    return Prices(costs_of(topology), protocol, network_of(topology), topology.node_count or 1)
+
+
+def usable_share(efficiency: float, nodes: int) -> float:
+    """The usable share of a NIC's bandwidth among `nodes`, given the share between two."""
+    return float(efficiency * (2 / max(2, nodes)) ** _CONGESTION_EXPONENT)
 
 
 def costs_of(topology: Topology) -> Calibration:
     """The machine's own constants, or else those of the built-in machine that is most like it."""
     machine = topology.machine if isinstance(topology, MachineTopology) else None
     if machine and (own := machine.timings.calibration):
-        return own if topology.node_count == 1 else own._replace(status=UNCALIBRATED)
+        return own
     is_amd = machine is not None and machine.fabric == "xgmi"
     similar = [each for each in _fitted_machines() if (each.fabric == "xgmi") == is_amd]
     wanted = topology.multiprocessors or 0
@@ -59,12 +92,20 @@ def network_of(topology: Topology) -> NetworkCosts:
     machine = topology.machine if isinstance(topology, MachineTopology) else None
     if machine and machine.timings.network_costs:
         return machine.timings.network_costs
-    return network_profile((machine and machine.network) or "infiniband")
+    if machine and machine.network == "efa" and machine.known_architecture in _GPUS_WITH_FIRST_EFA:
+        return network_profile("efa_first_generation")
+    return network_profile((machine and machine.network) or _USUAL_NETWORK)
 
 
-def calibration_of(topology: Topology) -> str:
-    """`calibrated`, `roughly fitted` or `uncalibrated`. Nothing across nodes has been fitted."""
-    return costs_of(topology).status
+def calibration_of(topology: Topology, protocol: str | None = None) -> str:
+    """How far to trust the time of MSCCL XML with `protocol`; without one, with every protocol."""
+    status = costs_of(topology).status
+    if (topology.node_count or 1) == 1:
+        return status
+    is_own = isinstance(topology, MachineTopology) and topology.machine.timings.network_costs
+    # The programs behind the profiles were all timed with Simple.
+    network = network_of(topology).status if is_own or protocol == "Simple" else UNCALIBRATED
+    return max(status, network, key=STATUSES.index)
 
 
 def _borrowed(machine: MachineSpec) -> Calibration:

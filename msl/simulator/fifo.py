@@ -21,7 +21,7 @@ from msl.ir.collectives import blocks_in_size
 from msl.ir.columns import Floats, Ints, expand, ints, offsets, totals
 from msl.ir.operations import Operations
 from msl.ir.schedule import NEEDS_FUSED_KERNEL, NOBODY, SENDS, Schedule
-from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices, costs_of
+from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices, calibration_of, costs_of, network_of
 from msl.simulator.model import TimingModel
 from msl.simulator.network import check_rank_count, find_routes, link_loads, wire_name
 from msl.simulator.results import LinkLoad, Timeline
@@ -29,8 +29,11 @@ from msl.simulator.symmetry import Lumped, WireClass, lump
 from msl.simulator.threadblocks import SimulatedCall, Task, iteration_tasks
 from msl.support.units import format_number
 from msl.topology import Topology
-from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, Calibration
+from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, Calibration, NetworkCosts
 from msl.topology.topology import resident_threadblocks
+
+NETWORK_FITTED = "latency", "message", "connection_rate"
+"""The fields of NetworkCosts that the times of files determine."""
 
 _MAX_SIMULATED_PIECES = 24_000
 _USUAL_SIMULATED_ITERATIONS = 16
@@ -86,20 +89,22 @@ class FifoModel(TimingModel):
         )
         self.price_with(costs_of(topology))
 
-    def price_with(self, calibration: Calibration) -> None:
+    def price_with(self, calibration: Calibration, network: NetworkCosts | None = None) -> None:
         """Replaces the machine's constants, as fitting them does many times."""
-        self.prices = Prices(calibration, self.schedule.protocol)
+        topology = self._topology
+        network = network or network_of(topology)
+        self.prices = Prices(calibration, self.schedule.protocol, network, topology.node_count or 1)
         self.timing = KernelTiming(self.lumped, self.prices)
         self._timing_without_wires = KernelTiming(self.lumped, self.prices, shares_wires=False)
 
     @property
     def calibration(self) -> str:
         """The machine's status, lowered for a runtime or for steps that were not measured."""
-        costs, target = self.prices.calibration, self._target
+        status, target = calibration_of(self._topology, self.schedule.protocol), self._target
         cannot_run = not target.runs_fused_steps and NEEDS_FUSED_KERNEL[self.operations.type].any()
-        if costs.status == CALIBRATED and (target.name != costs.runtime or cannot_run):
+        if status == CALIBRATED and (target.name != self.prices.calibration.runtime or cannot_run):
             return ROUGHLY_FITTED
-        return costs.status
+        return status
 
     def pieces(self, size: int) -> Pieces:
         """How the runtime cuts a call into loop iterations and pieces."""
@@ -236,14 +241,9 @@ class KernelTiming:
     def floor(self, pieces: Pieces) -> float:
         """The work of the busiest threadblock or wire, which no simulation can undercut."""
         iterations = pieces.iterations - 1 + pieces.last_chunk_bytes / max(1, pieces.chunk_bytes)
-        block_times = (
-            sum(piece.busy for task in tasks for piece in task.pieces)
-            for tasks in self._tasks(pieces.chunk_bytes, pieces.chunks_per_piece)
-        )
-        sent = [
-            sum(op.chunks for op in block.operations if SENDS[op.type]) * pieces.chunk_bytes
-            for block in self._lumped.blocks
-        ]
+        tasks = self._tasks(pieces.chunk_bytes, pieces.chunks_per_piece)
+        block_times = (sum(piece.busy for task in own for piece in task.pieces) for own in tasks)
+        sent = [sum(p.bytes for task in own if task.sends for p in task.pieces) for own in tasks]
         wire_times = (
             sum(sent[block] * flows for block, flows in wire.flows) / self._capacity(wire)
             for wire in self._wires
@@ -296,6 +296,8 @@ class KernelTiming:
         return list(narrowest.values())
 
     def _can_fill(self, wire: WireClass) -> bool:
+        if wire.is_network:  # messages fill a NIC however small they are
+            return True
         demand = sum(flows for _, flows in wire.flows) * self._prices.costs.send_rate
         return demand * BYTES_PER_MICROSECOND > self._capacity(wire)
 

@@ -31,6 +31,8 @@ class Routes(NamedTuple):
     leaves_node: Flags
     sender: Ints
     wire: Ints
+    nic_bandwidth: Floats
+    """For each sender, the GB/s of the narrowest network wire on its route, or 0 without one."""
 
 
 def check_rank_count(ranks: int, topology: Topology, site: Site | None) -> None:
@@ -78,7 +80,14 @@ def find_routes(
         return np.bincount(sender, np.array(per_wire)[wire], len(src)).astype(np.float64)
 
     leaves_node = along_routes([each.kind == "network" for each in wires]) > 0
-    return Routes(wires, along_routes([each.latency for each in wires]), leaves_node, sender, wire)
+    narrowest = [
+        min((wires[n].bandwidth for n in path if wires[n].kind == "network"), default=0.0)
+        for path in paths
+    ]
+    nic_bandwidth = np.zeros(len(src))
+    nic_bandwidth[senders] = np.array(narrowest)[pair_of_sender]
+    latency = along_routes([each.latency for each in wires])
+    return Routes(wires, latency, leaves_node, sender, wire, nic_bandwidth)
 
 
 def link_loads(

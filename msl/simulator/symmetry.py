@@ -36,6 +36,8 @@ class BlockClass(NamedTuple):
     downstream: int
     latency: float
     leaves_node: bool
+    nic_bandwidth: float
+    """The GB/s of the narrowest network wire on its route; 0 if it stays in the node."""
 
 
 class WireClass(NamedTuple):
@@ -135,6 +137,7 @@ def quotient(
             class_of[downstream[block]],
             float(routes.latency[block]),
             bool(routes.leaves_node[block]),
+            float(routes.nic_bandwidth[block]),
         )
         for block in examples.tolist()
     ]

@@ -18,6 +18,7 @@ class Piece(NamedTuple):
     """The data that takes one slot of a FIFO, and the time that a threadblock spends on it."""
 
     bytes: float
+    """Its load on the wires. Between nodes, that includes the NIC's time for a message."""
     busy: float
     """The threadblock's time for the whole piece, if nothing holds it up."""
     grain: float
@@ -38,21 +39,22 @@ def iteration_tasks(
     blocks: list[BlockClass], prices: Prices, chunk_bytes: float, chunks_per_piece: int
 ) -> list[list[Task]]:
     """Each class's tasks in a loop iteration that handles `chunk_bytes` of each chunk."""
-    known: dict[tuple[int, ...], tuple[bool, bool, tuple[Piece, ...]]] = {}
+    known: dict[tuple[float, ...], tuple[bool, bool, tuple[Piece, ...]]] = {}
 
-    def task(operation: BlockOperation) -> Task:
-        if (shape := operation[:3]) not in known:
+    def task(operation: BlockOperation, nic: float) -> Task:
+        if (shape := (*operation[:3], nic)) not in known:
             full_pieces, rest = divmod(operation.chunks, chunks_per_piece)
-            pieces = (_piece(operation, prices, chunks_per_piece * chunk_bytes),) * full_pieces
+            pieces = (_piece(operation, prices, chunks_per_piece * chunk_bytes, nic),) * full_pieces
             if rest:
-                pieces += (_piece(operation, prices, rest * chunk_bytes),)
+                pieces += (_piece(operation, prices, rest * chunk_bytes, nic),)
             known[shape] = bool(RECEIVES[operation.type]), bool(SENDS[operation.type]), pieces
         return Task(operation.waits, *known[shape])
 
-    return [[task(operation) for operation in block.operations] for block in blocks]
+    return [[task(each, block.nic_bandwidth) for each in block.operations] for block in blocks]
 
 
-def _piece(operation: BlockOperation, prices: Prices, size: float) -> Piece:
+def _piece(operation: BlockOperation, prices: Prices, size: float, nic: float) -> Piece:
+    """`nic` is the GB/s of the NIC that the threadblock sends through, or 0 within a node."""
     machine, costs, kind = prices.calibration, prices.costs, operation.type
     if not (SENDS[kind] or RECEIVES[kind]):
         operands = operation.fused_steps + 1 if kind == ADD else operation.fused_steps
@@ -65,7 +67,11 @@ def _piece(operation: BlockOperation, prices: Prices, size: float) -> Piece:
     per_byte = (max(sending, receiving) + adding) / BYTES_PER_MICROSECOND
     whole = max(size, costs.least_bytes)
     grain = max(size * _FIRST_SLICE_SHARE[prices.protocol], costs.least_bytes)
-    return Piece(size, costs.overhead + whole * per_byte, costs.overhead + grain * per_byte)
+    busy, first_part = costs.overhead + whole * per_byte, costs.overhead + grain * per_byte
+    if not (nic and SENDS[kind]):
+        return Piece(size, busy, first_part)
+    load = size + prices.network.message * prices.capacity(nic, is_network=True)
+    return Piece(load, max(busy, prices.connection_time(size)), first_part)
 
 
 class _Fifo:

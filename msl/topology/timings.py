@@ -76,13 +76,21 @@ class Calibration(NamedTuple):
 class NetworkCosts(NamedTuple):
     """What a network adds to its wires' own figures, for the baseline and the simulator alike."""
 
+    status: str
+    """How far the simulator's times of MSCCL XML on this network can be trusted."""
     source: str
     latency: float
     """The microseconds that the host's software and the NICs add to a message's way."""
     message: float
-    """The microseconds for which each message keeps its connection busy, whatever its size."""
+    """The microseconds for which each message keeps its NIC busy, whatever its size."""
     efficiency: float
-    """The share of a NIC's bandwidth that is usable."""
+    """The share of a NIC's bandwidth that is usable between two nodes."""
+    alltoall_efficiency: float
+    """The same share in the stock library's alltoall."""
+    connection_rate: float
+    """The GB/s that a single connection reaches."""
+    ramp: float
+    """How slowly the stock library's allreduce nears its full bandwidth as the size grows."""
 
 
 class StockCurve(NamedTuple):

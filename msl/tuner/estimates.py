@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from msl.ir.trace import PROTOCOLS
 from msl.library.machines import machine_and_rings
-from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices, costs_of
+from msl.simulator.costs import BYTES_PER_MICROSECOND, costs_of, prices_of
 from msl.topology import Topology
 from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY, wiring_of
 
@@ -212,7 +212,7 @@ class Estimator:
 
     def __init__(self, topology: Topology) -> None:
         self._costs = costs_of(topology)
-        self._prices = {protocol: Prices(self._costs, protocol) for protocol in PROTOCOLS}
+        self._prices = {protocol: prices_of(topology, protocol) for protocol in PROTOCOLS}
         node_size = topology.ranks // (topology.node_count or 1)
         ports: dict[object, float] = {}
         self._network = UNIT_BANDWIDTH
