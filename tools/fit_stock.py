@@ -13,7 +13,18 @@ from msl.topology.timings import ROUGHLY_FITTED, UNCALIBRATED, NetworkCosts, Sto
 from tools.measured import MeasuredPoint, StockSeries, report
 
 CURVE_MACHINES = "dgx_a100", "dgx_h100", "dgx_b200", "gb200_nvl72"
-PRIOR = NetworkCosts(UNCALIBRATED, "", 5.0, 1.0, 0.9, 0.85, 50.0, 2.0)
+PRIOR = NetworkCosts(
+    status=UNCALIBRATED,
+    source="",
+    latency=5.0,
+    message=1.0,
+    efficiency=0.9,
+    alltoall_efficiency=0.85,
+    connection_rate=50.0,
+    cross_rail_rate=50.0,
+    ring_step=1.0,
+    ramp=2.0,
+)
 """Round guesses. Only programs show a connection's rate, so without them it is a whole NIC's."""
 
 _PROFILE_NAMES = {
@@ -26,7 +37,7 @@ _PROFILE_NAMES = {
 }
 """RCCL's hops between nodes take far longer than NCCL's, so MI300X has costs of its own."""
 _TIMED_WITH_PROGRAMS = "efa", "slingshot"
-_HOST_BOUND_FACTOR = 3
+_HOST_BOUND_FACTOR = 6
 """Where one thread drives all GPUs, times up to this many times the shortest show the host."""
 _SMALL_BYTES = 16 << 10
 _CURVE_TOLERANCE = 0.03

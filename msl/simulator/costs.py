@@ -9,6 +9,7 @@ from msl.topology.builtin import built_in_machine
 from msl.topology.machine import MachineSpec
 from msl.topology.physical import MachineTopology
 from msl.topology.timings import STATUSES, UNCALIBRATED, Calibration, NetworkCosts
+from msl.topology.topology import Wire
 
 BYTES_PER_MICROSECOND = 1000.0
 """The bytes that move in a microsecond at 1 GB/s."""
@@ -41,8 +42,8 @@ class Prices:
         self.costs = calibration.protocols[protocol]
         self.network = network or network_profile(_USUAL_NETWORK)
         # A file gets no more of a NIC than the baseline does.
-        usable = usable_share(self.network.efficiency, nodes)
-        self._network_efficiency = min(calibration.network_efficiency, usable)
+        self._usable = usable_share(self.network.efficiency, nodes)
+        self._network_efficiency = min(calibration.network_efficiency, self._usable)
 
     def call(self, kernel_time: float) -> float:
         """The time of a call whose threadblocks take `kernel_time`."""
@@ -60,10 +61,22 @@ class Prices:
         efficiency = self._network_efficiency if is_network else self.calibration.link_efficiency
         return bandwidth * efficiency * _PAYLOAD_SHARE[self.protocol] * BYTES_PER_MICROSECOND
 
-    def connection_time(self, size: float) -> float:
+    def capacity_of(self, wire: Wire) -> float:
+        """As `capacity`. What a runtime loses at the NIC, it does not lose on the way there."""
+        capacity = self.capacity(wire.bandwidth, wire.kind == "network")
+        if leads_to_nic(wire):
+            return capacity * self._usable / self._network_efficiency
+        return capacity
+
+    def connection_time(self, size: float, changes_rail: bool) -> float:
         """The time that `size` bytes of data need on one connection between nodes."""
-        rate = self.network.connection_rate * _PAYLOAD_SHARE[self.protocol]
-        return size / (rate * BYTES_PER_MICROSECOND)
+        rate = self.network.cross_rail_rate if changes_rail else self.network.connection_rate
+        return size / (rate * _PAYLOAD_SHARE[self.protocol] * BYTES_PER_MICROSECOND)
+
+
+def leads_to_nic(wire: Wire) -> bool:
+    """Whether the wire joins a GPU and its NIC, in either direction."""
+    return wire.kind == "network" and isinstance(wire.tail, int) != isinstance(wire.head, int)
 
 
 def prices_of(topology: Topology, protocol: str) -> Prices:

@@ -32,7 +32,7 @@ from msl.topology import Topology
 from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, Calibration, NetworkCosts
 from msl.topology.topology import resident_threadblocks
 
-NETWORK_FITTED = "latency", "message", "connection_rate"
+NETWORK_FITTED = "latency", "message", "connection_rate", "cross_rail_rate"
 """The fields of NetworkCosts that the times of files determine."""
 
 _MAX_SIMULATED_PIECES = 24_000
@@ -296,13 +296,13 @@ class KernelTiming:
         return list(narrowest.values())
 
     def _can_fill(self, wire: WireClass) -> bool:
-        if wire.is_network:  # messages fill a NIC however small they are
+        if wire.example.kind == "network":  # messages fill a NIC however small they are
             return True
         demand = sum(flows for _, flows in wire.flows) * self._prices.costs.send_rate
         return demand * BYTES_PER_MICROSECOND > self._capacity(wire)
 
     def _capacity(self, wire: WireClass) -> float:
-        return self._prices.capacity(wire.bandwidth, wire.is_network)
+        return self._prices.capacity_of(wire.example)
 
 
 class _CriticalPath:

@@ -10,13 +10,21 @@ import numpy as np
 
 from msl.diagnostics import Diagnostic, MslError, Site, file_error_at, plural
 from msl.ir.columns import Flags, Floats, Ints, expand, grouped, ints, offsets, totals
-from msl.simulator.costs import Prices
+from msl.simulator.costs import Prices, leads_to_nic
 from msl.simulator.results import LinkLoad
 from msl.topology import Topology
 from msl.topology.topology import Device, Vertex, Wire, route_wires
 
 Thread = Iterator[None]
 """A simulated threadblock. It yields whenever it needs a time that is not known yet."""
+
+
+class Crossing(NamedTuple):
+    """How a connection crosses the network."""
+
+    nic_bandwidth: float
+    changes_rail: bool
+    """Whether its two NICs have different places in their nodes."""
 
 
 class Routes(NamedTuple):
@@ -31,8 +39,10 @@ class Routes(NamedTuple):
     leaves_node: Flags
     sender: Ints
     wire: Ints
-    nic_bandwidth: Floats
-    """For each sender, the GB/s of the narrowest network wire on its route, or 0 without one."""
+    crossing: Ints
+    """For each sender, an index into `crossings`."""
+    crossings: list[Crossing | None]
+    """The distinct ways of crossing the network, with None for staying in the node."""
 
 
 def check_rank_count(ranks: int, topology: Topology, site: Site | None) -> None:
@@ -80,14 +90,20 @@ def find_routes(
         return np.bincount(sender, np.array(per_wire)[wire], len(src)).astype(np.float64)
 
     leaves_node = along_routes([each.kind == "network" for each in wires]) > 0
-    narrowest = [
-        min((wires[n].bandwidth for n in path if wires[n].kind == "network"), default=0.0)
-        for path in paths
-    ]
-    nic_bandwidth = np.zeros(len(src))
-    nic_bandwidth[senders] = np.array(narrowest)[pair_of_sender]
     latency = along_routes([each.latency for each in wires])
-    return Routes(wires, latency, leaves_node, sender, wire, nic_bandwidth)
+    crossings = [_crossing([wires[number] for number in path]) for path in paths]
+    crossing = np.zeros(len(src), dtype=np.int64)
+    numbers = {each: number for number, each in enumerate(dict.fromkeys([None, *crossings]))}
+    crossing[senders] = ints([numbers[each] for each in crossings])[pair_of_sender]
+    return Routes(wires, latency, leaves_node, sender, wire, crossing, list(numbers))
+
+
+def _crossing(path: list[Wire]) -> Crossing | None:
+    beyond_nic = [w.bandwidth for w in path if w.kind == "network" and not leads_to_nic(w)]
+    if not beyond_nic:
+        return None
+    nics = {w.head.name for w in path if isinstance(w.head, Device) and w.head.kind == "nic"}
+    return Crossing(beyond_nic[0], changes_rail=len(nics) > 1)
 
 
 def link_loads(
@@ -99,7 +115,7 @@ def link_loads(
     loads = []
     for wire, chunk_count, flow_count in zip(routes.wires, chunks, flows, strict=True):
         size = chunk_count * chunk_bytes
-        busy = size / prices.capacity(wire.bandwidth, wire.kind == "network") / time
+        busy = size / prices.capacity_of(wire) / time
         loads.append(LinkLoad(wire.tail, wire.head, size, busy, flow_count))
     return tuple(sorted(loads, key=lambda load: -load.busy))
 

@@ -60,7 +60,7 @@ class StockModel:
     """
 
     COLLECTIVES = (*_RING_LAPS, "alltoall")
-    FITTED = "latency", "message", "efficiency", "alltoall_efficiency", "ramp"
+    FITTED = "latency", "message", "efficiency", "alltoall_efficiency", "ring_step", "ramp"
     """The fields of NetworkCosts that the stock library's times determine."""
 
     def __init__(self, topology: MachineTopology, nodes: int | None = None) -> None:
@@ -103,7 +103,7 @@ class StockModel:
         # Once a ring has filled its FIFOs, each step waits for a message to be completed.
         queued = 0 if collective in _CHAINS else max(0, self._ranks - 1 - _FIFO_SLOTS)
         hops = further_hops * hop + (self._nodes - 1) * crossing
-        return on_node + hops + queued * network.message
+        return on_node + hops + queued * network.ring_step
 
     def _node_pace(self, collective: str) -> float:
         """The microseconds that the links within a node need for each byte of the call."""

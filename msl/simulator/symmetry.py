@@ -13,7 +13,9 @@ import numpy as np
 from msl.ir.columns import Ints, grouped, ints, offsets, totals
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY
-from msl.simulator.network import Routes
+from msl.simulator.costs import leads_to_nic
+from msl.simulator.network import Crossing, Routes
+from msl.topology.topology import Wire
 
 _Hashes = np.ndarray[Any, np.dtype[np.uint64]]
 
@@ -35,16 +37,14 @@ class BlockClass(NamedTuple):
     upstream: int
     downstream: int
     latency: float
-    leaves_node: bool
-    nic_bandwidth: float
-    """The GB/s of the narrowest network wire on its route; 0 if it stays in the node."""
+    crossing: Crossing | None
+    """None if what it sends stays in the node."""
 
 
 class WireClass(NamedTuple):
     """Wires of one bandwidth that carry the same traffic at the same times."""
 
-    bandwidth: float
-    is_network: bool
+    example: Wire
     flows: tuple[tuple[int, int], ...]
     """Each class that sends over one such wire, and how many of its threadblocks do."""
 
@@ -73,11 +73,12 @@ def _refine(
     colour = _hash_rows(
         _hash_groups(operations.block, blocks, steps),
         routes.latency.view(np.uint64),
-        routes.leaves_node,
+        routes.crossing,
     )
     wire_colour = _hash_rows(
         np.array([wire.bandwidth for wire in routes.wires], np.float64).view(np.uint64),
         ints([wire.kind == "network" for wire in routes.wires]),
+        ints([leads_to_nic(wire) for wire in routes.wires]),
     )
     waiter = operations.block[operations.wait_owner]
     awaited = operations.block[operations.wait_target]
@@ -136,8 +137,7 @@ def quotient(
             class_of[upstream[block]],
             class_of[downstream[block]],
             float(routes.latency[block]),
-            bool(routes.leaves_node[block]),
-            float(routes.nic_bandwidth[block]),
+            routes.crossings[routes.crossing[block]],
         )
         for block in examples.tolist()
     ]
@@ -153,7 +153,7 @@ def _wire_classes(routes: Routes, class_of_block: Ints, class_of_wire: Ints) -> 
     for wire, sender in zip(routes.wire[kept].tolist(), senders, strict=True):
         flows[wire][sender] += 1
     return [
-        WireClass(wire.bandwidth, wire.kind == "network", tuple(sorted(crossing.items())))
+        WireClass(wire, tuple(sorted(crossing.items())))
         for wire, crossing in ((routes.wires[number], each) for number, each in flows.items())
     ]
 

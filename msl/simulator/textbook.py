@@ -190,10 +190,7 @@ def _time(traffic: _Traffic, topology: Topology, size: int) -> float:
         costs = prices.costs
         per_byte = max(
             traffic.through_rank / (_THREADBLOCKS * costs.send_rate * BYTES_PER_MICROSECOND),
-            *(
-                n / prices.capacity(w.bandwidth, w.kind == "network")
-                for w, n in traffic.wires.items()
-            ),
+            *(n / prices.capacity_of(w) for w, n in traffic.wires.items()),
         )
         step = costs.overhead + costs.least_bytes / costs.send_rate / BYTES_PER_MICROSECOND
         hops = sum((prices.latency(*hop) + step) * n for hop, n in traffic.serial_hops.items())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msl.ir.schedule import ADD, READS_SRC, RECEIVES, SENDS
 from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices
-from msl.simulator.network import Thread, WireQueue
+from msl.simulator.network import Crossing, Thread, WireQueue
 from msl.simulator.symmetry import BlockClass, BlockOperation, WireClass
 
 _FIRST_SLICE_SHARE = {"Simple": 0.5, "LL": 0.0, "LL128": 0.0}
@@ -39,22 +39,25 @@ def iteration_tasks(
     blocks: list[BlockClass], prices: Prices, chunk_bytes: float, chunks_per_piece: int
 ) -> list[list[Task]]:
     """Each class's tasks in a loop iteration that handles `chunk_bytes` of each chunk."""
-    known: dict[tuple[float, ...], tuple[bool, bool, tuple[Piece, ...]]] = {}
+    known: dict[tuple[object, ...], tuple[bool, bool, tuple[Piece, ...]]] = {}
 
-    def task(operation: BlockOperation, nic: float) -> Task:
-        if (shape := (*operation[:3], nic)) not in known:
+    def task(operation: BlockOperation, crossing: Crossing | None) -> Task:
+        if (shape := (*operation[:3], crossing)) not in known:
             full_pieces, rest = divmod(operation.chunks, chunks_per_piece)
-            pieces = (_piece(operation, prices, chunks_per_piece * chunk_bytes, nic),) * full_pieces
+            pieces = (
+                _piece(operation, prices, chunks_per_piece * chunk_bytes, crossing),
+            ) * full_pieces
             if rest:
-                pieces += (_piece(operation, prices, rest * chunk_bytes, nic),)
+                pieces += (_piece(operation, prices, rest * chunk_bytes, crossing),)
             known[shape] = bool(RECEIVES[operation.type]), bool(SENDS[operation.type]), pieces
         return Task(operation.waits, *known[shape])
 
-    return [[task(each, block.nic_bandwidth) for each in block.operations] for block in blocks]
+    return [[task(each, block.crossing) for each in block.operations] for block in blocks]
 
 
-def _piece(operation: BlockOperation, prices: Prices, size: float, nic: float) -> Piece:
-    """`nic` is the GB/s of the NIC that the threadblock sends through, or 0 within a node."""
+def _piece(
+    operation: BlockOperation, prices: Prices, size: float, crossing: Crossing | None
+) -> Piece:
     machine, costs, kind = prices.calibration, prices.costs, operation.type
     if not (SENDS[kind] or RECEIVES[kind]):
         operands = operation.fused_steps + 1 if kind == ADD else operation.fused_steps
@@ -68,10 +71,10 @@ def _piece(operation: BlockOperation, prices: Prices, size: float, nic: float) -
     whole = max(size, costs.least_bytes)
     grain = max(size * _FIRST_SLICE_SHARE[prices.protocol], costs.least_bytes)
     busy, first_part = costs.overhead + whole * per_byte, costs.overhead + grain * per_byte
-    if not (nic and SENDS[kind]):
+    if not (crossing and SENDS[kind]):
         return Piece(size, busy, first_part)
-    load = size + prices.network.message * prices.capacity(nic, is_network=True)
-    return Piece(load, max(busy, prices.connection_time(size)), first_part)
+    load = size + prices.network.message * prices.capacity(crossing.nic_bandwidth, is_network=True)
+    return Piece(load, max(busy, prices.connection_time(size, crossing.changes_rail)), first_part)
 
 
 class _Fifo:
@@ -111,7 +114,7 @@ class SimulatedCall:
         for number, wire in enumerate(wires):
             for block, flows in wire.flows:
                 routes[block].append((number, flows))
-        self._queue = WireQueue([prices.capacity(w.bandwidth, w.is_network) for w in wires], routes)
+        self._queue = WireQueue([prices.capacity_of(w.example) for w in wires], routes)
         self._queue.run([self._thread(block) for block in range(len(blocks))])
         finished = all(
             len(ends) == len(block.operations) * len(iterations)
@@ -126,7 +129,7 @@ class SimulatedCall:
         inward, outward = self._connections[upstream], self._connections[me]
         heads, tails, freed = inward.heads, inward.tails, outward.freed
         latency, latency_back = (
-            prices.latency(each.latency, each.leaves_node)
+            prices.latency(each.latency, each.crossing is not None)
             for each in (block, self._blocks[upstream])
         )
         overhead, wait = prices.costs.overhead, prices.calibration.wait

@@ -89,6 +89,10 @@ class NetworkCosts(NamedTuple):
     """The same share in the stock library's alltoall."""
     connection_rate: float
     """The GB/s that a single connection reaches."""
+    cross_rail_rate: float
+    """The same, if the two NICs have different places in their nodes."""
+    ring_step: float
+    """The microseconds between the steps of the stock library's ring, once its FIFOs are full."""
     ramp: float
     """How slowly the stock library's allreduce nears its full bandwidth as the size grows."""
 
