@@ -6,6 +6,7 @@ from statistics import median
 
 from msl.calibration.fitting import fit_fields, rounded
 from msl.simulator.baseline import baseline
+from msl.simulator.costs import network_profile
 from msl.simulator.curves import curve_time
 from msl.simulator.stock import StockModel
 from msl.topology.physical import MachineTopology
@@ -17,17 +18,20 @@ PRIOR = NetworkCosts(
     status=UNCALIBRATED,
     source="",
     latency=5.0,
-    message=1.0,
+    message=0.5,
     efficiency=0.9,
     alltoall_efficiency=0.85,
     connection_rate=50.0,
     cross_rail_rate=50.0,
     ring_step=1.0,
     ramp=2.0,
+    eager_bytes=0.0,
+    rendezvous=0.0,
+    alltoall_peer=5.0,
 )
-"""Round guesses. Only programs show a connection's rate, so without them it is a whole NIC's."""
+"""Round guesses. Only programs show the costs of a message and of a connection."""
 
-_PROFILE_NAMES = {
+PROFILE_NAMES = {
     "infiniband": "InfiniBand",
     "roce": "RoCE",
     "efa": "EFA with H100s",
@@ -64,7 +68,7 @@ def fit_curves(all_series: Iterable[StockSeries], machine: str) -> tuple[StockCu
 
 def fit_profiles(all_series: Sequence[StockSeries]) -> dict[str, NetworkCosts]:
     """The costs of each kind of network that has a series."""
-    groups = {name: [s for s in all_series if profile_of(s) == name] for name in _PROFILE_NAMES}
+    groups = {name: [s for s in all_series if profile_of(s) == name] for name in PROFILE_NAMES}
     return {name: _fit_profile(name, group) for name, group in groups.items() if group}
 
 
@@ -85,6 +89,21 @@ def predicted_baseline(series: StockSeries) -> dict[MeasuredPoint, float]:
         point: baseline(series.collective, topology, point.size, "msccl").time_us
         for point in _points(series)
     }
+
+
+def report_stored(all_series: Sequence[StockSeries]) -> None:
+    """The error of each series that msl can describe, and of those on one node and across nodes."""
+    groups: dict[str, dict[MeasuredPoint, float]] = defaultdict(dict)
+    for series in all_series:
+        if series.topology().node_count == series.nodes:
+            report(f"  {series.name}", predicted := predicted_baseline(series))
+            if series.nodes > 1:
+                group = "across nodes" if profile_of(series) else "on a network without a profile"
+            else:
+                group = "on one node, one thread" if series.is_host_bound else "on one node"
+            groups[group] |= predicted
+    for group, predicted in groups.items():
+        report(f"baseline {group}, as stored", predicted)
 
 
 def cross_validate(all_series: Sequence[StockSeries]) -> None:
@@ -118,9 +137,12 @@ def _fit_profile(name: str, group: Sequence[StockSeries]) -> NetworkCosts:
             for time in _modelled(series, model, network).values()
         ]
 
-    prior = PRIOR._replace(
+    # What the programs determined is kept.
+    start = network_profile(name) if name in _TIMED_WITH_PROGRAMS else PRIOR
+    prior = start._replace(
+        **{key: getattr(PRIOR, key) for key in StockModel.FITTED},
         status=ROUGHLY_FITTED if name in _TIMED_WITH_PROGRAMS else UNCALIBRATED,
-        source=f"published times on {_PROFILE_NAMES[name]}",
+        source=f"published times on {PROFILE_NAMES[name]}",
     )
     measured = [point.time_us for series in group for point in _points(series)]
     return fit_fields(predict, measured, prior, StockModel.FITTED, _PULL)

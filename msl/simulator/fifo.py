@@ -32,7 +32,7 @@ from msl.topology import Topology
 from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, Calibration, NetworkCosts
 from msl.topology.topology import resident_threadblocks
 
-NETWORK_FITTED = "latency", "message", "connection_rate", "cross_rail_rate"
+NETWORK_FITTED = "latency", "message", "connection_rate", "cross_rail_rate", "rendezvous"
 """The fields of NetworkCosts that the times of files determine."""
 
 _MAX_SIMULATED_PIECES = 24_000

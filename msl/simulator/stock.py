@@ -24,8 +24,8 @@ _LAUNCH_HOPS = 6
 _LONE_LAUNCH_US = 6.0
 """The launch of a call on nodes of one GPU, which have no time of their own to show it."""
 _FIFO_SLOTS = 8
-_PEER_US = 5.0
-"""What the library spends on each remote peer of an alltoall, unless the NIC is slower still."""
+_ALLTOALL_NETWORKS = "infiniband", "slingshot"
+"""The profiles whose published times include an alltoall."""
 
 
 def within_node(collective: str, topology: Topology, size: int) -> Baseline | None:
@@ -47,8 +47,17 @@ def across_nodes(collective: str, topology: Topology, size: int) -> Baseline | N
         return None
     if not (machine.network or machine.timings.network_costs):
         return Baseline(time, "a model of the stock library, with the network taken for InfiniBand")
-    is_measured = collective not in _CHAINS and model.knows_node(collective)
+    is_measured = _was_timed(collective, machine) and model.knows_node(collective)
     return Baseline(time, f"a model of the stock library, fitted to {network.source}", is_measured)
+
+
+def _was_timed(collective: str, machine: MachineSpec) -> bool:
+    """Whether the network's costs were fitted to such a collective, or to one that moves alike."""
+    if any(curve.collective == collective and curve.nodes > 1 for curve in machine.timings.stock):
+        return True
+    if collective == "alltoall":
+        return machine.network in _ALLTOALL_NETWORKS
+    return collective not in _CHAINS
 
 
 class StockModel:
@@ -60,7 +69,7 @@ class StockModel:
     """
 
     COLLECTIVES = (*_RING_LAPS, "alltoall")
-    FITTED = "latency", "message", "efficiency", "alltoall_efficiency", "ring_step", "ramp"
+    FITTED = "latency", "efficiency", "ring_step", "ramp", "alltoall_peer", "alltoall_efficiency"
     """The fields of NetworkCosts that the stock library's times determine."""
 
     def __init__(self, topology: MachineTopology, nodes: int | None = None) -> None:
@@ -94,7 +103,7 @@ class StockModel:
         crossing = self._wire_latency + network.latency
         remote_ranks = self._ranks - self._gpus
         if collective == "alltoall":
-            per_peer = max(_PEER_US, network.message * self._gpus_per_nic)
+            per_peer = network.alltoall_peer + network.message * self._gpus_per_nic
             return on_node + crossing + remote_ranks * per_peer
         if collective == "allreduce":  # up and down a binary tree of nodes
             return on_node + 2 * log2(self._nodes) * crossing
@@ -165,7 +174,7 @@ def _lender(collective: str, topology: Topology) -> tuple[StockCurve, float] | N
     if collective not in StockModel.COLLECTIVES:
         return None
     machine = topology.machine
-    alike = (m for m in _measured_machines() if m.known_architecture == machine.known_architecture)
+    alike = (m for m in measured_machines() if m.known_architecture == machine.known_architecture)
     for lender in machine, *alike:
         for curve in lender.timings.stock:
             is_own_count = lender is machine and curve.ranks == machine.gpus
@@ -214,5 +223,5 @@ def _tuning_model(collective: str, topology: Topology, size: int) -> Baseline:
 
 
 @cache
-def _measured_machines() -> list[MachineSpec]:
+def measured_machines() -> list[MachineSpec]:
     return [built_in_machine(name) for name in _MEASURED_MACHINES]

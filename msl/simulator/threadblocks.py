@@ -23,6 +23,8 @@ class Piece(NamedTuple):
     """The threadblock's time for the whole piece, if nothing holds it up."""
     grain: float
     """The time for the first part that can be forwarded, and also for the last."""
+    delay: float = 0.0
+    """What it adds to its route's latency."""
 
 
 class Task(NamedTuple):
@@ -73,8 +75,10 @@ def _piece(
     busy, first_part = costs.overhead + whole * per_byte, costs.overhead + grain * per_byte
     if not (crossing and SENDS[kind]):
         return Piece(size, busy, first_part)
-    load = size + prices.network.message * prices.capacity(crossing.nic_bandwidth, is_network=True)
-    return Piece(load, max(busy, prices.connection_time(size, crossing.changes_rail)), first_part)
+    network = prices.network
+    load = size + network.message * prices.capacity(crossing.nic_bandwidth, is_network=True)
+    busy = max(busy, prices.connection_time(size, crossing.changes_rail))
+    return Piece(load, busy, first_part, network.rendezvous if size > network.eager_bytes else 0.0)
 
 
 class _Fifo:
@@ -152,7 +156,7 @@ class SimulatedCall:
                             clock = all_ends[other][position]
                     clock += wait
                 began = None
-                for size, busy, grain in pieces:
+                for size, busy, grain, delay in pieces:
                     if receives:
                         while len(heads) <= received:
                             needs_peer[me] = True
@@ -167,7 +171,7 @@ class SimulatedCall:
                             if freed[needs_freed] > clock:
                                 clock = freed[needs_freed]
                         needs_freed += 1
-                        outward.heads.append(clock + grain + latency)
+                        outward.heads.append(clock + grain + latency + delay)
                         if needs_peer[downstream]:
                             needs_peer[downstream] = False
                             runnable.append(downstream)
@@ -191,7 +195,7 @@ class SimulatedCall:
                             needs_peer[upstream] = False
                             runnable.append(upstream)
                     if sends:
-                        outward.tails.append(clock + latency)
+                        outward.tails.append(clock + latency + delay)
                         if needs_peer[downstream]:
                             needs_peer[downstream] = False
                             runnable.append(downstream)

@@ -85,16 +85,21 @@ class NetworkCosts(NamedTuple):
     """The microseconds for which each message keeps its NIC busy, whatever its size."""
     efficiency: float
     """The share of a NIC's bandwidth that is usable between two nodes."""
-    alltoall_efficiency: float
-    """The same share in the stock library's alltoall."""
     connection_rate: float
     """The GB/s that a single connection reaches."""
     cross_rail_rate: float
     """The same, if the two NICs have different places in their nodes."""
+    eager_bytes: float
+    rendezvous: float
+    """The further latency of a message of more than `eager_bytes`."""
     ring_step: float
     """The microseconds between the steps of the stock library's ring, once its FIFOs are full."""
     ramp: float
     """How slowly the stock library's allreduce nears its full bandwidth as the size grows."""
+    alltoall_peer: float
+    """The microseconds that the stock library's alltoall spends on each peer in another node."""
+    alltoall_efficiency: float
+    """The share of a NIC's bandwidth that it uses."""
 
 
 class StockCurve(NamedTuple):
