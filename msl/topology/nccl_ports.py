@@ -32,6 +32,7 @@ _CASSINI = 0x17DB, 0x0501
 
 _UNKNOWN_SPEED = 1.25
 """The GB/s that NCCL takes for an interface that states none, and that a veth states."""
+_TO_ANOTHER_HOST = Path(TWO_HOSTS, planned_bandwidth=0.0)
 _MAX_MEGABITS = 10**7
 _PORT_SHARE_OF_SLOT = 25 / 32  # 200 Gb/s on 16 lanes of 16 GT/s, and likewise in each generation
 
@@ -142,11 +143,12 @@ def _without_virtual(interfaces: list[_Interface]) -> tuple[list[_Interface], li
         parent = re.split("[.:@]", each.name)[0]
         if parent != each.name and (each.position.host, parent) in names:
             continue  # a VLAN or an alias
-        if each.position.chain or each.is_rdma:
+        if each.position.chain:
             kept.append(each)
         elif not _INTERNAL_INTERFACE.match(each.name):
             # Only an interface that stands on real ports has a speed of its own to report.
-            is_port = _BONDED_INTERFACE.match(each.name) or (each.bandwidth or 0) > _UNKNOWN_SPEED
+            has_own_speed = (each.bandwidth or 0) > _UNKNOWN_SPEED
+            is_port = each.is_rdma or has_own_speed or _BONDED_INTERFACE.match(each.name)
             (kept if is_port else doubtful).append(each)
     hosts_with_ports = {each.position.host for each in kept}
     stand_ins: dict[int, Hashable] = {}
@@ -187,9 +189,10 @@ def _port(listings: list[_Interface], host_count: int) -> Port:
 
 def _best_path(gpu: Position, listings: list[_Interface]) -> Path:
     """The path to the listing of a port that is nearest to `gpu`."""
+    if gpu.host != listings[0].position.host:
+        return _TO_ANOTHER_HOST
     paths = (path_between(gpu, each.position) for each in listings)
-    best = min(paths, key=lambda path: (path.distance, -path.planned_bandwidth))
-    return Path(TWO_HOSTS, 0.0) if best.distance == TWO_HOSTS else best
+    return min(paths, key=lambda path: (path.distance, -path.planned_bandwidth))
 
 
 def _network(interface: _Interface) -> str | None:

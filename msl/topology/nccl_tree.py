@@ -123,14 +123,12 @@ def shared_nodes(first: Position, second: Position) -> int:
 
 
 def path_between(gpu: Position, device: Position) -> Path:
-    """The path from a GPU up the tree, only as far as it must, and down to another device."""
+    """The path from a GPU up the tree, only as far as it must, and down to a device of its host."""
     shared = shared_nodes(gpu, device)
     climbed, descended = gpu.chain[shared:], device.chain[shared:]
     if shared:
         switches = [node for node in climbed[:-1] + descended[:-1] if not node.is_inner]
         distance = SEVERAL_SWITCHES if switches else ONE_SWITCH
-    elif gpu.host != device.host:
-        distance = TWO_HOSTS
     elif shortcut := _below_linked_switches(gpu, device):
         distance, (climbed, descended) = SEVERAL_SWITCHES, shortcut
     else:
@@ -141,7 +139,7 @@ def path_between(gpu: Position, device: Position) -> Path:
     planned = _PLANNED_PCIE_SHARE * min((link.bandwidth for link in up + down), default=inf)
     if distance == TWO_CPUS:
         planned = min(planned, gpu.between_cpus)
-    return Path(distance, 0.0 if distance == TWO_HOSTS else planned, shared, up, down)
+    return Path(distance, planned, shared, up, down)
 
 
 def _links(nodes: tuple[PciNode, ...], direction: str) -> tuple[Link, ...]:

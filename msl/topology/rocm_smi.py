@@ -75,7 +75,12 @@ def read_rocm_smi(text: str, file: str, name: str) -> MachineSpec:
     stated = set(re.findall(r"(?i)GFX Version\"?\s*:[\s\"]*(gfx[0-9a-f]{3,4})\b", plain))
     architecture = stated.pop().lower() if len(stated) == 1 else "gfx"
     machine = machine.with_origin("architecture", "source", _SOURCE, architecture)
-    machine = with_models(machine, [model_named(product) for product in _PRODUCT.findall(plain)])
+    weights = tables.get("weight", {})
+    if any(0 < _number(weights, pair) < _ONE_LINK_WEIGHT for pair in weights):
+        reason = "the weights show that the GPUs are partitions of larger ones"
+        machine = machine.with_origin("multiprocessors", "unknown", reason)
+    else:
+        machine = with_models(machine, [model_named(each) for each in _PRODUCT.findall(plain)])
     machine = with_link_bandwidth(_with_numa(_with_links(machine, tables), plain))
     return machine.with_origin("nics", "unknown", "the text lists no NIC")
 

@@ -233,6 +233,13 @@ def test_an_nvlink_domain_is_one_node(imported):
     assert egress(node) == 150
 
 
+def test_a_host_that_lists_no_port_borrows_one_with_a_warning(imported):
+    first = cpu(gpu(0, SWITCHED), port(0, 400), host_hash="0xa")
+    node = imported(system(first, cpu(gpu(1, SWITCHED), host_hash="0xb")))
+    assert used_nics(node) == {"p0 of host 0": (0, 1)}
+    assert "hosts that list no port" in str(node.joined(2).warnings[0])
+
+
 def test_hosts_without_a_switch_between_them_are_refused(script):
     with refused("bad-topology", "no NVSwitch joins"):
         load_topology(script(hosts(""), "topo"))

@@ -81,6 +81,11 @@ def test_a_product_name_gives_the_model(imported):
     assert machine.link_bandwidth == 64
 
 
+def test_a_partition_has_not_its_models_multiprocessors(imported):
+    text = WHOLE.replace("15", "13") + "GPU[0]\t: Card Series: \tAMD Instinct MI300X\n"
+    assert imported(text).multiprocessors is None
+
+
 def test_a_machine_without_xgmi_or_numa_nodes_is_read(imported):
     machine = imported(TYPES.replace("XGMI", "PCIE") + NUMA.replace(": 1", ": -1")).machine
     assert (machine.fabric, machine.numa, machine.architecture) == (None, (), "gfx")
