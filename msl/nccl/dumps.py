@@ -4,11 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from msl.diagnostics import ArgumentError, Site, file_error, spans
-from msl.nccl.graphs import BadField, NcclGraph, NodeGraphs, checked_graph
-from msl.nccl.settings import VERSION, check_version
+from msl.diagnostics import ArgumentError, file_error, spans
+from msl.nccl.graphs import BadField, NcclGraph, NodeGraphs, checked_graph, with_known_paths
+from msl.nccl.settings import VERSION, VERSION_ADVICE
 from msl.support.inputs import lines_of
 from msl.support.safe_xml import Element, line_of, parse_xml
+
+LATER_RELEASES = "NCCL 2.21 or later"
 
 _CODE = "bad-graph-dump"
 _MAX_BYTES = 4 << 20
@@ -22,6 +24,8 @@ class Dump(NamedTuple):
 
     graphs: NodeGraphs
     has_nvls: bool
+    is_later: bool
+    """Whether it shows itself to be of `LATER_RELEASES`."""
 
 
 def read_dump(path: str, devices: Sequence[int] | None, version_is_given: bool) -> Dump:
@@ -33,11 +37,11 @@ def read_dump(path: str, devices: Sequence[int] | None, version_is_given: bool) 
     for number, kind in (_RING, "ring"), (_TREE, "tree"):
         if number not in graphs:
             raise _bad_dump(f'the {kind} graph, with id="{number}", is missing', path, root)
-    for gpu in root.iter("gpu"):
-        if "x" in gpu.get("dev", "").lower() and not version_is_given:
-            advice = f'to run {VERSION} on these graphs, pass version="{VERSION}"'
-            clue = "only those write devices in hexadecimal"
-            check_version("2.21 or later", Site(path, line_of(gpu)), clue, advice)
+    hexadecimal = [gpu for gpu in root.iter("gpu") if "x" in gpu.get("dev", "").lower()]
+    if hexadecimal and not version_is_given:
+        problem = f"{LATER_RELEASES} is not emulated, only NCCL {VERSION}"
+        details = "only those write devices in hexadecimal", VERSION_ADVICE
+        raise file_error("not-emulated", problem, path, line_of(hexadecimal[0]), *details)
     ring, tree = (_orderings(graphs[number], path) for number in (_RING, _TREE))
     listed = sorted(ring[0] if ring else ())
     if devices is not None and sorted(devices) != listed:
@@ -48,7 +52,8 @@ def read_dump(path: str, devices: Sequence[int] | None, version_is_given: bool) 
         _graph(graphs[_RING], ring, places, path, is_ring=True),
         _graph(graphs[_TREE], tree, places, path, is_ring=False),
     )
-    return Dump(both, _NVLS in graphs and _number(graphs[_NVLS].get("nchannels", "0")) != 0)
+    has_nvls = _NVLS in graphs and _number(graphs[_NVLS].get("nchannels", "0")) != 0
+    return Dump(both, has_nvls, bool(hexadecimal))
 
 
 def _bad_dump(problem: str, path: str, element: Element) -> ArgumentError:
@@ -100,7 +105,7 @@ def _graph(
     }
     fields["orderings"] = [[places[device] for device in ordering] for ordering in orderings]
     try:
-        return checked_graph(fields, len(places), is_ring)
+        return checked_graph(with_known_paths(fields), len(places), is_ring)
     except BadField as bad:
         raise _bad_dump(str(bad), path, graph) from None
 

@@ -11,6 +11,9 @@ from msl.nccl.settings import MAX_CHANNELS, check_size
 PATH_TYPES = "LOC", "NVL", "NVB", "PIX", "PXB", "PXN", "PHB", "SYS"
 """NCCL's names for the kinds of path between two devices, from best to worst."""
 
+_LATER_PATH_TYPES = {"C2C": "PIX", "P2C": "PXN", "NET": "SYS", "DIS": "SYS"}
+"""The other kinds that logs and dumps name, each with the nearest of those that is no better."""
+
 BALANCED_TREE, SPLIT_TREE, PLAIN_TREE, RING = 1, 2, 3, 4
 """NCCL's numbers for the patterns of a graph."""
 
@@ -132,6 +135,12 @@ def checked_graph(fields: Any, gpus: int, is_ring: bool) -> NcclGraph:
         int(_one_of(fields, "samechannels", [0, 1])),
         _orderings(fields["orderings"], gpus),
     )
+
+
+def with_known_paths(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A graph's fields, with each kind of path as one of `PATH_TYPES`."""
+    paths = {key: fields[key] for key in ("typeintra", "typeinter") if key in fields}
+    return {**fields, **{key: _LATER_PATH_TYPES.get(path, path) for key, path in paths.items()}}
 
 
 def check_keys(fields: Any, required: Sequence[str], optional: Sequence[str]) -> None:

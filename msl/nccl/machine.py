@@ -21,7 +21,7 @@ from msl.nccl.graphs import (
     equal_nodes,
 )
 from msl.nccl.search import search_graphs
-from msl.nccl.settings import VERSION, check_version
+from msl.nccl.settings import VERSION, check_version, version_assumption
 from msl.support.units import checked_integer
 from msl.topology import Topology
 from msl.topology.load import as_topology
@@ -95,7 +95,7 @@ class Machine:
 
         `devices` are those of a node's ranks, in rank order; by default they rise with the rank.
         """
-        from msl.nccl.dumps import read_dump
+        from msl.nccl.dumps import LATER_RELEASES, read_dump
 
         if version is not None:
             check_version(version)
@@ -110,12 +110,15 @@ class Machine:
         if len(paths) not in (1, count) or len(sizes) > 1:
             wanted = f"one dump, or one for each of the {count} nodes with equally many GPUs"
             raise bad_call("bad-argument", f"give {wanted}")
+        source = f"graph dump {', '.join(paths)}, taken for cc {cc} and {cpu} CPUs"
+        if any(dump.is_later for dump in dumps):
+            source += f"; {version_assumption(LATER_RELEASES)}"
         return Machine(
             equal_nodes(count, sizes.pop()),
             cc,
             cpu,
             tuple(dump.graphs for dump in dumps),
-            f"graph dump {', '.join(paths)}, taken for cc {cc} and {cpu} CPUs",
+            source,
             switch_algorithms=("NVLS",) if all(dump.has_nvls for dump in dumps) else (),
         )
 
@@ -126,24 +129,28 @@ class Machine:
         cc: int = DEFAULT_CC,
         cpu: str = CPUS[0],
         communicator: int | None = None,
+        version: str | None = None,
     ) -> "Machine":
         """From what all ranks printed under `NCCL_DEBUG=INFO`, in one file or several.
 
         `communicator` picks one of several, counting from 1 in the order of their first lines.
+        A log of a release that does not compute as 2.19.3 does needs `version="2.19.3"`.
         """
-        from msl.nccl.logs import GRAPH_ADVICE, read_logs
+        from msl.nccl.logs import read_logs
 
+        if version is not None:
+            check_version(version)
         paths = _paths(files)
-        log = read_logs(paths, communicator)
+        log = read_logs(paths, communicator, version is not None)
         source = f"log {paths[0]}, taken for cc {cc} and {cpu} CPUs"
-        if not log.has_speeds:
-            source += f"; it has no speeds, so the default's are assumed ({GRAPH_ADVICE})"
+        if log.cpus - {cpu}:
+            source += f", although it shows {' and '.join(sorted(log.cpus))} CPUs"
         return Machine(
             log.node_ranks,
             cc,
             cpu,
             (log.graphs,),
-            source,
+            "; ".join([source, *log.remarks]),
             logged_channels=log.channels,
             logged_settings=log.settings,
             switch_algorithms=("NVLS",) if log.has_nvls else (),
@@ -201,7 +208,9 @@ class Machine:
         return self.ranks // self.nodes - 2 + self.nodes.bit_length()
 
     def __repr__(self) -> str:
-        return f"<Machine of {self.nodes}x{self.ranks / self.nodes:g} GPUs, from {self.source}>"
+        sizes = [len(node) for node in self.node_ranks]
+        shape = f"{self.nodes}x{sizes[0]}" if len(set(sizes)) == 1 else "+".join(map(str, sizes))
+        return f"<Machine of {shape} GPUs, from {self.source}>"
 
 
 def searched_machine(topology: Topology) -> Machine | None:

@@ -3,15 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from msl.diagnostics import Site, bad_call, file_error
+from msl.diagnostics import bad_call
 
 VERSION = "2.19.3"
+VERSION_ADVICE = f'to emulate {VERSION} on these rings and trees, pass version="{VERSION}"'
 MAX_CHANNELS = 32
 MAX_RANKS = 65536
 MAX_NODE_SIZE = 1024
 ALGORITHMS = "Tree", "Ring"
 PROTOCOL_ORDER = "LL", "LL128", "Simple"
 """The algorithms and the protocols in NCCL's own order, in which the earliest wins a tie."""
+
+_EMULATED_VERSIONS = "2.19.1", VERSION, "2.19.4"
+"""These share their kernels and tuning model, and cut a ring's or a tree's call alike."""
 
 _BUFFERS = {
     "LL": ("NCCL_LL_BUFFSIZE", 524288),
@@ -48,14 +52,25 @@ class Settings(NamedTuple):
     buffer_bytes: Mapping[str, int]
 
 
-def check_version(version: object, site: Site | None = None, *details: str) -> None:
-    """Raises an error for any version but the emulated one, at `site` or at the script's line."""
-    if str(version).removeprefix("v").removesuffix("-1") != VERSION:
+def is_emulated(version: object) -> bool:
+    """Whether a release of NCCL gives the bits of the emulated one, on the same channels."""
+    return str(version).removeprefix("v").removesuffix("-1") in _EMULATED_VERSIONS
+
+
+def check_version(version: object) -> None:
+    """Raises an error if a caller asks for the bits of a release that is not emulated."""
+    if not is_emulated(version):
         problem = f"NCCL {version} is not emulated, only NCCL {VERSION}"
         reason = "other versions cut and tune a call differently, and so round differently"
-        if site is None:
-            raise bad_call("not-emulated", problem, reason, *details)
-        raise file_error("not-emulated", problem, site.file, site.line, reason, *details)
+        raise bad_call("not-emulated", problem, reason, VERSION_ADVICE)
+
+
+def version_assumption(release: str) -> str:
+    """What is assumed in emulating a machine that another release has described."""
+    return (
+        f"it is of {release}, whose rings and trees are kept, but calls are tuned, cut and added "
+        f"as in NCCL {VERSION}, so the bits may differ from the real run's"
+    )
 
 
 def check_size(ranks: int, node_size: int = 1) -> None:

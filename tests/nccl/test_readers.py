@@ -1,12 +1,11 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from msl.diagnostics import MslError
 from msl.nccl.communicator import Communicator
 from msl.nccl.machine import Machine
-from tests.nccl.machines import description, dump_text, golden, log_text, machine
+from tests.nccl.log_writer import log_text
+from tests.nccl.machines import description, dump_text, golden, machine
 
 SAVED = [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
 
@@ -44,7 +43,9 @@ def test_a_dump_of_a_later_version_is_read_only_when_the_version_is_stated(scrip
     path = script(dump_text([[10, 2]], spelled=lambda gpu: hex(1 << 56 | gpu)), "g.xml")
     with pytest.raises(MslError, match=r"NCCL 2\.21 or later is not emulated"):
         Machine.from_graph_dump(path)
-    assert Machine.from_graph_dump(path, version="2.19.3").ring_graph.orderings == ((1, 0),)
+    read = Machine.from_graph_dump(path, version="2.19.3")
+    assert read.ring_graph.orderings == ((1, 0),)
+    assert "the bits may differ" in read.source
 
 
 def test_a_machine_with_nvls_needs_it_turned_off(script):
@@ -65,7 +66,7 @@ def test_a_machine_with_nvls_needs_it_turned_off(script):
         ('<gpu dev="1"/>', '<gpu dev="0"/>', "g.xml:11: .*each of the node's GPUs once"),
         ('nchannels="1"', 'nchannels="2"', "nchannels is '2', but the graph has 1"),
         ('speedintra="20"', 'speedintra="nan"', "speedintra is nan"),
-        ('typeintra="NVL"', 'typeintra="C2C"', "typeintra is 'C2C'"),
+        ('typeintra="NVL"', 'typeintra="USB"', "typeintra is 'USB'"),
         ('version="1"', 'version="2"', "version '2'"),
         ("</graphs>", "", "not well-formed"),
         ("graphs", "system", "from_topology"),
@@ -91,69 +92,6 @@ def test_a_bad_dump_is_refused_at_its_line(script, old, new, message):
 def test_a_bad_dict_is_refused(change, message):
     with pytest.raises(MslError, match=message):
         Machine.from_dict(description([[0, 1]]) | change)
-
-
-@pytest.mark.parametrize(("encoding", "newline"), SAVED)
-def test_a_log_gives_the_channels_and_plans_of_its_run(script, encoding, newline):
-    made = machine([1, 3, 0, 2], [0, 1, 2, 3], nodes=7, speedinter=12, typeinter="PHB")
-    ran = Communicator(made, {"NCCL_MIN_NCHANNELS": "6", "NCCL_PROTO": "^LL"})
-    read = Communicator(Machine.from_log(script(log_text(ran), "run.log", encoding, newline)))
-    assert read.channels == ran.channels
-    assert read.candidates == ran.candidates
-
-
-def test_launcher_prefixes_joined_lines_and_a_file_for_each_process_are_read(script):
-    ran = Communicator(machine([1, 0], nodes=2))
-    lines = log_text(ran).splitlines()[1:]
-    files = [
-        script("".join(f"[default{r}]:{x}\n" for x in lines if f":10{r}:" in x), f"{r}.log")
-        for r in range(4)
-    ]
-    assert Communicator(Machine.from_log(files)).channels == ran.channels
-    joined = script(" ".join(lines), "joined.log")
-    assert Communicator(Machine.from_log(joined)).channels == ran.channels
-
-
-def test_a_log_without_speeds_says_what_it_assumes(script):
-    ran = Communicator(machine([2, 0, 1]))
-    read = Machine.from_log(script(log_text(ran, with_graph=False), "run.log"))
-    assert Communicator(read).channels == ran.channels
-    assert "the default's are assumed" in read.source
-
-
-def test_one_of_several_communicators_must_be_chosen(script):
-    first, second = Communicator(machine([0, 1, 2, 3])), Communicator(machine([1, 0]))
-    path = script(log_text(first) + log_text(second, "0xdef"), "run.log")
-    with pytest.raises(MslError, match=r"(?s)2 communicators.*1: 4 ranks.*2: 2 ranks"):
-        Machine.from_log(path)
-    assert Communicator(Machine.from_log(path, communicator=2)).channels == second.channels
-    Path(path).write_text(Path(path).read_text().replace("Init START", ""))
-    with pytest.raises(MslError, match="contradicts an earlier one"):
-        Machine.from_log(path)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("2.19.3", "2.21.5", r"run.log:1: .*NCCL 2\.21\.5 is not emulated"),
-        ("NCCL version", "RCCL version", "RCCL 2.19.3 is not emulated"),
-        ("NCCL INFO Ring", "", "a `Channel` line stops after 20 ranks"),
-        ("205 [1] NCCL INFO Trees", "", "line of rank 5 is missing"),
-        ("[1] -1/-1/-1->3->2", "[1] -1/-", "rank 3 is cut before channel 1"),
-        ("[1] -1/-1/-1->3->2", "[1] 2/-1/-1->3->2", "do not make a tree on channel 1"),
-        ("NCCL INFO", "", "run with NCCL_DEBUG=INFO"),
-    ],
-)
-def test_a_log_that_does_not_tell_enough_is_refused(script, old, new, message):
-    text = log_text(Communicator(machine(range(4), nodes=6)))
-    assert old in text
-    with pytest.raises(MslError, match=message):
-        Machine.from_log(script(text.replace(old, new), "run.log"))
-
-
-def test_a_missing_file_is_named(workdir):
-    with pytest.raises(MslError, match=r"absent\.log: error\[no-input\]"):
-        Machine.from_log("absent.log")
 
 
 def test_the_default_is_as_stated():
