@@ -7,14 +7,41 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
-def install() -> None:
-    """Makes `msccl` importable in this process, ahead of any installed package of that name."""
+def install(target: str | None = None, *, check_result: bool | None = None) -> None:
+    """Makes `msccl` importable in this process, ahead of any installed package of that name.
+
+    From then on, `XML()` and `generate_xml()` compile for `target` (at first `msccl`), and accept a
+    partial program if `check_result` is False. An option that is left out keeps its value.
+    """
+    if target is not None or check_result is not None:
+        _set_options(target, check_result)
     if _FINDER in sys.meta_path:
         sys.meta_path.remove(_FINDER)
     sys.meta_path.insert(0, _FINDER)
     for name in [name for name in sys.modules if _is_msccl(name)]:
         if not isinstance(sys.modules[name], _Module):
             del sys.modules[name]
+
+
+def _set_options(target: str | None, check_result: bool | None) -> None:
+    from msl.backends.registry import TARGETS, backend_of
+    from msl.diagnostics import bad_call
+    from msl.pipeline import script_options
+
+    options = script_options.get()()
+    if target is not None:
+        with_xml = [name for name in TARGETS if backend_of(name).suffix == ".xml"]
+        if target not in with_xml:
+            problem = f"XML() prints a file for one of {', '.join(with_xml)}, not {target!r:.60}"
+            advice = 'for a plan, call msl.compile_program(program, target="mscclpp")'
+            raise bad_call("bad-argument", problem, advice)
+        options = options._replace(target=target)
+    if check_result is not None:
+        if not isinstance(check_result, bool):
+            problem = f"check_result must be True or False, not {check_result!r:.60}"
+            raise bad_call("bad-argument", problem)
+        options = options._replace(check_result=check_result)
+    script_options.set(lambda: options)
 
 
 class _Module(ModuleType):

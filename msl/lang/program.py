@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from operator import attrgetter
 from sys import _getframe
 from types import TracebackType
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, SupportsIndex
 
 from msl.diagnostics import (
     ContextError,
@@ -128,6 +128,34 @@ class Ref:
             raise bad_call("size-mismatch", f"{problem}, which do not split into {num} equal parts")
         starts = range(self.index, self.index + self.size, size)
         return [Ref(self._program, self._store, start, size, self._statement) for start in starts]
+
+    def __getitem__(self, key: SupportsIndex | slice) -> "Ref":
+        """The chunk at a position of the range, or the consecutive chunks of a slice.
+
+        Negative positions count from the end. Unlike a list's, a slice must lie within the range.
+        """
+        if not isinstance(key, slice):
+            start = self._position(checked_integer(key, "a position"), 0)
+            stop = start + 1
+        elif key.step is None or checked_integer(key.step, "a slice's step") == 1:
+            start = self._position(key.start, 0)
+            stop = self._position(key.stop, self.size)
+        else:
+            raise bad_call("bad-index", f"a range is consecutive, so a step cannot be {key.step}")
+        if not 0 <= start < stop <= self.size:
+            written = str(key)
+            if isinstance(key, slice):
+                written = ":".join("" if end is None else str(end) for end in (key.start, key.stop))
+            problem = f"[{written}] must select some of the {plural(self.size, 'chunk')} of {self}"
+            raise bad_call("bad-index", f"{problem}, and no others")
+        return Ref(self._program, self._store, self.index + start, stop - start, self._statement)
+
+    # Python would otherwise iterate by indexing, and a range would pass for a list of ranges.
+    __iter__ = None
+
+    def _position(self, given: object, default: int) -> int:
+        position = default if given is None else checked_integer(given, "a position")
+        return position + self.size if position < 0 else position
 
     def group(self, other: "Ref") -> "Ref":
         """The smallest range that covers both, gaps included."""

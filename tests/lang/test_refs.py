@@ -7,6 +7,7 @@ from msl import (
     AllToAll,
     Buffer,
     Custom,
+    MslError,
     ReduceScatter,
     chunk,
     compile_program,
@@ -140,3 +141,29 @@ def test_overlapping_ranges_are_read_before_they_are_written(source, start, redu
         moved = chunk(0, IN, source, 3)
         chunk(0, IN, start, 3).reduce(moved) if reduces else moved.copy(0, IN, start)
     assert explain(compile_program(program).xml, expected=wanted) == []
+
+
+def test_a_slice_selects_the_chunks_that_a_lists_would(alltoall):
+    whole, positions = chunk(1, IN, 2, 4), [2, 3, 4, 5]
+    ends = [None, *range(-4, 5)]
+    for key in (slice(start, stop) for start in ends for stop in ends):
+        if selected := positions[key]:
+            assert whole[key] == chunk(1, IN, selected[0], len(selected))
+    assert [whole[i] for i in (0, -1, np.int64(2))] == [chunk(1, IN, i) for i in (2, 5, 4)]
+
+
+@pytest.mark.parametrize(
+    "key", [4, -5, slice(2, 2), slice(3, 1), slice(0, 5), slice(-5, 2), slice(None, None, 2)]
+)
+def test_a_slice_that_is_empty_broken_or_beyond_the_range_is_an_error(alltoall, key):
+    with pytest.raises(MslError) as caught:
+        chunk(1, IN, 2, 4)[key]
+    assert caught.value.code == "bad-index"
+
+
+def test_a_slice_takes_integers_and_can_be_waited_for(alltoall):
+    copied = chunk(0, IN, 0, 2).copy(1, OUT, 0)
+    for key in None, 1.0, (0, 1), slice("a"):
+        with pytest.raises(MslError, match="a position"):
+            copied[key]
+    assert chunk(1, IN, 0).copy(2, OUT, 2, after=copied[1:]) == chunk(2, OUT, 2)

@@ -277,13 +277,32 @@ def _checked(placements: Any, mesh: DeviceMesh, ndim: int) -> tuple[Placement, .
     if placements is None:
         return (Replicate(),) * mesh.ndim
     is_list = isinstance(placements, list | tuple) and len(placements) == mesh.ndim
-    if not is_list or not all(isinstance(placement, Placement) for placement in placements):
+    own = [_from_torch(placement) for placement in placements] if is_list else []
+    if not is_list or not all(isinstance(placement, Placement) for placement in own):
         wanted = f"a list of {plural(mesh.ndim, 'placement')}, one for each mesh dimension"
         raise bad_call("bad-argument", f"expected {wanted}, not {placements!r:.100}")
     return tuple(
         Shard(checked_axis(each.dim, ndim, "a Shard's dim")) if isinstance(each, Shard) else each
-        for each in placements
+        for each in own
     )
+
+
+def _from_torch(placement: Any) -> Any:
+    """msl's placement for one of torch's; anything else is returned as it is."""
+    kind = type(placement)
+    if not kind.__module__.startswith("torch.distributed."):
+        return placement
+    # By name, as torch has moved these classes, and its subclasses of them mean other layouts.
+    if kind.__name__ == "Replicate":
+        return Replicate()
+    if kind.__name__ == "Shard":
+        return Shard(placement.dim)
+    if kind.__name__ == "Partial":
+        return Partial(placement.reduce_op)
+    problem = (
+        f"of torch's placements, Replicate, Shard and Partial are emulated, not {kind.__name__}"
+    )
+    raise bad_call("not-emulated", problem)
 
 
 def _check_lengths(shape: Shape, placements: Sequence[Placement]) -> None:

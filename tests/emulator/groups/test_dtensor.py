@@ -168,3 +168,16 @@ def test_torch_tensors_stay_torch_tensors():
 def test_mistakes_are_named(call, message):
     with pytest.raises(MslError, match=message):
         call(init_device_mesh("cuda", [2]))
+
+
+def test_torchs_placements_are_taken_for_ours():
+    theirs = pytest.importorskip("torch.distributed.tensor.placement_types")
+    mesh, whole = init_device_mesh("cuda", [2, 2]), np.arange(15.0).reshape(3, 5)
+    tensor = distribute_tensor(whole, mesh, [theirs.Shard(-1), theirs.Replicate()])
+    assert tensor.placements == (Shard(1), Replicate())
+    moved = tensor.redistribute([theirs.Partial("max"), Shard(0)])
+    assert moved.placements == (Partial("max"), Shard(0))
+    summed = DTensor.from_local([whole] * 4, mesh, [theirs.Partial(), theirs.Replicate()])
+    assert np.array_equal(summed.full_tensor(), 2 * moved.full_tensor())
+    with pytest.raises(MslError, match="not _StridedShard"):
+        tensor.redistribute([theirs._StridedShard(0, split_factor=2), Replicate()])
