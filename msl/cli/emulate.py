@@ -1,17 +1,17 @@
 """`mslc emulate`: a schedule on real numbers in one process, against the exact result."""
 
 import argparse
-import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import asdict
 
 from msl.cli.arguments import call_parser, parse_call
+from msl.cli.diagnose import json_number, verdict_record
 from msl.cli.options import output_folder, positive_size, protect_inputs
 from msl.cli.output import diagnostic_record, prints_to_stderr, show, show_json, warn
 from msl.diagnostics import plural
 from msl.emulator import npy
+from msl.emulator.array_files import order_warnings, read_array, read_inputs
 from msl.emulator.diagnosis.verdict import Verdict
 from msl.emulator.emulation import Emulation, emulate
 from msl.loader.flags import count
@@ -20,8 +20,8 @@ from msl.support.units import format_size
 
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
-    warn([*npy.order_warnings(options.inputs), *npy.order_warnings(options.observed)])
-    inputs = npy.read_inputs(options.inputs, options.type) if options.inputs else None
+    warn([*order_warnings(options.inputs), *order_warnings(options.observed)])
+    inputs = read_inputs(options.inputs, options.type) if options.inputs else None
     # Resolved now, as a script may change directory.
     folder = os.path.abspath(options.save) if options.save else None
     with prints_to_stderr():
@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
         )
     verdict = None
     if options.observed:
-        arrays = [npy.read_array(path, emulation.dtype) for path in options.observed]
+        arrays = [read_array(path, emulation.dtype) for path in options.observed]
         verdict = emulation.diagnose(arrays if len(arrays) > 1 else arrays[0])
     passed = emulation.ok and not (verdict and verdict.kind == "error")
     if folder and passed:
@@ -61,11 +61,12 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     words += "(default: about 1MiB, if admitted)"
     add("--size", type=positive_size, metavar="SIZE", help=words)
     add("--count", type=positive_size, metavar="N", help="the call's `count`, in elements")
-    words = "a file for each rank, or one whose first axis is the rank (default: seeded data)"
-    add("--inputs", nargs="+", default=[], metavar="NPY", help=words)
+    words = "a .npy or .pt file for each rank, or one whose first axis is the rank "
+    words += "(default: seeded data)"
+    add("--inputs", nargs="+", default=[], metavar="ARRAY", help=words)
     add = parser.add_argument
     words = "a result to diagnose: a file for each rank, or one file"
-    add("--observed", nargs="+", default=[], metavar="NPY", help=words)
+    add("--observed", nargs="+", default=[], metavar="ARRAY", help=words)
     add(
         "--save",
         type=output_folder,
@@ -98,21 +99,6 @@ def _lines(emulation: Emulation, verdict: Verdict | None) -> Iterator[str]:
         yield f"observed: {verdict}".replace("\n", "\n          ")
 
 
-def _verdict_record(verdict: Verdict) -> dict[str, object]:
-    return asdict(verdict) | {
-        "max_ulps": _json_number(verdict.max_ulps),
-        "first_wrong": [
-            {
-                "rank": rank,
-                "position": at,
-                "found": _json_number(found),
-                "exact": _json_number(exact),
-            }
-            for rank, at, found, exact in verdict.first_wrong
-        ],
-    }
-
-
 def _record(emulation: Emulation, verdict: Verdict | None) -> dict[str, object]:
     return {
         "file": emulation.name,
@@ -123,13 +109,8 @@ def _record(emulation: Emulation, verdict: Verdict | None) -> dict[str, object]:
         "op": emulation.op,
         "bytes": emulation.size,
         "inplace": emulation.inplace,
-        "max_ulps": _json_number(emulation.max_ulps),
+        "max_ulps": json_number(emulation.max_ulps),
         "ranks_agree": emulation.ranks_agree,
-        "observed": _verdict_record(verdict) if verdict else None,
+        "observed": verdict_record(verdict) if verdict else None,
         "diagnostics": list(map(diagnostic_record, emulation.diagnostics)),
     }
-
-
-def _json_number(value: float) -> float | str:
-    """JSON has no infinity or NaN, so they become text."""
-    return value if math.isfinite(value) else str(value)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from msl.diagnostics import Diagnostic, Site, bad_call
 from msl.emulator import calls
+from msl.emulator.array_files import with_files_read
 from msl.emulator.calls import PreparedFile
 from msl.emulator.contract import Contract, Inputs, list_spans
 from msl.emulator.diagnosis.compare import Comparison
@@ -104,7 +105,9 @@ def emulate(
         seed = checked_integer(seed, "the seed", minimum=0)
         size, notes = calls.runnable_size(executable, kind, _wanted_size(file, kind, size, count))
         inputs = _seeded_inputs(file, kind, size, op, seed)
-    given = file.checked_inputs(inputs, None if dtype is None else element_type(dtype))
+    given = file.checked_inputs(
+        with_files_read(inputs, has_every_rank=True), None if dtype is None else element_type(dtype)
+    )
     kind, chunk_bytes = given.arrays[0].dtype, given.chunk_bytes
     size = chunk_bytes * contract.chunks_per_loop
     call = file.call(kind, chunk_bytes, op, threads, clamp_half)

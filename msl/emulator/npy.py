@@ -1,7 +1,6 @@
 """Reads and writes ranks' arrays in `.npy` files."""
 
 import os
-import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from tokenize import TokenError
@@ -9,7 +8,7 @@ from typing import IO
 
 import numpy as np
 
-from msl.diagnostics import Diagnostic, file_error, unreadable, warning
+from msl.diagnostics import file_error, unreadable
 from msl.emulator.numerics import Array, element_type
 from msl.support.outputs import check_output, record_input, termination_deferred
 
@@ -49,26 +48,6 @@ def read_array(path: str, type_name: str | None) -> Array:
     if kind.itemsize == 2 and kind.kind in "iu" and type_name == "bfloat16":
         return array.astype(kind.newbyteorder("="), copy=False).view(element_type(type_name))
     return array
-
-
-def read_inputs(paths: Sequence[str], type_name: str | None) -> list[Array]:
-    """Each rank's input, from a file for each or from one whose first axis is the rank."""
-    arrays = [read_array(path, type_name) for path in paths]
-    if len(arrays) > 1:
-        return arrays
-    if arrays[0].ndim < 2:
-        problem = f"a single file needs a row for each rank, but this has shape {arrays[0].shape}"
-        raise file_error("bad-array", problem, paths[0])
-    return list(arrays[0])
-
-
-def order_warnings(paths: Sequence[str]) -> list[Diagnostic]:
-    """A warning if files seem out of order: a shell lists `rank10.npy` before `rank2.npy`."""
-    numbers = [list(map(int, re.findall(r"[0-9]{1,9}", path))) for path in paths]
-    if len({re.sub(r"[0-9]+", "", path) for path in paths}) > 1 or numbers == sorted(numbers):
-        return []
-    rank = next(n for n, pair in enumerate(sorted(numbers)) if pair != numbers[n])
-    return [warning("file-order", f"files count in the order given: {paths[rank]} is rank {rank}")]
 
 
 def write_arrays(folder: str, arrays: Mapping[str, Sequence[Array]]) -> None:

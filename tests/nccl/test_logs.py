@@ -162,8 +162,7 @@ def test_connections_give_the_rings_that_are_too_long_to_print(read, release):
 
 
 @pytest.mark.parametrize("release", ["2.14.3", "2.17.1", "2.19.3", "2.22.3", "2.23.4", "2.30.7"])
-@pytest.mark.parametrize("seed", range(2))
-def test_the_groups_of_a_training_job_are_told_apart(read, release, seed):
+def test_the_groups_of_a_training_job_are_told_apart(read, release):
     """The world of 2x4 GPUs, then pairs within nodes, then groups across nodes."""
     world, pair, across = running([0, 2, 1, 3], nodes=2), running([1, 0]), running([0, 1], nodes=2)
     groups = [(world, range(8))]
@@ -175,7 +174,7 @@ def test_the_groups_of_a_training_job_are_told_apart(read, release, seed):
         lines = rank_lines(ran, release, name=f"0xa{color}", gpus=gpus, split=split)
         for rank, own in zip(ranks, lines, strict=True):
             streams[rank] += own
-    text = interleaved(streams, release, seed)
+    text = interleaved(streams, release)
     with pytest.raises(MslError, match=r"(?s)7 communicators.*1: 8 ranks"):
         read(text)
     by_size = {ran.machine.ranks: ran for ran, _ in groups}

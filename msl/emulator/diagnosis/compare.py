@@ -1,6 +1,7 @@
 """Compares every rank's result with the exact one, and finds the likely cause of wrong elements."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,28 +10,28 @@ import numpy as np
 from msl.diagnostics import plural
 from msl.emulator.contract import ReducedSpan, Start
 from msl.emulator.diagnosis.error_bounds import Rules, element_errors
+from msl.emulator.diagnosis.trends import Cause, doubled, find_trend, missing, one_of_several
 from msl.emulator.numerics import Array, combine, differing, is_float
 
 _MAX_SHOWN = 5
 """The number of wrong elements that a comparison keeps."""
 _BLOCK = 1 << 13
 _MAX_EVIDENCE = 1 << 10
-_MAX_TRENDS = 16
+_MAX_TRENDS = 32
 _LIKELIEST = 3
 _ENOUGH_IN_A_ROW = 8
 _MIN_EVIDENCE_BYTES = 4
 """A single narrow element fits some cause or other by chance."""
-_ENOUGH_FOR_A_TREND = 64
-_MAX_LEFT_OVER = 0.25
-"""Of the squared difference from the exact result, once a suspected cause is taken out."""
+_ENOUGH_TO_SETTLE = 64
+"""The wrong elements that one cause must give, for it to outweigh a trend of all elements."""
 
 
-class Cause(NamedTuple):
-    """A likely cause of a wrong result, in words, and the rank that it concerns."""
+class _InexactBlock(NamedTuple):
+    """Consecutive elements of a sum, some of which differ from the exact result."""
 
-    words: str
-    missing_rank: int | None = None
-    doubled_rank: int | None = None
+    span: ReducedSpan
+    start: int
+    found: Array
 
 
 def _find_cause(
@@ -40,8 +41,11 @@ def _find_cause(
     exact: Array,
     rules: Rules,
     slack: Array | None,
-) -> Cause | None:
-    """The one cause that would give all of `found`, or the longest run from its start."""
+) -> tuple[Cause | None, bool]:
+    """The one cause that would give all of `found`, or the longest run from its start.
+
+    Also returns whether the evidence settles the matter.
+    """
     runs: dict[Cause, int] = {}
     for cause, other_terms, op in _candidate_causes(ranks, terms, found, exact, rules.op):
         wrong = element_errors(
@@ -51,52 +55,19 @@ def _find_cause(
     longest = max(runs.values(), default=0)
     best = [cause for cause, run in runs.items() if run == longest]
     if longest < min(len(found), _ENOUGH_IN_A_ROW):
-        return None
+        return None, False
     if longest * found.itemsize < _MIN_EVIDENCE_BYTES:
-        return None
+        return None, False
+    cause = best[0]
     if len(best) > 1:  # such as ranks with the same input
         kinds = {(cause.missing_rank is None, cause.doubled_rank is None) for cause in best}
         if kinds not in ({(False, True)}, {(True, False)}):
-            return None
-        how = "counted twice" if best[0].missing_rank is None else "missing"
-        best = [Cause(f"the input of one rank is {how}, but several ranks would fit")]
-    if longest == len(found):
-        return best[0]
-    return best[0]._replace(
-        words=f"{best[0].words}, in the first {plural(longest, 'wrong element')}"
-    )
-
-
-def _find_trend(
-    ranks: Sequence[int], terms: list[Array], found: Array, exact: Array, op: str
-) -> Cause | None:
-    """The one rank whose input a sum's differences follow, though rounding could give each of them.
-
-    The worst order of many narrow floats can lose more than a whole input, which is why the bound
-    lets this pass; but the errors of real orders do not follow one rank.
-    """
-    with np.errstate(all="ignore"):
-        shares = np.array(terms).astype(np.float64) / (len(terms) if op == "avg" else 1)
-        difference = found.astype(np.float64) - exact.astype(np.float64)
-        usable = np.isfinite(difference) & np.isfinite(shares).all(axis=0)
-        shares, difference = shares[:, usable], difference[usable]
-        if np.count_nonzero(difference) < _ENOUGH_FOR_A_TREND:
-            return None
-        threshold = _MAX_LEFT_OVER * np.square(difference).sum()
-        causes = [
-            cause(ranks[int(n)])
-            for sign, cause in ((1, _missing), (-1, _doubled))
-            for n in np.flatnonzero(np.square(difference + sign * shares).sum(axis=1) < threshold)
-        ]
-    return causes[0] if len(causes) == 1 else None
-
-
-def _missing(rank: int) -> Cause:
-    return Cause(f"the input of rank {rank} is missing", missing_rank=rank)
-
-
-def _doubled(rank: int) -> Cause:
-    return Cause(f"the input of rank {rank} is counted twice", doubled_rank=rank)
+            return None, False
+        cause = one_of_several(cause)
+    if longest < len(found):
+        words = f"{cause.words}, in the first {plural(longest, 'wrong element')}"
+        return cause._replace(words=words), False
+    return cause, len(best) == 1 and longest >= _ENOUGH_TO_SETTLE
 
 
 def _candidate_causes(
@@ -114,10 +85,10 @@ def _candidate_causes(
             suspects = [(term / len(terms)).astype(term.dtype) for term in terms]
     for n in _nearest([combine(plain, found, term) for term in suspects], exact):
         zero = [np.zeros_like(found)] if op == "avg" else []
-        yield _missing(ranks[n]), terms[:n] + zero + terms[n + 1 :], op
+        yield missing(ranks[n]), terms[:n] + zero + terms[n + 1 :], op
     for n in _nearest([combine(plain, exact, term) for term in suspects], found):
         twice = [combine("sum", terms[n], terms[n])] if op == "avg" else [terms[n]] * 2
-        yield _doubled(ranks[n]), terms[:n] + twice + terms[n + 1 :], op
+        yield doubled(ranks[n]), terms[:n] + twice + terms[n + 1 :], op
     for n in _nearest(terms, found) if len(terms) > 2 else ():
         yield Cause(f"it is the input of rank {ranks[n]} alone, not reduced"), [terms[n]], op
 
@@ -162,7 +133,7 @@ class Comparison:
         """Whether outputs that stand for the same value have the same bits."""
         self.is_exact = True
         """Whether every output has the bits of the rounded exact result, a zero's sign included."""
-        self._inexact: list[tuple[ReducedSpan, int, Array, Array]] = []
+        self._inexact: list[_InexactBlock] = []
         self._inputs, self._results, self._rules, self._slack = inputs, results, rules, slack
         self._flat = {r: result.ravel() for r, result in enumerate(results) if result is not None}
         self._evidence: tuple[Start, ReducedSpan, Array] | None = None
@@ -173,32 +144,55 @@ class Comparison:
                     self._compare(span, places, slice(start, min(start + _BLOCK, span.length)))
 
     def cause(self) -> Cause | None:
-        """What would account for the first wrong elements."""
+        """What would account for the wrong elements, or for a sum's differences taken together."""
+        by_element, is_settled = self._cause_of_wrong_elements()
+        trend = self._trend()
+        if by_element and is_settled and trend and trend.scale is not None:
+            names_a_rank = (by_element.missing_rank, by_element.doubled_rank) != (None, None)
+            return trend if names_a_rank else by_element._replace(scale=trend.scale)
+        return by_element if is_settled else trend or by_element
+
+    def _cause_of_wrong_elements(self) -> tuple[Cause | None, bool]:
         if self._evidence is None:
-            return None
+            return None, False
         (rank, start), span, at = self._evidence
         found = self._flat[rank][start + at]
         terms = [self._inputs[r][first + at] for r, first in span.terms]
         if len(terms) == 1:
-            return self._misplaced(found, at, span.length)
+            return self._misplaced(found, at, span.length), True
         slack = None if self._slack is None else self._slack[span.terms[0][1] + at]
         exact = element_errors(terms, found, self._rules._replace(searches=False)).exact
         return _find_cause([r for r, _ in span.terms], terms, found, exact, self._rules, slack)
 
-    def trend(self) -> Cause | None:
-        """What a sum's differences from the exact result look like, where none of them is wrong."""
-        for span, at, found, exact in self._inexact:
-            ranks = [rank for rank, _ in span.terms]
-            terms = [self._inputs[rank][first + at :][: len(found)] for rank, first in span.terms]
-            if cause := _find_trend(ranks, terms, found, exact, self._rules.op):
-                return cause
+    def _trend(self) -> Cause | None:
+        """The trend of all blocks that sum the same ranks, or else of any one long block."""
+        by_ranks = defaultdict(list)
+        for block in self._inexact:
+            by_ranks[tuple(rank for rank, _ in block.span.terms)].append(block)
+        for ranks, blocks in by_ranks.items():
+            long = [[block] for block in blocks if len(block.found) >= _ENOUGH_TO_SETTLE]
+            for sample in [blocks, *long] if len(blocks) > 1 else [blocks]:
+                if cause := self._trend_of(ranks, sample):
+                    return cause
         return None
 
-    def _note_inexact(self, span: ReducedSpan, at: int, found: Array, exact: Array) -> None:
+    def _trend_of(self, ranks: Sequence[int], blocks: list[_InexactBlock]) -> Cause | None:
+        terms, found, slack = [], [], []
+        step = -(-sum(len(block.found) for block in blocks) // _BLOCK)
+        for span, start, values in blocks:
+            at = start + np.arange(0, len(values), step)
+            terms.append(np.array([self._inputs[rank][first + at] for rank, first in span.terms]))
+            found.append(values[::step])
+            if self._slack is not None:
+                slack.append(self._slack[span.terms[0][1] + at])
+        allowed = np.hstack(slack) if slack else None
+        return find_trend(ranks, np.hstack(terms), np.hstack(found), self._rules.op, allowed)
+
+    def _note_inexact(self, span: ReducedSpan, start: int, found: Array) -> None:
         self.is_exact = False
         is_a_sum = self._rules.op in ("sum", "avg") and is_float(found.dtype)
         if is_a_sum and len(span.terms) > 1 and len(self._inexact) < _MAX_TRENDS:
-            self._inexact.append((span, at, found[:_MAX_EVIDENCE], exact[:_MAX_EVIDENCE]))
+            self._inexact.append(_InexactBlock(span, start, found))
 
     def _compare(self, span: ReducedSpan, places: list[Start], block: slice) -> None:
         def part(array: Array, start: int) -> Array:
@@ -217,7 +211,7 @@ class Comparison:
                     errors = element_errors(terms, found, rules, slack)
                     self.max_ulps = max(self.max_ulps, float(errors.ulps.max()))
                     if differing(found, errors.exact).any():
-                        self._note_inexact(span, block.start, found, errors.exact)
+                        self._note_inexact(span, block.start, found)
             if errors is not None and len(wrong := np.flatnonzero(errors.wrong)):
                 self.wrong += len(wrong)
                 self._keep(rank, start + block.start, wrong[:_MAX_SHOWN], found, errors.exact)

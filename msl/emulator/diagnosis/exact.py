@@ -48,11 +48,11 @@ def exact_sum(terms: Array) -> Exact:
     high, low = terms[0], np.zeros(terms.shape[1])
     lost = np.zeros(terms.shape[1], dtype=bool)
     for term in terms[1:]:
-        high, error = _two_sum(high, term)
+        high, error = two_sum(high, term)
         if error.any():
-            low, error = _two_sum(low, error)
+            low, error = two_sum(low, error)
             lost |= error != 0
-    total, low = _two_sum(high, low)
+    total, low = two_sum(high, low)
     result = Exact(np.where(total == 0, high * (high == 0), total), low)  # keeps a sum of -0
     if (unproved := lost | ~np.isfinite(low)).any():
         is_finite = np.isfinite(terms)
@@ -78,7 +78,7 @@ def exact_product(terms: Array) -> Exact:
     for fraction in fractions[1:]:
         lost |= low != 0
         high, error = _two_product(high, fraction)
-        high, low = _two_sum(high, error + low * fraction)
+        high, low = two_sum(high, error + low * fraction)
         high, shift = np.frexp(high)
         low, exponent = np.ldexp(low, -shift), exponent + shift
     error_bound = len(terms) * 2.0**-102
@@ -94,7 +94,7 @@ def exact_product(terms: Array) -> Exact:
     return result
 
 
-def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """The rounded sum and its error (Knuth)."""
     total = a + b
     from_b = total - a

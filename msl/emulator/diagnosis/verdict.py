@@ -1,5 +1,6 @@
 """Tells rounding order from a bug, given the ranks' inputs and an observed result."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -7,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from msl.diagnostics import bad_call, plural
+from msl.emulator.array_files import with_files_read
 from msl.emulator.contract import (
     Contract,
     Inputs,
@@ -39,7 +41,7 @@ def _results_per_rank(
     given: ArrayLike, what: str, contract: Contract, inputs: Inputs
 ) -> list[Array | None]:
     """Each rank's result, given a list by rank, one result for all, or all in one array."""
-    dtype, ranks = inputs.arrays[0].dtype, contract.ranks
+    given, dtype, ranks = with_files_read(given), inputs.arrays[0].dtype, contract.ranks
     sizes = [len(output) * inputs.chunk_bytes // dtype.itemsize for output in contract.outputs]
     if isinstance(given, list | tuple) and not all(map(np.isscalar, given)):
         parts = list(given)
@@ -107,7 +109,7 @@ def slack_of(
 
 
 def _sizes(given: ArrayLike, what: str, inputs: Inputs) -> Array:
-    array = as_array(given, what)
+    array = as_array(with_files_read(given), what)
     if len({len(flat) for flat in inputs.arrays} - {0}) > 1:
         raise bad_call("bad-argument", f"{what} needs inputs that are all of one size")
     try:
@@ -138,6 +140,8 @@ class Verdict:
     cause: str | None
     missing_rank: int | None
     doubled_rank: int | None
+    scale: float | None = None
+    """The factor by which the result is off as a whole, which makes it an error in itself."""
 
     def __str__(self) -> str:
         every = plural(self.elements, "element")
@@ -153,6 +157,8 @@ class Verdict:
                 return f"{line}\nbut taken together, they look as if {self.cause}"
             return line
         lines = [f"error: no order of the reduction could give {self.wrong:,} of {every}"]
+        if not self.wrong:
+            lines = [f"error: rounding could give any one of the {every}, but not their trend"]
         if self.differing == 0:
             lines.append("the emulation has the same bits, so the fault is in what was emulated")
         return "\n".join([*lines, *evidence_lines(self)])
@@ -176,7 +182,7 @@ def _told_apart(found: float, exact: float) -> tuple[str, str]:
 
 
 def diagnose(
-    inputs: Iterable[ArrayLike],
+    inputs: Iterable[ArrayLike] | os.PathLike[str],
     observed: ArrayLike,
     *,
     emulated: ArrayLike | None = None,
@@ -194,9 +200,9 @@ def diagnose(
     array. If the inputs are parts of a longer sum that `observed` took in another way, as in a
     matrix product, give its number of `terms`, the sum of their `magnitudes` for each element, and
     the `accumulator` type if that is not float32 (float64 for float64). `tolerance` is any further
-    absolute error to allow.
+    absolute error to allow. The path of a `.pt` or `.npy` file may stand for any of the arrays.
     """
-    arrays = per_rank(inputs, "input")
+    arrays = per_rank(with_files_read(inputs, has_every_rank=True), "input")
     if not (kind := collective_called(str(collective))):
         raise bad_call("bad-argument", f"{collective!r} is none of {', '.join(COLLECTIVES)}")
     ranks = len(arrays)
@@ -234,10 +240,11 @@ def compare_observed(
 
 
 def verdict_on(comparison: Comparison, differences: int | None, identical: bool) -> Verdict:
-    cause = comparison.cause() if comparison.wrong or identical else comparison.trend()
+    cause = comparison.cause() if comparison.wrong or not identical else None
+    scale = cause.scale if cause else None
     if_right: Literal["identical", "rounding"] = "identical" if identical else "rounding"
     return Verdict(
-        kind="error" if comparison.wrong else if_right,
+        kind="error" if comparison.wrong or scale is not None else if_right,
         elements=comparison.elements,
         differing=differences,
         wrong=comparison.wrong,
@@ -246,6 +253,7 @@ def verdict_on(comparison: Comparison, differences: int | None, identical: bool)
         cause=cause.words if cause else None,
         missing_rank=cause.missing_rank if cause else None,
         doubled_rank=cause.doubled_rank if cause else None,
+        scale=scale,
     )
 
 
