@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         nvlink_only,
         reverse_topology,
         ring,
+        routed,
         star,
         torus,
     )
@@ -106,6 +107,7 @@ __all__ = [
     "repair_file",
     "reverse_topology",
     "ring",
+    "routed",
     "star",
     "torus",
     "verify_file",

@@ -18,7 +18,7 @@ from msl.bounds.graph import (
 )
 from msl.diagnostics import plural, spans
 from msl.support.console import table_text
-from msl.topology.topology import Vertex, Wire
+from msl.topology.topology import SPINE, Vertex, Wire
 
 _MAX_LINKS_SHOWN = 32
 _MAX_THRESHOLDS = 6
@@ -205,7 +205,7 @@ def _thresholds(graph: Arcs) -> list[int]:
 
 
 def _partitions(graph: CapacityGraph, uncut: Sequence[int] = ()) -> list[list[list[int]]]:
-    """Single ranks, the groups that the wider links join, and the nodes.
+    """Single ranks, the groups that the wider links join, the nodes and the leaves.
 
     The arcs `uncut` join their ends in every partition.
     """
@@ -214,6 +214,7 @@ def _partitions(graph: CapacityGraph, uncut: Sequence[int] = ()) -> list[list[li
         for widest in _thresholds(graph)
     ]
     joinings.append([arc for arc, wire in enumerate(graph.wires) if wire.kind != "network"])
+    joinings.append([arc for arc, wire in enumerate(graph.wires) if SPINE not in wire[:2]])
     found = [graph.groups([*joining, *uncut]) for joining in joinings]
     return [groups for i, groups in enumerate(found) if len(groups) > 1 and groups not in found[:i]]
 

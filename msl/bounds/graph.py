@@ -83,7 +83,8 @@ class Arcs:
 class CapacityGraph(Arcs):
     """The graph of a topology's wires. Arc i is `wires[i]`, and a capacity of 1 is `unit` GB/s.
 
-    The ranks come in interchangeable blocks of `block`: the nodes, if they are identical.
+    The ranks come in interchangeable blocks of `block`: the nodes, or on a tapered network the
+    leaves, if they are identical.
     `multicasting` holds the switches that can copy and add. With `multicast` they are those of the
     nodes' own fabrics, and otherwise there are none.
     """
@@ -152,7 +153,10 @@ def integer_multiples(values: Sequence[float]) -> tuple[list[int], Fraction]:
 def _symmetry_period(wiring: Wiring) -> int:
     if isinstance(wiring, ReversedWiring):
         return _symmetry_period(wiring.forward)
-    return wiring.local.ranks if isinstance(wiring, CopiesWiring) else wiring.ranks
+    if not isinstance(wiring, CopiesWiring):
+        return wiring.ranks
+    nodes = wiring.taper.nodes_per_leaf if wiring.taper else 1
+    return wiring.ranks if wiring.copies % nodes else wiring.local.ranks * nodes
 
 
 def _wires(wiring: Wiring) -> list[Wire]:

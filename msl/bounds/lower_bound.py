@@ -23,7 +23,7 @@ from msl.bounds.graph import (
 from msl.diagnostics import bad_call, plural
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
 from msl.support.units import checked_integer
-from msl.topology.topology import Topology, cached
+from msl.topology.topology import Topology, cached, wiring_of
 
 _RUN_BACKWARDS = "reduce_scatter", "reduce", "gather"
 """Each of these is another collective on the reversed graph."""
@@ -105,7 +105,8 @@ def _bound(name: str, graph: CapacityGraph, root: int | None) -> Bound:
     starts: Sequence[int] = range(graph.block) if root is None else [root]
     latencies, unit = integer_multiples([wire.latency for wire in graph.wires])
     latency = float(farthest(direction, latencies, starts) * unit)
-    hops = farthest(direction, hop_lengths(direction), starts)
+    is_routed = wiring_of(graph.topology).is_routed
+    hops = 1 if is_routed else farthest(direction, hop_lengths(direction), starts)
     return Bound(name, certificate.algbw, latency, hops, certificate)
 
 

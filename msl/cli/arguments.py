@@ -1,13 +1,25 @@
 """Command lines that mix a command's options with the arguments of the algorithm that it loads."""
 
 import argparse
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextvars import copy_context
 from itertools import pairwise, takewhile
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from msl.cli.options import SIZES_HELP, add_json, add_placement, add_target, command_parser, seed
-from msl.diagnostics import MslError
+from msl.cli.output import prints_to_stderr, warn
+from msl.diagnostics import Diagnostic, MslError, Site, warning
+from msl.loader.flags import (
+    TAPER_FLAGS,
+    YieldingFlags,
+    add_taper_flags,
+    offered_taper,
+    yielding_flags,
+)
 from msl.support.inputs import is_schedule
+from msl.topology import Topology, load_topology
+
+_Loaded = TypeVar("_Loaded")
 
 FILE_HELP = (
     "MSCCL XML, an MSCCL++ plan (JSON), a Python script or a name from `mslc list`; "
@@ -67,16 +79,67 @@ def sort_arguments(
 def parse_with_algorithm(
     parser: argparse.ArgumentParser, arguments: list[str]
 ) -> tuple[argparse.Namespace, list[str]]:
-    """The command's options and FILEs, and the arguments of the FILEs that are programs."""
-    own, rest, after, _ = sort_arguments(parser, arguments)
+    """The command's options and FILEs, and the arguments of the FILEs that are programs.
+
+    After a program, the flags of a taper are left among its arguments, for `load_on_machine`.
+    """
     takes_several = any(a.nargs == "+" and not a.option_strings for a in parser._actions)
-    files = list(takewhile(lambda word: not _is_flag(word), rest if takes_several else rest[:1]))
+
+    def files_in(words: list[str]) -> list[str]:
+        return list(takewhile(lambda w: not _is_flag(w), words if takes_several else words[:1]))
+
+    own, rest, after, offered = sort_arguments(parser, arguments, TAPER_FLAGS.values())
+    if all(map(is_schedule, files_in(rest))):  # a file has no parameters to yield to
+        own, rest, after, offered = sort_arguments(parser, arguments)
+    files = files_in(rest)
     if rest and not files and not {"-h", "--help"} & {*own}:
         parser.error(f"unknown option {rest[0]}, before FILE")
     options, theirs = parser.parse_args([*files, *own]), rest[len(files) :] + after
     if theirs and all(map(is_schedule, files)):
         parser.error(f"a compiled file takes no arguments, but got {' '.join(theirs)}")
+    options.offered = offered
     return options, theirs
+
+
+def load_on_machine(
+    options: argparse.Namespace, load: Callable[[Topology | None], _Loaded]
+) -> tuple[_Loaded, Topology | None]:
+    """What `load` makes of the FILEs of `parse_with_algorithm`, and the command's machine.
+
+    The taper is known only then, as its flags are an algorithm's if that has them.
+    """
+    flags = YieldingFlags(options.offered)
+    parser = argparse.ArgumentParser(prog="mslc", usage=argparse.SUPPRESS, add_help=False)
+    add_taper_flags(parser)
+
+    def taper() -> tuple[int | None, float | None]:
+        parser.parse_args([word for words in flags.declined for word in words], options)
+        return options.nodes_per_leaf, options.oversubscription
+
+    def with_taper(topology: Topology) -> Topology:
+        return topology.tapered(*taper())
+
+    topology = None
+    if options.topology:
+        topology = load_topology(options.topology, options.nodes)
+        warn(topology.warnings)
+    context = copy_context()
+    context.run(yielding_flags.set, flags)
+    context.run(offered_taper.set, with_taper)
+    with prints_to_stderr():
+        loaded = context.run(load, topology)
+    script = next((file for file in options.files if not is_schedule(file)), "")
+    warn(taken_by_script(words[0], script) for words in flags.undecided)
+    if topology is None and any(taper()):
+        parser.error("a taper is for a machine; give --topology")
+    return loaded, topology and with_taper(topology)
+
+
+def taken_by_script(flag: str, source: str) -> Diagnostic:
+    message = f"the script reads its own arguments, so {flag} went to it and not to mslc"
+    return warning(
+        "shared-flag", message, Site(source), f"to give it to mslc, put it before {source}"
+    )
 
 
 def machines_in(arguments: list[str]) -> list[str]:

@@ -5,7 +5,7 @@ import os
 from itertools import takewhile
 
 from msl.backends.target import CompileOptions
-from msl.cli.arguments import machines_in, sort_arguments
+from msl.cli.arguments import machines_in, sort_arguments, taken_by_script
 from msl.cli.options import (
     FORMAT_REMARK,
     SIZES_HELP,
@@ -20,7 +20,7 @@ from msl.cli.options import (
     runtime_options,
 )
 from msl.cli.output import note, output_warnings, prints_to_stderr, warn, write_result
-from msl.diagnostics import Diagnostic, Site, warning
+from msl.diagnostics import Diagnostic
 from msl.lang.program import trace_of
 from msl.loader.flags import YieldingFlags
 from msl.loader.scripts import load_for_compile, load_program
@@ -65,7 +65,7 @@ def main(arguments: list[str]) -> int:
             )
             trace = trace_of(program, wanted.check_result)
         del program  # its symbolic buffers are as large as the verifier's
-        warn(_taken_by_script(words[0], source) for words in offered.undecided)
+        warn(taken_by_script(words[0], source) for words in offered.undecided)
         wanted = known_options()
         if wanted.target == _PLAN_TARGET and not (trace.topology and trace.topology.node_ranks):
             wanted = wanted._replace(gpus_per_node=wanted.gpus_per_node or _shared_layout(offered))
@@ -113,13 +113,6 @@ def _machine(options: argparse.Namespace) -> Topology:
     topology = load_topology(options.topology)
     warn(topology.warnings)
     return topology
-
-
-def _taken_by_script(flag: str, source: str) -> Diagnostic:
-    message = f"the script reads its own arguments, so {flag} went to it and not to mslc"
-    return warning(
-        "shared-flag", message, Site(source), f"to give it to mslc, put it before {source}"
-    )
 
 
 def _deliver(warnings: tuple[Diagnostic, ...], text: str, output: str | None) -> None:

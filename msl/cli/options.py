@@ -11,7 +11,7 @@ from msl.cli.commands import COMMANDS
 from msl.cli.output import warn
 from msl.ir.collectives import COLLECTIVES, collective_called
 from msl.ir.trace import PROTOCOLS
-from msl.loader.flags import MACHINE_HELP, NODES_HELP, count
+from msl.loader.flags import MACHINE_HELP, NODES_HELP, TAPER_FLAGS, add_taper_flags, count
 from msl.support.outputs import check_output, names_folder, note_existing_output
 from msl.support.units import parse_size
 from msl.topology import Topology, load_topology
@@ -109,11 +109,13 @@ def add_machine(parser: argparse.ArgumentParser, *, required: bool = True) -> No
 
 def add_nodes(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nodes", type=count, metavar="N", help=NODES_HELP)
+    add_taper_flags(parser)
 
 
 def machine(options: argparse.Namespace) -> Topology:
     """The topology of `add_machine`'s options. Its warnings are printed."""
-    topology = load_topology(options.topology, options.nodes)
+    taper = {name: getattr(options, name) for name in TAPER_FLAGS}
+    topology = load_topology(options.topology, options.nodes, **taper)
     warn(topology.warnings)
     return topology
 

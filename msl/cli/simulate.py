@@ -2,19 +2,19 @@
 
 import argparse
 import os
+from functools import partial
 
-from msl.cli.arguments import EPILOG, machines_in, parse_with_algorithm
+from msl.cli.arguments import EPILOG, load_on_machine, machines_in, parse_with_algorithm
 from msl.cli.options import (
     add_json,
     add_machine,
     add_target,
     command_parser,
-    machine,
     output_name,
     protect_inputs,
     sizes,
 )
-from msl.cli.output import prints_to_stderr, show, show_json, warn, write_result
+from msl.cli.output import show, show_json, warn, write_result
 from msl.diagnostics import Diagnostic
 from msl.loader.flags import count
 from msl.simulator.predict import (
@@ -36,11 +36,12 @@ _FILE_HELP = (
 
 def main(arguments: list[str]) -> int:
     options, algorithm_arguments = _parse(arguments)
-    topology = machine(options)
     # Resolved now, as a script may change directory.
     trace_path = os.path.abspath(options.trace) if options.trace else None
-    with prints_to_stderr():
-        files = load_all(options.files, options.target, algorithm_arguments, topology)
+    files, topology = load_on_machine(
+        options, partial(load_all, options.files, options.target, algorithm_arguments)
+    )
+    assert topology
     simulators = [Simulator(executable, topology) for executable in files]
     for simulator in simulators:
         warn(_warnings(simulator), options.quiet)

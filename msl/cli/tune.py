@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
     shared.check_size_range(parser, options)
     topology = shared.machine(options)
     # A name goes into the recipes; a file may be a pipe, which cannot be read again.
-    is_file = getattr(topology, "file", None)
+    is_file = getattr(topology, "file", None) or topology.taper  # a name lacks the taper too
     with prints_to_stderr():
         manifest = tune(
             options.collectives,

@@ -2,19 +2,19 @@
 
 import argparse
 import os
+from functools import partial
 
-from msl.cli.arguments import EPILOG, FILE_HELP, machines_in, parse_with_algorithm
+from msl.cli.arguments import EPILOG, FILE_HELP, load_on_machine, machines_in, parse_with_algorithm
 from msl.cli.options import (
     add_machine,
     add_target,
     command_parser,
-    machine,
     output_name,
     positive_size,
     protect_inputs,
     sizes,
 )
-from msl.cli.output import note, prints_to_stderr, warn, write_result
+from msl.cli.output import note, warn, write_result
 from msl.diagnostics import plural, spans
 from msl.simulator.predict import load_all
 from msl.viewer.excerpt import Excerpt
@@ -26,9 +26,9 @@ def main(arguments: list[str]) -> int:
     options, algorithm_arguments = _parse(arguments)
     # Resolved now, as a script may change directory.
     output = None if options.output == "-" else os.path.abspath(options.output)
-    topology = machine(options) if options.topology else None
-    with prints_to_stderr():
-        files = load_all(options.files, options.target, algorithm_arguments, topology)
+    files, topology = load_on_machine(
+        options, partial(load_all, options.files, options.target, algorithm_arguments)
+    )
     excerpts = excerpts_of(files, options.show, topology)
     write_result(page_of(excerpts, topology, options.size, options.sizes).html, output)
     for excerpt in excerpts:

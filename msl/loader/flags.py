@@ -5,8 +5,8 @@ import inspect
 import os
 import sys
 import typing
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from enum import Enum
 from functools import partial
@@ -19,11 +19,17 @@ from msl.topology import Topology, load_topology
 
 NODES_HELP = "join N copies of the machine over a network"
 MACHINE_HELP = "a machine from `mslc list`, a call such as 'ring(8)', or a file"
+TAPER_FLAGS = {"nodes_per_leaf": "--nodes-per-leaf", "oversubscription": "--oversubscription"}
 _SEQUENCES = {list: list, tuple: tuple, Sequence: list, Iterable: list}
 
 
 offered_topology: ContextVar[Topology | None] = ContextVar("offered_topology", default=None)
 """The machine of the running command, for an algorithm that takes one and is not given any."""
+
+offered_taper: ContextVar[Callable[[Topology], Topology] | None] = ContextVar(
+    "offered_taper", default=None
+)
+"""Applies to that machine the command's TAPER_FLAGS, as far as the algorithm has declined them."""
 
 
 class UsageError(SystemExit):
@@ -152,6 +158,7 @@ def takes_flags(function: Algorithm, flags: list[str]) -> bool:
     known = ["-h", "--help"]
     if _gets_nodes_flag(function):
         known.append("--nodes")
+    known += (TAPER_FLAGS[name] for name in _added_taper_flags(function))
     for parameter in _parameters(function):
         known += [*_spellings(parameter.name), "--no-" + parameter.name.replace("_", "-")]
     flags = (yielding_flags.get() or YieldingFlags()).without_offered(flags) or flags
@@ -176,25 +183,55 @@ def _gets_nodes_flag(function: Algorithm) -> bool:
     return not has_its_own and bool(_topology_parameters(function))
 
 
+def _added_taper_flags(function: Algorithm) -> list[str]:
+    """The names in TAPER_FLAGS that the function gets as flags, if the command has no machine."""
+    if offered_topology.get() or not _topology_parameters(function):
+        return []
+    own = {parameter.name for parameter in _parameters(function)}
+    return [name for name in TAPER_FLAGS if name not in own]
+
+
+def add_taper_flags(parser: argparse.ArgumentParser, names: Collection[str] = TAPER_FLAGS) -> None:
+    if "nodes_per_leaf" in names:
+        words = "taper the network: put each N nodes under one leaf switch"
+        parser.add_argument(TAPER_FLAGS["nodes_per_leaf"], type=count, metavar="N", help=words)
+    if "oversubscription" in names:
+        words = "a leaf's bandwidth to its nodes over that to the spine, such as 2 or 3:2"
+        parser.add_argument(TAPER_FLAGS["oversubscription"], type=_ratio, metavar="R", help=words)
+
+
+def _ratio(text: str) -> float:
+    above, colon, below = text.partition(":")
+    with suppress(ValueError, ZeroDivisionError):
+        if (ratio := float(above) / float(below if colon else 1)) >= 1:
+            return ratio
+    raise argparse.ArgumentTypeError(f"{text!r} is not a ratio from 1 up, such as 2 or 3:2")
+
+
 def _load_topologies(
     function: Algorithm, given: dict[str, Any], parser: argparse.ArgumentParser
 ) -> None:
     """Replaces each machine's name in `given` by its topology, and prints what that assumes."""
     nodes = given.pop("nodes", None) if _gets_nodes_flag(function) else None
+    taper = {name: given.pop(name) for name in _added_taper_flags(function)}
     parameters = _topology_parameters(function)
     chosen = [p for p in parameters if p.name in given or isinstance(p.default, Topology)]
     if nodes is not None and not chosen:
         parser.error(f"--nodes joins copies of a machine; give {_spellings(parameters[0].name)[0]}")
+    if any(taper.values()) and not chosen:
+        parser.error(f"a taper is for a machine; give {_spellings(parameters[0].name)[0]}")
     for parameter in chosen:
         topology = (
             load_topology(given[parameter.name]) if parameter.name in given else parameter.default
         )
-        given[parameter.name] = topology = topology.joined(nodes or 1)
+        given[parameter.name] = topology = topology.joined(nodes or 1).tapered(**taper)
         # A function with its own `nodes` joins the copies itself, and so relies on the network too.
         may_join = given.get("nodes", 1) != 1 and 2 * topology.ranks <= MAX_RANKS
         for warning in (topology.joined(2) if may_join else topology).warnings:
             print(warning, file=sys.stderr)
     if not chosen and (offered := offered_topology.get()):
+        if with_taper := offered_taper.get():
+            offered = with_taper(offered)
         given.update((p.name, offered) for p in parameters if p.default is None)
 
 
@@ -231,6 +268,7 @@ def _parser(function: Algorithm, command: str) -> argparse.ArgumentParser:
         )
     if _gets_nodes_flag(function):
         parser.add_argument("--nodes", type=count, metavar="N", help=NODES_HELP)
+    add_taper_flags(parser, _added_taper_flags(function))
     return parser
 
 

@@ -134,7 +134,7 @@ def load_for_compile(
     algorithm has them.
     """
     context = copy_context()
-    flags = flags or YieldingFlags()
+    flags = flags or yielding_flags.get() or YieldingFlags()
     context.run(script_options.set, options)
     context.run(offered_topology.set, topology)
     context.run(yielding_flags.set, flags)

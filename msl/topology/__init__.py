@@ -12,6 +12,7 @@ from msl.topology.generators import (
     mesh_2d,
     reverse_topology,
     ring,
+    routed,
     star,
     torus,
 )
@@ -42,6 +43,7 @@ __all__ = [
     "nvlink_only",
     "reverse_topology",
     "ring",
+    "routed",
     "star",
     "torus",
 ]

@@ -5,6 +5,7 @@ from math import prod
 
 from msl.diagnostics import bad_call
 from msl.support.units import MAX_RANKS, checked_integer, rank_count
+from msl.topology.physical import MachineTopology
 from msl.topology.topology import (
     UNIT_BANDWIDTH,
     CopiesWiring,
@@ -13,7 +14,9 @@ from msl.topology.topology import (
     Switch,
     Topology,
     Uplink,
+    Wiring,
     copies_of,
+    rewired,
     set_wiring,
     share_hardware,
     wiring_of,
@@ -116,6 +119,39 @@ def binarize_topology(topology: Topology) -> Topology:
     """The topology with every link set to 1, and without switches."""
     links = _links(topology.ranks, lambda src, dst: bool(topology.link(src, dst)))
     return Topology(f"Binarized{topology.name}", links, node_count=topology.node_count)
+
+
+def routed(topology: Topology) -> Topology:
+    """The topology in which ranks forward data, so that any two can exchange it in one transfer.
+
+    A route takes the fewest links. A tie goes to the next rank that is nearest in number, which on
+    a grid is dimension order. On a real machine, such routes over the fabric replace PCIe.
+    """
+    if not isinstance(topology, Topology):
+        raise bad_call("bad-argument", f"topology must be a Topology, not {topology!r}")
+    if wiring_of(topology).is_routed:
+        return topology
+    if isinstance(topology, MachineTopology):
+        return MachineTopology(topology.machine._replace(routed=True), topology.file)
+    ranks = range(topology.ranks)
+    links = [[topology.link(src, dst) for src in ranks] for dst in ranks]
+    wiring, links = _with_routes(wiring_of(topology), links)
+    return rewired(topology, f"Routed{topology.name}", links, wiring)
+
+
+def _with_routes(wiring: Wiring, links: list[list[float]]) -> tuple[Wiring, list[list[float]]]:
+    """The routed wiring and its links. A route within a node does not take the network."""
+    from msl.topology.routing import RoutedWiring  # late, as it loads SciPy
+
+    if not isinstance(wiring, CopiesWiring):
+        forwarding = RoutedWiring(wiring, links)
+        return forwarding, forwarding.routed_links(links)
+    size = wiring.local.ranks
+    local, local_links = _with_routes(wiring.local, [row[:size] for row in links[:size]])
+    for dst, row in enumerate(links):
+        first = dst - dst % size
+        row[first : first + size] = local_links[dst % size]
+    return wiring.changed(local, wiring.taper), links
 
 
 def _complete(ranks: int) -> list[list[int]]:

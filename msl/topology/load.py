@@ -31,6 +31,7 @@ _FUNCTIONS: tuple[Callable[..., Topology], ...] = (
     generators.distributed_hub_and_spoke,
     generators.reverse_topology,
     generators.binarize_topology,
+    generators.routed,
     builtin.dgx1,
     builtin.dgx_a100,
     builtin.amd4,
@@ -39,11 +40,18 @@ _FUNCTIONS: tuple[Callable[..., Topology], ...] = (
 _GENERATORS = {function.__name__: function for function in _FUNCTIONS}
 
 
-def load_topology(machine: str | os.PathLike[str], nodes: int | None = None) -> Topology:
+def load_topology(
+    machine: str | os.PathLike[str],
+    nodes: int | None = None,
+    *,
+    nodes_per_leaf: int | None = None,
+    oversubscription: float | None = None,
+) -> Topology:
     """A built-in machine, a generator call such as `ring(4)`, or a file, joined `nodes` times.
 
-    A file is a machine file, the text of `nvidia-smi topo -m`, or NCCL or RCCL topology XML;
-    `-` is standard input. The result's `warnings` say what it left to be assumed.
+    A file is a machine file, the text of `nvidia-smi topo -m` or `rocm-smi --showtopo`, or NCCL or
+    RCCL topology XML; `-` is standard input. The result's `warnings` say what it left to be
+    assumed. `nodes_per_leaf` and `oversubscription` taper the network between the nodes.
     """
     if not isinstance(machine, str | os.PathLike):
         raise bad_call("bad-argument", f"machine must be a name or a path, not {machine!r}")
@@ -56,7 +64,8 @@ def load_topology(machine: str | os.PathLike[str], nodes: int | None = None) -> 
         topology = _call_generator(text)
     else:
         raise bad_call(ERROR_CODE, f"{text[:200]!r} is no machine and no file", *_advice(text))
-    return topology if nodes is None else topology.joined(nodes)
+    joined = topology if nodes is None else topology.joined(nodes)
+    return joined.tapered(nodes_per_leaf, oversubscription)
 
 
 def as_topology(machine: MachineLike) -> Topology:

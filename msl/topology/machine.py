@@ -5,12 +5,12 @@ from typing import Any, Literal, NamedTuple
 
 from msl.diagnostics import ArgumentError, bad_call, file_error
 from msl.topology.timings import Timings
-from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY
+from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY, Taper
 
 ERROR_CODE = "bad-topology"
 MAX_NICS = 1024
 MAX_WIDTH = 1024
-NETWORK_KEYS = "nics", "nic_bandwidth", "network_latency", "network"
+NETWORK_KEYS = "nics", "nic_bandwidth", "network_latency", "network", *Taper._fields
 NETWORKS = "infiniband", "roce", "efa", "slingshot"
 """The kinds of network that have a profile of fitted costs."""
 
@@ -60,6 +60,7 @@ class MachineSpec(NamedTuple):
     fabric: str | None = None
     switch_links: tuple[int, ...] = ()
     links: tuple[tuple[int, int, int], ...] = ()
+    routed: bool = False
     link_bandwidth: float | None = None
     link_latency: float | None = None
     pcie_bandwidth: float | None = None
@@ -70,6 +71,8 @@ class MachineSpec(NamedTuple):
     nic_bandwidth: float | None = None
     network_latency: float | None = None
     network: str | None = None
+    nodes_per_leaf: int | None = None
+    oversubscription: float | None = None
     timings: Timings = Timings()
     origins: Mapping[str, Origin] = {}
 
@@ -105,6 +108,20 @@ class MachineSpec(NamedTuple):
         if not all(self.switch_links):
             return False
         return True if self.fabric == "nvlink" and capability.isdigit() else None
+
+    @property
+    def taper(self) -> Taper | None:
+        if self.nodes_per_leaf is None or self.oversubscription is None:
+            return None
+        return Taper(self.nodes_per_leaf, self.oversubscription)
+
+    def with_taper(self, taper: Taper | None) -> "MachineSpec":
+        """This machine with another taper, to which the old one's origins do not apply."""
+        nodes_per_leaf, oversubscription = taper or (None, None)
+        origins = {key: each for key, each in self.origins.items() if key not in Taper._fields}
+        return self._replace(
+            nodes_per_leaf=nodes_per_leaf, oversubscription=oversubscription, origins=origins
+        )
 
     @property
     def lists_links(self) -> bool:

@@ -36,6 +36,7 @@ from msl.topology.timings import (
     Timings,
 )
 from msl.topology.timings_file import check_bandwidth, check_microseconds, read_timings
+from msl.topology.topology import MAX_OVERSUBSCRIPTION
 
 VERSION = 2
 
@@ -53,6 +54,7 @@ _READERS: dict[str, Callable[[Any, dict[str, Any]], object]] = {
     "switch_links": lambda value, fields: _for_each_gpu(value, fields["gpus"], MAX_WIDTH),
     "links": lambda value, fields: _links(value, fields["gpus"]),
     "fabric": lambda value, _: check_choice(value, _FABRICS),
+    "routed": lambda value, _: check_boolean(value),
     "link_bandwidth": lambda value, _: check_bandwidth(value),
     "link_latency": lambda value, _: check_microseconds(value),
     "pcie_bandwidth": lambda value, _: check_bandwidth(value, may_be_zero=True),
@@ -63,6 +65,8 @@ _READERS: dict[str, Callable[[Any, dict[str, Any]], object]] = {
     "nic_bandwidth": lambda value, _: check_bandwidth(value),
     "network_latency": lambda value, _: check_microseconds(value),
     "network": lambda value, _: check_choice(value, NETWORKS),
+    "nodes_per_leaf": lambda value, _: check_integer(value, 1, MAX_RANKS),
+    "oversubscription": lambda value, fields: _oversubscription(value, fields),
 }
 """The reader of each key, in order. A reader is given its value and the fields read before it."""
 
@@ -100,6 +104,16 @@ def _check_may_be_missing(key: str, fields: Mapping[str, Any]) -> None:
         raise BadValue("is missing; it is the number of GPUs in a node")
     if key == "fabric" and (fields.get("links") or fields.get("switch_links")):
         raise BadValue(f"is missing; it says what the links are: {', '.join(_FABRICS)}")
+    if key == "oversubscription" and "nodes_per_leaf" in fields:
+        raise BadValue("is missing; with nodes_per_leaf, it says how narrow a leaf's uplink is")
+
+
+def _oversubscription(value: Any, fields: Mapping[str, Any]) -> float:
+    if type(value) not in (int, float) or not 1 <= value <= MAX_OVERSUBSCRIPTION:
+        raise must_be(f"a number from 1 to {MAX_OVERSUBSCRIPTION:,}, such as 2 for 2:1", value)
+    if "nodes_per_leaf" not in fields:
+        raise BadValue("needs nodes_per_leaf, the number of nodes under each leaf switch")
+    return float(value)
 
 
 def _origin(entry: Mapping[str, Any]) -> Origin | None:

@@ -8,6 +8,7 @@ from msl.topology.topology import (
     UNIT_BANDWIDTH,
     CopiesWiring,
     Device,
+    Taper,
     Topology,
     Uplink,
     Vertex,
@@ -28,26 +29,32 @@ class MachineTopology(Topology):
     def __init__(self, machine: MachineSpec, file: str | None = None) -> None:
         self.machine = machine = machine.completed()
         self.file = file
-        wiring, gpus = _NodeWiring(machine), range(machine.gpus)
-        table = [[wiring.relative(src, dst) for src in gpus] for dst in gpus]
+        node = _NodeWiring(machine)
+        wiring, table = node.with_links()
         whole = Topology(machine.name, table, node_count=1)
         set_wiring(whole, wiring)
         if machine.nodes > 1:
             uplinks, latency = _uplinks(machine), machine.network_latency or 0
-            network = CopiesWiring(wiring, machine.nodes, uplinks, latency=latency)
-            remote = min(uplink.to_nic for uplink in uplinks) / wiring.unit
+            network = CopiesWiring(
+                wiring, machine.nodes, uplinks, latency=latency, taper=machine.taper
+            )
+            remote = min(uplink.to_nic for uplink in uplinks) / node.unit
             whole = copies_of(whole, f"{machine.nodes}x{machine.name}", network, remote)
         super().__init__(whole.name, whole.links, node_count=machine.nodes)
         set_wiring(self, wiring_of(whole))
         self.multiprocessors = machine.multiprocessors
         self.architecture = machine.known_architecture
         self.has_multicast = machine.has_multicast
+        self.taper = machine.taper
         self.warnings = _assumption_warnings(machine, file) + _bypassed_switch_warnings(
             machine, file
         )
 
     def _on_network(self, nodes: int) -> Topology:
         return MachineTopology(self.machine._replace(nodes=self.machine.nodes * nodes), self.file)
+
+    def _with_taper(self, taper: Taper) -> Topology:
+        return MachineTopology(self.machine.with_taper(taper), self.file)
 
 
 class _NodeWiring(Wiring):
@@ -65,13 +72,29 @@ class _NodeWiring(Wiring):
             for gpu in gpus
         }
 
-    def relative(self, src: int, dst: int) -> float:
+    def with_links(self) -> tuple[Wiring, list[list[float]]]:
+        """This wiring, routed over the fabric if the machine is, and its table of links."""
+        gpus = range(self.ranks)
+        table = [[self._relative(src, dst) for src in gpus] for dst in gpus]
+        if not self.machine.routed:
+            return self, table
+        from msl.topology.routing import RoutedWiring  # late, as it loads SciPy
+
+        routed = RoutedWiring(self, [[self._width(src, dst) for src in gpus] for dst in gpus])
+        return routed, routed.routed_links(table)
+
+    def _width(self, src: int, dst: int) -> int:
+        """The fabric's links on a pair's own connection, or on its route by the switch."""
+        if src == dst:
+            return 0
+        return self._direct.get((src, dst)) or min(self._ports[src], self._ports[dst])
+
+    def _relative(self, src: int, dst: int) -> float:
         """The bandwidth of a pair's route, as a multiple of one link's."""
         if src == dst:
             return 0
-        width = self._direct.get((src, dst)) or min(self._ports[src], self._ports[dst])
         pcie = self.machine.pcie_bandwidth
-        return width or (pcie / self.unit if pcie else 0)
+        return self._width(src, dst) or (pcie / self.unit if pcie else 0)
 
     def path(self, src: int, dst: int) -> list[Wire]:
         machine = self.machine

@@ -131,7 +131,7 @@ def _hops(ring: Ring) -> list[tuple[int, int]]:
 def _on_fast_links(topology: Topology, max_rings: int) -> list[Ring]:
     ranks, wiring = topology.ranks, wiring_of(topology)
     in_order = list(range(ranks))
-    if all(topology.is_fast(*hop) for hop in _hops(in_order)):
+    if all(topology.is_fast(*hop) and not wiring.relays(*hop) for hop in _hops(in_order)):
         # One ring already fills every port of a switch.
         if max_rings == 1 or all(len(wiring.path(*hop)) > 1 for hop in _hops(in_order)):
             return [in_order]
@@ -144,6 +144,8 @@ def _on_fast_links(topology: Topology, max_rings: int) -> list[Ring]:
 def _is_full_mesh(topology: Topology) -> bool:
     every = range(topology.ranks)
     if topology.switches or not all(topology.link(*pair) for pair in permutations(every, 2)):
+        return False
+    if any(wiring_of(topology).relays(*pair) for pair in permutations(every, 2)):
         return False
     if topology.node_count is None:  # without nodes, no link is PCIe or the network
         return True
@@ -167,7 +169,7 @@ def _walecki_rings(ranks: int) -> list[Ring]:
 
 
 def _fast_needs(wiring: Wiring, pairs: list[tuple[int, int]]) -> Needs:
-    paths = ((pair, wiring.path(*pair)) for pair in pairs)
+    paths = ((pair, wiring.path(*pair)) for pair in pairs if not wiring.relays(*pair))
     return {
         pair: {wire[:2]: wire.width for wire in path} for pair, path in paths if is_fast_path(path)
     }

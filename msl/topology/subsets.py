@@ -7,7 +7,18 @@ from typing import NamedTuple
 
 from msl.topology.machine import MachineSpec, Nic
 from msl.topology.physical import MachineTopology
-from msl.topology.topology import Topology, Vertex, Wire, Wiring, route_wires, share_hardware
+from msl.topology.topology import (
+    Device,
+    Taper,
+    Topology,
+    Vertex,
+    Wire,
+    Wiring,
+    route_wires,
+    share_hardware,
+    tapered_network,
+    wiring_of,
+)
 
 Group = Sequence[int]
 Edge = tuple[Vertex, Vertex]
@@ -40,6 +51,18 @@ class _NodePart(NamedTuple):
     sharers: int
 
 
+class _LeafPart(NamedTuple):
+    """One group's share of a tapered network.
+
+    It has `nodes` under each of its leaves, and `sharers` groups divide the busiest one's uplink.
+    If it is not `is_even`, `nodes` is the minimum.
+    """
+
+    nodes: int
+    sharers: int
+    is_even: bool
+
+
 class Parts:
     """A splitter of one topology into the Parts that groups of ranks run on.
 
@@ -51,11 +74,12 @@ class Parts:
     def __init__(self, whole: Topology, evened: bool = False) -> None:
         self.whole = whole
         self._evened = evened
-        self._machines: dict[tuple[str, int], Topology] = {}
+        self._machines: dict[tuple[str, int, Taper | None], Topology] = {}
 
     def of(self, groups: Sequence[Group]) -> list[Part]:
         """The distinct parts of disjoint groups that run at once. Each group must be sorted."""
-        if isinstance(self.whole, MachineTopology):
+        # On a routed machine, a group's routes pass GPUs that a machine of its own would lack.
+        if isinstance(self.whole, MachineTopology) and not self.whole.machine.routed:
             return self._of_machine(self.whole.machine, groups)
         users = _users(self.whole, groups)
         alike: dict[object, list[Group]] = {}
@@ -87,24 +111,52 @@ class Parts:
             if tuple(present) not in cuts:
                 cuts[tuple(present)] = _split_node(self.whole, machine, present)
             cuts_of[node] = cuts[tuple(present)]
-        alike: dict[tuple[str, ...], list[int]] = {}
-        for number, share in enumerate(shares):
-            alike.setdefault(tuple(cuts_of[n][gpus].key for n, gpus in share), []).append(number)
+        leaf_parts = _split_leaves(machine, [[node for node, _ in share] for share in shares])
+        alike: dict[tuple[tuple[str, ...], _LeafPart | None], list[int]] = {}
+        for number, (share, leaves) in enumerate(zip(shares, leaf_parts, strict=True)):
+            keys = tuple(cuts_of[node][gpus].key for node, gpus in share)
+            alike.setdefault((keys, leaves), []).append(number)
         parts = []
         users = None
-        for keys, numbers in alike.items():
+        for (keys, leaves), numbers in alike.items():
             same = tuple(groups[number] for number in numbers)
-            if len(set(keys)) > 1 and not self._evened:  # a MachineSpec's nodes are all equal
+            is_even = len(set(keys)) == 1 and (leaves is None or leaves.is_even)
+            if not is_even and not self._evened:  # a MachineSpec's nodes and leaves are all equal
                 users = _users(self.whole, groups) if users is None else users
                 parts.append(_subset(self.whole, same, users))
                 continue
             node, gpus = min(shares[numbers[0]], key=lambda share: len(share[1]))
             cut, nodes = cuts_of[node][gpus], len(same[0]) // len(gpus)
-            key = cut.key, nodes
+            taper = _taper_of_part(self.whole, cut.machine, leaves) if leaves else None
+            key = cut.key, nodes, taper
             if key not in self._machines:
-                self._machines[key] = MachineTopology(cut.machine._replace(nodes=nodes))
-            parts.append(Part(self._machines[key], same, cut.sharers))
+                part = cut.machine._replace(nodes=nodes).with_taper(taper)
+                self._machines[key] = MachineTopology(part)
+            sharers = max(cut.sharers, leaves.sharers if leaves else 1)
+            parts.append(Part(self._machines[key], same, sharers))
         return parts
+
+
+def _split_leaves(machine: MachineSpec, nodes_of: Sequence[list[int]]) -> list[_LeafPart | None]:
+    """The share of each group, given by its nodes; None for one that stays under a single leaf."""
+    per_leaf = machine.nodes_per_leaf or machine.nodes
+    spreads = [Counter(node // per_leaf for node in nodes) for nodes in nodes_of]
+    leaving = Counter(leaf for spread in spreads if len(spread) > 1 for leaf in spread)
+
+    def share(spread: Counter[int]) -> _LeafPart:
+        *full, last = spread.values()  # as in any machine, the last leaf may have fewer nodes
+        is_even = len(set(full)) == 1 and last <= full[0]
+        return _LeafPart(min(full), max(leaving[leaf] for leaf in spread), is_even)
+
+    return [share(spread) if len(spread) > 1 else None for spread in spreads]
+
+
+def _taper_of_part(whole: Topology, node: MachineSpec, leaves: _LeafPart) -> Taper:
+    """The taper that gives a group, whose share of a node is `node`, its share of each uplink."""
+    network = tapered_network(whole)
+    assert network
+    nics = leaves.nodes * sum(nic.bandwidth or 0 for nic in node.nics)
+    return Taper(leaves.nodes, max(1.0, nics * leaves.sharers / network.leaf_bandwidth))
 
 
 def _node_shares(group: Group, size: int) -> list[tuple[int, tuple[int, ...]]]:
@@ -214,13 +266,23 @@ class _SubsetWiring(Wiring):
         self.group = group
         self.users = users
         self.ranks = len(group)
-        self._place: dict[Vertex, int] = {rank: at for at, rank in enumerate(group)}
+        self.is_routed = wiring_of(whole).is_routed
+        self._place = {rank: at for at, rank in enumerate(group)}
+
+    def _renamed(self, vertex: Vertex) -> Vertex:
+        """A GPU outside the group only forwards the group's data, as a switch does."""
+        if not isinstance(vertex, int):
+            return vertex
+        return self._place.get(vertex, Device("switch", f"GPU {vertex} of another group"))
+
+    def relays(self, src: int, dst: int) -> bool:
+        return self.is_routed and any(isinstance(w.tail, int) for w in self.path(src, dst)[1:])
 
     def path(self, src: int, dst: int) -> list[Wire]:
         return [
             wire._replace(
-                tail=self._place.get(wire.tail, wire.tail),
-                head=self._place.get(wire.head, wire.head),
+                tail=self._renamed(wire.tail),
+                head=self._renamed(wire.head),
                 bandwidth=wire.bandwidth / self.users.get(wire[:2], 1),
             )
             for wire in route_wires(self.whole, self.group[src], self.group[dst])

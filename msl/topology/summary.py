@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from itertools import permutations
+from math import ceil
 from typing import Any
 
 from msl.diagnostics import plural, spans
 from msl.topology.machine import MachineSpec
 from msl.topology.physical import MachineTopology
 from msl.topology.timings import UNCALIBRATED
-from msl.topology.topology import Topology, route_wires
+from msl.topology.topology import Topology, route_wires, tapered_network, wiring_of
 
 _FABRICS = {"nvlink": "NVLink", "xgmi": "xGMI link"}
 _MULTICAST = {True: "yes, the switch can add and copy", False: "no", None: "unknown"}
+_ROUTED = "through other GPUs, over the fewest links"
 _MAX_TABLE_RANKS = 16
 
 
@@ -28,6 +30,8 @@ def summary_data(topology: Topology) -> dict[str, Any]:
         "node_ranks": topology.node_ranks,
         "multiprocessors": topology.multiprocessors,
         "has_multicast": topology.has_multicast,
+        "routed": wiring_of(topology).is_routed,
+        "taper": topology.taper._asdict() if topology.taper else None,
         "links": topology.links,
         "machine": None,
     }
@@ -50,7 +54,7 @@ def summary_text(topology: Topology) -> str:
     nodes = f" in {plural(topology.node_count, 'node')}" if topology.node_count else ""
     lines = [f"{topology.name}: {plural(topology.ranks, 'GPU')}{nodes}"]
     if isinstance(topology, MachineTopology):
-        facts = list(_machine_facts(topology.machine))
+        facts = list(_machine_facts(topology))
     else:
         facts = list(_generated_facts(topology))
     lines += (f"  {title:16} {text}" for title, text in facts)
@@ -58,20 +62,42 @@ def summary_text(topology: Topology) -> str:
 
 
 def _generated_facts(topology: Topology) -> Iterator[tuple[str, str]]:
-    peers = [sum(1 for _ in topology.destinations(rank)) for rank in range(topology.ranks)]
+    wiring = wiring_of(topology)
+    peers = [
+        sum(not wiring.relays(src, dst) for dst in topology.destinations(src))
+        for src in range(topology.ranks)
+    ]
     yield "links", f"{sum(peers):,} one-way; a GPU has {spans(set(peers))}"
+    if wiring.is_routed:
+        yield "routes", _ROUTED
     if topology.switches:
         yield "shared ports", f"{len(topology.switches):,}"
+    yield from _taper_facts(topology)
     yield "speeds", "nominal, from relative bandwidths"
 
 
-def _machine_facts(machine: MachineSpec) -> Iterator[tuple[str, str]]:
+def _taper_facts(topology: Topology) -> Iterator[tuple[str, str]]:
+    if not topology.taper:
+        return
+    nodes_per_leaf, oversubscription = topology.taper
+    yield "taper", f"{plural(nodes_per_leaf, 'node')} a leaf, oversubscribed {oversubscription:g}:1"
+    if network := tapered_network(topology):
+        leaves = ceil(network.copies / nodes_per_leaf)
+        yield "leaves", f"{leaves}, each with {network.leaf_bandwidth:g} GB/s to the spine"
+    else:
+        yield "leaves", "1, so the taper has no effect"
+
+
+def _machine_facts(topology: MachineTopology) -> Iterator[tuple[str, str]]:
+    machine = topology.machine
     if machine.summary:
         yield "machine", machine.summary
     yield "multiprocessors", str(machine.multiprocessors or "unknown")
     if machine.architecture:
         yield "architecture", machine.architecture
     yield from _fabric_facts(machine)
+    if machine.routed:
+        yield "routes", _ROUTED
     yield "multicast", _MULTICAST[machine.has_multicast]
     if machine.pcie_bandwidth:
         shared = "; ".join(map(spans, machine.pcie_switches))
@@ -92,6 +118,7 @@ def _machine_facts(machine: MachineSpec) -> Iterator[tuple[str, str]]:
             place += f", over {nic.pcie_bandwidth:g} GB/s of PCIe"
         users = f"for {_gpus(list(nic.gpus))}" if nic.gpus else "unused"
         yield f"  {nic.name}", f"{nic.bandwidth or machine.nic_bandwidth:g} GB/s{place}, {users}"
+    yield from _taper_facts(topology)
     calibration = machine.timings.calibration
     yield "predictions", calibration.status if calibration else UNCALIBRATED
     for status in "unconfirmed", "assumed", "unknown":
@@ -128,12 +155,15 @@ def _link_table(topology: Topology) -> list[str]:
         return []
     rows = [["", *map(str, ranks)]]
     rows += ([str(src), *(cells.get((src, dst), "-") for dst in ranks)] for src in ranks)
-    legend = "Links from row to column (P: by PCIe, N: by the network, .: none)"
+    relayed = "R: through other GPUs, " if "R" in cells.values() else ""
+    legend = f"Links from row to column ({relayed}P: by PCIe, N: by the network, .: none)"
     return ["", legend, *("".join(f" {cell:>3}" for cell in row) for row in rows)]
 
 
 def _cell(topology: Topology, src: int, dst: int) -> str:
     if not topology.link(src, dst):
         return "."
+    if wiring_of(topology).relays(src, dst):
+        return "R"
     kind = route_wires(topology, src, dst)[0].kind
     return {"pcie": "P", "network": "N"}.get(kind, f"{topology.link(src, dst):g}")

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise, permutations
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from msl.diagnostics import Diagnostic, bad_call
-from msl.support.units import checked_integer, rank_count
+from msl.support.units import MAX_RANKS, checked_integer, rank_count
 
 if TYPE_CHECKING:
     import networkx
@@ -17,6 +18,8 @@ UNIT_BANDWIDTH = 25.0
 UNIT_LATENCY = 0.7
 NETWORK_LATENCY = 2.6
 """The microseconds of a link and of a network hop, where a topology gives none."""
+
+MAX_OVERSUBSCRIPTION = 1000
 
 SLOW_KINDS = "pcie", "network"
 _A100_MULTIPROCESSORS = 108
@@ -37,6 +40,9 @@ class Device(NamedTuple):
 
 
 Vertex = int | Device
+
+SPINE = Device("switch", "spine")
+"""The switch that joins the leaf switches of a tapered network."""
 
 
 class Wire(NamedTuple):
@@ -61,10 +67,16 @@ class Wiring:
     """The physical layer of a topology: the wires on the route between each pair of ranks."""
 
     ranks: int
+    is_routed = False
+    """Whether ranks forward data for pairs that have no link of their own."""
 
     def path(self, src: int, dst: int) -> list[Wire]:
         """The wires from one rank to another, in order; none if there is no link."""
         raise NotImplementedError
+
+    def relays(self, src: int, dst: int) -> bool:
+        """Whether the pair's route passes through another rank."""
+        return False
 
     def wires(self) -> Iterable[Wire]:
         """Every wire that some route crosses."""
@@ -132,6 +144,10 @@ class ReversedWiring(Wiring):
     def __init__(self, forward: Wiring) -> None:
         self.forward = forward
         self.ranks = forward.ranks
+        self.is_routed = forward.is_routed
+
+    def relays(self, src: int, dst: int) -> bool:
+        return self.forward.relays(dst, src)
 
     def path(self, src: int, dst: int) -> list[Wire]:
         return [wire.turned() for wire in reversed(self.forward.path(dst, src))]
@@ -145,10 +161,21 @@ class Uplink(NamedTuple):
     to_network: float
 
 
-class CopiesWiring(Wiring):
-    """Copies of `local`, joined through `uplinks` to one switch that never blocks.
+class Taper(NamedTuple):
+    """A network of two levels, with each run of `nodes_per_leaf` nodes under one leaf switch.
 
-    Without uplinks, each pair of ranks in different copies has a wire of `pair_bandwidth`.
+    A leaf's link to the spine has the bandwidth of that many nodes' NICs over `oversubscription`.
+    """
+
+    nodes_per_leaf: int
+    oversubscription: float
+
+
+class CopiesWiring(Wiring):
+    """Copies of `local`, joined through `uplinks` to one switch, or to the leaves of `taper`.
+
+    Without uplinks, each pair of ranks in different copies has a wire of `pair_bandwidth`. The
+    attribute `taper` is None if all copies fit under one leaf.
     """
 
     def __init__(
@@ -158,13 +185,33 @@ class CopiesWiring(Wiring):
         uplinks: Sequence[Uplink] = (),
         pair_bandwidth: float = 0,
         latency: float = NETWORK_LATENCY,
+        taper: Taper | None = None,
     ) -> None:
         self.local = local
         self.copies = copies
         self.uplinks = uplinks
         self.pair_bandwidth = pair_bandwidth
         self.latency = latency
+        self.taper = taper if taper and copies > taper.nodes_per_leaf else None
         self.ranks = local.ranks * copies
+        self.is_routed = local.is_routed
+
+    def changed(self, local: Wiring, taper: Taper | None) -> "CopiesWiring":
+        """The same NICs or wires between copies of `local`, with `taper`."""
+        return CopiesWiring(
+            local, self.copies, self.uplinks, self.pair_bandwidth, self.latency, taper
+        )
+
+    @cached_property
+    def leaf_bandwidth(self) -> float:
+        """The GB/s from one leaf to the spine, on a tapered network."""
+        assert self.taper
+        of_node = sum({uplink.nic: uplink.to_network for uplink in self.uplinks}.values())
+        return of_node * self.taper.nodes_per_leaf / self.taper.oversubscription
+
+    def relays(self, src: int, dst: int) -> bool:
+        size = self.local.ranks
+        return src // size == dst // size and self.local.relays(src % size, dst % size)
 
     def path(self, src: int, dst: int) -> list[Wire]:
         size = self.local.ranks
@@ -172,9 +219,10 @@ class CopiesWiring(Wiring):
             inside = self.local.path(src % size, dst % size)
             return [self._in_copy(wire, src // size) for wire in inside]
         if self.uplinks:
-            return self._route_to_network(src) + [
-                wire.turned() for wire in reversed(self._route_to_network(dst))
-            ]
+            up, down = self._route_to_network(src), self._route_to_network(dst)
+            if self.taper and up[-1] == down[-1]:  # the two share a leaf
+                up, down = up[:-1], down[:-1]
+            return up + [wire.turned() for wire in reversed(down)]
         direct = Wire(src, dst, "network", self.pair_bandwidth, self.latency)
         return [direct] if direct.bandwidth else []
 
@@ -190,10 +238,15 @@ class CopiesWiring(Wiring):
         copy, place = divmod(rank, self.local.ranks)
         name, to_nic, to_network = self.uplinks[place]
         nic = Device("nic", name, copy)
-        return [
+        switch_name = f"leaf {copy // self.taper.nodes_per_leaf}" if self.taper else "network"
+        switch = Device("switch", switch_name)
+        route = [
             Wire(rank, nic, "network", to_nic, 0.0),
-            Wire(nic, Device("switch", "network"), "network", to_network, self.latency / 2),
+            Wire(nic, switch, "network", to_network, self.latency / 2),
         ]
+        if self.taper:
+            route.append(Wire(switch, SPINE, "network", self.leaf_bandwidth, 0.0))
+        return route
 
     def _in_copy(self, wire: Wire, copy: int) -> Wire:
         """A wire of `local`, with its ends renamed for copy number `copy`."""
@@ -241,6 +294,9 @@ class Topology:
     `has_multicast` says whether the switch of a node can multicast to, and reduce from, all of
     that node's GPUs. It is True if they are all on an NVSwitch and are of architecture sm_90 or
     later, and None if that is not known. Multicast never crosses the network between nodes.
+
+    `taper` has the network's `nodes_per_leaf` and `oversubscription`, or is None if the network is
+    one switch that never blocks.
     """
 
     def __init__(
@@ -262,6 +318,7 @@ class Topology:
         self.multiprocessors: int | None = None
         self.architecture: str | None = None
         self.has_multicast: bool | None = None
+        self.taper: Taper | None = None
         self.warnings: tuple[Diagnostic, ...] = ()
         self._wiring: Wiring = _TableWiring(self)
         for switch in self.switches:
@@ -339,11 +396,57 @@ class Topology:
 
     def _on_network(self, nodes: int) -> "Topology":
         uplinks = [Uplink(f"NIC {r}", UNIT_BANDWIDTH, UNIT_BANDWIDTH) for r in range(self.ranks)]
-        wiring = CopiesWiring(self._wiring, nodes, uplinks)
+        if self.taper and self.node_count not in (None, 1):
+            problem = f"{self.name} already has a tapered network, so its copies cannot be joined"
+            raise bad_call("bad-argument", problem, "join all the nodes at once")
+        wiring = CopiesWiring(self._wiring, nodes, uplinks, taper=self.taper)
         return copies_of(self, f"{nodes}x{self.name}", wiring, remote=1)
+
+    def tapered(
+        self, nodes_per_leaf: int | None = None, oversubscription: float | None = None
+    ) -> "Topology":
+        """This topology with its nodes under leaf switches, now and once it is `joined`.
+
+        A value that is not given stays as it is.
+        """
+        if nodes_per_leaf is None and oversubscription is None:
+            return self
+        return self._with_taper(_checked_taper(nodes_per_leaf, oversubscription, self.taper))
+
+    def _with_taper(self, taper: Taper) -> "Topology":
+        wiring = self._wiring
+        if isinstance(wiring, CopiesWiring) and wiring.uplinks:
+            wiring = wiring.changed(wiring.local, taper)
+        elif self.node_count not in (None, 1):
+            problem = f"the nodes of {self.name} are not joined through a switch that can taper"
+            raise bad_call("bad-argument", problem, "give one node, and the number of nodes")
+        tapered = rewired(self, self.name, self.links, wiring)
+        tapered.taper = taper
+        return tapered
 
     def __repr__(self) -> str:
         return f"<Topology {self.name}: {self.ranks} ranks>"
+
+
+def _checked_taper(nodes_per_leaf: object, oversubscription: object, known: Taper | None) -> Taper:
+    if known:
+        nodes_per_leaf = known.nodes_per_leaf if nodes_per_leaf is None else nodes_per_leaf
+        oversubscription = known.oversubscription if oversubscription is None else oversubscription
+    if nodes_per_leaf is None or oversubscription is None:
+        missing = "nodes per leaf" if nodes_per_leaf is None else "oversubscription"
+        problem = f"a tapered network also needs its {missing}"
+        raise bad_call("bad-argument", problem, "give both --nodes-per-leaf and --oversubscription")
+    if (nodes := checked_integer(nodes_per_leaf, "nodes_per_leaf", minimum=1)) > MAX_RANKS:
+        raise bad_call("limit", f"a leaf has at most {MAX_RANKS:,} nodes, not {nodes:,}")
+    if (
+        isinstance(oversubscription, bool)
+        or not isinstance(oversubscription, Real)
+        or not 1 <= oversubscription <= MAX_OVERSUBSCRIPTION  # type: ignore[operator]
+    ):
+        wanted = f"a number from 1 to {MAX_OVERSUBSCRIPTION:,}, such as 2 for 2:1"
+        problem = f"oversubscription must be {wanted}, not {oversubscription!r}"
+        raise bad_call("bad-argument", problem)
+    return Taper(nodes, float(oversubscription))
 
 
 def resident_threadblocks(topology: Topology | None) -> int:
@@ -384,7 +487,24 @@ def share_hardware(derived: Topology, original: Topology, wiring: Wiring) -> Non
     derived.multiprocessors = original.multiprocessors
     derived.architecture = original.architecture
     derived.has_multicast = original.has_multicast
+    derived.taper = original.taper
     derived._wiring = wiring
+
+
+def rewired(original: Topology, name: str, links: Sequence[Row], wiring: Wiring) -> Topology:
+    """The ranks and nodes of `original`, with other links and routes."""
+    derived = Topology(name, links, original.switches, node_count=original.node_count)
+    share_hardware(derived, original, wiring)
+    derived.warnings = original.warnings
+    return derived
+
+
+def tapered_network(topology: Topology) -> CopiesWiring | None:
+    """The wiring between the nodes, if they lie under several leaves."""
+    wiring = topology._wiring
+    while isinstance(wiring, ReversedWiring):
+        wiring = wiring.forward
+    return wiring if isinstance(wiring, CopiesWiring) and wiring.taper else None
 
 
 def copies_of(local: Topology, name: str, wiring: CopiesWiring, remote: float) -> Topology:

@@ -103,6 +103,7 @@ def _as_machine(topology: Topology) -> MachineSpec:
             network_latency=NETWORK_LATENCY,
         )
         wiring = wiring.local
+    machine = machine.with_taper(topology.taper)._replace(routed=wiring.is_routed)
     if isinstance(wiring, HubWiring):
         return machine._replace(switch_links=(1,) * machine.gpus)
     return machine._replace(links=_direct_links(wiring, topology.name))
@@ -111,6 +112,8 @@ def _as_machine(topology: Topology) -> MachineSpec:
 def _direct_links(wiring: Wiring, name: str) -> tuple[tuple[int, int, int], ...]:
     links = []
     for first, second in combinations(range(wiring.ranks), 2):
+        if wiring.relays(first, second) and wiring.relays(second, first):
+            continue
         there, back = wiring.path(first, second), wiring.path(second, first)
         if not there and not back:
             continue
