@@ -282,9 +282,11 @@ def test_a_hazard_is_printed_as_text(run, place, tmp_path):
 
 def test_confirm_sh_passes_the_library_on_to_every_rank(run, place, libraries):
     done = run([place / "azure/confirm.sh", "-H", "a,b"], MSL_LIBRARY=libraries["azure"])
-    assert done.stdout.startswith("-H a,b -x LD_PRELOAD -np 2 -x MSCCL_ALGO_DIR ")
+    _, with_bundle, _, stock = done.stdout.splitlines()
+    assert with_bundle.startswith("-x LD_PRELOAD -H a,b -np 2 -x MSCCL_ALGO_DIR ")
+    assert stock.startswith("-H a,b -np 2 all_reduce_perf ")
     done = run([place / "azure/confirm.sh"], LD_LIBRARY_PATH=libraries["azure"].parent)
-    assert done.stdout.startswith("-x LD_LIBRARY_PATH -np 2 ")
+    assert done.stdout.count("\n-x LD_LIBRARY_PATH -np 2 ") == 2
 
 
 def test_confirm_sh_does_not_time_another_library(run, place, libraries, tmp_path):

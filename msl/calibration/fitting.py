@@ -149,26 +149,27 @@ def field_unknowns(prior: NamedTuple, names: Iterable[str]) -> Unknowns:
 
 def calibration_unknowns(
     prior: Calibration,
-    shortest_time: float,
+    shortest_time: float | None,
     held: Collection[str] = (),
     protocols: Collection[str] | None = None,
 ) -> Unknowns:
     """The shared constants and those of `protocols` (all by default), apart from those in `held`.
 
-    `shortest_time` is the minimum of the measured times.
+    `shortest_time` is the minimum of the measured times. Without it, the prior is taken to be
+    near the answer already, and the search begins there.
     """
     chosen = [name for name in prior.protocols if protocols is None or name in protocols]
     constants: dict[tuple[str | None, str], Constant] = {
         (None, key): _constant(key, getattr(prior, key)) for key in _SHARED
     }
-    # If this floor began below every measured time, it would have no gradient.
-    constants[None, "least_call"] = Constant(1.05 * shortest_time)
+    if shortest_time:  # a floor that began below every measured time would have no gradient
+        constants[None, "least_call"] = Constant(1.05 * shortest_time)
     for protocol in chosen:
         costs = prior.protocols[protocol]
         constants |= {(protocol, key): Constant(getattr(costs, key)) for key in _OF_PROTOCOL}
         # Where one pass of the threads covers a piece, its rate has no effect, and a search that
         # begins there stays there. So it begins with small passes.
-        small_pass = costs.least_bytes / _FIRST_PASS_DIVISOR
+        small_pass = costs.least_bytes / _FIRST_PASS_DIVISOR if shortest_time else None
         constants[protocol, "least_bytes"] = Constant(costs.least_bytes, start=small_pass)
     constants = {name: constant for name, constant in constants.items() if name[1] not in held}
     # Most times fix only the sum of the two rates, and a launch is hard to tell from latency.

@@ -74,7 +74,11 @@ def test_confirm_sh_runs_nccl_tests_under_the_bundle(workdir, script):
     passed = "-x MSCCL_ALGO_DIR -x MSCCL_SCHEDULER -x NCCL_MSCCL_ENABLE"
     start = f"{workdir}/b/xml -v -np 2 {passed} all_reduce_perf"
     spans = "-b 256 -e 1024", "-b 8 -e 8", "-b 24 -e 24"
-    assert printed.splitlines() == [f"{start} {span} -f 2 -g 1 -d float" for span in spans]
+    assert [line for line in printed.splitlines() if not line.startswith("#")] == [
+        f"{each} {span} -f 2 -g 1 -d float"
+        for each in (start, " -v -np 2 all_reduce_perf")
+        for span in spans
+    ]
 
 
 @pytest.mark.parametrize(

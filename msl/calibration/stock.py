@@ -1,0 +1,180 @@
+"""Makes a machine's baseline the stock library's measured times, and fits its network to them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from math import inf, log
+
+from msl.backends.registry import default_target
+from msl.bounds.lower_bound import lower_bound
+from msl.calibration.cleaning import clean_series
+from msl.calibration.fitting import fit_fields
+from msl.calibration.placing import ERROR_CODE, PlacedRun, with_timings
+from msl.calibration.results import Fit, median_error, size_list
+from msl.diagnostics import Diagnostic, file_error_at, plural, warning
+from msl.ir.collectives import COLLECTIVES
+from msl.simulator.baseline import baseline
+from msl.simulator.costs import network_of
+from msl.simulator.curves import curve_time, stock_curve
+from msl.simulator.stock import StockModel
+from msl.support.units import format_number, format_size
+from msl.topology import Topology
+from msl.topology.physical import MachineTopology
+from msl.topology.timings import NetworkCosts, StockCurve, Timings
+
+_NETWORK_PULL = 0.02
+_MAX_SIZES = 256
+"""The sizes that a curve keeps of a run with fine steps."""
+_NOT_DEFINED_IN_PLACE = "alltoall", "sendrecv"
+_DOUBTFUL_SPEED, _IMPOSSIBLE_SPEED = 1.1, 1.5
+"""From these multiples of what the machine's links allow, a time is a warning, and an error."""
+
+_Point = tuple[int, float]
+
+
+def fit_stock(
+    whole: MachineTopology, runs: Sequence[PlacedRun], found: list[Diagnostic]
+) -> tuple[Timings, list[Fit]]:
+    """The machine's timings, with a curve for each collective and number of GPUs in `runs`."""
+    series: dict[tuple[str, MachineTopology], list[PlacedRun]] = defaultdict(list)
+    for run in runs:
+        series[run.collective, run.topology].append(run)
+    timings = whole.machine.timings
+    fits = []
+    for (collective, topology), own in series.items():
+        times = _believed_times(own, found)
+        _check_speed(own[0], times, found)
+        timings = timings._replace(stock=_with_curve(timings.stock, _curve(own, times)))
+        sizes, measured = zip(*times, strict=True)
+        before, after = (
+            median_error((stock_time(collective, machine, size) for size in sizes), measured)
+            for machine in (topology, with_timings(topology, timings))
+        )
+        subject = f"stock {collective} on {topology.ranks} ranks"
+        fits.append(Fit(subject, len(times), before, after, _error_between(times)))
+    if any(run.topology.machine.nodes > 1 for run in runs):
+        model = StockAcrossNodes(with_timings(whole, timings))
+        if model.measured:
+            network, fit = _fit_network(model, network_of(whole))
+            return timings._replace(network_costs=network), [*fits, fit]
+    return timings, fits
+
+
+def _fit_network(model: "StockAcrossNodes", prior: NetworkCosts) -> tuple[NetworkCosts, Fit]:
+    """The fitted costs, or the prior ones if those are no worse."""
+
+    def error(network: NetworkCosts) -> float:
+        return median_error(model.predict(network), model.measured) or 0.0
+
+    fitted = fit_fields(model.predict, model.measured, prior, StockModel.FITTED, _NETWORK_PULL)
+    best, count = min(prior, fitted, key=error), len(model.measured)
+    fit = Fit("stock model for other node counts", count, error(prior), error(best))
+    return best._replace(source=f"{plural(count, 'stock timing')} on this cluster"), fit
+
+
+def stock_time(collective: str, topology: Topology, size: int) -> float:
+    """The baseline, as `simulate` and `tune` have it on the machine's usual runtime."""
+    return baseline(collective, topology, size, default_target(topology) or "msccl").time_us
+
+
+def measured_stock_time(collective: str, topology: Topology, size: int) -> float | None:
+    """The time that was measured on this cluster at `size`, or on both sides of it."""
+    curve = stock_curve(collective, topology)
+    if curve and curve.is_local and curve.times[0][0] <= size <= curve.times[-1][0]:
+        return curve_time(curve.times, size)
+    return None
+
+
+class StockAcrossNodes:
+    """The times that a machine holds for full nodes of this cluster, and the model of them."""
+
+    def __init__(self, whole: MachineTopology) -> None:
+        self._calls: list[tuple[StockModel, str, int]] = []
+        self.measured: list[float] = []
+        machine = whole.machine
+        for curve in machine.timings.stock:
+            is_across = curve.nodes > 1 and curve.ranks == curve.nodes * machine.gpus
+            if curve.is_local and is_across and curve.collective in StockModel.COLLECTIVES:
+                model = StockModel(whole, curve.nodes)
+                if model.time(curve.collective, 1, network_of(whole)) < inf:
+                    self._calls += ((model, curve.collective, size) for size, _ in curve.times)
+                    self.measured += (time for _, time in curve.times)
+
+    def predict(self, network: NetworkCosts) -> list[float]:
+        return [model.time(collective, size, network) for model, collective, size in self._calls]
+
+
+def _believed_times(runs: Sequence[PlacedRun], found: list[Diagnostic]) -> tuple[_Point, ...]:
+    collective, first = runs[0].collective, runs[0].run
+    rows = [(each.run, row) for each in runs for row in each.run.rows]
+    # Of a run with every operator, the sums stand for the collective.
+    rows = [(run, row) for run, row in rows if row.op == "sum"] or rows
+    timings = [
+        (row.size, timing.time_us)
+        for run, row in rows
+        for inplace, timing in row.timings.items()
+        if not (inplace and row.out_of_place and collective in _NOT_DEFINED_IN_PLACE)
+        and row.is_usable(timing)
+        and not run.is_wrong(timing)
+    ]
+    kept = _spread({size for size, _ in timings})
+    series = clean_series(timing for timing in timings if timing[0] in kept)
+    if not series.times:
+        raise first.error(f"this {collective} has no time of a call that moved data and was right")
+    for sizes, what in (series.cold, "a cold start"), (series.stalled, "a stall"):
+        if sizes:
+            message = f"stock {collective} at {size_list(sizes)} looks like {what}, and is left out"
+            found.append(Diagnostic("time-left-out", message, first.site, severity="note"))
+    return series.times
+
+
+def _spread(sizes: Iterable[int]) -> set[int]:
+    """At most _MAX_SIZES of them, spaced evenly in the logarithm, with both ends."""
+    rising = sorted(sizes)
+    if len(rising) <= _MAX_SIZES:
+        return set(rising)
+    step = log(rising[-1] / rising[0]) / (_MAX_SIZES - 2)
+    return {rising[0], *{int(log(size / rising[0]) / step): size for size in rising}.values()}
+
+
+def _check_speed(run: PlacedRun, times: Sequence[_Point], found: list[Diagnostic]) -> None:
+    """A call that beats the lower bound shows that the machine's figures are too low."""
+    if run.collective not in COLLECTIVES:
+        return
+    size, time = times[-1]
+    bound = lower_bound(run.collective, run.topology, pcie=True).time_us(size)
+    problem = (
+        f"this {run.collective} of {format_size(size)} took {format_number(time)} us, but the "
+        f"links of {run.topology.name} need {format_number(bound)} us"
+    )
+    remedy = "name another machine, or correct its links and NICs; `mslc topo` shows them"
+    if bound > _IMPOSSIBLE_SPEED * time:
+        raise file_error_at(ERROR_CODE, problem, run.run.site, remedy)
+    if bound > _DOUBTFUL_SPEED * time:
+        found.append(warning(ERROR_CODE, problem, run.run.site, remedy))
+
+
+def _curve(runs: Sequence[PlacedRun], times: tuple[_Point, ...]) -> StockCurve:
+    collective, topology = runs[0].collective, runs[0].topology
+    libraries = {each.run.library for each in runs}
+    library = libraries.pop() if len(libraries) == 1 else None
+    source = f"stock {(library or 'library')[:60]}, measured on this cluster"
+    if all(each.run.is_in_graph for each in runs):
+        source += " in a graph"
+    return StockCurve(collective, topology.machine.nodes, topology.ranks, source, True, times)
+
+
+def _with_curve(curves: Sequence[StockCurve], new: StockCurve) -> tuple[StockCurve, ...]:
+    """`new` replaces a curve from another cluster, and adds its sizes to one from this cluster."""
+    for old in curves:
+        if old[:3] == new[:3] and old.is_local:
+            times = dict(old.times) | dict(new.times)
+            new = new._replace(times=tuple((size, times[size]) for size in sorted(_spread(times))))
+    return *(curve for curve in curves if curve[:3] != new[:3]), new
+
+
+def _error_between(times: Sequence[_Point]) -> float | None:
+    def from_neighbours() -> Iterator[float]:
+        for left, (size, _), right in zip(times, times[1:], times[2:], strict=False):
+            yield curve_time([left, right], size)
+
+    return median_error(from_neighbours(), (time for _, time in times[1:-1]))

@@ -1,0 +1,167 @@
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+from statistics import median
+
+import pytest
+
+from msl import MslError
+from msl.calibration import calibrate
+from msl.calibration.stock import stock_time
+from msl.cli.main import main
+from msl.simulator import simulate
+from msl.simulator.costs import network_of
+from msl.simulator.stock import StockModel
+from msl.topology import load_topology
+from msl.tuner import tune
+from tools.benchmark_logs import log_text
+from tools.score_calibration import errors_left_out, read_series
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+TIMES = {1 << power: round(30 + (1 << power) / 5e4, 2) for power in range(10, 29, 2)}
+SIZES = [1024, 2048, 4096, 8192]
+
+
+def save(text, name="stock.log"):
+    Path(name).write_text(text)
+    return name
+
+
+def codes(result):
+    return [each.code for each in result.diagnostics]
+
+
+def test_the_baseline_becomes_the_log_and_the_rest_of_the_machine_stays(capsys):
+    log = save(
+        log_text("allreduce", TIMES | {1024: 900, 1 << 16: (7000, 9000)}, 16, 2, "NVIDIA H200")
+    )
+    flags = "--topology dgx_h100 --nodes 2 -o site.toml --json"
+    assert main(["calibrate", log, *flags.split()]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["fits"][0]["after"] == 0 < printed["fits"][0]["before"]
+    assert [each["code"] for each in printed["diagnostics"]] == ["time-left-out"] * 2
+    site, plain = load_topology("site.toml"), load_topology("dgx_h100")
+    assert site.machine._replace(timings=plain.machine.timings) == plain.machine
+    assert site.machine.timings.calibration == plain.machine.timings.calibration
+    for size, time in TIMES.items():
+        assert stock_time("allreduce", site.joined(2), size) == pytest.approx(time, rel=0.01)
+    assert stock_time("allreduce", site, 1 << 20) == stock_time("allreduce", plain, 1 << 20)
+
+
+def test_the_network_that_two_nodes_show_predicts_eight():
+    two, eight = load_topology("dgx_h100", 2), load_topology("dgx_h100", 8)
+    truth = network_of(two)._replace(latency=60.0, efficiency=0.4)
+    times = {size: StockModel(two).time("allreduce", size, truth) for size in TIMES}
+    site = calibrate(save(log_text("allreduce", times, 16, 2)), two).topology
+    assert stock_time("allreduce", site.joined(4), 1 << 24) == pytest.approx(
+        StockModel(eight).time("allreduce", 1 << 24, truth), rel=0.1
+    )
+
+
+def test_calibrating_again_adds_and_never_loses_a_users_file():
+    calibrate(save(log_text("allreduce", {64: 20, 4096: 30})), "dgx_a100", "site.toml")
+    more = log_text("allreduce", {4096: 25, 8192: 40}) + log_text("allreduce", {64: 9}, 4)
+    site = calibrate(save(more), "site.toml", "site.toml").topology
+    local = {curve.ranks: curve.times for curve in site.machine.timings.stock if curve.is_local}
+    assert local == {8: ((64, 20), (4096, 25), (8192, 40)), 4: ((64, 9),)}
+    edited = Path("site.toml").read_text() + "# mine\n"
+    with pytest.raises(MslError, match="lose its comments"):
+        calibrate("stock.log", save(edited, "site.toml"), "site.toml")
+    with pytest.raises(OSError, match="an input"):
+        calibrate("stock.log", "site.toml", "stock.log")
+    assert (Path("site.toml").read_text(), Path("stock.log").read_text()) == (edited, more)
+
+
+def test_wrong_results_are_reported_and_their_times_left_out():
+    text = re.sub(r"(?m)^( +4096 .*) 0$", r"\1 12", log_text("allreduce", TIMES | {4096: (31, 5)}))
+    result = calibrate(save(text), "dgx_a100")
+    assert codes(result) == ["wrong-result"] and "4 KiB" in result.diagnostics[0].message
+    assert stock_time("allreduce", result.topology, 4096) == 31
+
+
+def without_gpus(text, kept=0):
+    return re.sub(rf"#  Rank +(?![0-{kept}] ).*\n", "", text)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "words"),
+    [
+        (log_text("allreduce", TIMES, 16, 2), {}, "give --nodes 2"),
+        (log_text("allreduce", TIMES), {"nodes": 2}, "8 ranks on 1 node, but .* 16 on 2 nodes"),
+        (log_text("allreduce", TIMES, 4), {}, "give --ranks 4"),
+        (log_text("allreduce", TIMES, 8, 2), {}, "4 GPUs in a node, not 8"),
+        (log_text("allreduce", TIMES, 8, 2), {"nodes": 2}, "4 GPUs in a node, not 8"),
+        (without_gpus(log_text("allreduce", TIMES, 16, 2), 7), {}, "16 ranks on 2 nodes"),
+        (without_gpus(log_text("allgather", TIMES, 32, 4)), {"nodes": 2}, "32 ranks"),
+        (log_text("allreduce", TIMES, gpu="NVIDIA H100 80GB"), {}, "on NVIDIA H100 80GB"),
+        ("RCCL version : 2.22.3\n" + log_text("allreduce", TIMES), {}, "AMD GPUs"),
+        (log_text("allreduce", {1 << 30: 500}), {}, "the links of DGX_A100 need"),
+        (log_text("allreduce", TIMES), {"collective": "allgather"}, "shows all_reduce_perf"),
+        (log_text("allreduce", TIMES).replace(" time ", " cputime "), {}, "without -C"),
+        (log_text("allreduce", TIMES).replace("7 Group  0", "7 Group  1"), {}, "several groups"),
+        ("NCCL version 2.12.12.MSCCL.0.7.4\n" + log_text("allreduce", TIMES), {}, "used MSCCL"),
+        ("Rank 0: 64 bytes 9 us\n", {}, "--bundle"),
+        (log_text("allreduce", {0: 1}), {}, "no time of a call that moved data"),
+        ("Segmentation fault\n", {}, "no complete row"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_what_is_ambiguous_or_contradicts_the_machine_is_an_error(text, options, words):
+    with pytest.raises(MslError, match=words) as caught:
+        calibrate(save(text), "dgx_a100", "site.toml", **options)
+    assert caught.value.diagnostics[0].site.file == "stock.log"
+    assert not Path("site.toml").exists()
+
+
+def test_every_second_size_of_a_published_series_predicts_the_others(shared):
+    wanted = "aic_h100x8_n1_alltoall", "polaris_n2_allreduce", "aac_mi300x_n2_allreduce"
+    every = [each for each in read_series(shared / "corpus/timings") if each.name in wanted]
+    assert len(every) == len(wanted)
+    assert median(error for series in every for error in errors_left_out(series, 0)) < 0.1
+
+
+def tuned(machine, **options):
+    options = {"sizes": SIZES, "placement": "in-place", "quick": True, "workers": 1} | options
+    manifest = tune("allreduce", machine, "b", **options)
+    return {row["bytes"]: row for row in manifest["predictions"][0]["sizes"]}
+
+
+def confirm(mpirun, **variables):
+    os.makedirs("bin", exist_ok=True)
+    os.chmod(save(f"#!/bin/sh\n{mpirun}\n", "bin/mpirun"), 0o755)
+    environment = {"PATH": f"{os.getcwd()}/bin:{os.defpath}", **variables}
+    return subprocess.run(["b/confirm.sh"], env=environment, capture_output=True, text=True)
+
+
+def test_confirm_sh_keeps_earlier_logs_and_goes_on_after_a_failure():
+    tuned("amd4", sizes=[1024, 3072])
+    assert confirm("echo first").returncode == 0
+    done = confirm('echo "$@"; exit 3')
+    assert done.returncode == 1 and "a run failed" in done.stderr
+    assert Path("b/logs/stock.log").read_text().count("failed") == 2
+    assert "MSCCL" not in Path("b/logs/stock.log").read_text()
+    assert "first" in Path("b/logs/bundle.log.1").read_text()
+
+
+def test_the_times_of_a_file_fit_the_simulator():
+    flags = "allreduce_ring --topology amd4 --target rccl --protocol LL -o ring.xml -q"
+    assert main(["compile", *flags.split()]) == 0
+    sizes = [1 << power for power in range(10, 19)]
+    times = {each.bytes: 1.6 * each.time_us for each in simulate("ring.xml", "amd4", sizes)}
+    log = save(log_text("allreduce", times | {1024: 999, 1 << 14: 5000}, 4), "ring.log")
+    result = calibrate(log, "amd4", bundle="ring.xml")
+    assert result.fits[0].before > 0.3 > 0.05 > result.fits[0].after
+    for each in simulate("ring.xml", result.topology, sizes):
+        assert each.time_us == pytest.approx(times[each.bytes], rel=0.1)
+        assert each.calibration == "roughly fitted"
+    assert "no-stock-times" in codes(result)
+
+    stock = save(log_text("allreduce", dict.fromkeys(sizes, 5000), 4))
+    with pytest.raises(MslError, match="--stock"):
+        calibrate([stock, log], "amd4", bundle="ring.xml")
+    wrong = save(re.sub(r"(?m)^( +4096 .*) 0$", r"\1 3", Path(log).read_text()), "wrong.log")
+    with pytest.raises(MslError, match=r"ring\.xml gave wrong results at 4 KiB"):
+        calibrate(wrong, "amd4", bundle="ring.xml", stock=stock)
