@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,11 @@ VERSION = 1
 MANIFEST = "manifest.json"
 SCHEDULES = "xml"
 LIBRARY_VARIABLE = "MSL_LIBRARY"
+
+PLAN_TARGET = "mscclpp"
+PLANS = "plans"
+PLANS_VARIABLE = "MSL_PLANS"
+"""Names the plans of a `PlanCommunicator` that is given none."""
 
 ALGO_LEFT_OUT = "NCCL_ALGO is left out, since naming MSCCL there stops NCCL 2.24 and later"
 MSCCLPP_NOTE = (
@@ -42,6 +48,8 @@ def activate(
     runtime's shared library, which is checked and loaded; without it, this warns if the library in
     use is another. If the bundle is not as it was written, or `library` is not the runtime that it
     needs, this raises MslError and sets nothing.
+
+    A bundle of MSCCL++ plans needs no library. It becomes the default of `PlanCommunicator`.
     """
     if not isinstance(bundle, str | os.PathLike):
         raise bad_call("bad-argument", f"a bundle is named by its folder, not by {bundle!r}")
@@ -49,7 +57,11 @@ def activate(
         raise bad_call("bad-argument", f"a library is named by its path, not by {library!r}")
     folder = Path(bundle).resolve()
     manifest = read_manifest(folder)
-    _check_schedules(folder, manifest)
+    if field := _malformed_setting(manifest):
+        raise _damaged(folder, field)
+    check_files(folder, manifest)
+    if holds_plans(manifest):
+        return _activate_plans(folder, manifest, library)
     settings = _settings(folder, manifest)
     unset = list(manifest["environment"]["unset"])
     runtime = RUNTIMES[manifest["target"]]
@@ -76,12 +88,32 @@ def activate(
     return settings | preloading
 
 
+def _activate_plans(folder: Path, manifest: dict[str, Any], library: object) -> dict[str, str]:
+    if library is not None:
+        problem = "a bundle of plans takes no library, as stock NCCL or RCCL stays in place"
+        raise bad_call("bad-argument", problem)
+    settings = {PLANS_VARIABLE: str(folder / MANIFEST)}
+    messages = _replacements(settings, []) + manifest["hazards"]
+    if "mscclpp" not in sys.modules and not find_spec("mscclpp"):
+        _note("the bundle needs MSCCL++ 0.9 or later, and its Python package was not found")
+    _note("these plans serve the calls of msl.distributed.PlanCommunicator(), not torch's own")
+    for message in messages:
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    os.environ.update(settings)
+    return settings
+
+
+def holds_plans(manifest: dict[str, Any]) -> bool:
+    """Whether the bundle's files are MSCCL++ plans, rather than MSCCL XML."""
+    return bool(manifest["target"] == PLAN_TARGET)
+
+
 def channels_needed(manifest: dict[str, Any]) -> int:
     return max(int(file["channels"]) for file in manifest["files"])
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """The manifest, in which all that `activate` relies on is known to be well formed."""
+    """The manifest, whose `target`, `checksums` and `files` are known to be well formed."""
     path = folder / MANIFEST
     try:
         with path.open("rb") as file:
@@ -101,7 +133,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         problem = f"the bundle has version {version!r}, but this release reads version {VERSION}"
         raise bad_bundle(path, problem, "install a newer mslc, or tune again into a new folder")
     if field := _malformed_field(manifest):
-        raise bad_bundle(path, f"the field {field!r} is missing or damaged")
+        raise _damaged(folder, field)
     return manifest
 
 
@@ -126,43 +158,60 @@ def bad_bundle(path: Path, problem: str, *details: str) -> MslError:
     return file_error("bad-bundle", problem, str(path), 0, *details)
 
 
+def _damaged(folder: Path, field: str) -> MslError:
+    return bad_bundle(folder / MANIFEST, f"the field {field!r} is missing or damaged")
+
+
+def _are_strings(value: Any, kind: type, pattern: str = r"[^\0]*") -> bool:
+    return isinstance(value, kind) and all(
+        isinstance(text, str) and re.fullmatch(pattern, text)
+        for text in value  # type: ignore[attr-defined]
+    )
+
+
 def _malformed_field(manifest: dict[str, Any]) -> str | None:
-    """The first field that `activate` needs and cannot use; None if there is none."""
-
-    def are_strings(value: Any, kind: type, pattern: str = r"[^\0]*") -> bool:
-        return isinstance(value, kind) and all(
-            isinstance(text, str) and re.fullmatch(pattern, text)
-            for text in value  # type: ignore[attr-defined]
-        )
-
-    checksums, environment = manifest.get("checksums"), manifest.get("environment")
-    if not (checksums and are_strings(checksums, dict, _PART)):
+    """The first field that every reader needs and cannot use; None if there is none."""
+    checksums, target, files = map(manifest.get, ("checksums", "target", "files"))
+    if not (checksums and _are_strings(checksums, dict, _PART)):
         return "checksums"
-    if not are_strings(manifest.get("hazards"), list):
-        return "hazards"
-    if not isinstance(environment, dict):
-        return "environment"
-    for key, kind in ("paths", dict), ("values", dict), ("unset", list):
-        if not are_strings(environment.get(key), kind, _VARIABLE):
-            return f"environment.{key}"
-    if not are_strings(list(environment["values"].values()), list):
-        return "environment.values"
-    paths, known = list(environment["paths"].values()), {SCHEDULES, *checksums}
-    if not (paths and all(are_strings(parts, list) and known.issuperset(parts) for parts in paths)):
-        return "environment.paths"
-    if not (isinstance(target := manifest.get("target"), str) and target in RUNTIMES):
+    if not (isinstance(target, str) and target in (*RUNTIMES, PLAN_TARGET)):
         return "target"
-    if not (isinstance(files := manifest.get("files"), list) and files):
+    if not (isinstance(files, list) and files and all(isinstance(file, dict) for file in files)):
         return "files"
-    if not all(isinstance(file, dict) and isinstance(file.get("channels"), int) for file in files):
+    paths = [file.get("path") for file in files]
+    if holds_plans(manifest) and not (_are_strings(paths, list) and {*paths} <= {*checksums}):
         return "files"
     return None
 
 
-def _check_schedules(folder: Path, manifest: dict[str, Any]) -> None:
+def _malformed_setting(manifest: dict[str, Any]) -> str | None:
+    """As `_malformed_field`, for the fields that only `activate` needs."""
+    if not _are_strings(manifest.get("hazards"), list):
+        return "hazards"
+    if holds_plans(manifest):
+        return None
+    if not isinstance(environment := manifest.get("environment"), dict):
+        return "environment"
+    for key, kind in ("paths", dict), ("values", dict), ("unset", list):
+        if not _are_strings(environment.get(key), kind, _VARIABLE):
+            return f"environment.{key}"
+    if not _are_strings(list(environment["values"].values()), list):
+        return "environment.values"
+    paths, known = list(environment["paths"].values()), {SCHEDULES, *manifest["checksums"]}
+    if not (paths and all(_are_strings(each, list) and known.issuperset(each) for each in paths)):
+        return "environment.paths"
+    if not all(isinstance(file.get("channels"), int) for file in manifest["files"]):
+        return "files"
+    return None
+
+
+def check_files(folder: Path, manifest: dict[str, Any]) -> None:
     """Raises MslError unless the runtime would load exactly the files that were verified."""
     remedy = "copy the whole bundle again, or tune again into a new folder"
-    listed = [part for part in manifest["checksums"] if part.startswith(f"{SCHEDULES}/")]
+    if holds_plans(manifest):
+        listed = [file["path"] for file in manifest["files"]]
+    else:
+        listed = [part for part in manifest["checksums"] if part.startswith(f"{SCHEDULES}/")]
     for part in listed:
         try:
             found = file_checksum(folder / part)
@@ -171,7 +220,7 @@ def _check_schedules(folder: Path, manifest: dict[str, Any]) -> None:
             raise bad_bundle(folder / part, problem, remedy) from None
         if found != manifest["checksums"][part]:
             raise bad_bundle(folder / part, "this file has changed since it was verified", remedy)
-    if [SCHEDULES] in manifest["environment"]["paths"].values():
+    if not holds_plans(manifest) and [SCHEDULES] in manifest["environment"]["paths"].values():
         for path in sorted((folder / SCHEDULES).glob("*")):
             is_read = path.is_symlink() or not path.is_dir()
             if is_read and f"{SCHEDULES}/{path.name}" not in listed:
@@ -271,16 +320,19 @@ def _too_few_channels(manifest: dict[str, Any]) -> list[str]:
     ]
 
 
-def _clashes(settings: dict[str, str], unset: list[str]) -> list[str]:
-    """Warnings about earlier settings that are replaced, and an NCCL that has read them."""
-    wanted: dict[str, str | None] = {**settings, **dict.fromkeys(unset)}
-    changed = [name for name, value in wanted.items() if os.environ.get(name) != value]
-    messages = [
+def _replacements(settings: dict[str, str], unset: list[str]) -> list[str]:
+    """Warnings about earlier settings that are replaced."""
+    return [
         f"the bundle {'removes' if name in unset else 'replaces'} {name}={os.environ[name]}"
-        for name in changed
-        if name in os.environ
+        for name in (*settings, *unset)
+        if name in os.environ and (name in unset or os.environ[name] != settings[name])
     ]
-    if changed and _nccl_has_started():
+
+
+def _clashes(settings: dict[str, str], unset: list[str]) -> list[str]:
+    """`_replacements`, and a warning about an NCCL that has read the earlier settings."""
+    messages = _replacements(settings, unset)
+    if (messages or not os.environ.keys() >= settings.keys()) and _nccl_has_started():
         messages.append(
             "torch.distributed already has an NCCL process group, which may never load this "
             "bundle; call msl.activate before init_process_group"

@@ -61,6 +61,8 @@ class Launch(NamedTuple):
     min_bytes: int
     """The smallest size that every release of the executor runs correctly."""
     size_multiple: int
+    scratch_bytes: int
+    """What the executor allocates for it, which plans that are safe on any tensors share."""
     uses_packets: bool
     double_scratch: bool
     uses_switch: bool

@@ -6,12 +6,12 @@ the collective makes equal on all ranks. It never rests on an address, a stride 
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msl.diagnostics import bad_call
-from msl.distributed.plans import COLLECTIVES, SUMS, AdmittedPlan, PlanSource
+from msl.distributed.plans import COLLECTIVES, SUMS, AdmittedPlan, PlanSources
 from msl.distributed.settings import require_torch
 
 if TYPE_CHECKING:
@@ -41,9 +41,10 @@ class Route(NamedTuple):
 class PlanCommunicator:
     """The collectives of `group` (the world), run by `plans` where they apply and else by torch.
 
-    `plans` is a plan file, a compiled plan, a folder or a bundle, or a list of those. All ranks of
-    the group make it together, each with its GPU set. It raises MslError on all of them if a plan
-    is faulty, is unsafe on arbitrary tensors, or does not fit the group or its machines.
+    `plans` is a plan file, a compiled plan, a folder or a bundle, or a list of those; by default it
+    is the bundle that was activated. All ranks of the group make it together, each with its GPU
+    set. It raises MslError on all of them if a plan is faulty, is unsafe on arbitrary tensors, or
+    does not fit the group or its machines.
 
     MSCCL++ clamps float16 and bfloat16 sums. `clamp_half=True` accepts that, and False leaves such
     sums to torch; the default accepts it and logs a note at the first.
@@ -51,7 +52,7 @@ class PlanCommunicator:
 
     def __init__(
         self,
-        plans: PlanSource | Iterable[PlanSource],
+        plans: PlanSources = None,
         group: Any = None,
         *,
         clamp_half: bool | None = None,

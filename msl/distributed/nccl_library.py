@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from msl.diagnostics import MslError, bad_call
@@ -13,14 +13,14 @@ from msl.distributed.plans import (
     ELEMENT_TYPES,
     SUMS,
     AdmittedPlan,
-    PlanSource,
+    PlanSources,
     check_shared_proxy,
     load_plans,
 )
 from msl.distributed.settings import require_torch
 
 
-def register_plans(plans: PlanSource | Iterable[PlanSource], *, only_sums: bool = False) -> None:
+def register_plans(plans: PlanSources = None, *, only_sums: bool = False) -> None:
     """Makes the preloaded libmscclpp_nccl.so run `plans`. Call it before `init_process_group`.
 
     Prefer PlanCommunicator, since the library has hazards that no selector can remove:

@@ -5,7 +5,7 @@ This module imports torch, so it is itself imported late.
 
 import socket
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
@@ -20,7 +20,7 @@ from msl.distributed.plans import (
     ALIGNMENT,
     ELEMENT_TYPES,
     AdmittedPlan,
-    PlanSource,
+    PlanSources,
     check_shared_proxy,
     load_plans,
 )
@@ -58,9 +58,7 @@ class PlanExecutors:
     Making it is collective. If a check fails on any rank, all of them raise MslError.
     """
 
-    def __init__(
-        self, sources: PlanSource | Iterable[PlanSource], group: Any, clamps_half: bool
-    ) -> None:
+    def __init__(self, sources: PlanSources, group: Any, clamps_half: bool) -> None:
         self._group = group
         self._graph_calls: Counter[_PacketWrite] | None = None
         """While a padded graph is being captured, its calls that depend on the flag."""
@@ -107,8 +105,8 @@ class PlanExecutors:
                 raise MslError(Diagnostic("rank-failed", problem, None, tuple(report.splitlines())))
         return [result for result, _ in outcomes]
 
-    def _prepare(self, sources: PlanSource | Iterable[PlanSource], clamps_half: bool) -> _Member:
-        self.plans = load_plans(sources)
+    def _prepare(self, sources: PlanSources, clamps_half: bool) -> _Member:
+        self.plans = load_plans(sources, self.ranks, by_size_alone=True)
         for plan in self.plans:
             if plan.ranks != self.ranks:
                 problem = f"this plan is for {plan.ranks} ranks, but the group has {self.ranks}"

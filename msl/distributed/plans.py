@@ -3,7 +3,6 @@
 Nothing here imports torch or mscclpp.
 """
 
-import json
 import os
 import tempfile
 import weakref
@@ -17,10 +16,11 @@ from msl.backends.executable import Executable
 from msl.diagnostics import Diagnostic, MslError, bad_call, file_error
 from msl.loader.sources import load_executable
 from msl.pipeline import Compiled
-from msl.support.inputs import is_schedule, read_bytes
+from msl.support.inputs import is_schedule
 from msl.support.units import format_size
 
 PlanSource = str | os.PathLike[str] | Compiled
+PlanSources = PlanSource | Iterable[PlanSource] | None
 
 COLLECTIVES = "allreduce", "allgather", "reducescatter", "alltoall"
 """By MSCCL++'s names."""
@@ -47,6 +47,7 @@ _CONDITIONS_MET = {
 
 _PLAN_SUFFIXES = ".json", ".json.gz", ".json.xz"
 _COMPILE_AGAIN = "compile the algorithm with `--target mscclpp`"
+_TUNE_AGAIN = "tune with `--target mscclpp`"
 
 
 class Scratch(NamedTuple):
@@ -87,7 +88,7 @@ class AdmittedPlan:
             raise MslError(*unmet)
 
     def _unmet_conditions(self) -> Iterator[Diagnostic]:
-        remedy = f"{_COMPILE_AGAIN} and without `--zero-copy`, or call mscclpp.Executor yourself"
+        remedy = "compile or tune without `--zero-copy`, or call mscclpp.Executor yourself"
         for finding in self.executable.findings:
             if finding.code not in _CONDITIONS_MET:
                 problem = (
@@ -134,13 +135,24 @@ class AdmittedPlan:
         return min(apart, default=None)
 
 
-def load_plans(sources: PlanSource | Iterable[PlanSource]) -> list[AdmittedPlan]:
-    """The plans, in the order in which a call tries them, whatever the order of `sources`."""
+def load_plans(
+    sources: PlanSources, ranks: int | None = None, by_size_alone: bool = False
+) -> list[AdmittedPlan]:
+    """The plans, in the order in which a call tries them, whatever the order of `sources`.
+
+    None stands for the bundle that was activated. Of a bundle, only the plans for `ranks` are
+    taken. A caller that chooses `by_size_alone` gets only one placement of each collective, since
+    the other's plans would take calls from it, and copy their tensors.
+    """
+    if sources is None and not (sources := os.environ.get(activation.PLANS_VARIABLE)):
+        problem = f"no plans were given, and {activation.PLANS_VARIABLE} is not set"
+        remedy = "name a bundle here, or first pass it to msl.activate or source its env.sh"
+        raise bad_call("bad-argument", problem, remedy)
     if isinstance(sources, str | bytes) or not isinstance(sources, Iterable):
         sources = [sources]
     by_name: dict[str, AdmittedPlan] = {}
     for source in sources:
-        for plan in map(AdmittedPlan, _executables(source)):
+        for plan in map(AdmittedPlan, _executables(source, ranks, by_size_alone)):
             first = by_name.setdefault(plan.name, plan)
             if first.checksum != plan.checksum:
                 problem = f"this plan differs from {first.source}, but both are named {plan.name!r}"
@@ -157,7 +169,7 @@ def _preference(plan: AdmittedPlan) -> tuple[int, bool, str]:
     return plan.max_bytes, plan.inplace != is_usually_inplace, plan.name
 
 
-def _executables(source: object) -> Iterator[Executable]:
+def _executables(source: object, ranks: int | None, by_size_alone: bool) -> Iterator[Executable]:
     if isinstance(source, Compiled):
         yield load_executable(source)
         return
@@ -165,8 +177,10 @@ def _executables(source: object) -> Iterator[Executable]:
         expected = "a file, a folder, a bundle or a compiled plan"
         raise bad_call("bad-argument", f"a plan must be {expected}, not {source!r:.80}")
     path = Path(source)
-    if (path / activation.MANIFEST).exists():
-        files = _bundle_files(path)
+    if path.name == activation.MANIFEST and not path.is_dir():
+        files = _bundle_files(path.parent, ranks, by_size_alone)
+    elif (path / activation.MANIFEST).exists():
+        files = _bundle_files(path, ranks, by_size_alone)
     elif path.is_dir():
         files = sorted(file for file in path.glob("[!.]*") if file.name.endswith(_PLAN_SUFFIXES))
         if not files:
@@ -181,32 +195,24 @@ def _executables(source: object) -> Iterator[Executable]:
         yield load_executable(file)
 
 
-def _bundle_files(folder: Path) -> list[Path]:
-    path = folder / activation.MANIFEST
-    try:
-        manifest = json.loads(read_bytes(str(path)))
-    except (ValueError, RecursionError) as error:
-        raise activation.bad_bundle(path, f"this cannot be read as JSON: {error}") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != activation.FORMAT:
-        raise activation.bad_bundle(path, "this is not the manifest of an msl bundle")
-    if (version := manifest.get("version")) != activation.VERSION:
-        problem = f"the bundle has version {version!r}, but this release reads {activation.VERSION}"
-        raise activation.bad_bundle(path, problem, "install a newer mslc")
-    if (target := manifest.get("target")) != "mscclpp":
-        problem = f"this bundle holds XML for {target}, which MSCCL++ does not load"
-        raise activation.bad_bundle(folder, problem, f"use msl.activate, or {_COMPILE_AGAIN}")
-    try:
-        checksums = {
-            folder / file["path"]: manifest["checksums"][file["path"]] for file in manifest["files"]
-        }
-    except (KeyError, TypeError):
-        problem = "the field 'files' or 'checksums' is missing or damaged"
-        raise activation.bad_bundle(path, problem) from None
-    for file, checksum in checksums.items():
-        if not file.is_file() or activation.file_checksum(file) != checksum:
-            problem = "this file is missing, or has changed since the bundle was written"
-            raise activation.bad_bundle(file, problem, "copy the whole bundle again")
-    return list(checksums)
+def _bundle_files(folder: Path, ranks: int | None, by_size_alone: bool) -> list[Path]:
+    manifest = activation.read_manifest(folder)
+    if not activation.holds_plans(manifest):
+        problem = f"this bundle holds XML for {manifest['target']}, which MSCCL++ does not load"
+        raise activation.bad_bundle(folder, problem, f"use msl.activate, or {_TUNE_AGAIN}")
+    activation.check_files(folder, manifest)
+    # If none is for the group, all are kept, so that the error can name their ranks.
+    files = [file for file in manifest["files"] if file.get("ranks") == ranks] or manifest["files"]
+    if by_size_alone:
+        usual = [file for file in files if _has_usual_placement(file)]
+        served = [file.get("collective") for file in usual]
+        files = usual + [file for file in files if file.get("collective") not in served]
+    return [folder / file["path"] for file in files]
+
+
+def _has_usual_placement(file: dict[str, object]) -> bool:
+    """Whether an entry of a manifest's `files` needs no copy for torch's usual call."""
+    return (file.get("placement") == "in-place") == (file.get("collective") == "allreduce")
 
 
 def check_shared_proxy(plans: Sequence[AdmittedPlan]) -> None:

@@ -2,8 +2,10 @@
 
 `tuning.tune` is public, and runs these stages. The planner calls the same modules.
 
-1. `calls` turns the options into one `Calls` for each collective and placement.
-2. `candidates` and `scripts` list the `recipes` to try, in the order of `estimates`.
+1. `calls` turns the options into one `Calls` for each collective and placement, on a part of the
+   machine from `groups`. `workload` does so for a job's calls, which `call_log` reads.
+2. `candidates` and `scripts` list the `recipes` to try, in the order of `estimates`. `plans` has
+   the forms of MSCCL++ plans.
 3. `search` has `evaluate` compile and simulate them, and prunes those that cannot win.
 4. `ranges` chooses the files and their ranges. `shipped` and `carrying` add the runtime's own.
 5. `bundle` builds and verifies the files, adds `predictions`, `page` and `confirm`, and has

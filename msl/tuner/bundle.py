@@ -8,7 +8,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from msl import __version__
-from msl.activation import FORMAT, MANIFEST, SCHEDULES, VERSION, checksum
+from msl.activation import FORMAT, MANIFEST, PLANS, SCHEDULES, VERSION, checksum
 from msl.backends.executable import Executable
 from msl.backends.registry import backend_of, runtime_hazards
 from msl.backends.target import Target
@@ -17,12 +17,14 @@ from msl.support.console import progress
 from msl.support.units import format_size
 from msl.topology import Topology
 from msl.tuner import confirm, storage
-from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls, served
+from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls, loads_plans, served
 from msl.tuner.evaluate import silenced, why_unsafe
 from msl.tuner.page import page
-from msl.tuner.predictions import baseline_sentence, predictions
+from msl.tuner.plans import conditions, proxy_share
+from msl.tuner.predictions import ScriptScores, baseline_sentence, predictions
 from msl.tuner.recipes import RebuildCommands, Recipe
 from msl.tuner.shipped import ANY_SIZE, ShippedFile, ShippedFolder, load_from_bytes
+from msl.tuner.workload import Workload
 
 
 class Entry(NamedTuple):
@@ -38,7 +40,8 @@ class Entry(NamedTuple):
         recipe = self.recipe
         suffix = backend_of(recipe.target_name).suffix
         kind = f"{recipe.collective}-{recipe.topology.ranks}ranks-{recipe.placement}"
-        return f"{SCHEDULES}/{kind}-{self.min_bytes}-{self.max_bytes}{suffix}"
+        folder = PLANS if loads_plans(recipe.target) else SCHEDULES
+        return f"{folder}/{kind}-{self.min_bytes}-{self.max_bytes}{suffix}"
 
 
 class CarriedFile(NamedTuple):
@@ -69,13 +72,15 @@ def write_bundle(
     carried: Sequence[CarriedFile] = (),
     rebuild: RebuildCommands | None = None,
     show_progress: bool = False,
+    scripts: Sequence[ScriptScores] = (),
+    workload: Workload | None = None,
 ) -> dict[str, Any]:
     """Writes the bundle whole or not at all, and returns its manifest.
 
     The entries may be of any collectives and rank counts, but must be for one target and not
     overlap. `calls` are those that the predictions and confirm.sh cover, and `warnings` join the
     bundle's hazards. `shipped` is what the predictions are compared with, and `carried` is what the
-    bundle keeps of it.
+    bundle keeps of it. `scripts` has an item for each of `calls`. `workload` is the job's log.
     """
     target = _common_target(entries, carried)
     backend = backend_of(target.name)
@@ -92,10 +97,12 @@ def write_bundle(
             with silenced():
                 compiled = entry.recipe.build(entry.min_bytes, entry.max_bytes)
                 command = rebuild.command(entry.recipe, entry.min_bytes, entry.max_bytes, compiled)
-            parts[entry.path] = compiled.xml.encode()
+            parts[entry.path] = compiled.text.encode()
             executable = executables[entry.path] = _verified(entry, parts[entry.path])
             files.append(_entry_record(entry, executable, command))
-            found += executable.diagnostics(entry.recipe.topology)
+            stated = {f.code for f in executable.findings} if loads_plans(target) else ()
+            diagnostics = executable.diagnostics(entry.recipe.topology)
+            found += (each for each in diagnostics if each.code not in stated)
             advance(1)
         for part in carried:
             parts[part.path] = part.file.with_range(part.min_bytes, part.max_bytes)
@@ -103,6 +110,7 @@ def write_bundle(
             files.append(_carried_record(part, executable))
             found += _carried_hazards(part, executable)
             advance(1)
+    _check_proxy(list(executables.values()))
     found += _unreachable_gains([each.recipe.collective for each in entries], target)
     found += warnings
     hazards = {_sentence(each): each.code for each in found if each.severity != "note"}
@@ -111,8 +119,10 @@ def write_bundle(
     notes = [note for note in notes if note not in hazards and note not in raised]
     notes += (_sentence(each) for each in found if each.message not in raised)
 
+    algorithms = {entry.path: str(entry.recipe) for entry in entries}
     environment = backend.environment(target.name, list(executables))
-    commands = confirm.measuring_commands(calls, environment)
+    timed = [each for each in calls if not each.for_plans]
+    commands = confirm.measuring_commands(timed, environment)
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -122,11 +132,16 @@ def write_bundle(
         "notes": list(dict.fromkeys(notes)),
         "hazards": list(hazards),
         "hazard_codes": list(hazards.values()),
+        **({"conditions": conditions(executables)} if loads_plans(target) else {}),
         "environment": environment._asdict(),
         "files": files,
-        "predictions": [predictions(each, executables, shipped) for each in calls],
+        "predictions": [
+            predictions(each, executables, shipped, variants, algorithms)
+            for each, variants in zip(calls, scripts or [{}] * len(calls), strict=True)
+        ],
+        **({"calls": workload.coverage(executables)} if workload else {}),
         "confirm": commands,
-        "unmeasured": confirm.unmeasured(calls),
+        "unmeasured": confirm.unmeasured(timed),
     }
     texts = {
         storage.ENVIRONMENT: backend.environment_script(manifest),
@@ -164,6 +179,14 @@ def _check_overlaps(entries: Sequence[Entry]) -> None:
             raise bad_call("bad-size-range", f"{one.path} and {other.path} would overlap")
 
 
+def _check_proxy(files: Sequence[Executable]) -> None:
+    for ranks in {file.signature.ranks for file in files}:
+        launches = (file.launch() for file in files if file.signature.ranks == ranks)
+        if proxy_share(filter(None, launches)) > 1:
+            problem = f"the plans for {ranks} ranks are together too much for a host proxy"
+            raise bad_call("limit", problem, "allow fewer files")
+
+
 def _verified(entry: Entry, data: bytes) -> Executable:
     """The file as read back from its own bytes, if it is sound, safe and what was asked for."""
     recipe = entry.recipe
@@ -174,7 +197,9 @@ def _verified(entry: Entry, data: bytes) -> Executable:
     calls = Calls(recipe.collective, recipe.topology, recipe.target, recipe.placement, ())
     problem = why_unsafe(executable, calls)
     largest = min(executable.largest_safe_size(), signature.max_bytes or 0)
-    if entry.max_bytes > largest:
+    launch = executable.launch()
+    step = launch.size_multiple if launch else 1
+    if entry.max_bytes // step * step > largest:
         problem = f"its scratch or its loops admit no more than {format_size(largest)}"
     if list(signature.inplace) != served(recipe.placement):
         problem = f"it does not serve just the placement {recipe.placement!r}"
@@ -244,7 +269,7 @@ def _record(
 ) -> dict[str, Any]:
     signature, resources = executable.signature, executable.resources
     chunk_bytes = -(-file.max_bytes // signature.chunks)
-    return {
+    record = {
         "path": file.path,
         "collective": signature.collective,
         "ranks": signature.ranks,
@@ -259,3 +284,8 @@ def _record(
         "threadblocks": resources.threadblocks,
         "scratch_bytes": chunk_bytes * resources.scratch_chunks,
     }
+    if launch := executable.launch():
+        record |= {"name": launch.name, "multiple_bytes": launch.size_multiple}
+        record["min_bytes"] = max(file.min_bytes, launch.min_bytes)
+        record["scratch_bytes"] = launch.scratch_bytes
+    return record

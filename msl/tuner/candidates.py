@@ -11,9 +11,10 @@ from msl.support.deadline import Deadline
 from msl.synthesis import Synthesized
 from msl.synthesis.arguments import COPIES_OF
 from msl.topology.topology import resident_threadblocks
-from msl.tuner.calls import IN_PLACE, Calls
-from msl.tuner.estimates import Estimator, Family, families
+from msl.tuner.calls import IN_PLACE, Calls, lacks_links
+from msl.tuner.estimates import Estimator, Family, families, plan_families
 from msl.tuner.evaluate import safe_protocols
+from msl.tuner.plans import first_instances, forms
 from msl.tuner.recipes import Options, Recipe
 from msl.tuner.shipped import Incumbents
 
@@ -34,6 +35,9 @@ THOROUGH = Effort(1000, 500_000)
 _SHARE_OF_THE_TIME = 0.2
 """The share of the remaining time that one run of the synthesizer may take."""
 _MAX_SYNTHESIZED_MESSAGES = THOROUGH.messages // 10
+_MAX_PLAN_FAMILIES = 3
+"""At one size and with one protocol. Each is tried in many forms."""
+_ESTIMATED_PLAN_INSTANCES = 4
 
 
 class CandidateRecipe(NamedTuple):
@@ -65,8 +69,10 @@ def library_candidates(
     incumbents: Incumbents | None = None,
 ) -> list[CandidateRecipe]:
     """The library's recipes that are estimated to be among the fastest at some size."""
-    incumbents = incumbents or Incumbents(calls)
     safe = safe_protocols(calls, protocols)
+    if calls.for_plans:
+        return _plan_candidates(calls, effort, safe)
+    incumbents = incumbents or Incumbents(calls)
     every = product(families(calls.collective, calls.topology), safe, INSTANCES)
     outlines = [outline for outline in map(_Outline._make, every) if _may_fit(outline, calls)]
     estimator = Estimator(calls.topology)
@@ -85,6 +91,40 @@ def library_candidates(
         CandidateRecipe(_recipe(outlines[number], calls), tuple(sizes[number]))
         for number in sorted(sizes, key=best_place.__getitem__)
     ]
+
+
+def _plan_candidates(
+    calls: Calls, effort: Effort, protocols: Sequence[str]
+) -> list[CandidateRecipe]:
+    """Every form of the algorithms that are estimated to be among the fastest at some size."""
+    ranks, estimator = calls.topology.ranks, Estimator(calls.topology)
+    every = plan_families(calls.collective, calls.topology)
+    for_each_size = effort._replace(recipes=min(effort.recipes // 3, _MAX_PLAN_FAMILIES))
+    best_place: dict[tuple[int, str], int] = {}
+    for size, protocol in product(calls.sizes, protocols):
+        usable = {
+            number: _Outline(family, protocol, _ESTIMATED_PLAN_INSTANCES)
+            for number, family in enumerate(every)
+            if calls.divides(size, family.chunks)
+        }
+        for place, number in enumerate(_shortlist(usable, calls, size, estimator, for_each_size)):
+            best_place[number, protocol] = min(place, best_place.get((number, protocol), place))
+    candidates = []
+    for number, protocol in sorted(best_place, key=best_place.__getitem__):
+        outline = _Outline(every[number], protocol, 1)
+        affordable = effort.messages // outline.messages(ranks)
+        for form in forms(calls, protocol, outline.family.name.endswith("_allpairs")):
+            for instances in first_instances(form, affordable):
+                recipe = _recipe(outline._replace(instances=instances), calls)
+                candidates.append(CandidateRecipe(recipe._replace(form=form), calls.sizes))
+    return candidates
+
+
+def plan_variants(recipe: Recipe, calls: Calls, protocol: str) -> Iterator[CandidateRecipe]:
+    """The forms and first instance counts of a recipe that is not from the library."""
+    for form in forms(calls, protocol, recipe.kind != "synthesized"):
+        for instances in first_instances(form) if recipe.instances else [1]:
+            yield CandidateRecipe(recipe.with_instances(instances)._replace(form=form), calls.sizes)
 
 
 def call_options(calls: Calls) -> Options:
@@ -142,6 +182,8 @@ def synthesized_candidates(
     """Synthesized algorithms with each protocol and instance count. Failures go to `notes`."""
     if calls.collective not in COPIES_OF:
         return
+    if calls.for_plans and not lacks_links(calls.topology):
+        return  # an operation of a plan reaches all peers at once, which no route improves on
     ranks = calls.topology.ranks
     messages_for_each_chunk = ranks * (2 if calls.collective == "allreduce" else 1)
     if calls.root is None and ranks * messages_for_each_chunk > _MAX_SYNTHESIZED_MESSAGES:
@@ -150,14 +192,19 @@ def synthesized_candidates(
     for method in "flow" if calls.collective == "alltoall" else "trees", "greedy":
         for recipe, found in _synthesized_algorithms(calls, method, deadline, notes):
             chunks = found.chunks * (ranks if calls.collective in COUNTED_FOR_ALL_RANKS else 1)
-            for protocol, instances in product(safe_protocols(calls, protocols), INSTANCES):
+            counts = (1,) if calls.for_plans else INSTANCES
+            for protocol, instances in product(safe_protocols(calls, protocols), counts):
                 sizes = tuple(s for s in calls.sizes if calls.divides(s, chunks * instances))
                 if (
                     sizes
                     and chunks * instances * messages_for_each_chunk <= _MAX_SYNTHESIZED_MESSAGES
                 ):
                     tuned: Options = ("protocol", protocol), ("instances", instances)
-                    yield CandidateRecipe(recipe._replace(options=recipe.options + tuned), sizes)
+                    variant = recipe._replace(options=recipe.options + tuned)
+                    if calls.for_plans:
+                        yield from plan_variants(variant, calls, protocol)
+                    else:
+                        yield CandidateRecipe(variant, sizes)
 
 
 def _synthesized_algorithms(

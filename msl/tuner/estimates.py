@@ -60,6 +60,19 @@ def families(collective: str, topology: Topology) -> list[Family]:
     return list(_rooted(collective, topology))
 
 
+def plan_families(collective: str, topology: Topology) -> list[Family]:
+    """As `families`, for plans: their compiler places the threadblocks, and sums many sources."""
+    found = [each for each in families(collective, topology) if "shards" not in each.options]
+    _, nodes, gpus = _shape(topology)
+    if collective == "allreduce" and 1 not in (nodes, gpus):
+        local = _phase("allpairs", gpus, False)
+        across = Stage(1, (nodes - 1) / gpus, nodes - 1, nodes - 1, True, nodes - 1)
+        options = {"within": "allpairs", "across": "one_shot"}
+        found.append(Family("allreduce_hierarchical", options, gpus, [local, across, local]))
+    # Each operation's sum is shared among the threadblocks, as its transfers are.
+    return [family._replace(summed=0) for family in found]
+
+
 def _phase(method: str, ranks: int, remote: bool) -> Stage:
     """The stage of one allgather or one reduce-scatter by `method`."""
     others = ranks - 1

@@ -10,20 +10,27 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from functools import lru_cache
 from math import inf
 from typing import Any, NamedTuple
 
-from msl.backends.executable import Executable
+from msl.backends.executable import Executable, Launch
 from msl.backends.findings import Hazard
 from msl.backends.registry import backend_of, protocol_hazards
+from msl.backends.target import DEFAULT_MAX_BYTES
 from msl.diagnostics import Diagnostic, MslError
-from msl.simulator.predict import Simulator
 from msl.topology.topology import resident_threadblocks
-from msl.tuner.calls import Calls, served
+from msl.tuner.calls import PLAN_ALIGNMENT, Calls, served
+from msl.tuner.measured import CorrectedSimulator
+from msl.tuner.plans import proxy_share
 from msl.tuner.recipes import Recipe
 
 _MAX_WORKERS_PER_CORE = 4
+_MAX_PLAN_CHARACTERS = 16 << 20
+"""A longer plan is slow to verify, and the executor parses it again for each new size."""
+_MAX_PROXY_SHARE = 0.25
+"""For one plan, so that the host proxy has room for the others of its bundle."""
 
 _inherited: Sequence[Calls] = ()
 """In a worker process, the calls that its tasks refer to by number."""
@@ -49,6 +56,11 @@ class Evaluation(NamedTuple):
     """Whether it was rejected for a limit of the target or the GPU."""
     intact_up_to: int | None = None
     """If the compiler repaired its threadblocks to avoid a hang, the largest size without that."""
+    smallest: int = 0
+    """The smallest size that its range may reach."""
+    can_widen: bool = False
+    """Whether it is a plan that has room for twice the instances."""
+    launch: Launch | None = None
 
 
 class EvaluationTask(NamedTuple):
@@ -76,12 +88,12 @@ def why_protocol_unsafe(protocol: str, calls: Calls) -> str | None:
 
 def why_unsafe(file: Executable, calls: Calls) -> str | None:
     """Why the file could hang or corrupt data on this machine; None if it is fit for it."""
-    topology = calls.topology
-    if hazard := _first_unsafe(file.hazards(topology)):
-        return hazard
-    for src, dst in file.rank_pairs():
-        if not topology.link(src, dst):
-            return f"{topology.name} has no link from rank {src} to rank {dst}"
+    for topology in calls.topology, *calls.other_parts:
+        if hazard := _first_unsafe(file.hazards(topology)):
+            return hazard
+        for src, dst in file.rank_pairs():
+            if not topology.link(src, dst):
+                return f"{topology.name} has no link from rank {src} to rank {dst}"
     return None
 
 
@@ -105,18 +117,22 @@ def evaluate(
     max_bytes = max(*calls.sizes, calls.reach)
     max_bytes = min(max_bytes, recipe.limit or max_bytes)
     try:
+        smallest, max_bytes = _range_of_form(recipe, max_bytes)
         file, was_repaired = _compiled_cached(recipe, max_bytes)
         _check_fit(file, calls)
-        simulator = Simulator(file, calls.topology)
+        if launch := file.launch():
+            _check_plan(file, launch, recipe)
+            smallest = max(smallest, launch.min_bytes)
+        simulator = CorrectedSimulator(file, calls, str(recipe))
     except MslError as error:
         reason = error.diagnostics[0].message
         return Evaluation({}, {}, rejection=reason, too_large=error.code == "limit")
     chunks = file.signature.chunks
     largest = file.largest_safe_size()
     own_bound = file.signature.max_bytes or 0
-    if recipe.limit or own_bound < max_bytes:
+    if recipe.limit or launch or own_bound < max_bytes:
         largest = min(largest, own_bound)
-    sizes = [s for s in to_beat if s <= largest and calls.divides(s, chunks)]
+    sizes = [s for s in to_beat if smallest <= s <= largest and calls.divides(s, chunks)]
     intact = _largest_intact(recipe, sorted(sizes)) if was_repaired and explore else None
     sizes = [size for size in sizes if size > (intact or 0)]  # the others are another file's
     times: dict[int, float] = {}
@@ -125,7 +141,58 @@ def evaluate(
         if max(floors[size], implied_floor(times, size)) < to_beat[size]:
             times[size] = simulator.time(calls.printed(size))
     floors = {s: max(floors[s], implied_floor(times, s)) for s in sizes if s not in times}
-    return Evaluation(times, floors, file.resources.protocol, chunks, largest, intact_up_to=intact)
+    return Evaluation(
+        times,
+        floors,
+        file.resources.protocol,
+        chunks,
+        largest,
+        intact_up_to=intact,
+        smallest=smallest,
+        can_widen=launch is not None and _can_widen(file, recipe, calls),
+        launch=launch,
+    )
+
+
+def _range_of_form(recipe: Recipe, max_bytes: int) -> tuple[int, int]:
+    """The sizes up to `max_bytes` at which a range can end, for the file to have its form.
+
+    The compiler makes a staged plan a pipeline exactly if its range ends above what scratch holds.
+    """
+    if recipe.form is None:
+        return 0, max_bytes
+    in_one_pass = _largest_in_one_pass(recipe.with_instances(1))
+    if not recipe.form.is_pipelined:
+        return 0, min(max_bytes, in_one_pass)
+    if max_bytes <= in_one_pass:
+        raise MslError(Diagnostic("unfit", "these sizes need no pipeline"))
+    return in_one_pass + 1, max_bytes
+
+
+@lru_cache(maxsize=256)
+def _largest_in_one_pass(recipe: Recipe) -> int:
+    trace, options = recipe.traced(0, DEFAULT_MAX_BYTES)
+    tiny = options._replace(max_bytes=PLAN_ALIGNMENT * trace.collective.largest_buffer)
+    plan = backend_of(recipe.target_name).compile(replace(trace, instances=1), tiny)
+    return plan.largest_safe_size()
+
+
+def _check_plan(plan: Executable, launch: Launch, recipe: Recipe) -> None:
+    """Raises MslError if the plan is not what the recipe asks for, or is too large for a bundle."""
+    for warning in plan.warnings:
+        if warning.code == "instances-joined" and recipe.instances:
+            raise MslError(Diagnostic("limit", warning.message))
+    if len(plan.text()) > _MAX_PLAN_CHARACTERS and recipe.instances != 1:
+        raise MslError(Diagnostic("limit", "the plan is too long"))
+    if proxy_share([launch]) > (1 if recipe.instances == 1 else _MAX_PROXY_SHARE):
+        raise MslError(Diagnostic("limit", "the plan takes too much of the host proxy"))
+
+
+def _can_widen(plan: Executable, recipe: Recipe, calls: Calls) -> bool:
+    is_pipelined = recipe.form is not None and recipe.form.is_pipelined
+    blocks = plan.signature.chunks if is_pipelined else recipe.instances or 1
+    is_short = 2 * len(plan.text()) <= _MAX_PLAN_CHARACTERS
+    return is_short and 2 * blocks <= resident_threadblocks(calls.topology)
 
 
 @lru_cache(maxsize=4)

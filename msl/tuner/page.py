@@ -5,18 +5,21 @@ from itertools import groupby
 from math import isqrt
 from typing import Any
 
-from msl.activation import LIBRARY_VARIABLE, channels_needed
+from msl.activation import LIBRARY_VARIABLE, channels_needed, holds_plans
 from msl.backends.registry import target_named
 from msl.backends.target import Target
 from msl.diagnostics import plural
 from msl.support.shared_libraries import RUNTIMES
 from msl.support.units import format_size
 from msl.tuner.calls import EITHER, served
+from msl.tuner.plans import needs_own_buffers
 from msl.viewer.chart import Section, Series, SizeRange, chart_page
 
 Json = dict[str, Any]
 
 SIZE_COLUMNS = "Size", "File's algorithm", "Predicted us", "Stock us", "Speedup"
+_VARIANT_COLUMN = "Your best variant"
+TEXT_COLUMNS = SIZE_COLUMNS[1], _VARIANT_COLUMN
 _SELECTION_COLUMNS = "Size", "File", "Range", "Condition"
 _FILE_COLUMNS = "File", "Algorithm", "Condition", "Threadblocks", "Channels", "Scratch, MiB"
 _NO_FILE = "(left to the stock library)"
@@ -27,9 +30,13 @@ _BAND = 1.15
 def page(manifest: Json) -> str:
     target = target_named(manifest["target"])
     files = manifest["files"]
+    conditions = [condition["text"] for condition in manifest.get("conditions", ())]
+    logged = coverage(manifest["calls"]) if "calls" in manifest else []
     sections = [
         *_listing("Warnings", "Before you deploy", manifest["hazards"]),
-        _deployment(manifest, target),
+        _plan_deployment(manifest) if holds_plans(manifest) else _deployment(manifest, target),
+        *_listing("Conditions", "What the plans ask of their caller", conditions),
+        *_listing("The job's calls", "From its log", logged),
         *_listing("Notes", "On this bundle", manifest["notes"]),
         *(_chart(calls, files, target) for calls in manifest["predictions"]),
         _files(files, target),
@@ -40,26 +47,88 @@ def page(manifest: Json) -> str:
     return chart_page(title, sections, notes=[caveat, manifest["baseline"]])
 
 
+def size_columns(calls: Json) -> list[str]:
+    """The headings for one of a manifest's `predictions`."""
+    first = calls["sizes"][0]
+    columns = [*SIZE_COLUMNS, *(["Calls"] if "calls" in first else [])]
+    for _ in first.get("scripts", ()):
+        columns += _VARIANT_COLUMN, "Its us"
+    return columns
+
+
 def size_rows(calls: Json, files: Sequence[Json]) -> list[list[str]]:
-    """The cells under SIZE_COLUMNS, for one of a manifest's `predictions`."""
+    """The cells under `size_columns`."""
     algorithms = {file["path"]: file["algorithm"] for file in files}
     rows = []
     for row in calls["sizes"]:
-        # A size without a file has a speedup only where the bundle changes its time.
-        is_changed = row["file"] or row["time_us"] != row["baseline_us"]
-        speedup = f"{row['speedup']:.2f}" if is_changed and row["speedup"] else "-"
-        cells = [f"{time:,.1f}" if time else "-" for time in (row["time_us"], row["baseline_us"])]
-        algorithm = algorithms.get(row["file"], _NO_FILE)
-        rows.append([format_size(row["bytes"]), algorithm, *cells, speedup])
+        speedup = f"{row['speedup']:.2f}" if _is_changed(row) and row["speedup"] else "-"
+        times = _time(row["time_us"]), _time(row["baseline_us"])
+        cells = [format_size(row["bytes"]), algorithms.get(row["file"], _NO_FILE), *times, speedup]
+        if "calls" in row:
+            cells.append(f"{row['calls']:,}")
+        for script in row.get("scripts", ()):
+            cells += script["algorithm"] or "(none serves this size)", _time(script["time_us"])
+        rows.append(cells)
     return rows
 
 
-def basis(calls: Json) -> str:
-    """The sentences that name the simulator's calibration and the baseline."""
+def _time(microseconds: float | None) -> str:
+    return f"{microseconds:,.1f}" if microseconds else "-"
+
+
+def _is_changed(row: Json) -> bool:
+    """A size without a file has a speedup only where the bundle drops a shipped one."""
+    return bool(row["file"] or row["baseline_file"])
+
+
+def basis(calls: Json) -> list[str]:
+    """Sentences that say what the two sides of each speedup rest on, or why there is none."""
+    if reason := calls.get("unreachable"):
+        return [f"No speedup is shown: {reason}."]
+    changed = [row for row in calls["sizes"] if _is_changed(row)]
+    sizes: dict[str, list[str]] = {}
+    for text, run in groupby(changed, lambda row: row["basis"]):
+        first, *others = (format_size(row["bytes"]) for row in run)
+        sizes.setdefault(text, []).append(f"{first} to {others[-1]}" if others else first)
+    if len(sizes) == 1:
+        return [f"Predicted: {text}." for text in sizes]
     names = dict.fromkeys(row["baseline"] for row in calls["sizes"] if row["baseline_us"])
-    baseline = ", ".join(names) or "none is known, so any file that fits is taken"
-    status = calls["calibration"]
-    return f"Predicted: the simulator is {status} for this machine. Baseline: {baseline}."
+    sentences = [f"Predicted at {', '.join(spans)}: {text}." for text, spans in sizes.items()]
+    return sentences or [f"Predicted: the baseline is {', '.join(names) or 'unknown'}."]
+
+
+def coverage(calls: Json) -> list[str]:
+    """A sentence on the share of the logged calls that select a file, then one for each reason."""
+
+    def share(count: int) -> str:
+        percent = 100 * count / calls["logged"]
+        if 0 < count < calls["logged"]:  # so that neither reads as none or all
+            percent = min(max(percent, 0.1), 99.9)
+        return f"{percent:.1f}%"
+
+    served = f"{calls['served']:,} of the {plural(calls['logged'], 'logged call')}"
+    return [
+        f"The bundle serves {served} ({share(calls['served'])}).",
+        *(
+            f"Not served, {each['calls']:,} ({share(each['calls'])}): {each['reason']}."
+            for each in calls["unserved"]
+        ),
+    ]
+
+
+def csv_rows(manifest: Json) -> Iterator[Json]:
+    """A row for each size of each of the manifest's `predictions`."""
+    algorithms = {file["path"]: file["algorithm"] for file in manifest["files"]}
+    for calls in manifest["predictions"]:
+        kind = {key: calls[key] for key in ("collective", "ranks", "placement", "machine")}
+        for row in calls["sizes"]:
+            cells = kind | {"target": manifest["target"], "algorithm": algorithms.get(row["file"])}
+            cells |= {key: value for key, value in row.items() if key != "scripts"}
+            for number, script in enumerate(row.get("scripts", ()), 1):
+                prefix = f"script{number}"
+                cells[prefix] = script["script"]
+                cells |= {f"{prefix}_{key}": script[key] for key in ("algorithm", "time_us")}
+            yield cells
 
 
 def _listing(heading: str, column: str, sentences: Sequence[str]) -> Iterator[Section]:
@@ -90,6 +159,21 @@ def _deployment(manifest: Json, target: Target) -> Section:
     return Section("Deploy it", columns=("Where", "What to write"), rows=rows, notes=notes)
 
 
+def _plan_deployment(manifest: Json) -> Section:
+    rows = [
+        ("In a job script", "source BUNDLE/env.sh"),
+        ("Or in Python", 'msl.activate("BUNDLE")'),
+        ("Then, after init_process_group", "communicator = msl.distributed.PlanCommunicator()"),
+    ]
+    if needs_own_buffers(manifest["conditions"]):
+        rows = [("For each file, on each rank", "plan = mscclpp.ExecutionPlan(FILE, rank)")]
+    notes = [
+        "The bundle needs MSCCL++ 0.9 or later, beside stock NCCL or RCCL. BUNDLE is the folder of "
+        "this page. torch.distributed's own calls never select a plan."
+    ]
+    return Section("Deploy it", columns=("Where", "What to write"), rows=rows, notes=notes)
+
+
 def _chart(calls: Json, files: Sequence[Json], target: Target) -> Section:
     def line(key: str) -> list[tuple[int, float | None]]:
         return [(row["bytes"], row[key]) for row in calls["sizes"]]
@@ -103,11 +187,9 @@ def _chart(calls: Json, files: Sequence[Json], target: Target) -> Section:
         [size, *_selection(row, calls, files, target), *values]
         for (size, _, *values), row in zip(size_rows(calls, files), calls["sizes"], strict=True)
     ]
-    notes = [basis(calls)]
-    if reason := calls.get("unreachable"):
-        notes.insert(0, f"No speedup is given: {reason}")
+    notes = basis(calls)
     shades = list(_served_ranges(calls["sizes"], files))
-    columns = *_SELECTION_COLUMNS, *SIZE_COLUMNS[2:]
+    columns = *_SELECTION_COLUMNS, *size_columns(calls)[2:]
     return Section(calls["title"], series, shades, columns, rows, notes)
 
 
@@ -147,6 +229,8 @@ def _range(file: Json) -> str:
 
 
 def _divisibility(file: Json, target: Target) -> str:
+    if "multiple_bytes" in file:
+        return f"a multiple of {plural(file['multiple_bytes'], 'byte')}"
     if file["chunks"] == 1:
         return "any count"
     unit = "byte" if file["collective"] in target.counted_in_bytes else "element"

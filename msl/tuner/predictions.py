@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from msl.backends.executable import Executable
 from msl.backends.target import Target
@@ -10,48 +10,107 @@ from msl.bounds.lower_bound import lower_bound
 from msl.diagnostics import plural
 from msl.simulator.baseline import baseline
 from msl.simulator.costs import calibration_of
+from msl.simulator.evidence import Comparison, compare
 from msl.simulator.predict import Simulator
+from msl.simulator.results import Baseline
+from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED
 from msl.tuner.calls import Calls, served
+from msl.tuner.measured import CorrectedSimulator
+from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import ShippedFolder
+
+ScriptScores = Mapping[str, Mapping[int, tuple[Recipe, float]]]
+"""For each of the user's scripts and each size, its fastest variant and that one's time."""
+
+
+class _Choice(NamedTuple):
+    """The file that serves a call, with its predicted time and its model's calibration."""
+
+    time_us: float
+    name: str
+    calibration: str
 
 
 def predictions(
-    calls: Calls, files: Mapping[str, Executable], shipped: ShippedFolder | None = None
+    calls: Calls,
+    files: Mapping[str, Executable],
+    shipped: ShippedFolder | None = None,
+    scripts: ScriptScores | None = None,
+    algorithms: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """For each size, what the runtime would select with the bundle, and what without it."""
+    """For each size, what the runtime would select with the bundle, and what without it.
+
+    `algorithms` name the tuned files, so that each is held to what was measured of it.
+    """
     topology, target = calls.topology, calls.target
     bound = lower_bound(calls.collective, topology, root=calls.root or 0)
-    bundle = _Selector(calls, dict(sorted(files.items())))
+    bundle = _Selector(calls, dict(sorted(files.items())), algorithms)
     displaced = _Selector(calls, {f.name: f.executable for f in shipped.files} if shipped else {})
     unreachable = target.why_frameworks_skip(calls.collective)
-    rows = []
+    rows, statuses = [], []
     for size in calls.sizes:
         printed = calls.printed(size)
         library = baseline(calls.collective, topology, printed, target)
-        time, path = bundle.select(size) or (library.time_us, None)
-        baseline_time, shipped_name = displaced.select(size) or (library.time_us, None)
-        rows.append(
-            {
-                "bytes": size,
-                "file": path,
-                "time_us": _rounded(time),
-                "baseline_us": _rounded(baseline_time),
-                "baseline": f"the files that {target.name} ships" if shipped_name else library.name,
-                "baseline_file": shipped_name,
-                "speedup": None if unreachable else _rounded(baseline_time / time),
-                "bound_us": _rounded(bound.time_us(printed)),
-            }
-        )
+        chosen, rival = bundle.select(size), displaced.select(size)
+        before = library
+        if rival:
+            name = f"the files that {target.name} ships"
+            before = Baseline(rival.time_us, name, rival.calibration != UNCALIBRATED)
+        comparison = _comparison(chosen, rival, library, before)
+        if unreachable:
+            comparison = Comparison(None, f"no speedup is shown: {unreachable}")
+        row = {
+            "bytes": size,
+            "file": chosen.name if chosen else None,
+            "time_us": _rounded((chosen or library).time_us),
+            "baseline_us": _rounded(before.time_us),
+            "baseline": before.name,
+            "baseline_file": rival.name if rival else None,
+            "speedup": comparison.speedup and _rounded(comparison.speedup),
+            "basis": comparison.basis,
+            "bound_us": _rounded(bound.time_us(printed)),
+        }
+        if calls.demands:
+            row["calls"] = sum(each.calls for each in calls.demands if each.sample == size)
+        if scripts:
+            row["scripts"] = [
+                _script_record(name, best.get(size)) for name, best in scripts.items()
+            ]
+        rows.append(row)
+        statuses += [chosen.calibration] if chosen else []
+    weakest = (
+        status for status in (UNCALIBRATED, ROUGHLY_FITTED, CALIBRATED) if status in statuses
+    )
     return {
         "title": str(calls),
         "collective": calls.collective,
         "ranks": topology.ranks,
         "placement": calls.placement,
         "machine": topology.name,
-        "calibration": calibration_of(topology),
+        "calibration": next(weakest, calibration_of(topology)),
         **({"unreachable": unreachable} if unreachable else {}),
         "sizes": rows,
     }
+
+
+def _comparison(
+    chosen: _Choice | None, rival: _Choice | None, library: Baseline, before: Baseline
+) -> Comparison:
+    """A call with the bundle against the same call `before` it, which `rival` may serve."""
+    if chosen and rival and chosen.time_us == rival.time_us:
+        return Comparison(1.0, "the shipped file serves the call with or without the bundle")
+    if chosen:
+        return compare(chosen.time_us, chosen.calibration, before)
+    if not rival:
+        unchanged = "the stock library serves the call with or without the bundle"
+        return Comparison(1.0 if library.time_us < inf else None, unchanged)
+    speedup, basis = compare(rival.time_us, rival.calibration, library)
+    return Comparison(speedup and 1 / speedup, f"the library replaces a shipped file; {basis}")
+
+
+def _script_record(name: str, best: tuple[Recipe, float] | None) -> dict[str, Any]:
+    algorithm, time = (str(best[0]), _rounded(best[1])) if best else (None, None)
+    return {"script": name, "algorithm": algorithm, "time_us": time}
 
 
 def baseline_sentence(target: Target, shipped: ShippedFolder | None) -> str:
@@ -77,16 +136,21 @@ def baseline_sentence(target: Target, shipped: ShippedFolder | None) -> str:
 class _Selector:
     """A runtime's choice among some files, which are given in the order of their names."""
 
-    def __init__(self, calls: Calls, files: Mapping[str, Executable]) -> None:
-        self._calls, self._files = calls, files
+    def __init__(
+        self,
+        calls: Calls,
+        files: Mapping[str, Executable],
+        algorithms: Mapping[str, str] | None = None,
+    ) -> None:
+        self._calls, self._files, self._algorithms = calls, files, algorithms or {}
         self._simulators: dict[str, Simulator] = {}
 
-    def select(self, size: int) -> tuple[float, str] | None:
-        """The file's time and name. If the runtime's order is not known, it is the fastest."""
+    def select(self, size: int) -> _Choice | None:
+        """The file that a call selects. If the runtime's order is not known, it is the fastest."""
         names = [name for name, file in self._files.items() if self._matches(size, file)]
         if self._calls.target.has_file_order:
             names = names[:1]
-        return min(((self._time(name, size), name) for name in names), default=None)
+        return min((self._choice(name, size) for name in names), default=None)
 
     def _matches(self, size: int, file: Executable) -> bool:
         calls = self._calls
@@ -94,12 +158,18 @@ class _Selector:
         if kind != (calls.collective, calls.topology.ranks):
             return False
         inplace = served(calls.placement)[0]
-        return not file.why_not_selected(size, calls.element_bytes, inplace)
+        return not file.why_not_selected(size, calls.element_bytes_at(size), inplace)
 
-    def _time(self, name: str, size: int) -> float:
+    def _choice(self, name: str, size: int) -> _Choice:
         if name not in self._simulators:
-            self._simulators[name] = Simulator(self._files[name], self._calls.topology)
-        return self._simulators[name].time(self._calls.printed(size))
+            file, calls, algorithm = self._files[name], self._calls, self._algorithms.get(name)
+            self._simulators[name] = (
+                CorrectedSimulator(file, calls, algorithm)
+                if algorithm
+                else Simulator(file, calls.topology)
+            )
+        simulator = self._simulators[name]
+        return _Choice(simulator.time(self._calls.printed(size)), name, simulator.model.calibration)
 
 
 def _rounded(value: float) -> float | None:

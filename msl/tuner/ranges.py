@@ -14,7 +14,9 @@ import numpy as np
 from msl.ir.columns import Flags, Floats
 from msl.support.deadline import Deadline
 from msl.tuner.bundle import Entry
+from msl.tuner.calls import Calls
 from msl.tuner.evaluate import EvaluationTask, Evaluator
+from msl.tuner.plans import MAX_RANGE_START
 from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores
 
@@ -25,6 +27,9 @@ _COST_OF_A_FILE = 1e-9
 """Settles ties in favour of fewer files."""
 _LOSS = -1e6
 """The gain of a file at a size that its range must not hold."""
+_MAX_GAIN = 100
+_UNKNOWN_STOCK_US = 1e6
+"""Stands in for the time of a call that has no baseline."""
 _MINOR = 1e-3
 """The weight of a gain that only settles ties."""
 
@@ -88,8 +93,11 @@ def _best_files(
     weighted = []
     earning = []
     for scores, table in zip(searches, tables, strict=True):
-        weighted.append(np.where(table > 0, table * _weights(scores), table))
+        weighted.append(np.where(table > 0, _worth(scores, table) * _weights(scores), table))
         earning.append(_earns(table, np.isin(scores.sizes, scores.samples)))
+    # However much time the logged calls take, no gain may outweigh a loss.
+    scale = max([1.0, *(table.max(initial=0) / _MAX_GAIN for table in weighted)])
+    weighted = [np.where(table > 0, table / scale, table) for table in weighted]
     return best_spans(weighted, max_files, earning)
 
 
@@ -140,14 +148,17 @@ def _recipe_by_size(scores: Scores, files: Sequence[Assignment]) -> dict[int, Re
 def _quarter_points(scores: Scores, low: int, high: int, recipes: Sequence[Recipe]) -> list[int]:
     """Up to three sizes between `low` and `high`, which divide into the chunks of all `recipes`."""
     chunks = lcm(*(scores.evaluations[recipe].chunks for recipe in recipes))
-    unit = scores.calls.element_bytes * chunks
+    calls = scores.calls
+    unit = lcm(
+        calls.element_bytes * chunks, calls.chunk_unit(1) * chunks, calls.multiple_bytes or 1
+    )
     points = {(low + (high - low) * quarters // 4) // unit * unit for quarters in (1, 2, 3)}
     return sorted(point for point in points if point > low)
 
 
 def _can_serve(scores: Scores, recipe: Recipe, size: int) -> bool:
     known = scores.evaluations[recipe]
-    is_in_range = (known.intact_up_to or 0) < size <= known.largest
+    is_in_range = max((known.intact_up_to or 0) + 1, known.smallest) <= size <= known.largest
     return is_in_range and scores.calls.divides(size, known.chunks)
 
 
@@ -182,7 +193,8 @@ def _try_at_other_sizes(winners: Sequence[Assignment], evaluator: Evaluator) -> 
 def _substitutes(scores: Scores, table: Floats, best: Sequence[RowSpan]) -> Floats:
     """The gains of the candidates that may replace the `best` ones.
 
-    A candidate may not if the best file divides 1.25, 1.5 or 1.75 times the size, and it does not.
+    A candidate may not if it misses calls that the best file serves: logged ones, or else those
+    of 1.25, 1.5 or 1.75 times the size.
     """
     calls = scores.calls
     table = table.copy()
@@ -191,12 +203,17 @@ def _substitutes(scores: Scores, table: Floats, best: Sequence[RowSpan]) -> Floa
         for column, size in enumerate(scores.sizes[first : last + 1], first):
             if size not in calls.sizes:
                 continue
-            nearby = (size * quarters // 4 for quarters in (5, 6, 7))
-            selected = [near for near in nearby if calls.divides(near, chunks[row])]
             for other in np.flatnonzero(table[:, column] > 0).tolist():
-                if not all(calls.divides(near, chunks[other]) for near in selected):
+                if _misses_calls(calls, size, chunks[other], chunks[row]):
                     table[other, column] = _LOSS
     return table
+
+
+def _misses_calls(calls: Calls, size: int, chunks: int, best_chunks: int) -> bool:
+    if calls.demands:
+        return calls.selecting(size, chunks) < calls.selecting(size, best_chunks)
+    nearby = (size * quarters // 4 for quarters in (5, 6, 7))
+    return any(calls.divides(n, best_chunks) and not calls.divides(n, chunks) for n in nearby)
 
 
 def _gains(scores: Scores) -> Floats:
@@ -219,6 +236,19 @@ def _gains(scores: Scores) -> Floats:
             elif not calls.divides(size, evaluation.chunks):
                 table[row, column] = 0
     return table
+
+
+def _worth(scores: Scores, table: Floats) -> Floats:
+    """What each gain is worth: itself, or for logged calls the time that it saves them."""
+    calls = scores.calls
+    if not calls.demands:
+        return table
+    chunks = [evaluation.chunks for evaluation in scores.evaluations.values()]
+    counts = {n: [calls.selecting(size, n) for size in scores.sizes] for n in set(chunks)}
+    selecting = np.array([counts[n] for n in chunks]).reshape(table.shape)
+    stock = np.array([min(scores.stock[size], _UNKNOWN_STOCK_US) for size in scores.sizes])
+    saved: Floats = -np.expm1(-np.maximum(table, 0)) * stock * np.maximum(selecting, _MINOR)
+    return saved
 
 
 def _weights(scores: Scores) -> Floats:
@@ -358,7 +388,8 @@ def entries_for(
 ) -> list[Entry]:
     """The files with their ranges, which end where the next file or the library is faster.
 
-    The first and the last sample stand for all sizes down to `min_bytes` and up to `max_bytes`.
+    The first and the last sample stand for all sizes down to `min_bytes` and up to `max_bytes`,
+    or as far as their logged calls reach.
     """
     around = [_with_neighbours(file) for file in chosen]
     _simulate_missing(around, evaluator)
@@ -367,16 +398,46 @@ def entries_for(
         first, last = file.sizes[0], file.sizes[-1]
         below, above = wider.sizes[0], wider.sizes[-1]
         low, high = min_bytes, max_bytes
+        if demands := file.scores.calls.demands:
+            low, high = demands[0].size, demands[-1].size
         if below < first:
             rivals = _rivals(file, chosen, below, (below, first))
-            low = max(crossing(below, first, rival, _line(file, below, first)) for rival in rivals)
+            own = _line(file, below, first)
+            low = max(crossing(below, first, rival, own) for rival in rivals)
         if above > last:
             rivals = _rivals(file, chosen, above, (last, above))
             own = _line(file, last, above)
             high = min(crossing(last, above, own, rival) for rival in rivals) - 1
-        largest = file.scores.evaluations[file.recipe].largest
-        entries.append(Entry(file.recipe, low, min(high, largest)))
-    return entries
+        entries.append(Entry(file.recipe, low, high))
+    return _within_own_bounds(entries, chosen)
+
+
+def _within_own_bounds(entries: Sequence[Entry], chosen: Sequence[Assignment]) -> list[Entry]:
+    """The entries, cut to the sizes that their files admit.
+
+    A plan's neighbour takes over what is cut off, which lies between their sampled sizes.
+    """
+    known = [file.scores.evaluations[file.recipe] for file in chosen]
+    lows, highs = [entry.min_bytes for entry in entries], [entry.max_bytes for entry in entries]
+    for left, right in pairwise(range(len(entries))):
+        is_same_search = chosen[left].scores is chosen[right].scores
+        if is_same_search and known[right].launch and lows[right] == highs[left] + 1:
+            start = min(max(lows[right], known[right].smallest), known[left].largest + 1)
+            lows[right], highs[left] = start, start - 1
+    cut: list[Entry] = []
+    for entry, file, evaluation, low, high in zip(entries, chosen, known, lows, highs, strict=True):
+        low, high = max(low, evaluation.smallest), min(high, evaluation.largest)
+        if evaluation.launch and low > MAX_RANGE_START:
+            low = MAX_RANGE_START
+            earlier = [each for each in cut if each.recipe in file.scores.evaluations]
+            cut = [each for each in cut if each not in earlier]
+            cut += (
+                each._replace(max_bytes=min(each.max_bytes, low - 1))
+                for each in earlier
+                if each.min_bytes < low
+            )
+        cut.append(Entry(entry.recipe, low, high))
+    return cut
 
 
 def crossing(low: int, high: int, left: _Line, right: _Line) -> int:

@@ -19,12 +19,13 @@ from msl.lang import Program
 from msl.lang.program import trace_of
 from msl.library.names import library_algorithm
 from msl.loader.scripts import load_program
-from msl.pipeline import Compiled, compile_trace, lift_file, script_options
+from msl.pipeline import Compiled, compile_trace, lift_file, on_machine, script_options
 from msl.synthesis import Synthesized, synthesize
 from msl.topology import Topology, load_topology
 from msl.topology.physical import MachineTopology
 from msl.topology.writing import machine_file_text
 from msl.tuner.calls import OUT_OF_PLACE, Calls
+from msl.tuner.plans import PlanForm
 from msl.tuner.storage import SOURCES
 
 Options = tuple[tuple[str, Any], ...]
@@ -52,6 +53,8 @@ class Recipe(NamedTuple):
     limit: int | None = None
     """The largest size that it is for, if the compiler would repair its threadblocks above that."""
     max_channels: int | None = None
+    form: PlanForm | None = None
+    """Only a plan has one."""
 
     @classmethod
     def for_calls(cls, calls: Calls, kind: Kind, source: str, options: Options) -> "Recipe":
@@ -68,7 +71,9 @@ class Recipe(NamedTuple):
         words = [f"synthesized by {name}" if self.kind == "synthesized" else name]
         implied = "protocol", "instances", "inplace", "topology", "ranks", "root"
         words += [f"{key}={value}" for key, value in self.options if key not in implied]
-        if "protocol" in options:
+        if self.form is not None:
+            words.append(self.form.words)
+        elif "protocol" in options:
             words.append(options["protocol"])
         if "instances" in options:
             words.append(f"x{options['instances']}")
@@ -85,20 +90,42 @@ class Recipe(NamedTuple):
             max_bytes,
             one_placement=self.placement == OUT_OF_PLACE,
             max_channels=self.max_channels,
+            zero_copy=self.form is not None and self.form.zero_copy,
+            switch=self.form is not None and self.form.switch,
         )
         if self.kind == "xml":
-            return lift_file(self.source, options)
-        context = copy_context()
-        context.run(script_options.set, lambda: options)
-        return trace_of(context.run(self.program)), options
+            trace, options = lift_file(self.source, options)
+        else:
+            context = copy_context()
+            context.run(script_options.set, lambda: options)
+            trace = trace_of(context.run(self.program))
+        if self.is_placed_by_compiler:
+            trace = on_machine(trace, self.topology)
+        return trace, options
+
+    @property
+    def is_placed_by_compiler(self) -> bool:
+        """Whether it is a plan whose program takes no machine, which its compiler needs."""
+        return self.form is not None and (
+            bool(self.overrides) or "topology" not in dict(self.options)
+        )
+
+    @property
+    def instances(self) -> int | None:
+        """The instances that the tuner sets; None if the user or the file does."""
+        return dict(self.options + self.overrides).get("instances")
+
+    def with_instances(self, instances: int) -> "Recipe":
+        def changed(options: Options) -> Options:
+            return tuple((k, instances if k == "instances" else v) for k, v in options)
+
+        return self._replace(options=changed(self.options), overrides=changed(self.overrides))
 
     def halved(self) -> "Recipe | None":
         """A library algorithm with half the instances, if it has several."""
-        options = dict(self.options)
-        if self.kind != "library" or options.get("instances", 1) % 2:
+        if self.kind != "library" or (instances := self.instances or 1) % 2:
             return None
-        options["instances"] //= 2
-        return self._replace(options=tuple(options.items()))
+        return self.with_instances(instances // 2)
 
     def command(self, min_bytes: int, max_bytes: int, machine: list[str], source: str) -> str:
         """The command that compiles `source` to its file. `machine` holds the topology's flags."""
@@ -108,6 +135,10 @@ class Recipe(NamedTuple):
             own.append("--one-placement")
         if self.max_channels:
             own += ["--max-channels", str(self.max_channels)]
+        if self.form is not None:
+            own += ["--zero-copy"] if self.form.zero_copy else []
+            own += ["--switch"] if self.form.switch else []
+            own += machine if self.is_placed_by_compiler else []
         flags = self._flags(machine)
         if self.kind == "synthesized":
             words = ["synth", self.collective, "--method", self.source, *flags, *own]
@@ -194,7 +225,7 @@ class RebuildCommands:
         None if no machine file leads to the same bytes.
         """
         machine: list[str] = []
-        if "topology" in dict(recipe.options):
+        if "topology" in dict(recipe.options) or recipe.is_placed_by_compiler:
             # A script was given a machine file during the search, so it gets one again.
             named = recipe.kind in ("library", "synthesized") and recipe.topology in self._flags
             if named:
@@ -233,4 +264,4 @@ def _faithful_machine_file(
             again = recipe._replace(topology=load_topology(path)).build(min_bytes, max_bytes)
     except MslError:
         return None
-    return data if again.xml == built.xml else None
+    return data if again.text == built.text else None

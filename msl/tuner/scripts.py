@@ -5,6 +5,7 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 from itertools import product
+from math import inf
 from typing import Any
 
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call
@@ -14,10 +15,10 @@ from msl.loader.sources import load_executable
 from msl.support.inputs import decode_text, is_schedule
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import Calls
-from msl.tuner.candidates import INSTANCES, CandidateRecipe, call_options
-from msl.tuner.evaluate import safe_protocols
+from msl.tuner.candidates import INSTANCES, CandidateRecipe, call_options, plan_variants
+from msl.tuner.evaluate import EvaluationTask, Evaluator, safe_protocols, silenced
 from msl.tuner.recipes import Options, Recipe
-from msl.tuner.search import Scores
+from msl.tuner.search import Score, Scores
 
 _WIDTHS = "channels", "rings"
 """Parameters that are tried with several values, where a script has them."""
@@ -72,17 +73,53 @@ class Script:
         choices["instances"] = [
             count for count in INSTANCES if any(calls.divides(s, count) for s in calls.sizes)
         ]
+        if calls.for_plans:
+            choices["instances"] = [1]
         free = {} if self.is_xml else {k: v for k, v in choices.items() if not self._is_given(k)}
         for values in product(*free.values()):
-            yield CandidateRecipe(
-                self._recipe(calls, tuple(zip(free, values, strict=True))), calls.sizes
-            )
+            tuned = dict(zip(free, values, strict=True))
+            recipe = self._recipe(calls, tuple(tuned.items()))
+            if not calls.for_plans:
+                yield CandidateRecipe(recipe, calls.sizes)
+                continue
+            if not (protocol := tuned.get("protocol")):
+                with silenced():
+                    protocol = recipe.traced(0, calls.sizes[-1])[0].protocol
+            yield from plan_variants(recipe, calls, protocol)
+
+    def best_variants(self, scores: Scores, evaluator: Evaluator) -> dict[int, Score]:
+        """Its fastest variant at each sampled size that any serves, even where others beat it.
+
+        The search left most of them with only a bound, so those that may be its best are simulated.
+        """
+        own = [recipe for recipe in scores.evaluations if self._made(recipe)]
+        while True:
+            best: dict[int, Score] = {}
+            unknown: dict[Recipe, dict[int, float]] = {}
+            for size in scores.samples:
+                known = (score for score in scores.ranked(size) if self._made(score.recipe))
+                if fastest := next(known, None):
+                    best[size] = fastest
+                floors = {r: scores.evaluations[r].floors.get(size, inf) for r in own}
+                lowest = min(floors, key=floors.__getitem__, default=None)
+                if lowest and floors[lowest] < (fastest.time_us if fastest else inf):
+                    unknown.setdefault(lowest, {})[size] = inf
+            if not unknown:
+                return best
+            tasks = [EvaluationTask(r, scores.calls, sizes) for r, sizes in unknown.items()]
+            for recipe, evaluation in zip(unknown, evaluator(tasks), strict=True):
+                scores.record(recipe, evaluation)
+                for size in unknown[recipe]:  # a script may not give the same program twice
+                    scores.evaluations[recipe].floors.pop(size, None)
+
+    def _made(self, recipe: Recipe) -> bool:
+        return (recipe.source, recipe.arguments) == (self.path, self.arguments)
 
     def outcome(self, searches: Sequence[Scores], entries: Sequence[Entry]) -> Iterator[str]:
         """Why the bundle has no file of this script's, if it has none."""
-        if any(entry.recipe.source == self.path for entry in entries):
+        if any(self._made(entry.recipe) for entry in entries):
             return
-        own = [v for s in searches for r, v in s.evaluations.items() if r.source == self.path]
+        own = [v for s in searches for r, v in s.evaluations.items() if self._made(r)]
         reason = "other choices are predicted faster"
         if all(evaluation.rejection for evaluation in own):
             reason = next((str(evaluation.rejection) for evaluation in own), "it was not tried")

@@ -1,7 +1,7 @@
 """Finds the fastest candidates at each size."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from math import inf
 from typing import NamedTuple
@@ -17,6 +17,10 @@ from msl.tuner.shipped import Incumbents
 
 _FIRST_WAVE = 4
 _LARGEST_WAVE = 32
+_NEAR_THE_BEST = 1.1
+"""The factor within which a plan is also tried with half the instances."""
+_WORTH_WIDENING = 1.005
+"""The gain that more instances must promise."""
 
 
 class Score(NamedTuple):
@@ -91,9 +95,11 @@ class Scores:
         queued = set(listed)
         while wave := queue[:length]:
             del queue[:length]
+            # A plan is quick to simulate once it is built, and its times guide the search.
+            to_beat = dict.fromkeys(best, inf) if self.calls.for_plans else best
             tasks = [
                 EvaluationTask(
-                    recipe, self.calls, {size: best[size] for size in sizes}, explore=True
+                    recipe, self.calls, {size: to_beat[size] for size in sizes}, explore=True
                 )
                 for recipe, sizes in wave
             ]
@@ -114,8 +120,31 @@ class Scores:
                 if deadline.has_passed() and min(best.values()) < inf:
                     self.stop()
                     return
+            if not queue:
+                queue = self._neighbours(queued)
+                queued.update(recipe for recipe, _ in queue)
             length = min(2 * length, _LARGEST_WAVE)
             yield True
+
+    def _neighbours(self, known: set[Recipe]) -> list[CandidateRecipe]:
+        """The plans with other instance counts that may yet be the fastest at some size.
+
+        A user's script is measured against its own best, as that is reported even if it loses.
+        """
+        ladders: dict[Recipe, dict[int, Evaluation]] = {}
+        for recipe, evaluation in self.evaluations.items():
+            if recipe.form and recipe.instances and not evaluation.rejection:
+                ladders.setdefault(recipe.with_instances(1), {})[recipe.instances] = evaluation
+        found = []
+        for first, ladder in ladders.items():
+            best: dict[int, float] = {}
+            for rival, evaluation in self.evaluations.items():
+                if first.kind != "script" or rival.source == first.source:
+                    for size, time in evaluation.times.items():
+                        best[size] = min(time, best.get(size, inf))
+            found += map(first.with_instances, _promising_instances(ladder, best))
+        fresh = (recipe for recipe in dict.fromkeys(found) if recipe not in known)
+        return [CandidateRecipe(recipe, self.calls.sizes) for recipe in fresh]
 
     def stop(self) -> None:
         """Gives up on the sizes at which a candidate has only a bound."""
@@ -139,6 +168,32 @@ class Scores:
             if size not in known.times and not further.rejection
         }
         self.evaluations[recipe] = known._replace(floors=floors)
+
+
+def _promising_instances(
+    ladder: Mapping[int, Evaluation], best: Mapping[int, float]
+) -> Iterator[int]:
+    """Further instance counts to try for one form of a plan, given those in `ladder`.
+
+    The time is taken to be a + b / instances. The two widest give a, which no count improves on.
+    """
+    for instances, evaluation in ladder.items():
+        times = evaluation.times.items()
+        if instances > 1 and any(time <= _NEAR_THE_BEST * best[size] for size, time in times):
+            yield instances // 2
+    *narrower, widest = sorted(ladder)
+    if not ladder[widest].can_widen:
+        return
+    if not narrower:
+        yield 2 * widest
+        return
+    fewer = narrower[-1]
+    for size, time in ladder[widest].times.items():
+        saved = ladder[fewer].times.get(size, time) - time
+        asymptote = time - saved * fewer / (widest - fewer)
+        if _WORTH_WIDENING * asymptote < best[size]:
+            yield 2 * widest
+            return
 
 
 def _variant(recipe: Recipe, evaluation: Evaluation) -> Recipe | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from msl.activation import MANIFEST, SCHEDULES, file_checksum, read_manifest
+from msl.activation import MANIFEST, PLAN_TARGET, PLANS, SCHEDULES, file_checksum, read_manifest
 from msl.backends.target import Target
 from msl.diagnostics import file_error
 from msl.support.outputs import termination_deferred
@@ -17,14 +17,16 @@ CONFIRM = "confirm.sh"
 PAGE = "report.html"
 SOURCES = "sources"
 
-_ENTRIES = SCHEDULES, SOURCES, ENVIRONMENT, CONFIRM, PAGE, MANIFEST
+_FOLDERS = SCHEDULES, PLANS, SOURCES
+ENTRIES = *_FOLDERS, ENVIRONMENT, CONFIRM, PAGE, MANIFEST
 _NEW, _OLD = ".mslc-new", ".mslc-old"
 
 
 def check_destination(folder: str | os.PathLike[str], target: Target) -> None:
     """Raises an error unless a bundle can be written there at no loss, and loaded from there."""
     path = Path(folder)
-    if not target.reads_folder and ":" in (resolved := os.path.realpath(path)):
+    takes_list = not target.reads_folder and target.name != PLAN_TARGET
+    if takes_list and ":" in (resolved := os.path.realpath(path)):
         problem = f"{target.name} cannot load files from a path with a colon"
         details = "it takes them as a list that colons divide", "name another folder"
         raise file_error("bad-argument", problem, resolved, 0, *details)
@@ -94,11 +96,11 @@ def _swap(folder: Path) -> None:
     The manifest leaves first and arrives last, so a folder that has one is complete.
     """
     (folder / _OLD).mkdir()
-    for name in reversed(_ENTRIES):
+    for name in reversed(ENTRIES):
         if os.path.lexists(folder / name):
             os.rename(folder / name, folder / _OLD / name)
     (folder / _OLD / "complete").touch()
-    for name in _ENTRIES:
+    for name in ENTRIES:
         if (folder / _NEW / name).exists():
             os.rename(folder / _NEW / name, folder / name)
 
@@ -108,11 +110,11 @@ def _recover(folder: Path) -> None:
     old, new = folder / _OLD, folder / _NEW
     if old.is_dir() and (new / MANIFEST).exists():
         if (old / "complete").exists():
-            for name in _ENTRIES:
+            for name in ENTRIES:
                 if (folder / name).exists() and not (new / name).exists():
                     os.rename(folder / name, new / name)
             (old / "complete").unlink()
-        for name in _ENTRIES:
+        for name in ENTRIES:
             if os.path.lexists(old / name):
                 os.rename(old / name, folder / name)
     for leftover in old, new:
@@ -122,9 +124,9 @@ def _recover(folder: Path) -> None:
 def _check_ownership(folder: Path) -> None:
     """Raises MslError unless all that would be replaced is as an earlier manifest describes it."""
     checksums = read_manifest(folder)["checksums"] if os.path.lexists(folder / MANIFEST) else {}
-    for name in _ENTRIES[:-1]:
+    for name in ENTRIES[:-1]:
         entry = folder / name
-        is_folder = name in (SCHEDULES, SOURCES) and entry.is_dir() and not entry.is_symlink()
+        is_folder = name in _FOLDERS and entry.is_dir() and not entry.is_symlink()
         if not os.path.lexists(entry):
             continue
         for path in sorted(entry.iterdir()) if is_folder else [entry]:

@@ -1,7 +1,7 @@
 """`tune`: checks its options, gathers candidates, searches, and writes the best as a bundle."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,12 @@ from msl.support.deadline import Deadline
 from msl.support.units import checked_integer, format_size
 from msl.topology import Topology, load_topology
 from msl.tuner.bundle import Entry, write_bundle
+from msl.tuner.call_log import read_call_logs
 from msl.tuner.calls import (
+    MAX_BYTES,
     Calls,
     calls_to_tune,
+    check_element_bytes,
     no_runtime_error,
     size_range,
     target_to_tune,
@@ -28,13 +31,22 @@ from msl.tuner.candidates import (
     synthesized_candidates,
 )
 from msl.tuner.carrying import carried_parts, outcomes, unordered_overlaps
-from msl.tuner.evaluate import Evaluator, available_cores, evaluator_pool, why_protocol_unsafe
-from msl.tuner.ranges import MIN_GAIN, choose, entries_for, least_bad_span
+from msl.tuner.evaluate import (
+    Evaluator,
+    available_cores,
+    evaluator_pool,
+    safe_protocols,
+    why_protocol_unsafe,
+)
+from msl.tuner.groups import parts_for_groups
+from msl.tuner.plans import check_plan_options, proxy_share
+from msl.tuner.ranges import MIN_GAIN, Assignment, choose, entries_for, least_bad_span
 from msl.tuner.recipes import RebuildCommands
 from msl.tuner.scripts import Script
 from msl.tuner.search import Scores
 from msl.tuner.shipped import Incumbents, read_shipped
 from msl.tuner.storage import check_destination
+from msl.tuner.workload import Workload
 
 PathLike = str | os.PathLike[str]
 
@@ -66,25 +78,56 @@ def tune(
     time_limit: float | None = None,
     workers: int | None = None,
     progress: bool = False,
+    multiple_of: int | None = None,
+    calls: PathLike | Sequence[PathLike] | None = None,
+    ranks: int | None = None,
+    zero_copy: bool = False,
+    switch: bool | None = None,
 ) -> dict[str, Any]:
     """Writes the bundle of the files that are predicted fastest, and returns its manifest.
 
-    The options are those of `mslc tune`. If this raises, an earlier bundle is as it was.
+    The options are those of `mslc tune`. With `calls`, `collectives` may be empty. If this raises,
+    an earlier bundle is as it was.
     """
     deadline = _deadline(time_limit)
     folder = os.path.abspath(folder)
-    machine, flags = _machine(topology, nodes)
+    whole, flags = _machine(topology, nodes)
+    machine, *other_parts = [whole] if ranks is None else parts_for_groups(whole, ranks)
     if (runtime := target_to_tune(target, machine)) is None:
-        remedy = "to write a bundle anyway, as for a port of your own, name one with --target"
+        remedy = "--target mscclpp tunes plans; to write XML anyway, name another target"
         raise no_runtime_error(machine, remedy)
-    bounds = size_range(sizes, min_bytes, max_bytes)
-    names = [collectives] if isinstance(collectives, str) else collectives
-    all_calls = list(
-        calls_to_tune(names, machine, runtime, sizes, bounds, placement, element_bytes, root)
-    )
+    check_plan_options(runtime, machine, zero_copy, switch, max_channels)
     if max_channels is not None:
         max_channels = checked_integer(max_channels, "max_channels", minimum=1)
-        all_calls = [calls._replace(max_channels=max_channels) for calls in all_calls]
+    if multiple_of is not None:
+        multiple_of = checked_integer(multiple_of, "multiple_of", minimum=1)
+    names = [collectives] if isinstance(collectives, str) else collectives
+    workload = None
+    if calls is None:
+        bounds = size_range(sizes, min_bytes, max_bytes)
+        kinds = calls_to_tune(
+            names, machine, runtime, sizes, bounds, placement, element_bytes, root, multiple_of
+        )
+    elif sizes is not None or multiple_of is not None:
+        raise bad_call(
+            "bad-argument", "--calls gives the sizes, so --sizes and --multiple-of cannot"
+        )
+    else:
+        bounds = size_range(None, min_bytes, MAX_BYTES if max_bytes is None else max_bytes)
+        check_element_bytes(element_bytes)
+        log = read_call_logs(_listed(calls), element_bytes)
+        workload = Workload(log, names, machine, runtime, bounds, placement, element_bytes, root)
+        kinds = iter(workload.calls_to_tune())
+    all_calls = [
+        each._replace(
+            max_channels=max_channels,
+            allows_zero_copy=bool(zero_copy),
+            allows_switch=switch is None or bool(switch),
+            group_of=None if machine is whole else whole.ranks,
+            other_parts=tuple(other_parts),
+        )
+        for each in kinds
+    ]
     file_limit = runtime.max_files
     if max_files is not None:
         file_limit = min(file_limit, checked_integer(max_files, "max_files", minimum=1))
@@ -93,29 +136,42 @@ def tune(
     )
     _check_protocols(protocols, all_calls)
     check_destination(folder, runtime)
-    given = [scripts] if isinstance(scripts, str | os.PathLike) else scripts
-    user_scripts = [Script(text) for text in given]
+    user_scripts = [Script(text) for text in _listed(scripts)]
     suited = {script: script.suited_calls(all_calls) for script in user_scripts}
     shipped = None if against is None else read_shipped(against, all_calls[0])
     shipped_files = shipped.files if shipped else ()
 
-    notes: list[str] = []
+    notes = list(workload.notes) if workload else []
+    if other_parts:
+        notes.append(
+            f"the groups of {machine.ranks} ranks differ in their links; the files fit them all, "
+            "and the times are those of the first"
+        )
     searches = []
-    for calls in all_calls:
-        incumbents = Incumbents(calls, shipped_files, bounds[0])
-        library = library_candidates(calls, QUICK if quick else THOROUGH, protocols, incumbents)
+    for each in all_calls:
+        incumbents = Incumbents(each, shipped_files, each.sizes[0] if workload else bounds[0])
+        library = library_candidates(each, QUICK if quick else THOROUGH, protocols, incumbents)
         others: list[CandidateRecipe] = []
         for script in user_scripts:
-            if calls in suited[script]:
-                others += script.candidates(calls, protocols)
+            if each in suited[script]:
+                others += script.candidates(each, protocols)
         if not quick:
-            others += synthesized_candidates(calls, protocols, deadline, notes)
-        searches.append(Scores(calls, _merged(library, others), protocols, incumbents))
+            others += synthesized_candidates(each, protocols, deadline, notes)
+        searches.append(Scores(each, _merged(library, others), protocols, incumbents))
     with evaluator_pool([scores.calls for scores in searches], workers) as evaluator:
         _search(searches, evaluator, deadline, progress)
         if quick:
             searches = [_deepened(scores, protocols, evaluator, deadline) for scores in searches]
-        entries = entries_for(choose(searches, file_limit, evaluator, deadline), *bounds, evaluator)
+        chosen = _choose_within_proxy(searches, file_limit, evaluator, deadline)
+        entries = entries_for(chosen, *bounds, evaluator)
+        variants = [
+            {
+                script.name: script.best_variants(scores, evaluator)
+                for script in user_scripts
+                if each in suited[script]
+            }
+            for each, scores in zip(all_calls, searches, strict=True)
+        ]
     notes += _time_limit_notes(searches)
     carried = carried_parts(shipped_files, entries, searches)
     if not entries and not carried:
@@ -123,17 +179,41 @@ def tune(
     notes += _unserved_notes(searches, entries, file_limit)
     notes += (note for script in user_scripts for note in script.outcome(searches, entries))
     notes += outcomes(shipped_files, carried, all_calls)
+    warnings = list(workload.log.warnings) if workload else []
+    warnings += [*shipped.warnings, *unordered_overlaps(carried)] if shipped else []
     return write_bundle(
         folder,
         entries,
         all_calls,
         notes=notes,
-        warnings=[*shipped.warnings, *unordered_overlaps(carried)] if shipped else [],
+        warnings=warnings,
         shipped=shipped,
         carried=carried,
-        rebuild=RebuildCommands({machine: flags} if flags else {}),
+        rebuild=RebuildCommands({whole: flags} if flags else {}),
         show_progress=progress,
+        scripts=variants,
+        workload=workload,
     )
+
+
+def _listed(paths: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:
+    if isinstance(paths, str | os.PathLike):
+        return [paths]
+    if not isinstance(paths, Iterable):
+        raise bad_call("bad-argument", f"expected a path or a list of paths, not {paths!r:.80}")
+    return list(paths)
+
+
+def _choose_within_proxy(
+    searches: Sequence[Scores], file_limit: int, evaluator: Evaluator, deadline: Deadline
+) -> list[Assignment]:
+    """The chosen files, which are fewer if so many plans would overload the host proxy."""
+    while True:
+        chosen = choose(searches, file_limit, evaluator, deadline)
+        launches = (file.scores.evaluations[file.recipe].launch for file in chosen)
+        if proxy_share(filter(None, launches)) <= 1:
+            return chosen
+        file_limit = len(chosen) - 1
 
 
 def _deadline(time_limit: float | None) -> Deadline:
@@ -163,6 +243,8 @@ def _check_protocols(protocols: Sequence[str], all_calls: Sequence[Calls]) -> No
         raise bad_call("bad-argument", problem)
     for calls in all_calls:
         hazards = [why_protocol_unsafe(protocol, calls) for protocol in protocols]
+        if calls.for_plans and not safe_protocols(calls, protocols):
+            raise bad_call("bad-argument", "plans are tuned with LL, for packets, and with Simple")
         if all(hazards):
             raise bad_call("unfit", f"no protocol is left for {calls}", *filter(None, hazards))
 
@@ -224,10 +306,7 @@ def _least_bad(searches: Sequence[Scores], notes: list[str]) -> Entry:
     _, span = nearest
     ratio, size, recipe = fastest[span.first]
     outcome = _NO_GAIN if ratio < 1 else _LIBRARY_WINS
-    notes.append(
-        f"{outcome}; the best file is written all the same, for {format_size(size)} alone, "
-        f"where it takes {ratio:.2f} times as long"
-    )
+    notes.append(f"{outcome}; the best file is written all the same, for {format_size(size)} alone")
     return Entry(recipe, size, size)
 
 

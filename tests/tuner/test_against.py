@@ -120,7 +120,7 @@ def test_a_file_is_cut_around_ours_and_is_otherwise_unchanged(slow_library, chec
     for file in carried(manifest):
         assert without_range(Path("b", file["path"]).read_text()) == without_range(text)
     for row in manifest["predictions"][0]["sizes"]:
-        assert row["baseline_file"] == "ring.xml" and row["speedup"] >= 1.03
+        assert row["baseline_file"] == "ring.xml" and row["baseline_us"] >= 1.03 * row["time_us"]
         assert [row["baseline_us"]] == pytest.approx(
             times_of("shipped", "rccl", row["bytes"]), 1e-3
         )

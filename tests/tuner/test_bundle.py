@@ -104,7 +104,7 @@ def test_what_a_runtime_would_mishandle_is_refused(bundle, entries, code, words)
 def test_a_file_that_is_damaged_on_its_way_out_is_caught(workdir, monkeypatch):
     def build(self, *bounds, original=Recipe.build):
         compiled = original(self, *bounds)
-        compiled.xml = compiled.xml.replace('type="re"', 'type="cpy"', 1)
+        compiled.text = compiled.text.replace('type="re"', 'type="cpy"', 1)
         return compiled
 
     monkeypatch.setattr(Recipe, "build", build)

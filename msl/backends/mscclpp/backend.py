@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from msl.backends.backend import Backend
+from msl.backends.backend import Backend, Environment
 from msl.backends.executable import Executable
 from msl.backends.target import CompileOptions, Target
 from msl.diagnostics import Diagnostic, MslError, bad_call
@@ -18,6 +19,7 @@ class MscclppBackend(Backend):
 
     targets: Mapping[str, Target] = {MSCCLPP.name: MSCCLPP}
     suffix = ".json"
+    tuned_protocols = "LL", "Simple"  # LL128 gives the same packets as LL
 
     def recognizes(self, start: str) -> bool:
         # A list is never a plan, but is best reported as JSON. A log line also begins with "[".
@@ -53,11 +55,8 @@ class MscclppBackend(Backend):
             )
             remedy = "use fewer instances, or an algorithm with fewer transfers"
             raise MslError(Diagnostic("limit", message, trace.site, (remedy,)))
-        origin = PlanOrigin(trace, compiled.collective, compiled.statements)
+        origin = PlanOrigin(trace, compiled.collective, compiled.statements, compiled.largest_size)
         executable = PlanExecutable(trace.name, MSCCLPP, data, origin=origin)
-        # A plan's own `limit` is the verifier's, and so no fault of the compiler.
-        if limits := [fault.diagnostic for fault in executable.faults if fault.code == "limit"]:
-            raise MslError(limits[0]._replace(site=trace.site))
         hazards = (hazard.diagnostic for hazard in executable.hazards(trace.topology))
         executable.warnings = (
             *trace.warnings,
@@ -65,3 +64,13 @@ class MscclppBackend(Backend):
             *(hazard for hazard in hazards if hazard.severity == "warning"),
         )
         return executable
+
+    def environment(self, target: str, files: Sequence[str]) -> Environment:
+        from msl.backends.mscclpp import deployment
+
+        return deployment.ENVIRONMENT
+
+    def environment_script(self, manifest: dict[str, Any]) -> str:
+        from msl.backends.mscclpp import deployment
+
+        return deployment.environment_script(manifest)

@@ -12,7 +12,7 @@ from msl.backends.mscclpp.hazards import plan_hazards
 from msl.backends.mscclpp.kernel import PlanKernel
 from msl.backends.mscclpp.launch import plan_launch
 from msl.backends.mscclpp.note import plan_note
-from msl.backends.mscclpp.plan import LOCAL, ExecutionPlan, Operation, Span
+from msl.backends.mscclpp.plan import LOCAL, REMOTE, ExecutionPlan, Operation, Span
 from msl.backends.mscclpp.reader import read_plan
 from msl.backends.mscclpp.verifier.verify import PlanVerifier
 from msl.backends.target import CompileOptions, Target
@@ -37,6 +37,7 @@ class PlanOrigin(NamedTuple):
     collective: Collective
     statements: dict[int, int]
     """For each line that has a data operation, the script's statement that it came from."""
+    largest_size: int
 
 
 class PlanExecutable(Executable):
@@ -58,9 +59,16 @@ class PlanExecutable(Executable):
             self.plan.max_message_size = max_bytes
         self.verifier = PlanVerifier(self.plan, origin and origin.collective)
 
+    @property
+    def _collective(self) -> Collective | None:
+        """What it computes. Only verifying shows that, unless the compiler has said."""
+        if self.plan.faults:
+            return None
+        return self._origin.collective if self._origin else self.verifier.collective
+
     @cached_property
     def signature(self) -> Signature:
-        plan, collective = self.plan, None if self.plan.faults else self.verifier.collective
+        plan, collective = self.plan, self._collective
         chunks = max(*plan.gpus[0].chunks[: OUTPUT + 1], 1) if plan.gpus else 1
         smallest, largest = (0, 0) if plan.faults else self.verifier.admitted
         return Signature(
@@ -118,6 +126,9 @@ class PlanExecutable(Executable):
     def verify(self) -> tuple[Finding, ...]:
         findings = self.verifier.findings()
         if faults := [finding for finding in findings if finding.is_fault]:
+            # A compiled plan's `limit` is the verifier's own, and so no fault of the compiler.
+            if self._origin and (limits := [f.diagnostic for f in faults if f.code == "limit"]):
+                raise MslError(limits[0]._replace(site=self.site))
             rows = (
                 PlanCall(self.verifier, None).first_rows() if any(f.steps for f in faults) else []
             )
@@ -138,10 +149,21 @@ class PlanExecutable(Executable):
     def hazards(self, topology: Topology | None) -> list[Hazard]:
         if self.plan.faults:
             return []
-        return plan_hazards(self.plan, self.verifier.collective, topology, self.site)
+        return plan_hazards(self.plan, self._collective, topology, self.site)
 
     def launch(self) -> Launch:
         return plan_launch(self.plan, self.signature)
+
+    def rank_pairs(self) -> list[tuple[int, int]]:
+        pairs: set[tuple[int, int]] = set()
+        for operation in self.plan.operations:
+            rank = operation.rank
+            pairs.update((s.ranks[0], rank) for s in operation.sources if s.place == REMOTE)
+            pairs.update((rank, s.ranks[0]) for s in operation.destinations if s.place == REMOTE)
+        return sorted(pairs)
+
+    def largest_safe_size(self) -> int:
+        return self._origin.largest_size if self._origin else self.signature.max_bytes or 0
 
     def accepted_by(self) -> tuple[str, ...]:
         return (self.target.name,)

@@ -6,6 +6,7 @@ from msl.backends.executable import Launch, Signature
 from msl.backends.mscclpp import limits
 from msl.backends.mscclpp.hazards import memory_peers
 from msl.backends.mscclpp.plan import PORT, REMOTE, ExecutionPlan
+from msl.ir.collectives import SCRATCH
 
 
 def plan_launch(plan: ExecutionPlan, signature: Signature) -> Launch:
@@ -20,6 +21,7 @@ def plan_launch(plan: ExecutionPlan, signature: Signature) -> Launch:
         # Releases up to 0.10.0 cut a span wrongly if one of its slices is empty.
         min_bytes=max(signature.min_bytes, plan.units_to_fill_slices * multiple),
         size_multiple=multiple,
+        scratch_bytes=_scratch_bytes(plan, signature),
         uses_packets=plan.uses_packets,
         double_scratch=plan.double_scratch,
         uses_switch=bool(groups),
@@ -30,6 +32,14 @@ def plan_launch(plan: ExecutionPlan, signature: Signature) -> Launch:
         max_proxy_channels=limits.MAX_PORT_CHANNELS,
         max_proxy_regions=limits.MAX_PROXY_REGIONS,
     )
+
+
+def _scratch_bytes(plan: ExecutionPlan, signature: Signature) -> int:
+    if plan.reuse_resources:
+        return limits.SHARED_SCRATCH_BYTES
+    chunk_bytes = (signature.max_bytes or 0) // signature.chunks
+    copies = (2 if plan.protocol == "LL" else 1) * (2 if plan.double_scratch else 1)
+    return copies * chunk_bytes * max(gpu.chunks[SCRATCH] for gpu in plan.gpus)
 
 
 def proxy_use(plan: ExecutionPlan) -> tuple[int, int]:

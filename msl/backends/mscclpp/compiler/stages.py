@@ -46,6 +46,8 @@ class CompiledPlan(NamedTuple):
     statements: dict[int, int]
     """For each line that has a data operation, the script's statement that it came from."""
     warnings: list[Diagnostic]
+    largest_size: int
+    """The size up to which its form fits the executor, whatever range it was given."""
 
 
 def compile_plan(trace: Trace, options: CompileOptions) -> CompiledPlan:
@@ -58,7 +60,8 @@ def compile_plan(trace: Trace, options: CompileOptions) -> CompiledPlan:
     sizes = _size_range(lowering, trace, options, warnings)
     blocks, instances = _schedule(lowering, dependencies, nodes, sizes[1], trace, warnings)
     text, statements = write_plan(_header(lowering, sizes, instances, trace), blocks)
-    return CompiledPlan(text, lowering.graph.collective, statements, warnings)
+    collective = lowering.graph.collective
+    return CompiledPlan(text, collective, statements, warnings, _largest_size(lowering))
 
 
 def _node_of_each_rank(
