@@ -16,7 +16,10 @@ def csv_text(rows: Iterable[Mapping[str, object]]) -> str:
     columns = list(dict.fromkeys(key for row in listed for key in row))
     if not columns:
         return ""
-    lines = [columns, *([row.get(column) for column in columns] for row in listed)]
+    lines: list[Iterable[object]] = [
+        columns,
+        *([row.get(column) for column in columns] for row in listed),
+    ]
     return "".join(map(_line, lines))
 
 

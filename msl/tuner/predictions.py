@@ -59,7 +59,7 @@ def predictions(
         comparison = _comparison(chosen, rival, library, before)
         if unreachable:
             comparison = Comparison(None, f"no speedup is shown: {unreachable}")
-        row = {
+        row: dict[str, Any] = {
             "bytes": size,
             "file": chosen.name if chosen else None,
             "time_us": _rounded((chosen or library).time_us),

@@ -135,7 +135,7 @@ class Scores:
         for recipe, evaluation in self.evaluations.items():
             if recipe.form and recipe.instances and not evaluation.rejection:
                 ladders.setdefault(recipe.with_instances(1), {})[recipe.instances] = evaluation
-        found = []
+        found: list[Recipe] = []
         for first, ladder in ladders.items():
             best: dict[int, float] = {}
             for rival, evaluation in self.evaluations.items():
