@@ -13,7 +13,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from msl.simulator.costs import network_profile
 from msl.simulator.stock import measured_machines
-from msl.support.outputs import write_whole
 from msl.topology.builtin import built_in_machine
 from msl.topology.timings import NetworkCosts, Timings
 from msl.topology.writing import timings_text
@@ -87,7 +86,7 @@ def store(machine: str, **tables: Any) -> None:
     path = ROOT / "topologies" / f"{machine}.toml"
     description = path.read_text(encoding="utf-8").partition("\n[")[0]
     timings = built_in_machine(machine).timings._replace(**tables)
-    write_whole(str(path), description + timings_text(timings))
+    path.write_text(description + timings_text(timings), encoding="utf-8")
     measured_machines.cache_clear()
 
 
@@ -99,7 +98,8 @@ def store_profiles(changed: dict[str, NetworkCosts]) -> None:
         for name, costs in profiles.items()
     )
     heading = "# Fitted by tools/calibrate.py. docs/simulation.md explains the keys.\n"
-    write_whole(str(ROOT / "msl" / "simulator" / "networks.toml"), heading + "".join(tables))
+    path = ROOT / "msl" / "simulator" / "networks.toml"
+    path.write_text(heading + "".join(tables), encoding="utf-8")
     network_profile.cache_clear()
 
 

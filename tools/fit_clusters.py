@@ -26,11 +26,13 @@ class Site(NamedTuple):
     """The size of a piece above which its times take a step up."""
     network_efficiency: float
     """A first guess, from the largest sizes."""
+    caveat: str = ""
 
 
+_WITHOUT_GPUDIRECT = "files were timed here without GPUDirect RDMA, and the stock library with it"
 SITES = (
     Site("p5", "aws_p5", "dgx_h100", "efa", 8 << 10, 0.7),
-    Site("polaris", "polaris", "dgx_a100", "slingshot", 16 << 10, 0.2),
+    Site("polaris", "polaris", "dgx_a100", "slingshot", 16 << 10, 0.2, _WITHOUT_GPUDIRECT),
 )
 
 _SIMPLE = {"launch": 10.0, "overhead": 2.0, "network_hop": 2.0, "send_rate": 40.0}
@@ -86,6 +88,7 @@ class ClusterFit:
             local_rate=values["local_rate"],
             network_efficiency=values["network_efficiency"],
             protocols={**lent.protocols, "Simple": simple},
+            caveat=site.caveat,
         )
         fitted = {key: values[key] for key in _NETWORK}
         return calibration, network_of(machine)._replace(eager_bytes=site.eager_bytes, **fitted)

@@ -6,6 +6,7 @@ from math import inf
 
 from msl.backends.registry import target_named
 from msl.backends.target import Target
+from msl.simulator.costs import costs_of
 from msl.simulator.curves import from_curve, stock_curve
 from msl.simulator.results import Baseline
 from msl.simulator.stock import across_nodes, within_node
@@ -43,4 +44,5 @@ def _best_known(
         return model(collective, topology, size) or textbook(size) or NO_BASELINE
 
     curve = stock_curve(collective, topology)
-    return from_curve(curve, size, modelled) if curve else modelled(size)
+    found = from_curve(curve, size, modelled) if curve else modelled(size)
+    return found._replace(caveat=costs_of(topology).caveat)

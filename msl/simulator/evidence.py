@@ -34,6 +34,8 @@ def compare(time_us: float | None, status: str, baseline: Baseline) -> Compariso
 
 def missing_evidence(status: str, baseline: Baseline) -> str | None:
     """Why no speedup may be shown, and what would cure that; None if one may be."""
+    if baseline.caveat:
+        return f"{baseline.caveat} (`mslc calibrate --bundle` takes your timings)"
     if status == UNCALIBRATED and not baseline.is_measured:
         return "neither side rests on measurements (`mslc calibrate` takes yours)"
     if status == UNCALIBRATED:

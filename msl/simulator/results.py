@@ -48,6 +48,8 @@ class Baseline(NamedTuple):
     name: str
     is_measured: bool = False
     """Whether it rests on times that were measured at such a size, on such a machine."""
+    caveat: str = ""
+    """Why a file's time on this machine must not be set against it, whatever either rests on."""
 
 
 class Prediction(NamedTuple):

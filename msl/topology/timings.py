@@ -62,11 +62,15 @@ class Calibration(NamedTuple):
     protocols: Mapping[str, ProtocolCosts]
     stock: Mapping[str, tuple[Segment, ...]] = {}
     """For each collective, a curve fitted to the stock library's times on those GPUs."""
+    caveat: str = ""
+    """Why the times that these constants give must not be set against the stock library's."""
 
     def as_table(self) -> dict[str, Any]:
         """The keys and values of a machine file."""
         table = self._asdict()
         del table["protocols"], table["stock"]
+        if not self.caveat:
+            del table["caveat"]
         table |= {name: costs._asdict() for name, costs in self.protocols.items()}
         if self.stock:
             table["stock"] = dict(self.stock)

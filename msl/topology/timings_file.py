@@ -70,13 +70,14 @@ def read_timings(table: Mapping[str, Any]) -> Timings:
 
 
 def _calibration(value: Any) -> Calibration:
-    table = check_table(value, (*_CALIBRATION_KEYS, *PROTOCOLS), ["stock"])
+    table = check_table(value, (*_CALIBRATION_KEYS, *PROTOCOLS), ["stock", "caveat"])
     constants = {key: _constant(table, key) for key in _CALIBRATION_KEYS}
     protocols = {
         name: read_key(table, name, partial(_constants, kind=ProtocolCosts)) for name in PROTOCOLS
     }
     stock = read_key(table, "stock", _segments_by_collective) if "stock" in table else {}
-    return Calibration(**constants, protocols=protocols, stock=stock)
+    caveat = read_key(table, "caveat", check_text) if "caveat" in table else ""
+    return Calibration(**constants, protocols=protocols, stock=stock, caveat=caveat)
 
 
 def _constants(value: Any, kind: type[_Costs]) -> _Costs:
