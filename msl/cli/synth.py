@@ -4,11 +4,13 @@ import argparse
 import errno
 import os
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from msl.backends.registry import backend_of
 from msl.cli import options as shared
 from msl.cli.output import note, output_warnings, show, show_json, warn, write_result
+from msl.cli.synth_speed import TimedFile, faster_files, speed_lines, timed_file
 from msl.diagnostics import Diagnostic, MslError, warning
 from msl.ir.collectives import COLLECTIVES
 from msl.ir.trace import PROTOCOLS
@@ -26,9 +28,19 @@ from msl.synthesis.arguments import (
     checked_root,
 )
 from msl.topology import Topology
+from msl.topology.physical import MachineTopology
 
 _OUT_OF_TIME = warning("time-limit", "the time limit ended the search, so this is the best so far")
 _NOT_PROVED = "the solver left some questions open, so better points may exist"
+
+
+class _File(NamedTuple):
+    """The file to write. `timed` is its prediction, and `best` that with the best instances."""
+
+    compiled: Compiled
+    instances: int
+    timed: TimedFile | None = None
+    best: TimedFile | None = None
 
 
 def main(arguments: list[str]) -> int:
@@ -66,7 +78,7 @@ def _check_before_search(
             raise
         parser.error("; ".join([error.diagnostics[0].message, *error.diagnostics[0].details]))
     collective = COLLECTIVES[name](topology.ranks)
-    empty = Program(name, topology, collective, options.instances, options.protocol or "LL")
+    empty = Program(name, topology, collective, options.instances or 1, options.protocol or "LL")
     trace = trace_of(empty, check_result=False)
     backend_of(options.target).check_early(trace, shared.runtime_options(options))
     if options.output:
@@ -91,9 +103,9 @@ def _odd_chunks(result: Synthesized) -> Iterator[Diagnostic]:
         yield warning("odd-chunks", message, None, remedy)
 
 
-def _compile(result: Synthesized, options: argparse.Namespace) -> Compiled:
+def _compile(result: Synthesized, options: argparse.Namespace, instances: int) -> Compiled:
     program = result.program(
-        protocol=options.protocol, instances=options.instances, inplace=options.inplace
+        protocol=options.protocol, instances=instances, inplace=options.inplace
     )
     wanted = shared.runtime_options(options)._replace(
         min_bytes=options.min_bytes or 0,
@@ -103,8 +115,26 @@ def _compile(result: Synthesized, options: argparse.Namespace) -> Compiled:
     return compile_trace(trace_of(program), wanted)
 
 
+def _file(result: Synthesized, options: argparse.Namespace) -> _File:
+    """Compiles the result. Instances multiply the chunks, so any count given leaves them alone."""
+    instances = options.instances or 1
+    compiled = _compile(result, options, instances)
+    counts = options.instances, options.chunks, options.steps, options.rounds
+    is_machine = isinstance(result.topology, MachineTopology)
+    chooses = is_machine and not any(counts) and not options.frontier
+    is_reported = options.json or not options.quiet
+    timed = timed_file(result, compiled, instances) if chooses or is_reported else None
+    if timed is None or result.timed_out:
+        return _File(compiled, instances, timed, timed)
+    files = [timed, *faster_files(result, timed, partial(_compile, result, options))]
+    if chooses:  # a plan's instances can cost it its largest sizes
+        timed = [file for file in files if file.max_bytes == timed.max_bytes][-1]
+    return _File(timed.compiled, timed.instances, timed, files[-1])
+
+
 def _deliver(result: Synthesized, options: argparse.Namespace) -> None:
-    compiled = _compile(result, options)
+    file = _file(result, options)
+    compiled = file.compiled
     if result.timed_out:
         warn([_OUT_OF_TIME])
     warn(compiled.warnings)
@@ -114,27 +144,27 @@ def _deliver(result: Synthesized, options: argparse.Namespace) -> None:
         warn(output_warnings(options.output, options.target))
         write_result(compiled.text, options.output)
     if options.json:
-        show_json(_report(result, compiled, options.output))
-    note(result, options.quiet)
+        show_json(_report(result, file, options.output))
+    note("\n  ".join([str(result), *speed_lines(result, file.timed, file.best)]), options.quiet)
     if options.output or not options.json:
         note(executable_of(compiled).note(options.output), options.quiet)
 
 
 def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
-    compiled = [_compile(point, options) for point in found.points]
+    files = [_file(point, options) for point in found.points]
     if found.timed_out or not found.proved:
         warn([_OUT_OF_TIME if found.timed_out else warning("not-proved", _NOT_PROVED)])
     if options.output:
-        warn(dict.fromkeys(problem for each in compiled for problem in each.warnings))
+        warn(dict.fromkeys(problem for each in files for problem in each.compiled.warnings))
         warn(problem for point in found.points for problem in _odd_chunks(point))
         os.makedirs(options.output, exist_ok=True)
     reports = []
-    for point, each in zip(found.points, compiled, strict=True):
+    for point, each in zip(found.points, files, strict=True):
         name = f"{point.collective}_c{point.chunks}_s{point.steps}_r{point.rounds}"
         name += backend_of(options.target).suffix
         path = os.path.join(options.output, name) if options.output else None
         if path:
-            write_result(each.text, path)
+            write_result(each.compiled.text, path)
         reports.append(_report(point, each, path))
     if options.json:
         show_json(found._asdict() | {"points": reports})
@@ -147,13 +177,17 @@ def _deliver_frontier(found: Frontier, options: argparse.Namespace) -> None:
     show(table_text(rows, ">>>>><"))
     bound = str(found.points[0].bound).splitlines()[0]
     note(bound, options.quiet)
+    speed = speed_lines(found.points[-1], files[-1].timed, files[-1].best)
+    note("\n  ".join(["of the last point:", *speed]), options.quiet)
 
 
-def _report(result: Synthesized, compiled: Compiled, path: str | None) -> dict[str, Any]:
+def _report(result: Synthesized, file: _File, path: str | None) -> dict[str, Any]:
     facts = {
-        "target": compiled.target,
-        "protocol": executable_of(compiled).resources.protocol,
+        "target": file.compiled.target,
+        "protocol": executable_of(file.compiled).resources.protocol,
         "file": path,
+        "instances": file.instances,
+        "predicted": file.timed.as_json() if file.timed else None,
     }
     return result.as_json() | facts
 
@@ -191,7 +225,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("the file").add_argument
     words = "default: Simple, or LL128 where that could hang"
     add("--protocol", choices=PROTOCOLS, type=shared.protocol, help=words)
-    add("--instances", type=count, default=1, metavar="N", help="parallel copies (default: 1)")
+    words = "parallel copies (default: by predicted time; 1 with --chunks, --steps or --rounds)"
+    add("--instances", type=count, metavar="N", help=words)
     add(
         "--inplace", action=argparse.BooleanOptionalAction, help="default: yes, except for alltoall"
     )

@@ -11,6 +11,7 @@ from msl.support.units import checked_integer
 from msl.synthesis import arguments
 from msl.synthesis.result import Frontier, Synthesized
 from msl.topology import Topology
+from msl.topology.load import MachineLike, as_topology
 
 if TYPE_CHECKING:
     from msl.synthesis.methods import Synthesis
@@ -20,8 +21,9 @@ _CHUNKS_ON_THE_FRONTIER = {"allgather": 6, "alltoall": 6, "broadcast": 12}
 
 def synthesize(
     collective: str,
-    topology: Topology,
+    topology: MachineLike,
     *,
+    nodes: int = 1,
     target: str = "msccl",
     method: str | None = None,
     chunks: int | None = None,
@@ -39,6 +41,7 @@ def synthesize(
     `target`. After `time_limit` seconds the best so far is returned. Raises MslError with the code
     `impossible` if no schedule has the counts, and `out-of-time` if there is no answer yet.
     """
+    topology = as_topology(topology).joined(nodes)
     name = arguments.checked_collective(collective, topology)
     method = arguments.checked_method(name, method, steps is not None or rounds is not None)
     counts = arguments.checked_counts(name, topology.ranks, chunks, steps, rounds)
@@ -48,8 +51,9 @@ def synthesize(
 
 def frontier(
     collective: str,
-    topology: Topology,
+    topology: MachineLike,
     *,
+    nodes: int = 1,
     chunks: int | None = None,
     steps: int | None = None,
     root: int = 0,
@@ -61,6 +65,7 @@ def frontier(
 
     `chunks` defaults to 6 for each source, and to 12 for a broadcast or reduce.
     """
+    topology = as_topology(topology).joined(nodes)
     name = arguments.checked_collective(collective, topology)
     limits = arguments.checked_counts(name, topology.ranks, chunks, steps, None)
     with _synthesis(name, topology, "msccl", root, time_limit, pcie, 0, progress) as synthesis:

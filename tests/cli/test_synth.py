@@ -134,3 +134,35 @@ def test_equal_input_gives_equal_bytes_whatever_the_hash_seed():
     code = f"for call in {calls}: main(['synth', '--topology', 'dgx1', *call.split()])"
     one, other = (in_a_process(code, PYTHONHASHSEED=seed).stdout for seed in "12")
     assert one == other and one.count("</algo>") == 3
+
+
+def report_of(mslc, arguments):
+    return json.loads(mslc("synth", *arguments.split(), "--json").out)
+
+
+def test_instances_are_chosen_unless_a_count_is_given(mslc):
+    common = "allgather --topology dgx_a100"
+    chosen, one = report_of(mslc, common), report_of(mslc, f"{common} --instances 1")
+    assert (chosen["gap"], one["gap"], one["instances"]) == (0, 0, 1)
+    assert chosen["predicted"]["algbw"] > 1.5 * one["predicted"]["algbw"]
+    quiet = mslc("synth", *common.split(), "-q")
+    assert quiet.header["nchunksperloop"] == str(8 * chosen["instances"])
+    counted = mslc("synth", *common.split(), "--chunks", 1)
+    assert counted.header["nchunksperloop"] == "8"
+    assert f"--instances {chosen['instances']} is predicted at" in counted.err
+
+
+def test_a_graph_keeps_one_instance_and_shows_no_speedup(mslc):
+    report = report_of(mslc, "allgather --topology ring(4)")
+    assert (report["instances"], report["predicted"]["speedup"]) == (1, None)
+
+
+def test_instances_that_cost_a_plan_its_sizes_are_offered_and_not_taken(mslc):
+    outcome = mslc("synth", "allreduce", "--topology", "dgx_h100", "--target", "mscclpp")
+    assert "with 1 instance" in outcome.err
+    assert "but admits only sizes up to" in outcome.err
+
+
+def test_a_file_too_large_to_time_says_what_link_load_leaves_out(mslc, monkeypatch):
+    monkeypatch.setattr("msl.cli.synth_speed._MAX_TRANSFERS", 10)
+    assert "the file was not timed" in mslc("synth", "allgather", "--topology", "dgx_a100").err

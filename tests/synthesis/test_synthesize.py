@@ -178,3 +178,7 @@ def test_the_default_protocol_avoids_only_the_targets_own_hazards(unlimited_targ
     two_nodes = load_topology("fully_connected(2)", 2)
     for target, protocol in ("msccl", "LL128"), (unlimited_target, "Simple"):
         assert synthesize("broadcast", two_nodes, target=target).program().protocol == protocol
+
+
+def test_a_machine_may_be_a_name_with_nodes():
+    assert synthesize("broadcast", "dgx1", nodes=2, method="greedy").topology.ranks == 16
