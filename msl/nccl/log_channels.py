@@ -129,7 +129,7 @@ def _grouped(keys: Sequence[Hashable]) -> Nodes:
 def _tree_chains(communicator: LoggedCommunicator, tree: Tree) -> Nodes:
     """In a tree each node is a chain of first children, which ends where a line says so."""
     heads = [tree.root]
-    head_of = {}
+    head_of: dict[int, int] = {}
     for head in heads:
         chain = [head]
         while children := tree.children[chain[-1]]:

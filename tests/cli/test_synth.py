@@ -157,7 +157,8 @@ def test_a_graph_keeps_one_instance_and_shows_no_speedup(mslc):
     assert (report["instances"], report["predicted"]["speedup"]) == (1, None)
 
 
-def test_instances_that_cost_a_plan_its_sizes_are_offered_and_not_taken(mslc):
+def test_instances_that_cost_a_plan_its_sizes_are_offered_and_not_taken(mslc, monkeypatch):
+    monkeypatch.setattr("msl.cli.synth_speed._MAX_INSTANCES", 2)
     outcome = mslc("synth", "allreduce", "--topology", "dgx_h100", "--target", "mscclpp")
     assert "with 1 instance" in outcome.err
     assert "but admits only sizes up to" in outcome.err

@@ -130,7 +130,7 @@ def test_a_limit_that_is_not_reached_changes_nothing(collective):
     ("collective", "topology", "options", "code"),
     [
         ("gather", DGX1, {}, "bad-argument"),
-        ("allgather", "dgx1", {}, "bad-argument"),
+        ("allgather", 8, {}, "bad-argument"),
         ("allgather", ring(1), {}, "bad-argument"),
         ("allgather", DGX1, {"method": "flow"}, "bad-argument"),
         ("allgather", DGX1, {"method": "greedy", "steps": 3}, "bad-argument"),
