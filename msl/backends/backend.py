@@ -43,6 +43,10 @@ class Backend(ABC):
         Raises MslError if the data has no meaning in this format.
         """
 
+    def lift(self, data: bytes, file: str, options: CompileOptions) -> tuple[Trace, CompileOptions]:
+        """What a file computes, and `options` completed with its own sizes and placements."""
+        return next(self.read(data, file, list(self.targets))).lift(options)
+
     @abstractmethod
     def check_early(self, trace: Trace, options: CompileOptions) -> None:
         """Raises MslError if no program with this trace's settings could be compiled."""

@@ -49,6 +49,12 @@ class MscclBackend(Backend):
                 file, TARGETS[name], verifier, document=document, max_bytes=max_bytes
             )
 
+    def lift(self, data: bytes, file: str, options: CompileOptions) -> tuple[Trace, CompileOptions]:
+        from msl.backends.msccl.repair import lift_document
+        from msl.backends.msccl.xml.reader import read_xml
+
+        return lift_document(read_xml(data, file, for_repair=True), options)
+
     def check_early(self, trace: Trace, options: CompileOptions) -> None:
         _check_options(options)
         target = TARGETS[options.target]

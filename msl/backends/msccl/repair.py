@@ -1,10 +1,10 @@
 """Turns anyone's XML back into a checked Trace, so that it can be compiled again.
 
-The file's slips of form are corrected, and its Dataflow is lifted to moves that keep its
-threadblocks and channels as hints. A move takes data from rank to rank in one go, while a message
-can wait in a FIFO. So each message first gets a mailbox in the receiver's scratch; then each send
-is joined with its receive wherever the other moves can be ordered round the pair. A swap in place
-keeps one mailbox.
+The file is read as it was meant (`corrections`), and its Dataflow is lifted to moves that keep
+its threadblocks and channels as hints. A move takes data from rank to rank in one go, while a
+message can wait in a FIFO. So each message first gets a mailbox in the receiver's scratch; then
+each send is joined with its receive wherever the other moves can be ordered round the pair. A swap
+in place keeps one mailbox.
 """
 
 import heapq
@@ -16,33 +16,36 @@ import numpy as np
 from msl.backends.findings import Finding
 from msl.backends.msccl.compiler.aliasing import stored_at
 from msl.backends.msccl.compiler.dependencies import find_dependencies
+from msl.backends.msccl.corrections import as_meant, with_standard_label
 from msl.backends.msccl.dataflow import lower_schedule
-from msl.backends.msccl.execution import connect, largest_size
+from msl.backends.msccl.execution import largest_size
 from msl.backends.msccl.targets import MSCCL, TARGETS, MscclTarget, collective_name, placements
+from msl.backends.msccl.verifier.recognition import OwnBlock, uncopied_blocks
 from msl.backends.msccl.verifier.results import MemoryAnalysis
-from msl.backends.msccl.verifier.verify import Verifier
+from msl.backends.msccl.verifier.verify import MEANT_AS_NO_BOUND, Verifier
 from msl.backends.msccl.xml.builder import Document
 from msl.backends.target import CompileOptions
-from msl.diagnostics import Diagnostic, MslError, warning
-from msl.ir.collectives import SCRATCH, Collective
-from msl.ir.columns import Flags, Ints, changes, filled, ints, offsets, sort_order, totals
+from msl.diagnostics import Diagnostic, MslError, plural, warning
+from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
+from msl.ir.columns import Flags, Ints, filled, ints, offsets, sort_order, totals
 from msl.ir.custom import Tabulated
 from msl.ir.dataflow import CONTINUES_RUN, MESSAGE, Dataflow
-from msl.ir.operations import fold
-from msl.ir.schedule import NOBODY, NOP, RECEIVES, SENDS, WRITES_DST, Schedule
+from msl.ir.schedule import Schedule
 from msl.ir.trace import UNSET, Moves, Trace
 from msl.lang import checker
 from msl.lang.staging import stage_borrowed_chunks
-from msl.support.units import MAX_BUFFER_CHUNKS
 
 
 def lift_document(document: Document, options: CompileOptions) -> tuple[Trace, CompileOptions]:
     """The file's meaning, and `options` completed with the file's own sizes and placements."""
-    verifier = Verifier(_as_meant(document.schedule))
-    schedule, origin = verifier.schedule, _written_for(document, verifier)
+    reading = as_meant(document)
+    origin = _written_for(document, reading.verifier)
     # Another back end's target, like MSCCL itself, takes one kind of call in a file.
     target = TARGETS.get(options.target, MSCCL)
-    admitted = placements(schedule, origin)
+    admitted = reading.placements or placements(reading.verifier.schedule, origin)
+    if reading.verifier.schedule.coll == "custom":
+        reading = with_standard_label(reading, admitted[0], options.target)
+    verifier, schedule = reading.verifier, reading.verifier.schedule
     if len(admitted) > 1 and (options.one_placement or not target.both_placements):
         has_call = collective_name(schedule.coll) in target.spellings
         admitted = placements(schedule, target)[:1] if has_call else [False]
@@ -52,11 +55,13 @@ def lift_document(document: Document, options: CompileOptions) -> tuple[Trace, C
         min_bytes=max(schedule.min_bytes, 0) if options.min_bytes is None else options.min_bytes,
         max_bytes=largest
         or (largest_size(schedule, target) if options.target in TARGETS else None),
-        is_unbounded=largest is None,
-        one_placement=len(admitted) == 1,
+        is_unbounded=largest is None or (largest >= MEANT_AS_NO_BOUND and not options.max_bytes),
+        # A file that states no placement serves both, if it is right for both.
+        one_placement=options.one_placement if reading.placements else len(admitted) == 1,
         recv_side=options.recv_side or (schedule.coll == "recv" and "recv" in target.colls),
     )
-    return replace(trace, warnings=(*trace.warnings, *_changes(document, admitted))), options
+    warnings = *reading.warnings, *trace.warnings, *_changes(document, admitted)
+    return replace(trace, warnings=warnings), options
 
 
 def _checked_trace(
@@ -67,31 +72,76 @@ def _checked_trace(
     if not (verifier.execution and analyses):
         faults = verifier.fatal or list(verifier.faults(origin))
         raise _cannot_repair([finding for finding in faults if finding.code != "iterations"])
-    if undefined := [finding for data in analyses for finding in data.undefined]:
+
+    def explained(data: MemoryAnalysis, faults: list[Finding]) -> list[Finding]:
+        inplace = data.collective.inplace
+        return [
+            *(verifier.with_advice(first, origin, inplace) for first in faults[:1]),
+            *faults[1:],
+        ]
+
+    if undefined := [finding for data in analyses for finding in explained(data, data.undefined)]:
         raise _cannot_repair(undefined)
-    wrong = [f.diagnostic for data in analyses for f in data.wrong if f.code == "wrong-result"]
+    first = analyses[0]
+    uncopied = uncopied_blocks(first.collective, first.outputs) if check_result else []
+    wrong = [
+        finding.diagnostic
+        for data in (analyses[1:] if uncopied else analyses)
+        for finding in explained(data, [f for f in data.wrong if f.code == "wrong-result"])
+    ]
     if wrong and check_result:
         raise MslError(*dict.fromkeys(wrong))
 
-    collective = _postcondition(analyses[0], bool(wrong))
+    schedule, collective = verifier.schedule, _postcondition(first, bool(wrong))
     dataflow = lower_schedule(verifier, admitted[0])
-    trace = _lift(verifier.schedule, dataflow, collective, also_inplace=len(admitted) > 1)
-    moves, warnings = stage_borrowed_chunks(trace.moves, trace.sites, collective)
+    trace = _lift(schedule, dataflow, collective, also_inplace=len(admitted) > 1)
+    moves = _copies(uncopied).followed_by(trace.moves)
+    moves, warnings = stage_borrowed_chunks(moves, trace.sites, collective)
     if wrong:
         warnings.append(checker.partial_warning(wrong))
+    if uncopied:
+        message = "no rank copies its own block to its output, so those copies are added"
+        warnings.append(warning("repaired", message, schedule.site))
+    if len(self_copies := analyses[-1].ignored_steps):
+        warnings.append(_self_copy_warning(schedule, self_copies, analyses[-1].collective.inplace))
     return replace(trace, moves=moves, also_inplace=False, warnings=tuple(warnings))
+
+
+def _self_copy_warning(schedule: Schedule, steps: Ints, inplace: bool) -> Diagnostic:
+    step, call = int(steps[0]), "in place" if inplace else "out of place"
+    message = f"{call}, {schedule.step_name(step)} copies chunks onto themselves"
+    detail = f"{plural(len(steps), 'such step')} taken to do nothing in that call"
+    return warning("repaired", message, schedule.site_of(step), detail)
+
+
+def _copies(blocks: list[OwnBlock]) -> Moves:
+    """The moves that take each of `blocks` from the input to the output."""
+    rank, source, destination, count = np.array(blocks, dtype=np.int64).reshape(-1, 4).T
+    inputs, outputs, unset = (filled(len(blocks), value) for value in (INPUT, OUTPUT, UNSET))
+    return Moves(
+        np.zeros(len(blocks), dtype=bool), rank, inputs, source, rank, outputs, destination,
+        outputs, destination, count, unset, unset, unset, unset,
+    )  # fmt: skip
 
 
 def _written_for(document: Document, verifier: Verifier) -> MscclTarget:
     """The runtime whose reading of the header is most likely the author's."""
+    schedule = verifier.schedule
 
     def fit(target: MscclTarget) -> tuple[bool, ...]:
         complete = document.algo_attributes.issuperset(target.required_attributes)
-        analyses = map(verifier.data, placements(document.schedule, target))
-        is_right = all(data and not data.undefined + data.wrong for data in analyses)
-        return document.schedule.coll in target.colls, complete, is_right, target.both_placements
+        analyses = map(verifier.data, placements(schedule, target))
+        is_right = all(data and _is_right(data) for data in analyses)
+        return schedule.coll in target.colls, complete, is_right, target.both_placements
 
     return max(TARGETS.values(), key=fit)
+
+
+def _is_right(data: MemoryAnalysis) -> bool:
+    """Whether a call computes its collective, at least once each rank copies its own block."""
+    if data.undefined:
+        return False
+    return not data.wrong or bool(uncopied_blocks(data.collective, data.outputs))
 
 
 def _largest_size(schedule: Schedule, origin: MscclTarget) -> int | None:
@@ -129,74 +179,6 @@ def _cannot_repair(findings: list[Finding]) -> MslError:
     *first, last = dict.fromkeys(finding.diagnostic for finding in findings)
     note = None, "what this file computes is undefined, so it cannot be repaired"
     return MslError(*first, last._replace(notes=(*last.notes, note)))
-
-
-def _as_meant(schedule: Schedule) -> Schedule:
-    """The schedule without the errors of form for which only one correction is possible."""
-    for correct in _dense_ids, _only_used_peers, _enough_scratch, _awaited_steps_publish:
-        schedule = correct(schedule)
-    return schedule
-
-
-def _dense_ids(schedule: Schedule) -> Schedule:
-    """Renumbers each rank's threadblocks from 0, and the waits for them, unless ids repeat."""
-    blocks, steps = schedule.blocks, schedule.steps
-    position = np.arange(len(blocks)) - schedule.first_blocks()[blocks.rank]
-    if (blocks.id == position).all() or not changes(blocks.rank, blocks.id).all():
-        return schedule
-    known = (blocks.rank << 33) + blocks.id
-    wanted = (blocks.rank[schedule.block_of_steps()] << 33) + steps.wait_id
-    found = np.searchsorted(known, wanted).clip(max=len(blocks) - 1)
-    wait_id = np.where(known[found] == wanted, position[found], len(blocks))
-    wait_id = np.where(steps.wait_id < 0, steps.wait_id, wait_id)
-    return replace(
-        schedule, blocks=blocks.replace(id=position), steps=steps.replace(wait_id=wait_id)
-    )
-
-
-def _only_used_peers(schedule: Schedule) -> Schedule:
-    """Drops each peer that a threadblock never uses, unless a message is waiting on that end."""
-    blocks, block = schedule.blocks, schedule.block_of_steps()
-    sends, receives = (
-        totals(block, len(blocks), does[schedule.steps.type]) > 0 for does in (SENDS, RECEIVES)
-    )
-
-    def with_ends(sending: Flags, receiving: Flags) -> Schedule:
-        send_peer = np.where(sending, blocks.send_peer, NOBODY)
-        recv_peer = np.where(receiving, blocks.recv_peer, NOBODY)
-        return replace(schedule, blocks=blocks.replace(send_peer=send_peer, recv_peer=recv_peer))
-
-    declared, used = connect(schedule), connect(with_ends(sends, receives))
-    every = np.arange(len(blocks))
-    return with_ends(
-        sends | np.isin(every, declared.upstream[receives & (used.upstream == NOBODY)]),
-        receives | np.isin(every, declared.downstream[sends & (used.downstream == NOBODY)]),
-    )
-
-
-def _enough_scratch(schedule: Schedule) -> Schedule:
-    """Declares as much scratch as the steps write."""
-    steps, rank = schedule.steps, schedule.blocks.rank[schedule.block_of_steps()]
-    stores = WRITES_DST[steps.type] & (steps.dst_buffer == SCRATCH)
-    used = filled(schedule.ranks, 0)
-    np.maximum.at(used, rank[stores], (steps.dst_offset + steps.count)[stores])
-    scratch = np.maximum(schedule.gpus.scratch_chunks, used.clip(max=MAX_BUFFER_CHUNKS))
-    return replace(schedule, gpus=schedule.gpus.replace(scratch_chunks=scratch))
-
-
-def _awaited_steps_publish(schedule: Schedule) -> Schedule:
-    """Makes a step publish if a wait names it and is otherwise never released."""
-    operations, steps, blocks = fold(schedule), schedule.steps, schedule.blocks
-    waits = operations.wait_carrier[operations.wait_target == NOBODY]
-    rank, first_blocks = blocks.rank[schedule.block_of_steps()[waits]], schedule.first_blocks()
-    block, position = first_blocks[rank] + steps.wait_id[waits], steps.wait_step[waits]
-    exists = block < first_blocks[rank + 1]
-    block, position = block[exists], position[exists]
-    awaited = (schedule.first_steps()[block] + position)[
-        (position >= 0) & (position < blocks.length[block])
-    ]
-    publishes = steps.publishes | ((totals(awaited, len(steps)) > 0) & (steps.type != NOP))
-    return replace(schedule, steps=steps.replace(publishes=publishes))
 
 
 def _lift(

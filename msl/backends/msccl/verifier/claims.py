@@ -25,6 +25,7 @@ from msl.ir.collectives import (
 from msl.ir.custom import Tabulated
 from msl.ir.dataflow import Slots
 from msl.ir.schedule import READS_SRC, Schedule
+from msl.ir.values import Contents
 
 _BLOCK_PER_RANK = {kind.name: kind for kind in (AllGather, ReduceScatter, AllToAll)}
 _ROOTED = {kind.name: kind for kind in (Broadcast, Reduce, Gather, Scatter)}
@@ -76,18 +77,25 @@ def claimed_collective(execution: Execution, inplace: bool) -> Collective:
     return Tabulated(starts, [[None] * chunks] * ranks, inplace)
 
 
-def _likeliest_root(execution: Execution, shape: Rooted) -> int:
-    """Runs the file with data on every rank, and sees whose data spreads, or where data gathers."""
+def outputs_with_all_inputs(execution: Execution, shape: Collective) -> list[Contents] | None:
+    """Runs the file on the buffers of `shape`, with data on every rank; None if it leaves them."""
     slots = Slots(shape, execution.schedule.gpus.scratch_chunks)
     ranks = range(shape.ranks)
     operands, outside = locate(execution, slots)
     if outside:
-        return 0
+        return None
     memory = slots.initial_contents()
     for rank in ranks:
         memory[slots.span(rank, INPUT)] = values.inputs(rank, 0, shape.size(rank, INPUT))
     run_symbolically(execution, operands, memory)
-    outputs = [memory[slots.span(rank, OUTPUT)] for rank in ranks]
+    return [memory[slots.span(rank, OUTPUT)] for rank in ranks]
+
+
+def _likeliest_root(execution: Execution, shape: Rooted) -> int:
+    """The rank whose data spreads, or at which data gathers."""
+    ranks, outputs = range(shape.ranks), outputs_with_all_inputs(execution, shape)
+    if outputs is None:
+        return 0
     if isinstance(shape, Broadcast | Scatter):
         origins = (values.origin(value) for output in outputs for value in output)
         votes = Counter(origin[0] for origin in origins if origin)

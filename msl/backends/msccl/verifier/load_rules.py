@@ -45,15 +45,19 @@ class LoadingRules:
     def __init__(self, schedule: Schedule, target: MscclTarget) -> None:
         self._schedule, self._target = schedule, target
 
-    def header(self, largest: int | None) -> Iterator[Finding]:
-        """The faults of the `algo` element. `largest` is the largest size that the file admits."""
+    def collective(self) -> Iterator[Finding]:
+        """The faults of the collective that the `algo` element names."""
         schedule, target = self._schedule, self._target
         if schedule.coll not in target.colls:
             yield self._algo(f'coll="{schedule.coll}" is none of {", ".join(target.colls)}')
-        if schedule.coll == "alltoall" and schedule.name == target.reserved_alltoall_name:
-            yield self._algo(f'an alltoall named "{schedule.name}" runs built-in code instead')
         if impossible := claim_fault(schedule):
             yield self._algo(impossible)
+
+    def header(self, largest: int | None) -> Iterator[Finding]:
+        """The other faults of `algo`. `largest` is the largest size that the file admits."""
+        schedule, target = self._schedule, self._target
+        if schedule.coll == "alltoall" and schedule.name == target.reserved_alltoall_name:
+            yield self._algo(f'an alltoall named "{schedule.name}" runs built-in code instead')
         if largest is not None and largest < max(1, schedule.min_bytes):
             sizes = f"{schedule.min_bytes} to {largest} bytes"
             if schedule.max_bytes == 0 > largest:

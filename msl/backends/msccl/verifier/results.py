@@ -19,7 +19,7 @@ from msl.backends.msccl.verifier.races import Races
 from msl.ir import schedule as types
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT, Collective
-from msl.ir.columns import Flags, changes, expand, shifted
+from msl.ir.columns import Flags, Ints, changes, expand, filled, shifted
 from msl.ir.dataflow import Slots
 from msl.ir.values import Contents
 
@@ -144,10 +144,14 @@ class MemoryAnalysis:
     """The bounds, race and result checks for one call, in place or out of place.
 
     `undefined` has the faults that leave the result undefined, and `wrong` has the others.
+    `ignored_steps` are taken to move nothing.
     """
 
-    def __init__(self, execution: Execution, collective: Collective) -> None:
+    def __init__(
+        self, execution: Execution, collective: Collective, ignored_steps: Ints | None = None
+    ) -> None:
         self.collective = collective
+        self.ignored_steps = filled(0, 0) if ignored_steps is None else ignored_steps
         self.wrong: list[Finding] = []
         self.outputs: list[Contents] = []
         self._races: Races | None = None
@@ -155,6 +159,7 @@ class MemoryAnalysis:
         self._operands, self.undefined = locate(execution, slots)
         if self.undefined:
             return
+        self._operands.count[self.ignored_steps] = 0
         accesses = list_accesses(execution, self._operands)
         self.wrong += _forbidden_accesses(execution, slots, accesses)
         races = Races(execution, accesses, HappensBefore(execution))
@@ -172,3 +177,16 @@ class MemoryAnalysis:
     def unfenced(self) -> list[Finding]:
         """The further races there are if sends end without a barrier."""
         return self._races.find_after_unfenced_sends(self._operands) if self._races else []
+
+    def self_copies(self, schedule: types.Schedule) -> Ints:
+        """The `cpy` steps whose source is their destination in this call."""
+        operands, copies = self._operands, schedule.steps.type == types.COPY
+        return np.flatnonzero(copies & (operands.src == operands.dst) & (operands.count > 0))
+
+
+def analysis_as_meant(execution: Execution, collective: Collective) -> MemoryAnalysis:
+    """The analysis of a call, without its copies onto themselves if they leave it undefined."""
+    analysis = MemoryAnalysis(execution, collective)
+    if analysis.undefined and len(copies := analysis.self_copies(execution.schedule)):
+        return MemoryAnalysis(execution, collective, ignored_steps=copies)
+    return analysis

@@ -1,6 +1,6 @@
 """The verifier's checks, in the order in which each makes the next one possible."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -24,21 +24,27 @@ from msl.backends.msccl.verifier.load_rules import (
     faulty_connections,
     faulty_structure,
 )
+from msl.backends.msccl.verifier.recognition import Recognized, advice, recognize
 from msl.backends.msccl.verifier.results import MemoryAnalysis
 from msl.ir.collectives import Collective
 from msl.ir.operations import Operations, fold
 from msl.ir.schedule import Schedule
 from msl.support.units import format_size
 
-_MEANT_AS_NO_BOUND = (1 << 40) - 1
+MEANT_AS_NO_BOUND = (1 << 40) - 1
 """Authors write a `maxBytes` this large when they mean that there is no bound."""
 
 
 class Verifier:
     """The checks of one schedule. What does not depend on the target is worked out once."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
+    def __init__(
+        self,
+        schedule: Schedule,
+        analyse: Callable[[Execution, Collective], MemoryAnalysis] = MemoryAnalysis,
+    ) -> None:
+        self.schedule, self._analyse = schedule, analyse
+        self._recognized: dict[bool, Recognized | None] = {}
         self.execution: Execution | None = None
         """One way in which the schedule runs to its end, if need be with unbounded FIFOs."""
         self.fatal = list(faulty_structure(schedule))
@@ -65,6 +71,8 @@ class Verifier:
         schedule = self.schedule
         bound = target.largest_size(schedule.max_bytes) if max_bytes is None else max_bytes
         rules = LoadingRules(schedule, target)
+        for finding in rules.collective():
+            yield self.with_advice(finding, target, placements(schedule, target)[0])
         yield from rules.header(bound)
         yield from rules.ranks()
         yield from rules.threadblocks()
@@ -109,8 +117,22 @@ class Verifier:
             return None
         if inplace not in self._data:
             collective = claimed_collective(self.execution, inplace)
-            self._data[inplace] = MemoryAnalysis(self.execution, collective)
+            self._data[inplace] = self._analyse(self.execution, collective)
         return self._data[inplace]
+
+    def recognized(self, inplace: bool) -> Recognized | None:
+        """The standard collective that such a call computes, whatever the header claims."""
+        if inplace not in self._recognized:
+            self._recognized[inplace] = self.execution and recognize(self.execution, inplace)
+        return self._recognized[inplace]
+
+    def with_advice(self, finding: Finding, target: MscclTarget, inplace: bool) -> Finding:
+        """A fault of such a call, with what the file does compute if that explains the fault."""
+        if self.schedule.collective:  # msl compiled it, so its header is not in doubt
+            return finding
+        recognized = self.recognized(inplace) or self.recognized(not inplace)
+        words = recognized and advice(recognized, self.schedule, inplace, target)
+        return finding.with_detail(words) if words else finding
 
     def _first_hang(
         self, target: MscclTarget, min_bytes: int, max_bytes: int
@@ -132,7 +154,7 @@ class Verifier:
             "past which a wait is never released"
         )
         is_meant = bound is not None and (
-            bound < _MEANT_AS_NO_BOUND or self.schedule.min_bytes > countable
+            bound < MEANT_AS_NO_BOUND or self.schedule.min_bytes > countable
         )
         code = "deadlock" if is_meant and len(self._operations.wait_owner) else "iterations"
         return fault(code, message, self.schedule.site)._replace(safe_bytes=countable)
@@ -144,9 +166,12 @@ class Verifier:
             if not (data := self.data(inplace)):
                 return
             unfenced = data.unfenced if self.schedule.protocol == target.unfenced_protocol else []
-            for finding in data.undefined + data.wrong + unfenced:
+            faults = data.undefined + data.wrong
+            for finding in faults + unfenced:
                 if finding not in seen:
                     seen.append(finding)
+                    if faults and finding is faults[0]:
+                        finding = self.with_advice(finding, target, inplace)
                     call = f"when called {'in' if inplace else 'out of'} place"
                     is_only_kind = admitted == [self.schedule.inplace]
                     yield finding if is_only_kind else finding.with_detail(call)

@@ -19,7 +19,18 @@ MAX_RANK_STEPS = 1 << 16
 MAX_SKIPPED_ELEMENTS = 1 << 20
 
 _NESTING = "algo", "gpu", "tb", "step"
-_ALGO_NEEDS = "proto", "nchannels", "nchunksperloop", "ngpus", "coll", "inplace"
+_STAND_INS = {
+    "proto": "Simple",
+    "nchannels": "1",
+    "nchunksperloop": "1",
+    "ngpus": str(MAX_RANKS),
+    "coll": "custom",
+    "inplace": "0",
+}
+"""The attributes of `algo` that every loader needs, with what a repair starts from without them."""
+_NOP_OPERANDS = {
+    "srcbuf": "i", "srcoff": "-1", "dstbuf": "o", "dstoff": "-1", "cnt": "0", "hasdep": "0",
+}  # fmt: skip
 _GPU = itemgetter("i_chunks", "o_chunks", "s_chunks")
 _BLOCK = itemgetter("id", "send", "recv", "chan")
 _STEP_NUMBERS = itemgetter("s", "srcoff", "dstoff", "cnt", "depid", "deps", "hasdep")
@@ -38,9 +49,9 @@ _WORD_CODES = {
 class InvalidElement(Exception):
     """The error for an element that every loader rejects, and whose intent is unknown."""
 
-    def __init__(self, line: int, reason: str) -> None:
+    def __init__(self, line: int, reason: str, *details: str) -> None:
         super().__init__(line, reason)
-        self.line, self.reason = line, reason
+        self.line, self.reason, self.details = line, reason, details
 
 
 @dataclass(eq=False, repr=False)
@@ -84,10 +95,14 @@ def c_number(text: str) -> int:
 
 
 class DocumentBuilder:
-    """A TagHandler that collects the elements that the loaders read, and makes a Document."""
+    """A TagHandler that collects the elements that the loaders read, and makes a Document.
 
-    def __init__(self, file: str) -> None:
-        self._file = file
+    With `for_repair`, it lets pass the lack of an attribute that the rest of the file can supply.
+    """
+
+    def __init__(self, file: str, for_repair: bool = False) -> None:
+        self._file, self._for_repair = file, for_repair
+        self._given: frozenset[str] = frozenset()
         self._algo: dict[str, str] = {}
         self._algo_line = 0
         self._algo_is_first = False
@@ -133,21 +148,40 @@ class DocumentBuilder:
         if self._algo:
             self._remark("algo", "note", "only the first <algo> of a file is used", line)
             return False
-        itemgetter(*_ALGO_NEEDS)(attributes)  # raises KeyError for one that is missing
-        self._algo = attributes
+        missing = [name for name in _STAND_INS if name not in attributes]
+        if missing and not self._for_repair:
+            remedy = f"`mslc compile` on this file infers {', '.join(missing)}"
+            raise InvalidElement(line, f"<algo> lacks the attribute {missing[0]!r}", remedy)
+        self._algo, self._given = _STAND_INS | attributes, frozenset(attributes)
         self._algo_line = line
         self._algo_is_first = self._elements == 1
-        ranks, chunks = self._number("ngpus"), self._number("nchunksperloop")
-        for flag in filter(attributes.get, ("nchannels", "inplace", "outofplace", "nthreads")):
-            self._number(flag)  # so that an odd spelling is remarked on at this line
-        if ranks < 1:
+        numbers = "ngpus", "nchunksperloop", "nchannels", "inplace", "outofplace", "nthreads"
+        for name in filter(attributes.get, numbers):
+            self._number(name)  # so that an odd spelling is remarked on at this line
+        if (ranks := self._number("ngpus")) < 1:
             raise InvalidElement(line, f"ngpus is {ranks}, but must be above 0")
+        if "ngpus" in attributes:
+            self._check_buffers()
+        return True
+
+    def _check_buffers(self) -> None:
+        ranks, chunks, line = self._number("ngpus"), self._number("nchunksperloop"), self._algo_line
         self._check_limit("ranks", ranks, MAX_RANKS, line)
-        if attributes["coll"] in ("gather", "scatter"):
+        if self._algo["coll"] in ("gather", "scatter"):
             chunks *= ranks
         self._check_limit("chunks in a buffer", chunks, 2 * MAX_BUFFER_CHUNKS, line)
         self._check_limit("chunks over all ranks", ranks * chunks, MAX_TOTAL_CHUNKS, line)
-        return True
+
+    def _count_ranks_and_chunks(self) -> None:
+        """Takes a missing `ngpus` or `nchunksperloop` from the `gpu` elements."""
+        if "ngpus" not in self._given:
+            self._algo["ngpus"] = str(max(self._gpus, default=0) + 1)
+        if "nchunksperloop" not in self._given:
+            chunks = max((max(gpu[:2]) for gpu in self._gpus.values()), default=0)
+            if self._algo["coll"] in ("gather", "scatter"):
+                chunks //= self._number("ngpus")
+            self._algo["nchunksperloop"] = str(chunks)
+        self._check_buffers()
 
     def _read_gpu(self, attributes: dict[str, str], line: int) -> bool:
         rank = self._rank = self._numbers[attributes["id"]]
@@ -161,6 +195,8 @@ class DocumentBuilder:
         if not 0 <= rank < self._number("ngpus"):
             self._remark("gpu", "note", f"no rank has id {rank}, so this <gpu> is ignored", line)
             return False
+        if self._for_repair:  # which declares as much scratch as the steps use
+            attributes.setdefault("s_chunks", "0")
         self._gpus[rank] = (*map(self._numbers.__getitem__, _GPU(attributes)), line)
         self._check_limit("scratch chunks", self._gpus[rank][2], MAX_MOVED_CHUNKS, line)
         return True
@@ -171,6 +207,8 @@ class DocumentBuilder:
         return True
 
     def _read_step(self, attributes: dict[str, str], line: int) -> bool:
+        if self._for_repair and attributes["type"] == "nop":
+            attributes = {"depid": "-1", "deps": "-1"} | attributes | _NOP_OPERANDS
         words = _STEP_WORDS(attributes)
         if words not in _WORD_CODES:
             raise InvalidElement(line, _unknown_word(*words))
@@ -183,6 +221,7 @@ class DocumentBuilder:
             raise file_error(
                 "not-msccl", "this is not MSCCL XML: it has no top-level <algo>", self._file
             )
+        self._count_ranks_and_chunks()
         ranks = self._number("ngpus")
         absent = 0, 0, 0, self._algo_line
         inputs, outputs, scratch, gpu_lines = np.array(
@@ -226,7 +265,7 @@ class DocumentBuilder:
             block_lines=block_lines,
         )
         remarks = list(self._remarks.values())
-        return Document(schedule, frozenset(algo), self._algo_is_first, numbers, remarks)
+        return Document(schedule, self._given, self._algo_is_first, numbers, remarks)
 
     def _sorted_blocks(self) -> tuple[Blocks, Ints, Ints]:
         """The blocks by rank and id, their lines, and their steps' places in the file."""

@@ -18,7 +18,7 @@ def read_file(path: str) -> Document:
     return read_xml(read_bytes(path), display_name(path))
 
 
-def read_xml(data: bytes, file: str) -> Document:
+def read_xml(data: bytes, file: str, for_repair: bool = False) -> Document:
     """Reads a file as the runtimes' scanner does or, if that fails, as an XML parser does.
 
     Raises MslError if both fail. The error's code is `load` for a faulty element.
@@ -27,18 +27,19 @@ def read_xml(data: bytes, file: str) -> Document:
         raise file_error("not-xml", "the file is empty", file)
     if (tags := max(data.count(b"<"), data.count(b">"))) > MAX_TAGS:
         raise file_error("limit", f"{tags:,} tags are over msl's limit of {MAX_TAGS:,}", file)
-    builder = DocumentBuilder(file)
+    builder = DocumentBuilder(file, for_repair)
     try:
         scan(data, builder)
         return builder.document()
     except (InvalidSyntax, InvalidElement) as failure:
         line, reason = failure.line, failure.reason
         is_lexical = isinstance(failure, InvalidSyntax)
-    builder = DocumentBuilder(file)
+    builder = DocumentBuilder(file, for_repair)
     try:
         _parse_leniently(data, builder)
     except InvalidElement as failure:
-        raise MslError(Diagnostic("load", failure.reason, Site(file, failure.line))) from None
+        site = Site(file, failure.line)
+        raise MslError(Diagnostic("load", failure.reason, site, failure.details)) from None
     except InvalidSyntax as failure:
         if not is_lexical:
             raise MslError(Diagnostic("load", reason, Site(file, line))) from None
