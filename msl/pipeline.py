@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from msl.backends.executable import Executable
 from msl.backends.findings import Finding
-from msl.backends.registry import backend_for, backend_of, target_named
+from msl.backends.registry import TARGETS, backend_for, backend_of, target_named
+from msl.backends.synthesizers.formats import is_synthesized, lift_synthesized
 from msl.backends.target import CompileOptions
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural
 from msl.ir import Trace
@@ -134,7 +135,10 @@ def repair_file(
     switch: bool = False,
     gpus_per_node: int | None = None,
 ) -> Compiled:
-    """Compiles an XML file again. The size bounds default to the file's own."""
+    """Compiles an XML file again, or a schedule of SCCL, TACCL or TE-CCL.
+
+    The size bounds default to the file's own.
+    """
     options = CompileOptions(
         target,
         min_bytes,
@@ -156,11 +160,17 @@ def verify_file(
 ) -> Report:
     """Verifies a file on one target, or on all of its format. `max_bytes` replaces its own bound.
 
-    Raises MslError if the file cannot be read at all.
+    A synthesizer's schedule is sound on the targets for which it compiles. Raises MslError if the
+    file cannot be read at all.
     """
     asked = None if target is None else [target_named(target).name]
     bound = None if max_bytes is None else checked_integer(max_bytes, "max_bytes", minimum=1)
     file, data = display_name(os.fspath(path)), read_bytes(os.fspath(path))
+    if is_synthesized(data):
+        all_options = (CompileOptions(name, max_bytes=bound) for name in asked or TARGETS)
+        return Report(
+            file, {each.target: _compile_findings(data, file, each) for each in all_options}
+        )
     names = asked or list(backend_for(data).targets)
     try:
         executables = list(read_executables(data, file, names, bound))
@@ -169,6 +179,17 @@ def verify_file(
             raise
         return Report(file, dict.fromkeys(names, tuple(map(Finding, error.diagnostics))))
     return Report(file, {each.target.name: each.findings for each in executables})
+
+
+def _compile_findings(data: bytes, file: str, options: CompileOptions) -> tuple[Finding, ...]:
+    """The errors of compiling a synthesizer's schedule, or if there are none, the warnings."""
+    try:
+        diagnostics = compile_trace(*lift_content(data, file, options)).warnings
+    except MslError as error:
+        if error.code in ("not-json", "bad-schedule"):
+            raise
+        diagnostics = error.diagnostics
+    return tuple(map(Finding, diagnostics))
 
 
 def read_executables(
@@ -216,9 +237,14 @@ def on_machine(trace: Trace, topology: Topology) -> Trace:
 
 def lift_file(path: str, options: CompileOptions) -> tuple[Trace, CompileOptions]:
     """What a file computes, and `options` completed with its own sizes and placements."""
-    data = read_bytes(path)
-    targets = list(backend_for(data).targets)
-    return next(read_executables(data, display_name(path), targets)).lift(options)
+    return lift_content(read_bytes(path), display_name(path), options)
+
+
+def lift_content(data: bytes, file: str, options: CompileOptions) -> tuple[Trace, CompileOptions]:
+    """`lift_file`, for a file that has been read."""
+    if is_synthesized(data):
+        return lift_synthesized(data, file, target_named(options.target), options)
+    return backend_for(data).lift(data, file, options)
 
 
 def compile_trace(trace: Trace, options: CompileOptions) -> Compiled:

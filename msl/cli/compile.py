@@ -1,9 +1,10 @@
-"""`mslc compile`: a script, a library name or old XML to a verified XML file or plan."""
+"""`mslc compile`: a script, a library name, a schedule or old XML to verified XML or a plan."""
 
 import argparse
 import os
 from itertools import takewhile
 
+from msl.backends.synthesizers.formats import is_synthesized
 from msl.backends.target import CompileOptions
 from msl.cli.arguments import machines_in, sort_arguments, taken_by_script
 from msl.cli.options import (
@@ -24,8 +25,8 @@ from msl.diagnostics import Diagnostic
 from msl.lang.program import trace_of
 from msl.loader.flags import YieldingFlags
 from msl.loader.scripts import load_for_compile, load_program
-from msl.pipeline import compile_trace, executable_of, lift_file, on_machine
-from msl.support.inputs import is_schedule
+from msl.pipeline import compile_trace, executable_of, lift_content, on_machine
+from msl.support.inputs import display_name, is_schedule, read_bytes
 from msl.support.outputs import release_input
 from msl.topology import Topology, load_topology
 
@@ -49,11 +50,17 @@ def main(arguments: list[str]) -> int:
     wanted = known_options()
     # Resolved now, as the script may change directory.
     output = None if options.output in (None, "-") else os.path.abspath(options.output)
+    is_repair = False
     if is_schedule(source):
         if theirs or options.program:
             given = " ".join(theirs) or "--program"
             _parser().error(f"a compiled file takes no arguments, but got {given}")
-        trace, wanted = lift_file(source, wanted)
+        data = read_bytes(source)
+        is_repair = not is_synthesized(data)
+        trace, wanted = lift_content(data, display_name(source), wanted)
+        del data  # it can be larger than all that is made from it
+        if options.topology:  # it says better than the file where the ranks are
+            wanted = wanted._replace(gpus_per_node=options.gpus_per_node)
     elif any(word in _HELP for word in takewhile(lambda word: word != "--", arguments)):
         load_program(source, theirs, options.program)  # exits, if the script has any help to give
         _parser().print_help()
@@ -82,7 +89,7 @@ def main(arguments: list[str]) -> int:
         return 0
     warn([*compiled.warnings, *output_warnings(output, wanted.target)])
     # XML may be repaired in place. This follows the warnings, which read the file to quote it.
-    if is_schedule(source):
+    if is_repair:
         release_input(source)
     write_result(compiled.text, output)
     note(executable.note(output), options.quiet)
@@ -124,9 +131,9 @@ def _parser() -> argparse.ArgumentParser:
     usage = "mslc compile ALGO [ITS ARGS] [options] [-- ITS ARGS]"
     parser = command_parser("compile", add_help=False, usage=usage)
     parser.epilog = (
-        "ALGO is a Python script, a name from `mslc list`, or XML to repair, which keeps its own "
-        "size range by default. Arguments that are not listed here, "
-        "and all after --, go to it; `mslc compile ALGO --help` shows them. " + SIZES_HELP
+        "ALGO is a Python script, a name from `mslc list`, a schedule of SCCL, TACCL or TE-CCL, or "
+        "XML to repair, which keeps its own size range by default. Arguments that are not listed "
+        "here, and all after --, go to it; `mslc compile ALGO --help` shows them. " + SIZES_HELP
     )
     add = parser.add_argument
     add(

@@ -15,7 +15,10 @@ def main(arguments: list[str]) -> int:
     parser = command_parser("verify")
     parser.epilog = f"{SIZES_HELP} The exit status is 0 if every file is sound on some target."
     add = parser.add_argument
-    words = "MSCCL XML or an MSCCL++ plan (JSON), plain or as .gz or .xz; - is standard input"
+    words = (
+        "MSCCL XML, an MSCCL++ plan (JSON) or a schedule of SCCL, TACCL or TE-CCL, "
+        "plain or as .gz or .xz; - is standard input"
+    )
     add("files", nargs="+", metavar="FILE", help=words)
     add_target(parser, otherwise="each one that loads the file's format")
     add("--max-bytes", type=positive_size, metavar="SIZE", help="replaces the file's own bound")

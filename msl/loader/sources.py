@@ -1,23 +1,28 @@
 """Turns a file, a script, a library name, a Program or a compiled file into an Executable."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
+from functools import cache, partial
 from typing import TypeVar
 
 from msl.backends.executable import Executable
-from msl.backends.registry import backend_for, backend_of, target_named
+from msl.backends.registry import DEFAULT_TARGETS, backend_for, backend_of, target_named
+from msl.backends.synthesizers.formats import is_synthesized
 from msl.backends.target import CompileOptions
 from msl.diagnostics import MslError, bad_call
+from msl.ir.trace import Trace
 from msl.lang.program import Program, trace_of
 from msl.loader.scripts import load_for_compile
-from msl.pipeline import Compiled, compile_trace, executable_of, read_executables
+from msl.pipeline import Compiled, compile_trace, executable_of, lift_content, read_executables
 from msl.support.inputs import display_name, is_schedule, read_bytes
 from msl.topology import Topology
 
 Source = str | os.PathLike[str] | Program | Compiled
 
 _File = TypeVar("_File", bound=Executable)
+_Tracer = Callable[[CompileOptions], tuple[Trace, CompileOptions]]
+"""Gives the trace for a compile with these options, and the options as it completes them."""
 
 
 def load_executable(
@@ -28,17 +33,18 @@ def load_executable(
     preferred: str | None = None,
     topology: Topology | None = None,
 ) -> Executable:
-    """Reads a file, or compiles a program. A script or library name is given `arguments`.
+    """Reads a file, or compiles a program or a synthesizer's schedule.
 
     Without `target`, a file is taken for the first runtime on which it has the fewest faults, and
-    `preferred` comes first. An algorithm that takes a topology is given `topology`.
+    `preferred` comes first. A script or library name is given `arguments`, and an algorithm that
+    takes a topology is given `topology`.
     """
     if target is not None:
         target = target_named(target).name
     if isinstance(source, Compiled):
         return _on_target(executable_of(source), target)
     if isinstance(source, Program):
-        return _compile(source.name, source, target, preferred)
+        return _compile(source.name, _tracer(source), target, preferred)
     if not isinstance(source, str | os.PathLike):
         expected = "a path, a library name, a Program or a compiled file"
         raise bad_call("bad-argument", f"a schedule must be {expected}, not {source!r}")
@@ -50,7 +56,7 @@ def load_executable(
         return _read(path, target, preferred)
     options = CompileOptions(target or preferred or CompileOptions().target)
     program = load_for_compile(path, arguments, lambda: options, topology=topology)
-    return _compile(path, program, target, preferred)
+    return _compile(path, _tracer(program), target, preferred)
 
 
 def renamed(executable: _File, name: str) -> _File:
@@ -69,12 +75,17 @@ def _on_target(executable: Executable, target: str | None) -> Executable:
     return executable.on_target(target)
 
 
-def _compile(name: str, program: Program, target: str | None, preferred: str | None) -> Executable:
+def _tracer(program: Program) -> _Tracer:
+    trace = trace_of(program)
+    return lambda options: (trace, options)
+
+
+def _compile(name: str, traced: _Tracer, target: str | None, preferred: str | None) -> Executable:
     """For `target` or `preferred`; without `target`, for the default if only that one can."""
-    trace, default = trace_of(program), CompileOptions()
+    default = CompileOptions()
     chosen = target_named(target or preferred or default.target)
     try:
-        compiled = compile_trace(trace, CompileOptions(chosen.name))
+        compiled = compile_trace(*traced(CompileOptions(chosen.name)))
     except MslError as error:
         family = target_named(default.target).architecture_family
         is_replaceable = not target and chosen.name != default.target
@@ -82,12 +93,18 @@ def _compile(name: str, program: Program, target: str | None, preferred: str | N
             is_replaceable and chosen.architecture_family == family
         ):
             raise
-        compiled = compile_trace(trace, default)
+        compiled = compile_trace(*traced(default))
     return renamed(executable_of(compiled), name)
 
 
 def _read(path: str, target: str | None, preferred: str | None) -> Executable:
     data = read_bytes(path)
+    if is_synthesized(data):
+        traced = cache(partial(lift_content, data, display_name(path)))
+        if not (target or preferred):  # a runtime that has the collective knows it by its name
+            name = traced(CompileOptions())[0].collective.name
+            preferred = next((t.name for t in DEFAULT_TARGETS.values() if t.selects(name)), None)
+        return _compile(display_name(path), traced, target, preferred)
     names = [target] if target else sorted(backend_for(data).targets, key=lambda t: t != preferred)
     faulty = []
     for executable in read_executables(data, display_name(path), names):

@@ -1,0 +1,39 @@
+"""Tells the synthesizers' files from plans and from each other. The readers are imported late."""
+
+import re
+
+from msl.backends.target import CompileOptions, Target
+from msl.ir.trace import Trace
+from msl.support.inputs import decode_text, is_wide_text, leading_text
+
+_SCCL_KEY = re.compile(rb'ccl_type"\s*:')
+_TECCL_KEY = re.compile(rb'-(?:[Ff]lows|Epoch_Duration)"\s*:')
+
+
+def is_synthesized(data: bytes) -> bool:
+    """Whether a file is JSON with the keys of SCCL, TACCL or TE-CCL, even if it is damaged."""
+    if not leading_text(data).startswith("{"):
+        return False
+    text = decode_text(data).encode() if is_wide_text(data) else data
+    return bool(_SCCL_KEY.search(text) or _TECCL_KEY.search(text))
+
+
+def lift_synthesized(
+    data: bytes, file: str, target: Target, options: CompileOptions
+) -> tuple[Trace, CompileOptions]:
+    """The checked trace of such a file, and `options` completed with what it says of its nodes."""
+    from msl.backends.synthesizers.document import Node
+    from msl.backends.synthesizers.sccl import read_sccl
+    from msl.backends.synthesizers.sends import trace_of_sends
+    from msl.backends.synthesizers.teccl import read_teccl
+
+    text = decode_text(data).encode()
+    read = read_sccl if _SCCL_KEY.search(text) else read_teccl
+    schedule = read(Node.root(text, file))
+    # Frameworks call allreduce in place, so that comes first where a file serves one placement.
+    has_one_placement = not (target.both_placements or options.one_placement)
+    if schedule.collective.name == "allreduce" and has_one_placement:
+        schedule = schedule._replace(collective=schedule.collective.placed(True))
+    if options.gpus_per_node is None and target.name == "mscclpp":
+        options = options._replace(gpus_per_node=schedule.gpus_per_node)
+    return trace_of_sends(schedule, options.check_result), options
