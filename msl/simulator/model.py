@@ -14,6 +14,8 @@ class TimingModel(ABC):
 
     wires: list[Wire]
     """The wires that the file's data crosses."""
+    finds_every_hang = True
+    """Whether a call that gets a time is sure not to deadlock, even in a file that can."""
 
     @property
     @abstractmethod

@@ -36,7 +36,6 @@ from msl.simulator.network import check_rank_count, wire_name
 from msl.simulator.plan_constants import plan_costs_of, plan_status
 from msl.simulator.results import LinkLoad, Timeline
 from msl.simulator.task_timing import (
-    NO_RUN,
     CallTiming,
     PlanPrices,
     SimulatedLanes,
@@ -68,6 +67,9 @@ from msl.topology.topology import Wire, resident_threadblocks, route_wires
 _TRANSFERS_IN_TURN = PUTS | {"get", "ppkt"}
 """The operations that copy each source to its own destination, one pair after another."""
 
+_HANGS = "deadlock", "unbalanced", "load"
+"""The verifier's errors after which a call may never end."""
+
 _MAX_TIMELINE_ROWS = 200_000
 _MAX_TIMELINE_PASSES = 8
 
@@ -98,6 +100,8 @@ def one_sided_model(executable: Executable, topology: Topology) -> "OneSidedMode
 class OneSidedModel(TimingModel):
     """Predicts the time of a plan on one topology, for calls that follow each other in a graph."""
 
+    finds_every_hang = False
+
     def __init__(self, executable: PlanExecutable, topology: Topology) -> None:
         self._executable, self._plan, self._topology = executable, executable.plan, topology
         lowering = _Lowering(executable, topology)
@@ -117,13 +121,14 @@ class OneSidedModel(TimingModel):
 
     @property
     def calibration(self) -> str:
-        """The published times are of packets, across nodes too, and of the switch's allreduce."""
+        """The executor's published times are of packets across nodes, and of sums in the switch."""
         works, ways = self.graph.works, {delay.way for delay in self.graph.delays}
         moving = [work for work in works if work.chunks]
-        is_of_timed_kind = COPY_ENGINE not in ways and (
-            all(work.has_packets and not work.uses_switch for work in moving)
-            or all(work.uses_switch and work.remote_reads and not work.pipeline for work in moving)
-        )
+        if NETWORK in ways:
+            are_timed = [work.has_packets and not work.uses_switch for work in moving]
+        else:
+            are_timed = [w.uses_switch and w.remote_reads > 0 and not w.pipeline for w in moving]
+        is_of_timed_kind = bool(moving) and all(are_timed) and COPY_ENGINE not in ways
         return plan_status(self.prices.costs, self._topology, NETWORK in ways, is_of_timed_kind)
 
     def time(self, size: int) -> float:
@@ -155,42 +160,45 @@ class OneSidedModel(TimingModel):
 
     def limit(self, size: int) -> str:
         """Found by asking what the call would take if each resource were quicker."""
-        time, costs = self.time(size), self.prices.costs
+        time, prices = self.time(size), self.prices
         if time == inf:
             return "hangs: threadblocks wait for each other; `mslc verify` shows which"
-        if costs.launch >= time / 2:
-            return f"launch-bound: the executor takes {format_number(costs.launch)} us to start"
-        if self._time_with(size, costs._replace(request=0.0)) <= (1 - _PROXY_BOUND_SHARE) * time:
-            requests = plural(self._peak_requests(size), "request")
-            return f"proxy-bound: a rank's proxy serves {requests}, one at a time"
-        empty = self._time_with(size, _with_rates_times(costs, inf), has_wires=False)
+        if (launch := prices.costs.launch) >= time / 2:
+            return f"launch-bound: the executor takes {format_number(launch)} us to start"
+        requests = self._peak_requests(size)
+        free_proxy = prices.with_costs(request=0.0)
+        if requests and self._time_with(free_proxy, size) <= (1 - _PROXY_BOUND_SHARE) * time:
+            return f"proxy-bound: a rank's proxy serves {plural(requests, 'request')} in turn"
+        instant = prices.with_costs(local_rate=inf, packet_rate=inf, read_rate=inf, write_rate=inf)
+        empty = self._time_with(instant, size, has_wires=False)
         if empty >= _LATENCY_BOUND_SHARE * time:
-            cause = f"with no bytes to move, the call would take {format_number(empty)} us"
-            passes = max(work.passes(self._chunk_bytes(size)) for work in self.graph.works)
+            passes = self._passes(size)
             in_passes = f" for its {passes:,} passes" if passes > 1 else ""
+            cause = f"with no bytes to move, the call would take {format_number(empty)} us"
             return f"latency-bound: {cause}{in_passes}"
-        without_wires = self._time_with(size, costs, has_wires=False)
         busiest = next(iter(self.link_loads(size)), None)
-        wires_cost_most = time - without_wires >= without_wires - empty
-        # Twice the threadblocks have twice the rates, and make twice the requests.
-        doubled = _with_rates_times(costs, 2)._replace(request=2 * costs.request)
-        doubling_helps = self._time_with(size, doubled) <= (1 - _WORTHWHILE_GAIN) * time
-        if busiest and (busiest.busy >= _LINK_BOUND_SHARE or wires_cost_most or not doubling_helps):
-            load = f"{plural(busiest.flows, 'flow')}, and is full {busiest.busy:.0%} of the time"
-            flags = "; half of the bytes are packets' flags" if self._plan.uses_packets else ""
-            return f"link-bound: {wire_name(busiest.tail, busiest.head)} carries {load}{flags}"
+        worthwhile = (1 - _WORTHWHILE_GAIN) * time
+        if busiest and busiest.busy >= _LINK_BOUND_SHARE:
+            return self._link_limit(busiest, 1 - empty / time)
+        # One of twice the instances moves half the data, and shares the wires and the proxy.
+        halved = prices.with_wires_halved().with_costs(request=2 * prices.costs.request)
+        if self._time_with(halved, size // 2) > worthwhile:
+            if busiest and self._time_with(prices, size, has_wires=False) <= worthwhile:
+                return self._link_limit(busiest, 1 - empty / time)
+            return "threadblock-bound, but twice the instances would gain little"
         if 2 * self._executable.resources.threadblocks > resident_threadblocks(self._topology):
             return "threadblock-bound: there is no room for twice the instances"
-        return "threadblock-bound: more instances would help"
+        condition = ", if the plan stays a pipeline (--max-bytes)" if self._plan.pipelines else ""
+        return f"threadblock-bound: more instances would help{condition}"
 
     def timeline(self, size: int) -> Timeline:
         """An iteration is a pass of a pipeline. The proxy's work shows only as waiting."""
         chunk_bytes, per_pass = self._chunk_bytes(size), self.timing.chunk_bytes_per_pass
-        passes = -(-chunk_bytes // per_pass)
+        passes = self._passes(size)
         affordable = max(1, _MAX_TIMELINE_ROWS // max(1, len(self._plan.operations)))
         shown = min(passes, _MAX_TIMELINE_PASSES, affordable)
         timing = CallTiming(unlumped(self.graph), self.prices, self._can_hang)
-        call = SimulatedLanes(timing, min(chunk_bytes, shown * per_pass))
+        call = SimulatedLanes(timing, min(chunk_bytes, shown * per_pass), keeps_runs=True)
 
         numbers = {operation: number for number, operation in enumerate(self._plan.operations)}
         rows: dict[tuple[int, int], int] = {}
@@ -205,12 +213,7 @@ class OneSidedModel(TimingModel):
                 ends.append(run.end)
             ends[row] = run.end
             row_of_run.append(row)
-        path: dict[int, None] = {}
-        latest = call.last_end()[1]
-        while latest != NO_RUN and latest not in path:
-            path[latest] = None
-            latest = call.runs[latest].cause
-        critical = dict.fromkeys(row_of_run[run] for run in reversed(path))
+        critical = dict.fromkeys(row_of_run[run] for run in call.critical_path())
         statement, iteration = np.array(list(rows), np.int64).reshape(-1, 2).T
         first_row, last_row = self._dataflow_rows
         return Timeline(
@@ -228,25 +231,36 @@ class OneSidedModel(TimingModel):
             links=self.link_loads(size),
         )
 
+    def _link_limit(self, busiest: LinkLoad, moving_share: float) -> str:
+        wire, flows = wire_name(busiest.tail, busiest.head), plural(busiest.flows, "flow")
+        cause = f"{wire} carries {flows}, and is full {busiest.busy:.0%} of the time"
+        if busiest.busy < moving_share * _LINK_BOUND_SHARE:
+            cause = f"wires fill one after another; {cause}"
+        flags = "; packets' flags double the bytes" if self._plan.uses_packets else ""
+        return f"link-bound: {cause}{flags}"
+
     def _chunk_bytes(self, size: int) -> int:
         return max(1, -(-size // self._chunks_in_size))
 
     def _can_hang(self) -> bool:
-        return bool(self._executable.faults)
+        return any(fault.code in _HANGS for fault in self._executable.faults)
 
-    def _time_with(self, size: int, costs: PlanCosts, has_wires: bool = True) -> float:
-        if (key := (costs, has_wires)) not in self._variants:
-            prices = self.prices._replace(costs=costs)
+    def _passes(self, size: int) -> int:
+        return -(-self._chunk_bytes(size) // self.timing.chunk_bytes_per_pass)
+
+    def _time_with(self, prices: PlanPrices, size: int, has_wires: bool = True) -> float:
+        if (key := (prices, has_wires)) not in self._variants:
             self._variants[key] = CallTiming(self.lumped, prices, self._can_hang, has_wires)
-        return costs.launch + self._variants[key].time(self._chunk_bytes(size))
+        return prices.costs.launch + self._variants[key].simulated_time(self._chunk_bytes(size))
 
     def _peak_requests(self, size: int) -> int:
         tasks, chunk_bytes = self.lumped.tasks, self._chunk_bytes(size)
-        return max(
+        of_proxies = (
             sum(count * tasks[task].work.passes(chunk_bytes) for task, count in flows)
             for wire, flows in self.lumped.wires
             if wire is None
         )
+        return max(of_proxies, default=0)
 
     @cached_property
     def _lanes_on_wires(self) -> list[int]:
@@ -262,15 +276,6 @@ class OneSidedModel(TimingModel):
         starts = np.flatnonzero(changes(statement))
         first_runs = distinct(statement[starts])
         return starts[first_runs], np.append(starts[1:], len(statement))[first_runs] - 1
-
-
-def _with_rates_times(costs: PlanCosts, factor: float) -> PlanCosts:
-    return costs._replace(
-        local_rate=factor * costs.local_rate,
-        packet_rate=factor * costs.packet_rate,
-        read_rate=factor * costs.read_rate,
-        write_rate=factor * costs.write_rate,
-    )
 
 
 class _Route(NamedTuple):
@@ -300,8 +305,8 @@ class _Lowering:
         self._waits: list[tuple[int, int, int, bool]] = []
         self._flow_tasks: list[int] = []
         self._flow_wires: list[int] = []
-        # Each is (task, rank, start, stop, streams), in chunks; a write also has its delay.
-        self._packet_reads: list[tuple[int, int, float, float, bool]] = []
+        # Each is (task, rank, start, stop), in chunks. A write adds `streams` and its delay.
+        self._packet_reads: list[tuple[int, int, float, float]] = []
         self._packet_writes: list[tuple[int, int, float, float, bool, int]] = []
         self._lane, self._task = -1, -1
         for block in self._plan.threadblocks:
@@ -327,7 +332,7 @@ class _Lowering:
 
     def _packet_counters(self) -> tuple[Raises, Waits, int]:
         """Cuts scratch into cells at the ends of every write of packets; each has a counter."""
-        reads = np.array(self._packet_reads, np.float64).reshape(-1, 5)
+        reads = np.array(self._packet_reads, np.float64).reshape(-1, 4)
         writes = np.array(self._packet_writes, np.float64).reshape(-1, 6)
         spacing = 1 + max(reads[:, 3].max(initial=0), writes[:, 3].max(initial=0))
         read_start, read_stop, write_start, write_stop = (
@@ -346,8 +351,8 @@ class _Lowering:
         cell = first[row] + offset
         # The reader of only a part of a write may have to wait until the very end of it.
         covers = (read_start[row] <= cuts[cell]) & (cuts[cell + 1] <= read_stop[row])
-        task, streams = (reads[row, column].astype(np.int64) for column in (0, 4))
-        waits = Waits(task, first_counter + cell, filled(len(cell), 0), streams & covers)
+        task, streams = reads[row, 0].astype(np.int64), covers.astype(np.int64)
+        waits = Waits(task, first_counter + cell, filled(len(cell), 0), streams)
         return raises, waits, len(cuts)
 
     def _add_threadblock(self, block: Threadblock) -> None:
@@ -359,14 +364,17 @@ class _Lowering:
                 steps += ((inner, loop) for inner in operation.body)
         if steps:
             self._lane += 1
+        fences = _fences(block)
         for operation, pipeline in steps:
-            self._add_operation(operation, pipeline)
+            self._add_operation(operation, pipeline, operation in fences)
         if requests := [step for step in steps if _makes_requests(step[0])]:
             self._lane += 1
             for operation, pipeline in requests:
                 self._add_requests(operation, pipeline)
 
-    def _add_operation(self, operation: Operation, pipeline: Pipeline | None) -> None:
+    def _add_operation(
+        self, operation: Operation, pipeline: Pipeline | None, is_fenced: bool
+    ) -> None:
         name = operation.name
         if _makes_requests(operation):
             self._add_asking(operation, pipeline)
@@ -375,7 +383,7 @@ class _Lowering:
         elif operation.operands:
             self._add_sum(operation, pipeline)
         else:
-            self._add_task(operation, Work(pipeline, is_fenced=name == "signal"))
+            self._add_task(operation, Work(pipeline, is_fenced=is_fenced))
             if name in SIGNALS:
                 for counter in operation.counters:
                     if counter.kind == SEMAPHORE:
@@ -447,7 +455,7 @@ class _Lowering:
             return
         for span, role in sources:
             if role.holds_packets:
-                self._read_packets(operation, span, chunks, True)
+                self._read_packets(operation, span, chunks)
         for (span, role), route in zip(destinations, writes, strict=True):
             if role.holds_packets:
                 delay = Delay(LOCAL_STORE if span.place == LOCAL else PEER_STORE, route.latency)
@@ -459,7 +467,7 @@ class _Lowering:
             chunks = operation.sources[0].chunks
             share = chunks / operation.slice_count
             self._add_task(operation, Work(pipeline, chunks=share, local_reads=1, has_packets=True))
-            self._read_packets(operation, operation.sources[0], chunks, True)
+            self._read_packets(operation, operation.sources[0], chunks)
         else:
             self._add_task(operation, Work(pipeline))
         self._raise(("asked", operation), Delay(IMMEDIATE))
@@ -513,10 +521,10 @@ class _Lowering:
         self._flow_wires += wires
         self._flow_tasks += [self._task] * len(wires)
 
-    def _read_packets(self, operation: Operation, span: Span, chunks: int, streams: bool) -> None:
+    def _read_packets(self, operation: Operation, span: Span, chunks: int) -> None:
         if chunks:
             start, stop = _slice_ends(operation, span, chunks)
-            self._packet_reads.append((self._task, operation.rank, start, stop, streams))
+            self._packet_reads.append((self._task, operation.rank, start, stop))
 
     def _write_packets(
         self, operation: Operation, span: Span, chunks: int, delay: Delay, streams: bool
@@ -537,7 +545,7 @@ class _Lowering:
             return self._memory_route(operation, src, dst)
         if self._topology.has_multicast is False:
             problem = f"the plan needs NVSwitch multicast, which {self._topology.name} lacks"
-            raise self._no_link(problem, operation)
+            raise self._cannot_run("wrong-gpu", problem, operation)
         others = [*members[1:], members[0]]
         ring = [self._memory_route(operation, *pair) for pair in zip(members, others, strict=True)]
         own = members.index(rank) if rank in members else 0
@@ -553,7 +561,7 @@ class _Lowering:
                 f"on {self._topology.name}, ranks {src} and {dst} are in different nodes, "
                 "which only ports join"
             )
-            raise self._no_link(problem, operation)
+            raise self._cannot_run("hangs-across-nodes", problem, operation)
         return route
 
     def _route(self, operation: Operation, src: int, dst: int) -> _Route:
@@ -561,7 +569,7 @@ class _Lowering:
             path = route_wires(self._topology, src, dst)
             if not path and src != dst:
                 problem = f"{self._topology.name} has no link from rank {src} to rank {dst}"
-                raise self._no_link(problem, operation)
+                raise self._cannot_run("no-link", problem, operation)
             route = self._routes[src, dst] = _Route(
                 [self._wires.setdefault(wire, len(self._wires)) for wire in path],
                 sum(wire.latency for wire in path),
@@ -569,9 +577,24 @@ class _Lowering:
             )
         return route
 
-    def _no_link(self, problem: str, operation: Operation) -> MslError:
+    def _cannot_run(self, code: str, problem: str, operation: Operation) -> MslError:
         site = self._executable.site_of(operation)
-        return MslError(Diagnostic("no-link", problem, site, (f"{operation} needs that",)))
+        return MslError(Diagnostic(code, problem, site, (f"{operation} needs that",)))
+
+
+def _fences(block: Threadblock) -> set[Operation]:
+    """The signals that must first wait for stores. A pipeline's pass follows its own stores."""
+    fences, has_stored = set(), False
+    for outer in block.operations:
+        for operation in [*outer.body, *outer.body] or [outer]:
+            if operation.channel_type == PORT:
+                continue
+            if operation.operands:
+                has_stored = True
+            elif operation.name == "signal" and has_stored:
+                fences.add(operation)
+                has_stored = False
+    return fences
 
 
 def _makes_requests(operation: Operation) -> bool:

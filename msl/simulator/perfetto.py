@@ -91,7 +91,7 @@ def _slices(
     )
     rows = list(zip(timeline.operation.tolist(), timeline.iteration.tolist(), strict=True))
     start_of = dict(zip(rows, start, strict=True))
-    arriving = _edges_between_ranks(dataflow)
+    arriving = _edges_between_ranks(dataflow, timeline)
     critical = set(timeline.critical.tolist())
 
     def at(operation: int, nanoseconds: int) -> _Event:
@@ -111,17 +111,27 @@ def _slices(
             },
         }
         for source, kind in arriving.get(operation, ()):
+            if (source, iteration) not in start_of:  # it is outside the pipeline
+                continue
             arrow = {"name": kind, "cat": kind, "id": next(flow_ids)}
             yield at(source, start_of[source, iteration]) | arrow | {"ph": "s"}
             yield at(operation, start[row]) | arrow | {"ph": "f", "bp": "e"}
 
 
-def _edges_between_ranks(dataflow: Dataflow) -> dict[int, list[tuple[int, str]]]:
-    """For each operation, the source and the kind of each edge that reaches it from a peer."""
+def _edges_between_ranks(
+    dataflow: Dataflow, timeline: Timeline
+) -> dict[int, dict[tuple[int, str], None]]:
+    """For each operation, the source and the kind of each edge that reaches it from a peer.
+
+    Where the timeline shows several of the Dataflow's rows as one, the first stands for them all.
+    """
+    ranges = set(zip(timeline.operation.tolist(), timeline.last_operation.tolist(), strict=True))
+    shown_as = {row: first for first, last in ranges for row in range(first, last + 1)}
     edges, rank = dataflow.edges, dataflow.operations.rank
     edges = edges.take(rank[edges.source] != rank[edges.target])
-    arriving = defaultdict(list)
+    arriving: dict[int, dict[tuple[int, str], None]] = defaultdict(dict)
     columns = edges.source.tolist(), edges.target.tolist(), edges.kind.tolist()
     for source, target, kind in zip(*columns, strict=True):
-        arriving[target].append((source, EDGE_KINDS[kind]))
+        if source in shown_as and target in shown_as:
+            arriving[shown_as[target]][shown_as[source], EDGE_KINDS[kind]] = None
     return arriving

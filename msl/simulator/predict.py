@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from math import inf, lcm
 
-from msl.backends.executable import Executable
+from msl.backends.executable import Executable, Launch
 from msl.backends.registry import default_target
 from msl.bounds.lower_bound import Bound, lower_bound
 from msl.diagnostics import bad_call, file_error_at
@@ -104,7 +104,7 @@ class Simulator:
         """Why the file may not run, or not compute its collective, whatever the size."""
         executable = self.executable
         for fault in executable.faults:
-            if fault.code != "deadlock":
+            if fault.code != "deadlock" or not self.model.finds_every_hang:
                 return f"faulty on {executable.target.name}: {fault.diagnostic.message}"
         codes = {hazard.diagnostic.code for hazard in executable.hazards(self.topology)}
         if "resident-threadblocks" in codes and self.topology.multiprocessors:
@@ -131,8 +131,7 @@ class Simulator:
                 return None
             root = dataflow.collective.root
         pcie = any(wire.kind == "pcie" for wire in self.model.wires)
-        launch = None if executable.faults else executable.launch()
-        multicast = launch is not None and launch.uses_switch
+        multicast = self._launch is not None and self._launch.uses_switch
         return lower_bound(
             signature.collective, self.topology, root=root or 0, pcie=pcie, multicast=multicast
         )
@@ -153,6 +152,15 @@ class Simulator:
         """Why a time below the baseline's would not make a framework's calls faster."""
         return self.executable.target.why_frameworks_skip(self.executable.signature.collective)
 
+    def size_multiple(self, element_bytes: int) -> int:
+        """What a size must be a multiple of, to divide into the file's chunks."""
+        alignment = self._launch.size_multiple * self._blocks_in_size if self._launch else 1
+        return lcm(element_bytes * self.chunks_in_size, alignment)
+
+    @cached_property
+    def _launch(self) -> Launch | None:
+        return None if self.executable.faults else self.executable.launch()
+
     def _why_not_selected(self, size: int, element_bytes: int) -> str | None:
         signature, target = self.executable.signature, self.executable.target
         if not target.selects(signature.collective):
@@ -172,10 +180,10 @@ def simulate(
     arguments: Sequence[str] = (),
     element_bytes: int = ELEMENT_BYTES,
 ) -> list[Prediction]:
-    """Predicts the time of a schedule at each size, in bytes as nccl-tests prints them.
+    """Predicts the time of a file at each size, in bytes as nccl-tests prints them.
 
-    `source` is XML, a script, a library name, a Program or a compiled file. `element_bytes` only
-    decides which sizes divide into its chunks.
+    `source` is XML, a plan, a script, a library name, a Program or a compiled file.
+    `element_bytes` only decides which sizes divide into its chunks.
     """
     simulator = _simulator(source, topology, target, arguments)
     element = checked_integer(element_bytes, "element_bytes", minimum=1)
@@ -225,7 +233,7 @@ def load_all(
 
 def default_sizes(simulators: Sequence[Simulator], element_bytes: int = ELEMENT_BYTES) -> list[int]:
     """Powers of two from 1 KiB to 1 GiB, each raised until it divides into every file's chunks."""
-    unit = element_bytes * lcm(*(each.chunks_in_size for each in simulators))
+    unit = lcm(*(each.size_multiple(element_bytes) for each in simulators))
     return sorted({-(-(1 << power) // unit) * unit for power in range(10, 31)})
 
 

@@ -2,10 +2,14 @@
 
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
+import numpy as np
+
+from msl.ir.columns import Floats
 from msl.simulator.costs import BYTES_PER_MICROSECOND
 from msl.simulator.network import Thread, WireQueue
 from msl.simulator.tasks import (
@@ -29,7 +33,8 @@ NO_RUN = -1
 _RATED_THREADS = 1024
 _MAX_SIMULATED_RUNS = 30_000
 _MIN_SIMULATED_PASSES, _MAX_SIMULATED_PASSES = 4, 16
-_FLOOR_PASSES = 2
+_LARGE_CHUNK_BYTES = 1 << 20
+"""A size at which bytes, rather than latencies, decide the longest path."""
 _NOT_CROSSED = -1.0
 
 _Moment = tuple[float, int]
@@ -70,6 +75,18 @@ class PlanPrices(NamedTuple):
         overhead = costs.link_efficiency / costs.switch_efficiency if work.uses_switch else 1.0
         return wire_bytes_per_byte(work) * overhead
 
+    def with_wires_halved(self) -> "PlanPrices":
+        """What is left for each of two instances that share every wire."""
+        costs = self.costs._replace(
+            link_efficiency=self.costs.link_efficiency / 2,
+            switch_efficiency=self.costs.switch_efficiency / 2,
+        )
+        network = self.network._replace(efficiency=self.network.efficiency / 2)
+        return self._replace(costs=costs, network=network)
+
+    def with_costs(self, **changes: float) -> "PlanPrices":
+        return self._replace(costs=self.costs._replace(**changes))  # type: ignore[arg-type]
+
     def capacity(self, wire: Wire | None) -> float:
         """The bytes that a wire carries in a microsecond, or the requests that a proxy serves."""
         if wire is None:
@@ -85,8 +102,8 @@ class PlanPrices(NamedTuple):
             LOCAL_STORE: costs.load,
             LOCAL_SYNC: costs.barrier,
             PEER_STORE: costs.hop,
-            NETWORK: costs.proxy + self.network.latency,
-            COPY_ENGINE: costs.proxy + costs.copy_engine,
+            NETWORK: max(0.0, self.network.latency - costs.port_saving),
+            COPY_ENGINE: costs.copy_engine,
         }
         return delay.wire_latency + beyond_wires[delay.way]
 
@@ -114,6 +131,7 @@ class _PricedTask:
 
     def __init__(self, task: TaskClass, prices: PlanPrices) -> None:
         work = self.work = task.work
+        self.moves_or_asks = bool(work.chunks or work.requests)
         self.fixed_time = prices.fixed_time(work)
         self.time_per_byte = prices.time_per_byte(work)
         """For the threadblock, or for the busiest wire if the class had it to itself."""
@@ -127,7 +145,7 @@ class _PricedTask:
             (2 * counter + 1 if streams else 2 * counter, amount)
             for counter, amount, streams in task.waits
         ]
-        self.waits_to_end = [(2 * counter, 0) for counter, _, streams in task.waits if streams]
+        self.waits_to_end = [2 * counter for counter, _, streams in task.waits if streams]
         self.raises_at_start: list[tuple[int, int, float]] = []
         self.raises_at_end: list[tuple[int, int, float]] = []
         for counter, count, delay, streams in task.raises:
@@ -173,21 +191,29 @@ class CallTiming:
         affordable = _MAX_SIMULATED_RUNS // (len(pipelines) + 1) // 2 * 2
         self.simulated_passes = max(_MIN_SIMULATED_PASSES, min(affordable, _MAX_SIMULATED_PASSES))
         self._times: dict[tuple[int, bool], float] = {}
-        self._floors: dict[int, float] = {}
-        self._earliest_uses: list[float] | None = None
 
     def time(self, chunk_bytes: int) -> float:
-        floor = self.floor(chunk_bytes)
-        if not self._shared and chunk_bytes <= 2 * _FLOOR_PASSES * self.chunk_bytes_per_pass:
-            return floor
-        return max(floor, self._extrapolated(chunk_bytes, self.simulated_passes, True))
+        return max(self.simulated_time(chunk_bytes), self.floor(chunk_bytes))
+
+    def simulated_time(self, chunk_bytes: int) -> float:
+        """Can be below the floor where it is extrapolated from a pipeline that is still filling."""
+        passes, per_pass = self.simulated_passes, self.chunk_bytes_per_pass
+        if chunk_bytes <= passes * per_pass:
+            return self._simulated(chunk_bytes, True)
+        return self._on_line(chunk_bytes, passes // 2 * per_pass, passes * per_pass, True)
 
     def floor(self, chunk_bytes: int) -> float:
-        """The longest path with no lane in another's way, or the busiest lane's or wire's work."""
-        if chunk_bytes not in self._floors:
-            path = self._extrapolated(chunk_bytes, 2 * _FLOOR_PASSES, False)
-            self._floors[chunk_bytes] = max([path, *self._busy_times(chunk_bytes)])
-        return self._floors[chunk_bytes]
+        """The longest path with no lane in another's way, or the busiest lane's or wire's work.
+
+        Each path's length is linear in the size, and in the passes. So the longest is convex, and
+        the same few tangents bound it from below at every size.
+        """
+        per_pass = self.chunk_bytes_per_pass
+        in_first_pass, large = min(chunk_bytes, per_pass), min(per_pass, _LARGE_CHUNK_BYTES)
+        paths = [self._on_line(in_first_pass, at - 1, at, False) for at in (2, max(2, large))]
+        if chunk_bytes >= 2 * per_pass:
+            paths.append(self._on_line(chunk_bytes, per_pass, 2 * per_pass, False))
+        return max(*paths, self._busiest(chunk_bytes))
 
     def _add_wire(
         self, is_proxy: bool, flows: tuple[tuple[int, int], ...], capacity: float
@@ -217,43 +243,42 @@ class CallTiming:
         self.lane_of_stream.append(self.graph.lane_of_task[task])
         return len(self.routes) - 1
 
-    def _busy_times(self, chunk_bytes: int) -> Iterator[float]:
-        """For each lane its own work, and for each shared wire its first use and its traffic."""
-        tasks = self.tasks
-        sizes = [task.work.bytes_in_call(chunk_bytes) for task in tasks]
-        passes = [task.work.passes(chunk_bytes) for task in tasks]
-        lanes = [0.0] * len(self.graph.lanes)
-        for lane, task, size, count in zip(
-            self.graph.lane_of_task, tasks, sizes, passes, strict=True
-        ):
-            lanes[lane] += count * task.fixed_time + size * task.time_per_byte
-        yield from lanes
-        if self._shared:
-            wires = zip(self._shared, self.capacities, self._first_uses(), strict=True)
-            for (is_proxy, flows), capacity, first_use in wires:
+    def _busiest(self, chunk_bytes: int) -> float:
+        """The busiest lane's own work, and the same for a shared wire from its first use on."""
+        works, time_per_pass, time_per_byte, first_uses = self._workloads
+        passes = [work.passes(chunk_bytes) for work in works]
+        sizes = [work.bytes_in_call(chunk_bytes) for work in works]
+        return float((first_uses + time_per_pass @ passes + time_per_byte @ sizes).max(initial=0))
+
+    @cached_property
+    def _workloads(self) -> tuple[list[Work], Floats, Floats, Floats]:
+        """What each kind of work costs each lane and each shared wire, and when those can begin."""
+        works = list(dict.fromkeys(task.work for task in self.tasks))
+        column = {work: number for number, work in enumerate(works)}
+        lanes = len(self.graph.lanes)
+        per_pass, per_byte = np.zeros((2, lanes + len(self._shared), len(works)))
+        first_uses = np.zeros(len(per_pass))
+        for lane, task in zip(self.graph.lane_of_task, self.tasks, strict=True):
+            per_pass[lane, column[task.work]] += task.fixed_time
+            per_byte[lane, column[task.work]] += task.time_per_byte
+        runs = SimulatedLanes(self, 1, False, keeps_runs=True).runs if self._shared else []
+        starts = {run.task: run.start for run in reversed(runs)}
+        for number, (is_proxy, flows) in enumerate(self._shared):
+            first_uses[lanes + number] = min(starts.get(task, 0.0) for task, _ in flows)
+            for task_number, count in flows:
+                task, share = self.tasks[task_number], count / self.capacities[number]
                 if is_proxy:
-                    load: float = sum(count * passes[n] for n, count in flows)
+                    per_pass[lanes + number, column[task.work]] += share
                 else:
-                    load = sum(count * sizes[n] * tasks[n].capacity_per_byte for n, count in flows)
-                yield first_use + load / capacity
+                    per_byte[lanes + number, column[task.work]] += share * task.capacity_per_byte
+        return works, per_pass, per_byte, first_uses
 
-    def _first_uses(self) -> list[float]:
-        """When each shared wire can first be used, however small the call."""
-        if self._earliest_uses is None:
-            runs = SimulatedLanes(self, 1, shares_wires=False).runs
-            starts = {run.task: run.start for run in reversed(runs)}
-            self._earliest_uses = [
-                min(starts.get(task, 0.0) for task, _ in flows) for _, flows in self._shared
-            ]
-        return self._earliest_uses
-
-    def _extrapolated(self, chunk_bytes: int, passes: int, shares_wires: bool) -> float:
-        large = passes * self.chunk_bytes_per_pass
-        if chunk_bytes > large and (known := self._simulated(large, shares_wires)) < inf:
-            small = passes // 2 * self.chunk_bytes_per_pass
-            pace = (known - self._simulated(small, shares_wires)) / (large - small)
-            return known + max(pace, 0.0) * (chunk_bytes - large)
-        return self._simulated(chunk_bytes, shares_wires)
+    def _on_line(self, chunk_bytes: int, small: int, large: int, shares_wires: bool) -> float:
+        """The time on the straight line through those of two other sizes."""
+        before, after = (self._simulated(each, shares_wires) for each in (small, large))
+        if inf in (before, after):
+            return inf
+        return after + max(after - before, 0.0) / (large - small) * (chunk_bytes - large)
 
     def _simulated(self, chunk_bytes: int, shares_wires: bool) -> float:
         key = chunk_bytes, shares_wires and bool(self._shared)
@@ -265,13 +290,21 @@ class CallTiming:
 class SimulatedLanes:
     """One call with every pass of its pipelines. `time` is infinite if it hangs."""
 
-    def __init__(self, timing: CallTiming, chunk_bytes: int, shares_wires: bool = True) -> None:
-        self._timing, self._chunk_bytes, self._shares_wires = timing, chunk_bytes, shares_wires
+    def __init__(
+        self,
+        timing: CallTiming,
+        chunk_bytes: int,
+        shares_wires: bool = True,
+        keeps_runs: bool = False,
+    ) -> None:
+        self._timing, self._chunk_bytes = timing, chunk_bytes
+        self._shares_wires, self._keeps_runs = shares_wires, keeps_runs
         self.runs: list[Run] = []
         self._arrivals: dict[int, list[_Moment]] = defaultdict(list)
         self._waiting: dict[int, list[int]] = defaultdict(list)
         self._released: dict[int, _Moment] = {}
         lanes = range(len(timing.graph.lanes))
+        self._clocks = [0.0] * len(lanes)
         self._unfinished = set(lanes)
         routes = timing.routes if shares_wires else timing.routes[: len(lanes)]
         self._queue = WireQueue(timing.capacities if shares_wires else (), routes)
@@ -281,16 +314,23 @@ class SimulatedLanes:
         # Single threads can overtake a wait of their threadblock, so a sound plan can stall here.
         while self._unfinished and not timing.can_hang():
             lane = min(self._unfinished)
-            self._released[lane] = self.last_end()
+            self._released[lane] = max(*self._clocks, *self._queue.crossed_at), NO_RUN
             self._queue.runnable.append(lane)
             self._queue.run(resumed_by_stream)
-        self.time = inf if self._unfinished else self.last_end()[0]
+        self.time = inf if self._unfinished else max(self._clocks, default=0.0)
 
-    def last_end(self) -> _Moment:
-        return max(((run.end, n) for n, run in enumerate(self.runs)), default=(0.0, NO_RUN))
+    def critical_path(self) -> list[int]:
+        """The chain of `runs` that decides when the call ends, in order of time."""
+        path: dict[int, None] = {}
+        run = max(range(len(self.runs)), key=lambda number: self.runs[number].end, default=NO_RUN)
+        while run != NO_RUN and run not in path:
+            path[run] = None
+            run = self.runs[run].cause
+        return list(reversed(path))
 
     def _lane(self, lane: int) -> Thread:
         chunk_bytes, tasks, runs = self._chunk_bytes, self._timing.tasks, self.runs
+        keeps_runs = self._keeps_runs
         taken: dict[int, int] = {}
         end, run = 0.0, NO_RUN
         for pipeline, numbers in self._timing.graph.lanes[lane]:
@@ -301,13 +341,15 @@ class SimulatedLanes:
                     for mark, amount in task.waits_to_start:
                         needed = self._needed(taken, mark, amount)
                         while (arrival := self._arrival(lane, mark, needed)) is None:
+                            self._clocks[lane] = start
                             yield
                         if arrival[0] > start:
                             start, cause = arrival
-                    run = len(runs)
-                    runs.append(Run(number, pass_number, start, start, cause))
                     sending = end = start + task.fixed_time
-                    if task.work.chunks or task.work.requests:
+                    if keeps_runs:
+                        run = len(runs)
+                        runs.append(Run(number, pass_number, start, end, cause))
+                    if task.moves_or_asks:
                         size = task.work.bytes_in_pass(chunk_bytes, pass_number)
                         end += max(size * task.time_per_byte, task.queueing)
                         self._raise(task.raises_at_start, sending, run)
@@ -315,14 +357,16 @@ class SimulatedLanes:
                             while (crossed := self._queue.crossed_at[stream]) == _NOT_CROSSED:
                                 yield
                             end = max(end, crossed)
-                    for mark, _ in task.waits_to_end:
-                        while (arrival := self._arrival(lane, mark, 1)) is None:
-                            yield
-                        if arrival[0] + task.fixed_time > end:
-                            end, cause = arrival[0] + task.fixed_time, arrival[1]
-                    runs[run] = Run(number, pass_number, start, end, cause)
+                        for mark in task.waits_to_end:
+                            while (arrival := self._arrival(lane, mark, 1)) is None:
+                                yield
+                            if arrival[0] + task.fixed_time > end:
+                                end, cause = arrival[0] + task.fixed_time, arrival[1]
+                        if keeps_runs:
+                            runs[run] = Run(number, pass_number, start, end, cause)
                     if task.raises_at_end:
                         self._raise(task.raises_at_end, end, run)
+        self._clocks[lane] = end
         self._unfinished.remove(lane)
 
     def _needed(self, taken: dict[int, int], mark: int, amount: int) -> int:

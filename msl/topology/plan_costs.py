@@ -23,11 +23,11 @@ class PlanCosts(NamedTuple):
     hop: float
     """What a store or a signal to a peer takes beyond its wires' latency; a load takes it twice."""
     fence: float
-    """The extra time of a signal that is not relaxed."""
+    """The time that a signal waits for its threadblock's earlier stores, unless it is relaxed."""
     barrier: float
     """The time for a barrier or a semaphore to reach another threadblock of the GPU."""
-    proxy: float
-    """The time until the host's proxy sees a port's request."""
+    port_saving: float
+    """How much less of the network's `latency` a port has than the stock library does."""
     request: float
     """The time for which each request keeps the proxy busy."""
     copy_engine: float
