@@ -63,7 +63,7 @@ def view(
     size: int | None = None,
     sizes: Iterable[int] | None = None,
 ) -> Page:
-    """Draws XML files, scripts, library names, Programs or compiled files, faulty ones too.
+    """Draws XML files, plans, scripts, library names, Programs or compiled files, faulty too.
 
     Scripts and library algorithms get `arguments`. `show` picks ranks. With `topology`, for which
     algorithms that take one are built, the page predicts a call of `size` bytes in detail, and the

@@ -24,6 +24,10 @@ _MAX_STEPS_SWEPT_FINELY = 100_000
 _COARSE_STRIDE = 5
 _MAX_BARS = 20_000
 _BUSIEST_LINKS = 8
+_SIZE_COLUMNS = (
+    *("Size", "Predicted time", "Predicted baseline", "Bound"),
+    *("Predicted speedup", "Predicted busbw", "Limit"),
+)
 
 
 class PredictedViews(NamedTuple):
@@ -43,7 +47,7 @@ def predicted_views(
         try:
             simulators[excerpt] = Simulator(excerpt.executable, topology)
         except MslError as error:
-            obstacles[excerpt] = _why_not_simulated(excerpt, error)
+            obstacles[excerpt] = _why_not_simulated(excerpt, topology, error)
     sweeps = {each: _sweep(simulator, each, sizes) for each, simulator in simulators.items()}
     results = []
     for excerpt in excerpts:
@@ -71,12 +75,13 @@ def predicted_views(
     return results
 
 
-def _why_not_simulated(excerpt: Excerpt, error: MslError) -> str:
+def _why_not_simulated(excerpt: Excerpt, topology: Topology, error: MslError) -> str:
     """Raises `error` again if the cause is the machine, which the user must then correct."""
-    if error.code == "unsupported":
-        return error.diagnostics[0].message
     if error.code in {fault.code for fault in excerpt.status.faults}:
         return "this file cannot run to its end"
+    hazards = {hazard.diagnostic.code for hazard in excerpt.executable.hazards(topology)}
+    if error.code == "unsupported" or error.code in hazards:
+        return error.diagnostics[0].message
     raise error
 
 
@@ -185,15 +190,19 @@ def _sizes_view(
         series.append(Series(f"baseline: {name}", points, "baseline", caveat=caveat))
     if any(row.bound_us for row in own):
         series.append(Series("lower bound", [(row.bytes, row.bound_us) for row in own], "bound"))
+    comparisons = [simulator.compare(row.bytes) for row in own]
     rows = [
         (
             f"{row.bytes:,} B" if row.bytes % 1024 else format_size(row.bytes),
             "hangs" if row.time_us is None else format_time(row.time_us),
             *(format_time(time) if time else "" for time in (row.baseline_us, row.bound_us)),
+            f"{speedup:.2f}x" if speedup and not (row.not_selected or row.doubt) else "",
             f"{row.busbw:.3g} GB/s" if row.busbw else "",
             row.limit + (f"; not selected: {row.not_selected}" if row.not_selected else ""),
         )
-        for row in own
+        for row, (speedup, _) in zip(own, comparisons, strict=True)
     ]
-    columns = "Size", "Predicted time", "Predicted baseline", "Bound", "Predicted busbw", "Limit"
-    return time_chart(series, title=f"Predicted on {machine}") + table(columns, rows)
+    bases = dict.fromkeys(comparison.basis for comparison in comparisons)
+    notes = "".join(element("p", escaped(f"Speedup: {basis}.")) for basis in bases)
+    chart = time_chart(series, title=f"Predicted on {machine}")
+    return chart + element("div", notes + table(_SIZE_COLUMNS, rows))
