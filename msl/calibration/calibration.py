@@ -142,6 +142,10 @@ def _remarks(run: Run) -> Iterator[Diagnostic]:
         lines = spans(run.broken_lines)
         message = f"a part of a row is left out, as the rest is missing (line {lines})"
         yield warning("broken-row", message, run.site._replace(line=run.broken_lines[0]))
+    odd = [r.size for r in run.rows if r.size and not all(map(r.is_usable, r.timings.values()))]
+    if odd:
+        message = f"at {size_list(odd)} a size or a time is out of range, and is left out"
+        yield warning("broken-row", message, run.site)
     if not run.rows:
         yield warning("run-left-out", "this run has no times, so it may have failed", run.site)
     if run.aggregated_calls > 1:

@@ -39,7 +39,7 @@ def _run(report: dict[str, Any], site: Site) -> Run:
     if arguments := report.get("args"):
         run.test = os.path.basename(arguments[0])
     if version := report.get("nccl_version"):
-        run.library = library_of("nccl", int(version)) if str(version).isdecimal() else None
+        run.library = library_of("nccl", int(version))
     run.gpus_per_thread = int(config.get("ngpus", 1))
     run.aggregated_calls = int(config.get("aggregated_iterations", 1))
     run.is_in_graph = bool(int(config.get("graph", 0)))
@@ -62,7 +62,7 @@ def _row(result: dict[str, Any]) -> Row:
         line=0,
         size=int(result["size"]),
         elements=int(result["count"]),
-        type=str(result["type"]).strip(),
+        type=result["type"].strip().lower(),
         op=(result.get("redop") or "").strip() or None,
         root=None if root is None else int(root),
         out_of_place=_timing(result.get("out_of_place")),

@@ -119,7 +119,8 @@ def _believed_times(runs: Sequence[PlacedRun], found: list[Diagnostic]) -> tuple
     kept = _spread({size for size, _ in timings})
     series = clean_series(timing for timing in timings if timing[0] in kept)
     if not series.times:
-        raise first.error(f"this {collective} has no time of a call that moved data and was right")
+        cause = "every row has 0 bytes, no time, or a nonzero #wrong"
+        raise first.error(f"this {collective} has no time that can be used: {cause}")
     for sizes, what in (series.cold, "a cold start"), (series.stalled, "a stall"):
         if sizes:
             message = f"stock {collective} at {size_list(sizes)} looks like {what}, and is left out"
