@@ -121,8 +121,7 @@ def write_bundle(
 
     algorithms = {entry.path: str(entry.recipe) for entry in entries}
     environment = backend.environment(target.name, list(executables))
-    timed = [each for each in calls if not each.for_plans]
-    commands = confirm.measuring_commands(timed, environment)
+    commands = confirm.measuring_commands(calls, environment, files)
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -141,7 +140,7 @@ def write_bundle(
         ],
         **({"calls": workload.coverage(executables)} if workload else {}),
         "confirm": commands,
-        "unmeasured": confirm.unmeasured(timed),
+        "unmeasured": confirm.unmeasured(calls),
     }
     texts = {
         storage.ENVIRONMENT: backend.environment_script(manifest),

@@ -82,6 +82,11 @@ def test_wrong_results_are_reported_and_their_times_left_out():
     assert stock_time("allreduce", result.topology, 4096) == 31
 
 
+def test_a_time_that_is_no_number_is_reported():
+    result = calibrate(save(log_text("allreduce", TIMES | {4096: float("nan")})), "dgx_a100")
+    assert codes(result) == ["broken-row"] and result.fits[0].times == len(TIMES) - 1
+
+
 def without_gpus(text, kept=0):
     return re.sub(rf"#  Rank +(?![0-{kept}] ).*\n", "", text)
 
@@ -104,7 +109,7 @@ def without_gpus(text, kept=0):
         (log_text("allreduce", TIMES).replace("7 Group  0", "7 Group  1"), {}, "several groups"),
         ("NCCL version 2.12.12.MSCCL.0.7.4\n" + log_text("allreduce", TIMES), {}, "used MSCCL"),
         ("Rank 0: 64 bytes 9 us\n", {}, "--bundle"),
-        (log_text("allreduce", {0: 1}), {}, "no time of a call that moved data"),
+        (log_text("allreduce", {0: 1}), {}, "no time that can be used"),
         ("Segmentation fault\n", {}, "no complete row"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
@@ -136,6 +141,26 @@ def confirm(mpirun, **variables):
     return subprocess.run(["b/confirm.sh"], env=environment, capture_output=True, text=True)
 
 
+def test_tuning_again_drops_what_lost_though_no_constants_reproduce_it(capsys):
+    stock = log_text("allreduce", dict.fromkeys(SIZES, 60), 4)
+    calibrate(save(stock), "amd4", "site.toml")
+    first = tuned("site.toml")
+    assert all(row["file"] for row in first.values())
+    times = {size: (60, row["time_us"]) for size, row in first.items()} | {4096: (60, 66)}
+    save(log_text("allreduce", times, 4), "bundle.txt")
+    mpirun = 'if [ -n "$MSCCL_ALGO_DIR" ]; then cat bundle.txt; else cat stock.log; fi'
+    assert confirm(mpirun, MSCCL_ALGO_DIR="left/by/env.sh").returncode == 0
+
+    assert main(["calibrate", "--bundle", "b", "--topology", "site.toml", "-o", "site.toml"]) == 0
+    report, said = capsys.readouterr()
+    assert re.search(r"4 KiB .* 66\.0 +60\.0 +60\.0 +0\.91x +lost", report)
+    assert "3 won and 1 lost" in report and "tune again with --topology site.toml" in said
+    second = tuned("site.toml")
+    assert [size for size, row in second.items() if row["file"]] == [1024, 2048, 8192]
+    with pytest.raises(MslError, match="another bundle"):
+        calibrate([], "site.toml", bundle="b")
+
+
 def test_confirm_sh_keeps_earlier_logs_and_goes_on_after_a_failure():
     tuned("amd4", sizes=[1024, 3072])
     assert confirm("echo first").returncode == 0
@@ -165,3 +190,22 @@ def test_the_times_of_a_file_fit_the_simulator():
     wrong = save(re.sub(r"(?m)^( +4096 .*) 0$", r"\1 3", Path(log).read_text()), "wrong.log")
     with pytest.raises(MslError, match=r"ring\.xml gave wrong results at 4 KiB"):
         calibrate(wrong, "amd4", bundle="ring.xml", stock=stock)
+
+
+def test_a_bundle_of_plans_is_measured_fitted_and_dropped_where_it_lost():
+    calibrate(save(log_text("allreduce", dict.fromkeys(SIZES, 40), 4)), "amd4", "site.toml")
+    assert all(row["file"] for row in tuned("site.toml", target="mscclpp").values())
+    mpirun = """
+        size=$(echo "$@" | sed -n 's/.*--size \\([0-9]*\\).*/\\1/p')
+        case $size in "") exec cat stock.log ;; 8192) time=45 ;; *) time=20 ;; esac
+        for rank in 0 1 2 3; do
+            echo "Rank: $rank Execution time: $time us, data size: $size bytes"
+        done"""
+    assert "MSL_EXECUTOR_TEST" in confirm(mpirun).stderr
+    assert confirm(mpirun, MSL_EXECUTOR_TEST=save("", "executor_test.py")).returncode == 0
+    result = calibrate([], "site.toml", "site.toml", bundle="b")
+    assert [each.verdict for each in result.outcomes] == ["won", "won", "won", "lost"]
+    assert result.fits[-1].after < 0.1 < result.fits[-1].before
+    assert result.topology.machine.timings.plan_costs.status == "roughly fitted"
+    second = tuned("site.toml", target="mscclpp")
+    assert [size for size, row in second.items() if row["file"]] == SIZES[:3]
