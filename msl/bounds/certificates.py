@@ -15,8 +15,11 @@ from msl.bounds.graph import (
     arrivals,
     exact,
     hop_lengths,
+    pair_distances,
 )
 from msl.diagnostics import plural, spans
+from msl.ir.alltoallv import Exchange
+from msl.ir.columns import Ints
 from msl.support.console import table_text
 from msl.topology.topology import SPINE, Vertex, Wire
 
@@ -140,7 +143,7 @@ def _partition_bound(
 
 def alltoall_bounds(graph: CapacityGraph) -> Iterator[Certificate]:
     """Each pair's block must cross every cut between the pair, and go at least their distance."""
-    sides = list(dict.fromkeys(map(tuple, _candidate_sides(graph))))
+    sides = list(dict.fromkeys(map(tuple, _candidate_sides(graph, graph.block))))
     for direction in _directions(graph):
         group_cuts = GroupCuts(direction)
         cuts = (group_cuts.around(side) for side in sides if 0 < len(side) < graph.ranks)
@@ -150,10 +153,31 @@ def alltoall_bounds(graph: CapacityGraph) -> Iterator[Certificate]:
         lengths = [int(capacity <= widest) for capacity in graph.capacities]
         found = arrivals(graph, lengths, range(graph.block))
         if crossings := sum(distance * bits.bit_count() for distance, _, bits in found):
-            traffic = Fraction(crossings, graph.block)
-            reason = f"even by the shortest ways, {_amount(traffic)} must travel"
-            links = tuple(wire for wire, used in zip(graph.wires, lengths, strict=True) if used)
-            yield Certificate("distance", reason, (), links, traffic)
+            yield _of_distance(graph, lengths, Fraction(crossings, graph.block))
+
+
+def exchange_bounds(graph: CapacityGraph, exchange: Exchange) -> Iterator[Certificate]:
+    """As `alltoall_bounds`, where the blocks differ and so no two ranks are alike."""
+    counts = np.array(exchange.counts, np.int64)
+    np.fill_diagonal(counts, 0)
+    sides = list(dict.fromkeys(map(tuple, _candidate_sides(graph, graph.ranks, counts))))
+    for direction, sent in (graph, counts), (graph.turned, counts.T):
+        group_cuts = GroupCuts(direction)
+        for cut in (group_cuts.around(side) for side in sides if 0 < len(side) < graph.ranks):
+            arriving = sent[:, cut.ranks]
+            if chunks := int(arriving.sum() - arriving[cut.ranks, :].sum()):
+                yield _of_cut(graph, direction, cut, Fraction(chunks, exchange.chunks))
+    for widest in _thresholds(graph):
+        lengths = [int(capacity <= widest) for capacity in graph.capacities]
+        distances = pair_distances(graph, lengths)
+        if crossings := int((distances * counts).sum()):
+            yield _of_distance(graph, lengths, Fraction(crossings, exchange.chunks))
+
+
+def _of_distance(graph: CapacityGraph, lengths: Sequence[int], traffic: Fraction) -> Certificate:
+    reason = f"even by the shortest ways, {_amount(traffic)} must travel"
+    links = tuple(wire for wire, used in zip(graph.wires, lengths, strict=True) if used)
+    return Certificate("distance", reason, (), links, traffic)
 
 
 def _of_cut(graph: CapacityGraph, direction: Arcs, cut: Cut, traffic: Fraction) -> Certificate:
@@ -219,10 +243,15 @@ def _partitions(graph: CapacityGraph, uncut: Sequence[int] = ()) -> list[list[li
     return [groups for i, groups in enumerate(found) if len(groups) > 1 and groups not in found[:i]]
 
 
-def _candidate_sides(graph: CapacityGraph) -> Iterator[Sequence[int]]:
-    """Candidates for the sparsest cut, which is NP-hard. They include it on machines and grids."""
+def _candidate_sides(
+    graph: CapacityGraph, period: int, counts: Ints | None = None
+) -> Iterator[Sequence[int]]:
+    """Candidates for the sparsest cut, which is NP-hard. They include it on machines and grids.
+
+    The graph and the traffic repeat every `period` ranks. Without `counts`, the traffic is even.
+    """
     for groups in _partitions(graph):
-        yield from (group for group in groups if group[0] < graph.block)
+        yield from (group for group in groups if group[0] < period)
     yield range(graph.ranks // 2)
     direct = [
         arc for arc, head in enumerate(graph.heads) if max(head, graph.tails[arc]) < graph.ranks
@@ -230,7 +259,7 @@ def _candidate_sides(graph: CapacityGraph) -> Iterator[Sequence[int]]:
     if not direct:
         return
     if graph.ranks <= _MAX_RANKS_FOR_EVERY_CUT:
-        side = _sparsest_side(graph, direct)
+        side = _sparsest_side(graph, direct, counts)
         yield side
         yield [rank for rank in range(graph.ranks) if rank not in side]
         return
@@ -253,15 +282,18 @@ def _longest_shortest_path(graph: Arcs, lengths: Sequence[int]) -> list[int]:
     return path
 
 
-def _sparsest_side(graph: Arcs, arcs: Sequence[int]) -> list[int]:
-    """The set of ranks into which `arcs` have minimum capacity for each pair that it separates."""
+def _sparsest_side(graph: Arcs, arcs: Sequence[int], counts: Ints | None) -> list[int]:
+    """The set of ranks into which `arcs` have minimum capacity for each chunk that must enter."""
     inside = np.arange(1, (1 << graph.ranks) - 1)[:, None] >> np.arange(graph.ranks) & 1
     table, widest = np.zeros((graph.ranks, graph.ranks), np.int64), max(graph.capacities)
     for arc in arcs:
         table[graph.tails[arc], graph.heads[arc]] = (graph.capacities[arc] << 40) // widest
-    sizes = inside.sum(axis=1)
     entering = ((1 - inside) @ table * inside).sum(axis=1)
-    best = np.argmin(entering // (sizes * (graph.ranks - sizes)))
+    if counts is None:
+        sizes = inside.sum(axis=1)
+        best = np.argmin(entering // (sizes * (graph.ranks - sizes)))
+    else:
+        best = np.argmax(((1 - inside) @ counts * inside).sum(axis=1) / np.maximum(entering, 1))
     return [int(rank) for rank in np.flatnonzero(inside[best])]
 
 

@@ -5,6 +5,10 @@ from fractions import Fraction
 from functools import cache, cached_property
 from heapq import heappop, heappush
 from math import lcm
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from msl.topology.topology import (
     SLOW_KINDS,
@@ -213,6 +217,15 @@ def arrivals(
 def farthest(graph: Arcs, lengths: Sequence[int], sources: Iterable[int]) -> int:
     """The maximum distance from a source to a GPU."""
     return max(distance for distance, _, _ in arrivals(graph, lengths, sources))
+
+
+def pair_distances(graph: Arcs, lengths: Sequence[int]) -> NDArray[Any]:
+    """The distance from each GPU to each, as exact integers; -1 where there is no path."""
+    distances = np.full((graph.ranks, graph.ranks), -1, dtype=object)
+    for distance, rank, bits in arrivals(graph, lengths, range(graph.ranks)):
+        packed = np.frombuffer(bits.to_bytes(graph.ranks // 8 + 1, "little"), np.uint8)
+        distances[np.flatnonzero(np.unpackbits(packed, bitorder="little")), rank] = distance
+    return distances
 
 
 def hop_lengths(graph: Arcs) -> list[int]:

@@ -9,6 +9,7 @@ from msl.bounds.certificates import (
     allreduce_bounds,
     alltoall_bounds,
     broadcast_bound,
+    exchange_bounds,
     gather_bound,
     name_ranks,
 )
@@ -19,8 +20,10 @@ from msl.bounds.graph import (
     farthest,
     hop_lengths,
     integer_multiples,
+    pair_distances,
 )
 from msl.diagnostics import bad_call, plural
+from msl.ir.alltoallv import AllToAllV, Exchange
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
 from msl.support.units import checked_integer
 from msl.topology.topology import Topology, cached, wiring_of
@@ -54,7 +57,7 @@ class Bound(NamedTuple):
 
 
 def lower_bound(
-    collective: str,
+    collective: str | AllToAllV,
     topology: Topology,
     *,
     root: int = 0,
@@ -65,12 +68,15 @@ def lower_bound(
 
     The PCIe paths of a node that NVLink or xGMI connects count only with `pcie`. `multicast`
     says whether an algorithm may copy and add in the switch of a node; by default it may if the
-    machine is known to have such a switch.
+    machine is known to have such a switch. An uneven all-to-all is given as an AllToAllV.
     """
+    if isinstance(collective, AllToAllV):
+        exchange = Exchange(collective.counts, collective.chunks_per_loop)
+        return exchange_bound(exchange, topology, pcie=pcie)
     kind = collective_called(collective) if isinstance(collective, str) else None
     if kind is None:
         problem = f"there is no bound for {collective!r}; use {', '.join(COLLECTIVES)}"
-        raise bad_call("bad-argument", problem)
+        raise bad_call("bad-argument", problem, "for an uneven all-to-all, give its AllToAllV")
     check_topology(topology)
     start = (
         kind(topology.ranks, root=checked_integer(root, "root")).root
@@ -83,6 +89,28 @@ def lower_bound(
         ("bound", kind.name, start, bool(pcie), in_switch),
         lambda: _bound(kind.name, capacity_graph(topology, pcie=pcie, multicast=in_switch), start),
     )
+
+
+def exchange_bound(exchange: Exchange, topology: Topology, *, pcie: bool = False) -> Bound:
+    """The bound for an uneven all-to-all, in which multicast has nothing to copy."""
+    check_topology(topology)
+    if (ranks := len(exchange.counts)) != topology.ranks:
+        problem = f"the counts are for {plural(ranks, 'rank')}, but {topology.name} has"
+        raise bad_call("rank-mismatch", f"{problem} {topology.ranks:,}")
+    if not (transfers := list(exchange.transfers())):
+        raise bad_call("bad-argument", "every rank keeps all its data, so nothing crosses a link")
+    graph = capacity_graph(topology, pcie=pcie)
+    senders, receivers, _ = zip(*transfers, strict=True)
+    hops = pair_distances(graph, hop_lengths(graph))[senders, receivers]
+    if hops.min() < 0:
+        src, dst, _ = transfers[hops.argmin()]
+        problem = f"no links lead from rank {src} to rank {dst}"
+        raise bad_call("no-link", f"this alltoallv is impossible on {topology.name}: {problem}")
+    latencies, unit = integer_multiples([wire.latency for wire in graph.wires])
+    latency = float(pair_distances(graph, latencies)[senders, receivers].max() * unit)
+    certificate = min(exchange_bounds(graph, exchange), key=lambda each: each.algbw)
+    max_hops = 1 if wiring_of(topology).is_routed else hops.max()
+    return Bound("alltoallv", certificate.algbw, latency, max_hops, certificate)
 
 
 def check_topology(topology: object) -> None:

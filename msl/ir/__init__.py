@@ -1,5 +1,6 @@
 """The intermediate representations: collectives, the Trace, the Schedule and the Dataflow."""
 
+from msl.ir.alltoallv import AllToAllV
 from msl.ir.collectives import (
     AllGather,
     AllReduce,
@@ -20,6 +21,7 @@ __all__ = [
     "AllGather",
     "AllReduce",
     "AllToAll",
+    "AllToAllV",
     "Broadcast",
     "Collective",
     "Custom",

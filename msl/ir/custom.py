@@ -111,10 +111,10 @@ class Custom(Tabulated):
         outputs: Sequence[Sequence[Term | Iterable[Term] | None]],
         inplace: bool = False,
     ) -> None:
-        _require_list(inputs, "inputs")
-        _require_list(outputs, "outputs")
+        require_list(inputs, "inputs")
+        require_list(outputs, "outputs")
         for rank, output in enumerate(outputs):
-            _require_list(output, f"outputs[{rank}]")
+            require_list(output, f"outputs[{rank}]")
         self.ranks = rank_count(len(inputs))
         if len(outputs) != self.ranks:
             problem = f"`inputs` lists {plural(self.ranks, 'rank')} and `outputs` {len(outputs)}"
@@ -158,7 +158,7 @@ def _is_list(value: object) -> bool:
     return indexed and not isinstance(value, Mapping | str)
 
 
-def _require_list(value: object, name: str) -> None:
+def require_list(value: object, name: str) -> None:
     if not _is_list(value):
         raise bad_call("bad-argument", f"`{name}` must be a list, not {value!r}")
 

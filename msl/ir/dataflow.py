@@ -234,7 +234,7 @@ class Slots:
             self.size[buffer] = [collective.size(rank, buffer) for rank in ranks]
             for rank in ranks:
                 self.provided[self.span(rank, buffer)] |= collective.provides(rank, buffer)
-        if collective.inplace and collective.name == "custom":
+        if collective.inplace and collective.name in ("custom", "alltoallv"):
             self.size[:SCRATCH] = self.size[:SCRATCH].max(axis=0)
 
     def span(self, rank: int, buffer: int) -> slice:

@@ -7,12 +7,14 @@ from math import inf, lcm
 
 from msl.backends.executable import Executable, Launch
 from msl.backends.registry import default_target
-from msl.bounds.lower_bound import Bound, lower_bound
+from msl.bounds.lower_bound import Bound, exchange_bound, lower_bound
 from msl.diagnostics import bad_call, file_error_at
+from msl.ir.alltoallv import Exchange
 from msl.ir.collectives import COLLECTIVES, Rooted, blocks_in_size, bus_factor
 from msl.loader.sources import Source, load_executable
-from msl.simulator.baseline import baseline
+from msl.simulator.baseline import baseline, exchange_baseline
 from msl.simulator.evidence import Comparison, compare
+from msl.simulator.exchange import exchange_of
 from msl.simulator.fifo import fifo_model
 from msl.simulator.model import TimingModel
 from msl.simulator.one_sided import one_sided_model
@@ -91,6 +93,8 @@ class Simulator:
 
     def baseline(self, size: int) -> Baseline:
         executable = self.executable
+        if self._exchange:
+            return exchange_baseline(self._exchange, self.topology, size, executable.target)
         return baseline(executable.signature.collective, self.topology, size, executable.target)
 
     def compare(self, size: int) -> Comparison:
@@ -116,8 +120,11 @@ class Simulator:
 
     @cached_property
     def bound(self) -> Bound | None:
-        """None for a custom collective, and for a file that does not compute its collective."""
+        """None for a file that does not compute its collective, and for most custom ones."""
         executable, signature = self.executable, self.executable.signature
+        pcie = any(wire.kind == "pcie" for wire in self.model.wires)
+        if self._exchange:
+            return exchange_bound(self._exchange, self.topology, pcie=pcie)
         is_wrong = any(f.code not in _FAULTS_THAT_LEAVE_DATA_RIGHT for f in executable.faults)
         if signature.collective not in COLLECTIVES or is_wrong or self.topology.ranks == 1:
             return None
@@ -130,11 +137,14 @@ class Simulator:
             if dataflow.collective is None or not has_every_rank:
                 return None
             root = dataflow.collective.root
-        pcie = any(wire.kind == "pcie" for wire in self.model.wires)
         multicast = self._launch is not None and self._launch.uses_switch
         return lower_bound(
             signature.collective, self.topology, root=root or 0, pcie=pcie, multicast=multicast
         )
+
+    @cached_property
+    def _exchange(self) -> Exchange | None:
+        return exchange_of(self.executable)
 
     @property
     def baseline_caveat(self) -> str | None:

@@ -13,7 +13,7 @@ from msl.topology.builtin import built_in_machine
 from msl.topology.machine import MachineSpec
 from msl.topology.physical import MachineTopology
 from msl.topology.timings import NetworkCosts, StockCurve
-from msl.topology.topology import cached, route_wires
+from msl.topology.topology import cached, route_wires, tapered_network
 
 _MEASURED_MACHINES = "dgx_a100", "dgx_h100", "dgx_b200"
 """The built-in machines that lend their curves to others with the same GPUs."""
@@ -47,6 +47,8 @@ def across_nodes(collective: str, topology: Topology, size: int) -> Baseline | N
         return None
     if not (machine.network or machine.timings.network_costs):
         return Baseline(time, "a model of the stock library, with the network taken for InfiniBand")
+    if model.is_limited_by_taper(collective, network):
+        return Baseline(time, "a model of the stock library, limited by the leaves' uplinks")
     is_measured = _was_timed(collective, machine) and model.knows_node(collective)
     return Baseline(time, f"a model of the stock library, fitted to {network.source}", is_measured)
 
@@ -63,8 +65,9 @@ def _was_timed(collective: str, machine: MachineSpec) -> bool:
 class StockModel:
     """The stock library's time across nodes, from its time on one node and the network's costs.
 
-    A call takes its latency, plus the time that its bytes need on the busier of the node's links
-    and its NICs, plus a term for filling the pipeline, which matters where those two are alike.
+    A call takes its latency, plus the time that its bytes need on the busiest of the node's
+    links, its NICs and a leaf's uplink, plus a term for filling the pipeline, which matters where
+    those two times are alike.
     `nodes` replaces the topology's own number.
     """
 
@@ -83,11 +86,13 @@ class StockModel:
         bandwidth = min(sum(wire.bandwidth for wire in wires) for wires in (to_nics, from_nics))
         self._nic_capacity = bandwidth * BYTES_PER_MICROSECOND
         self._gpus_per_nic = machine.gpus / len(from_nics)
+        self._tapered = tapered_network(topology)
 
     def time(self, collective: str, size: int, network: NetworkCosts) -> float:
         """The time of a call of one of COLLECTIVES; infinite if the node has no baseline."""
         latency = self._latency(collective, network)
-        transfer = size * max(self._node_pace(collective), self._nic_pace(collective, network))
+        paces = self._nic_pace(collective, network), self._uplink_pace(collective, network)
+        transfer = size * max(self._node_pace(collective), *paces)
         if collective == "alltoall":  # its messages take one hop, so there is no pipeline
             return latency + transfer
         # A deeper tree takes longer to fill. A ring is always full, and only changes protocol.
@@ -97,6 +102,10 @@ class StockModel:
     def knows_node(self, collective: str) -> bool:
         """Whether the time on one node rests on measurements, or there is none to know."""
         return self._gpus == 1 or self._on_node(collective, 1).is_measured
+
+    def is_limited_by_taper(self, collective: str, network: NetworkCosts) -> bool:
+        uplink = self._uplink_pace(collective, network)
+        return uplink > max(self._node_pace(collective), self._nic_pace(collective, network))
 
     def _latency(self, collective: str, network: NetworkCosts) -> float:
         on_node = self._on_node(collective, 1).time_us
@@ -139,6 +148,16 @@ class StockModel:
         else:
             sent = _RING_LAPS[collective] * _remote_share(self._ranks)
         return sent / (self._nic_capacity * usable_share(efficiency, self._nodes))
+
+    def _uplink_pace(self, collective: str, network: NetworkCosts) -> float:
+        """As `_nic_pace`, for a leaf's uplink. A ring leaves a leaf once, as it does a node."""
+        if not self._tapered:
+            return 0.0
+        node_loads = 1.0
+        if collective == "alltoall":
+            node_loads = self._tapered.leaf_pairs / (self._gpus * (self._ranks - self._gpus))
+        narrowing = self._nic_capacity / (self._tapered.leaf_bandwidth * BYTES_PER_MICROSECOND)
+        return self._nic_pace(collective, network) * node_loads * narrowing
 
     def _reduces_in_switch(self, collective: str) -> bool:
         return collective == "allreduce" and bool(self._node.has_multicast)

@@ -12,6 +12,7 @@ from msl.backends.msccl.compiler.scheduler import schedule_trace
 from msl.backends.msccl.targets import MSCCL, MscclTarget
 from msl.backends.target import Target
 from msl.diagnostics import MslError
+from msl.ir.alltoallv import Exchange
 from msl.ir.operations import fold
 from msl.lang.program import trace_of
 from msl.library.names import library_algorithm
@@ -19,7 +20,15 @@ from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices, prices_of
 from msl.simulator.fifo import FifoModel
 from msl.simulator.results import Baseline
 from msl.topology import Topology, disjoint_rings
-from msl.topology.topology import CopiesWiring, Wire, cached, route_wires, wiring_of
+from msl.topology.topology import (
+    SPINE,
+    CopiesWiring,
+    Wire,
+    cached,
+    route_wires,
+    tapered_network,
+    wiring_of,
+)
 
 _SHAPES = {
     "allreduce": "ring",
@@ -130,6 +139,45 @@ def estimated(collective: str, topology: Topology, size: int) -> Baseline | None
     return Baseline(_time(traffic, topology, size), name) if traffic else None
 
 
+def even_size(exchange: Exchange, topology: Topology, size: int) -> int | None:
+    """The size of the alltoall that keeps its busiest wire busy as long; None without the links."""
+    even = cached(topology, ("traffic", "alltoall"), lambda: _traffic("alltoall", topology))
+    if not (even and (uneven := _exchange_traffic(exchange, topology))):
+        return None
+    uneven_pace, even_pace = (
+        max(share / wire.bandwidth for wire, share in traffic.wires.items())
+        for traffic in (uneven, even)
+    )
+    return max(1, round(size * uneven_pace / even_pace))
+
+
+def estimated_exchange(exchange: Exchange, topology: Topology, size: int) -> Baseline | None:
+    """As `estimated`, where each block of an uneven all-to-all is sent directly."""
+    traffic = _exchange_traffic(exchange, topology)
+    name = "direct alltoallv, estimated from link loads"
+    return Baseline(_time(traffic, topology, size), name) if traffic else None
+
+
+def _exchange_traffic(exchange: Exchange, topology: Topology) -> _Traffic | None:
+    def count() -> _Traffic | None:
+        on_wire: Counter[Wire] = Counter()
+        sent: Counter[int] = Counter()
+        received: Counter[int] = Counter()
+        hops = set()
+        for src, dst, chunks in exchange.transfers():
+            if not (path := route_wires(topology, src, dst)):
+                return None
+            on_wire.update(dict.fromkeys(path, chunks))
+            sent[src] += chunks
+            received[dst] += chunks
+            hops.add(_hop(path))
+        wires = {wire: chunks / exchange.chunks for wire, chunks in on_wire.items()}
+        busiest = max(*sent.values(), *received.values()) / exchange.chunks
+        return _Traffic(wires, busiest, Counter([max(hops)]))
+
+    return cached(topology, ("traffic", exchange), count)
+
+
 def _traffic(collective: str, topology: Topology) -> _Traffic | None:
     ranks, shape = topology.ranks, _SHAPES[collective]
     pairs: Iterable[tuple[int, int, int]]
@@ -155,6 +203,9 @@ def _traffic(collective: str, topology: Topology) -> _Traffic | None:
         hops[_hop(path)] += 1
     if not hops:
         return None
+    if collective == "alltoall" and (network := tapered_network(topology)):
+        uplink = next(wire for wire in network.path(0, ranks - 1) if wire.head == SPINE)
+        crossings[uplink] = network.leaf_pairs
     if shape == "direct":
         hops = Counter([max(hops)])
     else:
@@ -167,7 +218,7 @@ def _traffic(collective: str, topology: Topology) -> _Traffic | None:
 def _all_pairs(topology: Topology) -> Iterator[tuple[int, int, int]]:
     """Yields (src, dst, the number of pairs that it stands for).
 
-    When identical nodes hang on one switch, the pairs of the first two show every load.
+    When the nodes are identical, the pairs of the first two show every load but a leaf's uplink.
     """
     wiring = wiring_of(topology)
     if not (isinstance(wiring, CopiesWiring) and wiring.uplinks and wiring.copies > 1):

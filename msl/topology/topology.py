@@ -209,6 +209,13 @@ class CopiesWiring(Wiring):
         of_node = sum({uplink.nic: uplink.to_network for uplink in self.uplinks}.values())
         return of_node * self.taper.nodes_per_leaf / self.taper.oversubscription
 
+    @property
+    def leaf_pairs(self) -> int:
+        """The ordered pairs of ranks whose routes leave the first leaf, on a tapered network."""
+        assert self.taper
+        inside = self.local.ranks * self.taper.nodes_per_leaf
+        return inside * (self.ranks - inside)
+
     def relays(self, src: int, dst: int) -> bool:
         size = self.local.ranks
         return src // size == dst // size and self.local.relays(src % size, dst % size)

@@ -11,8 +11,12 @@ import pytest
 from msl import compile_program, fully_connected, load_topology
 from msl.algorithms.allreduce_halving_doubling import allreduce_halving_doubling
 from msl.algorithms.allreduce_swing import allreduce_swing
+from msl.bounds.lower_bound import lower_bound
 from msl.pipeline import executable_of
+from msl.simulator.baseline import quick_baseline
 from msl.simulator.predict import Simulator
+from msl.topology.physical import MachineTopology
+from msl.topology.timings import StockCurve, Timings
 from msl.topology.topology import SPINE
 
 CHUNK = 1024
@@ -83,3 +87,25 @@ def test_a_narrow_uplink_sets_the_time():
     cluster = load_topology("fully_connected(1)", 64, nodes_per_leaf=8, oversubscription=100)
     at_least = 192 / 64 * size / (8 * 25e3 / 100)
     assert at_least < Simulator(file_of(allreduce_swing), cluster).time(size) < 1.5 * at_least
+
+
+@pytest.mark.parametrize("machine", ["dgx_h100", "fully_connected(2)"])
+@pytest.mark.parametrize("collective", ["allreduce", "allgather", "alltoall", "broadcast"])
+def test_the_baseline_minds_the_taper(machine, collective):
+    size, flat = 1 << 30, load_topology(machine, 5)
+    narrow = flat.tapered(2, 16)
+    stock = quick_baseline(collective, narrow, size, "msccl")
+    bound = lower_bound(collective, narrow).time_us(size)
+    assert bound < stock.time_us < 4 * bound
+    assert not stock.is_measured
+    untapered = quick_baseline(collective, flat, size, "msccl")
+    assert untapered.time_us < bound
+    assert quick_baseline(collective, flat.tapered(2, 1), size, "msccl") == untapered
+
+
+def test_measured_times_count_unless_the_taper_rules_them_out():
+    size, machine = 1 << 30, load_topology("dgx_h100", 4).machine
+    curve = StockCurve("allreduce", 4, 32, "our log", True, ((1024, 50.0), (size, 9000.0)))
+    measured = MachineTopology(machine._replace(timings=Timings(stock=(curve,))))
+    assert quick_baseline("allreduce", measured.tapered(2, 2), size, "msccl").time_us == 9000
+    assert quick_baseline("allreduce", measured.tapered(2, 16), size, "msccl").time_us > size / 50e3

@@ -46,13 +46,23 @@ def selection_note(
     largest = format_size(target.largest_size(schedule.max_bytes) or 0)
     call = "ncclCustomCollective" if name == "custom" else schedule.coll
     otherwise = "is an error" if name == "custom" else "silently uses NCCL"
+    calls = (
+        f"{plural(schedule.ranks, 'rank')}, {placement}, "
+        f"{format_size(schedule.min_bytes)} to {largest}{divisible}"
+    )
+    selection = f"selected for {call} on {calls}; any other call {otherwise}"
+    if name == "alltoallv":
+        selection = (
+            f"no alltoallv call selects it; pass it to mscclLoadAlgo and mscclRunAlgo on {calls}, "
+            f"where count is the elements of {plural(schedule.chunks_per_loop, 'chunk')} on every "
+            "rank; the arrays of counts must exist, but change nothing"
+        )
     runtimes = ", ".join(_with_placement(schedule, name) for name in accepted_by)
     lines = [
         f"wrote {schedule.name!r} for {target.name}, verified: {schedule.protocol}, "
         f"{plural(len(schedule.steps), 'step')}, {plural(schedule.channels, 'channel')}, "
         f"up to {plural(schedule.peak_threadblocks(), 'threadblock')} a rank",
-        f"selected for {call} on {plural(schedule.ranks, 'rank')}, {placement}, "
-        f"{format_size(schedule.min_bytes)} to {largest}{divisible}; any other call {otherwise}",
+        selection,
         f"run with {_environment(schedule, target, path)}",
         *_conditions(schedule, target, name),
         f"accepted by: {runtimes or 'no runtime at every size'}",
@@ -119,6 +129,8 @@ def custom_call_warnings(
 def _custom_buffers(trace: Trace, schedule: Schedule) -> str:
     collective = trace.collective
     rule = f"pass ncclCustomCollective buffers of {plural(schedule.chunks_per_loop, 'chunk')}"
+    if collective.name == "alltoallv":
+        return f"{rule}; a rank's blocks come first"
     if collective.size(0, INPUT) == collective.size(0, OUTPUT):
         return rule
     where = "rank r's own block is block r" if collective.inplace else "a lone block comes first"

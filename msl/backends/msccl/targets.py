@@ -159,8 +159,8 @@ AZURE = MscclTarget(
     name="azure",
     spellings=_SAME_EVERYWHERE
     | {"reduce_scatter": "reducescatter", "gather": "gather", "scatter": "scatter"}
-    | {"sendrecv": "send"},
-    other_spellings=frozenset({"recv", "alltoallv"}),
+    | {"sendrecv": "send", "alltoallv": "alltoallv"},
+    other_spellings=frozenset({"recv"}),
     uncalled=frozenset({"gather", "scatter", "alltoallv"}),
     required_attributes=(*_MSCCL_ATTRIBUTES[1:], "outofplace", "minBytes", "maxBytes"),
     max_elements=MAX_ELEMENTS,

@@ -8,6 +8,7 @@ from msl.backends.msccl.execution import largest_size
 from msl.backends.msccl.targets import MAX_NAME_BYTES, TARGETS, MscclTarget
 from msl.backends.target import DEFAULT_MAX_BYTES, CompileOptions
 from msl.diagnostics import Diagnostic, MslError, warning
+from msl.ir.alltoallv import alltoallv_counts, declared_outputs
 from msl.ir.collectives import INPUT, OUTPUT, Collective
 from msl.ir.columns import Ints, filled, ints
 from msl.ir.custom import as_custom
@@ -54,7 +55,8 @@ def make_header(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnost
     collective = collective.replicated(trace.instances)
 
     def declared_chunks(buffer: int) -> Ints:
-        if coll == "custom":
+        # In place, an uneven all-to-all's one buffer is as long as the longer of the two.
+        if coll == "custom" or (coll == "alltoallv" and collective.inplace):
             return filled(collective.ranks, collective.chunks_per_loop)
         return ints([collective.size(rank, buffer) for rank in range(collective.ranks)])
 
@@ -145,11 +147,14 @@ def _spelled(trace: Trace, request: Request) -> tuple[Collective, str]:
         )
     if coll is not None:
         return collective, coll
-    if "custom" not in target.spellings:
+    if "custom" in target.spellings:
+        return as_custom(collective), "custom"
+    is_exchange = alltoallv_counts(declared_outputs(collective), collective.inplace)
+    if not (is_exchange and "alltoallv" in target.spellings):
         _raise_unsupported(
             trace, f"{target.name} does not load custom collectives", _other_targets_hint()
         )
-    return as_custom(collective), "custom"
+    return collective, target.spellings["alltoallv"]
 
 
 def _check_plain_send(trace: Trace, target: MscclTarget) -> None:

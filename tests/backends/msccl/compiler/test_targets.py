@@ -261,8 +261,8 @@ def test_an_error_names_the_limit_the_figure_and_the_remedy(build, target, words
 
 
 def test_a_custom_collective_is_refused_where_none_loads():
-    with program(Custom([1, 0], [[], [(0, 0)]])) as built:
-        chunk(0, IN, 0).copy(1, OUT, 0)
+    with program(Custom([1, 0], [[], [(0, 0), (0, 0)]])) as built:
+        chunk(0, IN, 0).copy(1, OUT, 0).copy(1, OUT, 1)
     assert compile_error(built, target="azure").code == "unsupported"
 
 
