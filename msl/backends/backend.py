@@ -43,9 +43,9 @@ class Backend(ABC):
         Raises MslError if the data has no meaning in this format.
         """
 
+    @abstractmethod
     def lift(self, data: bytes, file: str, options: CompileOptions) -> tuple[Trace, CompileOptions]:
         """What a file computes, and `options` completed with its own sizes and placements."""
-        return next(self.read(data, file, list(self.targets))).lift(options)
 
     @abstractmethod
     def check_early(self, trace: Trace, options: CompileOptions) -> None:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from msl.backends.findings import MACHINE_HAZARDS, Finding, Hazard
 from msl.backends.kernel import Kernel
-from msl.backends.target import CompileOptions, Target
+from msl.backends.target import Target
 from msl.diagnostics import Diagnostic, MslError, Site
 from msl.ir.dataflow import Dataflow
-from msl.ir.trace import Trace
 from msl.ir.values import Contents
 from msl.topology import Topology
 
@@ -141,10 +140,6 @@ class Executable(ABC):
 
         The default is the first kind of call in the signature, at a size of the back end's choice.
         """
-
-    @abstractmethod
-    def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:
-        """What the file computes, and `options` completed with its own sizes and placements."""
 
     @cached_property
     def kernel(self) -> Kernel:

@@ -12,7 +12,7 @@ class PlainBackend(Backend):
     """A back end that has only what every one must have."""
 
     suffix = ".plain"
-    recognizes = read = check_early = compile = None
+    recognizes = read = lift = check_early = compile = None
 
     def __init__(self):
         self.targets = {"plain": Target(name="plain", library="plain")}

@@ -45,7 +45,7 @@ class OneSidedFile(Executable):
     resources = Resources("LL", 2, 1, 1)
     site = Site("plan.json")
     # Neither the viewer nor the simulator may need these.
-    text = listing = note = accepted_by = on_target = why_not_selected = lift = None
+    text = listing = note = accepted_by = on_target = why_not_selected = None
 
     def __init__(self):
         super().__init__("plan.json", Target(name="one-sided", library="a test"))

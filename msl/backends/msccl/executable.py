@@ -21,11 +21,9 @@ from msl.backends.msccl.targets import (
 from msl.backends.msccl.verifier.deadlock import Execution
 from msl.backends.msccl.verifier.verify import Verifier
 from msl.backends.msccl.xml.writer import to_xml
-from msl.backends.target import CompileOptions
 from msl.diagnostics import Diagnostic, MslError, Site
 from msl.ir.dataflow import Dataflow
 from msl.ir.schedule import NOBODY
-from msl.ir.trace import Trace
 from msl.topology import Topology
 
 if TYPE_CHECKING:
@@ -169,12 +167,6 @@ class MscclExecutable(Executable):
         if analysis.undefined:
             raise MslError(*(finding.diagnostic for finding in analysis.undefined))
         return DefinedResult(analysis.outputs, tuple(analysis.wrong))
-
-    def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:
-        from msl.backends.msccl.repair import lift_document
-
-        assert self._document, "only a file that was read is repaired"
-        return lift_document(self._document, options)
 
     def execution(self) -> Execution:
         """One way in which the schedule runs to its end; raises MslError if there is none."""

@@ -32,6 +32,12 @@ class MscclppBackend(Backend):
 
         yield PlanExecutable(file, MSCCLPP, data, max_bytes=max_bytes)
 
+    def lift(self, data: bytes, file: str, options: CompileOptions) -> tuple[Trace, CompileOptions]:
+        plan = next(self.read(data, file, [MSCCLPP.name]))
+        message = "a plan cannot be compiled again; compile the script or the XML that it came from"
+        remedy = "`mslc verify`, `emulate`, `run`, `view` and `export` take plans"
+        raise MslError(Diagnostic("unsupported", message, plan.site, (remedy,)))
+
     def check_early(self, trace: Trace, options: CompileOptions) -> None:
         for flag, is_given in (
             ("--recv-side", options.recv_side),
@@ -43,7 +49,7 @@ class MscclppBackend(Backend):
     def compile(self, trace: Trace, options: CompileOptions) -> Executable:
         from msl.backends.mscclpp.compiler.stages import compile_plan
         from msl.backends.mscclpp.executable import PlanExecutable, PlanOrigin
-        from msl.backends.mscclpp.json_text import MAX_FILE_BYTES
+        from msl.support.json_text import MAX_FILE_BYTES
 
         self.check_early(trace, options)
         compiled = compile_plan(trace, options)

@@ -15,7 +15,7 @@ from msl.backends.mscclpp.note import plan_note
 from msl.backends.mscclpp.plan import LOCAL, REMOTE, ExecutionPlan, Operation, Span
 from msl.backends.mscclpp.reader import read_plan
 from msl.backends.mscclpp.verifier.verify import PlanVerifier
-from msl.backends.target import CompileOptions, Target
+from msl.backends.target import Target
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural, spans
 from msl.ir.collectives import OUTPUT, SCRATCH, Collective
 from msl.ir.dataflow import Dataflow
@@ -202,11 +202,6 @@ class PlanExecutable(Executable):
         unchecked = (f.diagnostic for f in self.findings if f.code == "unknown-result")
         warnings = tuple(note._replace(severity="warning") for note in unchecked)
         return super().defined_result(inplace)._replace(warnings=warnings)
-
-    def lift(self, options: CompileOptions) -> tuple[Trace, CompileOptions]:
-        message = "a plan cannot be compiled again; compile the script or the XML that it came from"
-        remedy = "`mslc verify`, `emulate`, `run` and `view` take plans"
-        raise MslError(Diagnostic("unsupported", message, self.site, (remedy,)))
 
 
 def describe(operation: Operation) -> str:

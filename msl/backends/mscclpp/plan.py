@@ -12,8 +12,7 @@ from typing import NamedTuple
 from msl.backends.findings import Finding
 from msl.backends.mscclpp import limits
 from msl.diagnostics import Diagnostic, Site
-
-JsonPath = tuple[str | int, ...]
+from msl.support.json_text import JsonPath
 
 MEMORY, PORT, SWITCH, SEMAPHORE = "memory", "port", "switch", "semaphore"
 LOCAL, REMOTE = "local", "remote"

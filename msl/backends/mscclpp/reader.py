@@ -13,7 +13,6 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from msl.backends.mscclpp import limits
-from msl.backends.mscclpp.json_text import JsonText
 from msl.backends.mscclpp.plan import (
     DATA_OPERATIONS,
     LOCAL,
@@ -30,7 +29,6 @@ from msl.backends.mscclpp.plan import (
     WAITS,
     ExecutionPlan,
     Gpu,
-    JsonPath,
     Operation,
     Role,
     Span,
@@ -41,6 +39,7 @@ from msl.backends.mscclpp.plan import (
 )
 from msl.diagnostics import file_error, plural
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
+from msl.support.json_text import JsonPath, JsonText
 from msl.support.units import MAX_RANKS
 
 _MAX_FAULTS = 20

@@ -3,8 +3,8 @@
 import json
 from typing import NamedTuple, Self
 
-from msl.backends.mscclpp.json_text import JsonText
 from msl.diagnostics import MslError, Site, file_error_at, printable
+from msl.support.json_text import JsonPath, JsonText
 
 _MAX_SHOWN = 80
 
@@ -13,7 +13,7 @@ class Node(NamedTuple):
     """A JSON value, with the keys and indices that lead to it."""
 
     value: object
-    path: tuple[str | int, ...]
+    path: JsonPath
     text: JsonText
     file: str
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from msl.backends.mscclpp.json_text import MAX_FILE_BYTES
 from msl.backends.mscclpp.reader import read_plan
 from msl.backends.mscclpp.verifier.verify import PlanVerifier
 from msl.diagnostics import MslError
+from msl.support.json_text import MAX_FILE_BYTES
 from tests.backends.mscclpp import plans
 from tests.backends.mscclpp.plans import NOP, barrier, move, pipeline, plan, sync
 

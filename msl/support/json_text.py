@@ -1,4 +1,4 @@
-"""JSON text, accepted as the executor's parser accepts it, and the line of any value in it."""
+"""JSON text, accepted as MSCCL++'s parser accepts it, and the line of any value in it."""
 
 import json
 import math
@@ -7,9 +7,11 @@ from bisect import bisect_left
 from functools import cached_property
 from typing import Any, NoReturn
 
-from msl.backends.mscclpp.plan import JsonPath
 from msl.diagnostics import file_error
 from msl.support.units import format_size
+
+JsonPath = tuple[str | int, ...]
+"""The keys and indices that lead to a value."""
 
 MAX_FILE_BYTES = 64 << 20
 _MAX_DEPTH = 100
