@@ -1,5 +1,11 @@
 from msl import AllGather, Buffer, Program, Topology, algorithm
-from msl.library.machines import DEFAULT_LL128, channel_of, library_program, machine_and_rings
+from msl.library.machines import (
+    DEFAULT_LL128,
+    channel_of,
+    library_program,
+    machine_and_rings,
+    warn_of_dropped_rings,
+)
 from msl.library.patterns import blocks_of, on_each
 from msl.phases import allgather
 
@@ -22,9 +28,12 @@ def allgather_ring(
     default is one, or with a topology as many as it holds and every target has channels and steps
     for. Asking for more than it holds is an error.
     """
-    topology, orders = machine_and_rings(topology, ranks, rings, instances)
+    is_default = rings is None and topology is not None
+    topology, orders = machine_and_rings(topology, ranks, rings, instances, laps=1)
     collective = AllGather(topology.ranks, len(orders), inplace)
     with library_program("allgather_ring", topology, collective, instances, protocol) as program:
+        if is_default:
+            warn_of_dropped_rings(program, len(orders), laps=1)
         for number, ring in enumerate(orders):
             shares = on_each(ring, Buffer.input, number)
             places = blocks_of([ring], Buffer.output, len(orders), number)

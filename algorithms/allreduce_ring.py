@@ -1,5 +1,11 @@
 from msl import AllReduce, Buffer, Program, Topology, algorithm
-from msl.library.machines import DEFAULT_LL128, channel_of, library_program, machine_and_rings
+from msl.library.machines import (
+    DEFAULT_LL128,
+    channel_of,
+    library_program,
+    machine_and_rings,
+    warn_of_dropped_rings,
+)
 from msl.library.patterns import on_each
 from msl.phases import allgather, reduce_scatter
 
@@ -23,10 +29,13 @@ def allreduce_ring(
     for. Asking for more than it holds is an error. A call's count must divide by N x `rings`, so
     ask for a power of two of rings if your sizes are powers of two.
     """
+    is_default = rings is None and topology is not None
     topology, orders = machine_and_rings(topology, ranks, rings, instances)
     ranks = topology.ranks
     collective = AllReduce(ranks, ranks * len(orders), inplace)
     with library_program("allreduce_ring", topology, collective, instances, protocol) as program:
+        if is_default:
+            warn_of_dropped_rings(program, len(orders))
         for number, ring in enumerate(orders):
             data = on_each(ring, Buffer.input, number * ranks, ranks)
             result = on_each(ring, Buffer.output, number * ranks, ranks)

@@ -1,5 +1,11 @@
 from msl import Buffer, Program, ReduceScatter, Topology, algorithm
-from msl.library.machines import DEFAULT_LL128, channel_of, library_program, machine_and_rings
+from msl.library.machines import (
+    DEFAULT_LL128,
+    channel_of,
+    library_program,
+    machine_and_rings,
+    warn_of_dropped_rings,
+)
 from msl.library.patterns import blocks_of, on_each
 from msl.phases import reduce_scatter
 
@@ -22,11 +28,14 @@ def reduce_scatter_ring(
     default is one, or with a topology as many as it holds and every target has channels and steps
     for. Asking for more than it holds is an error.
     """
-    topology, orders = machine_and_rings(topology, ranks, rings, instances)
+    is_default = rings is None and topology is not None
+    topology, orders = machine_and_rings(topology, ranks, rings, instances, laps=1)
     collective = ReduceScatter(topology.ranks, len(orders), inplace)
     with library_program(
         "reduce_scatter_ring", topology, collective, instances, protocol
     ) as program:
+        if is_default:
+            warn_of_dropped_rings(program, len(orders), laps=1)
         for number, ring in enumerate(orders):
             data = blocks_of([ring], Buffer.input, len(orders), number)
             result = on_each(ring, Buffer.output, number)

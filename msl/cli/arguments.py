@@ -77,18 +77,21 @@ def sort_arguments(
 
 
 def parse_with_algorithm(
-    parser: argparse.ArgumentParser, arguments: list[str]
+    parser: argparse.ArgumentParser, arguments: list[str], yielding: Collection[str] = ()
 ) -> tuple[argparse.Namespace, list[str]]:
     """The command's options and FILEs, and the arguments of the FILEs that are programs.
 
-    After a program, the flags of a taper are left among its arguments, for `load_on_machine`.
+    After a program, the flags of a taper and those in `yielding` are left among its arguments,
+    for `load_on_machine`.
     """
     takes_several = any(a.nargs == "+" and not a.option_strings for a in parser._actions)
 
     def files_in(words: list[str]) -> list[str]:
         return list(takewhile(lambda w: not _is_flag(w), words if takes_several else words[:1]))
 
-    own, rest, after, offered = sort_arguments(parser, arguments, TAPER_FLAGS.values())
+    own, rest, after, offered = sort_arguments(
+        parser, arguments, [*TAPER_FLAGS.values(), *yielding]
+    )
     if all(map(is_schedule, files_in(rest))):  # a file has no parameters to yield to
         own, rest, after, offered = sort_arguments(parser, arguments)
     files = files_in(rest)
@@ -102,15 +105,20 @@ def parse_with_algorithm(
 
 
 def load_on_machine(
-    options: argparse.Namespace, load: Callable[[Topology | None], _Loaded]
+    options: argparse.Namespace,
+    load: Callable[[Topology | None], _Loaded],
+    add_yielding: Callable[[argparse.ArgumentParser], None] | None = None,
 ) -> tuple[_Loaded, Topology | None]:
     """What `load` makes of the FILEs of `parse_with_algorithm`, and the command's machine.
 
-    The taper is known only then, as its flags are an algorithm's if that has them.
+    The taper is known only then, as its flags are an algorithm's if that has them. So are
+    the flags that `add_yielding` adds to a parser, whose values are then set in `options`.
     """
     flags = YieldingFlags(options.offered)
     parser = argparse.ArgumentParser(prog="mslc", usage=argparse.SUPPRESS, add_help=False)
     add_taper_flags(parser)
+    if add_yielding:
+        add_yielding(parser)
 
     def taper() -> tuple[int | None, float | None]:
         parser.parse_args([word for words in flags.declined for word in words], options)
@@ -130,7 +138,7 @@ def load_on_machine(
         loaded = context.run(load, topology)
     script = next((file for file in options.files if not is_schedule(file)), "")
     warn(taken_by_script(words[0], script) for words in flags.undecided)
-    if topology is None and any(taper()):
+    if any(taper()) and topology is None:
         parser.error("a taper is for a machine; give --topology")
     return loaded, topology and with_taper(topology)
 

@@ -2,9 +2,10 @@
 
 import argparse
 import os
+from contextlib import chdir
 from functools import partial
 
-from msl.cli.arguments import EPILOG, load_on_machine, machines_in, parse_with_algorithm
+from msl.cli.arguments import EPILOG, FILE_HELP, load_on_machine, machines_in, parse_with_algorithm
 from msl.cli.options import (
     add_json,
     add_machine,
@@ -26,21 +27,29 @@ from msl.simulator.predict import (
     perfetto_trace,
 )
 from msl.simulator.report import report_text
+from msl.simulator.results import Prediction
+from msl.support.csv_text import csv_text
 
 _TRACED_SIZE = 1 << 20
-_FILE_HELP = (
-    "MSCCL XML, a Python script or a name from `mslc list`; - is XML on standard input. "
-    "MSCCL++ plans have no timing model"
-)
 
 
 def main(arguments: list[str]) -> int:
-    options, algorithm_arguments = _parse(arguments)
-    # Resolved now, as a script may change directory.
-    trace_path = os.path.abspath(options.trace) if options.trace else None
+    parser = _parser()
+    options, algorithm_arguments = parse_with_algorithm(parser, arguments, ["--csv"])
+    inputs = [*options.files, options.topology, *machines_in(algorithm_arguments)]
+    if options.trace == "-":
+        parser.error("--trace needs a file, as the table goes to standard output")
+    folder = os.getcwd()  # a script may change it
+    trace_path = _checked_output(parser, options.trace, inputs)
     files, topology = load_on_machine(
-        options, partial(load_all, options.files, options.target, algorithm_arguments)
+        options, partial(load_all, options.files, options.target, algorithm_arguments), _add_csv
     )
+    with chdir(folder):  # only now is it known whether --csv is the algorithm's
+        csv_path = _checked_output(parser, options.csv, inputs)
+    if csv_path == "-" and options.json:
+        parser.error("--csv - and --json would both write to standard output")
+    if csv_path and csv_path == trace_path:
+        parser.error("--csv and --trace name the same file")
     assert topology
     simulators = [Simulator(executable, topology) for executable in files]
     for simulator in simulators:
@@ -52,25 +61,38 @@ def main(arguments: list[str]) -> int:
         size = chosen[-1] if options.sizes else _TRACED_SIZE
         write_result(perfetto_trace(simulators, size), trace_path)
     cuts = [str(s.bound) if options.bound and s.bound else None for s in simulators]
+    records = [
+        _record(simulator, each) | ({"bound": cut} if options.bound else {})
+        for simulator, of_file, cut in zip(simulators, predictions, cuts, strict=True)
+        for each in of_file
+    ]
+    if csv_path:
+        write_result(csv_text(records), csv_path)
     if options.json:
-        records = [
-            each._asdict() | ({"bound": cut} if options.bound else {})
-            for of_file, cut in zip(predictions, cuts, strict=True)
-            for each in of_file
-        ]
         show_json(records)
-    else:
+    elif csv_path != "-":
         distinct_cuts = dict.fromkeys(cut for cut in cuts if cut)
         show("\n\n".join([report_text(simulators, predictions), *distinct_cuts]))
     return 0
 
 
-def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+def _record(simulator: Simulator, prediction: Prediction) -> dict[str, object]:
+    return prediction._asdict() | simulator.compare(prediction.bytes)._asdict()
+
+
+def _checked_output(
+    parser: argparse.ArgumentParser, path: str | None, inputs: list[str]
+) -> str | None:
+    protect_inputs(parser, path, inputs)
+    return os.path.abspath(path) if path and path != "-" else path
+
+
+def _parser() -> argparse.ArgumentParser:
     usage = "mslc simulate FILE... [THEIR ARGS] --topology MACHINE [options]"
     parser = command_parser("simulate", usage=usage)
     parser.epilog = f"{EPILOG} A call's size is a rank's larger buffer, as in nccl-tests."
     add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help=_FILE_HELP)
+    add("files", nargs="+", metavar="FILE", help=FILE_HELP)
     add_machine(parser)
     add_target(parser)
     add("--sizes", type=sizes, metavar="S,S,...", help="default: doubling from 1KiB to 1GiB")
@@ -80,13 +102,13 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--trace", type=output_name, metavar="FILE", help=words)
     add("--bound", action="store_true", help="also print the cut that gives the lower bound")
     add_json(parser)
-    options, algorithm_arguments = parse_with_algorithm(parser, arguments)
-    if options.trace == "-":
-        parser.error("--trace needs a file, as the table goes to standard output")
-    protect_inputs(
-        parser, options.trace, [*options.files, options.topology, *machines_in(algorithm_arguments)]
-    )
-    return options, algorithm_arguments
+    _add_csv(parser)
+    return parser
+
+
+def _add_csv(parser: argparse.ArgumentParser) -> None:
+    words = "also write the predictions as CSV; with -, print that instead of the tables"
+    parser.add_argument("--csv", type=output_name, metavar="FILE", help=words)
 
 
 def _warnings(simulator: Simulator) -> list[Diagnostic]:

@@ -4,13 +4,13 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from itertools import permutations
-from math import ceil
 from types import TracebackType
 
 from msl import MslError, Program, Topology, fully_connected
 from msl.diagnostics import bad_call, plural, spans, warning
 from msl.ir import Collective
 from msl.ir.trace import DefaultProtocol
+from msl.lang.program import add_warning, site_of
 from msl.library.names import library_algorithm, library_names
 from msl.support.units import MAX_RANKS, checked_integer
 from msl.topology import disjoint_rings
@@ -132,18 +132,18 @@ def _others_that_work(name: str, collective: Collective, topology: Topology) -> 
 
 
 def machine_and_rings(
-    topology: Topology | None, ranks: int | None, rings: int | None, instances: int
+    topology: Topology | None, ranks: int | None, rings: int | None, instances: int, laps: int = 2
 ) -> tuple[Topology, list[list[int]]]:
     """Returns the machine, and the order of the ranks in each of `rings` rings that share no link.
 
     By default there is one ring if no topology is given, and otherwise as many as fit the default
-    targets.
+    targets when the data goes `laps` times round each.
     """
     if rings is not None:
         rings = checked_integer(rings, "rings", minimum=1)
     chosen = machine(topology, ranks)
     max_rings = rings or _rings_that_fit(
-        chosen.ranks, checked_integer(instances, "instances", minimum=1)
+        chosen.ranks, checked_integer(instances, "instances", minimum=1), laps
     )
     searches = chosen.ranks > 1 and (topology is not None or rings not in (None, 1))
     if not (found := _rings_if_any(chosen, max_rings) if searches else []):
@@ -170,20 +170,26 @@ def in_ring_order(topology: Topology, node_ranks: list[list[int]]) -> list[list[
     return node_ranks
 
 
-def _rings_that_fit(ranks: int, instances: int) -> int:
-    """Returns how many rings fit every default target.
+def warn_of_dropped_rings(program: Program, rings: int, laps: int = 2) -> None:
+    """Warns if the default number of `rings` is lower than it would be with one instance."""
+    topology, instances = program.topology, program.instances
+    if instances == 1 or rings < _rings_that_fit(topology.ranks, instances, laps):
+        return
+    available = len(_rings_if_any(topology, _rings_that_fit(topology.ranks, 1, laps)))
+    if rings < available:
+        message = (
+            f"{instances} instances leave room for only {rings} of the {available} rings, "
+            "so some links stay idle"
+        )
+        most = _rings_that_fit(topology.ranks, available, laps)
+        remedy = f"use at most {plural(most, 'instance')}, or choose with rings="
+        add_warning(program, warning("dropped-rings", message, site_of(program), remedy))
 
-    The estimate is for an unfused allreduce, with two laps of messages and up to three steps for
-    each message.
-    """
-    from msl.backends.registry import DEFAULT_TARGETS  # late, as it loads the compiler
 
-    targets = DEFAULT_TARGETS.values()
-    messages = 2 * ranks
-    channels_each = ceil(messages / min(target.max_steps for target in targets))
-    by_channels = min(target.channels for target in targets) // channels_each
-    by_elements = min(target.max_elements for target in targets) // (3 * messages)
-    return max(1, min(by_channels, by_elements) // instances)
+def _rings_that_fit(ranks: int, instances: int, laps: int) -> int:
+    from msl.backends.msccl.room import copies_that_fit  # late, as it loads the compiler
+
+    return max(1, copies_that_fit(ranks, laps * (ranks - 1)) // instances)
 
 
 def _rings_if_any(topology: Topology, max_rings: int) -> list[list[int]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msl.simulator.results import Baseline
 from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED
 
-_MODEL_WORDS = {
+MODEL_WORDS = {
     CALIBRATED: "a model calibrated on timings of such files on such a machine",
     ROUGHLY_FITTED: "a model roughly fitted to timings on such a machine",
     UNCALIBRATED: "an uncalibrated model",
@@ -26,7 +26,7 @@ def compare(time_us: float | None, status: str, baseline: Baseline) -> Compariso
     """`status` is the calibration of the model that predicted `time_us`."""
     if baseline.time_us == inf:
         return Comparison(None, "there is no baseline")
-    sides = f"the file's time is from {_MODEL_WORDS[status]}; the baseline is {baseline.name}"
+    sides = f"the file's time is from {MODEL_WORDS[status]}; the baseline is {baseline.name}"
     if lack := missing_evidence(status, baseline):
         return Comparison(None, f"{sides}; no speedup is shown, as {lack}")
     return Comparison(baseline.time_us / time_us if time_us and time_us < inf else None, sides)

@@ -8,6 +8,7 @@ from msl.backends.executable import Executable
 from msl.backends.msccl.executable import MscclExecutable
 from msl.backends.msccl.execution import connect, match_messages
 from msl.backends.msccl.hazards import network_hang
+from msl.backends.msccl.room import copies_that_fit
 from msl.backends.msccl.targets import (
     MAX_ITERATIONS,
     PIECES_IN_FLIGHT,
@@ -48,6 +49,8 @@ _LATENCY_BOUND_SHARE = 0.6
 """A call is latency-bound if an empty call takes this share of its time."""
 _LINK_BOUND_SHARE = 0.8
 """A wire that is full for this share of the time is the limit, whatever else is slow."""
+_WORTHWHILE_SHARE = 0.9
+"""Advice is given only if following it leaves at most this share of the time."""
 
 
 def fifo_model(executable: Executable, topology: Topology) -> "FifoModel | None":
@@ -144,10 +147,7 @@ class FifoModel(TimingModel):
         if busiest and (busiest.busy >= _LINK_BOUND_SHARE or self._wires_cost_most(size)):
             load = f"{plural(busiest.flows, 'flow')}, and is full {busiest.busy:.0%} of the time"
             return f"link-bound: {wire_name(busiest.tail, busiest.head)} carries {load}"
-        if self._has_room_to_double():
-            return "threadblock-bound: more instances would help"
-        advice = "" if prices.protocol == "Simple" else "; Simple moves more in each"
-        return f"threadblock-bound: there is no room for twice the instances{advice}"
+        return f"threadblock-bound: {self._advice_on_instances(size)}"
 
     def timeline(self, size: int) -> Timeline:
         operations, whole, time = self.operations, self.pieces(size), self.time(size)
@@ -201,14 +201,36 @@ class FifoModel(TimingModel):
         without_wires = self.prices.call(self._timing_without_wires.time(self.pieces(size)))
         return self.time(size) - without_wires >= without_wires - self.time(1)
 
-    def _has_room_to_double(self) -> bool:
-        """Whether twice the instances would fit the machine and the runtime."""
+    def _advice_on_instances(self, size: int) -> str:
+        """Recommends more only if twice as many fit, and are predicted to be clearly faster."""
         schedule, target = self.schedule, self._target
+        otherwise = "" if self.prices.protocol == "Simple" else "; Simple moves more in each"
         max_threadblocks = min(resident_threadblocks(self._topology), target.max_threadblocks)
-        return (
-            2 * schedule.peak_threadblocks() <= max_threadblocks
-            and 2 * schedule.channels <= target.channels
-        )
+        if (
+            2 * schedule.peak_threadblocks() > max_threadblocks
+            or 2 * schedule.channels > target.channels
+        ):
+            return f"there is no room for twice the instances{otherwise}"
+        if self._copies_that_fit() < 2:
+            return f"twice the instances may not fit{otherwise}"
+        if self._time_with_twice_the_instances(size) > _WORTHWHILE_SHARE * self.time(size):
+            return f"twice the instances would gain little{otherwise}"
+        return "more instances would help"
+
+    def _copies_that_fit(self) -> int:
+        schedule, operations = self.schedule, self.operations
+        sends = totals(operations.block[SENDS[operations.type]], len(schedule.blocks))
+        busiest = int(totals(schedule.blocks.rank, schedule.ranks, sends).max())
+        return copies_that_fit(schedule.ranks, busiest, schedule.channels, int(sends.max()))
+
+    def _time_with_twice_the_instances(self, size: int) -> float:
+        """Copies keep time with each other, so each wire has twice the flows of half the data."""
+        wires = [
+            wire._replace(flows=tuple((block, 2 * flows) for block, flows in wire.flows))
+            for wire in self.lumped.wires
+        ]
+        timing = KernelTiming(self.lumped._replace(wires=wires), self.prices)
+        return self.prices.call(timing.time(self.pieces(size // 2)))
 
 
 class KernelTiming:

@@ -13,7 +13,7 @@ from msl.ir.alltoallv import Exchange
 from msl.ir.collectives import COLLECTIVES, Rooted, blocks_in_size, bus_factor
 from msl.loader.sources import Source, load_executable
 from msl.simulator.baseline import baseline, exchange_baseline
-from msl.simulator.evidence import Comparison, compare
+from msl.simulator.evidence import Comparison, compare, missing_evidence
 from msl.simulator.exchange import exchange_of
 from msl.simulator.fifo import fifo_model
 from msl.simulator.model import TimingModel
@@ -102,6 +102,14 @@ class Simulator:
         if self.why_no_speedup:
             return Comparison(None, f"no speedup is shown: {self.why_no_speedup}")
         return compare(self.time(size), self.model.calibration, self.baseline(size))
+
+    def why_not_compared(self, size: int) -> str | None:
+        """Why no speedup is shown at this size, although there is a baseline."""
+        return self.why_no_speedup or self.missing_evidence(size)
+
+    def missing_evidence(self, size: int) -> str | None:
+        """Why the time must not be set against the baseline's."""
+        return missing_evidence(self.model.calibration, self.baseline(size))
 
     @cached_property
     def warning(self) -> str | None:

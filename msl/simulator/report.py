@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 
+from msl.simulator.evidence import MODEL_WORDS
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Prediction
 from msl.support.console import table_text
@@ -17,7 +18,7 @@ def report_text(simulators: Sequence[Simulator], predictions: Sequence[list[Pred
     tables = [_one_file(*each) for each in zip(simulators, predictions, strict=True)]
     if len(simulators) > 1:
         collectives = {simulator.executable.signature.collective for simulator in simulators}
-        tables.append(_side_by_side(predictions, are_comparable=len(collectives) == 1))
+        tables.append(_side_by_side(simulators, predictions, are_comparable=len(collectives) == 1))
     return "\n\n".join(tables)
 
 
@@ -39,7 +40,7 @@ def _one_file(simulator: Simulator, predictions: list[Prediction]) -> str:
                 _number(each.bound_us),
                 _ratio(each.time_us, each.bound_us),
                 _number(each.baseline_us),
-                "-" if simulator.why_no_speedup else _ratio(each.baseline_us, each.time_us),
+                _number(simulator.compare(each.bytes).speedup),
                 each.limit,
             ]
         )
@@ -48,20 +49,30 @@ def _one_file(simulator: Simulator, predictions: list[Prediction]) -> str:
 
 
 def _footer(simulator: Simulator, predictions: list[Prediction]) -> Iterator[str]:
-    if names := dict.fromkeys(each.baseline for each in predictions if each.baseline):
-        yield f"baseline: {'; '.join(names)}"
+    with_baseline = [each for each in predictions if each.baseline]
+    if with_baseline:
+        yield f"baseline: {'; '.join(dict.fromkeys(str(each.baseline) for each in with_baseline))}"
         if simulator.baseline_caveat:
             yield simulator.baseline_caveat
-    if simulator.why_no_speedup:
-        yield f"no speedup is shown: {simulator.why_no_speedup}"
+    comparisons = [simulator.compare(each.bytes) for each in with_baseline]
+    if any(each.speedup for each in comparisons):
+        yield f"time: from {MODEL_WORDS[simulator.model.calibration]}"
+    for lack in dict.fromkeys(simulator.why_not_compared(each.bytes) for each in with_baseline):
+        if lack:
+            yield f"no speedup is shown: {lack}"
     if simulator.warning:
         yield simulator.warning
     if reasons := dict.fromkeys(each.not_selected for each in predictions if each.not_selected):
         yield f"{_NOT_SELECTED} not selected by the runtime: {'; '.join(reasons)}"
 
 
-def _side_by_side(by_file: Sequence[list[Prediction]], are_comparable: bool) -> str:
-    """The files' times in columns. The fastest is named only if they compute one collective."""
+def _side_by_side(
+    simulators: Sequence[Simulator], by_file: Sequence[list[Prediction]], are_comparable: bool
+) -> str:
+    """The files' times in columns. The fastest is named only if they compute one collective.
+
+    The baseline takes part in that where the evidence bears a speedup for every file.
+    """
     baselines = {tuple(each.baseline_us for each in predictions) for predictions in by_file}
     has_baseline = len(baselines) == 1 and by_file[0][0].baseline is not None
     names = [os.path.basename(predictions[0].file) for predictions in by_file]
@@ -77,11 +88,16 @@ def _side_by_side(by_file: Sequence[list[Prediction]], are_comparable: bool) -> 
         ]
         if has_baseline:
             cells.append(_number(baseline_us := at_size[0].baseline_us))
-            if baseline_us:
+            size = at_size[0].bytes
+            if baseline_us and not any(each.missing_evidence(size) for each in simulators):
                 usable.append((baseline_us, "baseline"))
         fastest = min(usable, key=lambda pair: pair[0])[1] if usable and are_comparable else "-"
         rows.append([*cells, fastest])
-    return "predicted time, us\n" + table_text(rows, ">" * (len(rows[0]) - 1) + "<")
+    table = table_text(rows, ">" * (len(rows[0]) - 1) + "<")
+    sizes = [each.bytes for each in by_file[0]]
+    if has_baseline and any(each.missing_evidence(size) for each in simulators for size in sizes):
+        table += "\nwhere no speedup is shown above, `fastest` is among the files alone"
+    return f"predicted time, us\n{table}"
 
 
 def _marked_time(prediction: Prediction) -> str:
