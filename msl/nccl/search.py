@@ -4,6 +4,7 @@ Like NCCL, it tries a ladder of speeds for a channel, and keeps the one that car
 Its rings are of msl's choosing, so NCCL's own may pass the GPUs in another order.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -38,12 +39,14 @@ _SPEEDS: dict[tuple[bool, bool], tuple[float, ...]] = {
 _FALLBACK_SPEED = 0.1
 _PCIE_SHARE = 0.75
 _SPEED_BETWEEN_CPUS = 10.0
-_CC_BY_MULTIPROCESSORS = {80: 70, 108: 80, 114: 90, 132: 90, 148: 90, 152: 90}
+_LATEST_CC = 90
 """NCCL 2.19.3 knows nothing later than the H100, so later GPUs are treated as H100s."""
+_CC_BY_MULTIPROCESSORS = {80: 70, 108: 80, **dict.fromkeys((114, 132, 148, 152), _LATEST_CC)}
 _AMD_COMPUTE_UNITS = 104, 110, 120, 228, 304
 _SEARCHED_FIELDS = (
     *("name", "gpus", "nodes", "multiprocessors", "fabric", "switch_links", "links"),
     *("link_bandwidth", "pcie_bandwidth", "pcie_switches", "numa", "nics", "nic_bandwidth"),
+    "architecture",
 )
 """The fields that the search depends on, and under which its result is cached."""
 
@@ -71,8 +74,7 @@ def search_graphs(topology: Topology) -> SearchResult | None:
 @lru_cache(maxsize=256)
 def _searched(values: tuple[Any, ...]) -> SearchResult | None:
     hardware = MachineSpec(**dict(zip(_SEARCHED_FIELDS, values, strict=True)))
-    is_amd = hardware.fabric is None and hardware.multiprocessors in _AMD_COMPUTE_UNITS
-    if is_amd or hardware.fabric not in ("nvlink", None):
+    if _is_amd(hardware) or hardware.fabric not in ("nvlink", None):
         return None
     sample = MachineTopology(hardware._replace(nodes=min(2, hardware.nodes)))
     try:
@@ -99,8 +101,16 @@ def _through_each_nic(hardware: MachineSpec) -> list[list[int]]:
     ]
 
 
+def _is_amd(hardware: MachineSpec) -> bool:
+    if hardware.architecture:
+        return hardware.architecture.startswith("gfx")
+    return hardware.fabric is None and hardware.multiprocessors in _AMD_COMPUTE_UNITS
+
+
 def _compute_capability(hardware: MachineSpec) -> int:
-    """The compute capability that the multiprocessors imply, or else the PCIe and NVLinks."""
+    """That of the architecture, or else what the multiprocessors or the PCIe and NVLinks imply."""
+    if stated := re.match(r"sm_(\d+)", hardware.architecture or ""):
+        return min(int(stated[1]), _LATEST_CC)
     if hardware.multiprocessors in _CC_BY_MULTIPROCESSORS:
         return _CC_BY_MULTIPROCESSORS[hardware.multiprocessors]
     direct = sum(width for *pair, width in hardware.links if 0 in pair)

@@ -31,6 +31,14 @@ def test_the_search_fills_the_narrowest_link(name, nodes, cc, channels, speed, p
     assert (found.ring_graph.speedinter, found.ring_graph.typeintra) == (speed, path)
 
 
+@pytest.mark.parametrize(("architecture", "cc"), [("sm_75", 75), ("sm_89", 89), ("sm_120", 90)])
+def test_a_stated_architecture_outranks_what_the_links_suggest(architecture, cc):
+    node = load_topology("pcie8").machine
+    assert Machine.from_topology(MachineTopology(node._replace(architecture=architecture))).cc == cc
+    with pytest.raises(MslError, match="NVIDIA"):
+        Machine.from_topology(MachineTopology(node._replace(architecture="gfx1100")))
+
+
 def test_part_of_a_machine_gets_its_own_share():
     def bus_bandwidth(gpus, nodes):
         nics = tuple(Nic(str(gpu), (gpu,)) for gpu in range(gpus))
