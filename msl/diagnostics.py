@@ -67,6 +67,10 @@ class ArgumentError(MslError, ValueError):
     """An error in a value or a file that a call was given."""
 
 
+class ArgumentTypeError(ArgumentError, TypeError):
+    """An error of giving a call an argument of the wrong type, or one that it does not take."""
+
+
 class ContextError(MslError, RuntimeError):
     """An error of making a call outside its program's `with` block, or inside another's."""
 
@@ -74,6 +78,12 @@ class ContextError(MslError, RuntimeError):
 def bad_call(code: str, message: str, *details: str) -> ArgumentError:
     """An error placed at the script line that is running now."""
     return ArgumentError(Diagnostic(code, message, script_site(), details))
+
+
+def wrong_type(what: str, expected: str, value: object, *details: str) -> ArgumentTypeError:
+    """The error for a `value` of `what` that is not as `expected`, placed as by `bad_call`."""
+    message = f"{what} must be {expected}, not {value!r:.80}"
+    return ArgumentTypeError(Diagnostic("bad-argument", message, script_site(), details))
 
 
 def file_error(

@@ -4,7 +4,7 @@ import operator
 import re
 from typing import Any
 
-from msl.diagnostics import bad_call
+from msl.diagnostics import bad_call, wrong_type
 
 MAX_RANKS = 1024
 """The runtimes' readers crash on more `gpu` elements."""
@@ -27,7 +27,7 @@ def checked_integer(value: Any, what: str, minimum: int | None = None) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise bad_call("bad-argument", f"{what} must be an integer, not {value!r}") from None
+        raise wrong_type(what, "an integer", value) from None
     if minimum is not None and number < minimum:
         raise bad_call("bad-argument", f"{what} must be at least {minimum}, not {number}")
     return number
