@@ -91,14 +91,14 @@ def find_routes(
 
     leaves_node = along_routes([each.kind == "network" for each in wires]) > 0
     latency = along_routes([each.latency for each in wires])
-    crossings = [_crossing([wires[number] for number in path]) for path in paths]
+    crossings = [crossing_of([wires[number] for number in path]) for path in paths]
     crossing = np.zeros(len(src), dtype=np.int64)
     numbers = {each: number for number, each in enumerate(dict.fromkeys([None, *crossings]))}
     crossing[senders] = ints([numbers[each] for each in crossings])[pair_of_sender]
     return Routes(wires, latency, leaves_node, sender, wire, crossing, list(numbers))
 
 
-def _crossing(path: list[Wire]) -> Crossing | None:
+def crossing_of(path: list[Wire]) -> Crossing | None:
     beyond_nic = [w.bandwidth for w in path if w.kind == "network" and not leads_to_nic(w)]
     if not beyond_nic:
         return None

@@ -32,7 +32,7 @@ from msl.ir.columns import Ints, changes, distinct, expand, filled, ints, totals
 from msl.ir.schedule import NOBODY
 from msl.simulator.costs import network_of
 from msl.simulator.model import TimingModel
-from msl.simulator.network import check_rank_count, wire_name
+from msl.simulator.network import check_rank_count, crossing_of, wire_name
 from msl.simulator.plan_constants import plan_costs_of, plan_status
 from msl.simulator.results import LinkLoad, Timeline
 from msl.simulator.task_timing import (
@@ -115,7 +115,8 @@ class OneSidedModel(TimingModel):
     def price_with(self, plan_costs: PlanCosts, network_costs: NetworkCosts | None = None) -> None:
         """Replaces the machine's constants, as fitting them does many times."""
         network = network_costs or network_of(self._topology)
-        self.prices = PlanPrices(plan_costs, network, self._plan.threads)
+        nodes = self._topology.node_count or 1
+        self.prices = PlanPrices(plan_costs, network, self._plan.threads, nodes)
         self.timing = CallTiming(self.lumped, self.prices, self._can_hang)
         self._variants: dict[Hashable, CallTiming] = {}
 
@@ -284,6 +285,7 @@ class _Route(NamedTuple):
     wires: list[int]
     latency: float
     leaves_node: bool
+    changes_rail: bool = False
 
 
 class _Lowering:
@@ -486,7 +488,14 @@ class _Lowering:
         runs = [(chunks, list(run)) for chunks, run in groupby(requests, lambda each: each[0])]
         for number, (chunks, run) in enumerate(runs):
             share = chunks / operation.slice_count
-            work = Work(pipeline, requests=len(run), chunks=share, has_packets=has_packets)
+            work = Work(
+                pipeline,
+                requests=len(run),
+                chunks=share,
+                has_packets=has_packets,
+                leaves_node=any(route.leaves_node for _, _, route in run),
+                changes_rail=any(route.changes_rail for _, _, route in run),
+            )
             self._add_task(None, work)
             if number == 0:
                 self._wait(("asked", operation), 1)
@@ -570,10 +579,12 @@ class _Lowering:
             if not path and src != dst:
                 problem = f"{self._topology.name} has no link from rank {src} to rank {dst}"
                 raise self._cannot_run("no-link", problem, operation)
+            crossing = crossing_of(path)
             route = self._routes[src, dst] = _Route(
                 [self._wires.setdefault(wire, len(self._wires)) for wire in path],
                 sum(wire.latency for wire in path),
                 any(wire.kind == "network" for wire in path),
+                crossing is not None and crossing.changes_rail,
             )
         return route
 

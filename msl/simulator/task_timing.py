@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msl.ir.columns import Floats
-from msl.simulator.costs import BYTES_PER_MICROSECOND
+from msl.simulator.costs import BYTES_PER_MICROSECOND, usable_share
 from msl.simulator.network import Thread, WireQueue
 from msl.simulator.tasks import (
     COPY_ENGINE,
@@ -47,6 +47,7 @@ class PlanPrices(NamedTuple):
     costs: PlanCosts
     network: NetworkCosts
     threads: int
+    nodes: int
 
     def fixed_time(self, work: Work) -> float:
         """What a task takes before its first bytes leave."""
@@ -61,8 +62,12 @@ class PlanPrices(NamedTuple):
         )
 
     def time_per_byte(self, work: Work) -> float:
-        """For the threadblock itself. Its stores are under way while it loads the next bytes."""
+        """For a port's connection, or for a threadblock, which stores while it loads more."""
         costs = self.costs
+        if work.leaves_node:
+            network = self.network
+            rate = network.cross_rail_rate if work.changes_rail else network.connection_rate
+            return wire_bytes_per_byte(work) / rate / BYTES_PER_MICROSECOND
         local_rate = costs.packet_rate if work.has_packets else costs.local_rate
         reading = work.local_reads / local_rate + work.remote_reads / costs.read_rate
         writing = work.remote_writes * wire_bytes_per_byte(work) / costs.write_rate
@@ -91,8 +96,9 @@ class PlanPrices(NamedTuple):
         """The bytes that a wire carries in a microsecond, or the requests that a proxy serves."""
         if wire is None:
             return 1 / self.costs.request if self.costs.request else inf
-        is_network = wire.kind == "network"
-        efficiency = self.network.efficiency if is_network else self.costs.link_efficiency
+        efficiency = self.costs.link_efficiency
+        if wire.kind == "network":
+            efficiency = usable_share(self.network.efficiency, self.nodes)
         return wire.bandwidth * efficiency * BYTES_PER_MICROSECOND
 
     def latency(self, delay: Delay) -> float:

@@ -60,6 +60,9 @@ class Work(NamedTuple):
     """That of the wires to the farthest peer that it reads."""
     has_packets: bool = False
     uses_switch: bool = False
+    leaves_node: bool = False
+    changes_rail: bool = False
+    """Whether any of its requests goes to a NIC that has another place in its node."""
 
     def bytes_in_pass(self, chunk_bytes: int, number: int) -> float:
         """The payload of one transfer. Packet operations do everything in each pass."""
