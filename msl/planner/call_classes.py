@@ -1,8 +1,9 @@
 """Sorts a job's calls into the classes that a runtime can tell apart, and times files on each."""
 
+from bisect import bisect_right
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import islice
-from math import inf
+from itertools import count, islice
+from math import gcd, inf
 from typing import NamedTuple
 
 from msl.backends.registry import target_named
@@ -21,6 +22,9 @@ from msl.tuner.shipped import Incumbents, ShippedFile
 
 _EFFORT = Effort(recipes=20, messages=100_000)
 _KEPT_FOR_EACH_SIZE = 2
+_SMALL_PRIMES = 2 * 3 * 5 * 7
+_WIDE_RANGE = 1.25
+"""A file is timed at both ends of a call's sizes, if they differ by more than this factor."""
 
 _Where = tuple[Topology, int]
 """A part of the machine, and the bytes of an element."""
@@ -69,6 +73,8 @@ class Demand(NamedTuple):
     stock_us: float
     shipped_saving_us: float = 0.0
     """What a shipped file, if `stock_us` is its time, saves over the library."""
+    largest_stock_us: float = inf
+    """The library's time at the largest size that the call could have, if that is far larger."""
 
     @property
     def element_bytes(self) -> int:
@@ -83,6 +89,9 @@ class CallClass:
     `peers` has the topologies of each kind of group with that many ranks. Any of them can select a
     file by a call that the plan did not foresee, so a file must be sound on all. `barred` are the
     sizes of calls that would select a file, but must get none.
+
+    Calls whose possible sizes overlap cannot be kept apart, so they form one band. `sizes` has
+    each band's first size, and `last_size` maps that to its last.
     """
 
     def __init__(
@@ -97,17 +106,21 @@ class CallClass:
         self.demands = demands
         self.peers = peers
         self.barred = barred
-        self.sizes = sorted({*barred, *(demand.call.size for demand in demands)})
+        spans = [(size, size) for size in barred]
+        spans += ((demand.call.sizes[0], demand.call.sizes[-1]) for demand in demands)
+        self.last_size = _bands(spans)
+        self.sizes = list(self.last_size)
         first = demands[0].call
         sizes: dict[_Where, set[int]] = {}
         for demand in demands:
             for topology in demand.topologies:
                 sizes.setdefault((topology, demand.element_bytes), set()).add(demand.call.size)
+        reach = max(demand.call.sizes[-1] for demand in demands)
         placement = IN_PLACE if first.inplace else OUT_OF_PLACE
         self.calls = {
             (on, element): Calls(
                 first.collective, on, target, placement, (*sorted(own),), element
-            )._replace(max_channels=max_channels)
+            )._replace(max_channels=max_channels, reach=reach)
             for (on, element), own in sizes.items()
         }
         self.rivals = [file for file in shipped if any(map(file.serves, self.calls.values()))]
@@ -119,12 +132,16 @@ class CallClass:
         """The best few recipes for each group's own part of the machine."""
         recipes: list[Recipe] = []
         for where, calls in self.calls.items():
-            scores = search(calls, effort=_EFFORT)
+            own = (
+                d for d in self.demands if d.element_bytes == where[1] and where[0] in d.topologies
+            )
+            sizes = sorted({_least_divisible(demand.call) for demand in own})
+            scores = search(calls._replace(sizes=tuple(sizes)), effort=_EFFORT)
             self.searches.append(scores)
             self._evaluations |= {
                 (recipe, where): each for recipe, each in scores.evaluations.items()
             }
-            for size in calls.sizes:
+            for size in sizes:
                 sound = filter(self._is_sound, _best_first(scores, size))
                 recipes += islice(sound, _KEPT_FOR_EACH_SIZE)
         return list(dict.fromkeys(recipes))
@@ -133,25 +150,33 @@ class CallClass:
         """The call's time on its slowest group.
 
         It is infinite if the file is unfit for one of them, and None if the call would not select
-        it.
+        it. A file that the call selects at only some of its possible sizes is unfit.
         """
-        size = demand.call.size
+        size, possible = demand.call.size, demand.call.sizes
         times = []
         for topology in demand.topologies:
             where = topology, demand.element_bytes
             evaluation = self._evaluation(recipe, where, size)
-            if not evaluation.rejection and not self.calls[where].divides(size, evaluation.chunks):
-                return None
+            if evaluation.rejection:
+                return inf
+            if not self.calls[where].divides(possible.step, evaluation.chunks):
+                return None if len(possible) == 1 else inf
+            if possible[-1] > evaluation.largest:
+                return inf
             may_replace = Incumbents(self.calls[where], self.rivals).admits(evaluation.chunks, size)
             times.append(evaluation.times.get(size, inf) if may_replace else inf)
         return max(times)
 
     def saving(self, recipe: Recipe, size: int) -> float:
-        """The microseconds saved in a step, if the recipe's file covers `size`."""
-        if size in self.barred:
+        """The microseconds saved in a step, if the recipe's file covers the band at `size`."""
+        if self.is_barred(size):
             return -inf
         timed = ((demand, self.time(recipe, demand)) for demand in self.demands_at(size))
-        return sum(d.per_step * (d.stock_us - time) for d, time in timed if time is not None)
+        return sum(
+            demand.per_step * min(demand.stock_us - time, self._saving_at_largest(recipe, demand))
+            for demand, time in timed
+            if time is not None
+        )
 
     def replaced_us(self, recipe: Recipe, size: int) -> float:
         """The stock time in a step of the calls of `size` that select the recipe's file."""
@@ -159,7 +184,15 @@ class CallClass:
         return sum(demand.per_step * demand.stock_us for demand in selecting)
 
     def demands_at(self, size: int) -> list[Demand]:
-        return [demand for demand in self.demands if demand.call.size == size]
+        """The calls in the band that starts at `size`."""
+        return [d for d in self.demands if size <= d.call.size <= self.last_size[size]]
+
+    def is_barred(self, size: int) -> bool:
+        return any(size <= barred <= self.last_size[size] for barred in self.barred)
+
+    def band_of(self, call: GroupCall) -> int:
+        """The number of the band that holds the call."""
+        return bisect_right(self.sizes, call.size) - 1
 
     def slowdown(self, recipe: Recipe, on: Sequence[Topology], size: int, element: int) -> float:
         """The recipe's time over the stock library's for a call, where that is greatest."""
@@ -170,8 +203,18 @@ class CallClass:
             ratios.append(score(recipe, calls)[0] / stock if stock < inf else 0.0)
         return max(ratios)
 
+    def _saving_at_largest(self, recipe: Recipe, demand: Demand) -> float:
+        """What one call saves at the largest size that it could have; infinite if not timed."""
+        if demand.largest_stock_us == inf:
+            return inf
+        size = demand.call.sizes[-1]
+        where = ((topology, demand.element_bytes) for topology in demand.topologies)
+        times = (self._evaluation(recipe, each, size).times.get(size, inf) for each in where)
+        return demand.largest_stock_us - max(times)
+
     def _calls_on(self, topology: Topology) -> Calls:
-        return next(iter(self.calls.values()))._replace(topology=topology, sizes=(*self.sizes,))
+        sizes = tuple(sorted({demand.call.size for demand in self.demands}))
+        return next(iter(self.calls.values()))._replace(topology=topology, sizes=sizes)
 
     def _is_sound(self, recipe: Recipe) -> bool:
         if recipe not in self._soundness:
@@ -189,6 +232,23 @@ class CallClass:
             known = further._replace(times=(known.times if known else {}) | further.times)
             self._evaluations[recipe, where] = known
         return known
+
+
+def _bands(spans: Sequence[tuple[int, int]]) -> dict[int, int]:
+    """The first and last size of each run of overlapping spans, in rising order."""
+    bands: dict[int, int] = {}
+    start = 0
+    for first, last in sorted(spans):
+        if not bands or first > bands[start]:
+            start = first
+        bands[start] = max(bands.get(start, last), last)
+    return bands
+
+
+def _least_divisible(call: GroupCall) -> int:
+    """A size near the planned one, which selects only the files that every possible size does."""
+    step = call.sizes.step
+    return step * next(n for n in count(call.size // step) if gcd(n, _SMALL_PRIMES) == 1)
 
 
 def _best_first(scores: Scores, size: int) -> Iterator[Recipe]:
@@ -223,6 +283,9 @@ def call_classes_of(
                 library = max(pricer.price(topology, call).time_us for topology in topologies)
                 stock = shipped_prices[call].time_us if call in shipped_prices else library
                 demand = Demand(call, max(counts), topologies, stock, library - stock)
+                if (largest := call.sizes[-1]) > _WIDE_RANGE * call.size:
+                    prices = (pricer.price(on, call._replace(size=largest)) for on in topologies)
+                    demand = demand._replace(largest_stock_us=max(p.time_us for p in prices))
                 demands.setdefault(key, []).append(demand)
             elif not why_never_selects(job, call):
                 barred.setdefault(key, set()).add(call.size)

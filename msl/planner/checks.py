@@ -66,7 +66,7 @@ def _stage_experts(job: Job) -> _Outcome:
     if job.pp == 1 and model.expert_layers:
         return True, "pp=1: left to the memory check"
     layers = max(stage.expert_layers for stage in stages_of(job))
-    sizes = model.experts, model.width, model.expert_width, PRECISIONS[job.precision]
+    sizes = model.experts, model.routed_width, model.expert_width, PRECISIONS[job.precision]
     stage = StageExperts(layers, *sizes, model.matrices)
     return _outcome(
         EpConstraints.check_ep_pp_stage_feasibility(
@@ -104,18 +104,23 @@ def _order(job: Job) -> _Outcome:
 
 def _tensor_split(job: Job) -> _Outcome:
     model = job.model
-    sizes = {"heads": model.heads, "kv_heads": model.kv_heads}
-    if model.expert_layers < model.layers:
-        sizes["ffn_width"] = model.ffn_width
-    if model.expert_layers and model.shared_width:
-        sizes["shared_width"] = model.shared_width
-    return _divides(*((name, number, "tp", job.tp) for name, number in sizes.items()))
+    mixers = [mixer for layer in model.layer_counts for mixer in layer.mixers]
+    sizes = [("heads", mixer.heads) for mixer in mixers]
+    sizes += (("kv_heads", mixer.kv_heads) for mixer in mixers)
+    sizes += sorted(
+        ("shared_width" if layer.has_experts else "ffn_width", layer.mlp_width)
+        for layer in model.layer_counts
+        if layer.mlp_width
+    )
+    return _divides(*((name, number, "tp", job.tp) for name, number in dict.fromkeys(sizes)))
 
 
 def _sequence_split(job: Job) -> _Outcome:
     pairs = [("sequence", job.sequence, "cp", job.cp)]
     if job.cp > 1 and job.context == "ulysses":
-        pairs.append(("kv_heads", job.model.kv_heads, "(tp*cp)", job.tp * job.cp))
+        attending = filter(None, (layer.attention for layer in job.model.layer_counts))
+        for kv_heads in sorted({mixer.kv_heads for mixer in attending}):
+            pairs.append(("kv_heads", kv_heads, "(tp*cp)", job.tp * job.cp))
     elif job.cp > 1:  # a rank takes one early and one late slice, to balance causal attention
         pairs = [("sequence", job.sequence, "(2*cp)", 2 * job.cp)]
     if job.splits_sequence:
@@ -124,7 +129,7 @@ def _sequence_split(job: Job) -> _Outcome:
 
 
 def _layer_split(job: Job) -> _Outcome:
-    layers, chunks = job.model.layers, job.pp * job.interleave
+    layers, chunks = len(job.model.layers), job.pp * job.interleave
     parts = "pp" if job.interleave == 1 else "(pp*interleave)"
     if job.interleave > 1 and job.pp == 1:
         return False, f"interleave={job.interleave} needs pp above 1"

@@ -1,9 +1,11 @@
-"""A training job with every choice made: its model, and what each pipeline stage holds."""
+"""A training job with every choice made, and what each of its pipeline stages holds."""
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from msl.planner.model import Layer, Model
 from msl.topology import Topology
 
 DEGREES = "tp", "cp", "pp", "dp", "ep", "etp"
@@ -12,71 +14,6 @@ PRECISIONS = {"bf16": 2, "fp16": 2, "fp32": 4}
 RECOMPUTATIONS = "none", "selective", "full"
 CONTEXT_METHODS = "ring", "gather", "ulysses"
 REDUCTIONS = "sum", "average"
-
-
-class Model(NamedTuple):
-    """The shape of a transformer. The fields are the keys of a job file's [model].
-
-    Biases and learnt positions are left out.
-    """
-
-    layers: int
-    width: int
-    heads: int
-    kv_heads: int
-    head_width: int
-    ffn_width: int
-    vocabulary: int
-    attention_parameters: int
-    gated: bool = True
-    tied_embeddings: bool = False
-    experts: int = 0
-    top_k: int = 0
-    expert_width: int = 0
-    shared_width: int = 0
-    dense_layers: frozenset[int] = frozenset()
-
-    @property
-    def matrices(self) -> int:
-        """The number of weight matrices in one MLP or expert."""
-        return 3 if self.gated else 2
-
-    def has_experts(self, layer: int) -> bool:
-        return self.experts > 0 and layer not in self.dense_layers
-
-    @property
-    def expert_layers(self) -> int:
-        return self.layers - len(self.dense_layers) if self.experts else 0
-
-    def mlp_width(self, with_experts: bool) -> int:
-        """The inner width of the MLP that every token of such a layer passes."""
-        return self.shared_width if with_experts else self.ffn_width
-
-    def unsplit_parameters(self, with_experts: bool) -> int:
-        """A layer's norms and router, which every tp rank holds in full."""
-        router = self.experts if with_experts else 0
-        return (2 + router) * self.width
-
-    def layer_parameters(self, with_experts: bool, tp: int = 1) -> int:
-        """A rank's share of a layer, apart from its routed experts."""
-        mlp = self.matrices * self.width * self.mlp_width(with_experts)
-        return (self.attention_parameters + mlp) // tp + self.unsplit_parameters(with_experts)
-
-    def expert_parameters(self, ep: int = 1, etp: int = 1) -> int:
-        """A rank's share of one layer's routed experts."""
-        return -(-self.experts // ep) * self.matrices * self.width * self.expert_width // etp
-
-    def embedding_parameters(self, tp: int = 1) -> int:
-        return -(-self.vocabulary // tp) * self.width
-
-    @property
-    def parameters(self) -> int:
-        tables = 1 if self.tied_embeddings else 2
-        return (
-            (self.layers - self.expert_layers) * self.layer_parameters(False)
-            + self.expert_layers * (self.layer_parameters(True) + self.expert_parameters())
-            + tables * self.embedding_parameters()
-        )
 
 
 class Job(NamedTuple):
@@ -118,6 +55,9 @@ class Job(NamedTuple):
     reduction: str | None = None
     coalesced: bool = False
     overlap: bool = True
+    reshard: bool = True
+    wrap_embeddings: bool | None = None
+    tflops: float | None = None
 
     def changed(self, changes: Mapping[str, Any]) -> "Job":
         return self._replace(**changes)
@@ -189,6 +129,11 @@ class Job(NamedTuple):
         return self.reduction == "average"
 
     @property
+    def wraps_embeddings(self) -> bool:
+        """Whether FSDP2 has a unit for each embedding, rather than all of them in its root."""
+        return self.pp > 1 if self.wrap_embeddings is None else self.wrap_embeddings
+
+    @property
     def vocabulary_split(self) -> int:
         return self.tp if self.split_vocabulary else 1
 
@@ -196,24 +141,22 @@ class Job(NamedTuple):
 class PipelineStage(NamedTuple):
     """The layers that one pipeline stage holds."""
 
-    dense_layers: int
-    expert_layers: int
+    layers: tuple[tuple[Layer, int], ...]
+    """Each different layer, with its count."""
     is_first: bool
     is_last: bool
 
     @property
-    def layers(self) -> int:
-        return self.dense_layers + self.expert_layers
+    def layer_count(self) -> int:
+        return sum(count for _, count in self.layers)
 
     @property
-    def layer_kinds(self) -> list[tuple[bool, int]]:
-        """For each kind of layer in the stage: whether it has experts, and its count."""
-        kinds = (False, self.dense_layers), (True, self.expert_layers)
-        return [kind for kind in kinds if kind[1]]
+    def expert_layers(self) -> int:
+        return sum(count for layer, count in self.layers if layer.has_experts)
 
 
 class Weights(NamedTuple):
-    """`copies` equal sets of parameters that ZeRO 3 gathers one at a time."""
+    """`copies` equal sets of parameters, such as layers."""
 
     parameters: int
     copies: int
@@ -229,29 +172,36 @@ def _stages(model: Model, pp: int, interleave: int) -> tuple[PipelineStage, ...]
 
     If the chunks cannot be equal, the shorter ones are at the ends, beside the embeddings.
     """
-    chunks = min(pp * interleave, model.layers)
-    size, longer = divmod(model.layers, chunks)
+    chunks = min(pp * interleave, len(model.layers))
+    size, longer = divmod(len(model.layers), chunks)
     first_longer = (chunks - longer) // 2
-    held = [[0, 0] for _ in range(pp)]  # each stage's dense and expert layers
+    held = [Counter[Layer]() for _ in range(pp)]
     start = 0
     for chunk in range(chunks):
         is_longer = first_longer <= chunk < first_longer + longer
         end = start + (size + 1 if is_longer else size)
-        for layer in range(start, end):
-            held[chunk % pp][model.has_experts(layer)] += 1
+        held[chunk % pp].update(model.layers[start:end])
         start = end
     return tuple(
-        PipelineStage(dense, moe, at == 0, at == pp - 1) for at, (dense, moe) in enumerate(held)
+        PipelineStage(tuple(sorted(layers.items(), key=_dense_first)), at == 0, at == pp - 1)
+        for at, layers in enumerate(held)
     )
+
+
+def _dense_first(counted: tuple[Layer, int]) -> tuple[bool, Layer]:
+    layer, _ = counted
+    return layer.has_experts, layer
 
 
 def dense_weights(job: Job, stage: PipelineStage) -> list[Weights]:
     """What a rank holds apart from routed experts."""
-    model = job.model
-    weights = [Weights(model.layer_parameters(kind, job.tp), n) for kind, n in stage.layer_kinds]
+    model, split = job.model, job.vocabulary_split
+    weights = [Weights(model.layer_parameters(layer, job.tp), n) for layer, n in stage.layers]
     if tables := stage.is_first + stage.is_last:
-        embedding = model.embedding_parameters(job.vocabulary_split)
-        weights.append(Weights(embedding, 1 if model.tied_embeddings else tables))
+        copies = 1 if model.tied_embeddings else tables
+        weights.append(Weights(model.embedding_parameters(split), copies))
+    if stage.is_first and model.extra_embeddings:
+        weights.append(Weights(model.extra_embedding_parameters(split), 1))
     return weights
 
 

@@ -5,9 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from msl.diagnostics import ArgumentError, MslError, Site, bad_call, plural
-from msl.planner.hugging_face import SPELLINGS, read_config
-from msl.planner.job import DEGREES, Job, Model
+from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site, bad_call, plural
+from msl.planner.config_file import Config, spellings
+from msl.planner.hugging_face import configured_model, model_values
+from msl.planner.job import DEGREES, Job
+from msl.planner.model import Layer, Model, attention
 from msl.planner.schema import ERROR_CODE, EXPERT_KEYS, OTHER_NAMES, REQUIRED, TABLE_OF, TABLES
 from msl.support.inputs import display_name, read_text
 from msl.support.toml import BadValue, TomlFile, as_toml, inside, must_be, unknown_key
@@ -31,6 +33,8 @@ class JobFile(NamedTuple):
     choices: Mapping[str, tuple[int, ...]]
     """The values that the file allows for each degree that it names, and for `zero`."""
     toml: TomlFile
+    warnings: tuple[Diagnostic, ...] = ()
+    """What was guessed or left unread in the model's config.json."""
 
     def single_job(self) -> Job:
         """The job. Raises MslError if a key lists several values."""
@@ -50,7 +54,8 @@ def read_job(source: JobSource, target: str | None = None) -> JobFile:
     """Reads a job from a file or a dict of its tables. `target` replaces the job's own."""
     toml, document = _opened(source)
     values = _values(document, toml)
-    model = _model({key: values.pop(key) for key in TABLES["model"] if key in values}, toml)
+    own = {key: values.pop(key) for key in TABLES["model"] if key in values}
+    model, warnings = _model(own, toml)
     _require(values, toml, "sequence", "batch", "topology", "memory")
     values["topology"] = _topology(values["topology"], toml)
     choices = {key: _several(values[key]) for key in (*DEGREES, "zero") if key in values}
@@ -62,7 +67,8 @@ def read_job(source: JobSource, target: str | None = None) -> JobFile:
     if not model.experts and max(choices.get("etp", (1,))) > 1:
         raise _error(toml, "etp", "splits experts, but the model has none")
     runtime = target_to_tune(job.target if target is None else target, job.topology)
-    return JobFile(job._replace(target=runtime.name if runtime else None), choices, toml)
+    job = job._replace(target=runtime.name if runtime else None)
+    return JobFile(job, choices, toml, tuple(warnings))
 
 
 def _opened(source: JobSource) -> tuple[TomlFile, Mapping[str, Any]]:
@@ -128,7 +134,9 @@ def _misplaced_key(key: str, table: str | None) -> BadValue:
         return BadValue(f"belongs in [{TABLE_OF[key]}]")
     if key == "edp":
         return BadValue("is not a key: it is the ranks divided by etp, ep and pp")
-    others = OTHER_NAMES | {name: own for own in reversed(SPELLINGS) for name in SPELLINGS[own]}
+    others = OTHER_NAMES | {
+        name: own for own in reversed(TABLES["model"]) for name in spellings().get(own, ())
+    }
     short = re.sub("_model(?=_parallel)|_(size|degree)$", "", key)
     if own := others.get(key) or others.get(short):
         where = "" if TABLE_OF[own] == table else f" in [{TABLE_OF[own]}]"
@@ -140,50 +148,77 @@ def _require(values: Mapping[str, Any], toml: TomlFile, *keys: str, config: str 
     """Raises MslError for a missing key. `config` is the config.json that lacks it too."""
     for key in keys:
         if key not in values:
-            also = f", and {config} has no {SPELLINGS[key][0]}" if config else ""
+            also = f", and {config} has no {spellings()[key][0]}" if config else ""
             raise _error(toml, key, f"is missing{also}; it is {REQUIRED[key]}")
 
 
-def _model(own: dict[str, Any], toml: TomlFile) -> Model:
+def _model(own: dict[str, Any], toml: TomlFile) -> tuple[Model, list[Diagnostic]]:
     """The model that the job's `own` keys describe, over those of its config.json."""
-    values, config = own, ""
-    if "config" in own:
-        config = _config_path(own.pop("config"), toml)
-        values = read_config(config, "experts" in own) | own
-    _require(values, toml, "layers", "width", "heads", "vocabulary", config=config)
-    _complete_attention(values, toml)
-    layers = values["layers"]
-    if max(own.get("dense_layers", ()), default=0) >= layers:
-        problem = f"goes beyond the {plural(layers, 'layer')}, which count from 0"
+    if "config" not in own:
+        values = dict(own)
+        _require(values, toml, "layers", "width", "heads", "vocabulary")
+        _check_attention(values, toml)
+        return _uniform_model(values, own, toml), []
+    config = Config(_config_path(own.pop("config"), toml), own)
+    with config.checking():
+        values = model_values(config) | own
+        _require(values, toml, "layers", "width", "heads", "vocabulary", config=config.file)
+        if not config.is_known and not config.has("kv_rank"):
+            stated = {key: config.number(key) for key in ("kv_heads", "head_width")}
+            _check_attention(values | {key: n for key, n in stated.items() if n}, toml)
+        model = configured_model(config, values, _uniform_model(values, own, toml, config.file))
+    for layer in model.layer_counts:
+        if mixer := layer.attention:
+            _check_attention(values | mixer._asdict(), toml)
+    return model, config.warnings()
+
+
+def _uniform_model(
+    values: dict[str, Any], own: Mapping[str, Any], toml: TomlFile, config: str = ""
+) -> Model:
+    """The model whose layers differ only in whether they have experts."""
+    count, width, heads = values["layers"], values["width"], values["heads"]
+    if max(own.get("dense_layers", ()), default=0) >= count:
+        problem = f"goes beyond the {plural(count, 'layer')}, which count from 0"
         raise _error(toml, "dense_layers", problem)
-    if not values.get("experts"):
+    head_width = values.get("head_width", width // heads)
+    mixer = attention(width, heads, values.get("kv_heads", heads), head_width, head_width)
+    if "attention_parameters" in values:
+        mixer = mixer._replace(parameters=values["attention_parameters"], matrices=())
+    if values.get("experts"):
+        dense = values.get("dense_layers", ())
+        _complete_experts(values, toml, config)
+    else:
+        dense = range(count)
         for key in EXPERT_KEYS:
             if own.get(key):
                 problem = "describes experts, but 'experts' does not give their number"
                 raise _error(toml, key, problem)
         _require(values, toml, "ffn_width", config=config)
-        return Model(**{key: value for key, value in values.items() if key not in EXPERT_KEYS})
-    dense = frozenset(layer for layer in values.get("dense_layers", ()) if layer < layers)
-    if not dense and "expert_width" in values:
+    plain = Layer((mixer,), values["ffn_width"])
+    sparse = Layer((mixer,), values.get("shared_width", 0), has_experts=True)
+    layers = tuple(plain if layer in dense else sparse for layer in range(count))
+    keys = "gated", "tied_embeddings", "experts", "top_k", "expert_width"
+    return Model(width, values["vocabulary"], layers, **{k: values[k] for k in keys if k in values})
+
+
+def _complete_experts(values: dict[str, Any], toml: TomlFile, config: str) -> None:
+    """Lets the width of an MLP and that of an expert stand in for each other."""
+    if not values.get("dense_layers") and "expert_width" in values:
         values.setdefault("ffn_width", values["expert_width"])
     _require(values, toml, "top_k", "ffn_width", config=config)
     if values["top_k"] > values["experts"]:
         raise _error(toml, "top_k", f"is more than the {plural(values['experts'], 'expert')}")
     values.setdefault("expert_width", values["ffn_width"])
-    return Model(**values)._replace(dense_layers=dense)
 
 
-def _complete_attention(values: dict[str, Any], toml: TomlFile) -> None:
-    """Adds the sizes of attention that follow from the width and the heads."""
+def _check_attention(values: Mapping[str, Any], toml: TomlFile) -> None:
     width, heads = values["width"], values["heads"]
     if "head_width" not in values and width % heads:
         problem = f"is {heads}, which does not divide width {width}; give head_width"
         raise _error(toml, "heads", problem)
-    kv_heads = values.setdefault("kv_heads", heads)
-    if heads % kv_heads:
+    if heads % (kv_heads := values.get("kv_heads", heads)):
         raise _error(toml, "kv_heads", f"is {kv_heads}, which does not divide the {heads} heads")
-    head_width = values.setdefault("head_width", width // heads)
-    values.setdefault("attention_parameters", 2 * width * (heads + kv_heads) * head_width)
 
 
 def _config_path(name: str, toml: TomlFile) -> str:

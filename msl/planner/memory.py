@@ -11,6 +11,7 @@ from msl.planner.job import (
     parameters_in,
     stages_of,
 )
+from msl.planner.model import Layer
 from msl.planner.traffic import bucket_parameters
 
 
@@ -62,7 +63,7 @@ def stage_memory(job: Job, number: int) -> Memory:
             bucket = min(unsharded, bucket_parameters(job, ranks)) if job.zero == 2 else largest
             unreduced += min(bucket, unsharded - shard)
             if job.zero == 3:  # one unit is in use, and the next is prefetched
-                gathered += min(2 * largest, unsharded - shard)
+                gathered += min(2 * largest if job.reshard else unsharded, unsharded - shard)
     adam = 8 if job.precision == "fp32" else 12  # two moments, and a master copy of short weights
     return Memory(
         number,
@@ -81,26 +82,28 @@ def chunks_in_flight(job: Job, number: int) -> int:
     return min(warm_up + 1, job.microbatches * job.interleave)
 
 
-def layer_activations(job: Job, with_experts: bool) -> int:
+def layer_activations(job: Job, layer: Layer) -> int:
     """Bytes that one layer keeps for one microbatch's backward pass. There is no dropout."""
     model = job.model
-    heads = 2 * (model.heads + model.kv_heads) * model.head_width  # queries, keys, values, output
-    split = job.tokens * (heads + model.matrices * model.mlp_width(with_experts))
-    if not job.fused_attention and job.recompute != "selective":
-        split += 2 * job.tokens * job.sequence * model.heads  # scores, before and after softmax
+    # Queries, keys, values and the output; a recurrence is taken to keep as much.
+    heads = sum(2 * (mixer.heads + mixer.kv_heads) * mixer.head_width for mixer in layer.mixers)
+    split = job.tokens * (heads + model.matrices * layer.mlp_width)
+    if not job.fused_attention and job.recompute != "selective" and layer.attention:
+        # The scores, before and after softmax.
+        split += 2 * job.tokens * job.sequence * layer.attention.heads
     gathered = job.own_tokens if job.regather else job.tokens
-    elements = split // job.tp + 2 * (job.own_tokens + gathered) * model.width
-    if with_experts:
-        per_token = 2 * model.width * job.expert_split + model.matrices * model.expert_width
+    elements = split // job.tp + layer.blocks * (job.own_tokens + gathered) * model.width
+    if layer.has_experts:
+        per_token = 2 * model.routed_width * job.expert_split + model.matrices * model.expert_width
         elements += model.top_k * job.own_tokens * per_token
     return elements * PRECISIONS[job.precision]
 
 
 def _activations(job: Job, stage: PipelineStage, number: int) -> int:
     element = PRECISIONS[job.precision]
-    layers = [(layer_activations(job, kind), count) for kind, count in stage.layer_kinds]
+    layers = [(layer_activations(job, layer), count) for layer, count in stage.layers]
     if job.recompute == "full":
-        kept = stage.layers * job.own_tokens * job.model.width * element
+        kept = stage.layer_count * job.own_tokens * job.model.width * element
         working = max((size for size, _ in layers), default=0)
     else:
         kept, working = sum(size * count for size, count in layers), 0

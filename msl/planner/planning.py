@@ -7,6 +7,7 @@ from msl.backends.registry import target_named
 from msl.diagnostics import Diagnostic, MslError, bad_call, file_error, file_error_at, plural
 from msl.planner.call_classes import why_ineligible
 from msl.planner.checks import POSITIVE, RULES, failed, not_positive
+from msl.planner.compute import compute_of, rate_note
 from msl.planner.job import DEGREES, Job
 from msl.planner.job_file import JobFile, JobSource, read_job, site_of
 from msl.planner.memory import peak_memory
@@ -23,16 +24,11 @@ from msl.topology.subsets import Part
 from msl.tuner.calls import no_runtime_error
 from msl.tuner.storage import check_destination
 
-_NOT_MODELLED = (
-    "compute, overlap and pipeline bubbles are not modelled: this is not the step's time"
-)
+_NOT_MODELLED = "overlap is not modelled: a real step hides part of its communication"
 
 _MAX_RANKS_TUNED = 256
 
-_SEARCH_NOTES = (
-    "times are predicted for the stock library, and are rougher than those of a single plan",
-    _NOT_MODELLED,
-)
+_SEARCH_IS_ROUGH = "the times of calls are rougher than those of a single plan"
 
 
 class FailedChecks(MslError):
@@ -64,7 +60,7 @@ def plan_job(
     """
     read = read_job(job, target)
     options = PlanOptions(output, against, max_channels, tune, progress)
-    return _plan_layout(read.single_job(), read.toml, options)
+    return _plan_layout(read.single_job(), read, options)
 
 
 def search_layouts(
@@ -92,12 +88,12 @@ def search_layouts(
     best = ranking.layouts[0]
     degrees = {key: value for key, value in best.degrees.items() if key in DEGREES}
     chosen = read.job.changed(degrees | {"zero": best.zero})
-    return ranking._replace(plan=_plan_layout(chosen, read.toml, options))
+    return ranking._replace(plan=_plan_layout(chosen, read, options))
 
 
-def _plan_layout(job: Job, toml: TomlFile, options: PlanOptions) -> Plan:
-    checks = _passed_checks(job, toml)
-    _check_options(job, toml, options)
+def _plan_layout(job: Job, read: JobFile, options: PlanOptions) -> Plan:
+    checks = _passed_checks(job, read)
+    _check_options(job, read.toml, options)
     pricer = Pricer(job)
     traffic = pricer.traffic(job)
     for each in traffic:
@@ -141,9 +137,10 @@ def _plan_layout(job: Job, toml: TomlFile, options: PlanOptions) -> Plan:
         costliest=max(groups, key=lambda group: group.stock_us).name if groups else None,
         files=tuner.files(),
         notes=tuple(notes),
-        warnings=(*pricer.machine.warnings, *tuner.warnings()),
+        warnings=(*read.warnings, *pricer.machine.warnings, *tuner.warnings()),
     )
     plan.baseline = tuner.baseline()
+    plan.compute_us, plan.bubble_us = compute_of(job, {g.name: g.stock_us for g in groups})
     return plan
 
 
@@ -164,7 +161,7 @@ def _check_options(job: Job, toml: TomlFile, options: PlanOptions) -> None:
         check_destination(options.output, target_named(job.target))
 
 
-def _passed_checks(job: Job, toml: TomlFile) -> list[Check]:
+def _passed_checks(job: Job, read: JobFile) -> list[Check]:
     """The job's checks. Raises FailedChecks, at the line of a key to change, if one fails."""
     checks = run_checks(job)
     if all(checks):
@@ -176,9 +173,9 @@ def _passed_checks(job: Job, toml: TomlFile) -> list[Check]:
         repairing = (key for changes in check.nearest for key in changes if key in own)
         key = "memory" if check.name == "memory" else next(repairing, own[0])
         problem = f"{check.name}: {check.message}"
-        failure = file_error_at("bad-layout", problem, site_of(toml, key), *_advice(check))
+        failure = file_error_at("bad-layout", problem, site_of(read.toml, key), *_advice(check))
         diagnostics.append(failure.diagnostics[0])
-    error = FailedChecks(*diagnostics)
+    error = FailedChecks(*diagnostics, *read.warnings)  # a misread model may be the cause
     error.checks = checks
     raise error
 
@@ -198,12 +195,14 @@ def _group(
     for call, counts in traffic.counts.items():
         library = pricer.slowest(job, call, traffic.parts)
         stock = tuner.shipped_prices.get(call, library)
-        planned = PlannedCall(*call[1:], tuple(counts), stock.name, stock.time_us, None, None)
+        planned = PlannedCall(*call[1:6], tuple(counts), stock.name, stock.time_us, None, None)
         if own := tuner.selections.get(call):
             planned = planned._replace(tuned_us=own.time_us, file=own.path)
         elif is_tuned:
             planned = planned._replace(tuned_us=library.time_us)
             planned.why_stock = tuner.why_stock(call)
+        if call.possible:
+            planned.byte_range = call.possible[0], call.possible[-1]
         calls[call] = planned
     tuned_us = traffic.total({call: each.tuned_us or 0.0 for call, each in calls.items()})
     return Group(
@@ -255,12 +254,23 @@ def _caveats(
     if trust:
         each = (f"{status} for {', '.join(names)}" for status, names in trust.items())
         yield f"times are predicted, and the simulator is {'; '.join(each)}"
+    if job.cp > 1 and any(
+        not m.is_attention for layer in job.model.layer_counts for m in layer.mixers
+    ):
+        yield "the calls of cp are counted for attention only, and not for recurrent layers"
+    if job.zero == 3 and job.model.expert_layers and job.model.experts // job.ep % job.edp:
+        yield (
+            "experts are taken to be sharded by rows; FSDP2 pads a tensor that stacks "
+            f"{plural(job.model.experts // job.ep, 'expert')} to a multiple of {job.edp}, "
+            "unless its shard_placement_fn picks another dimension"
+        )
+    yield rate_note(job)
     yield _NOT_MODELLED
 
 
 def _ranked(read: JobFile, show_progress: bool) -> Ranking:
     if not_positive(read.job):
-        _passed_checks(read.job, read.toml)
+        _passed_checks(read.job, read)
     every = list(layouts(read.job, read.choices))
     pricer = Pricer(read.job, quick=True)
     dropped = Counter[str]()
@@ -276,13 +286,13 @@ def _ranked(read: JobFile, show_progress: bool) -> Ranking:
             advance(1)
     if not found:
         if len(every) <= 1:  # its own failures say the most
-            _passed_checks(every[0] if every else read.job, read.toml)
+            _passed_checks(every[0] if every else read.job, read)
         raise _none_passes(read, dropped)
-    found.sort(key=lambda layout: (round(layout.stock_us, 3), layout.memory.total))
+    found.sort(key=lambda layout: (round(layout.step_us, 3), layout.memory.total))
     counts = dict(dropped.most_common())
-    return Ranking(
-        pricer.machine.name, tuple(found), counts, None, _SEARCH_NOTES, pricer.machine.warnings
-    )
+    notes = rate_note(read.job), _SEARCH_IS_ROUGH, _NOT_MODELLED
+    warnings = *read.warnings, *pricer.machine.warnings
+    return Ranking(pricer.machine.name, tuple(found), counts, None, notes, warnings)
 
 
 def _priced(job: Job, pricer: Pricer) -> Layout | None:
@@ -299,7 +309,9 @@ def _priced(job: Job, pricer: Pricer) -> Layout | None:
     costliest = max(times, key=times.__getitem__, default=None)
     total = sum(times.values(), 0.0)
     memory = peak_memory(job)
-    return Layout(job.degrees, job.zero, job.microbatches, memory, total, times, costliest)
+    layout = Layout(job.degrees, job.zero, job.microbatches, memory, total, times, costliest)
+    layout.compute_us, layout.bubble_us = compute_of(job, times)
+    return layout
 
 
 def _none_passes(read: JobFile, dropped: Counter[str]) -> MslError:
@@ -309,4 +321,5 @@ def _none_passes(read: JobFile, dropped: Counter[str]) -> MslError:
         details += (
             f"nearest that passes: {changes_text(c)}" for c in nearest_layout(read.job) if c
         )
-    return file_error("bad-layout", "no layout passes the checks", read.toml.file, 0, *details)
+    error = file_error("bad-layout", "no layout passes the checks", read.toml.file, 0, *details)
+    return type(error)(*error.diagnostics, *read.warnings)

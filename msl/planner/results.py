@@ -1,7 +1,7 @@
 """What the planner returns, as data and as the text that `mslc plan` prints."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from msl.diagnostics import Diagnostic, plural, spans
 from msl.planner.memory import Memory
@@ -10,6 +10,8 @@ from msl.support.console import table_text
 from msl.support.units import format_size, milliseconds
 
 FORMAT_VERSION = 1
+
+_Record = TypeVar("_Record")
 
 LAYOUTS_SHOWN = 10
 _MIN_GAIN = 0.01
@@ -36,12 +38,12 @@ class PlannedCall(_PlannedCallFields):
     """A call that a group makes. Times are for one call; without a `file`, the library runs it."""
 
     why_stock: str | None = None
-    """Why a tuned plan has no file for it. This is an attribute, and not a field."""
+    """Why a tuned plan has no file for it. This and the next are attributes, and not fields."""
+    byte_range: tuple[int, int] | None = None
+    """The minimum and maximum size of the real call, if the job does not settle it."""
 
     def _replace(self, **changes: Any) -> Self:
-        copy = super()._replace(**changes)
-        copy.why_stock = self.why_stock
-        return copy
+        return _with_attributes_of(self, super()._replace(**changes))
 
 
 class Group(NamedTuple):
@@ -92,12 +94,16 @@ class Plan(_PlanFields):
     """A job's groups and traffic. Times are predicted, for one step."""
 
     baseline: str = ""
-    """What the stock times stand for. This is an attribute, and not a field."""
+    """What the stock times stand for. This and the next are attributes, and not fields."""
+    compute_us: float = 0.0
+    bubble_us: float = 0.0
+    basis: tuple[str, ...] = ()
+    """What the tuned and the stock times rest on, for the calls that have a file."""
+    missing_evidence: str | None = None
+    """Why the difference between the two may not be called a saving, if it may not."""
 
     def _replace(self, **changes: Any) -> Self:
-        copy = super()._replace(**changes)
-        copy.baseline = self.baseline
-        return copy
+        return _with_attributes_of(self, super()._replace(**changes))
 
     def as_dict(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, "passed": True, **as_json(self)}
@@ -106,8 +112,8 @@ class Plan(_PlanFields):
         return _plan_text(self)
 
 
-class Layout(NamedTuple):
-    """One result of a search. `group_us` is each group's part of `stock_us`."""
+class _LayoutFields(NamedTuple):
+    """The fields of Layout. Callers may unpack them, so none can be added."""
 
     degrees: Mapping[str, int]
     zero: int
@@ -116,6 +122,22 @@ class Layout(NamedTuple):
     stock_us: float
     group_us: Mapping[str, float]
     costliest: str | None
+
+
+class Layout(_LayoutFields):
+    """One result of a search. `group_us` is each group's part of `stock_us`."""
+
+    compute_us: float = 0.0
+    """This and the next are attributes, and not fields."""
+    bubble_us: float = 0.0
+
+    @property
+    def step_us(self) -> float:
+        """The time of a step in which nothing overlaps."""
+        return self.compute_us + self.bubble_us + self.stock_us
+
+    def _replace(self, **changes: Any) -> Self:
+        return _with_attributes_of(self, super()._replace(**changes))
 
 
 class Ranking(NamedTuple):
@@ -136,18 +158,27 @@ class Ranking(NamedTuple):
         return ranking_text(self)
 
 
+_ADDED_ATTRIBUTES: dict[type, tuple[str, ...]] = {
+    PlannedCall: ("why_stock", "byte_range"),
+    Plan: ("baseline", "compute_us", "bubble_us", "basis", "missing_evidence"),
+    Layout: ("compute_us", "bubble_us", "step_us"),
+}
+
+
+def _with_attributes_of(original: _Record, copy: _Record) -> _Record:
+    vars(copy).update(vars(original))
+    return copy
+
+
 def as_json(value: Any) -> Any:
     """Records as dicts and lists that JSON can hold."""
     if isinstance(value, Diagnostic):
         return str(value)
     if isinstance(value, Memory):
         return value._asdict() | {"total": value.total}
-    if isinstance(value, Plan):
-        value = value._asdict() | {"baseline": value.baseline}
-    elif isinstance(value, PlannedCall):
-        value = value._asdict() | {"why_stock": value.why_stock}
-    elif hasattr(value, "_asdict"):
-        value = value._asdict()
+    if hasattr(value, "_asdict"):
+        added = _ADDED_ATTRIBUTES.get(type(value), ())
+        value = value._asdict() | {name: getattr(value, name) for name in added}
     if isinstance(value, Mapping):
         return {key: as_json(each) for key, each in value.items()}
     if isinstance(value, tuple | list):
@@ -225,6 +256,8 @@ def _calls_text(group: Group, calls: Sequence[PlannedCall]) -> str:
 def _summary(plan: Plan) -> Iterator[str]:
     tuned = "" if plan.tuned_us is None else f", {milliseconds(plan.tuned_us)} ms tuned"
     yield f"predicted communication per step: {milliseconds(plan.stock_us)} ms stock{tuned}"
+    bubbles = f", and pipeline bubbles: {milliseconds(plan.bubble_us)} ms" if plan.bubble_us else ""
+    yield f"predicted compute per step: {milliseconds(plan.compute_us)} ms{bubbles}"
     share = max(group.stock_us for group in plan.groups) / plan.stock_us
     yield f"{plan.costliest} costs most: {share:.0%} of the stock time"
     if plan.tuned_us is not None:
@@ -234,6 +267,7 @@ def _summary(plan: Plan) -> Iterator[str]:
     baselines = dict.fromkeys(call.baseline for group in plan.groups for call in group.calls)
     yield f"stock is {plan.baseline}"
     yield f"stock times are from: {'; '.join(baselines)}"
+    yield from plan.basis
 
 
 def _conclusion(plan: Plan, gain: float) -> str:
@@ -241,6 +275,8 @@ def _conclusion(plan: Plan, gain: float) -> str:
         return "tuning cannot help here: no runtime that loads files runs on these GPUs"
     if any(warning.code == "wrong-gpu" for warning in plan.warnings):
         return f"tuning cannot help here: {plan.target} does not run on these GPUs"
+    if plan.missing_evidence:
+        return f"no saving is shown, as {plan.missing_evidence}"
     if gain >= _MIN_GAIN:
         return f"tuning is predicted to save {gain:.0%} of the stock time"
     saved = f"less than {_MIN_GAIN:.0%}" if gain > 0 else "none"
@@ -279,13 +315,13 @@ def _count(number: int) -> str:
 def ranking_text(ranking: Ranking, top: int = LAYOUTS_SHOWN) -> str:
     passed, dropped = len(ranking.layouts), sum(ranking.dropped.values())
     causes = ", ".join(f"{count:,} by {name}" for name, count in ranking.dropped.items())
-    rows = [
-        [*ranking.layouts[0].degrees, "zero", "microbatches", "memory", "stock ms", "costs most"]
-    ]
+    times = "stock ms", "bubble ms", "step ms"
+    rows = [[*ranking.layouts[0].degrees, "zero", "microbatches", "memory", *times, "costs most"]]
     for layout in ranking.layouts[:top]:
         values = *layout.degrees.values(), layout.zero, layout.microbatches
-        costs = format_size(layout.memory.total, rounded=True), milliseconds(layout.stock_us)
-        rows.append([*map(str, values), *costs, layout.costliest or "-"])
+        memory = format_size(layout.memory.total, rounded=True)
+        costs = map(milliseconds, (layout.stock_us, layout.bubble_us, layout.step_us))
+        rows.append([*map(str, values), memory, *costs, layout.costliest or "-"])
     lines = [f"layouts that pass on {ranking.machine}: {passed:,} of {passed + dropped:,}"]
     if passed + dropped == 1:
         lines.append("omit a degree, or list its values, to search it")
@@ -294,11 +330,8 @@ def ranking_text(ranking: Ranking, top: int = LAYOUTS_SHOWN) -> str:
     lines += ["", table_text(rows, ">" * (len(rows[0]) - 1) + "<")]
     if passed > top:
         lines.append(f"and {passed - top:,} more")
-    lines += [
-        "",
-        "ranked by predicted communication per step; "
-        "compute, overlap and pipeline bubbles are not modelled",
-    ]
+    lines += ["", "ranked by the predicted step: compute, pipeline bubbles and stock communication"]
+    lines += ranking.notes
     if ranking.plan:
         lines += ["", "the bundle is for the first layout", *_summary(ranking.plan)]
     return "\n".join(lines)

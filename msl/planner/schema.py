@@ -21,6 +21,7 @@ from msl.support.toml import (
     check_choice,
     check_integer,
     check_items,
+    check_number,
     check_text,
     must_be,
 )
@@ -115,6 +116,7 @@ TABLES: dict[str, dict[str, Callable[[Any], Any]]] = {
         "nodes": partial(check_integer, minimum=1, maximum=MAX_RANKS),
         "memory": partial(_size, example="80 GiB", minimum=1 << 20),
         "reserve": partial(_size, example="4 GiB", minimum=0),
+        "tflops": partial(check_number, unit="TFLOP/s", maximum=1e6),
         "target": partial(check_choice, choices=TARGETS),
     },
     "parallel": {
@@ -127,7 +129,7 @@ TABLES: dict[str, dict[str, Callable[[Any], Any]]] = {
         "context": partial(check_choice, choices=CONTEXT_METHODS),
         "bucket": partial(_size, example="256 MiB", minimum=1 << 10),
         "reduction": partial(check_choice, choices=REDUCTIONS),
-        **dict.fromkeys(("coalesced", "overlap"), check_boolean),
+        **dict.fromkeys(("coalesced", "overlap", "reshard", "wrap_embeddings"), check_boolean),
     },
 }
 """Each function returns the value for the Job, or raises BadValue."""
@@ -168,6 +170,8 @@ OTHER_NAMES = {
     "vpp": "interleave",
     "zero_stage": "zero",
     "average_in_collective": "reduction",
+    "reshard_after_forward": "reshard",
+    "flops": "tflops",
     "gradient_checkpointing": "recompute",
 }
 """What other tools call some keys. They are suggested, not accepted."""

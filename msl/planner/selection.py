@@ -11,7 +11,7 @@ from msl.diagnostics import plural
 from msl.ir.columns import Floats
 from msl.planner.call_classes import CallClass, Demand
 from msl.planner.job import Job
-from msl.planner.traffic import REPLICA_GROUPS, GroupCall, stream_of
+from msl.planner.traffic import GroupCall, stream_of
 from msl.support.console import progress
 from msl.support.units import format_size
 from msl.tuner.bundle import Entry
@@ -48,7 +48,7 @@ class BundleChoice(NamedTuple):
 class _Candidates(NamedTuple):
     """The candidates of a call class, with what each would save.
 
-    The tables have a row for each recipe and a column for each size, in microseconds a step.
+    The tables have a row for each recipe and a column for each band, in microseconds a step.
     """
 
     call_class: CallClass
@@ -59,8 +59,10 @@ class _Candidates(NamedTuple):
 
     def only_for(self, job: Job, stream: str) -> "_Candidates":
         """The same, but unfit at the sizes where a call on another stream would select the file."""
-        others = {d.call.size for d in self.call_class.demands if stream_of(job, d.call) != stream}
-        is_barred = [size in others for size in self.call_class.sizes]
+        is_barred = [
+            any(stream_of(job, d.call) != stream for d in self.call_class.demands_at(size))
+            for size in self.call_class.sizes
+        ]
         return self._replace(surplus=np.where(is_barred, _UNFIT, self.surplus))
 
     def time_us(self, span: RowSpan) -> float:
@@ -122,7 +124,7 @@ def choose_files(
     choice = BundleChoice([], {}, {}, notes, stream)
     for each, own, ideal in zip(candidates, spans, wanted, strict=True):
         for row, first, last in own:
-            _add_file(job, each.call_class, each.recipes[row], first, last, choice)
+            _add_file(each.call_class, each.recipes[row], first, last, choice)
         for demand in each.call_class.demands:
             if demand.shipped_saving_us and stream not in (None, stream_of(job, demand.call)):
                 choice.why_stock[demand.call] = crowded_out
@@ -206,8 +208,8 @@ def _why_unserved(
 ) -> str:
     """Why a call has no file. `ideal` are the files that it would have without any limit."""
     call_class = candidates.call_class
-    column = call_class.sizes.index(demand.call.size)
-    if demand.call.size in call_class.barred:
+    column = call_class.band_of(demand.call)
+    if call_class.is_barred(call_class.sizes[column]):
         return "its file would also capture coalesced calls of the same size"
     covering = (candidates.recipes[row] for row, first, last in ideal if first <= column <= last)
     if any(call_class.time(recipe, demand) is not None for recipe in covering):
@@ -216,22 +218,14 @@ def _why_unserved(
 
 
 def _add_file(
-    job: Job, call_class: CallClass, recipe: Recipe, first: int, last: int, choice: BundleChoice
+    call_class: CallClass, recipe: Recipe, first: int, last: int, choice: BundleChoice
 ) -> None:
-    """Adds to `choice` the recipe's file for the sizes numbered `first` to `last`."""
-    min_bytes, max_bytes = call_class.sizes[first], call_class.sizes[last]
+    """Adds to `choice` the recipe's file for the bands numbered `first` to `last`."""
+    min_bytes, max_bytes = call_class.sizes[first], call_class.last_size[call_class.sizes[last]]
     covered = (
         demand for demand in call_class.demands if min_bytes <= demand.call.size <= max_bytes
     )
     times = {d.call: time for d in covered if (time := call_class.time(recipe, d)) is not None}
-    # A real bucket ends where a parameter does, so it overshoots its planned size.
-    largest = [d for d in call_class.demands if d.call.size == max_bytes and d.call in times]
-    has_buckets = job.zero < 3 and any(d.call.group in REPLICA_GROUPS for d in largest)
-    doubled = (
-        call_class.slowdown(recipe, d.topologies, 2 * max_bytes, d.element_bytes) for d in largest
-    )
-    if has_buckets and not call_class.rivals and max(doubled) * MIN_GAIN <= 1:
-        max_bytes = min([2 * max_bytes, *(size - 1 for size in call_class.sizes[last + 1 :])])
     uses = dict.fromkeys(f"for the {call.group} groups' {call.purpose}" for call in times)
     entry = Entry(recipe, min_bytes, max_bytes, tuple(uses))
     choice.entries.append(entry)

@@ -124,10 +124,15 @@ def _time(file: ShippedFile, group: GroupTraffic, call: GroupCall) -> float:
 
 
 def _around(part: CarriedFile, group: GroupTraffic, call: GroupCall) -> Iterator[CarriedFile]:
-    """The part, or if the call selects it, the pieces of its range on each side of the call."""
-    if not _matches(part, group, call):
+    """The part, or if the call could select it, the pieces of its range on each side."""
+    possible = call.sizes
+    overlaps = possible[0] <= part.max_bytes and part.min_bytes <= possible[-1]
+    is_alike = (part.file.collective, part.file.ranks) == (call.collective, group.ranks)
+    could_select = overlaps and is_alike and call.inplace in part.file.placements
+    if not (could_select if len(possible) > 1 else _matches(part, group, call)):
         yield part
         return
-    for piece in part._replace(max_bytes=call.size - 1), part._replace(min_bytes=call.size + 1):
+    below = part._replace(max_bytes=possible[0] - 1)
+    for piece in below, part._replace(min_bytes=possible[-1] + 1):
         if part.file.selected_span(1, piece.min_bytes, piece.max_bytes):
             yield piece

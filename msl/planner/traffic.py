@@ -1,7 +1,7 @@
 """A job's process groups, the calls that they make in a step, and their baseline times."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from math import inf
 from operator import mul
@@ -15,11 +15,19 @@ from msl.planner.job import (
     PRECISIONS,
     Job,
     PipelineStage,
-    Weights,
     dense_weights,
     expert_weights,
     parameters_in,
     stages_of,
+)
+from msl.planner.model import Mixer
+from msl.planner.sharding import (
+    Gathered,
+    bucket_sizes,
+    dense_units,
+    elements_of,
+    expert_units,
+    rounded_up,
 )
 from msl.simulator.baseline import baseline, point_to_point, quick_baseline
 from msl.simulator.results import Baseline
@@ -104,6 +112,13 @@ class GroupCall(NamedTuple):
     precision: str
     inplace: bool
     purpose: str
+    possible: range | None = None
+    """The sizes that the real call could have, if the job does not settle it."""
+
+    @property
+    def sizes(self) -> range:
+        """The sizes that the real call could have. They are all multiples of the step."""
+        return self.possible or range(self.size, self.size + 1, self.size)
 
     def bytes_sent(self, ranks: int) -> float:
         """The bytes that each of the group's `ranks` sends."""
@@ -119,10 +134,10 @@ def stage_calls(job: Job, stage: PipelineStage) -> dict[GroupCall, int]:
     for calls in (
         _tensor(job, stage),
         _context(job, stage),
-        weight_calls(job, replica_group(job), job.replicas, dense_weights(job, stage)),
+        _replicas(job, stage, replica_group(job)),
         _pipeline(job, stage),
         _experts(job, stage),
-        weight_calls(job, "edp", job.edp, expert_weights(job, stage)),
+        _replicas(job, stage, "edp"),
     ):
         for call, count in calls:
             if count and call.size:
@@ -147,35 +162,51 @@ def bucket_parameters(job: Job, ranks: int) -> int:
     return max(1, job.bucket // PRECISIONS[job.gradient_precision])
 
 
-def weight_calls(job: Job, group: str, ranks: int, weights: list[Weights]) -> _CallCounts:
-    """The calls that keep the weights of `ranks` replicas equal."""
-    if ranks == 1:
-        return
-    gradients, microbatches = job.gradient_precision, job.microbatches
-    if job.zero == 3:
-        for parameters, count in weights:
-            padded = _rounded_up(parameters, ranks)
-            gather = _call(group, "allgather", padded, job.precision, "weights")
-            yield (
-                gather._replace(inplace=True),
-                2 * count * microbatches,
-            )  # FSDP2 copies its shard in first
-            yield (
-                _call(group, "reduce_scatter", padded, gradients, "gradients"),
-                count * microbatches,
-            )
-        return
-    unit = math.lcm(ranks, 128) if job.zero else 1  # shards of a bucket are padded
-    bucket = _rounded_up(bucket_parameters(job, ranks), unit)
-    full, rest = divmod(_rounded_up(parameters_in(weights), unit), bucket)
-    for parameters, count, last in (bucket, full, ""), (rest, 1, ", last bucket"):
-        if job.zero == 0:
-            yield _call(group, "allreduce", parameters, gradients, f"gradients{last}"), count
+def _replicas(job: Job, stage: PipelineStage, group: str) -> _CallCounts:
+    """The calls that keep the weights of a group's replicas equal."""
+    of_experts = group == "edp"
+    ranks = job.edp if of_experts else job.replicas
+    if ranks > 1 and job.zero == 3:
+        units = expert_units(job, stage) if of_experts else dense_units(job, stage)
+        yield from _unit_calls(job, group, ranks, units)
+    elif ranks > 1:
+        weights = expert_weights(job, stage) if of_experts else dense_weights(job, stage)
+        yield from _bucket_calls(job, group, ranks, parameters_in(weights))
+
+
+def _unit_calls(job: Job, group: str, ranks: int, units: Iterable[Gathered]) -> _CallCounts:
+    """FSDP2 copies its shard into the buffer that it gathers, and reduces into a new one."""
+    for unit, copies, gathers in units:
+        planned, possible = elements_of(unit, ranks)
+        count = copies * job.microbatches
+        gather = _call(group, "allgather", planned, job.precision, "weights")
+        scatter = _call(group, "reduce_scatter", planned, job.gradient_precision, "gradients")
+        yield _uncertain(gather, possible)._replace(inplace=True), gathers * count
+        yield _uncertain(scatter, possible), count
+
+
+def _bucket_calls(job: Job, group: str, ranks: int, parameters: int) -> _CallCounts:
+    gradients = job.gradient_precision
+    padding = math.lcm(ranks, 128) if job.zero else 1  # shards of a bucket are padded
+    bucket = rounded_up(bucket_parameters(job, ranks), padding)
+    full, rest = divmod(rounded_up(parameters, padding), bucket)
+    for planned, count, last in (bucket, full, ""), (rest, 1, ", last bucket"):
+        if not (planned and count):
             continue
-        scatter = _call(group, "reduce_scatter", parameters, gradients, f"gradients{last}")
-        gather = _call(group, "allgather", parameters, job.precision, f"weights{last}")
-        yield scatter._replace(inplace=True), count * (microbatches if job.zero == 2 else 1)
-        yield gather._replace(inplace=True), count
+        possible = bucket_sizes(job, planned, padding)
+        collective = "reduce_scatter" if job.zero else "allreduce"
+        reduce = _call(group, collective, planned, gradients, f"gradients{last}")
+        reductions = count * (job.microbatches if job.zero == 2 else 1)
+        yield _uncertain(reduce, possible)._replace(inplace=True), reductions
+        if job.zero:
+            gather = _call(group, "allgather", planned, job.precision, f"weights{last}")
+            yield _uncertain(gather, possible)._replace(inplace=True), count
+
+
+def _uncertain(call: GroupCall, elements: range) -> GroupCall:
+    each = PRECISIONS[call.precision]
+    sizes = range(elements.start * each, elements[-1] * each + 1, elements.step * each)
+    return call._replace(possible=sizes)
 
 
 def _tensor(job: Job, stage: PipelineStage) -> _CallCounts:
@@ -184,10 +215,7 @@ def _tensor(job: Job, stage: PipelineStage) -> _CallCounts:
     model, microbatches = job.model, job.microbatches
     forwards = _forward_passes(job)
     activations = job.tokens * model.width
-    # Attention is one block; the MLP is another, unless routed experts are all that it has.
-    blocks = microbatches * sum(
-        n * (2 if model.mlp_width(kind) else 1) for kind, n in stage.layer_kinds
-    )
+    blocks = microbatches * sum(count * layer.split_blocks for layer, count in stage.layers)
     if job.sequence_parallel:
         gathers = blocks * (forwards + (2 if job.regather else 1))
         yield _call("tp", "allgather", activations, job.precision, "layers"), gathers
@@ -195,7 +223,7 @@ def _tensor(job: Job, stage: PipelineStage) -> _CallCounts:
             _call("tp", "reduce_scatter", activations, job.precision, "layers"),
             blocks * (forwards + 1),
         )
-        unsplit = sum(n * model.unsplit_parameters(kind) for kind, n in stage.layer_kinds)
+        unsplit = sum(n * model.unsplit_parameters(layer) for layer, n in stage.layers)
         yield _call("tp", "allreduce", unsplit, job.gradient_precision, "norm gradients"), 1
     else:
         yield (
@@ -215,11 +243,17 @@ def _tensor(job: Job, stage: PipelineStage) -> _CallCounts:
 def _context(job: Job, stage: PipelineStage) -> _CallCounts:
     if job.cp == 1:
         return
-    model, precision = job.model, job.precision
-    layers = stage.layers * job.microbatches
+    for layer, count in stage.layers:
+        if layer.attention:
+            yield from _attention_context(job, layer.attention, count * job.microbatches)
+
+
+def _attention_context(job: Job, mixer: Mixer, layers: int) -> _CallCounts:
+    """The calls of cp for `layers` runs of a microbatch through this attention."""
+    precision = job.precision
     forwards = 1 if job.recompute == "none" else 2  # selective recomputation repeats attention
-    per_head = job.tokens * model.head_width
-    keys, queries = per_head * model.kv_heads // job.tp, per_head * model.heads // job.tp
+    per_head = job.tokens * mixer.head_width
+    keys, queries = per_head * mixer.kv_heads // job.tp, per_head * mixer.heads // job.tp
     if job.context == "ring":
         rounds = layers * (job.cp - 1) * (forwards + 2)
         yield _call("cp", SEND, 2 * keys, precision, "keys, values"), rounds
@@ -246,7 +280,7 @@ def _pipeline(job: Job, stage: PipelineStage) -> _CallCounts:
 
 def _experts(job: Job, stage: PipelineStage) -> _CallCounts:
     passes = stage.expert_layers * job.microbatches * (_forward_passes(job) + 1)
-    routed = _rounded_up(job.model.top_k * job.own_tokens, job.ep) * job.model.width
+    routed = rounded_up(job.model.top_k * job.own_tokens, job.ep) * job.model.routed_width
     if job.ep > 1:
         yield _call("ep", "alltoall", routed, job.precision, "tokens"), 2 * passes
     if job.expert_split > 1:
@@ -264,10 +298,6 @@ def _call(group: str, collective: str, elements: int, precision: str, purpose: s
 
 def _forward_passes(job: Job) -> int:
     return 2 if job.recompute == "full" else 1
-
-
-def _rounded_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
 
 
 class GroupTraffic(NamedTuple):

@@ -53,7 +53,7 @@ def test_a_search_says_what_it_leaves_out(mslc, script):
     file = script(toml(), "job.toml")
     out = mslc("plan", file, "--search", "--top", "3", "-q").out
     assert out.count(" GiB ") == 3
-    assert "compute, overlap and pipeline bubbles are not modelled" in out
+    assert "overlap is not modelled" in out and "set tflops in [machine]" in out
     assert len(json.loads(mslc("plan", file, "--search", "--json").out)["layouts"]) == 20
 
 

@@ -153,7 +153,7 @@ def test_a_file_is_sound_even_on_a_group_that_plans_no_call_for_it():
 
 def test_a_group_that_a_file_would_slow_is_named():
     """All pairs suit one node, but send most blocks over the network where there are two."""
-    call = GroupCall("tp", "allgather", 1 << 23, "bf16", False, "")
+    call = GroupCall("tp", "allgather", 1 << 20, "bf16", False, "")
     tp = Demand(call, 1, (load_topology("mi300x"),), 1e6)
     two_nodes = Parts(load_topology("mi300x", 2)).of([[0, 1, 2, 3, 8, 9, 10, 11]])[0].topology
     quiet, warned = (
@@ -178,15 +178,37 @@ def test_a_shared_file_that_slows_one_of_its_groups_says_so():
     )
 
 
-def test_groups_of_equal_size_get_a_range_each_and_buckets_may_overshoot():
-    topology = fully_connected(8)
-    dp, tp = (
-        Demand(GroupCall(group, "allreduce", size, "bf16", True, ""), 1, (topology,), stock)
-        for group, size, stock in (("dp", 1024, 1e6), ("tp", 1536, 0))
-    )
-    choice = choose(MSCCL, [lane_of([tp, dp], MSCCL)])
-    assert [(entry.min_bytes, entry.max_bytes) for entry in choice.entries] == [(1024, 1535)]
+def test_groups_of_equal_size_get_a_range_each():
+    bucket = uncertain(range(1024, 1409, 128), 1e6)
+    choice = choose(MSCCL, [lane_of([bucket, tp_allreduce(1536, 0)], MSCCL)])
+    assert [(entry.min_bytes, entry.max_bytes) for entry in choice.entries] == [(1024, 1408)]
     assert "only size keeps their files apart" in choice.notes[0]
+
+
+def uncertain(sizes, stock_us):
+    demand = tp_allreduce(sizes[0], stock_us, "dp")
+    return demand._replace(call=demand.call._replace(possible=sizes))
+
+
+def test_a_call_within_the_sizes_of_another_streams_call_gets_no_file():
+    demands = [uncertain(range(1024, 2049, 128), 1e6), tp_allreduce(1536, 1e6)]
+    assert choose(AZURE, [lane_of(demands, AZURE)], overlap=True).entries == []
+
+
+def test_a_file_must_gain_at_the_largest_size_of_a_bucket_too():
+    bucket = uncertain(range(1024, 4097, 128), 1e6)._replace(largest_stock_us=0.1)
+    assert choose(MSCCL, [lane_of([bucket], MSCCL)]).entries == []
+
+
+@pytest.mark.parametrize("head_width", [8, 64])
+def test_fsdp_selects_its_file_whatever_the_biases(head_width, slow_library, tmp_path):
+    keys = TINY | {"topology": "fully_connected(4)", "zero": 3, "width": 256, "heads": 4}
+    plan = plan_job(tables(**keys, head_width=head_width), output=tmp_path / "bundle")
+    gather = plan.groups[0].calls[0]
+    emulated = ProcessGroup(range(4), schedules=tmp_path / "bundle")
+    for extra in 0, 2 * head_width, 2 * 256 + 3 * 4 * head_width, -2 * 256:
+        record = run(emulated, gather._replace(bytes=gather.bytes + 2 * extra))
+        assert record.file == str(tmp_path / "bundle" / gather.file)
 
 
 def test_sends_get_no_file():

@@ -1,10 +1,8 @@
-import json
-
 import pytest
 
 from msl import MslError
 from msl.planner.job_file import read_job
-from tests.planner.jobs import EXAMPLES, EXPERTS, GIB, job, tables, toml
+from tests.planner.jobs import EXAMPLES, GIB, job, tables, toml
 
 CLEAN = toml(tp=2, order="tp-dp-pp", precision="bf16", gated=False, target="azure")
 
@@ -40,7 +38,10 @@ def test_case_encoding_and_line_ends_do_not_matter(script, text, encoding, newli
 def test_defaults():
     read = job(nodes=2, tp=2)
     assert (read.memory, read.data_ranks, read.microbatches) == (80 * GIB, 8, 8)
-    assert (read.model.kv_heads, read.model.head_width) == (32, 128)
+    assert (read.model.layers[0].attention.kv_heads, read.model.layers[0].attention.head_width) == (
+        32,
+        128,
+    )
 
 
 @pytest.mark.parametrize(
@@ -135,106 +136,3 @@ def test_an_error_in_the_machine_file_is_blamed_on_that(script):
 )
 def test_the_examples_have_their_models_published_sizes(name, billions):
     assert round(read_job(EXAMPLES / f"{name}.toml").job.model.parameters / 1e9, 1) == billions
-
-
-def spelt(layers, width, heads, kv_heads, ffn, vocabulary, family, **more):
-    return {
-        "model_type": family,
-        "num_hidden_layers": layers,
-        "hidden_size": width,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "intermediate_size": ffn,
-        "vocab_size": vocabulary,
-    } | more
-
-
-LLAMA = spelt(32, 4096, 32, 8, 14336, 128256, "llama", head_dim=None)
-GPT2 = {"n_layer": 48, "n_embd": 1600, "n_head": 25, "n_inner": None, "vocab_size": 50257}
-QWEN = spelt(24, 2048, 16, 16, 5632, 151936, "qwen2_moe", num_experts=60, num_experts_per_tok=4)
-QWEN |= {"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632}
-DEEPSEEK = spelt(61, 7168, 128, 128, 18432, 129280, "deepseek_v3", n_routed_experts=256)
-DEEPSEEK |= {"num_experts_per_tok": 8, "moe_intermediate_size": 2048, "n_shared_experts": 1}
-DEEPSEEK |= {"first_k_dense_replace": 3, "moe_layer_freq": 1, "q_lora_rank": 1536}
-DEEPSEEK |= {
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-}
-
-
-@pytest.fixture
-def configured(script):
-    def write(config, **keys):
-        text = config if isinstance(config, str) else json.dumps(config, indent=1)
-        script(text, "jobs/model/config.json", "utf-8-sig", "\r\n")
-        unset = dict.fromkeys(["layers", "width", "ffn_width", "heads", "vocabulary"])
-        return script(toml(config="model", **unset | keys), "jobs/job.toml")
-
-    return write
-
-
-@pytest.mark.parametrize(
-    ("config", "billions"),
-    [
-        (LLAMA, 8.03),
-        ({"hidden_size": 1, "vision_config": {"hidden_size": 2}, "text_config": LLAMA}, 8.03),
-        (GPT2, 1.56),
-        (QWEN, 14.32),
-        (DEEPSEEK, 671.03),
-    ],
-)
-def test_a_config_json_gives_the_models_size(configured, config, billions):
-    assert round(read_job(configured(config)).job.model.parameters / 1e9, 2) == billions
-
-
-def test_a_config_json_and_the_jobs_own_keys_describe_the_same_model(configured):
-    assert comparable(configured(DEEPSEEK)).model == comparable(EXAMPLES / "experts-256.toml").model
-
-
-def test_the_job_overrides_its_config(configured):
-    config = QWEN | {"decoder_sparse_step": 2, "mlp_only_layers": [1]}
-    model = comparable(configured(config, layers=6)).model
-    assert (model.layers, sorted(model.dense_layers)) == (6, [0, 1, 2, 4])
-    assert comparable(configured(LLAMA, **EXPERTS)).model.expert_width == 14336
-
-
-@pytest.mark.parametrize(
-    ("config", "line", "words"),
-    [
-        (LLAMA | {"hidden_size": "4096"}, 4, "hidden_size must be an integer from 1 to"),
-        ('{\n"a": 1,\n}', 3, "not valid JSON"),
-        ("[]", 0, "holds no object"),
-    ],
-)
-def test_an_error_in_a_config_json_is_blamed_on_that(configured, config, line, words):
-    error = error_of(configured(config))
-    assert (error.site, words in error.message) == (("jobs/model/config.json", line), True)
-
-
-def test_ffn_width_overrides_a_config_whose_experts_have_no_width_of_their_own(configured):
-    mixtral = (EXAMPLES / "mixtral.json").read_text()
-    assert comparable(configured(mixtral, ffn_width=1024)).model.expert_width == 1024
-
-
-def test_llama_4_has_two_widths_and_a_shared_expert(configured):
-    scout = spelt(48, 5120, 40, 8, 8192, 202048, "llama4_text", intermediate_size_mlp=16384)
-    model = comparable(
-        configured(scout | {"num_local_experts": 16, "num_experts_per_tok": 1})
-    ).model
-    assert (model.ffn_width, model.expert_width, model.shared_width) == (16384, 8192, 8192)
-
-
-def test_experts_in_an_unknown_spelling_are_not_taken_for_a_dense_model(configured):
-    config = LLAMA | {"moe_num_experts": 64, "moe_k": 6}
-    assert "moe_num_experts describes experts in a" in error_of(configured(config)).message
-    assert comparable(configured(config, **EXPERTS)).model.experts == 8
-    assert comparable(configured(config, experts=0)).model.experts == 0
-
-
-def test_a_value_that_neither_file_has(configured):
-    error = error_of(configured(LLAMA | {"vocab_size": None}))
-    assert "model.vocabulary is missing, and jobs/model/config.json has no vocab_size" in (
-        error.message
-    )

@@ -1,16 +1,21 @@
 import pytest
 
-from msl.planner.memory import chunks_in_flight, layer_activations, peak_memory, stage_memory
+from msl.planner import memory
+from msl.planner.memory import chunks_in_flight, peak_memory, stage_memory
 from tests.planner.jobs import EXPERTS, GIB, job
 
 GPT = {"ffn_width": 4 * 4096, "gated": False}
 SBH = 4096 * 4096
 
 
+def layer_activations(planned):
+    return memory.layer_activations(planned, planned.model.layers[0])
+
+
 def state(**keys):
     planned = job(**keys)
-    memory = peak_memory(planned)
-    return (memory.weights + memory.gradients + memory.optimizer) / planned.model.parameters
+    peak = peak_memory(planned)
+    return (peak.weights + peak.gradients + peak.optimizer) / planned.model.parameters
 
 
 @pytest.mark.parametrize(
@@ -19,6 +24,10 @@ def state(**keys):
 def test_mixed_precision_adam_takes_16_bytes_that_zero_shards(zero, expected):
     estimate = state(layers=2000, nodes=8, zero=zero)
     assert expected <= estimate < expected + 0.005  # a layer or two are whole for a moment
+
+
+def test_weights_that_are_not_resharded_stay_whole():
+    assert state(zero=3, reshard=False) > 2 + 14 / 8 > state(layers=2000, zero=3)
 
 
 def test_precision_of_weights_and_gradients():
@@ -34,22 +43,22 @@ def test_experts_are_sharded_over_their_own_replicas_only():
 
 
 def test_a_layers_activations_are_the_published_ones_without_dropout_masks():
-    assert layer_activations(job(**GPT), False) == 32 * SBH
-    assert layer_activations(job(**GPT, tp=8), False) == 32 * SBH // 8
-    assert layer_activations(job(**GPT, tp=8, sequence_parallel=False), False) == (8 + 3) * SBH
-    assert layer_activations(job(**GPT, cp=4), False) == 32 * SBH // 4
+    assert layer_activations(job(**GPT)) == 32 * SBH
+    assert layer_activations(job(**GPT, tp=8)) == 32 * SBH // 8
+    assert layer_activations(job(**GPT, tp=8, sequence_parallel=False)) == (8 + 3) * SBH
+    assert layer_activations(job(**GPT, cp=4)) == 32 * SBH // 4
 
 
 def test_selective_recomputation_drops_the_scores():
     scores = 2 * 2 * 32 * 4096**2
-    assert layer_activations(job(**GPT, fused_attention=False), False) == 32 * SBH + scores
+    assert layer_activations(job(**GPT, fused_attention=False)) == 32 * SBH + scores
     selective = job(**GPT, fused_attention=False, recompute="selective")
-    assert layer_activations(selective, False) == 32 * SBH
+    assert layer_activations(selective) == 32 * SBH
 
 
 def test_a_token_is_kept_by_each_of_its_experts():
     routed = 2 * (2 + 2 * 4) * 2 * SBH
-    assert layer_activations(job(**GPT, **EXPERTS), True) == 16 * SBH + routed
+    assert layer_activations(job(**GPT, **EXPERTS)) == 16 * SBH + routed
 
 
 def test_full_recomputation_keeps_each_layers_input_and_one_whole_layer():

@@ -74,8 +74,8 @@ def test_two_nodes_stand_for_all_in_a_quick_alltoall(monkeypatch, name, nodes):
         return ((*pair, 1) for pair in permutations(range(topology.ranks), 2))
 
     quick = times()
-    monkeypatch.setattr("msl.simulator.baseline._all_pairs", every_pair)
-    monkeypatch.setattr("msl.simulator.baseline.cached", lambda topology, key, make: make())
+    monkeypatch.setattr("msl.simulator.textbook._all_pairs", every_pair)
+    monkeypatch.setattr("msl.simulator.textbook.cached", lambda topology, key, make: make())
     assert quick == times()
 
 
@@ -136,7 +136,7 @@ def test_a_search_finds_exactly_the_layouts_that_pass_and_ranks_them():
             expected.add(degrees)
     found = [tuple(map(each.degrees.get, ["tp", "pp", "ep", "etp"])) for each in ranking.layouts]
     assert sorted(found) == sorted(expected) != []
-    times = [round(layout.stock_us, 3) for layout in ranking.layouts]
+    times = [round(layout.step_us, 3) for layout in ranking.layouts]
     assert times == sorted(times)
     assert {"memory", "tensor_split", "layer_split"} <= ranking.dropped.keys()
 

@@ -6,13 +6,12 @@ from hypothesis import strategies as st
 
 from msl.planner.job import (
     PRECISIONS,
-    Weights,
     dense_weights,
     expert_weights,
     parameters_in,
     stages_of,
 )
-from msl.planner.traffic import group_axes, stage_calls, weight_calls
+from msl.planner.traffic import group_axes, stage_calls
 from tests.planner.jobs import EXPERTS, MIB, job
 
 A = 32 * MIB
@@ -86,10 +85,10 @@ def test_routed_experts_replace_the_mlps_tensor_traffic_but_a_shared_one_does_no
     assert calls("tp", **keys, shared_width=1024) == {("allreduce", A): 4}
 
 
-@pytest.mark.parametrize(("zero", "total"), [(0, 3.5e9), (1, 3.5e9), (2, 3.5e9), (3, 5.25e9)])
-def test_two_gigabytes_of_weights_on_eight_replicas(zero, total):
-    replicated = job(dp=8, batch=8, zero=zero)
-    assert sent(weight_calls(replicated, "dp", 8, [Weights(10**8, 10)]), 8) == total
+@pytest.mark.parametrize(("zero", "each"), [(0, 3.5), (1, 3.5), (2, 3.5), (3, 5.25)])
+def test_bytes_sent_for_each_parameter_on_eight_replicas(zero, each):
+    total = sent_by("dp", 8, dp=8, batch=8, zero=zero, wrap_embeddings=True)
+    assert total == each * job(**ONE).model.parameters
 
 
 @pytest.mark.parametrize(
@@ -102,15 +101,18 @@ def test_two_gigabytes_of_weights_on_eight_replicas(zero, total):
     ],
 )
 def test_bytes_for_each_parameter_in_five_microbatches(zero, expected):
-    replicated, total = job(dp=8, batch=40, zero=zero, gradients="fp32"), Counter()
-    for call, count in weight_calls(replicated, "dp", 8, [Weights(1 << 26, 3)]):
-        total[call.collective] += call.size * count / (3 << 26)
-    assert total == expected
+    made = calls("dp", dp=8, batch=40, zero=zero, gradients="fp32", wrap_embeddings=True)
+    total = Counter()
+    for (collective, size), count in made.items():
+        total[collective] += size * count
+    parameters = job(**ONE).model.parameters
+    assert total == {collective: each * parameters for collective, each in expected.items()}
 
 
 def test_gradients_go_in_buckets():
-    counted = weight_calls(job(zero=0, bucket="16 MiB"), "dp", 8, [Weights(20 << 20, 1)])
-    assert [(call.size, count) for call, count in counted] == [(16 * MIB, 2), (8 * MIB, 1)]
+    full, rest = divmod(2 * job(**ONE).model.parameters, 16 * MIB)
+    made = calls("dp", dp=8, batch=8, zero=0, bucket="16 MiB")
+    assert made == {("allreduce", 16 * MIB): full, ("allreduce", rest): 1}
 
 
 def test_dense_weights_are_shared_over_cp_and_experts_over_edp():
@@ -164,10 +166,12 @@ def test_every_call_is_whole_and_has_its_group(tp, cp, pp, ep, zero, thirds):
     )
     sizes = {name: len(axes.groups()[0]) for name, axes in group_axes(planned).items()}
     made = {call for stage in stages_of(planned) for call in stage_calls(planned, stage)}
-    assert {call.group for call in made} == set(sizes)
+    in_layers = {"edp"} if zero == 3 and ep == 1 else set()
+    assert {call.group for call in made} == set(sizes) - in_layers
     for call in made:
         blocks = 1 if call.collective in ("allreduce", "sendrecv") else sizes[call.group]
-        assert call.size % (blocks * PRECISIONS[call.precision]) == 0
+        assert call.sizes.step % (blocks * PRECISIONS[call.precision]) == 0
+        assert call.size in call.sizes and call.size % call.sizes.step == 0
 
 
 @given(st.integers(1, 8), st.integers(1, 3), st.integers(24, 70), st.integers(0, 9))
@@ -178,4 +182,4 @@ def test_the_stages_hold_the_whole_model_once(pp, interleave, layers, dense):
         parameters_in(dense_weights(planned, s) + expert_weights(planned, s)) for s in stages
     )
     assert held == planned.model.parameters
-    assert max(s.layers for s in stages) - min(s.layers for s in stages) <= 1
+    assert max(s.layer_count for s in stages) - min(s.layer_count for s in stages) <= 1
