@@ -20,6 +20,7 @@ from msl.backends.findings import Hazard
 from msl.backends.registry import backend_of, protocol_hazards
 from msl.backends.target import DEFAULT_MAX_BYTES
 from msl.diagnostics import Diagnostic, MslError
+from msl.topology.timings import UNCALIBRATED
 from msl.topology.topology import resident_threadblocks
 from msl.tuner.calls import PLAN_ALIGNMENT, Calls, served
 from msl.tuner.measured import CorrectedSimulator
@@ -61,6 +62,8 @@ class Evaluation(NamedTuple):
     can_widen: bool = False
     """Whether it is a plan that has room for twice the instances."""
     launch: Launch | None = None
+    calibration: str = UNCALIBRATED
+    """How far to trust the model that gave `times`."""
 
 
 class EvaluationTask(NamedTuple):
@@ -151,6 +154,7 @@ def evaluate(
         smallest=smallest,
         can_widen=launch is not None and _can_widen(file, recipe, calls),
         launch=launch,
+        calibration=simulator.model.calibration,
     )
 
 
