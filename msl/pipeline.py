@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from msl.backends.executable import Executable
@@ -12,12 +12,21 @@ from msl.backends.findings import Finding
 from msl.backends.registry import TARGETS, backend_for, backend_of, target_named
 from msl.backends.synthesizers.formats import is_synthesized, lift_synthesized
 from msl.backends.target import CompileOptions
-from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural
+from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural, wrong_type
 from msl.ir import Trace
 from msl.lang.program import Program, trace_of
+from msl.support.arguments import Size, as_path, as_size, public_call
 from msl.support.inputs import display_name, read_bytes
 from msl.support.units import checked_integer
 from msl.topology import Topology
+
+Tracer = Callable[[CompileOptions], tuple[Trace, CompileOptions]]
+"""Gives the trace for a compile with these options, and the options as it completes them."""
+
+_HOW_TO_GET_A_PROGRAM = (
+    "load_program gives one for a script or a library name, and .program() for a result of "
+    "synthesize; repair_file compiles a file again"
+)
 
 script_options: ContextVar[Callable[[], CompileOptions]] = ContextVar(
     "script_options", default=CompileOptions
@@ -58,6 +67,10 @@ class Compiled:
         return self._executable.note(None)
 
 
+Source = str | os.PathLike[str] | Program | Compiled
+"""What a call takes in place of a file."""
+
+
 def executable_of(compiled: Compiled) -> Executable:
     return compiled._executable
 
@@ -74,12 +87,13 @@ class Report(NamedTuple):
         return tuple(name for name in self.findings if name not in faulty)
 
 
+@public_call
 def compile_program(
     program: Program,
     *,
     target: str = "msccl",
-    min_bytes: int = 0,
-    max_bytes: int | None = None,
+    min_bytes: Size = 0,
+    max_bytes: Size | None = None,
     check_result: bool = True,
     one_placement: bool = False,
     recv_side: bool = False,
@@ -102,11 +116,10 @@ def compile_program(
     `gpus_per_node` says where the ranks are if the topology does not.
     """
     if not isinstance(program, Program):
-        raise bad_call("bad-argument", f"compile_program takes a Program, not {program!r}")
+        raise wrong_type("what compile_program takes", "a Program", program, _HOW_TO_GET_A_PROGRAM)
     options = CompileOptions(
         target,
-        min_bytes,
-        max_bytes,
+        *_size_bounds(min_bytes, max_bytes),
         check_result,
         one_placement,
         recv_side,
@@ -120,12 +133,13 @@ def compile_program(
     return compile_trace(trace_of(program, check_result), options)
 
 
+@public_call
 def repair_file(
-    path: str | os.PathLike[str],
+    path: Source,
     *,
     target: str = "msccl",
-    min_bytes: int | None = None,
-    max_bytes: int | None = None,
+    min_bytes: Size | None = None,
+    max_bytes: Size | None = None,
     check_result: bool = True,
     one_placement: bool = False,
     recv_side: bool = False,
@@ -137,12 +151,11 @@ def repair_file(
 ) -> Compiled:
     """Compiles an XML file again, or a schedule of SCCL, TACCL or TE-CCL.
 
-    The size bounds default to the file's own.
+    The size bounds default to the file's own. A Program is compiled as by `compile_program`.
     """
     options = CompileOptions(
         target,
-        min_bytes,
-        max_bytes,
+        *_size_bounds(min_bytes, max_bytes),
         check_result,
         one_placement,
         recv_side,
@@ -152,25 +165,29 @@ def repair_file(
         switch,
         gpus_per_node,
     )
-    return compile_trace(*lift_file(os.fspath(path), _checked_options(options)))
+    options = _checked_options(options)
+    if isinstance(path, Program):
+        return compile_trace(trace_of(path, check_result), options)
+    return compile_trace(*lift_content(*_content(path), options))
 
 
+@public_call
 def verify_file(
-    path: str | os.PathLike[str], *, target: str | None = None, max_bytes: int | None = None
+    path: Source, *, target: str | None = None, max_bytes: Size | None = None
 ) -> Report:
     """Verifies a file on one target, or on all of its format. `max_bytes` replaces its own bound.
 
-    A synthesizer's schedule is sound on the targets for which it compiles. Raises MslError if the
-    file cannot be read at all.
+    A Program or a synthesizer's schedule is sound on the targets for which it compiles. Raises
+    MslError if the file cannot be read at all.
     """
     asked = None if target is None else [target_named(target).name]
-    bound = None if max_bytes is None else checked_integer(max_bytes, "max_bytes", minimum=1)
-    file, data = display_name(os.fspath(path)), read_bytes(os.fspath(path))
+    _, bound = _size_bounds(None, max_bytes)
+    all_options = [CompileOptions(name, max_bytes=bound) for name in asked or TARGETS]
+    if isinstance(path, Program):
+        return _compile_report(path.name, lambda options: (trace_of(path), options), all_options)
+    data, file = _content(path)
     if is_synthesized(data):
-        all_options = (CompileOptions(name, max_bytes=bound) for name in asked or TARGETS)
-        return Report(
-            file, {each.target: _compile_findings(data, file, each) for each in all_options}
-        )
+        return _compile_report(file, partial(lift_content, data, file), all_options)
     names = asked or list(backend_for(data).targets)
     try:
         executables = list(read_executables(data, file, names, bound))
@@ -181,10 +198,22 @@ def verify_file(
     return Report(file, {each.target.name: each.findings for each in executables})
 
 
-def _compile_findings(data: bytes, file: str, options: CompileOptions) -> tuple[Finding, ...]:
-    """The errors of compiling a synthesizer's schedule, or if there are none, the warnings."""
+def _content(source: str | os.PathLike[str] | Compiled) -> tuple[bytes, str]:
+    """A file's bytes, and what messages call it."""
+    if isinstance(source, Compiled):
+        return source.text.encode(), executable_of(source).name
+    path = as_path(source, "a file", "a path, a Program or a Compiled")
+    return read_bytes(path), display_name(path)
+
+
+def _compile_report(name: str, traced: Tracer, all_options: Sequence[CompileOptions]) -> Report:
+    return Report(name, {each.target: _compile_findings(traced, each) for each in all_options})
+
+
+def _compile_findings(traced: Tracer, options: CompileOptions) -> tuple[Finding, ...]:
+    """The errors of compiling, or if there are none, the warnings."""
     try:
-        diagnostics = compile_trace(*lift_content(data, file, options)).warnings
+        diagnostics = compile_trace(*traced(options)).warnings
     except MslError as error:
         if error.code in ("not-json", "bad-schedule"):
             raise
@@ -203,15 +232,20 @@ def read_executables(
     return backend.read(data, file, targets, max_bytes)
 
 
+def _size_bounds(min_bytes: Size | None, max_bytes: Size | None) -> tuple[int | None, int | None]:
+    return (
+        None if min_bytes is None else as_size(min_bytes, "min_bytes", minimum=0),
+        None if max_bytes is None else as_size(max_bytes, "max_bytes"),
+    )
+
+
 def _checked_options(options: CompileOptions) -> CompileOptions:
-    """`options`, if its target exists and its numbers are integers in their ranges."""
+    """`options`, if its target exists and its counts are integers in their ranges."""
 
     def checked(value: int | None, name: str, minimum: int) -> int | None:
         return None if value is None else checked_integer(value, name, minimum)
 
     return options._replace(
-        min_bytes=checked(options.min_bytes, "min_bytes", 0),
-        max_bytes=checked(options.max_bytes, "max_bytes", 1),
         max_channels=checked(options.max_channels, "max_channels", 1),
         gpus_per_node=checked(options.gpus_per_node, "gpus_per_node", 1),
         target=target_named(options.target).name,

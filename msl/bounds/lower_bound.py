@@ -25,7 +25,9 @@ from msl.bounds.graph import (
 from msl.diagnostics import bad_call, plural
 from msl.ir.alltoallv import AllToAllV, Exchange
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
+from msl.support.arguments import Size, as_size, public_call
 from msl.support.units import checked_integer
+from msl.topology.load import MachineLike, as_topology
 from msl.topology.topology import Topology, cached, wiring_of
 
 _RUN_BACKWARDS = "reduce_scatter", "reduce", "gather"
@@ -45,9 +47,10 @@ class Bound(NamedTuple):
     hops: int
     certificate: Certificate
 
-    def time_us(self, size: int) -> float:
+    def time_us(self, size: Size) -> float:
         """The minimum time for `size` bytes. Pipelining overlaps the bounds, so they do not add."""
-        return max(self.latency_us, size / (float(self.algbw) * 1e3))
+        moved = size if isinstance(size, int | float) else as_size(size, minimum=0)
+        return max(self.latency_us, moved / (float(self.algbw) * 1e3))
 
     def __str__(self) -> str:
         return (
@@ -56,10 +59,12 @@ class Bound(NamedTuple):
         )
 
 
+@public_call
 def lower_bound(
     collective: str | AllToAllV,
-    topology: Topology,
+    topology: MachineLike,
     *,
+    nodes: int | None = None,
     root: int = 0,
     pcie: bool = False,
     multicast: bool | None = None,
@@ -70,6 +75,7 @@ def lower_bound(
     says whether an algorithm may copy and add in the switch of a node; by default it may if the
     machine is known to have such a switch. An uneven all-to-all is given as an AllToAllV.
     """
+    topology = as_topology(topology, nodes)
     if isinstance(collective, AllToAllV):
         exchange = Exchange(collective.counts, collective.chunks_per_loop)
         return exchange_bound(exchange, topology, pcie=pcie)
@@ -113,11 +119,8 @@ def exchange_bound(exchange: Exchange, topology: Topology, *, pcie: bool = False
     return Bound("alltoallv", certificate.algbw, latency, max_hops, certificate)
 
 
-def check_topology(topology: object) -> None:
-    """Raises MslError unless `topology` is a Topology of several ranks."""
-    if not isinstance(topology, Topology):
-        problem = f"topology must be a Topology, not {topology!r}"
-        raise bad_call("bad-argument", problem, "load_topology makes one from a name or a file")
+def check_topology(topology: Topology) -> None:
+    """Raises MslError unless `topology` has several ranks."""
     if topology.ranks == 1:
         raise bad_call("bad-argument", f"{topology.name} has one rank, so nothing crosses a link")
 

@@ -13,6 +13,7 @@ from msl.calibration.results import Calibrated, Outcome, size_list
 from msl.calibration.runs import Run
 from msl.calibration.stock import fit_stock
 from msl.diagnostics import Diagnostic, bad_call, plural, spans, warning
+from msl.support.arguments import public_call
 from msl.support.inputs import read_text
 from msl.support.outputs import check_output, release_input, write_whole
 from msl.support.units import checked_integer
@@ -27,6 +28,7 @@ from msl.tuner.confirm import LOGS, SIDES
 PathLike = str | os.PathLike[str]
 
 
+@public_call
 def calibrate(
     logs: PathLike | Sequence[PathLike],
     topology: MachineLike,

@@ -1,6 +1,5 @@
 """A schedule as a collective that ranks of an existing process group call on their own tensors."""
 
-from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from msl.emulator.contract import bytes_per_chunk
 from msl.emulator.interpreter import KernelCall
 from msl.emulator.numerics import OPERATORS, TYPES, element_type, is_tensor, operator_named
 from msl.loader.sources import Source, load_executable
+from msl.support.arguments import Arguments
 
 _MAX_CACHED_SIZES = 8
 
@@ -29,7 +29,7 @@ class ScheduledCollective:
         source: Source,
         *,
         target: str | None = None,
-        arguments: Sequence[str] = (),
+        arguments: Arguments = (),
         inplace: bool | None = None,
         group: Any = None,
         timeout: float = settings.DEFAULT_TIMEOUT,

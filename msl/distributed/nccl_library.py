@@ -18,8 +18,10 @@ from msl.distributed.plans import (
     load_plans,
 )
 from msl.distributed.settings import require_torch
+from msl.support.arguments import public_call
 
 
+@public_call
 def register_plans(plans: PlanSources = None, *, only_sums: bool = False) -> None:
     """Makes the preloaded libmscclpp_nccl.so run `plans`. Call it before `init_process_group`.
 

@@ -14,13 +14,14 @@ from typing import NamedTuple
 from msl import activation
 from msl.backends.executable import Executable
 from msl.diagnostics import Diagnostic, MslError, bad_call, file_error
+from msl.lang import Program
 from msl.loader.sources import load_executable
-from msl.pipeline import Compiled
+from msl.pipeline import Compiled, Source
+from msl.support.arguments import as_list, as_path
 from msl.support.inputs import is_schedule
 from msl.support.units import format_size
 
-PlanSource = str | os.PathLike[str] | Compiled
-PlanSources = PlanSource | Iterable[PlanSource] | None
+PlanSources = Source | Iterable[Source] | None
 
 COLLECTIVES = "allreduce", "allgather", "reducescatter", "alltoall"
 """By MSCCL++'s names."""
@@ -148,10 +149,8 @@ def load_plans(
         problem = f"no plans were given, and {activation.PLANS_VARIABLE} is not set"
         remedy = "name a bundle here, or first pass it to msl.activate or source its env.sh"
         raise bad_call("bad-argument", problem, remedy)
-    if isinstance(sources, str | bytes) or not isinstance(sources, Iterable):
-        sources = [sources]
     by_name: dict[str, AdmittedPlan] = {}
-    for source in sources:
+    for source in as_list(sources):
         for plan in map(AdmittedPlan, _executables(source, ranks, by_size_alone)):
             first = by_name.setdefault(plan.name, plan)
             if first.checksum != plan.checksum:
@@ -170,13 +169,12 @@ def _preference(plan: AdmittedPlan) -> tuple[int, bool, str]:
 
 
 def _executables(source: object, ranks: int | None, by_size_alone: bool) -> Iterator[Executable]:
-    if isinstance(source, Compiled):
-        yield load_executable(source)
+    if isinstance(source, Compiled | Program):
+        yield load_executable(source, "mscclpp" if isinstance(source, Program) else None)
         return
-    if not isinstance(source, str | os.PathLike):
-        expected = "a file, a folder, a bundle or a compiled plan"
-        raise bad_call("bad-argument", f"a plan must be {expected}, not {source!r:.80}")
-    path = Path(source)
+    path = Path(
+        as_path(source, "a plan", "a file, a folder, a bundle, a Program or a compiled plan")
+    )
     if path.name == activation.MANIFEST and not path.is_dir():
         files = _bundle_files(path.parent, ranks, by_size_alone)
     elif (path / activation.MANIFEST).exists():

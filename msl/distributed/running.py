@@ -1,7 +1,7 @@
 """Runs a schedule on real processes, and checks it against the backend and the emulator."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,18 +12,20 @@ from msl.distributed.trials import RunReport, RunRow, Trial, list_trials
 from msl.emulator.calls import check_fits_in_memory
 from msl.emulator.numerics import element_type
 from msl.loader.sources import Source, load_executable
+from msl.support.arguments import Arguments, Sizes, public_call
 from msl.support.units import checked_integer, format_size
 
 _COPIES_OF_THE_BUFFERS = 3
 """A rank also holds its input, its messages and the backend's result."""
 
 
+@public_call
 def run(
     source: Source,
     *,
     target: str | None = None,
-    arguments: Sequence[str] = (),
-    sizes: Iterable[int] | None = None,
+    arguments: Arguments = (),
+    sizes: Sizes | None = None,
     dtype: object = "float32",
     op: str = "sum",
     inplace: bool | None = None,

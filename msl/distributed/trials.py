@@ -1,7 +1,6 @@
 """The calls that a run makes, and the report on them."""
 
 import zlib
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from msl.emulator import calls
 from msl.emulator.calls import PreparedFile
 from msl.emulator.interpreter import KernelCall, Listing
 from msl.emulator.numerics import ElementType
+from msl.support.arguments import Sizes, as_sizes
 from msl.support.console import table_text
 
 _DEFAULT_SIZES = 1 << 10, 32 << 10, None
@@ -30,7 +30,7 @@ class Trial(NamedTuple):
 
 def list_trials(
     executable: Executable,
-    sizes: Iterable[int] | None,
+    sizes: Sizes | None,
     dtype: ElementType,
     op: str,
     inplace: bool | None,
@@ -43,10 +43,10 @@ def list_trials(
     files = [PreparedFile(executable, kind) for kind in kinds]
     if sizes is None:
         sizes = sorted({calls.admitted_size(executable, dtype, size) for size in _DEFAULT_SIZES})
-    if not isinstance(sizes, Iterable) or not (sizes := list(sizes)):
+    if not (listed := as_sizes(sizes)):
         raise bad_call("bad-argument", "`sizes` must be a list of at least one size in bytes")
     trials, found = [], []
-    for wanted in sizes:
+    for wanted in listed:
         size, notes = calls.runnable_size(executable, dtype, wanted)
         chunk_bytes = size // executable.signature.chunks
         for file in files:

@@ -1,7 +1,7 @@
 """Runs a file on given or seeded inputs, and compares the result with the exact one."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msl.diagnostics import Diagnostic, Site, bad_call
@@ -23,6 +23,7 @@ from msl.emulator.numerics import Array, ArrayLike, ElementType, element_type, o
 from msl.emulator.samples import sample_input
 from msl.ir.collectives import COUNTED_FOR_ALL_RANKS
 from msl.loader.sources import Source, load_executable
+from msl.support.arguments import Arguments, Size, as_size, public_call
 from msl.support.units import checked_integer
 
 
@@ -73,16 +74,17 @@ class Emulation:
         return compare_observed(self._contract, self._given, observed, self.outputs, rules, slack)
 
 
+@public_call
 def emulate(
     source: Source,
     inputs: Iterable[ArrayLike] | None = None,
     *,
     target: str | None = None,
-    arguments: Sequence[str] = (),
+    arguments: Arguments = (),
     op: str = "sum",
     inplace: bool | None = None,
     dtype: object = None,
-    size: int | None = None,
+    size: Size | None = None,
     count: int | None = None,
     seed: int = 0,
     threads: int | None = None,
@@ -151,11 +153,11 @@ def _rules_of(call: KernelCall) -> Rules:
 
 
 def _wanted_size(
-    file: PreparedFile, dtype: ElementType, size: int | None, count: int | None
+    file: PreparedFile, dtype: ElementType, size: Size | None, count: int | None
 ) -> int:
     """The bytes of a call that is given by `size`, by `count` or by neither."""
     if count is None:
-        return calls.admitted_size(file.executable, dtype) if size is None else size
+        return calls.admitted_size(file.executable, dtype) if size is None else as_size(size)
     signature = file.executable.signature
     blocks = signature.ranks if signature.collective in COUNTED_FOR_ALL_RANKS else 1
     return checked_integer(count, "the count", minimum=1) * dtype.itemsize * blocks

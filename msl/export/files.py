@@ -1,7 +1,7 @@
 """Exports one call of a schedule or a plan, as a file for each rank."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -12,8 +12,9 @@ from msl.export import chakra
 from msl.export.graph import Kind, message_graph
 from msl.ir.collectives import blocks_in_size
 from msl.loader.sources import Source, load_executable
+from msl.support.arguments import Arguments, Size, as_size, public_call
 from msl.support.outputs import check_output, names_folder, termination_deferred
-from msl.support.units import checked_integer, format_size, parse_size
+from msl.support.units import format_size
 
 FORMATS = ("chakra",)
 
@@ -33,14 +34,15 @@ class Exported(NamedTuple):
     warnings: tuple[Diagnostic, ...]
 
 
+@public_call
 def export(
     source: Source,
-    size: int | str,
+    size: Size,
     prefix: str | os.PathLike[str],
     *,
     format: str = "chakra",
     target: str | None = None,
-    arguments: Sequence[str] = (),
+    arguments: Arguments = (),
     reduce_bandwidth: float | None = None,
 ) -> Exported:
     """Writes a call of `size` bytes, as nccl-tests prints them, to `PREFIX.RANK.et` for ASTRA-sim.
@@ -81,12 +83,8 @@ def export(
     return Exported(tuple(contents), signature.collective, len(sent), sum(sent), warnings)
 
 
-def _checked_size(size: int | str) -> int:
-    try:
-        size = parse_size(size) if isinstance(size, str) else size
-    except ValueError as error:
-        raise bad_call("bad-argument", str(error)) from None
-    if (number := checked_integer(size, "the size", minimum=1)) > _MAX_SIZE:
+def _checked_size(size: Size) -> int:
+    if (number := as_size(size, "the size")) > _MAX_SIZE:
         raise bad_call("limit", f"the size is over the limit of {format_size(_MAX_SIZE)}")
     return number
 

@@ -18,6 +18,7 @@ from msl.diagnostics import (
     plural,
     script_site,
     spans,
+    wrong_type,
 )
 from msl.ir import values
 from msl.ir.collectives import OUTPUT, Collective, check_buffer_size
@@ -27,7 +28,7 @@ from msl.lang.memory import CALLER_BUFFERS, Buffer, ProgramMemory, Store, addres
 from msl.lang.recording import Recording, pack_row
 from msl.lang.staging import stage_borrowed_chunks
 from msl.support.units import MAX_MOVED_CHUNKS, MAX_RANKS, checked_integer
-from msl.topology import Topology
+from msl.topology.load import MachineLike, as_topology
 
 MAX_STATEMENTS = 1 << 23
 """Twice the steps of the largest file that loads, so a runaway loop stops before memory ends."""
@@ -235,7 +236,7 @@ class Program:
     def __init__(
         self,
         name: str,
-        topology: Topology,
+        topology: MachineLike,
         collective: Collective,
         instances: int = 1,
         protocol: str = "Simple",
@@ -245,10 +246,12 @@ class Program:
         stage_input: bool = False,
         spread: bool = False,
     ) -> None:
-        for value, kind in (name, str), (topology, Topology), (collective, Collective):
-            if not isinstance(value, kind):
-                order = "Program takes a name, a topology and a collective"
-                raise bad_call("bad-argument", f"{order}; {value!r} is not a {kind.__name__}")
+        order = "Program takes a name, a topology and a collective"
+        if not isinstance(name, str):
+            raise wrong_type("a program's name", "text", name, order)
+        if not isinstance(collective, Collective):
+            raise wrong_type("the collective", "one such as AllReduce(8)", collective, order)
+        topology = as_topology(topology)
         if collective.ranks != topology.ranks:
             raise bad_call(
                 "rank-mismatch",

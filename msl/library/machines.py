@@ -14,6 +14,7 @@ from msl.lang.program import add_warning, site_of
 from msl.library.names import library_algorithm, library_names
 from msl.support.units import MAX_RANKS, checked_integer
 from msl.topology import disjoint_rings
+from msl.topology.load import as_topology
 
 DEFAULT_LL = DefaultProtocol("LL")
 DEFAULT_LL128 = DefaultProtocol("LL128")
@@ -25,8 +26,7 @@ def machine(topology: Topology | None, ranks: int | None, default_ranks: int = 8
     """`topology`, or else `ranks` fully connected ranks."""
     if topology is None:
         return fully_connected(default_ranks if ranks is None else ranks)
-    if not isinstance(topology, Topology):
-        raise bad_call("bad-argument", f"topology must be a Topology, not {topology!r}")
+    topology = as_topology(topology)
     if ranks is not None and ranks != topology.ranks:
         problem = f"ranks is {ranks}, but {topology.name} has {plural(topology.ranks, 'rank')}"
         raise bad_call("rank-mismatch", problem, "give one of the two")

@@ -16,6 +16,7 @@ from msl.diagnostics import (
     Diagnostic,
     MslError,
     Site,
+    bad_call,
     file_error,
     is_script,
     plural,
@@ -36,6 +37,7 @@ from msl.loader.flags import (
     yielding_flags,
 )
 from msl.pipeline import script_options
+from msl.support.arguments import Arguments, as_path, as_words, public_call
 from msl.support.inputs import decode_text, is_data, is_wide_text
 from msl.support.outputs import record_input, record_script_inputs
 from msl.support.units import format_size
@@ -82,15 +84,24 @@ _LOADS_CODE = re.compile(
 """An import statement, or a call that stands in for one."""
 
 
+@public_call
 def load_program(
-    source: str | os.PathLike[str], arguments: Sequence[str] = (), program: str | int | None = None
+    source: str | os.PathLike[str] | Program,
+    arguments: Arguments = (),
+    program: str | int | None = None,
 ) -> Program:
     """Runs a script, or a library algorithm by name, with command-line `arguments`.
 
     `program` picks one of several by name or by number, from 1. An error in the script, or an
-    exception from it, is raised as an MslError.
+    exception from it, is raised as an MslError. A Program is returned as it is.
     """
-    source, arguments = os.fspath(source), list(map(str, arguments))
+    arguments = as_words(arguments)
+    if isinstance(source, Program):
+        if arguments:
+            problem = f"a Program takes no arguments, but got {' '.join(arguments)}"
+            raise bad_call("bad-argument", problem)
+        return source
+    source = as_path(source, "a script", "a path, a library name or a Program")
     if source in library_names() and not os.path.isfile(source):
         return _call_algorithm(library_algorithm(source), source, arguments, program)
     code = _script_code(source)

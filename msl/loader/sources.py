@@ -1,7 +1,5 @@
 """Turns a file, a script, a library name, a Program or a compiled file into an Executable."""
 
-import os
-from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cache, partial
 from typing import TypeVar
@@ -11,24 +9,28 @@ from msl.backends.registry import DEFAULT_TARGETS, backend_for, backend_of, targ
 from msl.backends.synthesizers.formats import is_synthesized
 from msl.backends.target import CompileOptions
 from msl.diagnostics import MslError, bad_call
-from msl.ir.trace import Trace
 from msl.lang.program import Program, trace_of
 from msl.loader.scripts import load_for_compile
-from msl.pipeline import Compiled, compile_trace, executable_of, lift_content, read_executables
+from msl.pipeline import (
+    Compiled,
+    Tracer,
+    compile_trace,
+    executable_of,
+    lift_content,
+    read_executables,
+)
+from msl.pipeline import Source as Source
+from msl.support.arguments import Arguments, as_path, as_words
 from msl.support.inputs import display_name, is_schedule, read_bytes
 from msl.topology import Topology
 
-Source = str | os.PathLike[str] | Program | Compiled
-
 _File = TypeVar("_File", bound=Executable)
-_Tracer = Callable[[CompileOptions], tuple[Trace, CompileOptions]]
-"""Gives the trace for a compile with these options, and the options as it completes them."""
 
 
 def load_executable(
     source: Source,
     target: str | None = None,
-    arguments: Sequence[str] = (),
+    arguments: Arguments = (),
     *,
     preferred: str | None = None,
     topology: Topology | None = None,
@@ -41,14 +43,12 @@ def load_executable(
     """
     if target is not None:
         target = target_named(target).name
+    arguments = as_words(arguments)
     if isinstance(source, Compiled):
         return _on_target(executable_of(source), target)
     if isinstance(source, Program):
         return _compile(source.name, _tracer(source), target, preferred)
-    if not isinstance(source, str | os.PathLike):
-        expected = "a path, a library name, a Program or a compiled file"
-        raise bad_call("bad-argument", f"a schedule must be {expected}, not {source!r}")
-    path = os.fspath(source)
+    path = as_path(source, "a schedule", "a path, a library name, a Program or a compiled file")
     if is_schedule(path):
         if arguments:
             problem = f"a compiled file takes no arguments, but got {' '.join(arguments)}"
@@ -75,12 +75,12 @@ def _on_target(executable: Executable, target: str | None) -> Executable:
     return executable.on_target(target)
 
 
-def _tracer(program: Program) -> _Tracer:
+def _tracer(program: Program) -> Tracer:
     trace = trace_of(program)
     return lambda options: (trace, options)
 
 
-def _compile(name: str, traced: _Tracer, target: str | None, preferred: str | None) -> Executable:
+def _compile(name: str, traced: Tracer, target: str | None, preferred: str | None) -> Executable:
     """For `target` or `preferred`; without `target`, for the default if only that one can."""
     default = CompileOptions()
     chosen = target_named(target or preferred or default.target)

@@ -160,8 +160,8 @@ class Machine:
     @staticmethod
     def from_topology(topology: Topology | Path, *, nodes: int | None = None) -> "Machine":
         """What NCCL's search would plausibly find on an NVIDIA machine. Its rings may differ."""
-        topology = as_topology(topology)
-        machine = searched_machine(topology.joined(1 if nodes is None else nodes))
+        topology = as_topology(topology, nodes)
+        machine = searched_machine(topology)
         if machine is None:
             problem = f"{topology.name} is not a machine of NVIDIA GPUs that a ring can pass"
             raise bad_call("not-emulated", problem)

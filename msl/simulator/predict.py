@@ -1,7 +1,7 @@
 """Predicts the time of a file on a machine: the calls behind `mslc simulate`."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from math import inf, lcm
 
@@ -20,6 +20,7 @@ from msl.simulator.model import TimingModel
 from msl.simulator.one_sided import one_sided_model
 from msl.simulator.perfetto import trace_text
 from msl.simulator.results import Baseline, Prediction, Timeline
+from msl.support.arguments import Arguments, Size, Sizes, as_list, as_size, as_words, public_call
 from msl.support.inputs import is_schedule
 from msl.support.units import checked_integer, format_size
 from msl.topology import Topology
@@ -189,13 +190,15 @@ class Simulator:
         return self.executable.why_not_selected(size // self._blocks_in_size, element_bytes)
 
 
+@public_call
 def simulate(
     source: Source,
     topology: MachineLike,
-    sizes: Iterable[int] | None = None,
+    sizes: Sizes | None = None,
     *,
+    nodes: int | None = None,
     target: str | None = None,
-    arguments: Sequence[str] = (),
+    arguments: Arguments = (),
     element_bytes: int = ELEMENT_BYTES,
 ) -> list[Prediction]:
     """Predicts the time of a file at each size, in bytes as nccl-tests prints them.
@@ -203,36 +206,42 @@ def simulate(
     `source` is XML, a plan, a script, a library name, a Program or a compiled file.
     `element_bytes` only decides which sizes divide into its chunks.
     """
-    simulator = _simulator(source, topology, target, arguments)
+    simulator = _simulator(source, as_topology(topology, nodes), target, arguments)
     element = checked_integer(element_bytes, "element_bytes", minimum=1)
     chosen = (
-        default_sizes([simulator], element) if sizes is None else [checked_size(s) for s in sizes]
+        default_sizes([simulator], element)
+        if sizes is None
+        else [checked_size(s) for s in as_list(sizes)]
     )
     return [simulator.predict(size, element) for size in chosen]
 
 
+@public_call
 def timeline_trace(
     source: Source,
     topology: MachineLike,
-    size: int,
+    size: Size,
     *,
+    nodes: int | None = None,
     target: str | None = None,
-    arguments: Sequence[str] = (),
+    arguments: Arguments = (),
 ) -> str:
     """The predicted timeline of one call, as JSON that Perfetto opens."""
-    return perfetto_trace([_simulator(source, topology, target, arguments)], checked_size(size))
+    simulator = _simulator(source, as_topology(topology, nodes), target, arguments)
+    return perfetto_trace([simulator], checked_size(size))
 
 
 def load_all(
     sources: Sequence[Source],
     target: str | None,
-    arguments: Sequence[str],
+    arguments: Arguments,
     machine: Topology | None,
 ) -> list[Executable]:
     """Loads each source. Only scripts and library algorithms get `arguments`.
 
     Without `target`, the runtime that the machine runs is tried first.
     """
+    arguments = as_words(arguments)
     takes_arguments = [
         isinstance(s, str | os.PathLike) and not is_schedule(os.fspath(s)) for s in sources
     ]
@@ -268,13 +277,12 @@ def perfetto_trace(simulators: Sequence[Simulator], size: int) -> str:
 
 
 def checked_size(size: object) -> int:
-    if (number := checked_integer(size, "a size", minimum=1)) > MAX_SIZE:
+    if (number := as_size(size)) > MAX_SIZE:
         raise bad_call("limit", f"{number:,} bytes are over the limit of {format_size(MAX_SIZE)}")
     return number
 
 
 def _simulator(
-    source: Source, topology: MachineLike, target: str | None, arguments: Sequence[str]
+    source: Source, machine: Topology, target: str | None, arguments: Arguments
 ) -> Simulator:
-    machine = as_topology(topology)
     return Simulator(load_all([source], target, arguments, machine)[0], machine)

@@ -8,6 +8,7 @@ from msl.bounds.lower_bound import check_topology
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.collectives import COLLECTIVES, collective_called
 from msl.support.units import checked_integer
+from msl.topology import Topology
 
 COPIES_OF = {
     "allgather": "allgather",
@@ -44,7 +45,7 @@ def require_extra() -> None:
         raise MslError(Diagnostic("missing-extra", message, None, (remedy,)))
 
 
-def checked_collective(collective: object, topology: object) -> str:
+def checked_collective(collective: object, topology: Topology) -> str:
     kind = collective_called(collective) if isinstance(collective, str) else None
     if kind is None or kind.name not in COPIES_OF:
         problem = f"msl cannot synthesize {collective!r}; use {', '.join(COPIES_OF)}"

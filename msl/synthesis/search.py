@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msl.backends.registry import target_named
 from msl.support import console as bars
+from msl.support.arguments import public_call
 from msl.support.deadline import Deadline
 from msl.support.units import checked_integer
 from msl.synthesis import arguments
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _CHUNKS_ON_THE_FRONTIER = {"allgather": 6, "alltoall": 6, "broadcast": 12}
 
 
+@public_call
 def synthesize(
     collective: str,
     topology: MachineLike,
@@ -41,7 +43,7 @@ def synthesize(
     `target`. After `time_limit` seconds the best so far is returned. Raises MslError with the code
     `impossible` if no schedule has the counts, and `out-of-time` if there is no answer yet.
     """
-    topology = as_topology(topology).joined(nodes)
+    topology = as_topology(topology, nodes)
     name = arguments.checked_collective(collective, topology)
     method = arguments.checked_method(name, method, steps is not None or rounds is not None)
     counts = arguments.checked_counts(name, topology.ranks, chunks, steps, rounds)
@@ -49,6 +51,7 @@ def synthesize(
         return synthesis.run(method, counts)
 
 
+@public_call
 def frontier(
     collective: str,
     topology: MachineLike,
@@ -65,7 +68,7 @@ def frontier(
 
     `chunks` defaults to 6 for each source, and to 12 for a broadcast or reduce.
     """
-    topology = as_topology(topology).joined(nodes)
+    topology = as_topology(topology, nodes)
     name = arguments.checked_collective(collective, topology)
     limits = arguments.checked_counts(name, topology.ranks, chunks, steps, None)
     with _synthesis(name, topology, "msccl", root, time_limit, pcie, 0, progress) as synthesis:

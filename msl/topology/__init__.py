@@ -1,18 +1,20 @@
 """Which ranks can send to which, and over what: Topology, generators, machines and importers."""
 
 from msl.topology.builtin import amd4, amd8, dgx1, dgx_a100, machine_names
-from msl.topology.generators import (
+from msl.topology.derived import (
     binarize_topology,
     distributed_fully_connected,
     distributed_hub_and_spoke,
+    reverse_topology,
+    routed,
+)
+from msl.topology.generators import (
     fully_connected,
     hub_and_spoke,
     hypercube,
     line,
     mesh_2d,
-    reverse_topology,
     ring,
-    routed,
     star,
     torus,
 )

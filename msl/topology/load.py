@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 
 from msl.diagnostics import ArgumentError, bad_call
+from msl.support.arguments import as_path, public_call
 from msl.topology import builtin, generators
 from msl.topology.builtin import built_in_machine, machine_names
 from msl.topology.formats import read_machine
@@ -40,39 +41,38 @@ _FUNCTIONS: tuple[Callable[..., Topology], ...] = (
 _GENERATORS = {function.__name__: function for function in _FUNCTIONS}
 
 
+@public_call
 def load_topology(
-    machine: str | os.PathLike[str],
+    machine: MachineLike,
     nodes: int | None = None,
     *,
     nodes_per_leaf: int | None = None,
     oversubscription: float | None = None,
 ) -> Topology:
-    """A built-in machine, a generator call such as `ring(4)`, or a file, joined `nodes` times.
+    """A built-in machine, a call such as `ring(4)`, a file or a Topology, joined `nodes` times.
 
     A file is a machine file, the text of `nvidia-smi topo -m` or `rocm-smi --showtopo`, or NCCL or
     RCCL topology XML; `-` is standard input. The result's `warnings` say what it left to be
     assumed. `nodes_per_leaf` and `oversubscription` taper the network between the nodes.
     """
-    if not isinstance(machine, str | os.PathLike):
-        raise bad_call("bad-argument", f"machine must be a name or a path, not {machine!r}")
-    text = os.fspath(machine)
+    return as_topology(machine, nodes).tapered(nodes_per_leaf, oversubscription)
+
+
+def as_topology(machine: MachineLike, nodes: int | None = None) -> Topology:
+    """The Topology that `machine` is or names, joined `nodes` times."""
+    topology = machine if isinstance(machine, Topology) else _named(machine)
+    return topology if nodes is None else topology.joined(nodes)
+
+
+def _named(machine: str | os.PathLike[str]) -> Topology:
+    text = as_path(machine, "a machine", "a name, a path or a Topology")
     if isinstance(machine, str) and (name := built_in_name(text)):
-        topology: Topology = MachineTopology(built_in_machine(name))
-    elif text == "-" or os.path.exists(text):
-        topology = MachineTopology(read_machine(text), text)
-    elif re.match(r"\s*\w+\s*\(", text):
-        topology = _call_generator(text)
-    else:
-        raise bad_call(ERROR_CODE, f"{text[:200]!r} is no machine and no file", *_advice(text))
-    joined = topology if nodes is None else topology.joined(nodes)
-    return joined.tapered(nodes_per_leaf, oversubscription)
-
-
-def as_topology(machine: MachineLike) -> Topology:
-    """`machine` itself if it is a Topology, and otherwise what `load_topology` makes of it."""
-    if not isinstance(machine, Topology | str | os.PathLike):
-        raise bad_call("bad-argument", f"topology must be a Topology or a name, not {machine!r}")
-    return machine if isinstance(machine, Topology) else load_topology(machine)
+        return MachineTopology(built_in_machine(name))
+    if text == "-" or os.path.exists(text):
+        return MachineTopology(read_machine(text), text)
+    if re.match(r"\s*\w+\s*\(", text):
+        return _call_generator(text)
+    raise bad_call(ERROR_CODE, f"{text[:200]!r} is no machine and no file", *_advice(text))
 
 
 def built_in_name(text: str) -> str | None:

@@ -2,16 +2,26 @@
 
 import ast
 import os
+import re
 import shlex
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from itertools import product
 from math import inf
+from pathlib import Path
 from typing import Any
 
+from msl.backends.registry import backend_of
+from msl.backends.target import Target
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call
+from msl.lang import Program
 from msl.library.names import library_names
 from msl.loader.scripts import read_script
 from msl.loader.sources import load_executable
+from msl.pipeline import Compiled, Source
+from msl.support.arguments import as_path
 from msl.support.inputs import decode_text, is_schedule
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import Calls
@@ -25,12 +35,19 @@ _WIDTHS = "channels", "rings"
 
 
 class Script:
-    """A candidate of the user's: a file, with any arguments as they would follow `mslc compile`."""
+    """A candidate of the user's: a file, with any arguments as they would follow `mslc compile`.
 
-    def __init__(self, text: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(text)
+    A Program or a Compiled is taken as its XML.
+    """
+
+    def __init__(self, source: Source, target: Target) -> None:
+        if isinstance(source, Program | Compiled):
+            text = self._saved(source, target)
+            self.name = Path(text).stem
+        else:
+            self.name = text = as_path(source, "a script", "a path, a Program or a Compiled")
         try:
-            words = [self.name] if os.path.exists(text) else shlex.split(self.name)
+            words = [text] if os.path.exists(text) else shlex.split(text)
         except ValueError as error:
             raise bad_call("bad-argument", f"cannot split {self.name!r}: {error}") from None
         if not words or not os.path.isfile(words[0]):
@@ -46,6 +63,17 @@ class Script:
                 "bad-argument", f"a compiled file takes no arguments, but got {words[1]}"
             )
         self._parameters = set() if self.is_xml else _algorithm_parameters(self.path)
+
+    def _saved(self, source: Program | Compiled, target: Target) -> str:
+        """A file that lasts as long as this object. Workers read it, and a bundle copies it."""
+        loads_xml = backend_of(target.name).suffix == ".xml"
+        executable = load_executable(source, preferred=target.name if loads_xml else None)
+        folder = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        name = re.sub(r"\W", "_", executable.name[:80]) or "program"
+        path = Path(folder, name + backend_of(executable.target.name).suffix)
+        path.write_text(executable.text(), encoding="utf-8")
+        return str(path)
 
     def suited_calls(self, all_calls: Sequence[Calls]) -> list[Calls]:
         """The calls that are of its collective. Only this run of the script may print, or raise."""

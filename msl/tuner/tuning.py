@@ -1,13 +1,15 @@
 """`tune`: checks its options, gathers candidates, searches, and writes the best as a bundle."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.trace import PROTOCOLS
+from msl.pipeline import Source
+from msl.support.arguments import Size, Sizes, as_list, as_path, as_size, as_sizes, public_call
 from msl.support.console import progress as progress_bar
 from msl.support.deadline import Deadline
 from msl.support.units import checked_integer, format_size
@@ -56,6 +58,7 @@ _LIBRARY_WINS = "the stock library is predicted to win at every size"
 _NO_GAIN = f"no candidate is predicted to gain {MIN_GAIN - 1:.0%} at any size"
 
 
+@public_call
 def tune(
     collectives: str | Sequence[str],
     topology: Topology | PathLike,
@@ -63,13 +66,13 @@ def tune(
     *,
     nodes: int | None = None,
     target: str | None = None,
-    min_bytes: int | None = None,
-    max_bytes: int | None = None,
-    sizes: Sequence[int] | None = None,
+    min_bytes: Size | None = None,
+    max_bytes: Size | None = None,
+    sizes: Sizes | None = None,
     placement: str | None = None,
     element_bytes: int = 4,
     root: int | None = None,
-    scripts: Sequence[PathLike] = (),
+    scripts: Source | Sequence[Source] = (),
     protocols: Sequence[str] = PROTOCOLS,
     against: PathLike | None = None,
     max_files: int | None = None,
@@ -90,7 +93,10 @@ def tune(
     an earlier bundle is as it was.
     """
     deadline = _deadline(time_limit)
-    folder = os.path.abspath(folder)
+    folder = os.path.abspath(as_path(folder, "the bundle's folder"))
+    sizes = None if sizes is None else as_sizes(sizes)
+    min_bytes = None if min_bytes is None else as_size(min_bytes, "min_bytes", minimum=0)
+    max_bytes = None if max_bytes is None else as_size(max_bytes, "max_bytes")
     whole, flags = _machine(topology, nodes)
     machine, *other_parts = [whole] if ranks is None else parts_for_groups(whole, ranks)
     if (runtime := target_to_tune(target, machine)) is None:
@@ -101,7 +107,7 @@ def tune(
         max_channels = checked_integer(max_channels, "max_channels", minimum=1)
     if multiple_of is not None:
         multiple_of = checked_integer(multiple_of, "multiple_of", minimum=1)
-    names = [collectives] if isinstance(collectives, str) else collectives
+    names = as_list(collectives)
     workload = None
     if calls is None:
         bounds = size_range(sizes, min_bytes, max_bytes)
@@ -115,7 +121,7 @@ def tune(
     else:
         bounds = size_range(None, min_bytes, MAX_BYTES if max_bytes is None else max_bytes)
         check_element_bytes(element_bytes)
-        log = read_call_logs(_listed(calls), element_bytes)
+        log = read_call_logs([as_path(path, "a log") for path in as_list(calls)], element_bytes)
         workload = Workload(log, names, machine, runtime, bounds, placement, element_bytes, root)
         kinds = iter(workload.calls_to_tune())
     all_calls = [
@@ -136,7 +142,7 @@ def tune(
     )
     _check_protocols(protocols, all_calls)
     check_destination(folder, runtime)
-    user_scripts = [Script(text) for text in _listed(scripts)]
+    user_scripts = [Script(source, runtime) for source in as_list(scripts)]
     suited = {script: script.suited_calls(all_calls) for script in user_scripts}
     shipped = None if against is None else read_shipped(against, all_calls[0])
     shipped_files = shipped.files if shipped else ()
@@ -194,14 +200,6 @@ def tune(
         scripts=variants,
         workload=workload,
     )
-
-
-def _listed(paths: PathLike | Sequence[PathLike]) -> Sequence[PathLike]:
-    if isinstance(paths, str | os.PathLike):
-        return [paths]
-    if not isinstance(paths, Iterable):
-        raise bad_call("bad-argument", f"expected a path or a list of paths, not {paths!r:.80}")
-    return list(paths)
 
 
 def _choose_within_proxy(

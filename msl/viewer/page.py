@@ -8,6 +8,7 @@ from msl.backends.executable import Executable
 from msl.diagnostics import bad_call
 from msl.loader.sources import Source
 from msl.simulator.predict import checked_size, load_all
+from msl.support.arguments import Arguments, Size, Sizes, as_list, as_path, public_call
 from msl.support.outputs import write_whole
 from msl.topology import Topology
 from msl.topology.load import as_topology
@@ -38,7 +39,7 @@ class Page:
         self.html = html
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_whole(os.fspath(path), self.html)
+        write_whole(as_path(path, "the page's file"), self.html)
 
     def _repr_html_(self) -> str:
         # Without allow-same-origin, the page and the notebook cannot reach each other.
@@ -54,14 +55,16 @@ class Page:
         return f"<Page of {len(self.html):,} characters>"
 
 
+@public_call
 def view(
     *sources: Source,
     target: str | None = None,
-    arguments: Sequence[str] = (),
+    arguments: Arguments = (),
     show: str | Iterable[int] | None = None,
     topology: Topology | str | os.PathLike[str] | None = None,
-    size: int | None = None,
-    sizes: Iterable[int] | None = None,
+    nodes: int | None = None,
+    size: Size | None = None,
+    sizes: Sizes | None = None,
 ) -> Page:
     """Draws XML files, plans, scripts, library names, Programs or compiled files, faulty too.
 
@@ -71,10 +74,10 @@ def view(
     """
     if not sources:
         raise bad_call("bad-argument", "view needs at least one schedule")
-    if topology is None and (size is not None or sizes is not None):
-        raise bad_call("bad-argument", "sizes are for predictions, which need a topology")
+    if topology is None and any(given is not None for given in (nodes, size, sizes)):
+        raise bad_call("bad-argument", "nodes and sizes are for predictions, which need a topology")
     wanted = None if show is None else wanted_ranks(show)
-    machine = None if topology is None else as_topology(topology)
+    machine = None if topology is None else as_topology(topology, nodes)
     files = load_all(sources, target, arguments, machine)
     return page_of(excerpts_of(files, wanted, machine), machine, size, sizes)
 
@@ -91,11 +94,11 @@ def excerpts_of(
 def page_of(
     excerpts: Sequence[Excerpt],
     machine: Topology | None = None,
-    size: int | None = None,
-    sizes: Iterable[int] | None = None,
+    size: Size | None = None,
+    sizes: Sizes | None = None,
 ) -> Page:
     size = None if size is None else checked_size(size)
-    sweep = None if sizes is None else sorted(set(map(checked_size, sizes)))
+    sweep = None if sizes is None else sorted(set(map(checked_size, as_list(sizes))))
     records = [excerpt.as_json() for excerpt in excerpts]
     templates = []
     if machine is not None:

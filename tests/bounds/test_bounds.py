@@ -264,7 +264,7 @@ def test_a_one_way_chain_has_a_bound_only_where_the_data_can_flow():
     ("name", "topology", "root", "words"),
     [
         ("sendrecv", fully_connected(2), 0, "there is no bound for 'sendrecv'"),
-        ("allgather", "dgx1", 0, "must be a Topology"),
+        ("allgather", 8, 0, "a path or a Topology"),
         ("allgather", fully_connected(1), 0, "has one rank"),
         ("reduce", fully_connected(2), 2, "the root is rank 2"),
         ("reduce", fully_connected(2), 0.5, "root"),

@@ -121,9 +121,9 @@ def test_a_runaway_loop_is_stopped(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ((ring(2), AllReduce(2), 1), "is not a str"),
-        (("a", AllReduce(2), ring(2)), "is not a Topology"),
-        (("a", ring(2), AllReduce), "is not a Collective"),
+        ((ring(2), AllReduce(2), 1), "name must be text"),
+        (("a", AllReduce(2), ring(2)), "a name, a topology and a collective"),
+        (("a", ring(2), AllReduce), "such as AllReduce(8)"),
         (("a", ring(2), AllReduce(2), "LL"), "instances must be an integer"),
         (("a", ring(2), AllReduce(2), 1, "ll"), "one of Simple, LL, LL128"),
     ],

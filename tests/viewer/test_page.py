@@ -83,7 +83,7 @@ def test_a_chart_compares_only_files_of_one_collective():
         ({"show": []}, "is empty"),
         ({"size": 4096}, "need a topology"),
         ({"topology": "ring(8)", "size": 0}, "at least 1"),
-        ({"topology": 8}, "Topology or a name"),
+        ({"topology": 8}, "a path or a Topology"),
     ],
 )
 def test_bad_arguments_are_named(options, words):

@@ -33,6 +33,7 @@ from msl.emulator.numerics import (
     operator_named,
 )
 from msl.ir.collectives import COLLECTIVES, Rooted, collective_called
+from msl.support.arguments import public_call
 from msl.support.console import table_text
 from msl.support.units import checked_integer
 
@@ -181,6 +182,7 @@ def _told_apart(found: float, exact: float) -> tuple[str, str]:
     return (str(found), str(exact)) if isinstance(found, int) or short[0] == short[1] else short
 
 
+@public_call
 def diagnose(
     inputs: Iterable[ArrayLike] | os.PathLike[str],
     observed: ArrayLike,

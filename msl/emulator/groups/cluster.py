@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from msl.activation import MANIFEST, SCHEDULES, read_manifest
 from msl.backends.executable import Executable
 from msl.backends.msccl.targets import target_named
-from msl.diagnostics import MslError, bad_call, plural, spans
+from msl.diagnostics import MslError, bad_call, plural, spans, wrong_type
 from msl.emulator.calls import PreparedFile
 from msl.loader.sources import Source, load_executable
 from msl.nccl.communicator import Communicator
@@ -20,10 +20,13 @@ from msl.nccl.graphs import Nodes, equal_nodes
 from msl.nccl.machine import Machine, with_node_ranks
 from msl.nccl.settings import check_size, integer_setting
 from msl.nccl.tuning import protocol_is_enabled
+from msl.support.arguments import as_list
 from msl.support.units import checked_integer
+from msl.topology import Topology
+from msl.topology.load import MachineLike, as_topology
 
 Schedules = Source | Iterable[Source]
-Machines = Machine | Callable[[list[int]], Machine]
+Machines = Machine | MachineLike | Callable[[list[int]], Machine | MachineLike]
 """The machine of all the ranks, or a function from a group's global ranks to its machine."""
 
 _LL128_BY_DEFAULT = 70, 80
@@ -50,7 +53,7 @@ class LoadedRuntime:
         sources: list[Source] = []
         self.env: dict[str, str] = {}
         """What a bundle sets besides its paths."""
-        for source in _listed(schedules):
+        for source in as_list(schedules):
             if not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):
                 sources.append(source)
             elif (Path(source) / MANIFEST).exists():
@@ -145,12 +148,6 @@ class LoadedRuntime:
         self.files = kept
 
 
-def _listed(schedules: Schedules) -> list[Source]:
-    if isinstance(schedules, str) or not isinstance(schedules, Iterable):
-        return [schedules]
-    return list(schedules)
-
-
 def _files_in(folder: Path) -> list[Path]:
     folder = folder / SCHEDULES if (folder / SCHEDULES).is_dir() else folder
     if not (files := sorted(path for path in folder.iterdir() if path.is_file())):
@@ -165,7 +162,7 @@ class Cluster:
     If `machine` is not a function, it is the machine of `machine_ranks`.
     """
 
-    machine: Machines | None = None
+    machine: Machine | Callable[[list[int]], Machine | MachineLike] | None = None
     machine_ranks: tuple[int, ...] = ()
     env: Mapping[str, object] = field(default_factory=dict)
     runtime: LoadedRuntime | None = None
@@ -236,9 +233,15 @@ class Cluster:
 
 
 def _checked(machine: object, ranks: Sequence[int]) -> Machine:
+    """`machine` as a Machine of `ranks`. A single node is joined as often as they need."""
+    if isinstance(machine, Topology | str | os.PathLike):
+        topology = as_topology(machine)
+        is_one_node = topology.node_count in (None, 1)
+        nodes = max(1, len(ranks) // topology.ranks) if is_one_node else None
+        machine = Machine.from_topology(topology, nodes=nodes)
     if not isinstance(machine, Machine):
         advice = "make one with Machine.from_dict, from_graph_dump, from_log or from_topology"
-        raise bad_call("bad-argument", f"expected a Machine, not {machine!r:.60}", advice)
+        raise wrong_type("machine", "a Machine, a name or a Topology", machine, advice)
     if machine.ranks != len(ranks):
         problem = f"the machine has {plural(machine.ranks, 'rank')}, not the {len(ranks)}"
         raise bad_call("bad-argument", f"{problem} of ranks {spans(ranks)}")

@@ -189,7 +189,7 @@ ONE, TWO = np.ones(1), np.ones(2)
         (lambda g, a: g.all_gather([[a, None], [ONE, None]], [TWO] * 2), r"out\[1\]\[0\] is 1"),
         (lambda g, a: ProcessGroup([0, 0]), "each once"),
         (lambda g, a: ProcessGroup([0, 1], machine=machine(range(4))), "has 4 ranks, not the 2"),
-        (lambda g, a: ProcessGroup([0, 1], machine="dgx1"), "from_topology"),
+        (lambda g, a: ProcessGroup([0, 1], machine=8), "from_topology"),
     ],
 )
 def test_a_bad_call_is_refused_and_writes_nothing(call, message):
