@@ -38,11 +38,11 @@ class Node(NamedTuple):
         """An error whose message is this value's place, followed by `words`."""
         return file_error_at(code, f"{self.place} {words}", self.site, *details)
 
-    def is_not(self, expected: str) -> MslError:
+    def is_not(self, expected: str, *details: str) -> MslError:
         shown = json.dumps(self.value)
         if len(shown) > _MAX_SHOWN:
             shown = f"{shown[:_MAX_SHOWN]}..."
-        return self.error(f"must be {expected}, not {shown}")
+        return self.error(f"must be {expected}, not {shown}", *details)
 
     def members(self) -> dict[str, "Node"]:
         if not isinstance(self.value, dict):

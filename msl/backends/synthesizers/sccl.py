@@ -31,35 +31,34 @@ class _Undivided(NamedTuple):
 def read_sccl(root: Node) -> SendSchedule:
     tag = root.optional("msccl_type") or root.member("sccl_type")
     if tag.value != "algorithm":
-        raise tag.is_not('"algorithm"')
+        raise tag.is_not('"algorithm"', "give the file that `msccl solve` or `taccl solve` writes")
     declared = root.member("collective")
     ranks = declared.member("nodes").integer(1, MAX_RANKS)
     undivided = _undivided(declared, ranks)
     stated = root.member("instance").member("chunks")
     parts = _parts(root.member("input_map"), undivided) or stated.integer(1, MAX_BUFFER_CHUNKS)
+    listed = root.member("steps")
+    steps = [[_send(s, ranks) for s in step.member("sends").items()] for step in listed.items()]
+    mapped_parts, evidence = parts, "input_map"
+    if (sent_parts := _parts_of_composed(steps, undivided)) > parts:
+        parts, evidence = sent_parts, "the sends"
     warnings = []
     if parts != stated.integer(1):
-        message = f"instance.chunks is {stated.value}, but is taken to be {parts} as in input_map"
+        message = f"instance.chunks is {stated.value}, but is taken to be {parts} as in {evidence}"
         warnings.append(warning("inferred", message, stated.site)._replace(quotes_source=False))
     width = max(map(len, undivided.inputs + undivided.outputs)) * parts
     if width > MAX_BUFFER_CHUNKS or width * ranks > MAX_TOTAL_CHUNKS:
         raise declared.error(f"needs buffers of {width:,} chunks, which is too many", code="limit")
-    inputs, outputs = (
-        [[address * parts + part for address in row for part in range(parts)] for row in table]
-        for table in (undivided.inputs, undivided.outputs)
-    )
-    _check_map(root.member("input_map"), inputs)
-    _check_map(root.member("output_map"), outputs)
-    name, steps = root.optional("name"), root.member("steps")
+    _check_map(root.member("input_map"), _divided(undivided.inputs, mapped_parts))
+    _check_map(root.member("output_map"), _divided(undivided.outputs, mapped_parts))
+    name = root.optional("name")
     return SendSchedule(
         name=name.string() if name else "unnamed",
         collective=_collective(declared, undivided).replicated(parts),
-        inputs=inputs,
-        outputs=outputs,
-        steps=[
-            [_send(send, ranks) for send in step.member("sends").items()] for step in steps.items()
-        ],
-        node=steps,
+        inputs=_divided(undivided.inputs, parts),
+        outputs=_divided(undivided.outputs, parts),
+        steps=steps,
+        node=listed,
         chunk_name=lambda address: f"address {address}",
         gpus_per_node=_gpus_per_node(root.optional("topology"), ranks),
         warnings=tuple(warnings),
@@ -104,6 +103,21 @@ def _parts(input_map: Node, undivided: _Undivided) -> int | None:
     listed = sum(len(addresses.items()) for addresses in input_map.members().values())
     parts, rest = divmod(listed, sum(map(len, undivided.inputs)))
     return None if rest else parts
+
+
+def _parts_of_composed(steps: list[list[Send]], undivided: _Undivided) -> int:
+    """The addresses that an allreduce sends; 0 for any other collective.
+
+    `msccl compose allreduce` declares fewer than the reduce-scatter and allgather that it joins.
+    """
+    if any(row != [0] for row in undivided.inputs + undivided.outputs):
+        return 0
+    addresses = {send.address for step in steps for send in step}
+    return len(addresses) if addresses == set(range(len(addresses))) else 0
+
+
+def _divided(table: list[list[int]], parts: int) -> list[list[int]]:
+    return [[address * parts + part for address in row for part in range(parts)] for row in table]
 
 
 def _check_map(listed: Node, expected: list[list[int]]) -> None:

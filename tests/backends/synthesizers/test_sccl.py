@@ -175,3 +175,16 @@ def test_the_compiled_file_never_replaces_the_schedule(mslc, saved):
 def test_the_published_schedules_are_sound_on_every_target(shared, name):
     report = verify_file(shared / "corpus" / "schedules" / f"{name}.json")
     assert report.sound_on == ("msccl", "azure", "rccl", "mscclpp")
+
+
+def test_a_composed_allreduce_has_as_many_chunks_as_it_sends(saved):
+    composed = sccl("Allreduce", 2, [[[0, 1, 0], [1, 0, 1]], [[0, 0, 1], [1, 1, 0]]])
+    compiled = repair_file(saved(composed), target="rccl")
+    assert 'nchunksperloop="2"' in compiled.xml
+    assert faults(compiled.xml, "rccl", runs=1) == set()
+    assert "taken to be 2 as in the sends" in compiled.warnings[0].message
+
+
+def test_a_stray_address_does_not_divide_an_allreduce(saved):
+    with pytest.raises(MslError, match="sends address 7"):
+        repair_file(saved(sccl("Allreduce", 2, [[[0, 1, 0], [0, 0, 1], [7, 0, 1]]])))
