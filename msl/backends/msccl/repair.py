@@ -156,7 +156,7 @@ def _largest_size(schedule: Schedule, origin: MscclTarget) -> int | None:
 def _changes(document: Document, admitted: list[bool]) -> Iterator[Diagnostic]:
     """Warnings of what the repaired file does not carry over."""
     schedule = document.schedule
-    yield from (r._replace(severity="warning") for r in document.remarks if r.severity == "note")
+    yield from (r._replace(severity="warning") for r in document.remarks if r.severity != "error")
     if schedule.inplace and schedule.outofplace and len(admitted) == 1:
         call = "in-place" if admitted[0] else "out-of-place"
         message = f"the file claims both placements, but only its {call} calls are carried over"

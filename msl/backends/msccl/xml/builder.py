@@ -18,7 +18,11 @@ MAX_DEPTH = 64
 MAX_RANK_STEPS = 1 << 16
 MAX_SKIPPED_ELEMENTS = 1 << 20
 
+OLD_ELEMENT = "old-element"
+"""The code of the note on an element that only SCCL and TACCL give a meaning."""
+
 _NESTING = "algo", "gpu", "tb", "step"
+_OLD_ELEMENTS = (2, "copy"), (3, "op")
 _STAND_INS = {
     "proto": "Simple",
     "nchannels": "1",
@@ -28,9 +32,6 @@ _STAND_INS = {
     "inplace": "0",
 }
 """The attributes of `algo` that every loader needs, with what a repair starts from without them."""
-_NOP_OPERANDS = {
-    "srcbuf": "i", "srcoff": "-1", "dstbuf": "o", "dstoff": "-1", "cnt": "0", "hasdep": "0",
-}  # fmt: skip
 _GPU = itemgetter("i_chunks", "o_chunks", "s_chunks")
 _BLOCK = itemgetter("id", "send", "recv", "chan")
 _STEP_NUMBERS = itemgetter("s", "srcoff", "dstoff", "cnt", "depid", "deps", "hasdep")
@@ -97,7 +98,7 @@ def c_number(text: str) -> int:
 class DocumentBuilder:
     """A TagHandler that collects the elements that the loaders read, and makes a Document.
 
-    With `for_repair`, it lets pass the lack of an attribute that the rest of the file can supply.
+    With `for_repair`, it lets pass an `algo` that lacks what the rest of the file can supply.
     """
 
     def __init__(self, file: str, for_repair: bool = False) -> None:
@@ -126,6 +127,10 @@ class DocumentBuilder:
             self._check_limit("skipped elements", self._skipped, MAX_SKIPPED_ELEMENTS, line)
             if level == self._known_depth == len(_NESTING):
                 self._remark("child", "error", "an element inside <step> crashes the loader", line)
+            elif level == self._known_depth and (level, name) in _OLD_ELEMENTS:
+                message = f"the runtimes ignore <{name}>; `mslc compile` carries it out"
+                note = Diagnostic(OLD_ELEMENT, message, Site(self._file, line), severity="note")
+                self._remarks.setdefault(name, note)
         else:
             try:
                 if _READERS[level](self, attributes, line):
@@ -195,8 +200,6 @@ class DocumentBuilder:
         if not 0 <= rank < self._number("ngpus"):
             self._remark("gpu", "note", f"no rank has id {rank}, so this <gpu> is ignored", line)
             return False
-        if self._for_repair:  # which declares as much scratch as the steps use
-            attributes.setdefault("s_chunks", "0")
         self._gpus[rank] = (*map(self._numbers.__getitem__, _GPU(attributes)), line)
         self._check_limit("scratch chunks", self._gpus[rank][2], MAX_MOVED_CHUNKS, line)
         return True
@@ -207,8 +210,6 @@ class DocumentBuilder:
         return True
 
     def _read_step(self, attributes: dict[str, str], line: int) -> bool:
-        if self._for_repair and attributes["type"] == "nop":
-            attributes = {"depid": "-1", "deps": "-1"} | attributes | _NOP_OPERANDS
         words = _STEP_WORDS(attributes)
         if words not in _WORD_CODES:
             raise InvalidElement(line, _unknown_word(*words))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from msl.backends.msccl.targets import MscclTarget
 from msl.backends.msccl.xml.builder import Document, DocumentBuilder, InvalidElement
+from msl.backends.msccl.xml.dialects import DialectReader
 from msl.backends.msccl.xml.scanner import InvalidSyntax, TagHandler, scan
 from msl.diagnostics import Diagnostic, MslError, Site, file_error
 from msl.support.inputs import BEFORE_MARKUP, decode_text, display_name, read_bytes
@@ -21,20 +22,22 @@ def read_file(path: str) -> Document:
 def read_xml(data: bytes, file: str, for_repair: bool = False) -> Document:
     """Reads a file as the runtimes' scanner does or, if that fails, as an XML parser does.
 
-    Raises MslError if both fail. The error's code is `load` for a faulty element.
+    Raises MslError if both fail. The error's code is `load` for a faulty element. `for_repair` also
+    takes an incomplete header and the old dialects.
     """
     if not data.strip(BEFORE_MARKUP):
         raise file_error("not-xml", "the file is empty", file)
     if (tags := max(data.count(b"<"), data.count(b">"))) > MAX_TAGS:
         raise file_error("limit", f"{tags:,} tags are over msl's limit of {MAX_TAGS:,}", file)
-    builder = DocumentBuilder(file, for_repair)
+    new_builder = DialectReader if for_repair else DocumentBuilder
+    builder = new_builder(file)
     try:
         scan(data, builder)
         return builder.document()
     except (InvalidSyntax, InvalidElement) as failure:
         line, reason = failure.line, failure.reason
         is_lexical = isinstance(failure, InvalidSyntax)
-    builder = DocumentBuilder(file, for_repair)
+    builder = new_builder(file)
     try:
         _parse_leniently(data, builder)
     except InvalidElement as failure:

@@ -1,0 +1,130 @@
+"""Translates what SCCL and TACCL wrote in 2021, and no runtime loads, into the tags of today."""
+
+from dataclasses import dataclass
+
+from msl.backends.msccl.xml.builder import (
+    OLD_ELEMENT,
+    Document,
+    DocumentBuilder,
+    InvalidElement,
+    c_number,
+)
+from msl.diagnostics import Site, warning
+
+_IN_ALGO, _IN_GPU, _IN_BLOCK = ["algo"], ["algo", "gpu"], ["algo", "gpu", "tb"]
+_COPYING_BLOCK = str((1 << 31) - 1)
+"""The id of the threadblock that stands for a rank's `copy` elements. Repair renumbers it."""
+_NO_WAIT = {"depid": "-1", "deps": "-1"}
+_NO_OPERANDS = {
+    "srcbuf": "i", "srcoff": "-1", "dstbuf": "o", "dstoff": "-1", "cnt": "0", "hasdep": "0",
+}  # fmt: skip
+
+
+@dataclass
+class _Copy:
+    """A run of `copy` elements for adjacent chunks."""
+
+    source: int
+    destination: int
+    line: int
+    chunks: int = 1
+
+
+class DialectReader:
+    """A TagHandler that makes the Document of a file that is to be repaired.
+
+    An `op` is a step with one operand. A `copy` takes a chunk from the input to the output before
+    any step runs. A `nop` needs no operands.
+    """
+
+    def __init__(self, file: str) -> None:
+        self._file, self._builder = file, DocumentBuilder(file, for_repair=True)
+        self._open: list[str] = []
+        self._output_chunks = 0
+        self._copies: list[_Copy] = []
+        """Those of the present rank."""
+        self._has_blocks = self._is_first_step = False
+        self._first_copy_line = 0
+
+    def start(self, name: str, attributes: dict[str, str], line: int) -> None:
+        if self._open == _IN_BLOCK:
+            if name == "op":
+                name, attributes = "step", self._step_of_op(attributes, line)
+            if name == "step":
+                attributes = self._completed(attributes)
+        elif self._open == _IN_GPU:
+            if name == "copy" and attributes.keys() >= {"i_off", "o_off"}:
+                self._add_copy(attributes, line)
+            elif name == "tb":
+                self._close_copies()
+                self._has_blocks = self._is_first_step = True
+        elif self._open == _IN_ALGO and name == "gpu":
+            attributes.setdefault("s_chunks", "0")  # repair declares as much as the steps use
+            self._output_chunks = c_number(attributes.get("o_chunks", ""))
+            self._copies, self._has_blocks = [], False
+        self._open.append(name)
+        self._builder.start(name, attributes, line)
+
+    def end(self) -> bool:
+        if self._open == _IN_GPU:
+            self._close_copies()
+        self._open.pop()
+        return self._builder.end()
+
+    def document(self) -> Document:
+        document = self._builder.document()
+        document.remarks = [each for each in document.remarks if each.code != OLD_ELEMENT]
+        if self._first_copy_line:
+            message = "each <copy>, which the runtimes ignore, is made before its rank's steps"
+            site = Site(self._file, self._first_copy_line)
+            document.remarks.append(warning("repaired", message, site))
+        return document
+
+    def _step_of_op(self, op: dict[str, str], line: int) -> dict[str, str]:
+        """Scratch lies after the output, and whatever has its usual value is left out."""
+        if op.get("type") == "nop":
+            op = {"buf": "i", "off": "-1"} | op
+        if missing := [name for name in ("step", "type", "buf", "off") if name not in op]:
+            raise InvalidElement(line, f"<op> lacks the attribute {missing[0]!r}")
+        buffer, offset = op["buf"], c_number(op["off"])
+        if buffer == "o" and offset >= self._output_chunks:
+            buffer, offset = "s", offset - self._output_chunks
+        operands = dict.fromkeys(["srcbuf", "dstbuf"], buffer)
+        operands |= dict.fromkeys(["srcoff", "dstoff"], str(offset))
+        return {"s": op["step"], "cnt": "1", "hasdep": "0"} | _NO_WAIT | op | operands
+
+    def _completed(self, step: dict[str, str]) -> dict[str, str]:
+        if step.get("type") == "nop":
+            step = _NO_WAIT | step | _NO_OPERANDS
+        # A first step that has a wait already follows one that has none, and so the copies.
+        if self._is_first_step and self._copies and c_number(step.get("depid", "")) < 0:
+            step |= {"depid": _COPYING_BLOCK, "deps": str(len(self._copies) - 1)}
+        self._is_first_step = False
+        return step
+
+    def _add_copy(self, copy: dict[str, str], line: int) -> None:
+        if self._has_blocks:
+            raise InvalidElement(line, "a <copy> must come before its rank's threadblocks")
+        source, destination = c_number(copy["i_off"]), c_number(copy["o_off"])
+        last = self._copies[-1] if self._copies else None
+        if last and source - last.source == destination - last.destination == last.chunks:
+            last.chunks += 1
+        else:
+            self._copies.append(_Copy(source, destination, line))
+        self._first_copy_line = self._first_copy_line or line
+
+    def _close_copies(self) -> None:
+        """Gives the builder the threadblock of the rank's copies, ahead of the first real one."""
+        if self._has_blocks or not self._copies:
+            return
+        block = {"id": _COPYING_BLOCK, "send": "-1", "recv": "-1", "chan": "0"}
+        self._builder.start("tb", block, self._copies[0].line)
+        for number, copy in enumerate(self._copies):
+            step = {
+                "s": str(number), "type": "cpy", "cnt": str(copy.chunks), "hasdep": "1",
+                "srcbuf": "i", "srcoff": str(copy.source),
+                "dstbuf": "o", "dstoff": str(copy.destination),
+            }  # fmt: skip
+            self._builder.start("step", step | _NO_WAIT, copy.line)
+            self._builder.end()
+        self._builder.end()

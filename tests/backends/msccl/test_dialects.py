@@ -1,0 +1,82 @@
+"""The `copy` and `op` elements that SCCL wrote in 2021."""
+
+import pytest
+
+from msl import MslError, repair_file, verify_file
+from tests.support.building import codes
+from tests.support.handmade import step
+from tools.oracle.xml_interpreter import faults
+
+
+def allgather(talking, header=""):
+    """Two ranks with two chunks each. `talking` gives the steps for two offsets in the output."""
+    gpus = (
+        f'<gpu id="{rank}" i_chunks="2" o_chunks="4">\n'
+        f'<copy i_off="0" o_off="{2 * rank}"/><copy i_off="1" o_off="{2 * rank + 1}"/>\n'
+        f'<tb id="0" send="{1 - rank}" recv="{1 - rank}" chan="0">\n'
+        f"{talking(2 * rank, 2 - 2 * rank)}</tb></gpu>\n"
+        for rank in range(2)
+    )
+    return f'<algo name="old" nchannels="1"{header}>\n{"".join(gpus)}</algo>'
+
+
+def steps(own, other):
+    send, receive = step("s", f"o{own}", cnt=2), step("r", dst=f"o{other}", cnt=2)
+    return f'<step s="0" {send}/><step s="1" {receive}/>'
+
+
+def ops(own, other):
+    return (
+        '<op step="0" type="nop"/>'
+        f'<op step="1" type="s" buf="o" off="{own}" cnt="2"/>'
+        f'<op step="2" type="r" buf="o" off="{other}"  cnt="2"/>'
+    )
+
+
+def ops_through_scratch(own, other):
+    """Each rank also has its peer hold a chunk, and gets it back."""
+    return ops(own, other) + (
+        '<op step="3" type="s" buf="i" off="0"/><op step="4" type="r" buf="o" off="4"/>'
+        f'<op step="5" type="s" buf="o" off="4"/><op step="6" type="r" buf="o" off="{own}"/>'
+    )
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(xml):
+        (tmp_path / "old.xml").write_text(xml)
+        return tmp_path / "old.xml"
+
+    return save
+
+
+@pytest.mark.parametrize("talking", [steps, ops, ops_through_scratch])
+def test_copies_come_before_the_steps_that_send_them(saved, talking):
+    compiled = repair_file(saved(allgather(talking)))
+    assert 'coll="allgather" inplace="0"' in compiled.xml
+    assert faults(compiled.xml, runs=1) == set()
+    assert "repaired" in codes(compiled) and "old-element" not in codes(compiled)
+
+
+@pytest.mark.parametrize("inplace", [0, 1])
+def test_verify_ignores_copies_as_the_runtimes_do_and_says_so(saved, inplace):
+    header = f' proto="LL" ngpus="2" nchunksperloop="4" coll="allgather" inplace="{inplace}"'
+    path = saved(allgather(steps, header).replace('o_chunks="4"', 'o_chunks="4" s_chunks="0"'))
+    report = verify_file(path, target="msccl")
+    assert bool(report.sound_on) == bool(inplace)
+    assert "old-element" in [finding.code for finding in report.findings["msccl"]]
+    assert faults(repair_file(path).xml, runs=1) == set()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('o_off="1"', 'o_off="9"', "out of bounds"),
+        (' buf="o"', "", "<op> lacks the attribute 'buf'"),
+        ("</tb>", '</tb><copy i_off="0" o_off="0"/>', "must come before"),
+    ],
+)
+def test_a_faulty_element_is_an_error(saved, old, new, words):
+    xml = allgather(ops, ' coll="allgather" inplace="0"').replace(old, new, 1)
+    with pytest.raises(MslError, match=words):
+        repair_file(saved(xml))
