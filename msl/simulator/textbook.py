@@ -210,8 +210,8 @@ def _traffic(collective: str, topology: Topology) -> _Traffic | None:
         hops = Counter([max(hops)])
     else:
         hops = Counter({hop: laps * count // len(rings) for hop, count in hops.items()})
-    # One wire stands for all that have its kind, its bandwidth and its load.
-    typical = {(wire.kind, wire.bandwidth, count): wire for wire, count in crossings.items()}
+    # One wire stands for all that have its kind, its bandwidth, its latency and its load.
+    typical = {(w.kind, w.bandwidth, w.latency, count): w for w, count in crossings.items()}
     return _Traffic({wire: crossings[wire] * share for wire in typical.values()}, sent, hops)
 
 
