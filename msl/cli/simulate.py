@@ -27,7 +27,6 @@ from msl.simulator.predict import (
     perfetto_trace,
 )
 from msl.simulator.report import report_text
-from msl.simulator.results import Prediction
 from msl.support.csv_text import csv_text
 
 _TRACED_SIZE = 1 << 20
@@ -62,8 +61,8 @@ def main(arguments: list[str]) -> int:
         write_result(perfetto_trace(simulators, size), trace_path)
     cuts = [str(s.bound) if options.bound and s.bound else None for s in simulators]
     records = [
-        _record(simulator, each) | ({"bound": cut} if options.bound else {})
-        for simulator, of_file, cut in zip(simulators, predictions, cuts, strict=True)
+        each._asdict() | ({"bound": cut} if options.bound else {})
+        for of_file, cut in zip(predictions, cuts, strict=True)
         for each in of_file
     ]
     if csv_path:
@@ -74,10 +73,6 @@ def main(arguments: list[str]) -> int:
         distinct_cuts = dict.fromkeys(cut for cut in cuts if cut)
         show("\n\n".join([report_text(simulators, predictions), *distinct_cuts]))
     return 0
-
-
-def _record(simulator: Simulator, prediction: Prediction) -> dict[str, object]:
-    return prediction._asdict() | simulator.compare(prediction.bytes)._asdict()
 
 
 def _checked_output(

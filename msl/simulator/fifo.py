@@ -1,5 +1,6 @@
 """The timing model of MSCCL XML, whose threadblocks pass pieces through bounded FIFOs."""
 
+from dataclasses import replace
 from math import inf, isclose
 
 import numpy as np
@@ -51,6 +52,7 @@ _LINK_BOUND_SHARE = 0.8
 """A wire that is full for this share of the time is the limit, whatever else is slow."""
 _WORTHWHILE_SHARE = 0.9
 """Advice is given only if following it leaves at most this share of the time."""
+_MORE_INSTANCES = "more instances would help"
 
 
 def fifo_model(executable: Executable, topology: Topology) -> "FifoModel | None":
@@ -111,8 +113,10 @@ class FifoModel(TimingModel):
 
     def pieces(self, size: int) -> Pieces:
         """How the runtime cuts a call into loop iterations and pieces."""
-        chunk_bytes = max(1, -(-size // self._chunks_in_size))
-        return cut_into_pieces(self.schedule, self._target, chunk_bytes)
+        return cut_into_pieces(self.schedule, self._target, self._chunk_bytes(size))
+
+    def _chunk_bytes(self, size: int) -> int:
+        return max(1, -(-size // self._chunks_in_size))
 
     def time(self, size: int) -> float:
         if self._unsimulated_hang(size):
@@ -140,14 +144,17 @@ class FifoModel(TimingModel):
             cause = f"{prices.protocol} takes {format_number(launch)} us to start"
             return f"launch-bound: {cause}{advice}"
         if (empty := self.time(1)) >= _LATENCY_BOUND_SHARE * time:
-            advice = "fewer hops" if prices.protocol == "LL" else "LL or fewer hops"
+            advice = "LL or fewer hops" if self._is_faster_with("LL", size) else "fewer hops"
             cause = f"an empty call takes {format_number(empty)} us"
             return f"latency-bound: {cause}; {advice} would help"
         busiest = next(iter(self.link_loads(size)), None)
         if busiest and (busiest.busy >= _LINK_BOUND_SHARE or self._wires_cost_most(size)):
             load = f"{plural(busiest.flows, 'flow')}, and is full {busiest.busy:.0%} of the time"
             return f"link-bound: {wire_name(busiest.tail, busiest.head)} carries {load}"
-        return f"threadblock-bound: {self._advice_on_instances(size)}"
+        advice = self._advice_on_instances(size)
+        if advice != _MORE_INSTANCES and self._is_faster_with("Simple", size):
+            advice += "; Simple would help"
+        return f"threadblock-bound: {advice}"
 
     def timeline(self, size: int) -> Timeline:
         operations, whole, time = self.operations, self.pieces(size), self.time(size)
@@ -204,18 +211,28 @@ class FifoModel(TimingModel):
     def _advice_on_instances(self, size: int) -> str:
         """Recommends more only if twice as many fit, and are predicted to be clearly faster."""
         schedule, target = self.schedule, self._target
-        otherwise = "" if self.prices.protocol == "Simple" else "; Simple moves more in each"
         max_threadblocks = min(resident_threadblocks(self._topology), target.max_threadblocks)
         if (
             2 * schedule.peak_threadblocks() > max_threadblocks
             or 2 * schedule.channels > target.channels
         ):
-            return f"there is no room for twice the instances{otherwise}"
+            return "there is no room for twice the instances"
         if self._copies_that_fit() < 2:
-            return f"twice the instances may not fit{otherwise}"
+            return "twice the instances may not fit"
         if self._time_with_twice_the_instances(size) > _WORTHWHILE_SHARE * self.time(size):
-            return f"twice the instances would gain little{otherwise}"
-        return "more instances would help"
+            return "twice the instances would gain little"
+        return _MORE_INSTANCES
+
+    def _is_faster_with(self, protocol: str, size: int) -> bool:
+        """Whether the same schedule is clearly faster with another protocol."""
+        schedule, own = replace(self.schedule, protocol=protocol), self.prices
+        hangs = self.routes.leaves_node.any() and network_hang(protocol, schedule.coll)
+        if protocol == own.protocol or hangs:
+            return False
+        prices = Prices(own.calibration, protocol, own.network, self._topology.node_count or 1)
+        pieces = cut_into_pieces(schedule, self._target, self._chunk_bytes(size))
+        timing, wanted = KernelTiming(self.lumped, prices), _WORTHWHILE_SHARE * self.time(size)
+        return all(prices.call(price(pieces)) <= wanted for price in (timing.floor, timing.time))
 
     def _copies_that_fit(self) -> int:
         schedule, operations = self.schedule, self.operations

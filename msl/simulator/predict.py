@@ -90,6 +90,7 @@ class Simulator:
             not_selected=self._why_not_selected(size, element_bytes),
             doubt=self.warning,
             calibration=self.model.calibration,
+            **self.compare(size)._asdict(),
         )
 
     def baseline(self, size: int) -> Baseline:

@@ -40,7 +40,7 @@ def _one_file(simulator: Simulator, predictions: list[Prediction]) -> str:
                 _number(each.bound_us),
                 _ratio(each.time_us, each.bound_us),
                 _number(each.baseline_us),
-                _number(simulator.compare(each.bytes).speedup),
+                _number(each.speedup),
                 each.limit,
             ]
         )
@@ -54,8 +54,7 @@ def _footer(simulator: Simulator, predictions: list[Prediction]) -> Iterator[str
         yield f"baseline: {'; '.join(dict.fromkeys(str(each.baseline) for each in with_baseline))}"
         if simulator.baseline_caveat:
             yield simulator.baseline_caveat
-    comparisons = [simulator.compare(each.bytes) for each in with_baseline]
-    if any(each.speedup for each in comparisons):
+    if any(each.speedup for each in predictions):
         yield f"time: from {MODEL_WORDS[simulator.model.calibration]}"
     for lack in dict.fromkeys(simulator.why_not_compared(each.bytes) for each in with_baseline):
         if lack:

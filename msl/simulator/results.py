@@ -1,6 +1,7 @@
 """What the simulator reports."""
 
-from typing import NamedTuple
+from functools import wraps
+from typing import Any, NamedTuple, Self
 
 from msl.ir.columns import Floats, Ints
 from msl.topology.topology import Vertex
@@ -52,8 +53,8 @@ class Baseline(NamedTuple):
     """Why a file's time on this machine must not be set against it, whatever either rests on."""
 
 
-class Prediction(NamedTuple):
-    """The prediction for one file at one size, in microseconds and GB/s as in nccl-tests."""
+class _PredictionFields(NamedTuple):
+    """The items of a Prediction."""
 
     file: str
     bytes: int
@@ -72,3 +73,26 @@ class Prediction(NamedTuple):
     """Why the file may not run, or not compute its collective."""
     calibration: str
     """`calibrated`, `roughly fitted` or `uncalibrated`."""
+
+
+class Prediction(_PredictionFields):
+    """The prediction for one file at one size, in microseconds and GB/s as in nccl-tests.
+
+    `speedup` and `basis` are attributes but not items, so that a program may unpack the tuple.
+    """
+
+    speedup: float | None = None
+    """Over the baseline; None where a side has no time, or the evidence cannot bear a ratio."""
+    basis: str = ""
+    """What the two sides rest on, and why there is no speedup if there is none."""
+
+    @wraps(_PredictionFields.__new__)
+    def __new__(
+        cls, *items: Any, speedup: float | None = None, basis: str = "", **named: Any
+    ) -> Self:
+        prediction = super().__new__(cls, *items, **named)
+        prediction.speedup, prediction.basis = speedup, basis
+        return prediction
+
+    def _asdict(self) -> dict[str, Any]:
+        return super()._asdict() | {"speedup": self.speedup, "basis": self.basis}

@@ -1,4 +1,6 @@
+import csv
 import json
+from pathlib import Path
 
 import pytest
 
@@ -33,7 +35,10 @@ def test_json_has_an_object_for_each_file_and_size_and_equals_the_python_call(ms
 
 def test_the_table_names_its_baseline_and_status_and_marks_sizes_that_are_not_selected(mslc, ring):
     out = mslc("simulate", ring, *ON_A100, "--sizes", "1000,1M,1G").out
-    assert "predicted for DGX_A100 (roughly fitted)" in out and "baseline: NCCL 2.19.3" in out
+    assert (
+        "predicted for DGX_A100 (roughly fitted)" in out and "baseline: stock NCCL, fitted" in out
+    )
+    assert "time: from a model roughly fitted" in out
     assert ["*" in line for line in out.splitlines()[2:5]] == [True, False, True]
     assert "do not divide into 32 chunks; above the file's largest size, 128 MiB" in out
 
@@ -154,6 +159,59 @@ def test_an_alltoall_that_pytorch_never_selects_gets_no_speedup(mslc, machine, i
     command = "simulate", "alltoall_direct", "--instances", 4, "--sizes", "16MiB"
     _, heading, row, *footer = mslc(*command, "--topology", machine).out.splitlines()
     speedup = row[: heading.index("  limit")].split()[-1]
-    assert (speedup == "-") == is_skipped
+    assert speedup == "-"  # on mi300x, as the stock alltoall was never timed there
     reason = "no speedup is shown: PyTorch makes its alltoall from sends and receives"
     assert any(line.startswith(reason) for line in footer) == is_skipped
+
+
+def test_no_speedup_is_shown_without_evidence_and_the_baseline_is_not_ranked(mslc):
+    command = "simulate", "allreduce_ring", "allreduce_allpairs", "--topology", "dgx_b200"
+    out = mslc(*command, "--sizes", "1M").out
+    assert "no speedup is shown: no such file was timed on such a machine" in out
+    assert out.splitlines()[-2].split()[-1] != "baseline"
+    records = json.loads(mslc(*command, "--sizes", "1M", "--json").out)
+    assert [each["speedup"] for each in records] == [None, None]
+    assert all(each["baseline_us"] and "uncalibrated" in each["basis"] for each in records)
+
+
+def test_csv_holds_what_json_does_and_a_name_is_never_a_formula(mslc, ring):
+    Path(ring).rename("=1+1.xml")
+    command = "simulate", "=1+1.xml", *ON_A100, "--sizes", "64K,1M"
+    records = json.loads(mslc(*command, "--json", "--csv", "times.csv").out)
+    text = Path("times.csv").read_text(encoding="utf-8")
+    assert mslc(*command, "--csv", "-").out == text
+    rows = list(csv.DictReader(text.splitlines()))
+    assert [list(row) for row in rows] == [list(record) for record in records]
+    assert [float(row["speedup"]) for row in rows] == [
+        record["baseline_us"] / record["time_us"] for record in records
+    ]
+    assert {row["file"] for row in rows} == {"'=1+1.xml"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--csv", "ring.xml"], "the output would replace ring.xml"),
+        (["--csv", "-", "--json"], "would both write to standard output"),
+        (["--csv", "out", "--trace", "out"], "name the same file"),
+    ],
+)
+def test_csv_replaces_nothing_else(mslc, ring, flags, words):
+    status, out, err = mslc("simulate", ring, *ON_A100, *flags)
+    assert (status, out) == (2, "") and words in err
+
+
+def test_an_algorithm_with_a_csv_parameter_keeps_it(mslc, script):
+    source = """
+        from msl import algorithm
+        from msl.algorithms.allgather_ring import allgather_ring
+
+        @algorithm
+        def mine(csv: int = 1):
+            return allgather_ring(instances=csv)
+    """
+    command = script(source), *ON_A100, "--sizes", "8M", "--json"
+    one, four = (json.loads(mslc("simulate", *command, "--csv", n).out) for n in (1, 4))
+    assert four[0]["time_us"] < one[0]["time_us"] / 2 and not Path("4").exists()
+    assert mslc("simulate", "allgather_ring", *command[1:], "--csv", "library.csv").status == 0
+    assert Path("library.csv").exists()

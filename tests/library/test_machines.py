@@ -1,7 +1,11 @@
-from msl import Topology
+import pytest
+
+from msl import Topology, load_topology
 from msl.backends import registry
 from msl.backends.target import Target
+from msl.lang.program import trace_of
 from msl.library.machines import machine_and_rings
+from msl.library.names import library_algorithm
 
 
 def default_rings(instances=1):
@@ -20,3 +24,21 @@ def test_a_further_target_does_not_change_the_default_rings(monkeypatch):
     narrow = Target(name="narrow", library="narrow", channels=1, max_steps=4, max_elements=16)
     monkeypatch.setitem(registry.TARGETS, narrow.name, narrow)
     assert default_rings() == before > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "instances", "rings", "words"),
+    [
+        ("allreduce_ring", 2, None, None),
+        ("allreduce_ring", 4, None, "4 instances leave room for only 5 of the 8 rings"),
+        ("allreduce_ring", 4, 5, None),
+        ("allgather_ring", 4, None, None),
+        ("reduce_scatter_ring", 8, None, "8 instances leave room for only 4 of the 8 rings"),
+    ],
+)
+def test_rings_are_never_dropped_without_a_word(name, instances, rings, words):
+    program = library_algorithm(name)(
+        topology=load_topology("dgx_h100", 4), instances=instances, rings=rings
+    )
+    found = [each.message for each in trace_of(program).warnings if each.code == "dropped-rings"]
+    assert [message.partition(",")[0] for message in found] == ([words] if words else [])

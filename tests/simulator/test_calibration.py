@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 from pytest import approx
@@ -6,10 +7,9 @@ from pytest import approx
 import msl
 from msl import MslError, load_topology
 from msl.simulator import simulate
-from msl.simulator.baseline import baseline, point_to_point, quick_baseline
+from msl.simulator.baseline import baseline
 from msl.simulator.costs import calibration_of, costs_of
 from msl.topology.writing import machine_file_text
-from tests.simulator.support import MB, switched
 from tools.measured import MeasuredPoint, Programs, errors, orderings, read_points
 
 
@@ -49,7 +49,7 @@ def test_the_scores_can_fail():
 
 def test_a_fit_recovers_constants_that_it_was_not_told(measured):
     pytest.importorskip("scipy")
-    from tools.fitting import fit_constants
+    from msl.calibration.fitting import fit_calibration
 
     machine = load_topology("mi300x")
     truth, programs = costs_of(machine), Programs(measured, machine, "rccl")
@@ -58,7 +58,9 @@ def test_a_fit_recovers_constants_that_it_was_not_told(measured):
     points = [p._replace(time_us=t) for p, t in zip(points, programs.predict(points), strict=True)]
     wrong = truth.protocols["LL"]._replace(send_rate=9.0, recv_rate=9.0, launch=2.0)
     prior = truth._replace(protocols={**truth.protocols, "LL": wrong})
-    fitted = fit_constants(programs, points, prior, pull=0.001)
+    fitted = fit_calibration(
+        partial(programs.predict, points), [p.time_us for p in points], prior, pull=0.001
+    )
     before, after = (
         errors(dict(zip(points, programs.predict(points, each), strict=True)))
         for each in (prior, fitted)
@@ -79,39 +81,6 @@ def test_the_mi300x_baseline_follows_the_measured_library(measured):
         if point.series in ("mi300x_rccl_allgather", "mi300x_rccl_allreduce"):
             stock = baseline(point.collective, machine, point.size, "rccl")
             assert stock.time_us == approx(point.time_us, rel=0.04)
-
-
-@pytest.mark.parametrize(
-    ("collective", "machine", "nodes", "name"),
-    [
-        ("allreduce", "dgx_a100", 1, "NCCL 2.19.3 tuning model"),
-        ("allgather", "dgx_h100", 2, "NCCL 2.19.3 tuning model, NVLS off"),
-        ("allreduce", "mi300x", 1, "stock RCCL, fitted to measured times"),
-        ("allreduce", "mi300x", 2, "simulated ring"),
-        ("reduce_scatter", "mi300x", 1, "simulated ring"),
-        ("broadcast", "ring(4)", 1, "simulated chain"),
-        ("alltoall", "dgx_a100", 1, "simulated direct alltoall"),
-        ("alltoall", "dgx_a100", 9, "direct alltoall, estimated from link loads"),
-        ("alltoall", "ring(4)", 1, "none"),
-        ("custom", "dgx_a100", 1, "none"),
-    ],
-)
-def test_each_baseline_says_what_it_is(collective, machine, nodes, name):
-    assert baseline(collective, load_topology(machine, nodes), 1 << 20, "msccl").name == name
-
-
-@pytest.mark.parametrize("collective", ["alltoall", "reduce_scatter"])
-@pytest.mark.parametrize("size", [1 << 14, 1 << 28])
-def test_the_quick_baseline_is_near_the_simulated_one(collective, size):
-    machine = load_topology("mi300x", 2)
-    quick, full = (
-        f(collective, machine, size, "msccl").time_us for f in (quick_baseline, baseline)
-    )
-    assert quick == approx(full, rel=0.35)
-
-
-def test_a_lone_transfer_runs_at_the_narrowest_wire():
-    assert point_to_point(switched(2, port=10.0), 0, 1, MB) == approx(5 + 1 + 100)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from msl import AllGather, Broadcast, Gather, MslError, chunk, compile_program, 
 from msl.backends.msccl.targets import Pieces
 from msl.library.names import library_algorithm, library_names
 from msl.pipeline import executable_of
+from msl.simulator import simulate
 from msl.simulator.fifo import KernelTiming
 from msl.simulator.predict import Simulator
 from msl.simulator.symmetry import quotient
@@ -178,7 +179,7 @@ def test_the_work_does_not_grow_with_the_size(monkeypatch):
     ("built", "machine", "size", "words"),
     [
         (chain(2), switched(2), 8, "launch-bound: Simple takes 5.00 us to start"),
-        (chain(9), switched(9), 8, "latency-bound: an empty call takes 13.0 us; LL or fewer hops"),
+        (chain(9), switched(9), 8, "latency-bound: an empty call takes 13.0 us; fewer hops would"),
         (chain(2), switched(2), 64 * MB, "threadblock-bound: more instances would help"),
         (chain(2, 32), switched(2), 640 * MB, "no room for twice the instances"),
         (
@@ -256,3 +257,45 @@ def test_the_time_and_the_floor_do_not_verify_the_file():
     assert "findings" not in vars(executable)
     predictor.predict(MB)
     assert "findings" in vars(executable)
+
+
+def test_another_protocol_is_advised_only_where_it_is_faster():
+    [simple], [ll] = (
+        simulate("allreduce_ring", "dgx_a100", [1 << 13], arguments=["--protocol", protocol])
+        for protocol in ("Simple", "LL")
+    )
+    assert "LL or fewer hops" in simple.limit and ll.time_us < 0.9 * simple.time_us
+    assert "LL or" not in simulator(chain(9), switched(9)).predict(8).limit
+
+
+def test_more_instances_are_not_advised_where_a_wire_would_be_full():
+    one, two = (simulator(chain(2, n), switched(2, 10.5)) for n in (1, 2))
+    assert "more instances" not in one.predict(64 * MB).limit
+    assert one.model._time_with_twice_the_instances(64 * MB) == approx(two.time(64 * MB))
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from(["allreduce_ring", "allgather_ring", "allreduce_allpairs", "alltoall_direct"]),
+    st.sampled_from([("dgx_h100", 1), ("mi300x", 1), ("aws_p5", 2)]),
+    st.sampled_from([1, 2, 4]),
+    st.sampled_from(["LL", "Simple"]),
+)
+def test_following_the_advice_on_instances_is_faster(name, machine, instances, protocol):
+    topology = load_topology(*machine)
+
+    def predictions(count):
+        built = library_algorithm(name)(topology=topology, instances=count, protocol=protocol)
+        return simulate(built, topology, [1 << 18, 1 << 24])
+
+    advised = predictions(instances)
+    if any("more instances would help" in each.limit for each in advised):
+        for before, after in zip(advised, predictions(2 * instances), strict=True):
+            assert "more instances" not in before.limit or after.time_us < before.time_us
+
+
+def test_instances_that_would_cost_rings_are_not_advised():
+    cluster = load_topology("dgx_h100", 4)
+    one, two = (library_algorithm("allreduce_ring")(topology=cluster, instances=n) for n in (1, 2))
+    assert "more instances would help" in simulate(one, cluster, [1 << 27])[0].limit
+    assert "twice the instances may not fit" in simulate(two, cluster, [1 << 27])[0].limit
