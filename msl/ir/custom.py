@@ -155,7 +155,8 @@ def _sole_value(numbers: Sequence[int]) -> int:
 def _is_list(value: object) -> bool:
     """Whether `value` is indexed by position, as a list, a tuple or an array is."""
     indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")
-    return indexed and not isinstance(value, Mapping | str)
+    is_scalar = getattr(value, "ndim", None) == 0
+    return indexed and not is_scalar and not isinstance(value, Mapping | str)
 
 
 def require_list(value: object, name: str) -> None:

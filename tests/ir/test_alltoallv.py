@@ -144,6 +144,7 @@ def test_only_the_pairs_that_exchange_data_need_links():
     ("counts", "words"),
     [
         (4, "`counts` must be a list"),
+        (np.array(4), "`counts` must be a list"),
         ([1, 2], r"`counts\[0\]` must be a list"),
         ([[1, 2], [1]], "has 1 count for 2 ranks"),
         ([[1, -2], [1, 1]], r"counts\[0\]\[1\]"),

@@ -48,14 +48,15 @@ def selection_note(
     otherwise = "is an error" if name == "custom" else "silently uses NCCL"
     calls = (
         f"{plural(schedule.ranks, 'rank')}, {placement}, "
-        f"{format_size(schedule.min_bytes)} to {largest}{divisible}"
+        f"{format_size(schedule.min_bytes)} to {largest}"
     )
-    selection = f"selected for {call} on {calls}; any other call {otherwise}"
+    selection = f"selected for {call} on {calls}{divisible}; any other call {otherwise}"
     if name == "alltoallv":
         selection = (
-            f"no alltoallv call selects it; pass it to mscclLoadAlgo and mscclRunAlgo on {calls}, "
-            f"where count is the elements of {plural(schedule.chunks_per_loop, 'chunk')} on every "
-            "rank; the arrays of counts must exist, but change nothing"
+            f"no alltoallv call selects it; pass it to mscclLoadAlgo and mscclRunAlgo on {calls}\n"
+            f"  every rank's count must be the elements of "
+            f"{plural(schedule.chunks_per_loop, 'chunk')}; the arrays of counts must exist, but "
+            "the blocks' sizes and places are the file's"
         )
     runtimes = ", ".join(_with_placement(schedule, name) for name in accepted_by)
     lines = [
@@ -87,6 +88,8 @@ def _conditions(schedule: Schedule, target: MscclTarget, collective: str) -> Ite
     if reason := target.why_frameworks_skip(collective):
         yield reason
     for hazard in runtime_hazards(target, None):
+        if hazard.code == "never-selected" and collective == "alltoallv":
+            continue
         if hazard.code != "clamped-half" or "reduce" in collective:
             yield hazard.message
 
