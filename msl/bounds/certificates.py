@@ -137,6 +137,9 @@ def _partition_bound(
     crossings = 2 * (len(groups) - 1)
     parts = "ranks" if len(groups) == graph.ranks else f"groups ({_listed(groups)})"
     reason = f"each byte must pass between the {len(groups)} {parts} {crossings} times"
+    splits_nodes = len(groups) > (graph.topology.node_count or 1)
+    if graph.topology.has_multicast and splits_nodes and not graph.multicasting:
+        reason = f"unless the switch's multicast is used, {reason}"
     links, members = tuple(graph.wires[arc] for arc in arcs), tuple(map(tuple, groups))
     return Certificate("partition", reason, members, links, Fraction(crossings))
 

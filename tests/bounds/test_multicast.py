@@ -6,9 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from msl import compile_program
+from msl.algorithms.allreduce_allpairs import allreduce_allpairs
 from msl.bounds.lower_bound import lower_bound
 from msl.ir.collectives import COLLECTIVES
-from msl.simulator.predict import Simulator, load_all
+from msl.simulator.predict import Simulator, load_all, simulate
 from msl.synthesis import synthesize
 from msl.topology import hub_and_spoke, load_topology
 from msl.topology.machine import MachineSpec, Nic
@@ -94,3 +96,21 @@ def test_synthesis_and_xml_are_held_to_the_bound_for_switches_that_only_forward(
     assert synthesize("allreduce", machine).bound.algbw == forwarding
     ring = load_all(["allreduce_ring"], "msccl", ["--ranks", "8"], machine)[0]
     assert Simulator(ring, machine).bound.algbw == forwarding
+
+
+def test_a_switch_plan_beats_that_bound_and_is_held_to_its_own():
+    size, machine = 1 << 30, load_topology("dgx_h100")
+    program = allreduce_allpairs(topology=machine, instances=16)
+    plan = compile_program(program, target="mscclpp", switch=True, zero_copy=True, max_bytes=size)
+    [call] = simulate(plan, machine, [size])
+    forwarding = lower_bound("allreduce", machine, multicast=False)
+    assert call.bound_us == pytest.approx(size / 450e3)
+    assert call.bound_us < call.time_us < forwarding.time_us(size)
+    assert "unless the switch's multicast is used" in str(forwarding)
+
+
+@pytest.mark.parametrize(("line", "algbw"), [("", 100), ("multicast = false", Fraction(400, 6))])
+def test_a_machine_file_decides_the_bound(script, line, algbw):
+    keys = 'gpus = 4\narchitecture = "sm_90"\nfabric = "nvlink"\nswitch_links = 4'
+    bound = lower_bound("allreduce", load_topology(script(f"version = 2\n{keys}\n{line}", "m")))
+    assert (bound.algbw, "multicast" in str(bound)) == (algbw, False)
