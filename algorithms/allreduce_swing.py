@@ -12,12 +12,12 @@ def allreduce_swing(
     inplace: bool = True,
     topology: Topology | None = None,
 ) -> Program:
-    """Swing allreduce: halving-doubling between near ranks, for tapered networks.
+    """Swing allreduce: halving-doubling between near ranks, for routed and tapered networks.
 
     In round t, even ranks pair with the rank 1, -1, 3, -5, 11, ... places on (the powers of -2,
     summed up to t), and odd ranks as far the other way. No partner is much more than N/3 places
     away, where halving-doubling reaches N/2, and the largest messages go to neighbours. Nothing is
-    relayed, so the network must route those pairs; a bare ring or torus of links does not.
+    relayed, so the network must route those pairs, as routed(ring(64)) does and ring(64) does not.
     Cost for N = 2^k ranks: 2k hops; each rank sends 2(N-1)/N of the buffer.
 
     With other counts, ranks beyond the first 2^k hand their data to a partner and get the result

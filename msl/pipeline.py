@@ -19,6 +19,7 @@ from msl.support.arguments import Size, as_path, as_size, public_call
 from msl.support.inputs import display_name, read_bytes
 from msl.support.units import checked_integer
 from msl.topology import Topology
+from msl.topology.topology import routing_advice
 
 Tracer = Callable[[CompileOptions], tuple[Trace, CompileOptions]]
 """Gives the trace for a compile with these options, and the options as it completes them."""
@@ -265,7 +266,7 @@ def on_machine(trace: Trace, topology: Topology) -> Trace:
     ):
         if sender != receiver and not topology.link(sender, receiver):
             message = f"there is no link from rank {sender} to rank {receiver} in {topology.name}"
-            raise MslError(Diagnostic("no-link", message, trace.site))
+            raise MslError(Diagnostic("no-link", message, trace.site, routing_advice(topology)))
     return replace(trace, topology=topology)
 
 

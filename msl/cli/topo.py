@@ -20,8 +20,9 @@ from msl.topology.writing import machine_file_text
 def main(arguments: list[str]) -> int:
     parser = command_parser("topo")
     parser.epilog = (
-        "A file is a machine file, the text of `nvidia-smi topo -m`, or NCCL or RCCL topology XML; "
-        "- is standard input."
+        "A file is a machine file, the text of `nvidia-smi topo -m` or `rocm-smi --showtopo`, or "
+        "NCCL or RCCL topology XML; - is standard input. In 'routed(MACHINE)', GPUs forward data "
+        "for pairs that have no link of their own; there MACHINE is a name or a call."
     )
     parser.add_argument("topology", metavar="MACHINE", help=MACHINE_HELP)
     add_nodes(parser)

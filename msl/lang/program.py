@@ -29,6 +29,7 @@ from msl.lang.recording import Recording, pack_row
 from msl.lang.staging import stage_borrowed_chunks
 from msl.support.units import MAX_MOVED_CHUNKS, MAX_RANKS, checked_integer
 from msl.topology.load import MachineLike, as_topology
+from msl.topology.topology import routing_advice
 
 MAX_STATEMENTS = 1 << 23
 """Twice the steps of the largest file that loads, so a runaway loop stops before memory ends."""
@@ -484,6 +485,7 @@ class Program:
                 "no-link",
                 f"there is no link from rank {src} to rank {dst} in {self.topology.name}",
                 f"rank {src} can send to: {spans(reachable) or 'no rank'}",
+                *routing_advice(self.topology),
             )
         self._checked_links.add(src * MAX_RANKS + dst)
 

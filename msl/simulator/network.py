@@ -13,7 +13,7 @@ from msl.ir.columns import Flags, Floats, Ints, expand, grouped, ints, offsets, 
 from msl.simulator.costs import Prices, leads_to_nic
 from msl.simulator.results import LinkLoad
 from msl.topology import Topology
-from msl.topology.topology import Device, Vertex, Wire, route_wires
+from msl.topology.topology import Device, Vertex, Wire, route_wires, routing_advice
 
 Thread = Iterator[None]
 """A simulated threadblock. It yields whenever it needs a time that is not known yet."""
@@ -77,7 +77,8 @@ def find_routes(
         if not (path := route_wires(topology, tail, head)):
             name, site = locate(first)
             message = f"{topology.name} has no link from rank {tail} to rank {head}"
-            raise MslError(Diagnostic("no-link", message, site, (f"{name} sends there",)))
+            details = f"{name} sends there", *routing_advice(topology)
+            raise MslError(Diagnostic("no-link", message, site, details))
         paths.append([wire_numbers.setdefault(wire, len(wire_numbers)) for wire in path])
     wires = list(wire_numbers)
     lengths = ints([len(path) for path in paths])

@@ -478,6 +478,13 @@ def route_wires(topology: Topology, src: int, dst: int) -> list[Wire]:
     return topology._wiring.path(src, dst) if src != dst and topology.link(src, dst) else []
 
 
+def routing_advice(topology: Topology) -> tuple[str, ...]:
+    """The details of a `no-link` error that routing could cure."""
+    if topology._wiring.is_routed:
+        return ()
+    return ("if ranks forward data for each other, put the topology in routed(...)",)
+
+
 def cached(topology: Topology, key: Hashable, compute: Callable[[], _Result]) -> _Result:
     """The result of `compute`, kept under `key` for as long as the topology lives."""
     if key not in topology._cache:

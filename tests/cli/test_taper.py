@@ -87,3 +87,11 @@ def test_a_bundles_recipe_keeps_the_taper(mslc, workdir):
     [machine] = (workdir / "bundle").rglob("*.toml")
     assert "nodes_per_leaf = 2\noversubscription = 4\n" in machine.read_text()
     assert all(machine.name in file["recipe"] for file in manifest["files"])
+
+
+def test_a_missing_link_suggests_routing(mslc):
+    mslc("compile", "allreduce_swing", "--ranks", "8", "-o", "swing.xml")
+    for command in ["compile", "allreduce_swing"], ["simulate", "swing.xml", "--sizes", "1K"]:
+        refused = mslc(*command, "--topology", "ring(8)")
+        assert (refused.codes("error"), "routed(...)" in refused.err) == (["no-link"], True)
+        assert mslc(*command, "--topology", "routed(ring(8))").status == 0
