@@ -8,6 +8,7 @@ import argparse
 import sys
 import time
 from collections.abc import Iterator
+from itertools import pairwise, product
 from math import inf, isclose
 from pathlib import Path
 
@@ -16,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import numpy as np
 
 from msl.backends.executable import Executable
-from msl.backends.target import DEFAULT_MAX_BYTES, CompileOptions
+from msl.backends.target import CompileOptions
 from msl.diagnostics import MslError
 from msl.lang.program import trace_of
 from msl.loader.scripts import load_for_compile
@@ -34,7 +35,13 @@ ALGORITHMS = (
     *("allreduce_double_binary_tree", "allgather_allpairs", "allgather_hierarchical"),
     *("reduce_scatter_recursive_halving", "alltoall_direct", "broadcast_chain", "gather_direct"),
 )
-OPTIONS = CompileOptions("mscclpp")
+FORMS = {
+    "packets": ("LL", CompileOptions("mscclpp")),
+    "staged": ("Simple", CompileOptions("mscclpp", max_bytes=4 << 20)),
+    "pipeline": ("Simple", CompileOptions("mscclpp", max_bytes=1 << 30)),
+    "zero-copy": ("Simple", CompileOptions("mscclpp", zero_copy=True)),
+    "switch": ("Simple", CompileOptions("mscclpp", switch=True, max_bytes=1 << 30)),
+}
 _CHECKED_CHUNK_BYTES = 1 << 16
 _LONG_PASSES = 48
 _MAX_FILE_BYTES = 3 << 20
@@ -48,7 +55,8 @@ class Sweep:
         self.problems: list[str] = []
         self.floor_shares: list[float] = []
         self.extrapolation_errors: list[float] = []
-        self.advised = 0
+        self.gains: list[float] = []
+        """The share of the time that twice the instances saved, wherever they were advised."""
 
     def check(self, name: str, simulator: Simulator) -> None:
         model, sizes = simulator.model, default_sizes([simulator])
@@ -86,30 +94,33 @@ class Sweep:
         for size in default_sizes([simulator, doubled]):
             before = simulator.predict(size)
             if "more instances would help" in before.limit and not before.not_selected:
-                self.advised += 1
-                if doubled.time(size) >= simulator.time(size):
-                    self.problems.append(f"{name}: more instances do not help at {size:,} bytes")
+                after = doubled.predict(size)
+                self.gains.append(gain := 1 - doubled.time(size) / simulator.time(size))
+                if gain <= 0 or after.not_selected:
+                    outcome = after.not_selected or f"they save {gain:.0%}"
+                    self.problems.append(f"{name}: more instances at {size:,} bytes: {outcome}")
 
 
-def library(topology: Topology, names: list[str]) -> Iterator[tuple[str, list[Simulator]]]:
-    """Each algorithm with each protocol, with one instance and with two."""
-    for name in names:
-        for protocol in "LL", "Simple":
+def library(
+    topology: Topology, names: list[str], max_instances: int
+) -> Iterator[list[tuple[str, Simulator]]]:
+    """Each algorithm in each form, with its instances doubling from one."""
+    for name, (form, (protocol, options)) in product(names, FORMS.items()):
+        variants = []
+        for instances in (1 << power for power in range(max_instances.bit_length())):
             try:
-                files = [compiled(name, protocol, instances, topology) for instances in (1, 2)]
-            except MslError as error:
-                print(f"{name}, {protocol}: does not compile: {error.diagnostics[0].message}")
-                continue
-            began = time.process_time()
-            simulators = [Simulator(file, topology) for file in files]
-            seconds = (time.process_time() - began) / 2
-            yield f"{name}, {protocol}, set up in {seconds:.2f} s", simulators
+                file = compiled(name, protocol, instances, options, topology)
+            except MslError:
+                break
+            variants.append((f"{name}, {form}, x{instances}", Simulator(file, topology)))
+        yield variants
 
 
-def compiled(name: str, protocol: str, instances: int, topology: Topology) -> Executable:
+def compiled(
+    name: str, protocol: str, instances: int, options: CompileOptions, topology: Topology
+) -> Executable:
     arguments = [f"--protocol={protocol}", f"--instances={instances}"]
-    program = load_for_compile(name, arguments, lambda: OPTIONS, topology=topology)
-    options = OPTIONS._replace(max_bytes=DEFAULT_MAX_BYTES) if protocol == "Simple" else OPTIONS
+    program = load_for_compile(name, arguments, lambda: options, topology=topology)
     return executable_of(compile_trace(trace_of(program), options))
 
 
@@ -136,6 +147,7 @@ def main() -> int:
     parser.add_argument("algorithms", nargs="*", default=list(ALGORITHMS))
     parser.add_argument("--topology", default="dgx_h100")
     parser.add_argument("--nodes", type=int, default=1)
+    parser.add_argument("--max-instances", type=int, default=16)
     parser.add_argument("--folder", type=Path, help="take its plans in place of the library's")
     options = parser.parse_args()
     sweep = Sweep()
@@ -146,13 +158,20 @@ def main() -> int:
                 perfetto_trace([simulator], 1 << 20)
     else:
         topology = load_topology(options.topology, options.nodes)
-        for name, (simulator, doubled) in library(topology, options.algorithms):
-            sweep.check(name, simulator)
-            sweep.check_advice(name, simulator, doubled)
+        for variants in library(topology, options.algorithms, options.max_instances):
+            if variants:
+                sweep.check(*variants[0])
+            for (name, simulator), (_, doubled) in pairwise(variants):
+                sweep.check_advice(name, simulator, doubled)
     median, low, lowest = np.percentile(sweep.floor_shares, [50, 10, 0])
     print(f"floor over time: median {median:.0%}, 10th percentile {low:.0%}, lowest {lowest:.0%}")
     print(f"largest error of extrapolation: {max(sweep.extrapolation_errors, default=0):.1%}")
-    print(f"more instances were advised at {sweep.advised} sizes", *sweep.problems, sep="\n")
+    if sweep.gains:
+        median, least = np.percentile(sweep.gains, [50, 0])
+        advised = f"more instances were advised {len(sweep.gains):,} times"
+        print(f"{advised}, and saved {median:.0%} in the median and {least:.0%} at least")
+    for problem in sweep.problems:
+        print(problem)
     return 1 if sweep.problems else 0
 
 
