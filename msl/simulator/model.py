@@ -16,6 +16,8 @@ class TimingModel(ABC):
     """The wires that the file's data crosses."""
     finds_every_hang = True
     """Whether a call that gets a time is sure not to deadlock, even in a file that can."""
+    borrowing: str | None = None
+    """Says whose constants stand in, on a machine that has none of its own."""
 
     @property
     @abstractmethod

@@ -33,7 +33,7 @@ from msl.ir.schedule import NOBODY
 from msl.simulator.costs import network_of
 from msl.simulator.model import TimingModel
 from msl.simulator.network import check_rank_count, crossing_of, wire_name
-from msl.simulator.plan_constants import plan_costs_of, plan_status
+from msl.simulator.plan_constants import borrowing, plan_costs_of, plan_status
 from msl.simulator.results import LinkLoad, Timeline
 from msl.simulator.task_timing import (
     CallTiming,
@@ -110,6 +110,7 @@ class OneSidedModel(TimingModel):
         used = (self.graph.wires[number] for number in np.unique(self.graph.flows.wire).tolist())
         self.wires = [wire for wire in used if wire]
         self._chunks_in_size = max(self._plan.gpus[0].chunks[: OUTPUT + 1])
+        self.borrowing = borrowing(topology)
         self.price_with(plan_costs_of(topology))
 
     def price_with(self, plan_costs: PlanCosts, network_costs: NetworkCosts | None = None) -> None:
@@ -187,10 +188,7 @@ class OneSidedModel(TimingModel):
             if busiest and self._time_with(prices, size, has_wires=False) <= worthwhile:
                 return self._link_limit(busiest, 1 - empty / time)
             return "threadblock-bound, but twice the instances would gain little"
-        if 2 * self._executable.resources.threadblocks > resident_threadblocks(self._topology):
-            return "threadblock-bound: there is no room for twice the instances"
-        condition = ", if the plan stays a pipeline (--max-bytes)" if self._plan.pipelines else ""
-        return f"threadblock-bound: more instances would help{condition}"
+        return f"threadblock-bound: {self._advice_on_instances()}"
 
     def timeline(self, size: int) -> Timeline:
         """An iteration is a pass of a pipeline. The proxy's work shows only as waiting."""
@@ -231,6 +229,19 @@ class OneSidedModel(TimingModel):
             critical=ints([row for row in critical if row != NOBODY]),
             links=self.link_loads(size),
         )
+
+    def _advice_on_instances(self) -> str:
+        """For a call that twice the threadblocks would make clearly faster."""
+        from msl.backends.mscclpp.compiler.threadblocks import MAX_INITIAL_THREADBLOCKS
+
+        doubled = 2 * self._executable.resources.threadblocks
+        if doubled > resident_threadblocks(self._topology):
+            return "there is no room for twice the instances"
+        if not self._plan.pipelines:
+            return "more instances would help"
+        if doubled > MAX_INITIAL_THREADBLOCKS:
+            return "further instances of a pipeline would share its threadblocks"
+        return "more instances would help; compile with --max-bytes to keep it a pipeline"
 
     def _link_limit(self, busiest: LinkLoad, moving_share: float) -> str:
         wire, flows = wire_name(busiest.tail, busiest.head), plural(busiest.flows, "flow")

@@ -30,6 +30,15 @@ def plan_costs_of(topology: Topology) -> PlanCosts:
     return costs._replace(status=UNCALIBRATED, source=f"the constants of {nearest.name}")
 
 
+def borrowing(topology: Topology) -> str | None:
+    """Says whose constants stand in, if the machine has none of its own."""
+    machine = _machine_of(topology)
+    if machine and machine.timings.plan_costs:
+        return None
+    source = plan_costs_of(topology).source
+    return f"{topology.name} has no constants for plans, and borrows {source}"
+
+
 def plan_status(
     costs: PlanCosts, topology: Topology, crosses_nodes: bool, is_of_timed_kind: bool
 ) -> str:

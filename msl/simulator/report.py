@@ -59,6 +59,8 @@ def _footer(simulator: Simulator, predictions: list[Prediction]) -> Iterator[str
     for lack in dict.fromkeys(simulator.why_not_compared(each.bytes) for each in with_baseline):
         if lack:
             yield f"no speedup is shown: {lack}"
+    if simulator.model.borrowing:
+        yield simulator.model.borrowing
     if simulator.warning:
         yield simulator.warning
     if reasons := dict.fromkeys(each.not_selected for each in predictions if each.not_selected):

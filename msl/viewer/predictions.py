@@ -61,6 +61,8 @@ def predicted_views(
         prediction = simulator.predict(size or _typical_size(sweep))
         machine = f"{topology.name} ({prediction.calibration})"
         summary = _summary(prediction, machine)
+        if simulator.model.borrowing:
+            summary += f" {simulator.model.borrowing}."
         if simulator.why_no_speedup:
             summary += f" Expect no speedup over the baseline: {simulator.why_no_speedup}."
         if excerpt.status.faults:
@@ -190,19 +192,18 @@ def _sizes_view(
         series.append(Series(f"baseline: {name}", points, "baseline", caveat=caveat))
     if any(row.bound_us for row in own):
         series.append(Series("lower bound", [(row.bytes, row.bound_us) for row in own], "bound"))
-    comparisons = [simulator.compare(row.bytes) for row in own]
     rows = [
         (
             f"{row.bytes:,} B" if row.bytes % 1024 else format_size(row.bytes),
             "hangs" if row.time_us is None else format_time(row.time_us),
             *(format_time(time) if time else "" for time in (row.baseline_us, row.bound_us)),
-            f"{speedup:.2f}x" if speedup and not (row.not_selected or row.doubt) else "",
+            f"{row.speedup:.2f}x" if row.speedup and not (row.not_selected or row.doubt) else "",
             f"{row.busbw:.3g} GB/s" if row.busbw else "",
             row.limit + (f"; not selected: {row.not_selected}" if row.not_selected else ""),
         )
-        for row, (speedup, _) in zip(own, comparisons, strict=True)
+        for row in own
     ]
-    bases = dict.fromkeys(comparison.basis for comparison in comparisons)
+    bases = dict.fromkeys(row.basis for row in own)
     notes = "".join(element("p", escaped(f"Speedup: {basis}.")) for basis in bases)
     chart = time_chart(series, title=f"Predicted on {machine}")
     return chart + element("div", notes + table(_SIZE_COLUMNS, rows))

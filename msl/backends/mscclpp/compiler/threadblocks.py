@@ -26,7 +26,7 @@ from msl.backends.mscclpp.limits import (
 )
 from msl.ir.collectives import SCRATCH
 
-_MAX_INITIAL_THREADBLOCKS = 64
+MAX_INITIAL_THREADBLOCKS = 64
 _ONE_ENTRY_FOR_EACH_DESTINATION = "put", "ppkt"
 
 
@@ -83,7 +83,7 @@ def schedule_operations(
     dependencies: Dependencies, node_of_rank: Sequence[int], max_blocks: int, is_pipelined: bool
 ) -> list[PlacedBlock]:
     """Spreads the operations as widely as leaves room to split the threadblocks that overflow."""
-    count = min(max_blocks, _MAX_INITIAL_THREADBLOCKS)
+    count = min(max_blocks, MAX_INITIAL_THREADBLOCKS)
     while True:
         blocks = _initial_threadblocks(dependencies, count)
         try:
