@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msl.backends.executable import Executable
 from msl.backends.findings import Finding
 from msl.backends.registry import TARGETS, backend_for, backend_of, target_named
-from msl.backends.synthesizers.formats import is_synthesized, lift_synthesized
+from msl.backends.synthesizers.formats import is_synthesized, lift_synthesized, with_settings
 from msl.backends.target import CompileOptions
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural, wrong_type
 from msl.ir import Trace
@@ -149,10 +149,13 @@ def repair_file(
     zero_copy: bool = False,
     switch: bool = False,
     gpus_per_node: int | None = None,
+    protocol: str | None = None,
+    instances: int | None = None,
 ) -> Compiled:
     """Compiles an XML file again, or a schedule of SCCL, TACCL or TE-CCL.
 
     The size bounds default to the file's own. A Program is compiled as by `compile_program`.
+    `protocol` and `instances` are for a synthesizer's schedule, which has neither.
     """
     options = CompileOptions(
         target,
@@ -168,8 +171,9 @@ def repair_file(
     )
     options = _checked_options(options)
     if isinstance(path, Program):
+        _refuse_settings(path.name, protocol, instances)
         return compile_trace(trace_of(path, check_result), options)
-    return compile_trace(*lift_content(*_content(path), options))
+    return compile_trace(*lift_content(*_content(path), options, protocol, instances))
 
 
 @public_call
@@ -188,7 +192,12 @@ def verify_file(
         return _compile_report(path.name, lambda options: (trace_of(path), options), all_options)
     data, file = _content(path)
     if is_synthesized(data):
-        return _compile_report(file, partial(lift_content, data, file), all_options)
+        report = _compile_report(file, partial(lift_content, data, file), all_options)
+        message = (
+            "no runtime loads a synthesizer's schedule; `mslc compile` writes the file for one"
+        )
+        note = Finding(Diagnostic("not-compiled", message, Site(file), severity="note"))
+        return Report(file, {name: (*found, note) for name, found in report.findings.items()})
     names = asked or list(backend_for(data).targets)
     try:
         executables = list(read_executables(data, file, names, bound))
@@ -275,11 +284,25 @@ def lift_file(path: str, options: CompileOptions) -> tuple[Trace, CompileOptions
     return lift_content(read_bytes(path), display_name(path), options)
 
 
-def lift_content(data: bytes, file: str, options: CompileOptions) -> tuple[Trace, CompileOptions]:
+def lift_content(
+    data: bytes,
+    file: str,
+    options: CompileOptions,
+    protocol: str | None = None,
+    instances: int | None = None,
+) -> tuple[Trace, CompileOptions]:
     """`lift_file`, for a file that has been read."""
     if is_synthesized(data):
-        return lift_synthesized(data, file, target_named(options.target), options)
+        trace, options = lift_synthesized(data, file, target_named(options.target), options)
+        return with_settings(trace, protocol, instances), options
+    _refuse_settings(file, protocol, instances)
     return backend_for(data).lift(data, file, options)
+
+
+def _refuse_settings(name: str, protocol: str | None, instances: int | None) -> None:
+    if protocol is not None or instances is not None:
+        problem = f"{name} has its own protocol and instances"
+        raise bad_call("bad-argument", problem, "only a synthesizer's schedule can be given them")
 
 
 def compile_trace(trace: Trace, options: CompileOptions) -> Compiled:

@@ -18,6 +18,7 @@ from msl.cli.options import (
     command_parser,
     output_name,
     protect_inputs,
+    protocol,
     runtime_options,
 )
 from msl.cli.output import note, output_warnings, prints_to_stderr, warn, write_result
@@ -52,12 +53,15 @@ def main(arguments: list[str]) -> int:
     output = None if options.output in (None, "-") else os.path.abspath(options.output)
     is_repair = False
     if is_schedule(source):
-        if theirs or options.program:
-            given = " ".join(theirs) or "--program"
-            _parser().error(f"a compiled file takes no arguments, but got {given}")
         data = read_bytes(source)
         is_repair = not is_synthesized(data)
-        trace, wanted = lift_content(data, display_name(source), wanted)
+        if (theirs and is_repair) or options.program:
+            given = "--program" if options.program else " ".join(theirs)
+            _parser().error(f"a compiled file takes no arguments, but got {given}")
+        settings = _settings_parser().parse_args(theirs)
+        trace, wanted = lift_content(
+            data, display_name(source), wanted, settings.protocol, settings.instances
+        )
         del data  # it can be larger than all that is made from it
         if options.topology:  # it says better than the file where the ranks are
             wanted = wanted._replace(gpus_per_node=options.gpus_per_node)
@@ -131,9 +135,10 @@ def _parser() -> argparse.ArgumentParser:
     usage = "mslc compile ALGO [ITS ARGS] [options] [-- ITS ARGS]"
     parser = command_parser("compile", add_help=False, usage=usage)
     parser.epilog = (
-        "ALGO is a Python script, a name from `mslc list`, a schedule of SCCL, TACCL or TE-CCL, or "
-        "XML to repair, which keeps its own size range by default. Arguments that are not listed "
-        "here, and all after --, go to it; `mslc compile ALGO --help` shows them. " + SIZES_HELP
+        "ALGO is a Python script, a name from `mslc list`, XML to repair, which keeps its own size "
+        "range by default, or a schedule of SCCL, TACCL or TE-CCL, which takes --protocol and "
+        "--instances. Arguments that are not listed here, and all after --, go to it; "
+        "`mslc compile ALGO --help` shows them. " + SIZES_HELP
     )
     add = parser.add_argument
     add(
@@ -155,6 +160,15 @@ def _parser() -> argparse.ArgumentParser:
     add_plan_options(add)
     words = "for mscclpp: the machine, for XML and for a script that takes no topology"
     add("--topology", metavar="MACHINE", help=words)
+    return parser
+
+
+def _settings_parser() -> argparse.ArgumentParser:
+    """The arguments of a synthesizer's schedule, which are those of a library algorithm too."""
+    usage = "mslc compile SCHEDULE [--protocol PROTOCOL] [--instances N] [options]"
+    parser = command_parser("compile", add_help=False, usage=usage)
+    parser.add_argument("--protocol", type=protocol)
+    parser.add_argument("--instances", type=int)
     return parser
 
 

@@ -1,10 +1,14 @@
 """Tells the synthesizers' files from plans and from each other. The readers are imported late."""
 
 import re
+from dataclasses import replace
 
 from msl.backends.target import CompileOptions, Target
-from msl.ir.trace import Trace
+from msl.diagnostics import bad_call
+from msl.ir.collectives import check_buffer_size
+from msl.ir.trace import PROTOCOLS, Trace
 from msl.support.inputs import decode_text, is_wide_text, leading_text
+from msl.support.units import MAX_MOVED_CHUNKS, checked_integer
 
 _SCCL_KEY = re.compile(rb'ccl_type"\s*:')
 _TECCL_KEY = re.compile(rb'-(?:[Ff]lows|Epoch_Duration)"\s*:')
@@ -37,3 +41,20 @@ def lift_synthesized(
     if options.gpus_per_node is None and target.name == "mscclpp":
         options = options._replace(gpus_per_node=schedule.gpus_per_node)
     return trace_of_sends(schedule, options.check_result), options
+
+
+def with_settings(trace: Trace, protocol: str | None, instances: int | None) -> Trace:
+    """The trace of such a file with what no synthesizer chooses. None leaves the default."""
+    if protocol is not None:
+        if protocol not in PROTOCOLS:
+            known = ", ".join(PROTOCOLS)
+            raise bad_call("bad-argument", f"protocol must be one of {known}, not {protocol!r}")
+        trace = replace(trace, protocol=protocol, protocol_is_default=False)
+    if instances is not None:
+        instances = checked_integer(instances, "instances", minimum=1)
+        check_buffer_size(trace.collective.ranks, trace.collective.largest_buffer * instances)
+        if (moved := int(trace.moves.count.sum()) * instances) > MAX_MOVED_CHUNKS:
+            problem = f"the schedule moves {moved:,} chunks, over the limit of {MAX_MOVED_CHUNKS:,}"
+            raise bad_call("limit", problem, "use fewer instances")
+        trace = replace(trace, instances=instances)
+    return trace

@@ -188,3 +188,33 @@ def test_a_composed_allreduce_has_as_many_chunks_as_it_sends(saved):
 def test_a_stray_address_does_not_divide_an_allreduce(saved):
     with pytest.raises(MslError, match="sends address 7"):
         repair_file(saved(sccl("Allreduce", 2, [[[0, 1, 0], [0, 0, 1], [7, 0, 1]]])))
+
+
+def test_a_schedule_takes_a_protocol_and_instances(mslc, saved):
+    xml = mslc("compile", saved(PAIR), "--protocol", "ll", "--instances", "3").out
+    assert xml == repair_file(saved(PAIR), protocol="LL", instances=3).xml
+    assert 'proto="LL" nchannels="3" nchunksperloop="6"' in xml
+    assert faults(xml, runs=1) == set()
+
+
+@pytest.mark.parametrize(
+    ("settings", "code"),
+    [
+        ({"protocol": "fast"}, "bad-argument"),
+        ({"instances": 0}, "bad-argument"),
+        ({"instances": 1 << 40}, "limit"),
+    ],
+)
+def test_bad_settings_are_refused(saved, settings, code):
+    with pytest.raises(MslError) as caught:
+        repair_file(saved(PAIR), **settings)
+    assert caught.value.code == code
+
+
+def test_a_compiled_file_keeps_its_own_settings(saved):
+    with pytest.raises(MslError, match="has its own protocol"):
+        repair_file(repair_file(saved(PAIR)), instances=2)
+
+
+def test_verify_says_that_a_schedule_must_be_compiled(mslc, saved):
+    assert "note[not-compiled]" in mslc("verify", saved(PAIR)).out
