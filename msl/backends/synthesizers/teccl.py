@@ -26,9 +26,8 @@ _DEMAND = re.compile(r"Demand at (\d{1,9}) for chunk (\d{1,9}) from (\d{1,9})(?:
 
 _TOLERANCE = 1e-3
 """Volumes are a solver's floating-point numbers, rounded. This much of a chunk is noise."""
-_MAX_EXACT_PARTS = 128
-_ROUNDED_PARTS = 64
-"""The parts of a chunk, if its volumes have no common denominator up to _MAX_EXACT_PARTS."""
+_PARTS = (*range(1, 17), 32, 64)
+"""The ways to cut a chunk. A call's size must divide into them, which it seldom does into 117."""
 
 
 class _Chunk(NamedTuple):
@@ -317,11 +316,11 @@ def _decomposed(flows: list[_Flow], destination: int) -> list[_Path]:
 
 def _with_parts(layout: _Layout, volumes: Iterable[float]) -> tuple[_Layout, bool]:
     """Cuts the chunks so that each volume is some parts. Also returns whether that is exact."""
-    distinct, maximum = set(volumes), _max_parts(layout)
-    for parts in range(1, min(maximum, _MAX_EXACT_PARTS) + 1):
+    distinct, allowed = set(volumes), [parts for parts in _PARTS if parts <= _max_parts(layout)]
+    for parts in allowed:
         if all(abs(volume - round(volume * parts) / parts) < _TOLERANCE / 2 for volume in distinct):
             return layout._replace(parts=parts), True
-    return layout._replace(parts=min(maximum, _ROUNDED_PARTS)), False
+    return layout._replace(parts=allowed[-1]), False
 
 
 def _hops_of_paths(paths: list[_Path], layout: _Layout) -> Iterator[_Hop]:
