@@ -60,7 +60,7 @@ def test_halving_doubling_on_a_routed_ring():
 
     found = chunks_on_links(allreduce_halving_doubling, load_topology("routed(ring(64))"))
     assert found == ring_of(onward)
-    assert max(found.values()) == 260
+    assert max(found.values()) == found[10, 11] == chunks_of(1, 1, 3, 5, 11, 16) == 260
 
 
 @pytest.mark.parametrize(
