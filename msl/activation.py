@@ -14,6 +14,7 @@ from typing import Any
 
 from msl.diagnostics import MslError, bad_call, file_error
 from msl.support import shared_libraries
+from msl.support.arguments import public_call
 from msl.support.inputs import MAX_FILE_BYTES
 from msl.support.shared_libraries import RUNTIMES, RuntimeLibrary
 
@@ -39,6 +40,7 @@ _VARIABLE = r"(MSCCL|NCCL|RCCL)_[A-Z_]+"
 _PART = r"\w[\w.-]*(/\w[\w.-]*)?"
 
 
+@public_call
 def activate(
     bundle: str | os.PathLike[str], library: str | os.PathLike[str] | None = None
 ) -> dict[str, str]:
@@ -81,7 +83,7 @@ def activate(
         messages.append(mismatch)
     messages += _clashes(settings, unset) + _too_few_channels(manifest) + manifest["hazards"]
     for message in messages:
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
     os.environ.update(settings | preloading)
     for name in unset:
         os.environ.pop(name, None)
@@ -98,7 +100,7 @@ def _activate_plans(folder: Path, manifest: dict[str, Any], library: object) -> 
         _note("the bundle needs MSCCL++ 0.9 or later, and its Python package was not found")
     _note("these plans serve the calls of msl.distributed.PlanCommunicator(), not torch's own")
     for message in messages:
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
     os.environ.update(settings)
     return settings
 

@@ -71,6 +71,13 @@ class ArgumentTypeError(ArgumentError, TypeError):
     """An error of giving a call an argument of the wrong type, or one that it does not take."""
 
 
+class MeshError(ArgumentError):
+    """An error in a mesh of ranks. It prints as its bare message, which programs may compare."""
+
+    def __str__(self) -> str:
+        return self.diagnostics[0].message
+
+
 class ContextError(MslError, RuntimeError):
     """An error of making a call outside its program's `with` block, or inside another's."""
 
@@ -78,6 +85,10 @@ class ContextError(MslError, RuntimeError):
 def bad_call(code: str, message: str, *details: str) -> ArgumentError:
     """An error placed at the script line that is running now."""
     return ArgumentError(Diagnostic(code, message, script_site(), details))
+
+
+def bad_mesh(message: str) -> MeshError:
+    return MeshError(Diagnostic("bad-argument", message, script_site()))
 
 
 def wrong_type(what: str, expected: str, value: object, *details: str) -> ArgumentTypeError:

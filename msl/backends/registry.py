@@ -5,7 +5,7 @@ from msl.backends.findings import Hazard
 from msl.backends.msccl.backend import MscclBackend
 from msl.backends.mscclpp.backend import MscclppBackend
 from msl.backends.target import Target
-from msl.diagnostics import Diagnostic, bad_call
+from msl.diagnostics import Diagnostic, bad_call, wrong_type
 from msl.support.inputs import leading_text
 from msl.topology import Topology
 
@@ -16,6 +16,8 @@ DEFAULT_TARGETS = BACKENDS[0].targets
 
 
 def target_named(name: str) -> Target:
+    if not isinstance(name, str):
+        raise wrong_type("target", f"one of {', '.join(TARGETS)}", name)
     if name not in TARGETS:
         raise bad_call("bad-argument", f"unknown target {name!r}; use {', '.join(TARGETS)}")
     return TARGETS[name]

@@ -13,7 +13,7 @@ from msl.calibration.results import Calibrated, Outcome, size_list
 from msl.calibration.runs import Run
 from msl.calibration.stock import fit_stock
 from msl.diagnostics import Diagnostic, bad_call, plural, spans, warning
-from msl.support.arguments import public_call
+from msl.support.arguments import as_path, public_call
 from msl.support.inputs import read_text
 from msl.support.outputs import check_output, release_input, write_whole
 from msl.support.units import checked_integer
@@ -49,7 +49,7 @@ def calibrate(
     whole = node if nodes is None else node.joined(nodes)
     assert isinstance(whole, MachineTopology)
     if output is not None:
-        _check_destination(os.fspath(output), node)
+        _check_destination(as_path(output, "output"), node)
     given = None if collective is None else _collective(collective)
     opened = None if bundle is None else Bundle(_paths(bundle, "bundle")[0], whole)
     stock_paths = _paths(stock, "stock")

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from msl.calibration.json_logs import read_json_log
 from msl.calibration.runs import ERROR_CODE, Confirmation, Gpu, Row, Run, Timing, library_of
 from msl.diagnostics import Site, file_error
+from msl.support.arguments import as_path, public_call
 from msl.support.inputs import display_name, lines_of
 from msl.tuner.confirm import MARK
 
@@ -38,10 +39,12 @@ _PYTHON_EXECUTOR = re.compile(
 _NATIVE_EXECUTOR = re.compile(r"Rank (\d{1,9}): (\d{1,18}) bytes (\d+\.?\d*(?:e[-+]\d+)?) us")
 
 
+@public_call
 def read_log(path: str | os.PathLike[str]) -> list[Run]:
     """The runs in a log, in text or JSON. Raises MslError if there is no row of times."""
-    file = display_name(os.fspath(path))
-    with closing(lines_of(os.fspath(path), _MAX_BYTES)) as lines:  # type: ignore[type-var]
+    path = as_path(path, "a log")
+    file = display_name(path)
+    with closing(lines_of(path, _MAX_BYTES)) as lines:  # type: ignore[type-var]
         numbered = dropwhile(lambda each: not each[1].strip(), enumerate(lines, 1))
         number, first = next(numbered, (0, ""))
         if re.match(r"\s*(\{\s*(\"|$)|\[\s*(\{|$))", first):

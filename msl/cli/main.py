@@ -11,6 +11,7 @@ from typing import NoReturn
 from msl import __version__
 from msl.cli.commands import COMMANDS
 from msl.diagnostics import Diagnostic, MslError
+from msl.support.console import in_command
 from msl.support.outputs import separate_inputs
 
 _USAGE = "usage: mslc [-h] [--version] COMMAND ..."
@@ -50,6 +51,7 @@ def main(arguments: Sequence[str]) -> int:
     arguments = list(arguments)
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
     name = next((word for word in own if word not in ("--debug", "-q", "--quiet")), None)
+    token = in_command.set(True)
     try:
         if name in COMMANDS:
             arguments.remove(name)
@@ -72,6 +74,8 @@ def main(arguments: Sequence[str]) -> int:
             traceback.print_exc()
         print(_printable_error(error), file=sys.stderr)
         return 1
+    finally:
+        in_command.reset(token)
     return status
 
 

@@ -54,7 +54,7 @@ def with_files_read(given: ArrayLike, has_every_rank: bool = False) -> ArrayLike
     paths = {n: os.fspath(p) for n, p in enumerate(given) if isinstance(p, str | os.PathLike)}
     if len(paths) == len(given):
         for problem in order_warnings(list(paths.values())):
-            warnings.warn(problem.message, stacklevel=3)
+            warnings.warn(problem.message, stacklevel=4)
     return [read_array(paths[n]) if n in paths else item for n, item in enumerate(given)]
 
 

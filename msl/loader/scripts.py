@@ -2,11 +2,13 @@
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from importlib.util import decode_source
+from traceback import walk_tb
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ from msl import compat
 from msl.backends.target import CompileOptions
 from msl.diagnostics import (
     Diagnostic,
+    MeshError,
     MslError,
     Site,
     bad_call,
@@ -38,6 +41,7 @@ from msl.loader.flags import (
 )
 from msl.pipeline import script_options
 from msl.support.arguments import Arguments, as_path, as_words, public_call
+from msl.support.console import in_command
 from msl.support.inputs import decode_text, is_data, is_wide_text
 from msl.support.outputs import record_input, record_script_inputs
 from msl.support.units import format_size
@@ -102,6 +106,23 @@ def load_program(
             raise bad_call("bad-argument", problem)
         return source
     source = as_path(source, "a script", "a path, a library name or a Program")
+    try:
+        return _load_script(source, arguments, program)
+    except UsageError as stop:
+        if in_command.get() or not stop.code:
+            raise
+        problem = f"{source} does not take the arguments {shlex.join(arguments)!r:.200}"
+        raise bad_call("bad-argument", problem, *_parser_complaint(stop)) from None
+
+
+def _parser_complaint(stop: UsageError) -> list[str]:
+    """What argparse printed as it exited. It has no way to hand that to a caller."""
+    frames = list(walk_tb(stop.__context__.__traceback__)) if stop.__context__ else []
+    message = frames[-1][0].f_locals.get("message") if frames else None
+    return [message.partition("error: ")[2].strip()] if isinstance(message, str) else []
+
+
+def _load_script(source: str, arguments: list[str], program: str | int | None) -> Program:
     if source in library_names() and not os.path.isfile(source):
         return _call_algorithm(library_algorithm(source), source, arguments, program)
     code = _script_code(source)
@@ -265,6 +286,8 @@ def _script_errors_located(source: str) -> Iterator[None]:
     token = current_program.set(None)
     try:
         yield
+    except MeshError as error:  # it would print without the script's line
+        raise _script_error(error, "script-exception", str(error), source) from error
     except (MslError, KeyboardInterrupt):
         raise
     except SystemExit as stop:

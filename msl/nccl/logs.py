@@ -62,7 +62,7 @@ def read_logs(paths: Sequence[str], number: int | None, version_is_given: bool) 
         raise file_error("bad-log", problem, paths[0], 0, *details)
     machine = _chosen(log, communicators, number, paths[0])
     if machine.guess:
-        warnings.warn(f"{paths[0]}: {machine.guess}", stacklevel=3)
+        warnings.warn(f"{paths[0]}: {machine.guess}", stacklevel=4)
     return machine._replace(remarks=(*on_version, *machine.remarks))
 
 

@@ -22,6 +22,7 @@ from msl.nccl.graphs import (
 )
 from msl.nccl.search import search_graphs
 from msl.nccl.settings import VERSION, check_version, version_assumption
+from msl.support.arguments import public_call
 from msl.support.units import checked_integer
 from msl.topology import Topology
 from msl.topology.load import as_topology
@@ -59,6 +60,7 @@ class Machine:
             raise bad_call("bad-argument", f"cpu is {self.cpu!r:.60}; use {', '.join(CPUS)}")
 
     @staticmethod
+    @public_call
     def from_dict(description: Mapping[str, Any]) -> "Machine":
         """Equal nodes, from `nodes`, `ranks_per_node`, `cc`, `cpu`, `ring_graph` and `tree_graph`.
 
@@ -82,6 +84,7 @@ class Machine:
         return Machine(nodes, cc, cpu, (NodeGraphs(ring, tree),), "a dict", cuda=cuda)
 
     @staticmethod
+    @public_call
     def from_graph_dump(
         files: Path | Sequence[Path],
         *,
@@ -123,6 +126,7 @@ class Machine:
         )
 
     @staticmethod
+    @public_call
     def from_log(
         files: Path | Sequence[Path],
         *,
@@ -158,6 +162,7 @@ class Machine:
         )
 
     @staticmethod
+    @public_call
     def from_topology(topology: Topology | Path, *, nodes: int | None = None) -> "Machine":
         """What NCCL's search would plausibly find on an NVIDIA machine. Its rings may differ."""
         topology = as_topology(topology, nodes)
@@ -168,6 +173,7 @@ class Machine:
         return machine
 
     @staticmethod
+    @public_call
     def default(ranks: int, *, nodes: int = 1) -> "Machine":
         """`ranks` A100s on NVSwitch, shared equally among `nodes` nodes with AMD CPUs.
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, overload
 
+from msl.diagnostics import wrong_type
+
 
 @dataclass(frozen=True)
 class ConstraintResult:
@@ -162,7 +164,7 @@ def _stage_fits(
 ) -> ConstraintResult:
     name = "ep_pp_stage_feasibility"
     if not isinstance(experts, StageExperts):
-        raise TypeError(f"experts must be a StageExperts, not {experts!r}")
+        raise wrong_type("experts", "a StageExperts", experts)
     if experts.n_moe_layers <= 0:
         return ConstraintResult(name, True, "Dense-only stage, no expert memory")
     if ep < 1:

@@ -8,6 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from msl.diagnostics import bad_mesh
+from msl.support.arguments import check_iterable
+
 REPLICATED_AXES = ("tensor_parallel", "context_parallel", "pipeline_parallel")
 """Ranks that differ only along these axes are given the same data."""
 
@@ -20,15 +23,16 @@ class NamedSharding:
 
     def __init__(self, layout: ArrayLike, names: Iterable[str]) -> None:
         self._layout = _rank_array(layout)
+        check_iterable(names, "names")
         self._names = list(names)
         if self.ndim != len(self._names):
-            raise ValueError(
+            raise bad_mesh(
                 f"Number of dimensions in layout ({self.ndim}) must match "
                 f"the number of names ({len(self._names)})."
             )
         ranks, counts = np.unique(self._layout, return_counts=True)
         if repeated := ranks[counts > 1].tolist():
-            raise ValueError(f"Duplicate ranks found in layout: {repeated}")
+            raise bad_mesh(f"Duplicate ranks found in layout: {repeated}")
         self._axis_of = {name: axis for axis, name in enumerate(self._names)}
 
     @classmethod
@@ -46,16 +50,16 @@ class NamedSharding:
         elif isinstance(order, Sequence) and all(isinstance(name, str) for name in order):
             named = list(order)
         else:
-            raise ValueError(f"order must be like 'tp-dp' or ['tp', 'dp'], not {order!r}")
+            raise bad_mesh(f"order must be like 'tp-dp' or ['tp', 'dp'], not {order!r}")
         for name in named:
             if name not in sizes:
-                raise ValueError(f"order {order!r} names {name!r}, which has no size")
+                raise bad_mesh(f"order {order!r} names {name!r}, which has no size")
             if named.count(name) > 1:
-                raise ValueError(f"order {order!r} names {name!r} more than once")
+                raise bad_mesh(f"order {order!r} names {name!r} more than once")
         omitted = [name for name in sizes if name not in named]
         for name in omitted:
             if sizes[name] > 1:
-                raise ValueError(f"order {order!r} leaves out {name!r}, of size {sizes[name]}")
+                raise bad_mesh(f"order {order!r} leaves out {name!r}, of size {sizes[name]}")
         names = [*omitted, *reversed(named)]
         ranks = rank_offset + np.arange(math.prod(sizes.values()))
         return cls(ranks.reshape([sizes[name] for name in names]), names)
@@ -99,7 +103,7 @@ class NamedSharding:
         """Where a rank is on each axis."""
         places = np.argwhere(self._layout == worker_id)
         if not len(places):
-            raise ValueError(f"Worker ID {worker_id} not found in sharding layout.")
+            raise bad_mesh(f"Worker ID {worker_id} not found in sharding layout.")
         return dict(zip(self._names, places[0].tolist(), strict=True))
 
     def get_ranks(self, /, **index: int) -> "NamedSharding | int":
@@ -120,7 +124,7 @@ class NamedSharding:
 
     def get_axis_index(self, name: str) -> int:
         if name not in self._axis_of:
-            raise ValueError(f"Invalid axis name: '{name}'. Valid names are: {self._names}")
+            raise bad_mesh(f"Invalid axis name: '{name}'. Valid names are: {self._names}")
         return self._axis_of[name]
 
     def get_axis_size(self, name: str) -> int:
@@ -140,7 +144,7 @@ class NamedSharding:
             axis = self.get_axis_index(name)
             size = self._layout.shape[axis]
             if not _is_integer(at):
-                raise ValueError(f"The index for axis '{name}' must be an integer, not {at!r}")
+                raise bad_mesh(f"The index for axis '{name}' must be an integer, not {at!r}")
             if not 0 <= at < size:
                 raise IndexError(f"Index {at} is out of bounds for axis '{name}' with size {size}")
             selector[axis] = int(at)
@@ -158,7 +162,7 @@ class NamedSharding:
 
 def checked_size(size: object, what: str) -> int:
     if not isinstance(size, Integral) or int(size) < 1:
-        raise ValueError(f"{what} must be an integer of at least 1, not {size!r}")
+        raise bad_mesh(f"{what} must be an integer of at least 1, not {size!r}")
     return int(size)
 
 
@@ -166,9 +170,9 @@ def _rank_array(layout: ArrayLike) -> NDArray[np.int64]:
     try:
         array = np.array(layout)
     except ValueError as error:
-        raise ValueError(f"Could not create NumPy array from layout: {error}") from None
+        raise bad_mesh(f"Could not create NumPy array from layout: {error}") from None
     if array.dtype.kind != "i" and not all(map(_is_integer, array.flat)):
-        raise ValueError("Layout must contain only integer rank IDs.")
+        raise bad_mesh("Layout must contain only integer rank IDs.")
     return array.astype(np.int64)
 
 

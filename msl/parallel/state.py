@@ -7,6 +7,7 @@ from functools import cached_property
 from numbers import Integral
 from typing import Self
 
+from msl.diagnostics import bad_mesh
 from msl.parallel.sharding import NamedSharding, checked_size
 
 _AXES = "tp", "pp", "dp"
@@ -28,16 +29,16 @@ class ParallelConfig:
         for field in (f"{axis}_size" for axis in _AXES):
             object.__setattr__(self, field, checked_size(getattr(self, field), field))
         if not isinstance(self.devices, Iterable):
-            raise ValueError(f"devices must be a list of device indices, not {self.devices!r}")
+            raise bad_mesh(f"devices must be a list of device indices, not {self.devices!r}")
         object.__setattr__(self, "devices", tuple(self.devices))
         if len(self.devices) != self.tp_size:
-            raise ValueError(
+            raise bad_mesh(
                 f"devices must have one entry for each tp rank: tp_size is {self.tp_size}, "
                 f"but it has {len(self.devices)}"
             )
         for device in self.devices:
             if isinstance(device, bool) or not isinstance(device, Integral):
-                raise ValueError(f"devices must be integers, not {device!r}")
+                raise bad_mesh(f"devices must be integers, not {device!r}")
 
     @classmethod
     def single(cls, device: int) -> Self:
@@ -46,7 +47,7 @@ class ParallelConfig:
     @classmethod
     def tensor_parallel(cls, *devices: int) -> Self:
         if not devices:
-            raise ValueError("tensor_parallel needs at least one device")
+            raise bad_mesh("tensor_parallel needs at least one device")
         return cls(len(devices), 1, 1, devices)
 
     @property
@@ -75,10 +76,10 @@ class ParallelState:
 
     def __post_init__(self) -> None:
         if not isinstance(self.config, ParallelConfig):
-            raise ValueError(f"config must be a ParallelConfig, not {self.config!r}")
+            raise bad_mesh(f"config must be a ParallelConfig, not {self.config!r}")
         for axis, at in self.coords.items():
             if not isinstance(at, Integral) or not 0 <= at < self.config.sharding.shape[axis]:
-                raise ValueError(f"{axis}Rank out of range: {at!r}")
+                raise bad_mesh(f"{axis}Rank out of range: {at!r}")
 
     @classmethod
     def of_rank(cls, config: ParallelConfig, global_rank: int) -> Self:

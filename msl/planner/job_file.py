@@ -57,7 +57,8 @@ def read_job(source: JobSource, target: str | None = None) -> JobFile:
     own = {key: values.pop(key) for key in TABLES["model"] if key in values}
     model, warnings = _model(own, toml)
     _require(values, toml, "sequence", "batch", "topology", "memory")
-    values["topology"] = _topology(values["topology"], toml)
+    if not isinstance(values["topology"], Topology):
+        values["topology"] = _topology(values["topology"], toml)
     choices = {key: _several(values[key]) for key in (*DEGREES, "zero") if key in values}
     values.update({key: options[0] for key, options in choices.items()})
     job = Job(model, **values)

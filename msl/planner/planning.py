@@ -16,6 +16,7 @@ from msl.planner.results import Group, Layout, Plan, PlannedCall, Ranking, stock
 from msl.planner.traffic import GroupCall, GroupTraffic, Pricer
 from msl.planner.tuning import Folder, JobTuner, PlanOptions
 from msl.simulator.costs import calibration_of
+from msl.support.arguments import as_path, public_call
 from msl.support.console import progress as progress_bar
 from msl.support.toml import TomlFile
 from msl.support.units import checked_integer
@@ -37,11 +38,13 @@ class FailedChecks(MslError):
     checks: Sequence[Check]
 
 
+@public_call
 def check_job(job: JobSource) -> list[Check]:
     """Every check of the job's layout. A failed one is false, and has values that pass."""
     return run_checks(read_job(job).single_job())
 
 
+@public_call
 def plan_job(
     job: JobSource,
     *,
@@ -63,6 +66,7 @@ def plan_job(
     return _plan_layout(read.single_job(), read, options)
 
 
+@public_call
 def search_layouts(
     job: JobSource,
     *,
@@ -158,7 +162,7 @@ def _check_options(job: Job, toml: TomlFile, options: PlanOptions) -> None:
         advice = "leave out -o and --against, or name a target if you have a build for these GPUs"
         raise no_runtime_error(job.topology, advice, site_of(toml, "topology"))
     if job.target and options.output is not None:
-        check_destination(options.output, target_named(job.target))
+        check_destination(as_path(options.output, "output"), target_named(job.target))
 
 
 def _passed_checks(job: Job, read: JobFile) -> list[Check]:

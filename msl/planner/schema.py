@@ -26,6 +26,7 @@ from msl.support.toml import (
     must_be,
 )
 from msl.support.units import MAX_RANKS, parse_size
+from msl.topology import Topology
 
 ERROR_CODE = "bad-job"
 MAX_LAYERS = 4096
@@ -48,7 +49,9 @@ def _path(value: Any) -> str:
 
 
 def _size(value: Any, example: str, minimum: int) -> int:
-    """A size with a unit. A bare number is an error, as 80 might be bytes or GiB."""
+    """A size with a unit. A small bare number is an error, as 80 might be bytes or GiB."""
+    if isinstance(value, int | float) and value >= max(minimum, 1 << 20) and value % 1 == 0:
+        return int(value)
     try:
         size = parse_size(value) if isinstance(value, str) and re.search("[a-zA-Z]", value) else -1
     except ValueError:
@@ -112,7 +115,7 @@ TABLES: dict[str, dict[str, Callable[[Any], Any]]] = {
         "fused_attention": check_boolean,
     },
     "machine": {
-        "topology": _path,
+        "topology": lambda value: value if isinstance(value, Topology) else _path(value),
         "nodes": partial(check_integer, minimum=1, maximum=MAX_RANKS),
         "memory": partial(_size, example="80 GiB", minimum=1 << 20),
         "reserve": partial(_size, example="4 GiB", minimum=0),

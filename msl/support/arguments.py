@@ -55,6 +55,11 @@ def as_list(value: object) -> list[Any]:
     return list(value)
 
 
+def check_iterable(value: object, what: str) -> None:
+    if not isinstance(value, Iterable):
+        raise wrong_type(what, "a list", value)
+
+
 def as_path(value: object, what: str, expected: str = "a path") -> str:
     """`value` as the text of a path. A number is refused, which `open` would take for a file."""
     if not isinstance(value, str | bytes | os.PathLike):

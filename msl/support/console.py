@@ -3,6 +3,10 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+in_command = ContextVar("in_command", default=False)
+"""Whether `mslc` is the caller, for which wrong flags end the process as argparse has it."""
 
 
 def table_text(rows: Sequence[Sequence[str]], alignment: str) -> str:

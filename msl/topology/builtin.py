@@ -3,6 +3,7 @@
 import os
 from importlib import import_module
 
+from msl.support.arguments import public_call
 from msl.support.outputs import record_input
 from msl.topology.machine import MachineSpec
 from msl.topology.physical import MachineTopology
@@ -11,21 +12,25 @@ from msl.topology.topology import Topology
 _FOLDER = import_module("msl.topologies").__path__[0]
 
 
+@public_call
 def dgx1() -> Topology:
     """The NVLinks of a DGX-1 with V100s, numbered as `nvidia-smi` numbers its GPUs."""
     return without_pcie(built_in_machine("dgx1"))
 
 
+@public_call
 def dgx_a100() -> Topology:
     """The 8 GPUs of a DGX A100, each with 12 NVLinks into the switch fabric."""
     return MachineTopology(built_in_machine("dgx_a100"))
 
 
+@public_call
 def amd4() -> Topology:
     """Four AMD GPUs in a square."""
     return without_pcie(built_in_machine("amd4"))
 
 
+@public_call
 def amd8() -> Topology:
     """Eight AMD GPUs, all linked, some pairs more strongly."""
     return without_pcie(built_in_machine("amd8"))

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from numbers import Number
 
-from msl.diagnostics import bad_call
+from msl.diagnostics import bad_call, wrong_type
+from msl.support.arguments import public_call
 from msl.support.units import MAX_RANKS, checked_integer, rank_count
 from msl.topology.physical import MachineTopology
 from msl.topology.topology import (
@@ -23,23 +25,27 @@ from msl.topology.topology import (
 )
 
 
+@public_call
 def fully_connected(ranks: int) -> Topology:
     """A link between every pair of ranks."""
     links = _complete(ranks)
     return Topology(f"FullyConnected(n={ranks})", links)
 
 
+@public_call
 def ring(ranks: int) -> Topology:
     """Links both ways between neighbours, the last rank being next to the first."""
     links = _links(ranks, lambda src, dst: (src - dst) % ranks in (1, ranks - 1))
     return Topology(f"Ring(n={ranks})", links)
 
 
+@public_call
 def line(ranks: int) -> Topology:
     """Links both ways between neighbours, without wrapping round."""
     return Topology(f"Line(n={ranks})", _links(ranks, lambda src, dst: abs(src - dst) == 1))
 
 
+@public_call
 def star(ranks: int, non_blocking: bool = True) -> Topology:
     """Links between rank 0 and each other rank; unless `non_blocking`, they share one port."""
     links = _links(ranks, lambda src, dst: 0 in (src, dst))
@@ -47,6 +53,7 @@ def star(ranks: int, non_blocking: bool = True) -> Topology:
     return Topology(f"Star(n={ranks})", links, switches)
 
 
+@public_call
 def hub_and_spoke(ranks: int) -> Topology:
     """Every pair linked through one switch, with one port for each rank."""
     links = _complete(ranks)
@@ -60,16 +67,19 @@ def hub_and_spoke(ranks: int) -> Topology:
     return hub
 
 
+@public_call
 def torus(*sides: int) -> Topology:
     """A grid that wraps round in each dimension; ranks count fastest along the last side."""
     return _grid("Torus", sides, wraps=True)
 
 
+@public_call
 def mesh_2d(rows: int, columns: int) -> Topology:
     """A grid that does not wrap round, numbered row by row."""
     return _grid("Mesh", (rows, columns), wraps=False)
 
 
+@public_call
 def hypercube(dimensions: int) -> Topology:
     """2 to the power of `dimensions` ranks, linked where their numbers differ in one bit."""
     if checked_integer(dimensions, "dimensions", minimum=0) >= MAX_RANKS.bit_length():
@@ -191,6 +201,8 @@ def _joined(
     kind: str, local: Topology, copies: int, remote_bw: float, shared_port: bool
 ) -> Topology:
     rank_count(local.ranks * checked_integer(copies, "num_copies", minimum=1))
+    if not isinstance(remote_bw, Number):
+        raise wrong_type("remote_bw", "a number", remote_bw)
     if remote_bw < 0:
         raise bad_call("bad-argument", f"remote_bw must not be negative, but is {remote_bw}")
     bandwidth = remote_bw * UNIT_BANDWIDTH

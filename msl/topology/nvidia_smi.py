@@ -4,7 +4,8 @@ import re
 from itertools import combinations, takewhile
 from typing import NamedTuple
 
-from msl.diagnostics import printable
+from msl.diagnostics import printable, wrong_type
+from msl.support.arguments import public_call
 from msl.support.units import MAX_RANKS
 from msl.topology.builtin import without_pcie
 from msl.topology.gpu_models import model_named, with_link_bandwidth, with_models
@@ -49,8 +50,12 @@ class _LinkTable(NamedTuple):
     titles: list[str] | None
 
 
+@public_call
 def nvlink_only(nvidia_smi_topo: str | None = None) -> Topology:
     """A link of k wherever the text has `NVk`. Without text, it runs `nvidia-smi topo -m`."""
+    if not isinstance(nvidia_smi_topo, str | None):
+        advice = "load_topology reads a file of it"
+        raise wrong_type("nvidia_smi_topo", "the text of the table", nvidia_smi_topo, advice)
     text = _run_nvidia_smi() if nvidia_smi_topo is None else nvidia_smi_topo
     return without_pcie(read_nvidia_smi(text, None, "NVLinkOnly"))
 

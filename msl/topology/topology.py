@@ -6,7 +6,7 @@ from itertools import pairwise, permutations
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from msl.diagnostics import Diagnostic, bad_call
+from msl.diagnostics import Diagnostic, bad_call, wrong_type
 from msl.support.units import MAX_RANKS, checked_integer, rank_count
 
 if TYPE_CHECKING:
@@ -314,11 +314,18 @@ class Topology:
         *,
         node_count: int | None = None,
     ) -> None:
+        if not hasattr(links, "__len__"):
+            raise wrong_type("links", "a list with a row for each rank", links)
         for dst in range(rank_count(len(links))):
             _check_row(links, dst)
         self.name = name
         self.links = links
-        self.switches = [Switch(*switch) for switch in switches]
+        try:
+            self.switches = [Switch(*switch) for switch in switches]
+            closed = [switch for switch in self.switches if switch.bandwidth <= 0]
+        except TypeError as error:
+            form = "a list of (sources, destinations, bandwidth, name)"
+            raise wrong_type("switches", form, switches) from error
         self.node_count = (
             None if node_count is None else checked_integer(node_count, "node_count", 1)
         )
@@ -328,10 +335,9 @@ class Topology:
         self.taper: Taper | None = None
         self.warnings: tuple[Diagnostic, ...] = ()
         self._wiring: Wiring = _TableWiring(self)
-        for switch in self.switches:
-            if switch.bandwidth <= 0:
-                problem = f"switch {switch.name!r} has bandwidth {switch.bandwidth}"
-                raise bad_call("bad-argument", f"{problem}; it must be above 0")
+        if closed:
+            problem = f"switch {closed[0].name!r} has bandwidth {closed[0].bandwidth}"
+            raise bad_call("bad-argument", f"{problem}; it must be above 0")
 
     @property
     def ranks(self) -> int:
@@ -355,6 +361,8 @@ class Topology:
             return self.links[dst][src] if src >= 0 and dst >= 0 else 0
         except LookupError:
             return 0
+        except TypeError:
+            raise wrong_type("a link's ends", "two ranks", (src, dst)) from None
 
     def sources(self, dst: int) -> Iterator[int]:
         """The ranks that can send to `dst`."""

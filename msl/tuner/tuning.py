@@ -9,7 +9,16 @@ import numpy as np
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural
 from msl.ir.trace import PROTOCOLS
 from msl.pipeline import Source
-from msl.support.arguments import Size, Sizes, as_list, as_path, as_size, as_sizes, public_call
+from msl.support.arguments import (
+    Size,
+    Sizes,
+    as_list,
+    as_path,
+    as_size,
+    as_sizes,
+    check_iterable,
+    public_call,
+)
 from msl.support.console import progress as progress_bar
 from msl.support.deadline import Deadline
 from msl.support.units import checked_integer, format_size
@@ -236,7 +245,8 @@ def _machine(topology: Topology | PathLike, nodes: int | None) -> tuple[Topology
 
 
 def _check_protocols(protocols: Sequence[str], all_calls: Sequence[Calls]) -> None:
-    if isinstance(protocols, str) or not protocols or not set(protocols) <= set(PROTOCOLS):
+    check_iterable(protocols, "protocols")
+    if isinstance(protocols, str) or not protocols or any(p not in PROTOCOLS for p in protocols):
         problem = f"protocols must list some of {', '.join(PROTOCOLS)}, not {protocols!r}"
         raise bad_call("bad-argument", problem)
     for calls in all_calls:

@@ -24,6 +24,7 @@ from msl.emulator.groups.mesh import (
 )
 from msl.emulator.groups.process_group import GROUP_OPERATORS, ProcessGroup
 from msl.emulator.numerics import Array, ArrayLike, is_float, like, operator_named
+from msl.support.arguments import public_call
 from msl.support.units import checked_integer
 
 
@@ -235,6 +236,7 @@ class DTensor:
         return replace(self, placements=(*earlier, after, *later), local_tensors=parts)
 
 
+@public_call
 def distribute_tensor(
     tensors: ArrayLike,
     mesh: DeviceMesh | None = None,
@@ -262,6 +264,7 @@ def distribute_tensor(
     return tensor
 
 
+@public_call
 def redistribute_dtensor(
     dtensors: DTensor, mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
 ) -> DTensor:

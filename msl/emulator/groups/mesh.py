@@ -20,6 +20,7 @@ from msl.emulator.groups.process_group import ProcessGroup, TreeStructure, group
 from msl.emulator.numerics import Array, ArrayLike, kind_of, like
 from msl.nccl.settings import check_size
 from msl.parallel import NamedSharding
+from msl.support.arguments import check_iterable, public_call
 from msl.support.units import checked_integer
 
 Dim = int | str
@@ -36,6 +37,7 @@ class DeviceMesh:
     default for functions that take one.
     """
 
+    @public_call
     def __init__(
         self,
         device_type: str,
@@ -58,6 +60,7 @@ class DeviceMesh:
     def _arrange(self, layout: ArrayLike, names: Sequence[str] | None) -> None:
         if isinstance(names, str):
             names = (names,)
+        check_iterable(names or (), "mesh_dim_names")
         self.mesh_dim_names = tuple(names) if names else names
         try:
             unnamed = map(str, range(np.ndim(layout)))
@@ -144,6 +147,7 @@ class DeviceMesh:
         return f"DeviceMesh({self.device_type!r}, {self.mesh.tolist()}{names})"
 
 
+@public_call
 def init_device_mesh(
     device_type: str,
     mesh_shape: Sequence[int],
@@ -192,6 +196,7 @@ def by_rank(values: Any, mesh: DeviceMesh, name: str) -> list[Any]:
     raise bad_call("bad-argument", problem)
 
 
+@public_call
 def mesh_all_reduce(
     tensors: Sequence[ArrayLike],
     mesh: DeviceMesh | None = None,
@@ -207,6 +212,7 @@ def mesh_all_reduce(
     return on_groups(run, tensors, mesh, mesh_dim)
 
 
+@public_call
 def mesh_all_gather(
     tensors: Sequence[ArrayLike],
     mesh: DeviceMesh | None = None,
@@ -222,6 +228,7 @@ def mesh_all_gather(
     return on_groups(run, tensors, mesh, mesh_dim)
 
 
+@public_call
 def mesh_reduce_scatter(
     tensors: Sequence[ArrayLike],
     mesh: DeviceMesh | None = None,
@@ -241,6 +248,7 @@ def mesh_reduce_scatter(
     return on_groups(run, tensors, mesh, mesh_dim)
 
 
+@public_call
 def mesh_broadcast(
     tensors: Sequence[ArrayLike], mesh: DeviceMesh | None = None, mesh_dim: Dim = 0
 ) -> list[Any]:
@@ -255,6 +263,7 @@ def mesh_broadcast(
     return results
 
 
+@public_call
 def mesh_all_to_all(
     out: Any, lists: Any, mesh: DeviceMesh | None = None, mesh_dim: Dim = 0
 ) -> None:
@@ -269,6 +278,7 @@ def mesh_all_to_all(
     copy_list_into(rows, out)
 
 
+@public_call
 def mesh_scatter(out: Any, lists: Any, mesh: DeviceMesh | None = None, mesh_dim: Dim = 0) -> None:
     """Fills `out` of member `i` with item `i` of the first member's list. Others need no list."""
     mesh = chosen_mesh(mesh)

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from msl.diagnostics import bad_call
+from msl.diagnostics import bad_call, wrong_type
 from msl.emulator.groups.cluster import acting_as
 from msl.emulator.groups.dtensor import DTensor
 from msl.emulator.groups.mesh import (
@@ -22,10 +22,12 @@ from msl.emulator.groups.mesh import (
     ranks_of,
 )
 from msl.parallel import NamedSharding, ParallelConfig, ParallelState
+from msl.support.arguments import check_iterable, public_call
 
 _AXES = {"tp": "tp", "tensor_parallel": "tp", "pp": "pp", "pipeline_parallel": "pp"}
 
 
+@public_call
 def on_every_rank(
     function: Callable[..., Any], *per_rank: Any, mesh: DeviceMesh | None = None
 ) -> list[Any]:
@@ -34,6 +36,8 @@ def on_every_rank(
     Each of `per_rank` is a DTensor or a list indexed by global rank, and gives the call one
     argument. During a call, `get_rank()` and `ParallelState.current()` are that rank's.
     """
+    if not callable(function):
+        raise wrong_type("what runs on every rank", "a function", function)
     tensors = [given for given in per_rank if isinstance(given, DTensor)]
     mesh = chosen_mesh(tensors[0].mesh if mesh is None and tensors else mesh)
     if any(set(ranks_of(mesh)) - set(ranks_of(tensor.mesh)) for tensor in tensors):
@@ -64,6 +68,7 @@ class EmulatorInstrumentation:
     """
 
     def __init__(self, module: Any, names: Sequence[str], indices: Sequence[Sequence[int]]) -> None:
+        check_iterable(names, "names")
         are_lists = isinstance(indices, Sequence) and all(isinstance(i, Sequence) for i in indices)
         if isinstance(names, str) or not are_lists or len(names) != len(indices):
             raise bad_call("bad-argument", "give a list of names, and a list of places for each")

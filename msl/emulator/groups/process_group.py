@@ -30,6 +30,7 @@ from msl.emulator.numerics import OPERATORS, Array, element_type, kind_of, opera
 from msl.nccl.graphs import Nodes
 from msl.nccl.machine import Machine, Path
 from msl.nccl.settings import VERSION, check_size
+from msl.support.arguments import public_call
 from msl.support.units import checked_integer
 
 GROUP_OPERATORS = (*OPERATORS, "avg")
@@ -43,6 +44,7 @@ class ProcessGroup:
     filled. Options that are not given are those of `init_process_group`.
     """
 
+    @public_call
     def __init__(
         self,
         ranks: Sequence[int],
@@ -194,6 +196,7 @@ def _coincide(places: Iterable[int | None], others: Iterable[int | None]) -> boo
     return all(a is not None and a == b for a, b in zip(places, others, strict=True))
 
 
+@public_call
 def init_process_group(
     backend: str = "nccl",
     world_size: int = 1,
@@ -224,6 +227,7 @@ def init_process_group(
     world.size, world.rank = size, int(rank)
 
 
+@public_call
 def destroy_process_group(group: ProcessGroup | None = None) -> None:
     """Ends the world. A group holds nothing that needs to be freed."""
     if group is None:
@@ -232,10 +236,12 @@ def destroy_process_group(group: ProcessGroup | None = None) -> None:
         world.cluster = Cluster()
 
 
+@public_call
 def is_initialized() -> bool:
     return world.size is not None
 
 
+@public_call
 def get_world_size(group: ProcessGroup | None = None) -> int:
     if group is not None:
         return _checked(group).size()
@@ -244,6 +250,7 @@ def get_world_size(group: ProcessGroup | None = None) -> int:
     return world.size
 
 
+@public_call
 def new_group(ranks: Sequence[int] | None = None) -> ProcessGroup:
     """The group of `ranks` in rising order; by default, of the whole world."""
     everyone = range(get_world_size())
@@ -252,10 +259,12 @@ def new_group(ranks: Sequence[int] | None = None) -> ProcessGroup:
     return ProcessGroup(listed)
 
 
+@public_call
 def get_process_group_ranks(group: ProcessGroup | None = None) -> list[int]:
     return list(range(get_world_size())) if group is None else _checked(group).ranks
 
 
+@public_call
 def get_group_rank(group: ProcessGroup | None, global_rank: int) -> int:
     ranks = get_process_group_ranks(group)
     if global_rank not in ranks:
@@ -263,6 +272,7 @@ def get_group_rank(group: ProcessGroup | None, global_rank: int) -> int:
     return ranks.index(global_rank)
 
 
+@public_call
 def set_rank(rank: int) -> None:
     """Impersonates a global rank."""
     [rank] = checked_ranks([rank])
@@ -270,6 +280,7 @@ def set_rank(rank: int) -> None:
     world.rank = rank
 
 
+@public_call
 def get_rank(group: ProcessGroup | None = None) -> int:
     """The rank being impersonated, or its place in `group`: -1 if it is not a member."""
     return current_rank() if group is None else _checked(group).rank()
