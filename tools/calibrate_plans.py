@@ -1,7 +1,7 @@
 """Fits the constants for MSCCL++ plans to published times, and reports the error.
 
-The error is also cross-validated: each series, and then each source, is predicted by a fit that
-starts from the prior and sees none of its times.
+The error is also cross-validated: each series, each source and each shape of plan in turn is
+predicted by a fit that starts from the prior and sees none of its times.
 """
 
 import argparse
@@ -16,10 +16,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import numpy as np
 
 from msl.calibration.fitting import fit_fields
+from msl.simulator.plan_constants import FITTED_MACHINES
 from msl.topology.plan_costs import FITTED_PLAN_FIELDS, PlanCosts
 from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, Timings
 from msl.topology.writing import timings_text
-from tools.timed_plans import GPUS, TimedCall, timed_calls
+from tools.timed_plans import CHECKED, FITTED, GPUS, TimedCall, timed_calls
 
 ROOT = Path(__file__).resolve().parents[1]
 PRIOR = PlanCosts(
@@ -46,7 +47,7 @@ PRIOR = PlanCosts(
 FROM_PRIMITIVES = "hop", "fence", "copy_engine", "read_rate", "link_efficiency"
 """Worked out from published times of single transfers, as docs/plan-timing.md shows."""
 ASSUMED = ("local_rate",)
-FITTED_ON_OTHERS = "launch", "packet_rate", "link_efficiency"
+FITTED_ON_OTHERS = "launch", "hop", "packet_rate", "link_efficiency"
 """What the few times of hand-written kernels in one node can tell; the rest stay the H100's."""
 PULL = 0.1
 
@@ -59,13 +60,12 @@ def main() -> None:
     options = parser.parse_args()
     prior = PRIOR
     names = [name for name in FITTED_PLAN_FIELDS if name not in (*FROM_PRIMITIVES, *ASSUMED)]
-    for machine in "dgx_h100", "dgx_a100", "mi300x":
-        calls = timed_calls(options.folder, machine)
-        fitted = [call for call in calls if call.is_fitted]
+    for machine in FITTED_MACHINES:
+        fitted = timed_calls(options.folder, machine, FITTED)
         costs = fit(fitted, prior, names)._replace(source=source_of(machine, fitted))
         print(f"\n{machine}")
-        for series, own in by_key(calls, "series").items():
-            report(f"{'fitted' if own[0].is_fitted else 'not fitted'}: {series}", own, costs)
+        report_each("fitted", fitted, costs)
+        report_each("never fitted", timed_calls(options.folder, machine, CHECKED), costs)
         if not options.quick:
             cross_validate(fitted, prior, names)
         if options.write:
@@ -75,6 +75,10 @@ def main() -> None:
         if prior is PRIOR:
             prior = costs._replace(status=ROUGHLY_FITTED, ranks=GPUS)
             names = list(FITTED_ON_OTHERS)
+    for machine in dict.fromkeys(s.machine for s in CHECKED if s.machine not in FITTED_MACHINES):
+        calls = timed_calls(options.folder, machine, CHECKED)
+        print(f"\n{machine}")
+        report_each("borrowed", calls, calls[0].model.prices.costs)
 
 
 def fit(calls: Sequence[TimedCall], prior: PlanCosts, names: Sequence[str]) -> PlanCosts:
@@ -94,17 +98,33 @@ def errors(calls: Sequence[TimedCall], costs: PlanCosts) -> list[float]:
 
 
 def cross_validate(calls: Sequence[TimedCall], prior: PlanCosts, names: Sequence[str]) -> None:
-    for key in "series", "source":
-        groups = by_key(calls, key)
-        if len(groups) == 1:
+    for key in "series", "source", "shape":
+        if len(by_key(calls, key)) == 1:
             continue
-        of_executor: list[float] = []
-        for group, unseen in groups.items():
-            costs = fit([call for call in calls if call not in unseen], prior, names)
-            report(f"left out: {group}", unseen, costs)
-            of_executor += errors([call for call in unseen if call.is_executor], costs)
-        if of_executor:
+        found = left_out_errors(calls, key, prior, names)
+        for group, unseen in by_key(calls, key).items():
+            print_errors(f"{key} left out: {group}", [found[call] for call in unseen])
+        if of_executor := [found[call] for call in calls if call.is_executor]:
             print_errors(f"the executor's times, each {key} left out", of_executor)
+    if prior is not PRIOR:
+        return
+    # The guesses were not made blind to the times, so this shows how much they matter.
+    for factor in 0.5, 2:
+        scaled = {name: factor * getattr(prior, name) for name in names if "efficiency" not in name}
+        found = left_out_errors(calls, "series", prior._replace(**scaled), names)
+        what = f"the executor's times, each series left out, with the guesses times {factor}"
+        print_errors(what, [found[call] for call in calls if call.is_executor])
+
+
+def left_out_errors(
+    calls: Sequence[TimedCall], key: str, prior: PlanCosts, names: Sequence[str]
+) -> dict[TimedCall, float]:
+    """Each call's error under a fit to the calls that differ from it in the field `key`."""
+    found: dict[TimedCall, float] = {}
+    for unseen in by_key(calls, key).values():
+        costs = fit([call for call in calls if call not in unseen], prior, names)
+        found.update(zip(unseen, errors(unseen, costs), strict=True))
+    return found
 
 
 def by_key(calls: Sequence[TimedCall], key: str) -> dict[str, list[TimedCall]]:
@@ -119,14 +139,15 @@ def source_of(machine: str, calls: Sequence[TimedCall]) -> str:
     return f"{timings} on {machine}, published in microsoft/mscclpp"
 
 
-def report(what: str, calls: Sequence[TimedCall], costs: PlanCosts) -> None:
-    print_errors(what, errors(calls, costs))
+def report_each(what: str, calls: Sequence[TimedCall], costs: PlanCosts) -> None:
+    for series, own in by_key(calls, "series").items():
+        print_errors(f"{what}: {series}", errors(own, costs))
 
 
 def print_errors(what: str, found: Sequence[float]) -> None:
     median, high, worst = np.percentile(np.abs(found), [50, 90, 100])
     text = f"median {median:5.1%}, 90th percentile {high:5.1%}, worst {worst:5.1%}"
-    print(f"  {what:78} {len(found):3} points, {text}, bias {np.median(found):+4.0%}", flush=True)
+    print(f"  {what:90} {len(found):3} points, {text}, bias {np.median(found):+4.0%}", flush=True)
 
 
 def store(path: Path, costs: PlanCosts) -> None:

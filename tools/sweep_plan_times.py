@@ -16,12 +16,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
 
-from msl.backends.executable import Executable
 from msl.backends.target import CompileOptions
 from msl.diagnostics import MslError
-from msl.lang.program import trace_of
-from msl.loader.scripts import load_for_compile
-from msl.pipeline import compile_trace, executable_of, read_executables
+from msl.pipeline import read_executables
 from msl.simulator.one_sided import OneSidedModel
 from msl.simulator.predict import Simulator, default_sizes, perfetto_trace
 from msl.simulator.task_timing import CallTiming, SimulatedLanes
@@ -29,6 +26,7 @@ from msl.simulator.tasks import unlumped
 from msl.topology import Topology, load_topology
 from msl.topology.load import as_topology
 from tools.plan_corpus import read_plan_file
+from tools.timed_plans import compiled
 
 ALGORITHMS = (
     *("allreduce_allpairs", "allreduce_ring", "allreduce_hierarchical", "allreduce_one_shot"),
@@ -114,14 +112,6 @@ def library(
                 break
             variants.append((f"{name}, {form}, x{instances}", Simulator(file, topology)))
         yield variants
-
-
-def compiled(
-    name: str, protocol: str, instances: int, options: CompileOptions, topology: Topology
-) -> Executable:
-    arguments = [f"--protocol={protocol}", f"--instances={instances}"]
-    program = load_for_compile(name, arguments, lambda: options, topology=topology)
-    return executable_of(compile_trace(trace_of(program), options))
 
 
 def published(folder: Path) -> Iterator[tuple[str, Simulator]]:

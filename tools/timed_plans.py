@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from msl.backends.executable import Executable
-from msl.loader.scripts import load_program
-from msl.pipeline import compile_program, executable_of, read_executables
+from msl.backends.target import CompileOptions
+from msl.lang.program import trace_of
+from msl.loader.scripts import load_for_compile
+from msl.pipeline import compile_trace, executable_of, read_executables
 from msl.simulator.one_sided import OneSidedModel, one_sided_model
-from msl.topology import load_topology
+from msl.topology import Topology, load_topology
+from msl.topology.subsets import Parts
 from tools.plan_corpus import read_plan_file
 
 GPUS = 8
@@ -28,24 +31,22 @@ class Series(NamedTuple):
     """The rows of timings.csv whose source and algorithm end as given, within a range of sizes."""
 
     machine: str
-    nodes: int
+    ranks: int
     source: str
     algorithm: str
     plan: str
     smallest: int = 0
-    largest: int = GIB
-    is_fitted: bool = True
-    """False for a mere check: its GPUs are not stated, or the executor's own times do better."""
+    largest: int = 4 * GIB
+    collective: str = "allreduce"
 
 
 class TimedCall(NamedTuple):
-    """One published time. `series` names its source and algorithm."""
+    """One published time. `series` names its source and algorithm, and `shape` its kind of plan."""
 
-    machine: str
     source: str
     series: str
+    shape: str
     is_executor: bool
-    is_fitted: bool
     model: OneSidedModel
     size: int
     time_us: float
@@ -54,78 +55,108 @@ class TimedCall(NamedTuple):
 _HIERARCHICAL, _RESULTS = "default hierarchical packets", "docs/dsl/results.md"
 _SMALL, _LARGE = "default_allreduce_2nodes_1K_64K", "default_allreduce_2nodes_128K_2M"
 _SWITCH = "single_allreduce_nvls_zero_copy_8"
-SERIES = (
-    Series("dgx_h100", 2, "pull/677", _HIERARCHICAL, _SMALL, largest=64 * KIB),
-    Series("dgx_h100", 2, "pull/677", _HIERARCHICAL, _LARGE, 128 * KIB),
-    Series("dgx_h100", 2, _RESULTS, _HIERARCHICAL, _SMALL, largest=64 * KIB),
-    Series("dgx_h100", 2, _RESULTS, _HIERARCHICAL, _LARGE, 128 * KIB),
-    Series("dgx_h100", 4, "pull/794", "57 blocks", "hierarchical, 57"),
-    Series("dgx_h100", 4, "pull/794", "29 blocks", "hierarchical, 29"),
-    Series("dgx_h100", 1, _RESULTS, "NVLS zero-copy", _SWITCH),
-    Series("dgx_h100", 1, "pull/647", "new small-message kernel", "one-shot", is_fitted=False),
-    Series("dgx_h100", 1, "perf_ndmv5.jsonl", "kernel 6", "two-shot", is_fitted=False),
+_V4, _V5 = "perf_ndmv4.jsonl", "perf_ndmv5.jsonl"
+FITTED = (
+    Series("dgx_h100", 16, "pull/677", _HIERARCHICAL, _SMALL, largest=64 * KIB),
+    Series("dgx_h100", 16, "pull/677", _HIERARCHICAL, _LARGE, 128 * KIB),
+    Series("dgx_h100", 16, _RESULTS, _HIERARCHICAL, _SMALL, largest=64 * KIB),
+    Series("dgx_h100", 16, _RESULTS, _HIERARCHICAL, _LARGE, 128 * KIB),
+    Series("dgx_h100", 32, "pull/794", "57 blocks", "hierarchical, 57"),
+    Series("dgx_h100", 32, "pull/794", "29 blocks", "hierarchical, 29"),
+    Series("dgx_h100", 8, _RESULTS, "NVLS zero-copy", _SWITCH),
+    Series("dgx_h100", 8, "pull/647", "new small-message kernel", "one-shot"),
+    Series("dgx_h100", 8, _V5, "kernel 6", "two-shot"),
     # Its small sizes were not timed in a graph.
-    Series("dgx_h100", 1, "pull/338", "allreduce6, fp16", _SWITCH, 16 * MIB),
-    Series("dgx_h100", 1, "pull/507", "zero-copy at large sizes", _SWITCH, 128 * KIB, GIB, False),
-    Series("dgx_h100", 1, "pull/22734", "in a graph", "two-shot", 32 * KIB, MIB, False),
-    Series("dgx_a100", 1, "perf_ndmv4.jsonl", "kernel 6", "two-shot"),
-    Series("dgx_a100", 1, "perf_ndmv4.jsonl", "kernel 5", "zero-copy"),
-    Series("dgx_a100", 1, "README.md", "best kernel", "zero-copy", 16 * MIB),
-    Series("dgx_a100", 1, "pull/169", "kernel 6", "two-shot", is_fitted=False),
-    Series("dgx_a100", 1, "pull/169", "kernel 5", "zero-copy", is_fitted=False),
-    Series("mi300x", 1, "pull/736", "default, half", "one-shot", largest=4 * KIB),
-    Series("mi300x", 1, "pull/736", "default, half", "two-shot", 32 * KIB, MIB),
-    Series("mi300x", 1, "pull/736", "default, half", "zero-copy", 8 * MIB),
+    Series("dgx_h100", 8, "pull/338", "allreduce6, fp16", _SWITCH, 16 * MIB),
+    Series("dgx_a100", 8, _V4, "kernel 6", "two-shot"),
+    Series("dgx_a100", 8, _V4, "kernel 5", "zero-copy"),
+    Series("dgx_a100", 8, "README.md", "best kernel", "zero-copy", 16 * MIB),
+    Series("mi300x", 8, "pull/736", "default, half", "one-shot", largest=4 * KIB),
+    Series("mi300x", 8, "pull/736", "default, half", "two-shot", 32 * KIB, MIB),
+    Series("mi300x", 8, "pull/736", "default, half", "zero-copy", 8 * MIB),
 )
+CHECKED = (
+    Series("dgx_h100", 8, "pull/507", "zero-copy at large sizes", _SWITCH, 128 * KIB),
+    Series("dgx_h100", 8, "pull/507", "through scratch at large sizes", "staged switch", 2 * MIB),
+    Series("dgx_h100", 8, "pull/22734", "in a graph", "two-shot", 32 * KIB, MIB),
+    Series("dgx_h100", 16, _V5, "kernel 2", "hierarchical, 8"),
+    Series("dgx_h100", 16, _V5, "kernel 0", "alltoall", collective="alltoall"),
+    Series("dgx_a100", 8, "pull/169", "kernel 6", "two-shot"),
+    Series("dgx_a100", 8, "pull/169", "kernel 5", "zero-copy"),
+    Series("dgx_a100", 8, _V4, "kernel 1", "allgather", collective="allgather"),
+    Series("dgx_a100", 8, _V4, "kernel 1", "alltoall", collective="alltoall"),
+    Series("dgx_a100", 16, _V4, "kernel 2", "hierarchical, 8"),
+    Series("dgx_a100", 16, _V4, "kernel 0", "alltoall", collective="alltoall"),
+    Series("gb200_nvl72", 4, "pull/747", "rsag_zero_copy", "zero-copy"),
+)
+"""Hand-written kernels that no fit sees: their GPUs are not stated, their shapes are only roughly
+known, or their machine borrows its constants."""
 
 
-def timed_calls(folder: Path, machine: str) -> list[TimedCall]:
+def timed_calls(folder: Path, machine: str, among: Iterable[Series]) -> list[TimedCall]:
     """The times of `machine` in `folder`, which holds timings.csv and the vendor's plans."""
     with (folder / "timings.csv").open(encoding="utf-8", newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["implementation"] != "nccl"]
     return [
         TimedCall(
-            machine,
             series.source,
-            f"{series.source}, {row['ranks']} ranks, {row['algorithm']}",
+            f"{series.source}, {series.collective}, {series.ranks} ranks, {row['algorithm']}",
+            "across nodes" if series.ranks > GPUS else series.plan,
             row["implementation"] == "plan",
-            series.is_fitted,
-            _model(folder, series.plan, machine, series.nodes),
+            _model(folder, series.plan, machine, series.ranks),
             int(row["size_bytes"]),
             float(row["time_us"]),
         )
-        for series in SERIES
+        for series in among
         if series.machine == machine
         for row in rows
         if row["source"].endswith(series.source)
         and row["algorithm"].endswith(series.algorithm)
-        and (row["collective"], row["ranks"]) == ("allreduce", str(GPUS * series.nodes))
+        and (row["collective"], row["ranks"]) == (series.collective, str(series.ranks))
         and series.smallest <= int(row["size_bytes"]) <= series.largest
     ]
 
 
 @cache
-def _model(folder: Path, plan: str, machine: str, nodes: int) -> OneSidedModel:
+def _model(folder: Path, plan: str, machine: str, ranks: int) -> OneSidedModel:
+    nodes = max(1, ranks // GPUS)
+    topology = load_topology(machine, nodes)
+    if ranks < topology.ranks:
+        topology = Parts(topology).of([range(ranks)])[0].topology
     makers: dict[str, Callable[[], Executable]] = {
         "hierarchical, 57": partial(hierarchical, nodes, 8),
         "hierarchical, 29": partial(hierarchical, nodes, 4),
+        "hierarchical, 8": partial(hierarchical, nodes, 1),
         "two-shot": partial(two_shot, 8),
         "one-shot": partial(one_shot, 28),
-        "zero-copy": zero_copy,
+        "zero-copy": partial(plain, "allreduce_allpairs", 64, topology),
+        "staged switch": partial(plain, "allreduce_allpairs", 8, topology, staged_switch=True),
+        "allgather": partial(plain, "allgather_allpairs", 32, topology),
+        "alltoall": partial(plain, "alltoall_direct", 4, topology),
     }
     if plan in makers:
         executable = makers[plan]()
     else:
         executable = _read(read_plan_file(folder / f"{plan}.json.xz"), plan)
-    model = one_sided_model(executable, load_topology(machine, nodes))
+    model = one_sided_model(executable, topology)
     assert model
     return model
 
 
-def zero_copy() -> Executable:
-    """Each rank reads, sums and writes back its share, in enough threadblocks to fill the links."""
-    program = load_program("allreduce_allpairs", ["--protocol=Simple", "--instances=64"])
-    return executable_of(compile_program(program, target="mscclpp", zero_copy=True, max_bytes=GIB))
+def plain(name: str, instances: int, topology: Topology, staged_switch: bool = False) -> Executable:
+    """An algorithm of the library, zero-copy by default, in enough threadblocks to fill links."""
+    options = CompileOptions(
+        "mscclpp", max_bytes=GIB, zero_copy=not staged_switch, switch=staged_switch
+    )
+    return compiled(name, "Simple", instances, options, topology)
+
+
+def compiled(
+    name: str, protocol: str, instances: int, options: CompileOptions, topology: Topology
+) -> Executable:
+    arguments = [f"--protocol={protocol}", f"--instances={instances}"]
+    program = load_for_compile(name, arguments, lambda: options, topology=topology)
+    return executable_of(compile_trace(trace_of(program), options))
 
 
 def one_shot(threadblocks: int) -> Executable:
