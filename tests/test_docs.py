@@ -20,6 +20,7 @@ PUBLIC_PACKAGES = ["msl"] + [
     for name in [
         "distributed",
         "emulator",
+        "export",
         "parallel",
         "phases",
         "planner",

@@ -22,8 +22,8 @@ from msl.topology import Topology, load_topology
 _Loaded = TypeVar("_Loaded")
 
 FILE_HELP = (
-    "MSCCL XML, an MSCCL++ plan (JSON), a Python script or a name from `mslc list`; "
-    "- is XML or a plan on standard input"
+    "MSCCL XML, an MSCCL++ plan (JSON), a schedule of SCCL, TACCL or TE-CCL, a Python script or "
+    "a name from `mslc list`; - is a file other than a script on standard input"
 )
 EPILOG = (
     "Flags that are not listed here, and all arguments after --, go to the algorithm. " + SIZES_HELP
