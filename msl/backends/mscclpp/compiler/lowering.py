@@ -200,15 +200,17 @@ class PacketLowering(Lowering):
             self._name_sum(value)
             self._reads_left[value] -= len(fused)
         self._send_through_ports("rppkt", value, far)
-        for batch in batches(near, MAX_OPERATION_SPANS):
-            destinations = list(map(self._new_scratch, batch))
-            if value.origin and value in self._in_buffer:
-                sources = [self._in_buffer[value]] * len(batch)
-                self._emit("ppkt", batch[0], sources, destinations, value.rank)
-            else:
+        if value.origin and value in self._in_buffer:
+            # `ppkt` serves its peers in turn. Sends that share a threadblock are joined again.
+            for arrival in near:
+                source, destination = self._in_buffer[value], self._new_scratch(arrival)
+                self._emit("ppkt", arrival, [source], [destination], value.rank)
+        else:
+            for batch in batches(near, MAX_OPERATION_SPANS):
+                destinations = list(map(self._new_scratch, batch))
                 sources = [self._scratch_address(value)]
                 self._emit("rppkt", batch[0], sources, destinations, value.rank)
-            self._reads_left[value] -= len(batch)
+        self._reads_left[value] -= len(near)
 
     def _add_all(self, value: Value) -> None:
         operands = value.operands

@@ -161,7 +161,7 @@ def _initial_threadblocks(dependencies: Dependencies, count: int) -> list[Placed
 
 
 def _groups(dependencies: Dependencies) -> Iterable[list[DataOperation]]:
-    """The operations of each set of components that depend on each other."""
+    """The operations of each set of components that depend on each other, less parallel sends."""
     leader: dict[Component | None, Component | None] = {}
 
     def find(component: Component | None) -> Component | None:
@@ -173,10 +173,24 @@ def _groups(dependencies: Dependencies) -> Iterable[list[DataOperation]]:
     for operation, earlier in dependencies.predecessors.items():
         for other in earlier:
             leader[find(other.component)] = find(operation.component)
-    groups: dict[Component | None, list[DataOperation]] = defaultdict(list)
+    alone = _parallel_sends(dependencies)
+    groups: dict[Component | DataOperation | None, list[DataOperation]] = defaultdict(list)
     for operation in dependencies.predecessors:
-        groups[find(operation.component)].append(operation)
+        groups[operation if operation in alone else find(operation.component)].append(operation)
     return groups.values()
+
+
+def _parallel_sends(dependencies: Dependencies) -> set[DataOperation]:
+    """The sends of one range's packets to several peers, if nothing is ordered with them.
+
+    In threadblocks of their own they need no semaphore, and no peer waits for its turn.
+    """
+    sends: dict[RangeStart, list[DataOperation]] = defaultdict(list)
+    followed = {other for earlier in dependencies.predecessors.values() for other in earlier}
+    for operation, earlier in dependencies.predecessors.items():
+        if operation.name == "ppkt" and not earlier and operation not in followed:
+            sends[operation.sources[0]].append(operation)
+    return {send for same in sends.values() if len(same) > 1 for send in same}
 
 
 def _split(block: PlacedBlock, dependencies: Dependencies, is_pipelined: bool) -> list[PlacedBlock]:
