@@ -109,15 +109,24 @@ def _plan_candidates(
         }
         for place, number in enumerate(_shortlist(usable, calls, size, estimator, for_each_size)):
             best_place[number, protocol] = min(place, best_place.get((number, protocol), place))
+    # The estimates are XML's. They miss that one operation reaches all peers, and miss the switch.
+    if (calls.topology.node_count or 1) == 1 and not lacks_links(calls.topology):
+        for (number, family), protocol in product(enumerate(every), protocols):
+            if _is_all_pairs(family) and any(calls.divides(s, family.chunks) for s in calls.sizes):
+                best_place[number, protocol] = -1
     candidates = []
     for number, protocol in sorted(best_place, key=best_place.__getitem__):
         outline = _Outline(every[number], protocol, 1)
         affordable = effort.messages // outline.messages(ranks)
-        for form in forms(calls, protocol, outline.family.name.endswith("_allpairs")):
+        for form in forms(calls, protocol, _is_all_pairs(outline.family)):
             for instances in first_instances(form, affordable):
                 recipe = _recipe(outline._replace(instances=instances), calls)
                 candidates.append(CandidateRecipe(recipe._replace(form=form), calls.sizes))
     return candidates
+
+
+def _is_all_pairs(family: Family) -> bool:
+    return family.name.endswith("_allpairs")
 
 
 def plan_variants(recipe: Recipe, calls: Calls, protocol: str) -> Iterator[CandidateRecipe]:

@@ -62,6 +62,8 @@ class Evaluation(NamedTuple):
     can_widen: bool = False
     """Whether it is a plan that has room for twice the instances."""
     launch: Launch | None = None
+    wire_us_per_byte: float = 0.0
+    """For a plan, the time that its busiest wire takes, whatever the instances."""
     calibration: str = UNCALIBRATED
     """How far to trust the model that gave `times`."""
 
@@ -155,7 +157,13 @@ def evaluate(
         can_widen=launch is not None and _can_widen(file, recipe, calls),
         launch=launch,
         calibration=simulator.model.calibration,
+        wire_us_per_byte=_wire_us_per_byte(simulator, max(times)) if launch and times else 0.0,
     )
+
+
+def _wire_us_per_byte(simulator: CorrectedSimulator, size: int) -> float:
+    busiest = max((load.busy for load in simulator.model.link_loads(size)), default=0.0)
+    return busiest * simulator.model.time(size) / size
 
 
 def _range_of_form(recipe: Recipe, max_bytes: int) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Finds the fastest candidates at each size."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from math import inf
 from typing import NamedTuple
@@ -9,18 +9,16 @@ from typing import NamedTuple
 from msl.ir.trace import PROTOCOLS
 from msl.simulator.baseline import baseline
 from msl.support.deadline import Deadline
-from msl.tuner.calls import Calls
+from msl.topology.topology import resident_threadblocks
+from msl.tuner.calls import PLAN_ALIGNMENT, Calls
 from msl.tuner.candidates import QUICK, CandidateRecipe, Effort, library_candidates
 from msl.tuner.evaluate import Evaluation, EvaluationTask, Evaluator, evaluator_pool, implied_floor
+from msl.tuner.instances import next_instances
 from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import Incumbents
 
 _FIRST_WAVE = 4
 _LARGEST_WAVE = 32
-_NEAR_THE_BEST = 1.1
-"""The factor within which a plan is also tried with half the instances."""
-_WORTH_WIDENING = 1.005
-"""The gain that more instances must promise."""
 
 
 class Score(NamedTuple):
@@ -120,7 +118,7 @@ class Scores:
                 if deadline.has_passed() and min(best.values()) < inf:
                     self.stop()
                     return
-            if not queue:
+            if not queue and self.calls.for_plans:
                 queue = self._neighbours(queued)
                 queued.update(recipe for recipe, _ in queue)
             length = min(2 * length, _LARGEST_WAVE)
@@ -131,20 +129,13 @@ class Scores:
 
         A user's script is measured against its own best, as that is reported even if it loses.
         """
-        ladders: dict[Recipe, dict[int, Evaluation]] = {}
-        for recipe, evaluation in self.evaluations.items():
-            if recipe.form and recipe.instances and not evaluation.rejection:
-                ladders.setdefault(recipe.with_instances(1), {})[recipe.instances] = evaluation
-        found: list[Recipe] = []
-        for first, ladder in ladders.items():
-            best: dict[int, float] = {}
-            for rival, evaluation in self.evaluations.items():
-                if first.kind != "script" or rival.source == first.source:
-                    for size, time in evaluation.times.items():
-                        best[size] = min(time, best.get(size, inf))
-            found += map(first.with_instances, _promising_instances(ladder, best))
-        fresh = (recipe for recipe in dict.fromkeys(found) if recipe not in known)
-        return [CandidateRecipe(recipe, self.calls.sizes) for recipe in fresh]
+        tried = {r: each for r, each in self.evaluations.items() if not each.rejection}
+        resident = resident_threadblocks(self.calls.topology)
+        found = next_instances(tried, known, resident, self.stock)
+        for source in dict.fromkeys((r.source, r.arguments) for r in tried if r.kind == "script"):
+            own = {r: each for r, each in tried.items() if (r.source, r.arguments) == source}
+            found += next_instances(own, known, resident, {})
+        return [CandidateRecipe(recipe, self.calls.sizes) for recipe in dict.fromkeys(found)]
 
     def stop(self) -> None:
         """Gives up on the sizes at which a candidate has only a bound."""
@@ -156,6 +147,10 @@ class Scores:
         """The commonest reasons why candidates were of no use."""
         rejections = Counter(v.rejection for v in self.evaluations.values() if v.rejection)
         unselected = "files whose chunks divide none of the sizes were not tried"
+        if multiple := self.calls.multiple_bytes:
+            unselected = f"a file must take every multiple of {multiple:,} bytes (--multiple-of)"
+        if self.calls.for_plans:
+            unselected += f"; each chunk of a plan is a multiple of {PLAN_ALIGNMENT} bytes"
         return *(reason for reason, _ in rejections.most_common(2)), unselected
 
     def record(self, recipe: Recipe, further: Evaluation) -> None:
@@ -168,32 +163,6 @@ class Scores:
             if size not in known.times and not further.rejection
         }
         self.evaluations[recipe] = known._replace(floors=floors)
-
-
-def _promising_instances(
-    ladder: Mapping[int, Evaluation], best: Mapping[int, float]
-) -> Iterator[int]:
-    """Further instance counts to try for one form of a plan, given those in `ladder`.
-
-    The time is taken to be a + b / instances. The two widest give a, which no count improves on.
-    """
-    for instances, evaluation in ladder.items():
-        times = evaluation.times.items()
-        if instances > 1 and any(time <= _NEAR_THE_BEST * best[size] for size, time in times):
-            yield instances // 2
-    *narrower, widest = sorted(ladder)
-    if not ladder[widest].can_widen:
-        return
-    if not narrower:
-        yield 2 * widest
-        return
-    fewer = narrower[-1]
-    for size, time in ladder[widest].times.items():
-        saved = ladder[fewer].times.get(size, time) - time
-        asymptote = time - saved * fewer / (widest - fewer)
-        if _WORTH_WIDENING * asymptote < best[size]:
-            yield 2 * widest
-            return
 
 
 def _variant(recipe: Recipe, evaluation: Evaluation) -> Recipe | None:
