@@ -79,6 +79,8 @@ def _check_csv(parser: argparse.ArgumentParser, options: argparse.Namespace) -> 
         parser.error(f"--csv {options.csv} would be a part of the bundle; name another file")
     if path.parent != bundle:  # that folder may not exist yet
         check_output(options.csv)
+        if not path.parent.is_dir():
+            parser.error(f"--csv {options.csv} lies in a folder that does not exist")
 
 
 def _report(manifest: dict[str, Any]) -> str:

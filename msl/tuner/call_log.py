@@ -83,7 +83,7 @@ def read_call_logs(paths: Sequence[str | os.PathLike[str]], element_bytes: int) 
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise bad_call("bad-argument", f"calls must name one log or several, not {paths!r:.80}")
     log = CallLog(Counter(), [])
-    names = list(dict.fromkeys(os.fspath(path) for path in paths))
+    names = list({os.path.realpath(path): os.fspath(path) for path in paths}.values())
     for path in names:
         _read(path, element_bytes, log)
     if not log.counts:

@@ -14,7 +14,7 @@ from msl.simulator.evidence import Comparison, compare
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
 from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED
-from msl.tuner.calls import Calls, served
+from msl.tuner.calls import Calls, loads_plans, served
 from msl.tuner.measured import CorrectedSimulator
 from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import ShippedFolder
@@ -55,7 +55,8 @@ def predictions(
         before = library
         if rival:
             name = f"the files that {target.name} ships"
-            before = Baseline(rival.time_us, name, rival.calibration != UNCALIBRATED)
+            is_measured = rival.calibration != UNCALIBRATED
+            before = Baseline(rival.time_us, name, is_measured)._replace(caveat=library.caveat)
         comparison = _comparison(chosen, rival, library, before)
         if unreachable:
             comparison = Comparison(None, f"no speedup is shown: {unreachable}")
@@ -129,6 +130,11 @@ def baseline_sentence(target: Target, shipped: ShippedFolder | None) -> str:
         return (
             f"Speedups are over the library with the files that {target.name} ships turned off, "
             "though they are on by default; --against DIR compares with them."
+        )
+    if loads_plans(target):
+        return (
+            "Speedups are over the stock library. A plan's time is that of a call in a CUDA graph, "
+            "and leaves out its launch from Python."
         )
     return "Speedups are over the stock library, with no file loaded."
 
