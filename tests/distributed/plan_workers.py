@@ -17,11 +17,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from msl import MslError
+from msl import MslError, activate, fully_connected
 from msl.distributed import PlanCommunicator, installation
+from msl.tuner.bundle import Entry, write_bundle
 from tests.distributed import mscclpp_stand_in as stand_in
 from tests.distributed.mscclpp_stand_in import PROCESS, Misuse
 from tests.distributed.plan_files import RANKS, plan
+from tests.tuner.conftest import recipe
 
 METHODS = {
     "allgather": "all_gather_into_tensor",
@@ -401,6 +403,27 @@ def the_stand_in_fails_on_what_the_executor_gets_wrong(rank, patch):
         replay()
         with pytest.raises(Misuse, match="stale"):
             replay()
+
+
+@check
+def an_activated_bundle_serves_a_communicator_that_is_given_no_plans(rank, patch):
+    def entry(placement, protocol, low, high):
+        options = {"target": "mscclpp", "placement": placement, "protocol": protocol}
+        return Entry(recipe(topology=fully_connected(RANKS), **options), low, high)
+
+    entries = entry("in-place", "LL", 64, 1023), entry("in-place", "Simple", 1024, 4096)
+    patch.setenv("MSL_PLANS", "")
+    patch.delenv("MSL_PLANS")
+    with tempfile.TemporaryDirectory() as folder:
+        files = write_bundle(folder, [entry("out-of-place", "LL", 64, 512), *entries])["files"]
+        activate(folder)
+        communicator = PlanCommunicator()
+    with closing(communicator):
+        for elements, name in (64, files[1]["name"]), (512, files[2]["name"]), (2048, None):
+            tensor = data(rank, elements)
+            communicator.all_reduce(tensor)
+            assert torch.equal(tensor, expected("allreduce", rank, elements))
+            assert (communicator.last_route.plan, communicator.last_route.copies) == (name, 0)
 
 
 @check

@@ -7,6 +7,8 @@ from xml.etree import ElementTree
 import pytest
 
 from msl import fully_connected
+from msl.simulator.results import Baseline
+from msl.tuner import predictions, search
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import IN_PLACE
 from msl.tuner.recipes import Recipe
@@ -22,6 +24,19 @@ def contents(folder):
 
 def manifest_of(folder):
     return json.loads(Path(folder, "manifest.json").read_text())
+
+
+def rows_of(manifest):
+    return [row for calls in manifest["predictions"] for row in calls["sizes"]]
+
+
+def logged(name="AllReduce", count=1024, datatype=7, op=0, ranks=2, send=0x7000, receive=0x7000):
+    """A call as NCCL logs it under NCCL_DEBUG_SUBSYS=COLL. Type 7 is float32, and 9 is bfloat16."""
+    return (
+        f"node1:41:41 [0] NCCL INFO {name}: opCount 1f sendbuff {send:#x} recvbuff {receive:#x} "
+        f"count {count} datatype {datatype} op {op} root 0 comm 0x55d0 [nranks={ranks}] "
+        "stream 0x55e0\n"
+    )
 
 
 def selected(folder, target, collective, inplace, size):
@@ -48,6 +63,13 @@ def recipe(name="allreduce_allpairs", topology=PAIR, target="azure", placement=I
 
 def entry(low=0, high=1024, **options):
     return Entry(recipe(**options), low, high)
+
+
+@pytest.fixture
+def slow_stock(monkeypatch):
+    """Makes any file worth writing, whatever the simulator's constants."""
+    for module in search, predictions:
+        monkeypatch.setattr(module, "baseline", lambda *_: Baseline(1e9, "made up"))
 
 
 @pytest.fixture

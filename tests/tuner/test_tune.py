@@ -14,11 +14,11 @@ from msl.backends.msccl.hazards import runtime_hazards
 from msl.backends.msccl.targets import target_named
 from msl.simulator.results import Baseline
 from msl.support.deadline import Deadline
-from msl.tuner import predictions, search, tune, tuning
+from msl.tuner import search, tune, tuning
 from msl.tuner.candidates import CandidateRecipe
 from tests.support.command import program_text
 from tests.support.language import refused
-from tests.tuner.conftest import contents, manifest_of, recipe, selected
+from tests.tuner.conftest import contents, manifest_of, recipe, rows_of, selected
 from tools.oracle.xml_interpreter import explain
 
 SMALL = "--topology", "fully_connected(2)", "--sizes", "1K,1M", "-o", "b"
@@ -35,17 +35,6 @@ def mine(topology: Topology, protocol="Simple", instances=1, inplace=True, label
                 chunk(rank, Buffer.input, 0).copy(other, Buffer.output, rank)
     return program
 """
-
-
-def rows_of(manifest):
-    return [row for calls in manifest["predictions"] for row in calls["sizes"]]
-
-
-@pytest.fixture
-def slow_stock(monkeypatch):
-    """Makes any file worth writing, whatever the simulator's constants."""
-    for module in search, predictions:
-        monkeypatch.setattr(module, "baseline", lambda *_: Baseline(1e9, "made up"))
 
 
 @pytest.fixture

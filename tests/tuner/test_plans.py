@@ -1,0 +1,95 @@
+"""Bundles of MSCCL++ plans: tuning them, and opening them in a job."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import msl
+from msl.distributed.plans import load_plans
+from msl.tuner import tune
+from tests.support.language import refused
+from tests.tuner.conftest import manifest_of, rows_of
+
+SMALL = {"target": "mscclpp", "ranks": 2, "placement": "in-place", "quick": True, "workers": 1}
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plans")
+    tune("allreduce", "dgx_h100", folder, sizes=[1 << 10, 1 << 23], switch=False, **SMALL)
+    return folder
+
+
+@pytest.fixture
+def plans(tuned, workdir, monkeypatch):
+    """A copy of the tuned bundle, in a folder that a shell must quote."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    return Path(shutil.copytree(tuned, workdir / "my $plans"))
+
+
+def test_small_calls_get_packets_and_large_ones_plain_data(plans, check_recipes):
+    manifest = manifest_of(plans)
+    small, large = (json.loads((plans / file["path"]).read_text()) for file in manifest["files"])
+    assert (small["protocol"], large["protocol"]) == ("LL", "Simple")
+    assert (small["min_message_size"], large["max_message_size"]) == (1 << 10, 1 << 23)
+    assert small["max_message_size"] < large["min_message_size"]
+    codes = {condition["code"] for condition in manifest["conditions"]}
+    assert {"any-tensors", "sums", "cuda-graph", "separate-executors"} <= codes
+    assert "switch-hardware" not in codes
+    check_recipes(plans)
+
+
+def test_after_activate_each_call_runs_the_plan_that_was_predicted_for_it(plans):
+    assert msl.activate(plans) == {"MSL_PLANS": str(plans / "manifest.json")}
+    admitted = load_plans(None, ranks=2, by_size_alone=True)
+    for row in rows_of(manifest_of(plans)):
+        chosen = [plan.source for plan in admitted if not plan.why_not(row["bytes"], False)]
+        assert chosen == [str(plans / row["file"])]
+
+
+def test_env_sh_names_a_whole_bundle_only(plans):
+    def sourced():
+        command = ["bash", "-c", 'source "$0/env.sh" && printenv MSL_PLANS', plans]
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+
+    assert sourced() == f"{plans / 'manifest.json'}\n"
+    next((plans / "plans").iterdir()).unlink()
+    assert sourced() == ""
+
+
+def test_activate_rejects_a_library_and_a_changed_plan(plans):
+    with refused("bad-argument", "takes no library"):
+        msl.activate(plans, library="libnccl.so.2")
+    next((plans / "plans").iterdir()).write_text("{}")
+    with refused("bad-bundle", "has changed"):
+        msl.activate(plans)
+    assert "MSL_PLANS" not in os.environ
+
+
+def test_zero_copy_plans_are_kept_from_the_pytorch_class(mslc):
+    machine = "--topology", "dgx_h100", "--ranks", 2, "--target", "mscclpp", "--no-switch"
+    flags = "--sizes", "8M", "--placement", "in-place", "--protocols", "Simple", "--workers", 1
+    outcome = mslc("tune", "allreduce", *machine, *flags, "--zero-copy", "--quick", "-o", "b")
+    assert "zero-copy x" in outcome.out and "mscclpp.Executor yourself" in outcome.err
+    with refused("unsafe-plan", "--zero-copy"):
+        load_plans("b")
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "words"),
+    [
+        ({"switch": True}, "unsupported", "needs one node with NVSwitch multicast"),
+        ({"zero_copy": True, "target": "azure"}, "unsupported", "is for --target mscclpp"),
+        ({"max_channels": 4}, "unsupported", "not for plans"),
+        ({"against": "."}, "bad-argument", "no folder of its own"),
+        ({"multiple_of": 3, "max_bytes": 1024}, "no-candidate", "every multiple of 12 bytes"),
+    ],
+)
+def test_an_option_that_plans_cannot_meet_is_explained(workdir, options, code, words):
+    with refused(code, words):
+        tune("allreduce", "dgx_a100", "b", **SMALL | options)
+    assert os.listdir() == []
