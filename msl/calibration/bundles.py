@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from msl.activation import MANIFEST, bad_bundle, file_checksum, read_manifest
+from msl.activation import MANIFEST, PLAN_TARGET, bad_bundle, file_checksum, read_manifest
 from msl.backends.executable import Executable
 from msl.calibration.placing import PlacedRun
 from msl.calibration.runs import Row, Run
@@ -61,7 +62,23 @@ class TimedCall(NamedTuple):
 
     @property
     def placement(self) -> str:
-        return IN_PLACE if self.inplace else OUT_OF_PLACE
+        return placement_name(self.inplace)
+
+    @property
+    def key(self) -> "CallKey":
+        return self.collective, self.topology.ranks, self.inplace, self.size
+
+
+class Prediction(NamedTuple):
+    """What the tuner predicted for a call with the bundle, and without it."""
+
+    file: BundleFile | None
+    time_us: float
+    stock_us: float
+
+
+CallKey = tuple[str, int, bool, int]
+"""A call as a manifest knows it: collective, ranks, whether it is in place, and size."""
 
 
 class Bundle:
@@ -72,12 +89,12 @@ class Bundle:
             path = Path(path).parent
         self.name = os.fspath(path)
         self.id: str | None = None
-        self._predictions: dict[tuple[str, int, bool, int], tuple[float, float]] = {}
+        self.predictions: dict[CallKey, Prediction] = {}
         if os.path.isfile(path) and is_schedule(self.name):
             self._read_file(machine)
         else:
             self._read_folder(Path(path))
-        self.holds_plans = self.target == "mscclpp"
+        self.holds_plans = self.target == PLAN_TARGET
 
     def _read_file(self, machine: Topology) -> None:
         [executable] = load_all([self.name], None, (), machine)
@@ -100,22 +117,20 @@ class Bundle:
                 if manifest["checksums"][file.path] != file_checksum(folder / file.path):
                     raise bad_bundle(folder / file.path, "this file has changed since it was tuned")
             for calls in manifest.get("predictions", ()):
-                collective, ranks = calls["collective"], calls["ranks"]
-                for inplace in served(calls["placement"]):
-                    for row in calls["sizes"]:
-                        if row["time_us"] and row["baseline_us"]:
-                            size = row["bytes"] * blocks_in_size(collective, ranks)
-                            times = float(row["time_us"]), float(row["baseline_us"])
-                            self._predictions[collective, ranks, inplace, size] = times
+                self.predictions.update(self._predictions_in(calls))
         except MslError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise bad_bundle(folder / MANIFEST, f"the manifest is damaged: {error!r}") from None
 
-    def prediction(self, call: TimedCall) -> tuple[float, float] | None:
-        """What the tuner predicted for the call with the bundle, and without it."""
-        key = call.collective, call.topology.ranks, call.inplace, call.size
-        return self._predictions.get(key)
+    def _predictions_in(self, calls: dict[str, Any]) -> Iterator[tuple[CallKey, Prediction]]:
+        collective, ranks = str(calls["collective"]), int(calls["ranks"])
+        files = {file.path: file for file in self.files}
+        for inplace, row in product(served(calls["placement"]), calls["sizes"]):
+            if row["time_us"] and row["baseline_us"]:
+                size = int(row["bytes"]) * blocks_in_size(collective, ranks)
+                times = float(row["time_us"]), float(row["baseline_us"])
+                yield (collective, ranks, inplace, size), Prediction(files.get(row["file"]), *times)
 
     def plans_named(self, run: Run) -> list[BundleFile]:
         """The plans that a run of the executor test may have timed."""
@@ -171,6 +186,10 @@ class Bundle:
             problem = f"the log does not say which of {plural(len(plans), 'plan')} this run timed"
             raise run.error(problem, "give that plan's own path with --bundle")
         return dict(plans)
+
+
+def placement_name(inplace: bool) -> str:
+    return IN_PLACE if inplace else OUT_OF_PLACE
 
 
 def _wrong_result(run: Run, row: Row, file: BundleFile) -> MslError:

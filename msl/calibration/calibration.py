@@ -16,7 +16,7 @@ from msl.diagnostics import Diagnostic, bad_call, plural, spans, warning
 from msl.support.arguments import as_path, public_call
 from msl.support.inputs import read_text
 from msl.support.outputs import check_output, release_input, write_whole
-from msl.support.units import checked_integer
+from msl.support.units import checked_integer, format_size
 from msl.topology.load import MachineLike, as_topology
 from msl.topology.machine import ERROR_CODE
 from msl.topology.machine_file import read_machine_file
@@ -71,6 +71,7 @@ def calibrate(
         _check_unmixed(of_bundle)
     for each in of_stock:
         found += _wrong_results(each.run)
+        found += _doubts_of_library(each.run)
 
     timings, fits = fit_stock(whole, of_stock, found)
     outcomes: list[Outcome] = []
@@ -148,7 +149,10 @@ def _remarks(run: Run) -> Iterator[Diagnostic]:
     if odd:
         message = f"at {size_list(odd)} a size or a time is out of range, and is left out"
         yield warning("broken-row", message, run.site)
-    if not run.rows:
+    if run.has_failed:
+        last = f" after {format_size(run.rows[-1].size)}" if run.rows else ""
+        yield warning("run-failed", f"this run failed{last}; its output may say why", run.site)
+    elif not run.rows:
         yield warning("run-left-out", "this run has no times, so it may have failed", run.site)
     if run.aggregated_calls > 1:
         message = f"this run grouped {run.aggregated_calls} calls, so a lone call takes longer"
@@ -168,6 +172,13 @@ def _wrong_results(run: Run) -> Iterator[Diagnostic]:
         yield warning("wrong-result", message, site, "those times are left out")
     elif run.has_failed_check:
         yield warning("wrong-result", "this run reports values out of bounds", run.site)
+
+
+def _doubts_of_library(run: Run) -> Iterator[Diagnostic]:
+    if run.confirmation and "MSCCL" in (run.library or ""):
+        message = "the stock side ran on a build of MSCCL, which may be slower than your jobs' NCCL"
+        remedy = "name that build only in MSL_LIBRARY, and not in LD_LIBRARY_PATH"
+        yield warning("doubtful-log", message, run.site, remedy)
 
 
 def _is_stock(run: Run, is_declared: bool, bundle: Bundle | None) -> bool:

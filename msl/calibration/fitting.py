@@ -24,6 +24,7 @@ _MAX_DROP = 6
 _NEARLY_ZERO = 0.01
 """Stands in for a prior of zero, which has no logarithm."""
 _FIRST_PASS_DIVISOR = 8
+_JUST_BELOW = 0.95
 _STEPS = 12
 
 
@@ -152,11 +153,13 @@ def calibration_unknowns(
     shortest_time: float | None,
     held: Collection[str] = (),
     protocols: Collection[str] | None = None,
+    nic_share: float | None = None,
 ) -> Unknowns:
     """The shared constants and those of `protocols` (all by default), apart from those in `held`.
 
     `shortest_time` is the minimum of the measured times. Without it, the prior is taken to be
-    near the answer already, and the search begins there.
+    near the answer already, and the search begins there. For times across nodes, `nic_share` is
+    the usable share of a NIC's bandwidth, and the runtime's own costs on a network are fitted too.
     """
     chosen = [name for name in prior.protocols if protocols is None or name in protocols]
     constants: dict[tuple[str | None, str], Constant] = {
@@ -171,6 +174,11 @@ def calibration_unknowns(
         # begins there stays there. So it begins with small passes.
         small_pass = costs.least_bytes / _FIRST_PASS_DIVISOR if shortest_time else None
         constants[protocol, "least_bytes"] = Constant(costs.least_bytes, start=small_pass)
+        if nic_share:
+            constants[protocol, "network_hop"] = Constant(costs.network_hop)
+    if nic_share:  # above that share, the runtime's own has no effect
+        start = _JUST_BELOW * min(prior.network_efficiency, nic_share)
+        constants[None, "network_efficiency"] = Constant(prior.network_efficiency, 1.0, start)
     constants = {name: constant for name, constant in constants.items() if name[1] not in held}
     # Most times fix only the sum of the two rates, and a launch is hard to tell from latency.
     ties = [((protocol, "send_rate"), (protocol, "recv_rate")) for protocol in chosen]

@@ -16,7 +16,7 @@ from msl.calibration.runs import ERROR_CODE, Confirmation, Gpu, Row, Run, Timing
 from msl.diagnostics import Site, file_error
 from msl.support.arguments import as_path, public_call
 from msl.support.inputs import display_name, lines_of
-from msl.tuner.confirm import MARK
+from msl.tuner.confirm import FAILED, MARK
 
 _MAX_BYTES = 1 << 30
 _MAX_ROWS = 200_000
@@ -81,6 +81,7 @@ class _TextReader:
         """The ranks of the executor test that have printed the last row's time."""
         readers: dict[str, Callable[[re.Match[str]], None]] = {
             rf"{MARK} (stock|bundle) (\w+): (.*)": self._read_mark,
+            FAILED: self._read_failure,
             r"-tests version .*([nr]ccl)-library=(\d{1,9})": self._read_versions,
             r"Collective test starting: *(\S+)": self._read_name,
             r"Collective test concluded|Avg bus bandwidth": self._read_end,
@@ -154,10 +155,18 @@ class _TextReader:
     def _read_mark(self, match: re.Match[str]) -> None:
         self._next_run()
         self._start("mark")
-        self._run.confirmation = Confirmation(match[1] == "stock", match[2])
+        spread = re.search(r"-np \d+ -N (\d{1,9}) ", match[3])
+        ranks_in_node = int(spread[1]) if spread else None
+        self._run.confirmation = Confirmation(match[1] == "stock", match[2], ranks_in_node)
         self._run.commands.append(match[3])
 
+    def _read_failure(self, _: re.Match[str]) -> None:
+        if run := next((each for each in reversed(self._runs) if each.confirmation), None):
+            run.has_failed = True
+
     def _read_command(self, match: re.Match[str]) -> None:
+        if self._run.confirmation and "end" not in self._seen:
+            return  # the mark has the command, so this is a warning or a traceback
         is_between_runs = "end" in self._seen or self._run.is_executor_test
         if is_between_runs:
             self._next_run()

@@ -80,16 +80,21 @@ class Placer:
             gpus = self._whole.machine.gpus
             group = [node * gpus + gpu for node in range(nodes) for gpu in range(ranks // nodes)]
             part = Parts(self._whole).of([group])[0].topology
-            assert isinstance(part, MachineTopology)
+            if not isinstance(part, MachineTopology):
+                problem = f"these {ranks:,} ranks of {self._whole.name} are no machine of their own"
+                raise _mismatch(run, problem, "give only logs of the whole machine")
             self._parts[nodes, ranks] = part
         return PlacedRun(run, collective, self._parts[nodes, ranks])
 
     def check_expected(self) -> None:
-        """Raises MslError unless some run had one of the expected rank counts, on full nodes."""
+        """Raises MslError unless some run had one of the expected rank counts.
+
+        It must fill its nodes, unless confirm.sh has spread it.
+        """
         gpus = self._whole.machine.gpus
         if self._placed and not any(
-            ranks in self._expected and nodes == ceil(ranks / gpus)
-            for _, nodes, ranks in self._placed
+            ranks in self._expected and nodes == ceil(ranks / (_ranks_in_node(run) or gpus))
+            for run, nodes, ranks in self._placed
         ):
             raise self._other_shape(*max(self._placed, key=lambda placed: placed[2]))
 
@@ -149,7 +154,7 @@ class Placer:
 
     def _nodes(self, run: Run, ranks: int) -> int:
         gpus = self._whole.machine.gpus
-        nodes = ceil(ranks / gpus)
+        nodes = ceil(ranks / (_ranks_in_node(run) or gpus))
         hosts = Counter(gpu.host for gpu in run.gpus.values() if gpu.host)
         is_complete = hosts.total() == ranks
         if gpus <= _MAX_GPUS_IN_HOST:
@@ -158,6 +163,10 @@ class Placer:
             problem = f"this run's {ranks:,} ranks are not spread evenly over {nodes:,} nodes"
             raise _mismatch(run, problem, f"{self._whole.name} has {gpus} GPUs in a node")
         return nodes
+
+
+def _ranks_in_node(run: Run) -> int | None:
+    return run.confirmation.ranks_in_node if run.confirmation else None
 
 
 def _ranks_by_bandwidth(run: Run, collective: str) -> tuple[int, float]:

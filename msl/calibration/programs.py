@@ -1,49 +1,27 @@
-"""Sets a bundle's measured times beside the predicted ones, and fits the simulator to them."""
+"""Sets a bundle's measured times beside the predicted ones, and stores them in a machine."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
 from math import inf
 from statistics import median_low
-from typing import Any
 
-import numpy as np
-
-from msl.calibration.bundles import Bundle, BundleFile, TimedCall
+from msl.calibration.bundles import Bundle, BundleFile, TimedCall, placement_name
 from msl.calibration.cleaning import clean_series
-from msl.calibration.fitting import Unknowns, calibration_unknowns, field_unknowns, fit_tables
 from msl.calibration.placing import PlacedRun, with_timings
-from msl.calibration.results import Fit, Outcome, median_error, size_list
-from msl.calibration.stock import StockAcrossNodes, measured_stock_time, stock_time
-from msl.diagnostics import Diagnostic, bad_call, plural, printable, warning
-from msl.simulator.costs import costs_of, network_of
-from msl.simulator.fifo import NETWORK_FITTED, FifoModel
-from msl.simulator.one_sided import OneSidedModel
-from msl.simulator.plan_constants import plan_costs_of
-from msl.simulator.predict import timing_model
+from msl.calibration.results import LOST, Fit, Outcome, median_error, size_list
+from msl.calibration.simulator_fit import FileModels, SimulatorFit, Times
+from msl.calibration.stock import measured_stock_time, stock_time
+from msl.diagnostics import Diagnostic, bad_call, printable, warning
 from msl.support.console import progress
 from msl.topology.physical import MachineTopology
-from msl.topology.plan_costs import FITTED_PLAN_FIELDS
 from msl.topology.timings import (
-    CALIBRATED,
-    ROUGHLY_FITTED,
-    UNCALIBRATED,
     MeasuredFile,
-    NetworkCosts,
     Timings,
 )
 
-_PULL = 0.05
-_STEPS = 4
-_MAX_FITTED_CALLS = 16
-"""A fit simulates each call some hundred times. The error is still reported on all of them."""
-_CALIBRATED_ERROR, _CALIBRATED_CALLS, _CALIBRATED_ALGORITHMS = 0.1, 20, 3
-"""Constants become calibrated with a median error this low, on at least so much evidence."""
 _SAME_TIME = 0.02
 _DISPLACED_LOSS = 1.2
 _MAX_NAME = 200
-
-_Times = Mapping[TimedCall, float]
 
 
 def fit_bundle(
@@ -62,13 +40,13 @@ def fit_bundle(
     of_files = [call for call in times if call.file]
     if not of_files:
         raise runs[0].run.error(f"no call in this log selects a file of {bundle.name}")
-    models = _Models(of_files)
+    models = FileModels(of_files)
     before = dict(zip(of_files, models.predict(of_files), strict=True))
     if hung := next((call for call in of_files if before[call] == inf), None):
         problem = f"{hung.file and hung.file.path} is predicted to hang, so this log is not of it"
         raise bad_call("deadlock", problem)
     believed = {call: times[call] for call in of_files if call not in suspects}
-    fitter = _Fitter(with_timings(whole, timings), bundle, models, believed)
+    fitter = SimulatorFit(with_timings(whole, timings), bundle, models, believed)
     with progress("fitting", None, show_progress) as advance:
         costs, network = fitter.fit(advance)
     after = dict(zip(of_files, models.predict(of_files, costs, network), strict=True))
@@ -77,14 +55,22 @@ def fit_bundle(
         for predicted in (before, after)
     ]
     timings = fitter.timings_with(costs, network, errors[1] or 0.0)
-    files = _measured_files(bundle, times, after)
-    timings = timings._replace(measured=_with_files(timings.measured, files))
     fitted = {part: with_timings(part, timings) for part in {call.topology for call in times}}
     outcomes = [
         _outcome(call, time, before.get(call), bundle, fitted[call.topology])
         for call, time in times.items()
     ]
+    # The tuner charges untried files a measured file's error. Constants that absorbed a loss would
+    # hide it, and another protocol or more instances would step in; so the error stays as it was.
+    for call, outcome in zip(times, outcomes, strict=True):
+        if outcome.verdict == LOST:
+            after[call] = min(after[call], before[call], outcome.predicted_us or inf)
+    files = _measured_files(bundle, times, after)
+    timings = timings._replace(measured=_with_files(timings.measured, files))
     found += _doubts(outcomes)
+    if any(each.run.confirmation for each in runs):
+        outcomes += _untimed(bundle, times)
+        outcomes.sort(key=lambda each: each[:4])
     return timings, [Fit("the bundle's files", len(believed), errors[0], errors[1])], outcomes
 
 
@@ -119,7 +105,7 @@ def _measured_times(
     return times, suspects
 
 
-def _by_file(times: _Times) -> dict[tuple[BundleFile, MachineTopology, bool], list[TimedCall]]:
+def _by_file(times: Times) -> dict[tuple[BundleFile, MachineTopology, bool], list[TimedCall]]:
     """The calls of each file, for each part of the machine and each placement."""
     groups = defaultdict(list)
     for call in times:
@@ -128,105 +114,7 @@ def _by_file(times: _Times) -> dict[tuple[BundleFile, MachineTopology, bool], li
     return groups
 
 
-class _Models:
-    """The timing models of the measured files, each built once and priced many times."""
-
-    def __init__(self, calls: Sequence[TimedCall]) -> None:
-        self._models: dict[
-            tuple[BundleFile | None, MachineTopology], FifoModel | OneSidedModel
-        ] = {}
-        for file, topology in dict.fromkeys((call.file, call.topology) for call in calls):
-            assert file
-            model = timing_model(file.executable, topology)
-            assert isinstance(model, FifoModel | OneSidedModel)
-            self._models[file, topology] = model
-
-    def predict(
-        self, calls: Sequence[TimedCall], costs: Any = None, network: NetworkCosts | None = None
-    ) -> list[float]:
-        """With `costs`, the models keep them from then on."""
-        times = []
-        for key, own in groupby(calls, key=lambda call: (call.file, call.topology)):
-            model = self._models[key]
-            if costs:
-                model.price_with(costs, network)
-            times += [model.time(call.size) for call in own]
-        return times
-
-
-class _Fitter:
-    """Fits the constants of a bundle's format, and for files across nodes the network's too."""
-
-    def __init__(
-        self, machine: MachineTopology, bundle: Bundle, models: _Models, times: _Times
-    ) -> None:
-        self._machine, self._bundle, self._models, self._times = machine, bundle, models, times
-        self._prior = plan_costs_of(machine) if bundle.holds_plans else costs_of(machine)
-        self._network = network_of(machine)
-        self._crosses_nodes = any(call.topology.machine.nodes > 1 for call in times)
-        calls = list(times)
-        spread = np.linspace(0, len(calls) - 1, min(len(calls), _MAX_FITTED_CALLS)).round()
-        by_size = sorted(calls, key=lambda call: call.size)
-        chosen = {by_size[int(index)] for index in spread}
-        self._sample = [call for call in calls if call in chosen]
-
-    def fit(self, advance: Callable[[int], object]) -> tuple[Any, NetworkCosts]:
-        """The fitted tables, or the priors if those are no worse."""
-        # The baseline shares the network's costs, so its times keep their say in them.
-        stock = StockAcrossNodes(self._machine) if self._crosses_nodes else None
-        measured = [self._times[call] for call in self._sample] + (stock.measured if stock else [])
-
-        def predict(costs: Any, network: NetworkCosts) -> list[float]:
-            advance(1)
-            of_files = self._models.predict(self._sample, costs, network)
-            return of_files + (stock.predict(network) if stock else [])
-
-        def loss(tables: tuple[Any, NetworkCosts]) -> float:
-            return float(np.abs(np.log(predict(*tables)) - np.log(measured)).sum())
-
-        network_names = NETWORK_FITTED if self._crosses_nodes else ()
-        unknowns = [self._unknowns(), field_unknowns(self._network, network_names)]
-        costs, network = fit_tables(unknowns, predict, measured, _PULL, _STEPS)
-        return min((self._prior, self._network), (costs, network), key=loss)
-
-    def _unknowns(self) -> Unknowns:
-        if self._bundle.holds_plans:
-            return field_unknowns(self._prior, FITTED_PLAN_FIELDS)
-        protocols = {call.file.executable.resources.protocol for call in self._times if call.file}
-        return calibration_unknowns(costs_of(self._machine), None, protocols=protocols)
-
-    def timings_with(self, costs: Any, network: NetworkCosts, error: float) -> Timings:
-        """The machine's timings with these tables, which then say what they rest on."""
-        algorithms = {call.file.algorithm for call in self._times if call.file}
-        is_broad = (
-            len(self._times) >= _CALIBRATED_CALLS and len(algorithms) >= _CALIBRATED_ALGORITHMS
-        )
-
-        def status(earlier: str) -> str:
-            is_calibrated = error <= _CALIBRATED_ERROR and (is_broad or earlier == CALIBRATED)
-            return CALIBRATED if is_calibrated else ROUGHLY_FITTED
-
-        source = f"{plural(len(self._times), 'timing')} of files on this cluster"
-        costs = costs._replace(status=status(costs.status), source=source)
-        machine = self._machine.machine
-        timings = machine.timings
-        if self._bundle.holds_plans:
-            known = 0 if self._prior.status == UNCALIBRATED else self._prior.ranks
-            ranks = max(known, *(call.topology.ranks for call in self._times))
-            timings = timings._replace(plan_costs=costs._replace(ranks=ranks))
-        else:
-            ranks = costs.ranks if timings.calibration else machine.gpus
-            costs = costs._replace(runtime=self._bundle.target, ranks=ranks)
-            timings = timings._replace(calibration=costs)
-            network = network._replace(status=status(network.status))
-        if self._crosses_nodes:
-            timings = timings._replace(
-                network_costs=network._replace(source="timings on this cluster")
-            )
-        return timings
-
-
-def _measured_files(bundle: Bundle, times: _Times, predicted: _Times) -> Iterator[MeasuredFile]:
+def _measured_files(bundle: Bundle, times: Times, predicted: Times) -> Iterator[MeasuredFile]:
     for (file, topology, inplace), calls in _by_file(times).items():
         yield MeasuredFile(
             file.collective,
@@ -265,7 +153,9 @@ def _overlap(one: MeasuredFile, other: MeasuredFile) -> bool:
 def _outcome(
     call: TimedCall, time: float, modelled: float | None, bundle: Bundle, fitted: MachineTopology
 ) -> Outcome:
-    if not (predictions := bundle.prediction(call)):
+    if tuned := bundle.predictions.get(call.key):
+        predictions = tuned.time_us, tuned.stock_us
+    else:
         stock = stock_time(call.collective, call.topology, call.size)
         predictions = modelled or stock, stock
     predicted, stock_predicted = (each if each < inf else None for each in predictions)
@@ -281,6 +171,16 @@ def _outcome(
         stock_predicted,
         measured_stock_time(call.collective, fitted, call.size),
     )
+
+
+def _untimed(bundle: Bundle, times: Times) -> Iterator[Outcome]:
+    """The calls that were tuned to select a file, and of which confirm.sh's logs have no time."""
+    timed = {call.key for call in times}
+    for key, (file, time, stock) in bundle.predictions.items():
+        if file and key not in timed:
+            collective, ranks, inplace, size = key
+            call = collective, ranks, placement_name(inplace), size
+            yield Outcome(*call, file.path, file.algorithm, time, None, stock, None)
 
 
 def _doubts(outcomes: Sequence[Outcome]) -> Iterator[Diagnostic]:

@@ -13,7 +13,7 @@ from msl.support.units import format_number, format_size
 from msl.topology import Topology
 from msl.tuner.ranges import MIN_GAIN
 
-WON, EVEN, LOST = "won", "even", "lost"
+WON, EVEN, LOST, UNTIMED = "won", "even", "lost", "untimed"
 
 _MAX_LISTED = 6
 
@@ -40,20 +40,23 @@ class Outcome(NamedTuple):
     """None if the call selects no file."""
     algorithm: str | None
     predicted_us: float | None
-    measured_us: float
+    measured_us: float | None
     stock_predicted_us: float | None
     stock_measured_us: float | None
 
     @property
     def speedup(self) -> float | None:
         """The measured speedup over the stock library."""
-        return self.stock_measured_us / self.measured_us if self.stock_measured_us else None
+        stock, own = self.stock_measured_us, self.measured_us
+        return stock / own if stock and own else None
 
     @property
     def verdict(self) -> str | None:
-        """`won`, `even` or `lost`, for a file that was measured beside the stock library."""
-        if not (self.file and self.speedup):
+        """`won`, `even` or `lost`; `untimed` if a side has no time; None without a file."""
+        if not self.file:
             return None
+        if not self.speedup:
+            return UNTIMED
         return WON if self.speedup >= MIN_GAIN else EVEN if self.speedup > 1 else LOST
 
 
@@ -157,6 +160,10 @@ def _outcome_tables(outcomes: Sequence[Outcome]) -> Iterator[str]:
 
 def _summary(outcomes: Sequence[Outcome]) -> Iterator[str]:
     if verdicts := [each.verdict for each in outcomes if each.verdict]:
-        won, even, lost = map(verdicts.count, (WON, EVEN, LOST))
-        text = f"Of {plural(len(verdicts), 'call')} that ran a file, {won} won and {lost} lost"
-        yield f"{text}; {even} gained less than {MIN_GAIN - 1:.0%}." if even else f"{text}."
+        won, even, lost, untimed = map(verdicts.count, (WON, EVEN, LOST, UNTIMED))
+        parts = [f"Of {plural(len(verdicts), 'call')} with a file, {won} won and {lost} lost"]
+        if even:
+            parts.append(f"{even} gained less than {MIN_GAIN - 1:.0%}")
+        if untimed:
+            parts.append(f"{untimed} cannot be judged, for lack of a time")
+        yield f"{'; '.join(parts)}."

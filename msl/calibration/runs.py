@@ -68,6 +68,8 @@ class Confirmation(NamedTuple):
 
     is_stock: bool
     bundle_id: str
+    ranks_in_node: int | None = None
+    """What it told mpirun, for a run across nodes."""
 
 
 @dataclass
@@ -93,6 +95,8 @@ class Run:
     may_run_files: bool = False
     """Whether MSCCL was in use, so that the times may not be the stock library's."""
     has_failed_check: bool = False
+    has_failed: bool = False
+    """Whether confirm.sh saw it exit with an error."""
     broken_lines: list[int] = field(default_factory=list)
     """The lines with a part of a row whose rest is missing."""
     is_executor_test: bool = False

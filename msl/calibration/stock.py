@@ -10,7 +10,7 @@ from msl.calibration.cleaning import clean_series
 from msl.calibration.fitting import fit_fields
 from msl.calibration.placing import ERROR_CODE, PlacedRun, with_timings
 from msl.calibration.results import Fit, median_error, size_list
-from msl.diagnostics import Diagnostic, file_error_at, plural, warning
+from msl.diagnostics import Diagnostic, file_error_at, plural, printable, warning
 from msl.ir.collectives import COLLECTIVES
 from msl.simulator.baseline import baseline
 from msl.simulator.costs import network_of
@@ -19,9 +19,12 @@ from msl.simulator.stock import StockModel
 from msl.support.units import format_number, format_size
 from msl.topology import Topology
 from msl.topology.physical import MachineTopology
-from msl.topology.timings import NetworkCosts, StockCurve, Timings
+from msl.topology.timings import ROUGHLY_FITTED, UNCALIBRATED, NetworkCosts, StockCurve, Timings
 
 _NETWORK_PULL = 0.02
+_MAX_LATENCY_BOUND_BYTES = 1 << 20
+"""Up to this size, latency is most of the time of a call across nodes."""
+_WITH_EARLIER = ", and otherwise at other sizes"
 _MAX_SIZES = 256
 """The sizes that a curve keeps of a run with fine steps."""
 _NOT_DEFINED_IN_PLACE = "alltoall", "sendrecv"
@@ -43,7 +46,8 @@ def fit_stock(
     for (collective, topology), own in series.items():
         times = _believed_times(own, found)
         _check_speed(own[0], times, found)
-        timings = timings._replace(stock=_with_curve(timings.stock, _curve(own, times)))
+        curve = _curve(own, times, found)
+        timings = timings._replace(stock=_with_curve(timings.stock, curve, found))
         sizes, measured = zip(*times, strict=True)
         before, after = (
             median_error((stock_time(collective, machine, size) for size in sizes), measured)
@@ -55,6 +59,11 @@ def fit_stock(
         model = StockAcrossNodes(with_timings(whole, timings))
         if model.measured:
             network, fit = _fit_network(model, network_of(whole))
+            if not model.shows_latency:
+                message = (
+                    "no small size was timed across nodes, so the network's latency is a guess"
+                )
+                found.append(warning("doubtful-log", message, None, "measure from -b 8 up"))
             return timings._replace(network_costs=network), [*fits, fit]
     return timings, fits
 
@@ -68,7 +77,10 @@ def _fit_network(model: "StockAcrossNodes", prior: NetworkCosts) -> tuple[Networ
     fitted = fit_fields(model.predict, model.measured, prior, StockModel.FITTED, _NETWORK_PULL)
     best, count = min(prior, fitted, key=error), len(model.measured)
     fit = Fit("stock model for other node counts", count, error(prior), error(best))
-    return best._replace(source=f"{plural(count, 'stock timing')} on this cluster"), fit
+    # No file was timed with these costs. What varies most between sites is the latency.
+    is_founded = model.shows_latency or prior.status != UNCALIBRATED
+    source = f"{plural(count, 'stock timing')} on this cluster"
+    return best._replace(status=ROUGHLY_FITTED if is_founded else UNCALIBRATED, source=source), fit
 
 
 def stock_time(collective: str, topology: Topology, size: int) -> float:
@@ -98,6 +110,10 @@ class StockAcrossNodes:
                 if model.time(curve.collective, 1, network_of(whole)) < inf:
                     self._calls += ((model, curve.collective, size) for size, _ in curve.times)
                     self.measured += (time for _, time in curve.times)
+
+    @property
+    def shows_latency(self) -> bool:
+        return any(size <= _MAX_LATENCY_BOUND_BYTES for _, _, size in self._calls)
 
     def predict(self, network: NetworkCosts) -> list[float]:
         return [model.time(collective, size, network) for model, collective, size in self._calls]
@@ -154,23 +170,45 @@ def _check_speed(run: PlacedRun, times: Sequence[_Point], found: list[Diagnostic
         found.append(warning(ERROR_CODE, problem, run.run.site, remedy))
 
 
-def _curve(runs: Sequence[PlacedRun], times: tuple[_Point, ...]) -> StockCurve:
-    collective, topology = runs[0].collective, runs[0].topology
-    libraries = {each.run.library for each in runs}
-    library = libraries.pop() if len(libraries) == 1 else None
-    source = f"stock {(library or 'library')[:60]}, measured on this cluster"
-    if all(each.run.is_in_graph for each in runs):
+def _curve(
+    runs: Sequence[PlacedRun], times: tuple[_Point, ...], found: list[Diagnostic]
+) -> StockCurve:
+    first, collective, topology = runs[0]
+    libraries = sorted({each.run.library[:60] for each in runs if each.run.library})
+    in_graph = {each.run.is_in_graph for each in runs}
+    if len(libraries) > 1 or len(in_graph) > 1:
+        ways = f"of {' and '.join(libraries)}" if len(libraries) > 1 else "with and without graphs"
+        message = f"runs {ways} are pooled into one baseline for {collective}"
+        found.append(warning("doubtful-log", message, first.site, "give only those like the job"))
+    source = f"stock {libraries[0] if len(libraries) == 1 else 'library'}, measured on this cluster"
+    if all(in_graph):
         source += " in a graph"
     return StockCurve(collective, topology.machine.nodes, topology.ranks, source, True, times)
 
 
-def _with_curve(curves: Sequence[StockCurve], new: StockCurve) -> tuple[StockCurve, ...]:
+def _with_curve(
+    curves: Sequence[StockCurve], new: StockCurve, found: list[Diagnostic]
+) -> tuple[StockCurve, ...]:
     """`new` replaces a curve from another cluster, and adds its sizes to one from this cluster."""
-    for old in curves:
-        if old[:3] == new[:3] and old.is_local:
-            times = dict(old.times) | dict(new.times)
-            new = new._replace(times=tuple((size, times[size]) for size in sorted(_spread(times))))
+    if old := next((each for each in curves if each[:3] == new[:3] and each.is_local), None):
+        new = _merged(old, new, found)
     return *(curve for curve in curves if curve[:3] != new[:3]), new
+
+
+def _merged(old: StockCurve, new: StockCurve, found: list[Diagnostic]) -> StockCurve:
+    """Times of another library or launch style are kept only outside the range of the new ones."""
+    kept, source = dict(old.times), old.source
+    if old.source.removesuffix(_WITH_EARLIER) != new.source:
+        low, high = new.times[0][0], new.times[-1][0]
+        kept = {size: time for size, time in old.times if not low <= size <= high}
+        source = new.source + (_WITH_EARLIER if kept else "")
+        span = f"{format_size(low)} to {format_size(high)}"
+        message = f"from {span}, the baseline of {new.collective} is now {new.source}"
+        earlier = f"before, and at any other size: {printable(old.source)}"
+        found.append(Diagnostic("baseline-replaced", message, details=(earlier,), severity="note"))
+    times = kept | dict(new.times)
+    merged = tuple((size, times[size]) for size in sorted(_spread(times)))
+    return new._replace(source=source, times=merged)
 
 
 def _error_between(times: Sequence[_Point]) -> float | None:

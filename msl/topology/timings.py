@@ -125,7 +125,7 @@ class MeasuredFile(NamedTuple):
     """The times that one file of a bundle took on this cluster, which the tuner holds it to.
 
     Sizes are bytes as nccl-tests prints them, and the file served `min_bytes` to `max_bytes`.
-    `times` has (bytes, measured microseconds, those of the fitted model) by rising size.
+    `times` has (bytes, measured microseconds, predicted ones) by rising size.
     """
 
     collective: str

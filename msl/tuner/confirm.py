@@ -5,7 +5,7 @@ import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from msl.backends.backend import Environment
@@ -17,6 +17,8 @@ from msl.tuner.storage import ENVIRONMENT
 
 MARK = "mslc confirm:"
 """Begins the line before each run in a log, which goes on with the side and the bundle's id."""
+FAILED = f"{MARK} failed"
+"""Follows the output of a run that did not exit with status 0."""
 LOGS = "logs"
 SIDES = "stock", "bundle"
 """What is timed. Each has the log of its name."""
@@ -31,7 +33,7 @@ _INTRODUCTION = """\
 #!/bin/sh
 # Times this bundle and the stock library, and keeps both logs in $MSL_LOGS (default: logs/ here).
 # It needs nccl-tests or rccl-tests on PATH, built with MPI.
-# Arguments, such as --hostfile, go to Open MPI's mpirun.
+# Arguments, such as --hostfile, go to Open MPI's mpirun. The script itself places the ranks.
 # {needs}
 set -e"""
 _NEEDS_FOR_XML = "Set MSL_LIBRARY as for env.sh; the library must have that path on every host."
@@ -54,7 +56,7 @@ measure() {{
     done
     {{
         printf '# {MARK} %s %s: mpirun %s\n' "$side" "$id" "$*"
-        mpirun "$@" 2>&1 || printf '\n# {MARK} failed\n'
+        mpirun "$@" 2>&1 || printf '\n# {FAILED}\n'
     }} | tee -a -- "$log"
 }}"""
 
@@ -67,7 +69,7 @@ esac"""
 _ENDING = f"""
 echo "confirm.sh: to compare and fit, run mslc calibrate with the machine, -o FILE and" >&2
 echo "  --bundle $bundle $logs/stock.log $logs/bundle.log" >&2
-if grep -q '^# {MARK} failed' -- "$logs/stock.log" "$logs/bundle.log"; then
+if grep -q '^# {FAILED}' -- "$logs/stock.log" "$logs/bundle.log"; then
     echo "confirm.sh: error: a run failed; the logs show which" >&2
     exit 1
 fi"""
@@ -103,7 +105,7 @@ def measuring_commands(
     for calls in every:
         if calls.collective in _benchmark(calls).lacks:
             continue
-        if _is_for_plans(calls):
+        if calls.for_plans:
             commands += _executor_commands(calls, files)
             commands += (f"{each} -G {_GRAPH_LAUNCHES}" for each in _suite_commands(calls, []))
         else:
@@ -121,7 +123,7 @@ def unmeasured(every: Sequence[Calls]) -> list[str]:
         if calls.collective in benchmark.lacks:
             sentences.append(f"{subject}: {benchmark.name} {benchmark.reason}")
         elif rounded:
-            suite = "nccl-tests" if _is_for_plans(calls) else benchmark.name
+            suite = "nccl-tests" if calls.for_plans else benchmark.name
             reason = "would round each rank's share down, and time another size"
             sentences.append(f"{subject} at {', '.join(rounded)}: {suite} {reason}")
     return list(dict.fromkeys(sentences))
@@ -177,39 +179,46 @@ def _saying(text: str) -> str:
     return f"echo {shlex.quote(f'confirm.sh: {text}')} >&2"
 
 
-def _suite_commands(calls: Calls, passed: Sequence[str]) -> list[str]:
-    sizes = [calls.printed(size) for size in calls.sizes if _is_timed_as_asked(calls, size)]
+def _launcher(calls: Calls) -> str:
+    """Left to itself, mpirun fills one host's slots before it goes on to the next."""
+    ranks, nodes = calls.topology.ranks, calls.topology.node_count or 1
+    spread = f" -N {ranks // nodes}" if nodes > 1 and ranks % nodes == 0 else ""
+    return f"mpirun -np {ranks}{spread}"
+
+
+def _suite_commands(calls: Calls, passed: Sequence[str]) -> Iterator[str]:
     program = f"{_PROGRAMS.get(calls.collective, calls.collective)}_perf"
-    start = " ".join([f"mpirun -np {calls.topology.ranks}", *passed, program])
-    end = f"-g 1 -d {_TYPES[calls.element_bytes]}"
-    end += "" if calls.root is None else f" -r {calls.root}"
-    doubles = sizes and all(larger == 2 * smaller for smaller, larger in pairwise(sizes))
-    spans = [(sizes[0], sizes[-1])] if doubles else [(size, size) for size in sizes]
-    return [f"{start} -b {low} -e {high} -f 2 {end}" for low, high in spans]
+    start = " ".join([_launcher(calls), *passed, program])
+    root = "" if calls.root is None else f" -r {calls.root}"
+    timed = (size for size in calls.sizes if _is_timed_as_asked(calls, size))
+    for element_bytes, own in groupby(timed, key=calls.element_bytes_at):
+        sizes = list(map(calls.printed, own))
+        doubles = all(larger == 2 * smaller for smaller, larger in pairwise(sizes))
+        for low, high in [(sizes[0], sizes[-1])] if doubles else zip(sizes, sizes, strict=True):
+            yield f"{start} -b {low} -e {high} -f 2 -g 1 -d {_TYPES[element_bytes]}{root}"
 
 
 def _executor_commands(calls: Calls, files: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    start = f'mpirun -np {calls.topology.ranks} python3 "${_EXECUTOR_TEST}"'
-    end = f"--dtype {'float16' if calls.element_bytes == 2 else 'float32'}"
-    end += " --in_place" if calls.placement == IN_PLACE else ""
+    start = f'{_launcher(calls)} python3 "${_EXECUTOR_TEST}"'
+    placement = " --in_place" if calls.placement == IN_PLACE else ""
     kind = calls.collective, calls.topology.ranks, calls.placement
     for file in files:
-        if (file["collective"], file["ranks"], file["placement"]) == kind:
-            yield from (
-                f'{start} -path "$bundle/{file["path"]}" --size {size} {end}'
-                for size in calls.sizes
-                if file["min_bytes"] <= size <= file["max_bytes"]
-                and size % file["multiple_bytes"] == 0
+        if (file["collective"], file["ranks"], file["placement"]) != kind:
+            continue
+        for size in calls.sizes:
+            is_admitted = file["min_bytes"] <= size <= file["max_bytes"]
+            if (
+                is_admitted
+                and not size % file["multiple_bytes"]
                 and _is_timed_as_asked(calls, size)
-            )
-
-
-def _is_for_plans(calls: Calls) -> bool:
-    return calls.target.name == "mscclpp"
+            ):
+                dtype = "float16" if calls.element_bytes_at(size) == 2 else "float32"
+                path = f'"$bundle/{file["path"]}"'
+                yield f"{start} -path {path} --size {size} --dtype {dtype}{placement}"
 
 
 def _benchmark(calls: Calls) -> _Benchmark:
-    if _is_for_plans(calls):
+    if calls.for_plans:
         return _PLAN_BENCHMARK
     return _BENCHMARKS[RUNTIMES[calls.target.name].soname]
 
@@ -221,4 +230,4 @@ def _is_timed_as_asked(calls: Calls, size: int) -> bool:
     """
     if calls.collective not in COUNTED_FOR_ALL_RANKS:
         return True
-    return size % (calls.topology.ranks * max(16, 4 * calls.element_bytes)) == 0
+    return size % (calls.topology.ranks * max(16, 4 * calls.element_bytes_at(size))) == 0

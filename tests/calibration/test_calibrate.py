@@ -8,14 +8,21 @@ from statistics import median
 import pytest
 
 from msl import MslError
+from msl.backends.backend import Environment
+from msl.backends.registry import target_named
 from msl.calibration import calibrate
+from msl.calibration.placing import with_timings
 from msl.calibration.stock import stock_time
 from msl.cli.main import main
 from msl.simulator import simulate
-from msl.simulator.costs import network_of
+from msl.simulator.costs import calibration_of, costs_of, network_of, network_profile
 from msl.simulator.stock import StockModel
 from msl.topology import load_topology
+from msl.topology.subsets import Parts
+from msl.topology.timings import Timings
 from msl.tuner import tune
+from msl.tuner.calls import Calls, Demand
+from msl.tuner.confirm import MARK, measuring_commands
 from tools.benchmark_logs import log_text
 from tools.score_calibration import errors_left_out, read_series
 
@@ -59,6 +66,25 @@ def test_the_network_that_two_nodes_show_predicts_eight():
     assert stock_time("allreduce", site.joined(4), 1 << 24) == pytest.approx(
         StockModel(eight).time("allreduce", 1 << 24, truth), rel=0.1
     )
+
+
+def test_a_network_counts_as_fitted_once_its_latency_was_seen():
+    def fitted(times):
+        return calibrate(save(log_text("allreduce", times, 16, 2)), "dgx_a100", nodes=2)
+
+    assert network_of(load_topology("dgx_a100", 2)).status == "uncalibrated"
+    assert network_of(fitted(TIMES).topology).status == "roughly fitted"
+    large = fitted({size: time for size, time in TIMES.items() if size > 1 << 24})
+    assert (network_of(large.topology).status, codes(large)) == ("uncalibrated", ["doubtful-log"])
+
+
+def test_times_in_a_graph_are_not_interleaved_with_others():
+    plain = log_text("allreduce", {64: 20, 128: 20, 256: 21, 512: 22})
+    in_graph = log_text("allreduce", {64: 9, 256: 10}).replace("graph: 0", "graph: 10")
+    result = calibrate(save(in_graph, "graph.log"), calibrate(save(plain), "dgx_a100").topology)
+    curve = result.topology.machine.timings.stock[-1]
+    assert (curve.times, codes(result)) == (((64, 9), (256, 10), (512, 22)), ["baseline-replaced"])
+    assert "doubtful-log" in codes(calibrate(save(plain + in_graph), "dgx_a100"))
 
 
 def test_calibrating_again_adds_and_never_loses_a_users_file():
@@ -161,6 +187,14 @@ def test_tuning_again_drops_what_lost_though_no_constants_reproduce_it(capsys):
         calibrate([], "site.toml", bundle="b")
 
 
+def test_no_untried_protocol_steps_in_where_the_fit_explains_a_loss():
+    calibrate(save(log_text("allreduce", dict.fromkeys(SIZES, 60), 4)), "amd4", "site.toml")
+    assert all(row["file"] for row in tuned("site.toml").values())
+    log = save(log_text("allreduce", dict.fromkeys(SIZES, (60, 70)), 4), "bundle.log")
+    assert calibrate(log, "site.toml", "site.toml", bundle="b").fits[-1].after < 0.05
+    assert all(row["time_us"] >= row["baseline_us"] for row in tuned("site.toml").values())
+
+
 def test_confirm_sh_keeps_earlier_logs_and_goes_on_after_a_failure():
     tuned("amd4", sizes=[1024, 3072])
     assert confirm("echo first").returncode == 0
@@ -169,6 +203,56 @@ def test_confirm_sh_keeps_earlier_logs_and_goes_on_after_a_failure():
     assert Path("b/logs/stock.log").read_text().count("failed") == 2
     assert "MSCCL" not in Path("b/logs/stock.log").read_text()
     assert "first" in Path("b/logs/bundle.log.1").read_text()
+
+
+def test_a_run_that_died_leaves_its_calls_unconfirmed(capsys):
+    calibrate(save(log_text("allreduce", dict.fromkeys(SIZES, 60), 4)), "amd4", "site.toml")
+    times = {size: row["time_us"] for size, row in tuned("site.toml").items() if size < 4096}
+    save(log_text("allreduce", times, 4).partition("# Out")[0], "bundle.txt")
+    confirm('if [ -n "$MSCCL_ALGO_DIR" ]; then cat bundle.txt; exit 139; else cat stock.log; fi')
+    assert main(["calibrate", "--bundle", "b", "--topology", "site.toml"]) == 0
+    report, said = capsys.readouterr()
+    assert re.findall(r"(?m)^ *(\d) KiB .* untimed$", report) == ["4", "8"]
+    assert "2 cannot be judged" in report and "this run failed after 2 KiB" in said
+
+
+def test_a_group_is_timed_on_its_own_nodes_and_with_its_logged_types():
+    whole = load_topology("dgx_a100", 2)
+    [part] = Parts(whole).of([[0, 1, 8, 9]])
+    demands = Demand(64, 2, 1, 64), Demand(128, 4, 1, 128), Demand(256, 4, 1, 256)
+    calls = Calls("allreduce", part.topology, target_named("msccl"), "in-place", (64, 128, 256))
+    commands = measuring_commands([calls._replace(demands=demands)], Environment({}, {}, []))
+    assert commands == [
+        "mpirun -np 4 -N 2 all_reduce_perf -b 64 -e 64 -f 2 -g 1 -d half",
+        "mpirun -np 4 -N 2 all_reduce_perf -b 128 -e 256 -f 2 -g 1 -d float",
+    ]
+    log = f"# {MARK} stock 0: {commands[0]}\n" + log_text("allreduce", {64: 30}, 4, 2)
+    site = calibrate(save(log), whole, ranks=4).topology
+    assert stock_time("allreduce", Parts(site).of([[0, 1, 8, 9]])[0].topology, 64) == 30
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_fit_clears_the_caveat_and_trusts_only_what_it_saw(nodes):
+    plain = load_topology("amd4", nodes)
+
+    def machine(**changes):
+        costs = costs_of(plain)._replace(status="roughly fitted", **changes)
+        return with_timings(plain, Timings(costs, None, network_profile("slingshot")))
+
+    flags = f"allreduce_ring --topology amd4 --nodes {nodes} --protocol Simple -o ring.xml -q"
+    assert main(["compile", *flags.split()]) == 0
+    sizes = [1 << 14, 1 << 18, 1 << 22, 1 << 24]
+    times = {
+        e.bytes: e.time_us for e in simulate("ring.xml", machine(network_efficiency=0.3), sizes)
+    }
+    log = save(log_text("allreduce", times, plain.ranks, nodes))
+    published = machine(network_efficiency=0.1, caveat="timed without GPUDirect RDMA")
+    result = calibrate(log, published, "site.toml", bundle="ring.xml")
+    site = load_topology("site.toml", 2 if nodes == 1 else None)
+    assert not costs_of(site).caveat and result.fits[-1].after < 0.03
+    assert calibration_of(site, "Simple") == ("roughly fitted" if nodes > 1 else "uncalibrated")
+    assert costs_of(site).network_efficiency == pytest.approx(0.3 if nodes > 1 else 0.1, rel=0.1)
+    assert costs_of(site).link_efficiency == costs_of(plain).link_efficiency
 
 
 def test_the_times_of_a_file_fit_the_simulator():
@@ -198,6 +282,7 @@ def test_a_bundle_of_plans_is_measured_fitted_and_dropped_where_it_lost():
     mpirun = """
         size=$(echo "$@" | sed -n 's/.*--size \\([0-9]*\\).*/\\1/p')
         case $size in "") exec cat stock.log ;; 8192) time=45 ;; *) time=20 ;; esac
+        echo "executor_test.py:7: DeprecationWarning"
         for rank in 0 1 2 3; do
             echo "Rank: $rank Execution time: $time us, data size: $size bytes"
         done"""
