@@ -3,10 +3,11 @@
 import argparse
 from collections.abc import Sequence
 
+from msl.activation import PLAN_TARGET
 from msl.cli.options import add_json, add_target, command_parser, output_folder
 from msl.cli.output import note, show, show_json, warn
 from msl.diagnostics import Diagnostic, plural
-from msl.loader.flags import count
+from msl.loader.flags import MACHINE_HELP, count
 from msl.planner import plan_job, search_layouts
 from msl.planner.planning import FailedChecks
 from msl.planner.results import FORMAT_VERSION, LAYOUTS_SHOWN, Plan, Ranking, as_json, ranking_text
@@ -21,7 +22,9 @@ def main(arguments: list[str]) -> int:
     add("--top", type=count, metavar="N", help=f"show N layouts (default: {LAYOUTS_SHOWN})")
     words = "write the bundle; with --search, the best layout's"
     add("-o", "--output", type=output_folder, metavar="DIR", help=words)
-    add_target(parser, otherwise="the job's, or one that runs on its GPUs", remark="; not mscclpp")
+    add_target(parser, otherwise="the job's, or one that runs on its GPUs")
+    add("--topology", metavar="MACHINE", help=f"{MACHINE_HELP} (default: the job's)")
+    add("--nodes", type=count, metavar="N", help="copies of the machine (default: the job's)")
     words = "the folder of the files that the runtime ships: the baseline, and kept where they win"
     add("--against", metavar="DIR", help=words)
     words = "use at most N channels, as under NCCL_MAX_NCHANNELS=N"
@@ -36,7 +39,8 @@ def main(arguments: list[str]) -> int:
     is_for_files = options.against is not None or options.max_channels
     if options.search and options.output is None and is_for_files:
         parser.error("with --search, --against and --max-channels need -o")
-    common = {key: getattr(options, key) for key in ("output", "target", "against", "max_channels")}
+    keys = "output", "target", "against", "max_channels", "topology", "nodes"
+    common = {key: getattr(options, key) for key in keys}
     common["progress"] = not options.quiet
     try:
         if options.search:
@@ -80,7 +84,9 @@ def _print_notes(
 ) -> None:
     if plan and options.output:
         written = f"wrote {plural(len(plan.files), 'file')} for {plan.target} in {options.output}"
-        notes = [*notes, f"{written}; its env.sh loads them"]
+        is_loaded = plan.target != PLAN_TARGET
+        use = "loads them" if is_loaded else "names them to PlanCommunicator"
+        notes = [*notes, f"{written}; its env.sh {use}"]
     warn(warnings, options.quiet)
     for text in notes:
         note(text, options.quiet)

@@ -1,7 +1,7 @@
 """Sorts a job's calls into the classes that a runtime can tell apart, and times files on each."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from math import gcd, inf
 from typing import NamedTuple
@@ -13,9 +13,10 @@ from msl.planner.traffic import REPLICA_GROUPS, SEND, GroupCall, GroupTraffic, P
 from msl.simulator.baseline import baseline
 from msl.simulator.results import Baseline
 from msl.topology import Topology
-from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls
+from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls, loads_plans
 from msl.tuner.candidates import Effort
 from msl.tuner.evaluate import Evaluation, evaluate, score
+from msl.tuner.plans import MAX_RANGE_START
 from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores, search
 from msl.tuner.shipped import Incumbents, ShippedFile
@@ -25,6 +26,10 @@ _KEPT_FOR_EACH_SIZE = 2
 _SMALL_PRIMES = 2 * 3 * 5 * 7
 _WIDE_RANGE = 1.25
 """A file is timed at both ends of a call's sizes, if they differ by more than this factor."""
+
+_COPY_LAUNCH_US = 4.0
+_COPY_BYTES_PER_US = 500_000
+"""These two are assumed for a copy within a GPU. The rate is below that of an A100's memory."""
 
 _Where = tuple[Topology, int]
 """A part of the machine, and the bytes of an element."""
@@ -43,15 +48,26 @@ def why_never_selects(job: Job, call: GroupCall) -> str | None:
     """As `why_ineligible`, for the calls that would not select another group's file either."""
     if job.target is None:
         return "no runtime that loads files runs on these GPUs"
+    if loads_plans(target_named(job.target)) and (reason := _why_no_plan(job, call)):
+        return reason
     if call.collective == SEND:
         return "a file for sends would capture those to every peer"
     if reason := target_named(job.target).why_frameworks_skip(call.collective):
         return reason
-    reduces = call.collective in ("allreduce", "reduce_scatter")
-    if reduces and call.group in REPLICA_GROUPS and job.averages_gradients:
+    if call.sums and call.group in REPLICA_GROUPS and job.averages_gradients:
         if job.reduction:
             return "an average selects no file"
         return 'FSDP2 averages, which selects no file; if your job sums, set reduction = "sum"'
+    return None
+
+
+def _why_no_plan(job: Job, call: GroupCall) -> str | None:
+    if call.collective == SEND:
+        return "PlanCommunicator makes no sends"
+    if job.coalesced and call.group in REPLICA_GROUPS:
+        return "the job coalesces these calls, which only torch can do"
+    if call.sizes[0] > MAX_RANGE_START:
+        return "a plan's range cannot start at 2 GiB or above"
     return None
 
 
@@ -60,7 +76,8 @@ class _CallKey(NamedTuple):
 
     ranks: int
     collective: str
-    inplace: bool
+    inplace: bool | None
+    """None for plans: a PlanCommunicator goes by size alone, and copies to fit the placement."""
 
 
 class Demand(NamedTuple):
@@ -84,7 +101,8 @@ class Demand(NamedTuple):
 class CallClass:
     """The planned calls that a runtime can tell apart only by size, whatever their group.
 
-    They have one collective and one rank count, and are all in place or all out of place.
+    They have one collective and one rank count. Unless the files are plans, they are also all in
+    place or all out of place.
 
     `peers` has the topologies of each kind of group with that many ranks. Any of them can select a
     file by a call that the plan did not foresee, so a file must be sound on all. `barred` are the
@@ -92,6 +110,8 @@ class CallClass:
 
     Calls whose possible sizes overlap cannot be kept apart, so they form one band. `sizes` has
     each band's first size, and `last_size` maps that to its last.
+
+    `known_searches` lets classes with the same calls share the work of searching.
     """
 
     def __init__(
@@ -102,7 +122,11 @@ class CallClass:
         barred: Collection[int] = (),
         shipped: Sequence[ShippedFile] = (),
         max_channels: int | None = None,
+        allows_packets: bool = True,
+        known_searches: dict[Hashable, Scores] | None = None,
     ) -> None:
+        self._allows_packets = allows_packets
+        self._known_searches = {} if known_searches is None else known_searches
         self.demands = demands
         self.peers = peers
         self.barred = barred
@@ -116,7 +140,10 @@ class CallClass:
             for topology in demand.topologies:
                 sizes.setdefault((topology, demand.element_bytes), set()).add(demand.call.size)
         reach = max(demand.call.sizes[-1] for demand in demands)
-        placement = IN_PLACE if first.inplace else OUT_OF_PLACE
+        # For a reduce-scatter in place, a PlanCommunicator would copy the whole input.
+        is_spoilt = loads_plans(target) and first.collective == "reduce_scatter"
+        self._inplace = any(demand.call.inplace for demand in demands) and not is_spoilt
+        placement = IN_PLACE if self._inplace else OUT_OF_PLACE
         self.calls = {
             (on, element): Calls(
                 first.collective, on, target, placement, (*sorted(own),), element
@@ -124,7 +151,7 @@ class CallClass:
             for (on, element), own in sizes.items()
         }
         self.rivals = [file for file in shipped if any(map(file.serves, self.calls.values()))]
-        self.searches: list[Scores] = []
+        self.searches: dict[_Where, Scores] = {}
         self._evaluations: dict[tuple[Recipe, _Where], Evaluation] = {}
         self._soundness: dict[Recipe, bool] = {}
 
@@ -136,13 +163,19 @@ class CallClass:
                 d for d in self.demands if d.element_bytes == where[1] and where[0] in d.topologies
             )
             sizes = sorted({_least_divisible(demand.call) for demand in own})
-            scores = search(calls._replace(sizes=tuple(sizes)), effort=_EFFORT)
-            self.searches.append(scores)
-            self._evaluations |= {
-                (recipe, where): each for recipe, each in scores.evaluations.items()
-            }
+            key = calls.collective, calls.placement, where, calls.reach, *sizes
+            if key not in self._known_searches:
+                sampled = calls._replace(sizes=tuple(sizes))
+                self._known_searches[key] = search(sampled, effort=_EFFORT)
+            scores = self._known_searches[key]
+            self.searches[where] = scores
+            for recipe, evaluation in scores.evaluations.items():
+                self._evaluations.setdefault((recipe, where), evaluation)
             for size in sizes:
-                sound = filter(self._is_sound, _best_first(scores, size))
+                allowed = (
+                    r for r in _best_first(scores, size) if self._allows(scores.evaluations[r])
+                )
+                sound = filter(self._is_sound, allowed)
                 recipes += islice(sound, _KEPT_FOR_EACH_SIZE)
         return list(dict.fromkeys(recipes))
 
@@ -157,15 +190,20 @@ class CallClass:
         for topology in demand.topologies:
             where = topology, demand.element_bytes
             evaluation = self._evaluation(recipe, where, size)
-            if evaluation.rejection:
+            if evaluation.rejection or not self._allows(evaluation):
+                return inf
+            if possible[0] < evaluation.smallest or possible[-1] > evaluation.largest:
                 return inf
             if not self.calls[where].divides(possible.step, evaluation.chunks):
                 return None if len(possible) == 1 else inf
-            if possible[-1] > evaluation.largest:
-                return inf
             may_replace = Incumbents(self.calls[where], self.rivals).admits(evaluation.chunks, size)
             times.append(evaluation.times.get(size, inf) if may_replace else inf)
-        return max(times)
+        return max(times) + self._copy_us(demand, size)
+
+    def evaluations(self, recipe: Recipe, demand: Demand) -> list[Evaluation]:
+        """The recipe's evaluation on each way in which the call's groups lie."""
+        where = ((topology, demand.element_bytes) for topology in demand.topologies)
+        return [self._evaluation(recipe, each, demand.call.size) for each in where]
 
     def saving(self, recipe: Recipe, size: int) -> float:
         """The microseconds saved in a step, if the recipe's file covers the band at `size`."""
@@ -210,7 +248,18 @@ class CallClass:
         size = demand.call.sizes[-1]
         where = ((topology, demand.element_bytes) for topology in demand.topologies)
         times = (self._evaluation(recipe, each, size).times.get(size, inf) for each in where)
-        return demand.largest_stock_us - max(times)
+        return demand.largest_stock_us - max(times) - self._copy_us(demand, size)
+
+    def _copy_us(self, demand: Demand, size: int) -> float:
+        """The time to copy a rank's block, which a call needs if its plan has another placement."""
+        if demand.call.inplace == self._inplace:
+            return 0.0
+        return _COPY_LAUNCH_US + size / demand.topologies[0].ranks / _COPY_BYTES_PER_US
+
+    def _allows(self, evaluation: Evaluation) -> bool:
+        launch = evaluation.launch
+        counts_launches = launch is not None and (launch.uses_packets or launch.double_scratch)
+        return self._allows_packets or not counts_launches
 
     def _calls_on(self, topology: Topology) -> Calls:
         sizes = tuple(sorted({demand.call.size for demand in self.demands}))
@@ -226,7 +275,9 @@ class CallClass:
     def _evaluation(self, recipe: Recipe, where: _Where, size: int) -> Evaluation:
         calls, known = self.calls[where], self._evaluations.get((recipe, where))
         if known is None or (
-            size <= known.largest and size not in known.times and calls.divides(size, known.chunks)
+            known.smallest <= size <= known.largest
+            and size not in known.times
+            and calls.divides(size, known.chunks)
         ):
             further = evaluate(recipe, calls, {size: inf})
             known = further._replace(times=(known.times if known else {}) | further.times)
@@ -269,6 +320,8 @@ def call_classes_of(
     shipped: Sequence[ShippedFile],
     shipped_prices: Mapping[GroupCall, Baseline],
     max_channels: int | None,
+    allows_packets: bool = True,
+    known_searches: dict[Hashable, Scores] | None = None,
 ) -> list[CallClass]:
     """The classes of all the calls in `traffic` that a file may serve."""
     demands: dict[_CallKey, list[Demand]] = {}
@@ -278,7 +331,9 @@ def call_classes_of(
         topologies = tuple(part.topology for part in group.parts)
         peers.setdefault(group.ranks, {})[group.name] = topologies
         for call, counts in group.counts.items():
-            key = _CallKey(group.ranks, call.collective, call.inplace)
+            key = _CallKey(
+                group.ranks, call.collective, None if loads_plans(target) else call.inplace
+            )
             if not why_ineligible(job, call):
                 library = max(pricer.price(topology, call).time_us for topology in topologies)
                 stock = shipped_prices[call].time_us if call in shipped_prices else library
@@ -289,7 +344,8 @@ def call_classes_of(
                 demands.setdefault(key, []).append(demand)
             elif not why_never_selects(job, call):
                 barred.setdefault(key, set()).add(call.size)
+    options = shipped, max_channels, allows_packets, known_searches
     return [
-        CallClass(each, target, peers[key.ranks], barred.get(key, ()), shipped, max_channels)
+        CallClass(each, target, peers[key.ranks], barred.get(key, ()), *options)
         for key, each in demands.items()
     ]

@@ -100,7 +100,7 @@ class Config:
 
     def key_of(self, setting: str) -> str:
         """The key that gives the setting in the file, or else its usual spelling."""
-        keys = self._spellings[setting]
+        keys: list[str] = self._spellings[setting]
         return next((key for key in keys if self._table.get(key) is not None), keys[0])
 
     def get(self, setting: str) -> Any:

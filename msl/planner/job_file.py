@@ -10,12 +10,21 @@ from msl.planner.config_file import Config, spellings
 from msl.planner.hugging_face import configured_model, model_values
 from msl.planner.job import DEGREES, Job
 from msl.planner.model import Layer, Model, attention
-from msl.planner.schema import ERROR_CODE, EXPERT_KEYS, OTHER_NAMES, REQUIRED, TABLE_OF, TABLES
+from msl.planner.schema import (
+    ERROR_CODE,
+    EXPERT_KEYS,
+    OTHER_NAMES,
+    REQUIRED,
+    TABLE_OF,
+    TABLES,
+    from_python,
+)
+from msl.support.arguments import as_path
 from msl.support.inputs import display_name, read_text
-from msl.support.toml import BadValue, TomlFile, as_toml, inside, must_be, unknown_key
-from msl.support.units import MAX_RANKS
+from msl.support.toml import BadValue, TomlFile, inside, must_be, unknown_key
+from msl.support.units import MAX_RANKS, checked_integer
 from msl.topology import Topology, load_topology
-from msl.topology.load import built_in_name
+from msl.topology.load import MachineLike, as_topology, built_in_name
 from msl.tuner.calls import target_to_tune
 
 VERSION = 1
@@ -50,12 +59,21 @@ def site_of(toml: TomlFile, key: str) -> Site | None:
     return toml.site(TABLE_OF[key], key)
 
 
-def read_job(source: JobSource, target: str | None = None) -> JobFile:
-    """Reads a job from a file or a dict of its tables. `target` replaces the job's own."""
+def read_job(
+    source: JobSource,
+    target: str | None = None,
+    topology: MachineLike | None = None,
+    nodes: int | None = None,
+) -> JobFile:
+    """Reads a job from a file or a dict of its tables. The other arguments replace its keys."""
     toml, document = _opened(source)
     values = _values(document, toml)
     own = {key: values.pop(key) for key in TABLES["model"] if key in values}
     model, warnings = _model(own, toml)
+    if topology is not None:
+        values["topology"] = _replacing_machine(topology, values.get("nodes", 1), nodes)
+    if nodes is not None:
+        values["nodes"] = checked_integer(nodes, "nodes", minimum=1)
     _require(values, toml, "sequence", "batch", "topology", "memory")
     if not isinstance(values["topology"], Topology):
         values["topology"] = _topology(values["topology"], toml)
@@ -75,9 +93,7 @@ def read_job(source: JobSource, target: str | None = None) -> JobFile:
 def _opened(source: JobSource) -> tuple[TomlFile, Mapping[str, Any]]:
     if isinstance(source, Mapping):
         return TomlFile(None, "", ERROR_CODE), source
-    if not isinstance(source, str | os.PathLike):
-        raise bad_call("bad-argument", f"a job must be a path or a dict, not {as_toml(source)}")
-    file = os.fspath(source)
+    file = as_path(source, "a job", "a path or a dict")
     text = _BOOLEAN_SETTING.sub(_with_lower_case_value, read_text(file, "a job file", ERROR_CODE))
     toml = TomlFile(display_name(file), text, ERROR_CODE, _normalized)
     return toml, toml.parse("job file")
@@ -116,7 +132,7 @@ def _values(document: Mapping[str, Any], toml: TomlFile) -> dict[str, Any]:
                 with inside(key):
                     if key not in TABLES[name]:
                         raise _misplaced_key(key, name)
-                    values[key] = TABLES[name][key](value)
+                    values[key] = TABLES[name][key](from_python(value))
     return values
 
 
@@ -230,6 +246,14 @@ def _config_path(name: str, toml: TomlFile) -> str:
         advice = "paths start at the job file, and no model is downloaded"
         raise _error(toml, "config", f"names {path}, which is not a file; {advice}")
     return path
+
+
+def _replacing_machine(machine: MachineLike, own_nodes: int, nodes: int | None) -> Topology:
+    topology = as_topology(machine)
+    if nodes is None and own_nodes > 1 and (topology.node_count or 1) > 1:
+        problem = f"{topology.name} has several nodes already, and the job has nodes = {own_nodes}"
+        raise bad_call("bad-argument", problem, "give nodes too: the number of its copies")
+    return topology
 
 
 def _topology(name: str, toml: TomlFile) -> Topology:

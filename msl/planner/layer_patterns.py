@@ -43,7 +43,7 @@ def layer_types(config: Config, layers: int) -> list[LayerType]:
             raise config.reject("layer_types", f"is needed in a {config.model_type} model")
         return by_rule
     config.get(setting)  # so that an error is placed at its key
-    listed = names or list(pattern)
+    listed = names or list(pattern or "")
     types = [_type_named(config, setting, item_for(listed, layer)) for layer in range(layers)]
     if config.flag("ends_with_full_attention"):
         types[-1] = "full"

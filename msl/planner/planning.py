@@ -12,17 +12,27 @@ from msl.planner.job import DEGREES, Job
 from msl.planner.job_file import JobFile, JobSource, read_job, site_of
 from msl.planner.memory import peak_memory
 from msl.planner.remedies import Check, changes_text, layouts, nearest_layout, run_checks
-from msl.planner.results import Group, Layout, Plan, PlannedCall, Ranking, stock_reasons
+from msl.planner.results import (
+    Group,
+    Layout,
+    Plan,
+    PlannedCall,
+    Ranking,
+    has_unproven_gain,
+    stock_reasons,
+)
 from msl.planner.traffic import GroupCall, GroupTraffic, Pricer
 from msl.planner.tuning import Folder, JobTuner, PlanOptions
-from msl.simulator.costs import calibration_of
+from msl.simulator.evidence import compare
 from msl.support.arguments import as_path, public_call
 from msl.support.console import progress as progress_bar
 from msl.support.toml import TomlFile
 from msl.support.units import checked_integer
 from msl.topology import Topology
+from msl.topology.load import MachineLike
 from msl.topology.subsets import Part
 from msl.tuner.calls import no_runtime_error
+from msl.tuner.plans import check_plan_options
 from msl.tuner.storage import check_destination
 
 _NOT_MODELLED = "overlap is not modelled: a real step hides part of its communication"
@@ -39,9 +49,11 @@ class FailedChecks(MslError):
 
 
 @public_call
-def check_job(job: JobSource) -> list[Check]:
+def check_job(
+    job: JobSource, *, topology: MachineLike | None = None, nodes: int | None = None
+) -> list[Check]:
     """Every check of the job's layout. A failed one is false, and has values that pass."""
-    return run_checks(read_job(job).single_job())
+    return run_checks(read_job(job, None, topology, nodes).single_job())
 
 
 @public_call
@@ -54,14 +66,16 @@ def plan_job(
     max_channels: int | None = None,
     tune: bool = True,
     progress: bool = False,
+    topology: MachineLike | None = None,
+    nodes: int | None = None,
 ) -> Plan:
     """Plans a job file, or a dict of its tables; raises MslError if a check fails.
 
     With `output`, the job's bundle is written there. Without `tune`, only the stock library's
-    times are predicted. `target` replaces the job's own. `against` is the folder of the files that
-    the runtime ships, and `max_channels` the job's NCCL_MAX_NCHANNELS.
+    times are predicted. `target`, `topology` and `nodes` replace the job's own. `against` is the
+    folder of the files that the runtime ships, and `max_channels` the job's NCCL_MAX_NCHANNELS.
     """
-    read = read_job(job, target)
+    read = read_job(job, target, topology, nodes)
     options = PlanOptions(output, against, max_channels, tune, progress)
     return _plan_layout(read.single_job(), read, options)
 
@@ -75,13 +89,15 @@ def search_layouts(
     against: Folder | None = None,
     max_channels: int | None = None,
     progress: bool = False,
+    topology: MachineLike | None = None,
+    nodes: int | None = None,
 ) -> Ranking:
     """Tries the degrees that the job omits or lists; raises MslError if no layout passes.
 
     With `output`, the best layout is planned in full, and its bundle is written there.
     `against` and `max_channels` are for that plan, as in `plan_job`.
     """
-    read = read_job(job, target)
+    read = read_job(job, target, topology, nodes)
     if output is None and (against is not None or max_channels is not None):
         raise bad_call("bad-argument", "a search uses against and max_channels only for a bundle")
     options = PlanOptions(output, against, max_channels, show_progress=progress)
@@ -144,6 +160,7 @@ def _plan_layout(job: Job, read: JobFile, options: PlanOptions) -> Plan:
         warnings=(*read.warnings, *pricer.machine.warnings, *tuner.warnings()),
     )
     plan.baseline = tuner.baseline()
+    plan.saving_us = _saving_us(traffic, groups) if options.tune else None
     plan.compute_us, plan.bubble_us = compute_of(job, {g.name: g.stock_us for g in groups})
     return plan
 
@@ -154,15 +171,22 @@ def _is_quick_to_tune(job: Job, group: GroupTraffic) -> bool:
 
 
 def _check_options(job: Job, toml: TomlFile, options: PlanOptions) -> None:
+    for name, path in ("output", options.output), ("against", options.against):
+        if path is not None:
+            as_path(path, name, "the path of a folder")
     if options.output is not None and not options.tune:
         raise bad_call("bad-argument", "a bundle cannot be written without tuning")
     if options.max_channels is not None:
         checked_integer(options.max_channels, "max_channels", minimum=1)
     if job.target is None and (options.output is not None or options.against is not None):
-        advice = "leave out -o and --against, or name a target if you have a build for these GPUs"
+        advice = "--target mscclpp writes plans; to write XML anyway, name another target"
         raise no_runtime_error(job.topology, advice, site_of(toml, "topology"))
+    if job.target:
+        check_plan_options(
+            target_named(job.target), job.topology, False, None, options.max_channels
+        )
     if job.target and options.output is not None:
-        check_destination(as_path(options.output, "output"), target_named(job.target))
+        check_destination(options.output, target_named(job.target))
 
 
 def _passed_checks(job: Job, read: JobFile) -> list[Check]:
@@ -202,6 +226,13 @@ def _group(
         planned = PlannedCall(*call[1:6], tuple(counts), stock.name, stock.time_us, None, None)
         if own := tuner.selections.get(call):
             planned = planned._replace(tuned_us=own.time_us, file=own.path)
+            if call in tuner.shipped_prices and own.time_us == stock.time_us:
+                planned.speedup, planned.basis = (
+                    1.0,
+                    "a shipped file runs with or without the bundle",
+                )
+            else:
+                planned.speedup, planned.basis = compare(own.time_us, own.calibration, stock)
         elif is_tuned:
             planned = planned._replace(tuned_us=library.time_us)
             planned.why_stock = tuner.why_stock(call)
@@ -219,6 +250,18 @@ def _group(
         traffic.total({call: each.stock_us for call, each in calls.items()}),
         tuned_us if is_tuned else None,
     )
+
+
+def _saving_us(traffic: Sequence[GroupTraffic], groups: Sequence[Group]) -> float | None:
+    """The time saved in a step, without the gains that the evidence cannot bear."""
+    saving = 0.0
+    for each, group in zip(traffic, groups, strict=True):
+        times = (
+            c.stock_us if has_unproven_gain(c) else c.tuned_us or c.stock_us for c in group.calls
+        )
+        saving += group.stock_us - each.total(dict(zip(each.counts, times, strict=True)))
+    is_withheld = any(has_unproven_gain(call) for group in groups for call in group.calls)
+    return None if is_withheld and saving <= 0 else saving
 
 
 def _where_it_lies(machine: Topology, parts: Sequence[Part]) -> str:
@@ -251,13 +294,6 @@ def _caveats(
         has_file = any(call.group == "ep" for call in served)
         padding = "; its file runs only if experts are padded to equal splits" if has_file else ""
         yield f"ep's alltoall is sized for balanced routing{padding}"
-    trust: dict[str, list[str]] = {}
-    for group in traffic:
-        for status in dict.fromkeys(calibration_of(part.topology) for part in group.parts):
-            trust.setdefault(status, []).append(group.name)
-    if trust:
-        each = (f"{status} for {', '.join(names)}" for status, names in trust.items())
-        yield f"times are predicted, and the simulator is {'; '.join(each)}"
     if job.cp > 1 and any(
         not m.is_attention for layer in job.model.layer_counts for m in layer.mixers
     ):

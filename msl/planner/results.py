@@ -1,6 +1,6 @@
 """What the planner returns, as data and as the text that `mslc plan` prints."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
 from msl.diagnostics import Diagnostic, plural, spans
@@ -38,9 +38,13 @@ class PlannedCall(_PlannedCallFields):
     """A call that a group makes. Times are for one call; without a `file`, the library runs it."""
 
     why_stock: str | None = None
-    """Why a tuned plan has no file for it. This and the next are attributes, and not fields."""
+    """Why a tuned plan has no file for it. This and the rest are attributes, and not fields."""
     byte_range: tuple[int, int] | None = None
     """The minimum and maximum size of the real call, if the job does not settle it."""
+    speedup: float | None = None
+    """That of its file; None without one, or where the evidence cannot bear a ratio."""
+    basis: str | None = None
+    """If it has a file, what its two times rest on."""
 
     def _replace(self, **changes: Any) -> Self:
         return _with_attributes_of(self, super()._replace(**changes))
@@ -94,13 +98,14 @@ class Plan(_PlanFields):
     """A job's groups and traffic. Times are predicted, for one step."""
 
     baseline: str = ""
-    """What the stock times stand for. This and the next are attributes, and not fields."""
+    """What the stock times stand for. This and the rest are attributes, and not fields."""
     compute_us: float = 0.0
     bubble_us: float = 0.0
-    basis: tuple[str, ...] = ()
-    """What the tuned and the stock times rest on, for the calls that have a file."""
-    missing_evidence: str | None = None
-    """Why the difference between the two may not be called a saving, if it may not."""
+    saving_us: float | None = None
+    """What tuning saves, counting every loss but only the gains of calls that have a `speedup`.
+
+    It is None if the job was not tuned, or if all its gains lack the evidence.
+    """
 
     def _replace(self, **changes: Any) -> Self:
         return _with_attributes_of(self, super()._replace(**changes))
@@ -159,8 +164,8 @@ class Ranking(NamedTuple):
 
 
 _ADDED_ATTRIBUTES: dict[type, tuple[str, ...]] = {
-    PlannedCall: ("why_stock", "byte_range"),
-    Plan: ("baseline", "compute_us", "bubble_us", "basis", "missing_evidence"),
+    PlannedCall: ("why_stock", "byte_range", "speedup", "basis"),
+    Plan: ("baseline", "compute_us", "bubble_us", "saving_us"),
     Layout: ("compute_us", "bubble_us", "step_us"),
 }
 
@@ -231,15 +236,22 @@ def _traffic(plan: Plan) -> Iterator[str]:
 
 def stock_reasons(groups: Sequence[Group]) -> Iterator[str]:
     """A line for each reason why calls have no file, which names those calls."""
-    left: dict[str, dict[str, list[PlannedCall]]] = {}
+    return _remarks(groups, lambda call: call.why_stock)
+
+
+def _remarks(
+    groups: Sequence[Group], remark_on: Callable[[PlannedCall], str | None]
+) -> Iterator[str]:
+    """A line for each different remark, which names the calls that it is about."""
+    calls_of: dict[str, dict[str, list[PlannedCall]]] = {}
     for group in groups:
         for call in group.calls:
-            if call.why_stock:
-                left.setdefault(call.why_stock, {}).setdefault(group.name, []).append(call)
+            if remark := remark_on(call):
+                calls_of.setdefault(remark, {}).setdefault(group.name, []).append(call)
     by_name = {group.name: group for group in groups}
-    for reason, calls in left.items():
+    for remark, calls in calls_of.items():
         named = (_calls_text(by_name[name], own) for name, own in calls.items())
-        yield f"{'; '.join(named)}: {reason}"
+        yield f"{'; '.join(named)}: {remark}"
 
 
 def _calls_text(group: Group, calls: Sequence[PlannedCall]) -> str:
@@ -261,26 +273,36 @@ def _summary(plan: Plan) -> Iterator[str]:
     share = max(group.stock_us for group in plan.groups) / plan.stock_us
     yield f"{plan.costliest} costs most: {share:.0%} of the stock time"
     if plan.tuned_us is not None:
-        gain = 1 - plan.tuned_us / plan.stock_us
         left = ", ".join(group.name for group in plan.groups if group.tuned_us is None)
-        yield f"the tuned time counts {left} at its stock time" if left else _conclusion(plan, gain)
+        yield f"the tuned time counts {left} at its stock time" if left else _conclusion(plan)
     baselines = dict.fromkeys(call.baseline for group in plan.groups for call in group.calls)
     yield f"stock is {plan.baseline}"
     yield f"stock times are from: {'; '.join(baselines)}"
-    yield from plan.basis
+    if bases := list(_remarks(plan.groups, lambda call: call.basis)):
+        yield "\n  ".join(["what the times of calls with a file rest on:", *bases])
 
 
-def _conclusion(plan: Plan, gain: float) -> str:
+def _conclusion(plan: Plan) -> str:
     if plan.target is None:
         return "tuning cannot help here: no runtime that loads files runs on these GPUs"
     if any(warning.code == "wrong-gpu" for warning in plan.warnings):
         return f"tuning cannot help here: {plan.target} does not run on these GPUs"
-    if plan.missing_evidence:
-        return f"no saving is shown, as {plan.missing_evidence}"
+    calls = (call for group in plan.groups for call in group.calls)
+    is_partial = any(map(has_unproven_gain, calls))
+    gain = (plan.saving_us or 0) / plan.stock_us
     if gain >= _MIN_GAIN:
-        return f"tuning is predicted to save {gain:.0%} of the stock time"
+        counted = ", counting only the gains that rest on measurements" if is_partial else ""
+        return f"tuning is predicted to save {gain:.0%} of the stock time{counted}"
+    gain = 1 - (plan.tuned_us or 0) / plan.stock_us
+    if gain >= _MIN_GAIN:
+        return "no saving is shown, as the predicted gains do not rest on measurements"
     saved = f"less than {_MIN_GAIN:.0%}" if gain > 0 else "none"
     return f"tuning does not help here: it is predicted to save {saved} of the stock time"
+
+
+def has_unproven_gain(call: PlannedCall) -> bool:
+    """Whether its file is predicted to be faster, on evidence that cannot bear the claim."""
+    return call.speedup is None and call.tuned_us is not None and call.tuned_us < call.stock_us
 
 
 def _table(rows: Sequence[Sequence[str]], alignment: str, hidden: Collection[str]) -> str:

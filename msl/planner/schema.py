@@ -1,9 +1,12 @@
 """The keys of a job file, by table, each with the function that checks its value."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from msl.backends.registry import TARGETS
 from msl.planner.job import (
@@ -31,11 +34,22 @@ from msl.topology import Topology
 ERROR_CODE = "bad-job"
 MAX_LAYERS = 4096
 MAX_COUNT = 1 << 30
+_MIN_BARE_SIZE = 1 << 20
 _LONG_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
 
 _count = partial(check_integer, minimum=1, maximum=MAX_COUNT)
 _count_or_zero = partial(check_integer, minimum=0, maximum=MAX_COUNT)
 _layer_number = partial(check_integer, minimum=0, maximum=MAX_LAYERS - 1, what="a layer's number")
+
+
+def from_python(value: Any) -> Any:
+    """A value in a dict, which may be a path, a range or NumPy's, as a file would give it."""
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    is_short_range = isinstance(value, range) and not value[MAX_LAYERS:]
+    return list(value) if is_short_range else value
 
 
 def _each(values: Iterable[Any], read: Callable[[Any], int]) -> tuple[int, ...]:
@@ -48,9 +62,14 @@ def _path(value: Any) -> str:
     return value
 
 
+def _machine(value: Any) -> Topology | str:
+    return value if isinstance(value, Topology) else _path(value)
+
+
 def _size(value: Any, example: str, minimum: int) -> int:
     """A size with a unit. A small bare number is an error, as 80 might be bytes or GiB."""
-    if isinstance(value, int | float) and value >= max(minimum, 1 << 20) and value % 1 == 0:
+    is_whole = type(value) in (int, float) and value % 1 == 0
+    if is_whole and (value >= _MIN_BARE_SIZE or value == minimum == 0):
         return int(value)
     try:
         size = parse_size(value) if isinstance(value, str) and re.search("[a-zA-Z]", value) else -1
@@ -115,7 +134,7 @@ TABLES: dict[str, dict[str, Callable[[Any], Any]]] = {
         "fused_attention": check_boolean,
     },
     "machine": {
-        "topology": lambda value: value if isinstance(value, Topology) else _path(value),
+        "topology": _machine,
         "nodes": partial(check_integer, minimum=1, maximum=MAX_RANKS),
         "memory": partial(_size, example="80 GiB", minimum=1 << 20),
         "reserve": partial(_size, example="4 GiB", minimum=0),
@@ -138,6 +157,7 @@ TABLES: dict[str, dict[str, Callable[[Any], Any]]] = {
 """Each function returns the value for the Job, or raises BadValue."""
 
 TABLE_OF = {key: table for table, keys in TABLES.items() for key in keys}
+
 
 EXPERT_KEYS = "top_k", "expert_width", "shared_width", "dense_layers"
 

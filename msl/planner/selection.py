@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msl.backends.executable import Launch
 from msl.backends.target import Target
 from msl.diagnostics import plural
 from msl.ir.columns import Floats
@@ -14,6 +15,7 @@ from msl.planner.job import Job
 from msl.planner.traffic import GroupCall, stream_of
 from msl.support.console import progress
 from msl.support.units import format_size
+from msl.topology.timings import STATUSES
 from msl.tuner.bundle import Entry
 from msl.tuner.ranges import MIN_GAIN, RowSpan, best_spans, least_bad_span
 from msl.tuner.recipes import Recipe
@@ -32,6 +34,9 @@ class ServedCall(NamedTuple):
 
     entry: Entry
     time_us: float
+    calibration: str
+    """How far to trust that time."""
+    launch: Launch | None
 
 
 class BundleChoice(NamedTuple):
@@ -43,6 +48,8 @@ class BundleChoice(NamedTuple):
     notes: list[str]
     only_stream: str | None = None
     """The one stream that may run files, where several could corrupt each other."""
+    saving_us: float = 0.0
+    """What the files are predicted to save in a step, which is for ranking choices."""
 
 
 class _Candidates(NamedTuple):
@@ -80,11 +87,14 @@ def choose_files(
     call_classes: Sequence[CallClass],
     show_progress: bool,
     needs_file: bool = False,
+    max_files: int | None = None,
 ) -> BundleChoice:
     """The files that save the most time, within the runtime's limits on files and streams.
 
     With `needs_file`, one file is chosen even if none gains, so that there is one to measure.
+    `max_files` is a limit below the runtime's own.
     """
+    max_files = target.max_files if max_files is None else max_files
     candidates = []
     with progress("tuning", len(call_classes), show_progress) as advance:
         for call_class in call_classes:
@@ -92,7 +102,7 @@ def choose_files(
             advance(1)
     wanted = _best(candidates, _NO_LIMIT)
     crowded_out = "the runtime loads no more files"
-    restriction = f"{target.name} loads at most {plural(target.max_files, 'file')}"
+    restriction = f"{target.name} loads at most {plural(max_files, 'file')}"
     allowed: dict[str | None, list[_Candidates]] = {None: candidates}
     streams = dict.fromkeys(
         stream_of(job, d.call) for call_class in call_classes for d in call_class.demands
@@ -104,16 +114,14 @@ def choose_files(
             f"only the calls of one stream may have files on {target.name}, "
             "unless the job sets overlap = false"
         )
-    best = {name: _best(own, target.max_files) for name, own in allowed.items()}
+    best = {name: _best(own, max_files) for name, own in allowed.items()}
     stream = max(
         best, key=lambda s: _saving(candidates, best[s]) + _shipped_saving(job, call_classes, s)
     )
     spans, notes = best[stream], []
-    if (lost := _saving(candidates, wanted) - _saving(candidates, spans)) > 0:
-        notes.append(
-            f"{restriction}; {plural(sum(map(len, wanted)), 'file')} would save "
-            f"a predicted {lost:,.1f} us more in a step"
-        )
+    if _saving(candidates, wanted) > _saving(candidates, spans):
+        ideal_files = plural(sum(map(len, wanted)), "file")
+        notes.append(f"{restriction}; otherwise {ideal_files} would be chosen")
     if needs_file and not any(spans) and (nearest := _least_bad_file(allowed)):
         stream, number, span = nearest
         spans[number] = [span]
@@ -121,7 +129,7 @@ def choose_files(
             f"no file is predicted to gain {MIN_GAIN - 1:.0%} on any call; the bundle has the one "
             "that comes nearest, so measure it before you deploy it"
         )
-    choice = BundleChoice([], {}, {}, notes, stream)
+    choice = BundleChoice([], {}, {}, notes, stream, _saving(candidates, spans))
     for each, own, ideal in zip(candidates, spans, wanted, strict=True):
         for row, first, last in own:
             _add_file(each.call_class, each.recipes[row], first, last, choice)
@@ -214,6 +222,10 @@ def _why_unserved(
     covering = (candidates.recipes[row] for row, first, last in ideal if first <= column <= last)
     if any(call_class.time(recipe, demand) is not None for recipe in covering):
         return crowded_out
+    times = (call_class.time(recipe, demand) for recipe in candidates.recipes)
+    if not any(time is not None and time < np.inf for time in times):
+        sizes = "every size that it could have" if len(demand.call.sizes) > 1 else "its size"
+        return f"no file was found that fits its groups and {sizes}"
     return f"no file is predicted to gain {MIN_GAIN - 1:.0%}"
 
 
@@ -225,11 +237,14 @@ def _add_file(
     covered = (
         demand for demand in call_class.demands if min_bytes <= demand.call.size <= max_bytes
     )
-    times = {d.call: time for d in covered if (time := call_class.time(recipe, d)) is not None}
-    uses = dict.fromkeys(f"for the {call.group} groups' {call.purpose}" for call in times)
+    times = {d: time for d in covered if (time := call_class.time(recipe, d)) is not None}
+    uses = dict.fromkeys(f"for the {d.call.group} groups' {d.call.purpose}" for d in times)
     entry = Entry(recipe, min_bytes, max_bytes, tuple(uses))
     choice.entries.append(entry)
-    choice.served.update({call: ServedCall(entry, time) for call, time in times.items()})
+    for demand, time in times.items():
+        evaluations = call_class.evaluations(recipe, demand)
+        weakest = max((each.calibration for each in evaluations), key=STATUSES.index)
+        choice.served[demand.call] = ServedCall(entry, time, weakest, evaluations[0].launch)
 
 
 def _sharing_notes(call_class: CallClass, choice: BundleChoice) -> Iterator[str]:
@@ -269,28 +284,28 @@ def _sharing_notes(call_class: CallClass, choice: BundleChoice) -> Iterator[str]
 def _losses(demands: Sequence[Demand], choice: BundleChoice) -> Iterator[str]:
     for demand in demands:
         call = demand.call
-        if (ratio := choice.served[call].time_us / demand.stock_us) > 1:
+        if choice.served[call].time_us > demand.stock_us:
             size = format_size(call.size, rounded=True)
-            yield f"; {call.group}'s call of {size} takes {ratio:.2f} times its stock time"
+            yield f"; {call.group}'s call of {size} is predicted to take longer than its stock time"
 
 
 def _unplanned_call_notes(
     call_class: CallClass, served: Mapping[Entry, Sequence[Demand]]
 ) -> Iterator[str]:
     """A note on groups that have no planned call for a file, but would be slowed by it."""
-    slowed: dict[str, float] = {}
+    slowed: list[str] = []
     for entry, demands in served.items():
         largest = max(demands, key=lambda demand: demand.call.size)
         size, users = largest.call.size, {demand.call.group for demand in demands}
         for group, ways in call_class.peers.items():
-            if group not in users and set(ways) - set(largest.topologies):
+            if group not in (*users, *slowed) and set(ways) - set(largest.topologies):
                 ratio = call_class.slowdown(entry.recipe, ways, size, largest.element_bytes)
-                if ratio > slowed.get(group, _MUCH_SLOWER):
-                    slowed[group] = ratio
+                if ratio > _MUCH_SLOWER:
+                    slowed.append(group)
     if slowed:
         recipe = next(iter(served)).recipe
         yield (
             f"an unplanned {recipe.placement} {recipe.collective} by the {' or '.join(slowed)} "
             f"groups could select another group's file for {recipe.topology.ranks} ranks; it would "
-            f"be sound, but take up to {max(slowed.values()):.1f} times the stock time"
+            "be sound, but is predicted to be much slower than the stock library"
         )

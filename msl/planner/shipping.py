@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from msl.backends.target import Target
 from msl.diagnostics import Diagnostic, warning
@@ -11,10 +12,19 @@ from msl.planner.traffic import GroupCall, GroupTraffic, stream_of
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
 from msl.topology import Topology
+from msl.topology.timings import STATUSES, UNCALIBRATED
 from msl.tuner.bundle import CarriedFile
 from msl.tuner.calls import EITHER, Calls
 from msl.tuner.evaluate import why_unsafe
 from msl.tuner.shipped import ShippedFile, ShippedFolder, read_shipped
+
+
+class Selection(NamedTuple):
+    """The file that a call selects, with the call's time and how far to trust that."""
+
+    time_us: float
+    path: str
+    calibration: str
 
 
 def read_for_job(
@@ -71,14 +81,15 @@ def shipped_prices(
     for group in traffic:
         for call in group.counts:
             if _runs_as_shipped(job, group, call) and (own := selected(uncut, group, call)):
-                prices[call] = Baseline(own[0], f"the files that {job.target} ships")
+                name = f"the files that {job.target} ships"
+                prices[call] = Baseline(own.time_us, name, own.calibration != UNCALIBRATED)
     return prices
 
 
 def selected(
     parts: Sequence[CarriedFile], group: GroupTraffic, call: GroupCall
-) -> tuple[float, str] | None:
-    """The time and the path of the carried file that the call selects, if it selects one.
+) -> Selection | None:
+    """The carried file that the call selects, if it selects one.
 
     The time is that of the slowest group. If the runtime's order of files is not known, the fastest
     file that matches is taken.
@@ -86,7 +97,7 @@ def selected(
     matches = [part for part in parts if _matches(part, group, call)]
     if matches and matches[0].file.executable.target.has_file_order:
         del matches[1:]
-    return min(((_time(part.file, group, call), part.path) for part in matches), default=None)
+    return min((_selection(part, group, call) for part in matches), default=None)
 
 
 def without_unsafe_sizes(
@@ -119,8 +130,10 @@ def _matches(part: CarriedFile, group: GroupTraffic, call: GroupCall) -> bool:
     return call.inplace in file.placements and call.size in sizes
 
 
-def _time(file: ShippedFile, group: GroupTraffic, call: GroupCall) -> float:
-    return max(Simulator(file.executable, part.topology).time(call.size) for part in group.parts)
+def _selection(part: CarriedFile, group: GroupTraffic, call: GroupCall) -> Selection:
+    simulators = [Simulator(part.file.executable, way.topology) for way in group.parts]
+    weakest = max((each.model.calibration for each in simulators), key=STATUSES.index)
+    return Selection(max(each.time(call.size) for each in simulators), part.path, weakest)
 
 
 def _around(part: CarriedFile, group: GroupTraffic, call: GroupCall) -> Iterator[CarriedFile]:

@@ -120,6 +120,10 @@ class GroupCall(NamedTuple):
         """The sizes that the real call could have. They are all multiples of the step."""
         return self.possible or range(self.size, self.size + 1, self.size)
 
+    @property
+    def sums(self) -> bool:
+        return self.collective in ("allreduce", "reduce_scatter")
+
     def bytes_sent(self, ranks: int) -> float:
         """The bytes that each of the group's `ranks` sends."""
         return self.size * bus_factor(self.collective, ranks)

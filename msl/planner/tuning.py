@@ -1,17 +1,19 @@
 """From a job's traffic to the files of its bundle, and the file that each call selects."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from msl.backends.registry import target_named
 from msl.diagnostics import Diagnostic
 from msl.planner.call_classes import CallClass, call_classes_of, why_ineligible
+from msl.planner.communicators import choose_plans
 from msl.planner.job import Job
 from msl.planner.job_hazards import job_hazards
 from msl.planner.results import File
 from msl.planner.selection import BundleChoice, choose_files
 from msl.planner.shipping import (
+    Selection,
     fills_nodes,
     read_for_job,
     selected,
@@ -21,7 +23,9 @@ from msl.planner.shipping import (
 from msl.planner.traffic import GroupCall, GroupTraffic, Pricer
 from msl.simulator.results import Baseline
 from msl.tuner.bundle import CarriedFile, write_bundle
+from msl.tuner.calls import loads_plans
 from msl.tuner.carrying import carried_parts, unordered_overlaps
+from msl.tuner.search import Scores
 from msl.tuner.shipped import ShippedFolder
 
 Folder = str | os.PathLike[str]
@@ -35,13 +39,6 @@ class PlanOptions(NamedTuple):
     max_channels: int | None = None
     tune: bool = True
     show_progress: bool = False
-
-
-class Selection(NamedTuple):
-    """The file that a call selects."""
-
-    time_us: float
-    path: str
 
 
 class JobTuner:
@@ -72,23 +69,32 @@ class JobTuner:
             return
         job, options, target = self._job, self._options, self._target
         shipped = self._shipped.files if self._shipped else ()
-        self._call_classes = call_classes_of(
-            job, groups, self._pricer, target, shipped, self.shipped_prices, options.max_channels
-        )
         needs_file = options.output is not None and not shipped
-        choice = choose_files(job, target, self._call_classes, options.show_progress, needs_file)
-        searches = [scores for call_class in self._call_classes for scores in call_class.searches]
+        known_searches: dict[Hashable, Scores] = {}
+
+        def classes_of(own: Sequence[GroupTraffic], allows_packets: bool) -> list[CallClass]:
+            limits = options.max_channels, allows_packets, known_searches
+            prices = self.shipped_prices
+            return call_classes_of(job, own, self._pricer, target, shipped, prices, *limits)
+
+        manner = options.show_progress, needs_file
+        if loads_plans(target):
+            choice, self._call_classes = choose_plans(job, target, groups, classes_of, *manner)
+        else:
+            self._call_classes = classes_of(groups, True)
+            choice = choose_files(job, target, self._call_classes, *manner)
+        searches = [scores for each in self._call_classes for scores in each.searches.values()]
         parts = carried_parts(shipped, choice.entries, searches)
         self._choice = choice
         self._carried = without_unsafe_sizes(job, self._traffic, parts, choice.only_stream)
         for group in groups:
             for call in group.counts:
                 if own := choice.served.get(call):
-                    self.selections[call] = Selection(own.time_us, own.entry.path)
+                    self.selections[call] = Selection(own.time_us, own.entry.path, own.calibration)
                 elif not why_ineligible(job, call) and (
                     kept := selected(self._carried, group, call)
                 ):
-                    self.selections[call] = Selection(*kept)
+                    self.selections[call] = kept
 
     def why_stock(self, call: GroupCall) -> str:
         """Why a call of a tuned group selects no file."""

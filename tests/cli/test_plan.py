@@ -111,3 +111,8 @@ def test_without_a_runtime_for_the_gpus_only_a_bundle_is_refused(mslc, script):
 
 def test_a_missing_file(mslc):
     assert mslc("plan", "absent.toml").codes("error") == ["no-input"]
+
+
+def test_flags_replace_the_jobs_machine(mslc, small):
+    out = mslc("plan", small, "--no-tune", "--topology", "ring(4)", "--nodes", "2").out
+    assert " on 2x" in out.splitlines()[0] and "across 2 nodes" in out

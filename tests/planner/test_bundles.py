@@ -172,9 +172,9 @@ def test_a_shared_file_that_slows_one_of_its_groups_says_so():
         for group, stock in (("tp", 1e6), ("dp", 1.0))
     )
     choice = choose(MSCCL, [lane_of([tp, dp], MSCCL)])
-    ratio = choice.served[dp.call].time_us
+    assert choice.served[dp.call].time_us > dp.stock_us
     assert choice.notes[0].endswith(
-        f"time; dp's call of 1 KiB takes {ratio:.2f} times its stock time"
+        "dp's call of 1 KiB is predicted to take longer than its stock time"
     )
 
 
