@@ -4,17 +4,27 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from msl.planner.job import Job, PipelineStage, stages_of
+from msl.topology import Topology
 
-_PEAK_TFLOPS = {
-    "sm_70": 125,
-    "sm_80": 312,
-    "sm_90": 989,
-    "sm_100": 2250,
-    "gfx90a": 191,
-    "gfx942": 1307,
-}
-"""Vendors' rates for dense 16-bit matrices: V100, A100, H100, B200, an MI250X die and MI300X."""
-_UNKNOWN_PEAK_TFLOPS = _PEAK_TFLOPS["sm_90"]
+
+class _Peak(NamedTuple):
+    """A vendor's rate for dense 16-bit matrices, and what tells that GPU from its relatives."""
+
+    gpu: str
+    architecture: str
+    multiprocessors: tuple[int, ...]
+    tflops: float
+
+
+_H100 = _Peak("an H100", "sm_90", (132,), 989)
+_PEAKS = (
+    _Peak("a V100", "sm_70", (80,), 125),
+    _Peak("an A100", "sm_80", (108,), 312),
+    _H100,
+    _Peak("a B200", "sm_100", (148,), 2250),
+    _Peak("an MI250X die", "gfx90a", (104, 110), 191),
+    _Peak("an MI300X", "gfx942", (304,), 1307),
+)
 _SUSTAINED_SHARE = 0.5
 
 _INSIDE_LAYERS = "tp", "cp", "ep", "etp"
@@ -32,8 +42,11 @@ def tflops_of(job: Job) -> float:
     """The rate at which one GPU computes while it is not waiting."""
     if job.tflops is not None:
         return job.tflops
-    peak = _PEAK_TFLOPS.get(job.topology.architecture or "", _UNKNOWN_PEAK_TFLOPS)
-    return peak * _SUSTAINED_SHARE / (2 if job.precision == "fp32" else 1)
+    return (
+        (_peak_of(job.topology) or _H100).tflops
+        * _SUSTAINED_SHARE
+        / (2 if job.precision == "fp32" else 1)
+    )
 
 
 def rate_note(job: Job) -> str:
@@ -41,8 +54,23 @@ def rate_note(job: Job) -> str:
     rate = f"compute and bubbles are at {tflops_of(job):,.4g} TFLOP/s a GPU"
     if job.tflops is not None:
         return f"{rate}, as the job says"
-    whose = "these GPUs'" if job.topology.architecture in _PEAK_TFLOPS else "an H100's"
-    return f"{rate}, a guess of {_SUSTAINED_SHARE:.0%} of {whose} peak; set tflops in [machine]"
+    peak = _peak_of(job.topology)
+    whose = (
+        f"the peak of {peak.gpu}" if peak else f"the peak of {_H100.gpu}, as this GPU's is unknown"
+    )
+    return f"{rate}, a guess from {whose}; set tflops in [machine]"
+
+
+def _peak_of(topology: Topology) -> _Peak | None:
+    """A machine file may name only the family of its architecture, or omit its multiprocessors."""
+    architecture, count = topology.architecture, topology.multiprocessors
+    for peak in _PEAKS:
+        is_related = architecture and peak.architecture.startswith(architecture)
+        if is_related and (
+            count in peak.multiprocessors if count else architecture == peak.architecture
+        ):
+            return peak
+    return None
 
 
 def stage_flops(job: Job, stage: PipelineStage) -> float:

@@ -114,5 +114,5 @@ def test_a_missing_file(mslc):
 
 
 def test_flags_replace_the_jobs_machine(mslc, small):
-    out = mslc("plan", small, "--no-tune", "--topology", "ring(4)", "--nodes", "2").out
+    out = mslc("plan", small, "--no-tune", "--topology", "fully_connected(4)", "--nodes", "2").out
     assert " on 2x" in out.splitlines()[0] and "across 2 nodes" in out

@@ -46,7 +46,6 @@ def test_a_dict_takes_bytes_paths_and_ranges():
         ({}, {"nodes": "two"}, "nodes must be an integer"),
         ({}, {"nodes": 0}, "at least 1"),
         ({}, {"target": ["rccl"]}, "target"),
-        ({}, {"target": ["rccl"]}, "target"),
         ({}, {"output": 3}, "output must be the path"),
         ({}, {"output": "out", "against": 3}, "against must be the path"),
         ({}, {"output": "out", "max_channels": "2"}, "max_channels must be an integer"),

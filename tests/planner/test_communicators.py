@@ -9,7 +9,7 @@ from msl.backends.mscclpp.backend import MSCCLPP
 from msl.distributed.plans import load_plans
 from msl.planner import plan_job
 from msl.planner.call_classes import CallClass, Demand, why_ineligible
-from msl.planner.traffic import GroupCall
+from msl.planner.traffic import GroupCall, Pricer
 from msl.topology import fully_connected
 from tests.planner.jobs import GIB, TINY, job, tables
 
@@ -28,8 +28,6 @@ def served(plan):
 
 def slowed(monkeypatch, factor_of):
     """Multiplies the stock time of each group's calls."""
-    from msl.planner.traffic import Pricer
-
     real = Pricer.price
 
     def price(self, topology, call, is_ring=False):

@@ -45,8 +45,9 @@ def test_stages_also_wait_for_the_calls_inside_layers():
 
 
 def test_the_rate_is_the_jobs_or_is_called_a_guess():
-    assert tflops_of(job()) == 312 / 2 and "a guess of 50% of these GPUs'" in rate_note(job())
-    assert "an H100's" in rate_note(job(topology="fully_connected(8)"))
+    assert tflops_of(job()) == 312 / 2 and "a guess from the peak of an A100" in rate_note(job())
+    assert tflops_of(job(topology="mi300x", precision="fp32")) == 1307 / 4
+    assert "this GPU's is unknown" in rate_note(job(topology="fully_connected(8)"))
     slow, fast = (plan_job(tables(pp=2, tflops=rate), tune=False) for rate in (100, 400))
     assert (slow.compute_us, slow.bubble_us) == pytest.approx(
         (4 * fast.compute_us, 4 * fast.bubble_us)

@@ -31,7 +31,8 @@ def test_the_examples(name, costliest, placements):
 
 def test_the_small_example_is_predicted_to_gain_from_tuning():
     planned = plan_job(EXAMPLES / "small-8b.toml")
-    assert planned.tuned_us < 0.9 * planned.stock_us
+    assert planned.saving_us == pytest.approx(planned.stock_us - planned.tuned_us)
+    assert planned.saving_us > 0.1 * planned.stock_us
 
 
 @pytest.mark.parametrize(
@@ -44,7 +45,9 @@ def test_the_small_example_is_predicted_to_gain_from_tuning():
 )
 def test_the_report_says_whether_tuning_helps(share, words):
     planned = plan_job(tables(**TINY, pp=2, dp=1))
-    assert words in str(planned._replace(tuned_us=share * planned.stock_us))
+    changed = planned._replace(tuned_us=share * planned.stock_us)
+    changed.saving_us = changed.stock_us - changed.tuned_us
+    assert words in str(changed)
 
 
 def test_the_report_names_the_stages_that_make_a_call():

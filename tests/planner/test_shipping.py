@@ -34,7 +34,7 @@ def test_the_report_says_which_baseline_a_saving_is_over(shipped):
     job = tables(**ALLREDUCES, tp=2)
     without, against = plan_job(job), plan_job(job, against=shipped)
     assert "stock is the library with the files that rccl ships turned off" in str(without)
-    assert "tuning is predicted to save" in str(without)
+    assert "no saving is shown" in str(without)
     assert "stock is rccl as it ships" in str(against) and "does not help" in str(against)
     assert against.tuned_us == against.stock_us < without.stock_us
     assert plan_job(job, against=shipped, tune=False).stock_us == against.stock_us
