@@ -111,8 +111,8 @@ def _call_generator(text: str) -> Topology:
 
 
 def _evaluate_topology(node: ast.expr, text: str) -> Topology:
-    if isinstance(node, ast.Name) and node.id in builtin.machine_names():
-        return MachineTopology(builtin.built_in_machine(node.id))
+    if isinstance(node, ast.Name) and (machine := built_in_name(node.id)):
+        return MachineTopology(built_in_machine(machine))
     if not isinstance(node, ast.Call) or (name := ast.unparse(node.func)) not in _GENERATORS:
         known = f"the generators are {', '.join(_GENERATORS)}"
         raise _bad_generator_call(
@@ -144,4 +144,8 @@ def _evaluate_number(node: ast.expr, text: str) -> float:
 
 
 def _bad_generator_call(text: str, cause: str, *details: str) -> ArgumentError:
+    inner = re.fullmatch(r"""\s*routed\s*\([\s"']*(.*?)[\s"']*\)\s*""", text)
+    if inner and os.path.isfile(inner[1]):
+        cause = "a call cannot name a file"
+        details = ("write `routed = true` in the machine file, which `mslc topo -o` can make",)
     return bad_call(ERROR_CODE, f"cannot read the generator call {text!r}: {cause}", *details)

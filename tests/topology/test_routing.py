@@ -106,3 +106,11 @@ def test_groups_share_the_links_that_their_routes_cross():
     route = part.topology.route(0, 1)
     assert isinstance(route[1], Device)
     assert [part.topology.graph.edges[hop]["bandwidth"] for hop in pairwise(route)] == [25, 12.5]
+
+
+def test_a_call_takes_a_machine_as_it_is_typed_and_says_how_to_route_a_file(script):
+    assert load_topology("routed(DGX1)").route(0, 5) == routed(load_topology("dgx1")).route(0, 5)
+    script("version = 2\ngpus = 2", "lab.toml")
+    for file in "lab.toml", "./lab.toml", "'lab.toml'":
+        with pytest.raises(MslError, match="write `routed = true`"):
+            load_topology(f"routed({file})")
