@@ -67,8 +67,8 @@ def test_missing_figures_are_assumed_aloud(script):
 @pytest.mark.parametrize(
     ("old", "new", "words", "line"),
     [
-        ("version = 1", "version = 3", "reads versions 1 to 2", 1),
-        ("version = 1", "", "version is missing", 0),
+        ("version = 2", "version = 3", "reads versions 1 to 2", 1),
+        ("version = 2", "", "version is missing", 0),
         ("gpus = 4", "", "gpus is missing", 0),
         ("gpus = 4", "gpu = 4", "did you mean 'gpus'", 3),
         ("gpus = 4", "gpus = 4000", "1 to 1,024", 3),

@@ -10,7 +10,8 @@ NVLINK = 'fabric = "nvlink"\n'
 
 def test_the_built_in_machines():
     found = {name: load_topology(name).has_multicast for name in machine_names()}
-    assert {name for name in found if found[name]} == {"dgx_h100", "dgx_b200", "gb200_nvl72"}
+    with_multicast = {name for name in found if found[name]}
+    assert with_multicast == {"dgx_h100", "dgx_b200", "gb200_nvl72", "aws_p5"}
     assert None not in found.values()
 
 
