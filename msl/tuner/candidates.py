@@ -38,6 +38,8 @@ _MAX_SYNTHESIZED_MESSAGES = THOROUGH.messages // 10
 _MAX_PLAN_FAMILIES = 3
 """At one size and with one protocol. Each is tried in many forms."""
 _ESTIMATED_PLAN_INSTANCES = 4
+_MAX_FIRST_PLAN_MESSAGES = 2000
+"""A plan gets instances beyond this only once a narrower one shows that they may win."""
 
 
 class CandidateRecipe(NamedTuple):
@@ -117,7 +119,7 @@ def _plan_candidates(
     candidates = []
     for number, protocol in sorted(best_place, key=best_place.__getitem__):
         outline = _Outline(every[number], protocol, 1)
-        affordable = effort.messages // outline.messages(ranks)
+        affordable = _MAX_FIRST_PLAN_MESSAGES // outline.messages(ranks)
         for form in forms(calls, protocol, _is_all_pairs(outline.family)):
             for instances in first_instances(form, affordable):
                 recipe = _recipe(outline._replace(instances=instances), calls)

@@ -203,6 +203,15 @@ def test_instances_add_threadblocks_but_no_chunks():
         assert four["min_message_size"] == 4 * 8 * 16
 
 
+def test_packets_for_several_peers_are_sent_side_by_side_unless_their_source_is_overwritten():
+    def peers_of_each_send(command):
+        sends = (op for block in blocks(plan_of(command)) for op in block["ops"])
+        return {len(op["dst_buff"]) for op in sends if op["name"] == "ppkt"}
+
+    assert peers_of_each_send("allgather_allpairs --ranks 4 --protocol LL") == {1}
+    assert peers_of_each_send("allreduce_one_shot --ranks 4 --protocol LL") == {3}
+
+
 def test_a_bound_beyond_scratch_gets_a_pipeline_whose_instances_are_chunks():
     plan = plan_of(
         "allreduce_allpairs --ranks 3 --protocol Simple --instances 2", max_bytes=3 << 30
