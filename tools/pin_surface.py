@@ -126,7 +126,7 @@ def member_names(cls: type) -> Iterator[str]:
     yield from inspect.get_annotations(cls)
     constructor = vars(cls).get("__init__")
     if inspect.isfunction(constructor):
-        instructions = dis.get_instructions(constructor)
+        instructions = dis.get_instructions(inspect.unwrap(constructor))
         yield from (each.argval for each in instructions if each.opname == "STORE_ATTR")
 
 

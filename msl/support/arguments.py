@@ -62,7 +62,7 @@ def check_iterable(value: object, what: str) -> None:
 
 def as_path(value: object, what: str, expected: str = "a path") -> str:
     """`value` as the text of a path. A number is refused, which `open` would take for a file."""
-    if not isinstance(value, str | bytes | os.PathLike):
+    if not isinstance(value, str | os.PathLike):
         raise wrong_type(what, expected, value)
     path = os.fsdecode(value)
     if "\0" in path:

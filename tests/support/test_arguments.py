@@ -32,8 +32,8 @@ def test_flags_are_split_as_a_shell_splits_them():
 
 
 def test_a_path_is_never_a_file_descriptor():
-    assert as_path(Path("a"), "output") == as_path(b"a", "output") == "a"
-    for wrong in 1, "a\0":
+    assert as_path(Path("a"), "output") == as_path("a", "output") == "a"
+    for wrong in 1, b"<algo/>", "a\0":
         with pytest.raises(MslError, match="output"):
             as_path(wrong, "output")
 
