@@ -187,7 +187,7 @@ def warn_of_dropped_rings(program: Program, rings: int, laps: int = 2) -> None:
 
 
 def _rings_that_fit(ranks: int, instances: int, laps: int) -> int:
-    from msl.backends.msccl.room import copies_that_fit  # late, as it loads the compiler
+    from msl.backends.room import copies_that_fit  # late, as it loads the compiler
 
     return max(1, copies_that_fit(ranks, laps * (ranks - 1)) // instances)
 

@@ -9,7 +9,6 @@ from msl.backends.executable import Executable
 from msl.backends.msccl.executable import MscclExecutable
 from msl.backends.msccl.execution import connect, match_messages
 from msl.backends.msccl.hazards import network_hang
-from msl.backends.msccl.room import copies_that_fit
 from msl.backends.msccl.targets import (
     MAX_ITERATIONS,
     PIECES_IN_FLIGHT,
@@ -18,6 +17,7 @@ from msl.backends.msccl.targets import (
     collective_name,
     cut_into_pieces,
 )
+from msl.backends.room import copies_that_fit
 from msl.diagnostics import Site, plural
 from msl.ir.collectives import blocks_in_size
 from msl.ir.columns import Floats, Ints, expand, ints, offsets, totals
