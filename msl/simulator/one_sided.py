@@ -171,8 +171,7 @@ class OneSidedModel(TimingModel):
         free_proxy = prices.with_costs(request=0.0)
         if requests and self._time_with(free_proxy, size) <= (1 - _PROXY_BOUND_SHARE) * time:
             return f"proxy-bound: a rank's proxy serves {plural(requests, 'request')} in turn"
-        instant = prices.with_costs(local_rate=inf, packet_rate=inf, read_rate=inf, write_rate=inf)
-        empty = self._time_with(instant, size, has_wires=False)
+        empty = self._time_with(prices.with_infinite_rates(), size, has_wires=False)
         if empty >= _LATENCY_BOUND_SHARE * time:
             passes = self._passes(size)
             in_passes = f" for its {passes:,} passes" if passes > 1 else ""

@@ -89,6 +89,12 @@ class PlanPrices(NamedTuple):
         network = self.network._replace(efficiency=self.network.efficiency / 2)
         return self._replace(costs=costs, network=network)
 
+    def with_infinite_rates(self) -> "PlanPrices":
+        """Bytes then cost threadblocks and connections nothing."""
+        network = self.network._replace(connection_rate=inf, cross_rail_rate=inf)
+        instant = self.with_costs(local_rate=inf, packet_rate=inf, read_rate=inf, write_rate=inf)
+        return instant._replace(network=network)
+
     def with_costs(self, **changes: float) -> "PlanPrices":
         return self._replace(costs=self.costs._replace(**changes))  # type: ignore[arg-type]
 
