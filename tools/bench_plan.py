@@ -10,7 +10,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from msl import verify_file
-from msl.backends.registry import DEFAULT_TARGETS
+from msl.backends.registry import TARGETS
 from tools.peer import MSLC, errors_of, measure
 
 JOBS = Path(__file__).resolve().parents[1] / "docs" / "jobs"
@@ -20,22 +20,25 @@ SEARCHED = "search-1024"
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", choices=list(DEFAULT_TARGETS), help="replaces each job's own")
+    parser.add_argument("--target", choices=list(TARGETS), help="replaces each job's own")
     target = parser.parse_args().target
     flags = ["--target", target] if target else []
-    print("| Job | CPU s | MB | With -o, CPU s | Sound files | Predicted ms: stock | Tuned |")
-    print("|---|---:|---:|---:|---:|---:|---:|")
+    times = "Predicted ms: stock | Tuned | Saving shown"
+    print(f"| Job | CPU s | MB | With -o, CPU s | Sound files | {times} |")
+    print("|---|---:|---:|---:|---:|---:|---:|---:|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for job in PLANNED:
             plan, seconds, megabytes = run(job, folder, *flags)
-            _, writing, _ = run(job, folder, *flags, "-o", str(folder / job))
-            files = sorted((folder / job / "xml").iterdir())
+            written, writing, _ = run(job, folder, *flags, "-o", str(folder / job))
+            files = [folder / job / file["path"] for file in written["files"]]
             sound = sum(bool(verify_file(str(f), target=plan["target"]).sound_on) for f in files)
+            saving = plan["saving_us"]
+            shown = "none" if saving is None else f"{saving / plan['stock_us']:.0%}"
             print(
                 f"| {job} | {seconds:.1f} | {megabytes:,.0f} | {writing:.1f} "
                 f"| {sound} of {len(files)} "
-                f"| {plan['stock_us'] / 1e3:,.1f} | {plan['tuned_us'] / 1e3:,.1f} |",
+                f"| {plan['stock_us'] / 1e3:,.1f} | {plan['tuned_us'] / 1e3:,.1f} | {shown} |",
                 flush=True,
             )
         ranking, seconds, megabytes = run(SEARCHED, folder, "--search")

@@ -221,5 +221,5 @@ def _warn_of_guesses(config: Config, model: Model) -> None:
             "model-guessed",
             "model_type",
             message,
-            "give these keys in the job's [model] to settle them",
+            "the model's size may be wrong; give these keys in the job's [model] to settle them",
         )
