@@ -170,7 +170,9 @@ class OneSidedModel(TimingModel):
 
         numbers = {operation: number for number, operation in enumerate(self._plan.operations)}
         rows: dict[tuple[int, int], int] = {}
-        row_of_run, starts, ends = [], [], []
+        row_of_run: list[int] = []
+        starts: list[float] = []
+        ends: list[float] = []
         for run in call.runs:
             if (operation := self._operation_of_task[run.task]) is None:
                 row_of_run.append(NOBODY)
