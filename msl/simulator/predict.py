@@ -77,7 +77,7 @@ class Simulator:
         algbw = size / time / 1e3 if time < inf else None
         stock = self.baseline(size)
         has_baseline = stock.time_us < inf
-        return Prediction(
+        prediction: Prediction = Prediction(
             file=self.executable.name,
             bytes=size,
             time_us=time if time < inf else None,
@@ -92,6 +92,7 @@ class Simulator:
             calibration=self.model.calibration,
             **self.compare(size)._asdict(),
         )
+        return prediction
 
     def baseline(self, size: int) -> Baseline:
         executable = self.executable

@@ -86,7 +86,7 @@ class Prediction(_PredictionFields):
     basis: str = ""
     """What the two sides rest on, and why there is no speedup if there is none."""
 
-    @wraps(_PredictionFields.__new__)
+    @wraps(_PredictionFields.__new__)  # type: ignore[misc]  # help() then names the items
     def __new__(
         cls, *items: Any, speedup: float | None = None, basis: str = "", **named: Any
     ) -> Self:
