@@ -53,7 +53,9 @@ def fit_stock(
             median_error((stock_time(collective, machine, size) for size in sizes), measured)
             for machine in (topology, with_timings(topology, timings))
         )
+        nodes = topology.machine.nodes
         subject = f"stock {collective} on {topology.ranks} ranks"
+        subject += f" in {nodes} nodes" if nodes > 1 else ""
         fits.append(Fit(subject, len(times), before, after, _error_between(times)))
     if any(run.topology.machine.nodes > 1 for run in runs):
         model = StockAcrossNodes(with_timings(whole, timings))
