@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from msl.calibration.runs import ERROR_CODE, Gpu, Row, Run, Timing, library_of
 from msl.diagnostics import Site, file_error
 from msl.support.units import MAX_RANKS
 
+_NOT_SPACE_OR_FENCE = re.compile(r"[^\s`]")
 _FILE_VARIABLES = "MSCCL_XML_FILES=", "MSCCL_ALGO_DIR=", "MSCCL_CONFIG="
 
 
@@ -27,10 +29,10 @@ def read_json_log(text: str, file: str) -> list[Run]:
 
 
 def _reports(text: str) -> Iterator[Any]:
-    while text := text.lstrip():
-        value, end = json.JSONDecoder().raw_decode(text)
+    end = 0
+    while start := _NOT_SPACE_OR_FENCE.search(text, end):
+        value, end = json.JSONDecoder().raw_decode(text, start.start())
         yield from value if isinstance(value, list) else [value]
-        text = text[end:]
 
 
 def _run(report: dict[str, Any], site: Site) -> Run:

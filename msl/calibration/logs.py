@@ -30,6 +30,8 @@ _TYPE = r"u?int\d*|char|half|double|b?float\d*|(?:fp?|bf)\d\w*"
 _NUMBER = r"-?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|nan|inf)\*?|N/A"
 _ROW_START = re.compile(rf"(?<![\w.-])(\d{{1,18}})\s++(\d{{1,18}})\s++({_TYPE})")
 _PIECE = re.compile(rf"(?<!\S)(?:(?:{_NUMBER})\s++){{3}}(?:N/A|\d+)\s*$")
+_PREAMBLE = re.compile(r"\s*($|```|//)")
+"""A line that may come before pasted JSON: a blank, a Markdown fence or a comment."""
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _MPI_TAG = re.compile(r"\[[^][]{0,200}\]<std(?:out|err)>:")
 _LIBRARY_MESSAGE = re.compile(r"(?<!\S)(\S+):\d+:\d+ \[\d+\] (?:\S+ )?NCCL (?:INFO|WARN).*")
@@ -45,7 +47,7 @@ def read_log(path: str | os.PathLike[str]) -> list[Run]:
     path = as_path(path, "a log")
     file = display_name(path)
     with closing(lines_of(path, _MAX_BYTES)) as lines:  # type: ignore[type-var]
-        numbered = dropwhile(lambda each: not each[1].strip(), enumerate(lines, 1))
+        numbered = dropwhile(lambda each: _PREAMBLE.match(each[1]), enumerate(lines, 1))
         number, first = next(numbered, (0, ""))
         if re.match(r"\s*(\{\s*(\"|$)|\[\s*(\{|$))", first):
             runs = read_json_log("\n" * (number - 1) + first + "".join(lines), file)

@@ -148,13 +148,16 @@ def test_the_json_form(read):
         "config": {"ngpus": 4, "devices": devices},
         "results": [result | {"out_of_place": None, "in_place": timing}],
     }
-    for text in json.dumps(report) * 2, json.dumps([report, report], indent=1):
+    listed = json.dumps([report, report], indent=1)
+    for text in json.dumps(report) * 2, listed, f"```json\n// two runs\n{listed}\n```\n":
         run, _ = read(text)
         assert (run.test, run.library, len(run.gpus)) == ("all_reduce_perf", "NCCL 2.29.2", 8)
         assert (times_of(run), run.rows[0].root) == ({64: (9.5,)}, -1)
     for text in json.dumps(report)[:-9], '{"files": []}', '{"results": [3]}':
         with pytest.raises(MslError, match="JSON"):
             read(text)
+    with pytest.raises(MslError, match=r"log:3: .* cut short"):
+        read(f"\n{json.dumps(report)}\n{json.dumps(report)[:-9]}")
 
 
 def test_the_executor_test_takes_its_slowest_rank(read):
