@@ -102,7 +102,7 @@ def sent(plan):
         (f"allgather_allpairs {H100}", {"zero_copy": True, "switch": True}, 7, 2, 0),
         (f"{THREE_HOPS} --nodes 2", {}, 3, 3, 1.75 + 1 / 8),
         (f"{THREE_HOPS} --nodes 4", {}, 4, 3, 1.75 + 3 / 8),
-        ("allgather_hierarchical --protocol LL --within allpairs", {}, 3, 2, 0.9375),
+        ("allgather_hierarchical --protocol LL --within allpairs", {}, 2, 2, 0.9375),
         ("reduce_scatter_hierarchical --protocol LL --within allpairs", {}, 2, 2, 0.9375),
         ("alltoall_direct --protocol Simple", {}, 7, 2, 0.875),
     ],
@@ -210,6 +210,15 @@ def test_packets_for_several_peers_are_sent_side_by_side_unless_their_source_is_
 
     assert peers_of_each_send("allgather_allpairs --ranks 4 --protocol LL") == {1}
     assert peers_of_each_send("allreduce_one_shot --ranks 4 --protocol LL") == {3}
+
+
+def test_instances_across_nodes_give_each_peer_of_a_sum_a_threadblock():
+    small = f"{THREE_HOPS} --nodes 2 --gpus-per-node 3"
+    assert "respkt" in names(plan_of(small))
+    spread = plan_of(f"{small} --instances 2")
+    for block in blocks(spread):
+        sends = [op for op in block["ops"] if op.get("channel_type") == "memory"]
+        assert [len(op["dst_buff"]) for op in sends] in ([], [1])
 
 
 def test_a_bound_beyond_scratch_gets_a_pipeline_whose_instances_are_chunks():

@@ -183,18 +183,25 @@ class PacketLowering(Lowering):
 
     Scratch holds nothing else, since plain data there could pass for a packet in a later call. A
     sum of packets always has one plain operand, which it adds last, and a plain destination.
+
+    Across nodes each instance costs the proxy a request, so few are used. There, each peer of a
+    forwarded value gets an operation that another threadblock can run. With `spreads_sums` so does
+    each peer of a sum, which adds a step.
     """
 
     uses_packets = True
 
-    def __init__(self, graph: Graph, node_of_rank: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, node_of_rank: Sequence[int], spreads_sums: bool) -> None:
         super().__init__(graph, node_of_rank)
+        self._spreads_sums, self._crosses_nodes = spreads_sums, any(node_of_rank)
         self._producer: dict[Value, DataOperation] = {}
 
     def _compute(self, value: Value) -> None:
         near, far = self._arrivals(value)
+        is_spread = self._crosses_nodes and len(near) > 1
+        is_spread &= self._spreads_sums or not value.is_sum
         if value.is_sum:
-            fused, near = near[:_MAX_PEERS], near[_MAX_PEERS:]
+            fused, near = ([], near) if is_spread else (near[:_MAX_PEERS], near[_MAX_PEERS:])
             self._add_all(value)
             self._producer[value].destinations += map(self._new_scratch, fused)
             self._name_sum(value)
@@ -206,7 +213,7 @@ class PacketLowering(Lowering):
                 source, destination = self._in_buffer[value], self._new_scratch(arrival)
                 self._emit("ppkt", arrival, [source], [destination], value.rank)
         else:
-            for batch in batches(near, MAX_OPERATION_SPANS):
+            for batch in batches(near, 1 if is_spread else MAX_OPERATION_SPANS):
                 destinations = list(map(self._new_scratch, batch))
                 sources = [self._scratch_address(value)]
                 self._emit("rppkt", batch[0], sources, destinations, value.rank)

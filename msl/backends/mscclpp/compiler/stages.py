@@ -118,7 +118,7 @@ def _lower(
         if options.zero_copy or options.switch:
             reason = f"{'--switch' if options.switch else '--zero-copy'} moves plain data"
         else:
-            packets = PacketLowering(graph, nodes).run()
+            packets = PacketLowering(graph, nodes, spreads_sums=trace.instances > 1).run()
             if smallest <= _largest_size(packets):
                 return packets
             reason = f"packets fit in scratch only up to {format_size(_largest_size(packets))}"

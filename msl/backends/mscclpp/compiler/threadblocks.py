@@ -181,14 +181,15 @@ def _groups(dependencies: Dependencies) -> Iterable[list[DataOperation]]:
 
 
 def _parallel_sends(dependencies: Dependencies) -> set[DataOperation]:
-    """The sends of one range's packets to several peers, if nothing is ordered with them.
+    """The sends of one range to several peers or outputs, if nothing is ordered with them.
 
     In threadblocks of their own they need no semaphore, and no peer waits for its turn.
     """
     sends: dict[RangeStart, list[DataOperation]] = defaultdict(list)
     followed = {other for earlier in dependencies.predecessors.values() for other in earlier}
     for operation, earlier in dependencies.predecessors.items():
-        if operation.name == "ppkt" and not earlier and operation not in followed:
+        is_send = operation.name in ("ppkt", "rppkt", "copy") and not operation.uses_port
+        if is_send and not earlier and operation not in followed:
             sends[operation.sources[0]].append(operation)
     return {send for same in sends.values() if len(same) > 1 for send in same}
 
