@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,16 +60,15 @@ class Ratio(NamedTuple):
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("plans", type=Path, help="a folder of plans, which is searched in depth")
+    parser.add_argument("plans", type=Path, nargs="+", help="plans, or folders to search in depth")
     parser.add_argument("--nodes", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--collectives", nargs="+", choices=_COLLECTIVES, default=_COLLECTIVES)
     parser.add_argument("--workers", type=int)
     parser.add_argument("--losses", action="store_true", help="list each size that a bundle loses")
     options = parser.parse_args()
     gc.set_threshold(2_000_000)  # as mslc does
     rivals: dict[Shape, list[Simulator]] = {}
     for shape, plan in sound_plans(options.plans, options.nodes):
-        if shape.collective in options.collectives:
+        if shape.collective in _COLLECTIVES:
             rivals.setdefault(shape, []).append(plan)
     print("| Calls and conditions | Plan | Sizes | Lost | Its time over ours: least | At | Most |")
     print("|---|---|---:|---:|---:|---:|---:|")
@@ -92,10 +91,13 @@ def main() -> int:
     return int(not every or lost_count > 0)
 
 
-def sound_plans(folder: Path, node_counts: Sequence[int]) -> Iterator[tuple[Shape, Simulator]]:
+def sound_plans(
+    paths: Sequence[Path], node_counts: Sequence[int]
+) -> Iterator[tuple[Shape, Simulator]]:
     """Each plan that is sound, and fits one of the machines."""
     machines = {each.ranks: each for each in (load_topology(_MACHINE, n) for n in node_counts)}
-    for path in sorted(folder.rglob("*.json*")):
+    found = (sorted(path.rglob("*.json*")) if path.is_dir() else [path] for path in paths)
+    for path in chain.from_iterable(found):
         ranks = len(json.loads(read_bytes(str(path)))["gpus"])
         if not (machine := machines.get(ranks)):
             continue

@@ -28,8 +28,6 @@ from msl.tuner.plans import proxy_share
 from msl.tuner.recipes import Recipe
 
 _MAX_WORKERS_PER_CORE = 4
-_MAX_PLAN_CHARACTERS = 16 << 20
-"""A longer plan is slow to verify, and the executor parses it again for each new size."""
 _MAX_PROXY_SHARE = 0.25
 """For one plan, so that the host proxy has room for the others of its bundle."""
 
@@ -194,16 +192,21 @@ def _check_plan(plan: Executable, launch: Launch, recipe: Recipe) -> None:
     for warning in plan.warnings:
         if warning.code == "instances-joined" and recipe.instances:
             raise MslError(Diagnostic("limit", warning.message))
-    if len(plan.text()) > _MAX_PLAN_CHARACTERS and recipe.instances != 1:
+    if len(plan.text()) > _max_characters(plan) and recipe.instances != 1:
         raise MslError(Diagnostic("limit", "the plan is too long"))
     if proxy_share([launch]) > (1 if recipe.instances == 1 else _MAX_PROXY_SHARE):
         raise MslError(Diagnostic("limit", "the plan takes too much of the host proxy"))
 
 
+def _max_characters(plan: Executable) -> int:
+    """A longer plan is slow to verify, and the executor parses it again for each new size."""
+    return min(max(4 << 20, plan.signature.ranks << 18), 16 << 20)
+
+
 def _can_widen(plan: Executable, recipe: Recipe, calls: Calls) -> bool:
     is_pipelined = recipe.form is not None and recipe.form.is_pipelined
     blocks = plan.signature.chunks if is_pipelined else recipe.instances or 1
-    is_short = 2 * len(plan.text()) <= _MAX_PLAN_CHARACTERS
+    is_short = 2 * len(plan.text()) <= _max_characters(plan)
     return is_short and 2 * blocks <= resident_threadblocks(calls.topology)
 
 
