@@ -112,6 +112,7 @@ def test_only_the_modules_that_model_msccl_import_its_back_end():
         "msl.emulator.groups.cluster",
         "msl.simulator.fifo",
         "msl.simulator.one_sided",
+        "msl.simulator.plan_tasks",
         "msl.simulator.textbook",
     }
 
