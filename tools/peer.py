@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import re
+import resource
 import subprocess
 import sys
 import sysconfig
@@ -19,6 +21,28 @@ class Measurement(NamedTuple):
     wall_seconds: float
     cpu_seconds: float
     peak_megabytes: float
+
+
+class Caps(NamedTuple):
+    """The CPU time and the memory past which the system stops a process."""
+
+    cpu_seconds: int
+    megabytes: int
+
+    def impose(self) -> None:
+        resource.setrlimit(resource.RLIMIT_CPU, (self.cpu_seconds, self.cpu_seconds))
+        resource.setrlimit(resource.RLIMIT_DATA, (self.megabytes * 10**6,) * 2)
+
+
+class Checkout(NamedTuple):
+    """A folder of msl's source, which runs whatever version is installed."""
+
+    folder: Path
+
+    def run(self, arguments: list[str], output: Path, caps: Caps | None = None) -> Measurement:
+        # The threads that NumPy would start spin for a while, and count as CPU time.
+        environment = os.environ | {"PYTHONPATH": str(self.folder), "OPENBLAS_NUM_THREADS": "1"}
+        return measure([sys.executable, "-P", "-m", "msl", *arguments], output, environment, caps)
 
 
 class Peer(NamedTuple):
@@ -53,12 +77,17 @@ def add_peer_options(parser: argparse.ArgumentParser, required: bool) -> None:
 
 
 def measure(
-    command: list[str], output: Path, environment: dict[str, str] | None = None
+    command: list[str],
+    output: Path,
+    environment: dict[str, str] | None = None,
+    caps: Caps | None = None,
 ) -> Measurement:
     """Runs `command` with its standard output in `output` and its errors beside that."""
     with output.open("wb") as result, errors_of(output).open("wb") as errors:
         start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=result, stderr=errors, env=environment)
+        process = subprocess.Popen(
+            command, stdout=result, stderr=errors, env=environment, preexec_fn=caps and caps.impose
+        )
         _, status, usage = os.wait4(process.pid, 0)
         wall = time.perf_counter() - start
     process.returncode = os.waitstatus_to_exitcode(status)
@@ -69,3 +98,16 @@ def measure(
 
 def errors_of(output: Path) -> Path:
     return output.with_suffix(".errors")
+
+
+def failure_of(taken: Measurement, output: Path, caps: Caps) -> str | None:
+    """In a few words, why the process that wrote `output` failed; None if it did not."""
+    if not taken.status:
+        return None
+    if taken.status < 0 and taken.cpu_seconds > caps.cpu_seconds - 1:
+        return "out of time"
+    errors = errors_of(output).read_text()
+    if re.search("MemoryError|out of memory", errors):
+        return "out of memory"
+    code = re.search(r"error\[([\w-]+)\]", errors)
+    return f"refused: {code[1]}" if code else f"status {taken.status}"
