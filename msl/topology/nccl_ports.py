@@ -59,12 +59,31 @@ class _Interface(NamedTuple):
         return bool(_RDMA_DEVICE.match(self.name)) if port is None else port > 0
 
     @property
+    def parent(self) -> str:
+        """The interface that a VLAN or an alias stands on, or else this one's own name."""
+        return re.split("[.:@]", self.name)[0]
+
+    @property
+    def is_device(self) -> bool:
+        """Whether it is hardware, and not something that the kernel may have built on hardware."""
+        return bool(self.position.chain) or self.is_rdma
+
+    @property
+    def has_own_speed(self) -> bool:
+        """Only an interface that stands on real ports reports more than a veth does."""
+        return (self.bandwidth or 0) > _UNKNOWN_SPEED
+
+    @property
     def identity(self) -> Hashable:
         """What the listings of one port have in common. For NCCL, it is the GUID and the port."""
         host, element = self.position.host, self.element
         if element.tag == "pci":
             return element
-        if guid := hexadecimal(element, "guid"):
+        if not self.is_device:
+            return host, self.parent
+        # A socket's GUID is only its number, and each rank numbers the interfaces that it sees.
+        guid = hexadecimal(element, "guid")
+        if guid and (self.is_rdma or str(guid) != attribute(element, "dev")):
             return host, guid, attribute(element, "port")
         return host, self.name, attribute(element, "dev"), attribute(element, "port")
 
@@ -86,7 +105,7 @@ def with_network(
     for interface in interfaces:
         listings.setdefault(interface.identity, []).append(interface)
     if any(len({each.name for each in same}) > 1 for same in listings.values()):
-        assumptions.append("devices with the same GUID and port are one port")
+        assumptions.append("interfaces with the same GUID and port, or parent, are one port")
     if any(_megabits(interface.element) >= _MAX_MEGABITS for interface in interfaces):
         assumptions.append("a speed of 10 Tb/s or more is read as kb/s")
     if {gpu.host for gpu in gpus} - {interface.position.host for interface in interfaces}:
@@ -136,35 +155,43 @@ def _used_by_nccl(interfaces: list[_Interface]) -> list[_Interface]:
 
 def _without_virtual(interfaces: list[_Interface]) -> tuple[list[_Interface], list[str]]:
     """The interfaces that are ports of their own, and what was assumed in picking them."""
-    names = {(each.position.host, each.name) for each in interfaces}
-    kept: list[_Interface] = []
-    doubtful: list[_Interface] = []
+    hosts: dict[int, list[_Interface]] = {}
     for each in interfaces:
-        parent = re.split("[.:@]", each.name)[0]
-        if parent != each.name and (each.position.host, parent) in names:
-            continue  # a VLAN or an alias
-        if each.position.chain:
-            kept.append(each)
-        elif not _INTERNAL_INTERFACE.match(each.name):
-            # Only an interface that stands on real ports has a speed of its own to report.
-            has_own_speed = (each.bandwidth or 0) > _UNKNOWN_SPEED
-            is_port = each.is_rdma or has_own_speed or _BONDED_INTERFACE.match(each.name)
-            (kept if is_port else doubtful).append(each)
-    hosts_with_ports = {each.position.host for each in kept}
-    stand_ins: dict[int, Hashable] = {}
-    for each in doubtful:
-        host = each.position.host
-        if (
-            host not in hosts_with_ports
-            and stand_ins.setdefault(host, each.identity) == each.identity
-        ):
-            kept.append(each)
+        hosts.setdefault(each.position.host, []).append(each)
+    kept = [port for listed in hosts.values() for port in _ports_of_host(listed)]
     assumptions = []
     if left_out := len(interfaces) - len(kept):
         assumptions.append(f"{plural(left_out, 'virtual interface')} left out")
-    if any(not (each.position.chain or each.is_rdma) for each in kept):
+    if not all(each.is_device for each in kept):
         assumptions.append("an interface on no PCI device has the speed that it reports")
     return kept, assumptions
+
+
+def _ports_of_host(listed: list[_Interface]) -> list[_Interface]:
+    """The devices and bonds, and any other interface that shows a port which is not listed."""
+    names = {each.name for each in listed}
+    listed = [each for each in listed if each.parent == each.name or each.parent not in names]
+
+    def is_real(each: _Interface) -> bool:
+        return each.is_device or bool(_BONDED_INTERFACE.match(each.name))
+
+    def is_internal(each: _Interface) -> bool:
+        return bool(_INTERNAL_INTERFACE.match(each.name))
+
+    # A bridge or a VLAN, whatever it is called, reports the speed of the port under it.
+    real_speeds = {each.bandwidth for each in listed if is_real(each)}
+    if ports := [
+        each
+        for each in listed
+        if is_real(each)
+        or (each.has_own_speed and each.bandwidth not in real_speeds and not is_internal(each))
+    ]:
+        return ports
+    stand_ins = [each for each in listed if each.has_own_speed or not is_internal(each)]
+    if not stand_ins:
+        return []
+    fastest = max(stand_ins, key=lambda each: each.bandwidth or _UNKNOWN_SPEED)
+    return [each for each in stand_ins if each.identity == fastest.identity]
 
 
 def _with_assumed_speed(machine: MachineSpec, unstated: list[_Interface]) -> MachineSpec:

@@ -96,7 +96,11 @@ def with_nics(
         is_stated = all(port.bandwidth for port in members)
         if len(members) > 1 and not is_stated:
             notes.append(f"bonded ports have {default:g} GB/s each")
-        is_limited |= bandwidth < round(sum(speeds[port] for port in bond.ports), _DIGITS)
+        port_speed = round(sum(speeds[port] for port in bond.ports), _DIGITS)
+        is_limited |= bandwidth < port_speed
+        fed = sum(widths) if widths and len(widths) == len(bond.gpus) else inf
+        if min(bandwidth, fed) < port_speed / 2:  # virtual machines state speeds of their own
+            notes.append("the stated PCIe speeds hold a NIC to under half of its own")
         usable = {min(width, bandwidth) for width in widths}
         if len(usable) > 1:
             notes.append("a NIC's GPUs reach it at different speeds; the fastest")
