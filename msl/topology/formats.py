@@ -42,7 +42,7 @@ def _is_pasted_table(text: str) -> bool:
 
     The start of the text cannot decide, as a pasted shell prompt can look like XML or TOML.
     """
-    if re.search(r"<system[\s/>]", text):
+    if re.search(r"<system[\s/>]", text) and re.search(r"<(cpu|pci)\b", text):
         return False
     bare = re.sub(r"""(?m)#.*|=[ \t]*+["'{].*""", "", text)
     return has_gpu_rows(bare) or has_rocm_tables(bare)

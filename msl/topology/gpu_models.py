@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msl.topology.machine import MachineSpec
 
 _NVIDIA = 0x10DE
-_AMD = 0x1002
+AMD = 0x1002
 
 
 class GpuModel(NamedTuple):
@@ -25,23 +25,27 @@ _MODELS = (
     GpuModel("P100", "P100", "sm_60", 56, (0x15F7, 0x15F8, 0x15F9)),
     GpuModel("V100", "V100S?", "sm_70", 80, (0x1DB1, 0x1DB4, 0x1DB5, 0x1DB6, 0x1DB8, 0x1DF6)),
     GpuModel("T4", "T4", "sm_75", 40, (0x1EB8,)),
+    GpuModel("RTX 2080 Ti", "RTX 2080 Ti", "sm_75", 68, (0x1E04, 0x1E07)),
+    GpuModel("Quadro RTX 6000", "Quadro RTX [68]000", "sm_75", 72, (0x1E30, 0x1E78)),
     GpuModel("A100", "A100", "sm_80", 108, (0x20B0, 0x20B2, 0x20B5, 0x20F1)),
     GpuModel("A800", "A800", "sm_80", 108, (0x20F3, 0x20F5)),
     GpuModel("A30", "A30", "sm_80", 56, (0x20B7,)),
     GpuModel("A10", "A10", "sm_86", 72, (0x2236,)),
     GpuModel("A10G", "A10G", "sm_86", 80, (0x2237,)),
     GpuModel("A40", "A40", "sm_86", 84, (0x2235,)),
+    GpuModel("RTX A5000", "RTX A5000(?! Laptop)", "sm_86", 64, (0x2231,)),
     GpuModel("RTX A6000", "RTX A6000", "sm_86", 84, (0x2230,)),
     GpuModel("RTX 3090", "RTX 3090", "sm_86", 82, (0x2204,)),
     GpuModel("L4", "L4", "sm_89", 58, (0x27B8,)),
+    GpuModel("L20", "L20", "sm_89", 92, (0x26BA,)),
     GpuModel("L40", "L40S?", "sm_89", 142, (0x26B5, 0x26B9)),
     GpuModel("RTX 6000 Ada", "RTX 6000 Ada", "sm_89", 142, (0x26B1,)),
     GpuModel("RTX 4090", "RTX 4090(?! ?D| Laptop)", "sm_89", 128, (0x2684,)),
     GpuModel("H100 PCIe", "H100 PCIe", "sm_90", 114, (0x2331,)),
     GpuModel("H800 PCIe", "H800 PCIe", "sm_90", 114, (0x2322,)),
-    GpuModel("H100", "H100", "sm_90", 132, (0x2321, 0x2330)),
+    GpuModel("H100", "H100", "sm_90", 132, (0x2321, 0x2330, 0x2339)),
     GpuModel("H800", "H800", "sm_90", 132, (0x2324,)),
-    GpuModel("H20", "H20", "sm_90", 78, (0x2329,)),
+    GpuModel("H20", "H20", "sm_90", 78, (0x2329, 0x232C)),
     GpuModel("H200", "H200", "sm_90", 132, (0x2335, 0x233B)),
     GpuModel("GH200", "GH200", "sm_90", 132, (0x2342, 0x2348)),
     GpuModel("B200", "G?B200", "sm_100", 148, (0x2901, 0x2941)),
@@ -55,13 +59,14 @@ _MODELS = (
     GpuModel("MI250", "MI250X?", "gfx90a", 104, (0x7408, 0x740C)),
     GpuModel("MI300A", "MI300A", "gfx942", 228, (0x74A0,)),
     GpuModel("MI300X", "MI300X", "gfx942", 304, (0x74A1, 0x74B5)),
+    GpuModel("MI308X", "MI308X", "gfx942", 80, (0x74A2,)),
     GpuModel("MI325X", "MI325X", "gfx942", 304, (0x74A5,)),
     GpuModel("MI350", "MI35[05]X", "gfx950", 256, (0x75A0, 0x75A3)),
 )
 """Where one entry covers several products, it has the lowest count of multiprocessors."""
 
 _BY_PCI_ID = {
-    (_AMD if model.architecture.startswith("gfx") else _NVIDIA, device): model
+    (AMD if model.architecture.startswith("gfx") else _NVIDIA, device): model
     for model in _MODELS
     for device in model.devices
 }
@@ -84,6 +89,19 @@ LINK_BANDWIDTHS = {
     "gfx950": 76.8,
 }
 """The GB/s of one NVLink or xGMI link in each direction, by architecture."""
+
+
+def amd_architecture(code: str) -> str:
+    """Such as `gfx90a`, however AMD's tools spell it; `gfx` if `code` is no architecture.
+
+    Some print its last digit in decimal: older RCCL as `910`, and rocm-smi as `gfx9010`.
+    """
+    code = code.lower().partition(":")[0].removeprefix("gfx")
+    if code == "910":
+        return "gfx90a"
+    if decimal := re.fullmatch(r"((?:9|1[0-9])[0-9])(0[0-9]|1[0-5])", code):
+        return f"gfx{decimal[1]}{int(decimal[2]):x}"
+    return f"gfx{code}" if re.fullmatch(r"[0-9a-f]{3,4}", code) else "gfx"
 
 
 def model_with_id(vendor: int | None, device: int | None) -> GpuModel | None:

@@ -12,7 +12,13 @@ from msl.diagnostics import MslError, plural
 from msl.support.inputs import line_at
 from msl.support.safe_xml import Element, parse_xml
 from msl.support.units import MAX_RANKS
-from msl.topology.gpu_models import GpuModel, model_with_id, with_link_bandwidth, with_models
+from msl.topology.gpu_models import (
+    GpuModel,
+    amd_architecture,
+    model_with_id,
+    with_link_bandwidth,
+    with_models,
+)
 from msl.topology.machine import ERROR_CODE, MAX_WIDTH, MachineSpec, bad_topology
 from msl.topology.nccl_ports import with_network
 from msl.topology.nccl_tree import (
@@ -137,10 +143,9 @@ def _with_gpu_type(
 
 
 def _architecture(gpu: Element) -> str | None:
-    """Such as `sm_90` or `gfx942`. Older RCCL writes a bare number, and gfx90a as 910."""
-    if gcn := attribute(gpu, "gcn").partition(":")[0]:
-        code = "90a" if gcn == "910" else gcn.removeprefix("gfx")
-        return f"gfx{code}" if re.fullmatch(r"[0-9a-f]{3,4}", code) else "gfx"
+    """Such as `sm_90` or `gfx942`."""
+    if gcn := attribute(gpu, "gcn"):
+        return amd_architecture(gcn)
     capability = attribute(gpu, "sm")
     return f"sm_{capability}" if re.fullmatch(r"[0-9]{2,3}", capability) else None
 

@@ -191,8 +191,8 @@ def _without_other_tables(lines: list[str]) -> list[str]:
             tables[-1].append(index)
     cells = [[_GPU_ROW.sub(r"\2", lines[index]).strip() for index in table] for table in tables]
     wanted = [number for number, rows in enumerate(cells) if _is_link_table(rows)]
-    if len(wanted) > 1:  # `topo -p2p` prints a lone X for one GPU
-        wanted = [number for number in wanted if cells[number] != ["X"]] or wanted
+    # Whatever cells another table has, it is known by having no link, as by a lone X for one GPU.
+    wanted = [number for number in wanted if _has_links(cells[number])] or wanted
     with_nvlinks = [number for number in wanted if any("NV" in row for row in cells[number])]
     if len(wanted) == 2 and len(with_nvlinks) == 1 and any("-mp" in line for line in lines):
         wanted = with_nvlinks  # `topo -mp` prints the same table without its NVLinks
@@ -213,6 +213,13 @@ def _is_link_table(rows: list[str]) -> bool:
     """Whether rows, without their labels, have a diagonal and none of the cells of `topo -p2p`."""
     has_diagonal = any("X" in _read_row(row, 0).cells for row in rows)
     return has_diagonal and not any(_P2P_CELL.search(row) for row in rows)
+
+
+def _has_links(rows: list[str]) -> bool:
+    """Whether rows have more than their diagonal: links, or for one GPU, its affinities."""
+    if len(rows) == 1:
+        return rows != ["X"]
+    return any(set(_read_row(row, 0).cells) - {"X"} for row in rows)
 
 
 def _check_line_starts(lines: list[str]) -> None:

@@ -6,7 +6,15 @@ from itertools import combinations
 
 from msl.diagnostics import plural, printable
 from msl.support.units import MAX_RANKS
-from msl.topology.gpu_models import model_named, with_link_bandwidth, with_models
+from msl.topology.gpu_models import (
+    AMD,
+    GpuModel,
+    amd_architecture,
+    model_named,
+    model_with_id,
+    with_link_bandwidth,
+    with_models,
+)
 from msl.topology.machine import MAX_WIDTH, MachineSpec, bad_topology
 from msl.topology.pasted_text import BadTable, plain_lines
 
@@ -37,6 +45,10 @@ _NUMA_RECORD = (
 )
 """What precedes a GPU's NUMA node, in a line of text or in the GPU's JSON object."""
 _PRODUCT = re.compile(r"(?i)(?:card series|device name|market_name)\"?\s*:(.*)")
+_DEVICE_ID = re.compile(
+    r"(?i)(?:card series|card model|device[ _]id|gpu id)\"?\s*:[\s\"]*+(0x[0-9a-f]{4})\b"
+)
+_GFX_VERSION = re.compile(r"(?i)GFX Version\"?\s*:[\s\"]*+(gfx[0-9a-f]{3,5})\b")
 
 _Pair = tuple[int, int]
 _Cells = dict[_Pair, str]
@@ -72,17 +84,27 @@ def read_rocm_smi(text: str, file: str, name: str) -> MachineSpec:
         advice = "give that command's whole output, or the XML that NCCL_TOPO_DUMP_FILE asks for"
         raise bad_topology(problem, file, bad.line, advice) from None
     machine = MachineSpec(name, gpus).with_origin("gpus", "source", _SOURCE)
-    stated = set(re.findall(r"(?i)GFX Version\"?\s*:[\s\"]*(gfx[0-9a-f]{3,4})\b", plain))
-    architecture = stated.pop().lower() if len(stated) == 1 else "gfx"
+    stated = set(map(amd_architecture, _GFX_VERSION.findall(plain)))
+    architecture = stated.pop() if len(stated) == 1 else "gfx"
     machine = machine.with_origin("architecture", "source", _SOURCE, architecture)
     weights = tables.get("weight", {})
     if any(0 < _number(weights, pair) < _ONE_LINK_WEIGHT for pair in weights):
         reason = "the weights show that the GPUs are partitions of larger ones"
         machine = machine.with_origin("multiprocessors", "unknown", reason)
     else:
-        machine = with_models(machine, [model_named(each) for each in _PRODUCT.findall(plain)])
+        machine = with_models(machine, _models(plain))
     machine = with_link_bandwidth(_with_numa(_with_links(machine, tables), plain))
     return machine.with_origin("nics", "unknown", "the text lists no NIC")
+
+
+def _models(text: str) -> list[GpuModel | None]:
+    """By name, or else by PCI id, since a host with an old list of products prints no name."""
+    named = [model_named(product) for product in _PRODUCT.findall(text)]
+    if any(named):
+        return named
+    # `Card model` is the board's id in older releases, so one that is not known means nothing.
+    models = (model_with_id(AMD, int(device, 16)) for device in _DEVICE_ID.findall(text))
+    return [model for model in models if model]
 
 
 def _with_links(machine: MachineSpec, tables: dict[str, _Cells]) -> MachineSpec:

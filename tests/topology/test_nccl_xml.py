@@ -147,6 +147,42 @@ NETWORKS = {
         6.25,
         {"bond0": (0,)},
     ),
+    "a bridge and a VLAN with the speed of their port": (
+        [cpu(*PAIR, port(0, 40), sockets("lan", "vlan7", gigabits=40))],
+        5,
+        {"p0": (0, 1)},
+    ),
+    "a bridge on a bond": (
+        [cpu(*PAIR, sockets("vmbr0", "bond0", gigabits=40))],
+        5,
+        {"bond0": (0, 1)},
+    ),
+    "two VLANs of a port that is not listed": (
+        [cpu(*PAIR, sockets("eno2.5", "eno2.6", gigabits=40))],
+        5,
+        {"eno2.5": (0, 1)},
+    ),
+    "a bridge on a port that is not listed": (
+        [cpu(*PAIR, sockets("veth1"), sockets("br-ex", "flannel.1", gigabits=40))],
+        5,
+        {"br-ex": (0, 1)},
+    ),
+    "a bond that two ranks number differently": (
+        [
+            cpu(gpu(n), element("nic", net("bond0", 40, port=0, dev=n, guid=hex(n))), numa=n)
+            for n in range(2)
+        ],
+        5,
+        {"bond0": (0, 1)},
+    ),
+    "two socket ports that two ranks number alike": (
+        [
+            cpu(gpu(n), card(f"c{n}", net(f"eth{n}", 40, port=0, dev=1, guid="0x1")), numa=n)
+            for n in range(2)
+        ],
+        10,
+        {"eth0": (0,), "eth1": (1,)},
+    ),
     "a speed in kb/s": ([cpu(gpu(0), card("c", net("cxi0", 200_000)))], 25, {"cxi0": (0,)}),
     "no speed": ([cpu(gpu(0), port(0, -1))], 1.25, {"p0": (0,)}),
     "a hint file": (
@@ -177,6 +213,8 @@ def test_the_network_is_read(imported, cpus, bandwidth, nics):
         ("virtual functions of one port", "same GUID"),
         ("a speed in kb/s", "kb/s"),
         ("two switches", "1 slower or farther port left unused"),
+        ("a narrow slot", "under half"),
+        ("one slow GPU", "under half"),
         ("no speed", "10 Gb/s"),
         ("a hint file", "400 Gb/s"),
     ],
@@ -257,6 +295,7 @@ def test_a_hint_file_without_classes_needs_known_ids(script, imported):
     ("attributes", "expected"),
     [
         ({"gcn": 910, "sm": 110}, ("gfx90a", 110, 50)),
+        ({"gcn": 1100, "sm": 48}, ("gfx1100", 48, 50)),
         ({"gcn": 908, "sm": 120}, ("gfx908", 120, 46)),
         ({"gcn": "gfx950:sramecc+", "sm": 256}, ("gfx950", 256, 76.8)),
         ({"sm": 103}, ("sm_103", None, 50)),

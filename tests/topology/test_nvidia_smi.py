@@ -90,6 +90,8 @@ LINKED = printed([[0, 4], [4, 0]])
 OTHER_OUTPUT = {
     "p2p": " \tGPU0\tGPU1\n GPU0\tX\tOK\n GPU1\tOK\tX\n\nLegend:\n  X = Self\n  OK = Status Ok",
     "p2p unknown": "GPU0 GPU1\nGPU0 X U\nGPU1 U X",
+    "p2p with other cells": "GPU0 GPU1\nGPU0 X N/A\nGPU1 N/A X",
+    "a prompt like a tag": "<system> $ exit",
     "nvme": "\tNVMe0\tNVMe1\nGPU0\tPHB\tSYS\nGPU1\tSYS\tPHB",
     "pcie only": "$ nvidia-smi topo -mp\n" + printed([[0, 0], [0, 0]]),
     "nvlink": "GPU 0: A card (UUID: GPU-1)\n\t Link 0: 25 GB/s",

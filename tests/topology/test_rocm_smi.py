@@ -81,6 +81,20 @@ def test_a_product_name_gives_the_model(imported):
     assert machine.link_bandwidth == 64
 
 
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["GFX Version: gfx9010"], ("gfx90a", None, 50)),
+        (["GFX Version: gfx9402"], ("gfx942", None, 64)),
+        (["Card Series: N/A", "Card Model: 0x74a1"], ("gfx942", 304, 64)),
+        (["Card series: 0x738c", "Card model: 0x0c34"], ("gfx908", 120, 46)),
+    ],
+)
+def test_a_gpu_is_known_by_its_codes(imported, lines, expected):
+    machine = imported(WHOLE + "".join(f"GPU[0]\t: {line}\n" for line in lines)).machine
+    assert (machine.architecture, machine.multiprocessors, machine.link_bandwidth) == expected
+
+
 def test_a_partition_has_not_its_models_multiprocessors(imported):
     text = WHOLE.replace("15", "13") + "GPU[0]\t: Card Series: \tAMD Instinct MI300X\n"
     assert imported(text).multiprocessors is None
