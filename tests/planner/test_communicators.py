@@ -19,7 +19,7 @@ PAIRS |= {"split_vocabulary": False}
 
 @pytest.fixture(autouse=True)
 def few_instances(monkeypatch):
-    monkeypatch.setattr("msl.tuner.search._promising_instances", lambda ladder, best: ())
+    monkeypatch.setattr("msl.tuner.search.Scores._neighbours", lambda self, known: [])
 
 
 def served(plan):
