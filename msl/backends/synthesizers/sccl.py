@@ -190,8 +190,8 @@ def _send(node: Node, ranks: int) -> Send:
         if operation not in (None, "rrc"):
             raise fields[5].is_not('"rrc" or null')
         reduces = operation == "rrc"
-    if source == destination:
-        raise node.error(f"sends from rank {source} to itself")
+    if source == destination and reduces:  # a copy onto itself is only idle
+        raise node.error(f"adds what rank {source} holds to itself")
     channel = link % _MAX_LINKS if link else UNSET
     return Send(fields[0].integer(), source, destination, node, reduces, channel)
 

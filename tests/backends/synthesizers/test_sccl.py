@@ -97,8 +97,9 @@ def test_taccl_says_which_sends_reduce_and_where_its_nodes_are(saved):
         repair_file(allreduce("rrc"))
 
 
-def test_a_send_that_brings_nothing_is_left_out_aloud(saved):
-    compiled = repair_file(saved(sccl("Broadcast", 2, [[[0, 0, 1]], [[0, 1, 0]]])), target="rccl")
+@pytest.mark.parametrize("idle", [[0, 1, 0], [0, 1, 1]], ids=["back", "onto itself"])
+def test_a_send_that_brings_nothing_is_left_out_aloud(saved, idle):
+    compiled = repair_file(saved(sccl("Broadcast", 2, [[[0, 0, 1]], [idle]])), target="rccl")
     assert "idle-send" in codes(compiled)
     assert compiled.xml.count('type="s"') == 1
 
