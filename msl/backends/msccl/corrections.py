@@ -57,6 +57,7 @@ def as_meant(document: Document) -> Reading:
             cause = "the runtimes count steps in another way, which leaves this file undefined"
             warnings.append(warning("repaired", message, schedule.site, cause))
             reading = other
+    reading = _with_fitting_chunks(reading)
     if reading.lacks_collective and all(_progress(reading)[:2]):
         message = "<algo> lacks the attribute 'coll', and the steps compute no standard collective"
         remedy = 'name the collective to see what is wrong with it, or write coll="custom"'
@@ -75,7 +76,10 @@ def with_standard_label(reading: Reading, inplace: bool, target: str) -> Reading
         return reading
     name, site = recognized.collective.name, recognized.schedule.site
     computes = f"the file is labelled custom, but computes {described(recognized.collective)}"
-    if target in TARGETS:
+    as_custom = reading.verifier.data(inplace)
+    if not as_custom or as_custom.undefined:  # then it has no callers to notice
+        is_relabelled = True
+    elif target in TARGETS:
         is_relabelled = "custom" not in TARGETS[target].spellings
     else:
         is_relabelled = name in _CALLED_AS_CUSTOM and not recognized.lacks_own_blocks
@@ -168,6 +172,25 @@ def _with_header(schedule: Schedule, given: frozenset[str]) -> Reading:
     return Reading(
         Verifier(schedule, analysis_as_meant), tuple(warnings), inferred, lacks_collective
     )
+
+
+def _with_fitting_chunks(reading: Reading) -> Reading:
+    """Corrects `nchunksperloop`, if with another the steps compute the collective that is named."""
+    verifier = reading.verifier
+    schedule = verifier.schedule
+    inplace = (claimed_placements(schedule) or [schedule.inplace])[0]
+    data = verifier.data(inplace)
+    if schedule.coll == "custom" or (data and not (data.undefined or data.wrong)):
+        return reading
+    found = verifier.recognized(inplace)
+    if not found or found.collective.name != collective_name(schedule.coll):
+        return reading
+    if (chunks := found.collective.chunks_per_loop) == schedule.chunks_per_loop:
+        return reading
+    message = f"nchunksperloop is {schedule.chunks_per_loop}, but the buffers have {chunks} chunks"
+    said = warning("inferred", f"{message}, so that is taken", schedule.site)
+    verifier = Verifier(replace(schedule, chunks_per_loop=chunks), analysis_as_meant)
+    return reading._replace(verifier=verifier, warnings=(*reading.warnings, said))
 
 
 def _repairs_needed(recognized: Recognized) -> tuple[bool, int]:

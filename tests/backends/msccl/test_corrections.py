@@ -130,6 +130,27 @@ def test_custom_stays_where_the_caller_would_notice_a_change(saved):
         assert "standard-collective" in codes(compiled)
 
 
+def test_a_custom_file_whose_steps_only_make_sense_as_an_allgather_is_one(saved):
+    def blocks(own):
+        talking = block(step("s", f"o{own}"), step("r", dst=f"o{1 - own}"), talks=True)
+        return talking, block(step("cpy", "i0", f"o{own}"))
+
+    xml = local(*blocks(0), other=blocks(1), chunks=2).replace('i_chunks="2"', 'i_chunks="1"')
+    compiled = repair_file(saved(xml), target="msccl")
+    assert header(compiled.xml, "coll", "inplace") == ["allgather", "1"]
+    assert faults(compiled.xml) == set()
+
+
+@pytest.mark.parametrize("name", ["allreduce", "allgather", "reduce_scatter"])
+@pytest.mark.parametrize("stated", [1, 12])
+def test_a_wrong_nchunksperloop_is_corrected_from_the_buffers(saved, name, stated):
+    whole = direct(name, False)
+    path = saved(re.sub(r'nchunksperloop="\d+"', f'nchunksperloop="{stated}"', whole))
+    compiled = repair_file(path, target="rccl")
+    assert header(compiled.xml, "nchunksperloop") == header(whole, "nchunksperloop")
+    assert f"nchunksperloop is {stated}" in compiled.warnings[0].message
+
+
 def test_a_prefix_sum_is_not_taken_for_a_reduce(saved):
     first = block(step("s"), step("cpy", dst="o0"), talks=True)
     second = block(step("rrc", dst="o0"), talks=True)

@@ -1,10 +1,12 @@
 """The `copy` and `op` elements that SCCL wrote in 2021."""
 
+import re
+
 import pytest
 
 from msl import MslError, repair_file, verify_file
 from tests.support.building import codes
-from tests.support.handmade import step
+from tests.support.handmade import block, step, two_ranks
 from tools.oracle.xml_interpreter import faults
 
 
@@ -80,3 +82,35 @@ def test_a_faulty_element_is_an_error(saved, old, new, words):
     xml = allgather(ops, ' coll="allgather" inplace="0"').replace(old, new, 1)
     with pytest.raises(MslError, match=words):
         repair_file(saved(xml))
+
+
+SUM = two_ranks(
+    block(step("s"), step("r", dst="s0", hasdep=1), talks=True),
+    block(step("re", "s0", wait=(0, 1))),
+)
+
+
+@pytest.mark.parametrize(
+    ("left_out", "is_said"),
+    [
+        (r' hasdep="."', True),
+        (r' cnt="1"', True),
+        (r' chan="0"| (send|recv)="-1"', True),
+        (r' [io]_chunks="1"', True),
+        (r' s="."', False),
+        (r' dep(id|s)="-1"', False),
+        (r'(?<=type="r") srcbuf="i" srcoff="0"', False),
+    ],
+)
+def test_an_attribute_that_is_unused_or_usual_may_be_left_out(saved, left_out, is_said):
+    whole = repair_file(saved(SUM)).xml
+    path = saved(re.sub(left_out, "", SUM))
+    assert verify_file(path).sound_on == ()
+    compiled = repair_file(path)
+    assert (compiled.xml, codes(compiled)) == (whole, ["inferred"] * is_said)
+
+
+@pytest.mark.parametrize("left_out", [' depid="0"', ' deps="1"', ' dstbuf="s"', ' srcbuf="s"'])
+def test_an_attribute_that_is_needed_is_not_guessed(saved, left_out):
+    with pytest.raises(MslError, match="<step> lacks the attribute"):
+        repair_file(saved(SUM.replace(left_out, "")))
