@@ -7,12 +7,15 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from msl.backends.executable import Executable
+from msl.backends.target import CompileOptions
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural, warning
 from msl.export import chakra
 from msl.export.graph import Kind, message_graph
 from msl.ir.collectives import blocks_in_size
 from msl.loader.sources import Source, load_executable
-from msl.support.arguments import Arguments, Size, as_size, public_call
+from msl.pipeline import repair_file
+from msl.support.arguments import Arguments, Size, as_path, as_size, public_call
+from msl.support.inputs import is_schedule
 from msl.support.outputs import check_output, names_folder, termination_deferred
 from msl.support.units import format_size
 
@@ -49,7 +52,7 @@ def export(
 
     `source` is a file, a script, a library name, a Program or a compiled file. `reduce_bandwidth`
     is the GB/s at which a rank adds; without it, sums take no time. Raises MslError if the call has
-    no defined result or a wrong one, and OSError if a file cannot be written.
+    no defined result or a wrong one even when repaired, and OSError if a file cannot be written.
     """
     if format not in FORMATS:
         raise bad_call("bad-argument", f"unknown format {format!r}; use {', '.join(FORMATS)}")
@@ -61,15 +64,10 @@ def export(
         raise bad_call(
             "bad-argument", f"the reduce bandwidth must be {rule}, not {reduce_bandwidth!r}"
         )
-    executable = load_executable(source, target, arguments)
+    executable, warnings = _right_or_repaired(source, target, arguments)
     signature = executable.signature
-    inplace = signature.inplace[0]
-    result = executable.defined_result(inplace)
-    if wrong := [fault.diagnostic for fault in executable.faults if fault.code == "wrong-result"]:
-        raise MslError(*wrong)
-
     chunk_bytes = _chunk_bytes(executable, size)
-    dataflow = executable.dataflow(inplace, chunk_bytes)
+    dataflow = executable.dataflow(signature.inplace[0], chunk_bytes)
     graph = message_graph(dataflow, chunk_bytes // dataflow.rows_per_chunk)
     contents = {
         f"{prefix}.{rank}{chakra.SUFFIX}": chakra.chakra_trace(
@@ -79,8 +77,39 @@ def export(
     }
     _write_together(contents, os.path.dirname(prefix) or os.curdir)
     sent = [node.size for nodes in graph for node in nodes if node.kind is Kind.SEND]
-    warnings = *result.warnings, *_warnings(executable, chunk_bytes * signature.chunks)
+    warnings += tuple(_warnings(executable, chunk_bytes * signature.chunks))
     return Exported(tuple(contents), signature.collective, len(sent), sum(sent), warnings)
+
+
+def _right_or_repaired(
+    source: Source, target: str | None, arguments: Arguments
+) -> tuple[Executable, tuple[Diagnostic, ...]]:
+    """The source as it is if its result is right, or else what `mslc compile` makes of the file."""
+    try:
+        executable = load_executable(source, target, arguments)
+        return executable, _check_result(executable)
+    except MslError as error:
+        # A stream cannot be read a second time.
+        is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)
+        if arguments or not (is_file and is_schedule(as_path(source, "a schedule"))):
+            raise
+        try:
+            repaired = repair_file(source, target=target or CompileOptions().target)
+        except MslError:
+            raise error from None
+        executable = load_executable(repaired)
+        message = "the file is exported as `mslc compile` repairs it"
+        fault = error.diagnostics[0]
+        said = warning("repaired", message, fault.site, fault.message)
+        return executable, (said, *_check_result(executable))
+
+
+def _check_result(executable: Executable) -> tuple[Diagnostic, ...]:
+    """Raises MslError if the call's result is undefined or wrong. Returns the check's warnings."""
+    result = executable.defined_result(executable.signature.inplace[0])
+    if wrong := [fault.diagnostic for fault in executable.faults if fault.code == "wrong-result"]:
+        raise MslError(*wrong)
+    return result.warnings
 
 
 def _checked_size(size: Size) -> int:

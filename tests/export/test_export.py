@@ -9,7 +9,7 @@ from msl import MslError, SendRecv, chunk, compile_program
 from msl.export import export
 from tests.export.replay import SEND, SUM, decode, replay
 from tests.support.building import IN, OUT, direct_alltoall, program, ring_allreduce
-from tests.support.handmade import block, local, step, swap_and_add
+from tests.support.handmade import block, local, step, swap_and_add, two_ranks
 
 FORMS = [
     ("msccl", "Simple", {}),
@@ -85,6 +85,23 @@ def test_nothing_is_written_for_a_call_that_cannot_work(tmp_path, xml, size, cod
         export(tmp_path / "old.xml", size, tmp_path / "a")
     assert caught.value.code == code
     assert [path.name for path in tmp_path.iterdir()] == ["old.xml"]
+
+
+@pytest.mark.parametrize(
+    "xml",
+    [
+        swap_and_add().replace(' ngpus="2"', ""),
+        two_ranks(block(step("s", "i0"), step("r", dst="o1"), talks=True),
+                  other=[block(step("s", "i0"), step("r", dst="o0"), talks=True)],
+                  chunks=2, coll="allgather", inplace=0, outofplace=1),
+    ],
+    ids=["no ngpus", "no own block"],
+)  # fmt: skip
+def test_a_file_that_needs_repair_is_exported_repaired(tmp_path, xml):
+    (tmp_path / "old.xml").write_text(xml)
+    exported = export(tmp_path / "old.xml", 64, tmp_path / "a")
+    assert exported.warnings[0].code == "repaired"
+    assert (exported.messages, messages_in_a_row(nodes_of(exported))) == (2, 1)
 
 
 def test_no_file_is_replaced_unless_all_can_be(tmp_path):
