@@ -11,6 +11,7 @@ import pytest
 import msl
 from msl.distributed.plans import load_plans
 from msl.tuner import tune
+from tests.support.command import program_text
 from tests.support.language import refused
 from tests.tuner.conftest import manifest_of, rows_of
 
@@ -93,3 +94,13 @@ def test_an_option_that_plans_cannot_meet_is_explained(workdir, options, code, w
     with refused(code, words):
         tune("allreduce", "dgx_a100", "b", **SMALL | options)
     assert os.listdir() == []
+
+
+def test_a_script_competes_as_a_plan(mslc, script, check_recipes, slow_stock, monkeypatch):
+    monkeypatch.setattr("msl.tuner.tuning.library_candidates", lambda *_: [])
+    options = {"sizes": [256], "protocols": ["LL"], "scripts": [script(program_text())]}
+    [row] = rows_of(tune("allreduce", "dgx_h100", "b", **SMALL | options))
+    [mine] = row["scripts"]
+    assert mine["algorithm"].startswith("script.py packets x") and row["file"]
+    assert mine["time_us"] == pytest.approx(row["time_us"], rel=0.03)
+    check_recipes("b")
