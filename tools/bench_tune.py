@@ -74,11 +74,12 @@ def over_shipped(folder: Path, collectives: Sequence[str]) -> bool:
         every += shipped + others
     carried = sum("carried_from" in file for file in manifest["files"])
     print(f"\nThe bundle has {len(manifest['files'])} files, of which {carried} are carried.")
-    return bool(min(every) >= 1)
+    return all(speedup >= 1 for speedup in every if speedup)
 
 
-def extent(speedups: Sequence[float]) -> str:
-    return f"{min(speedups):.2f} to {max(speedups):.2f}" if speedups else "-"
+def extent(speedups: Sequence[float | None]) -> str:
+    shown = [speedup for speedup in speedups if speedup]
+    return f"{min(shown):.2f} to {max(shown):.2f}" if shown else "-"
 
 
 def beside_vendors(
@@ -124,7 +125,7 @@ def over_library(target: str, collective: str) -> Manifest:
     manifest, seconds = tuned(target, [collective])
     rows = [row for calls in manifest["predictions"] for row in calls["sizes"]]
     speedups = [row["speedup"] for row in rows if row["speedup"]]
-    best = f"{max(speedups):.2f}x" if speedups else "none for PyTorch"
+    best = f"{max(speedups):.2f}x" if speedups else "not shown"
     cost = f"{len(manifest['files'])} | {seconds}"
     print(f"| {MACHINES[target]} | {target} | {collective} | {cost} | {best} |", flush=True)
     return manifest
