@@ -142,7 +142,8 @@ def _chunk_bytes(executable: Executable, size: int) -> int:
 
 def _warnings(executable: Executable, size: int) -> Iterator[Diagnostic]:
     """What was inferred about the file, and where its runtime would not do as the export does."""
-    yield from executable.warnings
+    # A bound on the size matters only if this call is over it, which is said below.
+    yield from (each for each in executable.warnings if each.code != "size-limited")
     target, launch = executable.target.name, executable.launch()
     if faults := executable.faults:
         message = f"the file is exported as it is meant, but is faulty on {target}"
