@@ -108,7 +108,7 @@ def _models(text: str) -> list[GpuModel | None]:
 
 
 def _with_links(machine: MachineSpec, tables: dict[str, _Cells]) -> MachineSpec:
-    types, weights, hops = (tables.get(kind, {}) for kind in ("link type", "weight", "hops"))
+    types, weights = tables.get("link type", {}), tables.get("weight", {})
     assumptions = []
     if types:
         pairs = [pair for pair, cell in types.items() if cell == "XGMI"]
@@ -117,13 +117,7 @@ def _with_links(machine: MachineSpec, tables: dict[str, _Cells]) -> MachineSpec:
     else:
         pairs = [pair for pair in weights if 0 < _number(weights, pair) <= _ONE_LINK_WEIGHT]
         assumptions.append(f"no link types; a weight up to {_ONE_LINK_WEIGHT} is xGMI")
-    direct = [
-        pair
-        for pair in pairs
-        if _number(hops, pair) <= 1
-        and _number(weights, pair) <= _ONE_LINK_WEIGHT
-        and tables.get("bandwidth", {}).get(pair) != "0-0"
-    ]
+    direct = _direct_pairs(pairs, tables)
     if distant := len(pairs) - len(direct):
         assumptions.append(f"PCIe for {plural(distant, 'pair')} several xGMI hops apart")
     widths = dict.fromkeys(direct, 1)
@@ -141,6 +135,20 @@ def _with_links(machine: MachineSpec, tables: dict[str, _Cells]) -> MachineSpec:
     if assumptions:
         return machine.with_origin("links", "assumed", "; ".join(assumptions)[:200], links)
     return machine.with_origin("links", "source", _SOURCE, links) if links else machine
+
+
+def _direct_pairs(pairs: list[_Pair], tables: dict[str, _Cells]) -> list[_Pair]:
+    """Those of the xGMI `pairs` that have a link of their own.
+
+    Some pair has one, so a table by which none would is not believed: drivers weigh a link
+    differently, and some print every bandwidth as `0-0`.
+    """
+    weights, hops, rates = (tables.get(kind, {}) for kind in ("weight", "hops", "bandwidth"))
+    lightest = min((_number(weights, pair) for pair in pairs), default=0)
+    heaviest = max(lightest, _ONE_LINK_WEIGHT)
+    pairs = [pair for pair in pairs if _number(weights, pair) <= heaviest]
+    pairs = [pair for pair in pairs if _number(hops, pair) <= 1] or pairs
+    return [pair for pair in pairs if rates.get(pair) != "0-0"] or pairs
 
 
 def _number(cells: _Cells, pair: _Pair) -> int:

@@ -42,6 +42,8 @@ LAYOUTS = {
     "another order": NUMA + ACCESS + TYPES + WEIGHTS,
     "a table twice": WHOLE + TYPES,
     "hops for weights": table("Hops between two GPUs", "1", "2", "3") + TYPES + NUMA,
+    "heavier links": table("Weight between two GPUs", "20", "40", "72") + TYPES + NUMA,
+    "no bandwidth known": WHOLE + table("Bandwidth", "0-0", "0-0", "N/A", "N/A"),
     "weights alone": WEIGHTS + NUMA,
     "affinity alone": WHOLE.replace("Node", "Affinity"),
     "quoted": re.sub("(?m)^", "> ", WHOLE),
