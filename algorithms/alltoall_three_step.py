@@ -1,8 +1,8 @@
-from itertools import permutations, product
+from itertools import product
 
 from msl import AllToAll, Buffer, Program, Topology, algorithm, chunk
 from msl.library.machines import cluster, library_program
-from msl.library.patterns import Delivery, blocks_within, deliver, packed
+from msl.library.patterns import Delivery, blocks_within, deliver, node_pairs, packed
 
 
 @algorithm
@@ -32,8 +32,8 @@ def alltoall_three_step(
         "alltoall_three_step", topology, collective, instances, protocol
     ) as program:
         last_hops: list[Delivery] = [block for node in groups for block in blocks_within(node)]
-        for (here, home), (there, away) in permutations(enumerate(groups), 2):
-            gateway = ((there - here) % len(groups) - 1) % len(home)
+        for distance, home, away in node_pairs(groups):
+            gateway = (distance - 1) % len(home)
             blocks = [chunk(sender, Buffer.input, away[0], len(away)) for sender in home]
             arrived = packed(blocks, home[gateway], "outgoing").copy(away[gateway], "incoming")
             for block, (sender, receiver) in zip(

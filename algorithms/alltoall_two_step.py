@@ -1,8 +1,6 @@
-from itertools import permutations
-
 from msl import AllToAll, Buffer, Program, Topology, algorithm, chunk
 from msl.library.machines import cluster, library_program
-from msl.library.patterns import Delivery, blocks_within, deliver, packed
+from msl.library.patterns import Delivery, blocks_within, deliver, node_pairs, packed
 
 
 @algorithm
@@ -28,7 +26,7 @@ def alltoall_two_step(
     collective = AllToAll(topology.ranks, inplace=inplace)
     with library_program("alltoall_two_step", topology, collective, instances, protocol) as program:
         last_hops: list[Delivery] = [block for node in groups for block in blocks_within(node)]
-        for home, away in permutations(groups, 2):
+        for _, home, away in node_pairs(groups):
             for relay, receiver in zip(home, away, strict=True):
                 blocks = [chunk(sender, Buffer.input, receiver) for sender in home]
                 last_hops.append((packed(blocks, relay, "outgoing"), receiver, home[0]))

@@ -28,6 +28,16 @@ def blocks_within(group: Iterable[int]) -> Iterator[Delivery]:
         yield chunk(sender, Buffer.input, receiver), receiver, sender
 
 
+def node_pairs(nodes: Sequence[list[int]]) -> Iterator[tuple[int, list[int], list[int]]]:
+    """Every ordered pair of nodes, after the distance from the first to the second.
+
+    Each node starts with its successor. All nodes then work alike, and no NIC gets every node's
+    first message at once.
+    """
+    for (here, home), distance in product(enumerate(nodes), range(1, len(nodes))):
+        yield distance, home, nodes[(here + distance) % len(nodes)]
+
+
 def packed(parts: Iterable[Ref], rank: int, buffer: str) -> Ref:
     """Copies of `parts`, side by side in a scratch buffer of `rank`, to be sent as one message."""
     copies = [part.copy(rank, buffer) for part in parts]
