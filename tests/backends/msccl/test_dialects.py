@@ -114,3 +114,11 @@ def test_an_attribute_that_is_unused_or_usual_may_be_left_out(saved, left_out, i
 def test_an_attribute_that_is_needed_is_not_guessed(saved, left_out):
     with pytest.raises(MslError, match="<step> lacks the attribute"):
         repair_file(saved(SUM.replace(left_out, "")))
+
+
+def test_a_rank_without_threadblocks_does_nothing(saved):
+    idle = '<gpu id="2" i_chunks="0" o_chunks="0" s_chunks="0"/></algo>'
+    xml = SUM.replace('ngpus="2"', 'ngpus="3"').replace("</algo>", idle)
+    assert faults(repair_file(saved(xml.replace("allreduce", "custom"))).xml, runs=1) == set()
+    with pytest.raises(MslError, match=r"missing input\[0\] of rank 2"):
+        repair_file(saved(xml))

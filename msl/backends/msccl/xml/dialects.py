@@ -52,7 +52,7 @@ class DialectReader:
         self._copies: list[_Copy] = []
         """Those of the present rank."""
         self._has_blocks = False
-        self._first_copy_line = self._steps_in_block = 0
+        self._first_copy_line = self._gpu_line = self._steps_in_block = 0
         self._supplied: dict[str, tuple[dict[str, str], int]] = {}
         """For each kind of element, the usual values that were supplied, and the first line."""
 
@@ -74,13 +74,16 @@ class DialectReader:
             declared = attributes.get("o_chunks")
             self._output_chunks = None if declared is None else c_number(declared)
             attributes = self._with_usual(name, attributes, line)
-            self._copies, self._has_blocks = [], False
+            self._copies, self._has_blocks, self._gpu_line = [], False, line
         self._open.append(name)
         self._builder.start(name, attributes, line)
 
     def end(self) -> bool:
         if self._open == _IN_GPU:
             self._close_copies()
+            if not (self._has_blocks or self._copies):  # an idle rank still has to be launched
+                self._builder.start("tb", {"id": "0"} | _USUAL["tb"], self._gpu_line)
+                self._builder.end()
         self._open.pop()
         return self._builder.end()
 
@@ -159,7 +162,7 @@ class DialectReader:
 
 def _unused_attributes(step: dict[str, str]) -> dict[str, str]:
     """Values for the wait of a step that names none, and for an operand that its type ignores."""
-    unused = {}
+    unused: dict[str, str] = {}
     if all(c_number(step.get(key, "-1")) < 0 for key in _NO_WAIT):
         unused |= _NO_WAIT
     if (kind := step.get("type")) in STEP_TYPES:
