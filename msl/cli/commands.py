@@ -6,6 +6,7 @@ COMMANDS = {
     "list": "list the library's algorithms and machines",
     "topo": "show a machine's topology, or convert it to a machine file",
     "emulate": "run a schedule on real numbers in one process, bit for bit as the runtime would",
+    "diagnose": "say whether a real run's saved result is off by rounding or by a bug",
     "run": "run a schedule with one process for each rank, on torch.distributed",
     "simulate": "predict a schedule's time on a machine, beside the bound and the stock library",
     "calibrate": "fit a machine file to the output of nccl-tests on your cluster",

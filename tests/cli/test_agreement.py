@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import msl.cli
 from msl.cli.commands import COMMANDS
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -115,3 +116,9 @@ def test_a_closed_stream_is_an_ordinary_error(command, error):
 def test_any_number_of_workers_gives_the_same_report(mslc):
     command = shlex.split("tune allgather --topology ring(2) --quick --sizes 1K -q -o b --workers")
     assert mslc(*command, 10**18) == mslc(*command, 1)
+
+
+def test_every_module_with_a_main_is_a_command():
+    modules = Path(msl.cli.__file__).parent.glob("*.py")
+    with_main = {file.stem for file in modules if "\ndef main(" in file.read_text(encoding="utf-8")}
+    assert with_main - {"main"} == set(COMMANDS)
