@@ -50,7 +50,7 @@ def as_sizes(value: object) -> list[int]:
 def as_list(value: object) -> list[Any]:
     """The items of a collection, or else `value` as the only item. Text is one item."""
     is_scalar = getattr(value, "ndim", None) == 0  # NumPy's and torch's claim to be iterable
-    if is_scalar or isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+    if is_scalar or isinstance(value, str | bytes) or not isinstance(value, Iterable):
         return [value]
     return list(value)
 
@@ -62,7 +62,7 @@ def check_iterable(value: object, what: str) -> None:
 
 def as_path(value: object, what: str, expected: str = "a path") -> str:
     """`value` as the text of a path. A number is refused, which `open` would take for a file."""
-    if not isinstance(value, str | os.PathLike):
+    if not isinstance(value, str | bytes | os.PathLike):
         raise wrong_type(what, expected, value)
     path = os.fsdecode(value)
     if "\0" in path:

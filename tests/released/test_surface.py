@@ -20,6 +20,8 @@ CHANGED_DEFAULTS = {
     ),
 }
 POSITIONAL = "positional_only", "positional_or_keyword"
+WIDER_COUNTS = {"+": "*"}
+"""For a number of values, as argparse writes it, the one that takes all the same command lines."""
 VARIADIC = "var_positional", "var_keyword"
 
 
@@ -67,7 +69,7 @@ def flag_breaks(released, today):
         new = today.get(flag)
         if new is None:
             yield f"{flag} is gone"
-        elif new["values"] != old["values"]:
+        elif new["values"] not in (old["values"], WIDER_COUNTS.get(old["values"])):
             yield f"{flag} takes another number of values"
         elif new["choices"] and not (old["choices"] and {*old["choices"]} <= {*new["choices"]}):
             yield f"{flag} has lost choices"
@@ -178,6 +180,12 @@ def test_a_changed_flag_is_found(change, expected):
     released = {"verify --target": old}
     assert list(flag_breaks(released, {"verify --target": old | change})) == expected
     assert list(flag_breaks(released, {})) == ["verify --target is gone"]
+
+
+def test_a_list_of_values_may_become_optional_but_not_required():
+    some, any_number = ({"tune": {"values": v, "required": False, "choices": None}} for v in "+*")
+    assert list(flag_breaks(some, any_number)) == []
+    assert list(flag_breaks(any_number, some)) == ["tune takes another number of values"]
 
 
 def test_key_paths_reach_nested_keys_and_hide_data():

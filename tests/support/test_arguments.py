@@ -18,6 +18,10 @@ def test_a_size_is_the_same_in_every_form(size):
     assert all(as_sizes(form) == [size] for form in forms)
 
 
+def test_a_table_of_calls_by_size_stands_for_its_sizes():
+    assert as_sizes({1024: 3, "4K": 1}) == [1024, 4096]
+
+
 @pytest.mark.parametrize("size", [1.5, float("nan"), float("inf"), "1,024", "", None, b"8", [8]])
 def test_what_is_no_size_is_refused(size):
     with pytest.raises(MslError, match="max_bytes must be") as caught:
@@ -32,8 +36,8 @@ def test_flags_are_split_as_a_shell_splits_them():
 
 
 def test_a_path_is_never_a_file_descriptor():
-    assert as_path(Path("a"), "output") == as_path("a", "output") == "a"
-    for wrong in 1, b"<algo/>", "a\0":
+    assert as_path(Path("a"), "output") == as_path(b"a", "output") == "a"
+    for wrong in 1, "a\0":
         with pytest.raises(MslError, match="output"):
             as_path(wrong, "output")
 
