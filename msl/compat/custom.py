@@ -19,6 +19,7 @@ from msl.compat.collectives import Collective as ScriptCollective
 from msl.compat.errors import raising_site
 from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site, bad_call, plural, warning
 from msl.ir import values
+from msl.ir.alltoallv import alltoallv_counts
 from msl.ir.collectives import OUTPUT, Collective
 from msl.ir.custom import Tabulated
 from msl.ir.trace import Moves
@@ -239,10 +240,16 @@ class CustomCollective:
             if known.inplace and known.storage == OUTPUT:
                 moves = inplace.input_renamed_output(moves)
             return moves, known, warnings
-        if self._script.name != "custom":
-            why = "its result is not that collective's" if kind else "no runtime knows that name"
+        is_alltoallv = self._script.name == "alltoallv" and alltoallv_counts(ends, layout.inplace)
+        if self._script.name != "custom" and not is_alltoallv:
+            is_known = kind or self._script.name == "alltoallv"
+            why = (
+                "its result is not that collective's" if is_known else "no runtime knows that name"
+            )
             message = f"{self._name} is named {self._script.name!r}, but {why}"
-            warnings.append(warning("custom-name", message, site, 'the file says coll="custom"'))
+            warnings.append(
+                warning("custom-name", message, site, "it is compiled as a custom collective")
+            )
         if check.passed is None:
             message = f"the result is not checked: {self._name}.check() is missing or returns None"
             warnings.append(warning("unchecked-result", message, site))

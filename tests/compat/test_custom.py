@@ -221,6 +221,12 @@ def test_a_name_that_the_result_does_not_earn_is_dropped(name: str) -> None:
     assert (header(compiled.xml)["coll"], codes(compiled)) == ("custom", {"custom-name"})
 
 
+def test_an_uneven_exchange_may_be_named_alltoallv() -> None:
+    program = pass_along(named("alltoallv", ToNext(3, 1, False)))
+    compiled = compile_program(program, target="rccl")
+    assert (header(compiled.xml)["coll"], codes(compiled)) == ("alltoallv", {"never-selected"})
+
+
 def test_a_broadcast_that_reads_an_input_no_caller_passes_is_custom() -> None:
     with program_for(named("broadcast", Unchecked(2, 1, False))) as program:
         at(1, IN, 0).copy(0, "unused")
