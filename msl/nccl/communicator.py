@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msl.diagnostics import ArgumentError
 from msl.nccl.graphs import NcclChannel, floor_log2, joined_ring, joined_tree
 from msl.nccl.machine import Machine
 from msl.nccl.settings import MAX_CHANNELS, Settings, read_settings
@@ -50,7 +51,11 @@ class Communicator:
     def __init__(self, machine: Machine, env: Mapping[str, object] | None = None) -> None:
         self.machine = machine
         self.env = {**dict(machine.logged_settings), **(env or {})}
-        self.settings = read_settings(self.env, machine.switch_algorithms)
+        try:
+            self.settings = read_settings(self.env, machine.switch_algorithms)
+        except ArgumentError as error:
+            logged = [name for name, _ in machine.logged_settings if name not in (env or {})]
+            raise _traced_to_the_log(error, logged) from None
         self.channel_count = len(_channel_numbers(machine, self.settings))
 
     @cached_property
@@ -211,3 +216,14 @@ def _shrunk_step(communicator: Communicator, config: LaunchConfig, size: int) ->
         while size // (config.channels * step) < wanted and step > min_step:
             step //= 2
     return step
+
+
+def _traced_to_the_log(error: ArgumentError, logged: list[str]) -> ArgumentError:
+    """`error`, saying so if the setting that it refuses is one of those that the log reported."""
+    refusal = error.diagnostics[0]
+    advice = [
+        f'the log reports that setting; env={{"{name}": ...}} replaces it, and "" unsets it'
+        for name in logged
+        if refusal.message.startswith(f"{name} ")
+    ]
+    return ArgumentError(refusal._replace(details=(*refusal.details, *advice)))

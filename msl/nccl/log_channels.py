@@ -183,8 +183,9 @@ def _suits_channels(
     remote = (pair for pair, is_local in communicator.links.items() if not is_local)
     if any(node_of.get(sender) == node_of.get(receiver) for sender, receiver in remote):
         return False
-    singles, patterns = [[node] for node in range(len(nodes))], [PLAIN_TREE] * len(nodes)
-    binary_trees = [joined_tree(singles, patterns, second) for second in (False, True)]
+    if len(nodes) == 1 and _has_a_node_for_each_rank(lines, len(node_of)):
+        return False
+    binary_trees = _double_binary_tree(len(nodes))
     for channel in lines:
         for rank, children in channel.children.items():
             if any(node_of[child] == node_of[rank] for child in children[1:]):
@@ -196,6 +197,19 @@ def _suits_channels(
         if not any(all(down in t.children[up] for up, down in between) for t in binary_trees):
             return False
     return True
+
+
+def _has_a_node_for_each_rank(lines: list[_ChannelLines], ranks: int) -> bool:
+    """On two or three such nodes a tree is a chain, as on one, but the later channels mirror it."""
+    if ranks not in (2, 3) or len(lines) % 2:
+        return False
+    trees = [dict(enumerate(tree.children)) for tree in _double_binary_tree(ranks)]
+    return all(channel.children == trees[2 * channel.number // len(lines)] for channel in lines)
+
+
+def _double_binary_tree(nodes: int) -> list[Tree]:
+    singles = [[node] for node in range(nodes)]
+    return [joined_tree(singles, [PLAIN_TREE] * nodes, second) for second in (False, True)]
 
 
 # Channels. Where lines are missing, a channel is built as NCCL builds it, from a chain for each

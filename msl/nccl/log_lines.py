@@ -15,6 +15,8 @@ _UNCUT_LENGTH = 850
 """NCCL cuts a line at about 1,000 characters, prefix included, and may do so inside a number."""
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+_ESCAPED_ARROW = re.compile(r"-(?:&gt;|\\u003[eE])")
+"""As a web page writes it, or a JSON log such as Docker's."""
 _PREFIX = re.compile(
     r"(?:(?<![\w.-])([\w.-]*+):(\d++):(\d++) ++)?(?:\[(\d++)\](?:\[\w*+\])? ++)?NCCL INFO +"
 )
@@ -139,7 +141,8 @@ class Member:
     connects_rings: bool = True
     """Whether the connections that its thread makes now are the rings', which come first."""
     graphs: list[GraphLine] = field(default_factory=list)
-    has_nvls: bool = False
+    has_nvls: bool | None = None
+    """None if no line tells."""
 
 
 class Log:
@@ -185,7 +188,7 @@ class Log:
         for number, line in enumerate(lines_of(path, _MAX_BYTES), 1):
             if "CCL" not in line:
                 continue
-            line, site = _COLOUR.sub("", line), Site(path, number)
+            line, site = _ESCAPED_ARROW.sub("->", _COLOUR.sub("", line)), Site(path, number)
             for library, version, cuda in _VERSION.findall(line):
                 known = self.releases.get(library + version)
                 if known is None or (cuda and not known.cuda):

@@ -132,12 +132,15 @@ def _machine(log: Log, communicator: LoggedCommunicator) -> LoggedMachine:
         remarks.append(f"it has no speeds, so the default's are assumed ({GRAPH_ADVICE})")
     processes = [member.writer.process for member in communicator.members]
     settings = {name: value for p in processes for name, value in log.settings.get(p, {}).items()}
+    on_nvls = {member.has_nvls for member in communicator.members} - {None}
+    if on_nvls == {False}:  # NCCL found none, whatever it was asked
+        settings.pop("NCCL_NVLS_ENABLE", None)
     return LoggedMachine(
         node_ranks=wiring.nodes,
         graphs=graphs or _assumed_graphs(wiring),
         channels=wiring.channels,
         settings=tuple(sorted(settings.items())),
-        has_nvls=any(member.has_nvls for member in communicator.members),
+        has_nvls=any(on_nvls),
         cuda=next((release.cuda for release in log.releases.values() if release.cuda), None),
         cpus=frozenset(log.cpus[process] for process in processes if process in log.cpus),
         remarks=tuple(remarks),

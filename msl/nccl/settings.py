@@ -28,6 +28,8 @@ _IN_SWITCHES = {
     "CollNet": ("NCCL_COLLNET_ENABLE", ("CollNetDirect", "CollNetChain")),
 }
 _SWITCH_ALGORITHMS = [name for _, names in _IN_SWITCHES.values() for name in names]
+_OTHER_ALGORITHMS = "MSCCL", "PAT"
+"""Names that a fork or a later release knows, and that the emulated one passes over."""
 _NOT_EMULATED = (
     "NCCL_NTHREADS",
     "NCCL_LL128_NTHREADS",
@@ -88,7 +90,8 @@ def read_settings(env: Mapping[str, object], offered: Sequence[str] = ()) -> Set
     for name in _NOT_EMULATED:
         if name in texts:
             raise bad_call("not-emulated", f"{name} changes NCCL's choices, and is not emulated")
-    algorithms = _listed_names(texts, "NCCL_ALGO", [*ALGORITHMS, *_SWITCH_ALGORITHMS, "MSCCL"])
+    names = [*ALGORITHMS, *_SWITCH_ALGORITHMS, *_OTHER_ALGORITHMS]
+    algorithms = _listed_names(texts, "NCCL_ALGO", names)
     _check_no_switch_algorithms(texts, algorithms, offered)
     # NCCL still reads the older names, which end in NRINGS.
     minimum = integer_setting(texts, "NCCL_MIN_NRINGS", 0)
@@ -130,6 +133,9 @@ def _listed_names(
     if variable not in texts:
         return None
     text, spelled = texts[variable], {name.lower(): name for name in names}
+    if ":" in text:
+        problem = f"{variable} has a list for each collective, which NCCL {VERSION} cannot read"
+        raise bad_call("bad-setting", problem, "give the list for the collective that you emulate")
     words = [word for word in text.removeprefix("^").split(",") if word]
     for word in words:
         if word.lower() not in spelled:

@@ -145,6 +145,48 @@ def test_hosts_that_share_a_name_are_told_apart(
     assert "share a host name" in found.source
 
 
+@pytest.mark.parametrize("nodes", [2, 3])
+def test_hosts_of_one_name_and_one_gpu_each_are_told_apart_by_their_trees_alone(read, nodes):
+    options = {"host": "ubuntu", "gpus": [(n, n) for n in range(nodes)], "with_connections": False}
+    for ran in running([0], nodes=nodes, pattern=3), running(range(nodes), range(nodes)[::-1]):
+        assert_same(read(log_text(ran, "2.14.3", **options)), ran)
+
+
+@pytest.mark.parametrize("bracket", ["&gt;", r"\u003e"])
+def test_a_log_from_a_web_page_or_from_docker_is_read(read, bracket):
+    ran = running([1, 0], nodes=2)
+    assert_same(read(log_text(ran).replace(">", bracket)), ran)
+
+
+def with_lines(*lines):
+    more = "".join(f"node-0:100:200 [0] NCCL INFO {line}\n" for line in lines)
+    return log_text(running([0, 1]), "2.26.2") + more
+
+
+def test_logged_settings_that_change_nothing_are_no_obstacle(read):
+    asked = "NCCL_NVLS_ENABLE set by environment to 1."
+    found = "2 coll channels, 2 collnet channels, 0 nvls channels, 2 p2p channels"
+    algorithms = "NCCL_ALGO set by environment to Tree,PAT"
+    communicator = Communicator(read(with_lines(asked, found, algorithms)))
+    assert communicator.fastest("allreduce", 1 << 30).algorithm == "Tree"
+    with pytest.raises(MslError, match="NVLS is not emulated"):
+        Communicator(read(with_lines(asked)))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "problem"),
+    [
+        ("NCCL_TUNER_PLUGIN", "tuner.so", "is not emulated"),
+        ("NCCL_ALGO", "allreduce:tree;broadcast:ring", "a list for each collective"),
+    ],
+)
+def test_a_refused_setting_is_traced_to_the_log_and_can_be_unset(read, name, value, problem):
+    found = read(with_lines(f"{name} set by environment to {value}"))
+    with pytest.raises(MslError, match=f"(?s){problem}.*the log reports that setting"):
+        Communicator(found)
+    assert Communicator(found, {name: ""}).settings.algorithms is None
+
+
 def test_an_nvlink_domain_of_several_hosts_is_one_node(read):
     ran = running(range(8))
     gpus = [divmod(rank, 4) for rank in range(8)]
