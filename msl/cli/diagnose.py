@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from msl.cli import options as shared
 from msl.cli.output import show, show_json, warn
+from msl.diagnostics import plural
 from msl.emulator.array_files import order_warnings, read_array, read_inputs
 from msl.emulator.contract import per_rank
 from msl.emulator.diagnosis.verdict import Verdict, diagnose
@@ -29,7 +30,9 @@ def main(arguments: list[str]) -> int:
     if options.json:
         show_json(verdict_record(verdict))
     else:
-        show(str(verdict))
+        first = next(array for array in inputs if array is not None)
+        call = f"{plural(len(inputs), 'rank')} of {first.dtype.name} in shape {first.shape}"
+        show(f"{verdict}\ntaken as: {options.collective} with {options.op}, on {call}")
     return 1 if verdict.kind == "error" else 0
 
 

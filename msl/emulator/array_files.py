@@ -4,7 +4,9 @@ import os
 import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import IO
 
 from msl.diagnostics import ArgumentError, Diagnostic, file_error, unreadable, warning
@@ -19,7 +21,7 @@ _SAFE_TORCH = "2.6"
 
 def read_array(path: str, type_name: str | None = None) -> Array:
     """One file's array. `type_name` says what a `.npy` file's 16-bit integers stand for."""
-    if path.lower().endswith(_TORCH_SUFFIXES):
+    if path.lower().endswith(_TORCH_SUFFIXES) or _is_torch_archive(path):
         return _only_array(_load_with_torch(path), path)
     return npy.read_array(path, type_name)
 
@@ -56,6 +58,14 @@ def with_files_read(given: ArrayLike, has_every_rank: bool = False) -> ArrayLike
         for problem in order_warnings(list(paths.values())):
             warnings.warn(problem.message, stacklevel=4)
     return [read_array(paths[n]) if n in paths else item for n, item in enumerate(given)]
+
+
+def _is_torch_archive(path: str) -> bool:
+    """Whether torch.save wrote the file, whatever its name. A pipe is left unread."""
+    if os.path.isfile(path):
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return any(name.endswith("/data.pkl") for name in archive.namelist())
+    return False
 
 
 def _load_with_torch(path: str) -> object:
@@ -98,9 +108,8 @@ def _only_array(content: object, path: str) -> Array:
     if isinstance(content, dict):
         names = [name for name, value in content.items() if _tensors_in(value)]
         if len(names) != 1:
-            problem = (
-                f"this file must hold one tensor, but its dict has tensors under {names!r:.200}"
-            )
+            found = f"tensors under {names!r:.200}" if names else "none at its top level"
+            problem = f"this file must hold one tensor, but its dict has {found}"
             raise file_error("bad-array", problem, path, 0, "save the one that you mean by itself")
         content = content[names[0]]
     tensors = _tensors_in(content)

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from msl import MslError
-from msl.cli.commands import COMMANDS
 from msl.emulator import diagnose, emulate
 from msl.emulator.array_files import read_array
 
@@ -28,9 +27,10 @@ FILES = [f"in{rank}.pt" for rank in range(4)]
 def test_paths_stand_for_arrays(inputs):
     torch.save(inputs, "list.pt")
     torch.save(torch.stack(inputs), "stacked.PTH", _use_new_zipfile_serialization=False)
+    torch.save(inputs, "gradients.bin")
     expected = diagnose(inputs, inputs[0] + inputs[1] + inputs[3])
     assert (expected.kind, expected.missing_rank) == ("error", 2)
-    for given in FILES, "list.pt", Path("stacked.PTH"), [inputs[0], *map(Path, FILES[1:])]:
+    for given in FILES, "list.pt", "gradients.bin", Path("stacked.PTH"), [inputs[0], *FILES[1:]]:
         assert diagnose(given, "out.pt") == expected
     assert diagnose(FILES, [None, "out.pt", None, None]).missing_rank == 2
     emulation = emulate("allreduce_ring", FILES, arguments=["--ranks", "4"])
@@ -57,6 +57,7 @@ def test_no_code_in_a_file_is_run(workdir):
         ({"a": torch.ones(2), "b": torch.ones(2)}, r"tensors under \['a', 'b'\]"),
         ([torch.ones(2), torch.ones(3)], "of one shape and type"),
         ([torch.ones(2), torch.ones(2).half()], "of one shape and type"),
+        ({"model": {"a": torch.ones(2)}}, "none at its top level"),
         (7, "must hold a tensor"),
         (torch.ones(2, 2).to_sparse(), "has no NumPy view"),
     ],
@@ -83,10 +84,10 @@ def test_emulate_reads_them(inputs, mslc):
     assert "the input of rank 2 is missing" in mslc("emulate", "allreduce_ring", *arguments).out
 
 
-@pytest.mark.skipif("diagnose" not in COMMANDS, reason="the command is not listed")
 def test_the_command_needs_only_the_files(inputs, mslc):
     outcome = mslc("diagnose", "--inputs", *FILES, "--observed", "out.pt", "--json")
     assert (outcome.status, json.loads(outcome.out)["missing_rank"]) == (1, 2)
     np.save("mean.npy", torch.stack(inputs).mean(0).float().numpy())
     outcome = mslc("diagnose", "--inputs", *FILES, "--observed", "mean.npy", "--op", "avg")
     assert (outcome.status, outcome.out.split(":")[0]) == (0, "rounding")
+    assert outcome.out.endswith("allreduce with avg, on 4 ranks of bfloat16 in shape (8, 16)\n")

@@ -121,26 +121,27 @@ class _Sample:
     @property
     def noise(self) -> float:
         """The squared error that rounding and the caller's tolerance account for."""
-        worst = max(np.square(errors.sum(axis=0)).sum() for errors in self._honest_errors)
+        # Adding all positive terms first scatters the most, as its partial sums are the largest.
+        tried = [*self._honest_errors, *self._errors_in(np.argsort(-self._terms, axis=0))]
+        worst = max(np.square(errors.sum(axis=0)).sum() for errors in tried)
         return float(worst + self.resolution + self._slack @ self._slack)
 
     @cached_property
     def _honest_errors(self) -> list[Array]:
         """For several right ways to get the result, the error of each operation on each element."""
-        return [errors / self._units for errors in self._errors_by_order()]
+        return [errors for order in _orders(self._terms) for errors in self._errors_in(order)]
 
-    def _errors_by_order(self) -> Iterator[Array]:
-        terms, count = self._terms, self.count
-        for order in _orders(terms):
-            errors, total = self._running_sum(np.take_along_axis(terms, order, axis=0))
-            if self.op == "sum":
-                yield np.array(errors)
-                continue
-            quotient = total / count
-            yield np.array([*(e / count for e in errors), self._rounded(quotient) - quotient])
-            scaled = self._rounded(terms * self._rounded(np.array([1 / count])))
-            errors, _ = self._running_sum(np.take_along_axis(scaled, order, axis=0))
-            yield np.array([*errors, (scaled - terms / count).sum(axis=0)])
+    def _errors_in(self, order: Array) -> list[Array]:
+        """The errors of a running sum. An average may divide after it or multiply before it."""
+        terms, count = np.take_along_axis(self._terms, order, axis=0), self.count
+        errors, total = self._running_sum(terms)
+        if self.op == "sum":
+            return [np.array(errors) / self._units]
+        quotient = total / count
+        divided = [*(error / count for error in errors), self._rounded(quotient) - quotient]
+        scaled = self._rounded(terms * self._rounded(np.array([1 / count])))
+        multiplied = [*self._running_sum(scaled)[0], (scaled - terms / count).sum(axis=0)]
+        return [np.array(each) / self._units for each in (divided, multiplied)]
 
     def _running_sum(self, terms: Array) -> tuple[list[Array], Array]:
         total, errors = terms[0], []

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from msl.diagnostics import bad_call, plural
+from msl.diagnostics import ArgumentError, bad_call, plural
 from msl.emulator.array_files import with_files_read
 from msl.emulator.contract import (
     Contract,
@@ -214,7 +215,36 @@ def diagnose(
     if emulated is not None:
         emulated = _results_per_rank(emulated, "the emulated result", contract, given)
     slack = slack_of(given, tolerance, terms, magnitudes, accumulator)
-    return compare_observed(contract, given, observed, emulated, rules, slack)
+    observed = with_files_read(observed)
+    verdict = compare_observed(contract, given, observed, emulated, rules, slack)
+    is_unexplained = verdict.kind == "error" and not verdict.cause
+    if is_unexplained and (narrow := _narrow_type(contract, given, observed, rules)):
+        cause = (
+            f"the reduction was in {narrow}, in which this is only rounding; "
+            f"if that was meant, give the arrays as {narrow}"
+        )
+        return replace(verdict, cause=cause)
+    return verdict
+
+
+def _narrow_type(
+    contract: Contract, inputs: Inputs, observed: ArrayLike, rules: Rules
+) -> str | None:
+    """A 16-bit type that holds every value, and in which the result is right.
+
+    NumPy has no bfloat16, so tensors are often widened before they are saved.
+    """
+    if inputs.arrays[0].dtype.name not in ("float32", "float64"):
+        return None
+    for name in "bfloat16", "float16":
+        with suppress(ArgumentError):  # some value does not fit
+            arrays = [converted(flat, element_type(name), "an input") for flat in inputs.arrays]
+            chunk_bytes = inputs.chunk_bytes * arrays[0].itemsize // inputs.arrays[0].itemsize
+            narrowed = inputs._replace(arrays=arrays, chunk_bytes=chunk_bytes)
+            verdict = compare_observed(contract, narrowed, observed, None, rules, None)
+            if verdict.kind != "error" and not verdict.cause:
+                return name
+    return None
 
 
 def compare_observed(

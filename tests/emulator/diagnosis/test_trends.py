@@ -26,6 +26,11 @@ def test_dividing_by_one_rank_too_few_is_an_error(distribution, ranks):
     assert f"dividing by {ranks - 1} instead of {ranks}" in str(verdict)
 
 
+def test_a_scale_is_found_beside_the_noise_of_adding_all_positive_terms_first():
+    noisy = Trial(0, "scales by element", "falling chain", "avg", 32, 1024, BFLOAT16)
+    assert noisy.verdict(divisor=31).scale == pytest.approx(32 / 31, abs=0.005)
+
+
 def test_a_scale_is_found_in_ones_and_in_short_blocks_taken_together():
     ones = np.ones((32, 64), BFLOAT16)
     assert diagnose(ones, np.full(64, 32 / 31, BFLOAT16), op="avg").scale > 1.03
@@ -70,3 +75,12 @@ def test_a_rank_is_named_when_the_others_were_averaged_among_themselves():
     inputs = np.random.default_rng(0).uniform(size=(16, 300)).astype(BFLOAT16)
     ProcessGroup(range(15)).all_reduce(others := list(inputs[1:].copy()), "avg")
     assert diagnose(inputs, others[0], op="avg").missing_rank == 0
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+def test_narrow_values_that_were_saved_as_float32_are_recognised(name):
+    narrow = np.random.default_rng(0).standard_normal((8, 200)).astype(element_type(name))
+    right, without_0 = sum(narrow[1:], narrow[0]), sum(narrow[2:], narrow[1])
+    verdict = diagnose(narrow.astype("f4"), right.astype("f4"))
+    assert verdict.kind == "error" and f"the reduction was in {name}" in verdict.cause
+    assert "reduction was in" not in str(diagnose(narrow.astype("f4"), without_0.astype("f4")))
