@@ -55,7 +55,7 @@ def test_the_frontier_is_a_table_and_a_folder(mslc, workdir):
     [
         (point(3, 2, 4), "impossible"),
         ((*point(6, 3, 7), "--time-limit", "1e-9"), "out-of-time"),
-        (("--instances", 33), "limit"),
+        (("--instances", 5000), "limit"),
     ],
 )
 def test_a_failure_leaves_the_output_alone(mslc, workdir, options, code):

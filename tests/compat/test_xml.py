@@ -94,9 +94,9 @@ def test_contradictory_labels_are_an_error_only_when_they_place(policy: Threadbl
 
 
 def test_a_runtime_limit_is_an_error() -> None:
-    with program_for(AllReduce(2, 2, True), instances=33) as program:
+    with program_for(AllReduce(2, 2, True), instances=3000) as program:
         allreduce_ring_inplace(2)
-    with pytest.raises(MslError, match="channel"):
+    with pytest.raises(MslError, match="XML elements"):
         program.generate_xml()
 
 

@@ -207,9 +207,9 @@ def test_max_channels_is_met(mslc, name, channels):
     assert 1 <= int(outcome.header["nchannels"]) <= channels
 
 
-def test_more_instances_than_max_channels_are_refused_by_the_flags_name(mslc):
+def test_more_instances_than_max_channels_take_turns_and_the_flag_is_named(mslc):
     outcome = mslc("compile", "allreduce_ring", "--instances", "4", "--max-channels=2")
-    assert outcome.codes("error") == ["limit"]
+    assert (outcome.header["nchannels"], outcome.codes("warning")) == ("2", ["instances-joined"])
     assert "--max-channels is 2" in outcome.err
 
 
@@ -223,5 +223,5 @@ def test_every_arrow_of_a_timeline_has_a_number_of_its_own():
 
 
 def test_a_program_that_the_machines_runtime_cannot_run_gets_no_prediction(mslc):
-    arguments = "simulate", "allreduce_allpairs", "--instances", "16", "--sizes", "1M"
+    arguments = "simulate", "allreduce_allpairs", "--instances", "80", "--sizes", "1M"
     assert mslc(*arguments, "--topology", "mi300x").codes("error") == ["limit"]

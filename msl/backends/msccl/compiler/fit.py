@@ -7,11 +7,13 @@ and builds again.
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from math import ceil, inf
 
 import numpy as np
 
 from msl.backends.msccl.compiler import limits
 from msl.backends.msccl.compiler.assembly import Attempt, step_costs
+from msl.backends.msccl.compiler.counting import unmergeable
 from msl.backends.msccl.compiler.header import Request
 from msl.backends.msccl.compiler.layout import cut_moves
 from msl.backends.msccl.compiler.levels import Analysis, chain_heads
@@ -55,12 +57,16 @@ class FitResult:
 
 
 def fit(
-    trace: Trace, prepare: Prepare, build: Build, request: Request, max_bytes: int
+    trace: Trace, copies: int, prepare: Prepare, build: Build, request: Request, max_bytes: int
 ) -> FitResult:
-    """Returns the schedule of the first strategy that fits. Raises Unfit if none does."""
+    """Returns the schedule of the first strategy that fits. Raises Unfit if none does.
+
+    The file will have `copies` copies of the threadblocks.
+    """
+    limits.check_counts(trace, request.target, copies)
     failures: list[Unfit] = []
     hang_warning = None
-    for analysis, strategy in _strategies(trace, prepare, request.target, failures):
+    for analysis, strategy in _strategies(trace, copies, prepare, request.target, failures):
         if strategy.keep_labels and strategy.serial and not hang_warning:
             continue  # serial order cures only a hang
         fitter = _Fitter(analysis, build, replace(strategy), request, max_bytes)
@@ -80,20 +86,22 @@ def fit(
         if hang_warning and strategy.keep_labels:
             result.warnings.append(hang_warning)
         result.warnings += _losses(trace, strategy, failures)
+        if copies < trace.instances:
+            result.warnings.append(limits.turns_warning(trace, request.target, copies))
         result.transfers = int(np.count_nonzero(trace.moves.remote))
         return result
     # Too many steps are the likely cause of whatever else was exceeded.
-    raise max(reversed(failures), key=lambda failure: failure.is_step_count)
+    raise min(reversed(failures), key=lambda failure: failure.elements or inf)
 
 
 def _strategies(
-    trace: Trace, prepare: Prepare, target: MscclTarget, failures: list[Unfit]
+    trace: Trace, copies: int, prepare: Prepare, target: MscclTarget, failures: list[Unfit]
 ) -> Iterator[tuple[Analysis, Strategy]]:
     """Yields the strategies, from the script's own placement down to the tightest packing.
 
     The caller appends to `failures` as it goes, which lets hopeless strategies be skipped.
     """
-    channels = target.channels // trace.instances
+    channels = target.channels // copies
     fuses = trace.fuse and target.runs_fused_steps
 
     def strategy(
@@ -101,19 +109,22 @@ def _strategies(
         fusion_channels: int,
         keep_channels: bool = True,
         serial: bool = False,
+        shares_waits: bool = False,
         one_at_a_time: bool = False,
     ) -> tuple[Analysis, Strategy]:
         return analysis, Strategy(
             moves=len(analysis.moves),
+            copies=copies,
             channels=channels,
-            blocks=target.max_threadblocks // trace.instances,
-            resident_blocks=resident_threadblocks(trace.topology) // trace.instances,
-            block_length=target.max_steps,
+            blocks=target.max_threadblocks // copies,
+            resident_blocks=resident_threadblocks(trace.topology) // copies,
+            block_length=limits.block_length(trace, target, copies),
             pieces_in_flight=PIECES_IN_FLIGHT[trace.protocol],
             fusion_channels=fusion_channels if fuses else 0,
             keep_labels=is_labelled(analysis.trace),
             keep_channels=keep_channels,
             serial=serial,
+            shares_waits=shares_waits,
             one_at_a_time=one_at_a_time,
         )
 
@@ -128,28 +139,49 @@ def _strategies(
 
     # The compiler's threadblocks, on fewer and fewer channels.
     automatic = prepare(trace, False)
+    is_hinted = bool((trace.moves.channel != UNSET).any())
     yield strategy(automatic, fusion_channels=channels)
-    if not failures[-1].is_step_count:
-        if fuses and channels > 1:
+    if failures[-1].elements is None:
+        if fuses and channels > 1 and _has_chains(automatic):
             yield strategy(automatic, fusion_channels=1)
-        if (trace.moves.channel != UNSET).any():
+        if is_hinted:
             yield strategy(automatic, fusion_channels=1, keep_channels=False)
 
     # No hints and every possible merge, which gives up pipelining.
-    without_hints = unlabelled.replace(channel=unset)
-    tight = prepare(replace(trace, moves=without_hints, chain_reduces=False, spread=False), True)
-    if fuses and channels > 1:
-        yield strategy(tight, fusion_channels=channels, keep_channels=False)
-    yield strategy(tight, fusion_channels=1, keep_channels=False)
+    plain = replace(
+        trace, moves=unlabelled.replace(channel=unset), chain_reduces=False, spread=False
+    )
+    if _differs_when_tight(automatic, is_hinted):
+        tight = prepare(plain, True)
+        if fuses and channels > 1 and _has_chains(tight):
+            yield strategy(tight, fusion_channels=channels, keep_channels=False)
+        yield strategy(tight, fusion_channels=1, keep_channels=False)
+    else:
+        tight = replace(automatic, trace=replace(plain, moves=automatic.moves))
+
+    # Fewer and fewer `nop`s.
+    yield strategy(tight, fusion_channels=0, keep_channels=False, serial=True, shares_waits=True)
     yield strategy(tight, fusion_channels=0, keep_channels=False, serial=True, one_at_a_time=True)
+
+
+def _has_chains(analysis: Analysis) -> bool:
+    """Whether any transfer could be fused. If none can, `fusion_channels` changes nothing."""
+    return bool((analysis.levels.forwards != UNSET).any())
+
+
+def _differs_when_tight(analysis: Analysis, is_hinted: bool) -> bool:
+    """Whether there is any hint, spreading, fusion or merge for the tight strategies to change."""
+    moves = analysis.moves
+    if is_hinted or analysis.trace.spread or moves.reduces.any() or _has_chains(analysis):
+        return True
+    return len(unmergeable(moves)) < len(moves)
 
 
 def _fusion_may_crowd(result: FitResult, analysis: Analysis, strategy: Strategy) -> bool:
     """Whether channels opened for fusion may be why the blocks cannot all be resident."""
     if strategy.keep_labels or strategy.fusion_channels <= 1 or result.schedule.channels == 1:
         return False
-    fuses = bool((analysis.levels.forwards != UNSET).any())
-    return fuses and result.schedule.peak_threadblocks() > strategy.resident_blocks
+    return _has_chains(analysis) and result.schedule.peak_threadblocks() > strategy.resident_blocks
 
 
 def _losses(trace: Trace, strategy: Strategy, failures: list[Unfit]) -> Iterator[Diagnostic]:
@@ -190,6 +222,8 @@ class _Fitter:
 
     def run(self) -> FitResult:
         """Builds and repairs until an attempt needs no repair. Raises Unfit if none can fit."""
+        copies, fuses = self._strategy.copies, self._strategy.fusion_channels > 0
+        limits.check_moves(self._analysis.trace, self._target, copies, fuses)
         while True:
             trace = self._analysis.trace
             limits.check_scratch(trace, self._target)
@@ -201,8 +235,9 @@ class _Fitter:
             ):
                 continue
             schedule = attempt.schedule
-            elements = totals(schedule.blocks.rank, schedule.ranks, schedule.blocks.length + 1)
-            limits.check_elements(trace, self._target, elements)
+            rank, ranks = schedule.blocks.rank, schedule.ranks
+            needs = totals(rank, ranks), totals(rank, ranks, schedule.blocks.length)
+            limits.check_elements(trace, self._target, copies, *needs)
             result = FitResult(schedule, self._max_bytes, attempt.placement.warnings)
             if not (self._may_deadlock(schedule) and self._repair_deadlock(attempt, result)):
                 return result
@@ -232,7 +267,7 @@ class _Fitter:
     def _repair_long_blocks(self, attempt: Attempt) -> bool:
         """If a threadblock has too many steps, records how many `nop`s each step needed."""
         blocks, strategy = attempt.schedule.blocks, self._strategy
-        max_steps = self._target.max_steps
+        max_steps = limits.block_length(self._analysis.trace, self._target, strategy.copies)
         too_long = blocks.length > max_steps
         if not too_long.any():
             return False
@@ -241,6 +276,7 @@ class _Fitter:
         is_labelled_block = (attempt.placement.label[too_long] != UNSET).any()
         if self._length_repairs > (1 if is_labelled_block else _MAX_LENGTH_REPAIRS):
             rank, length = int(blocks.rank[longest]), int(blocks.length[longest])
+            length *= ceil(self._analysis.trace.instances / strategy.copies)
             raise limits.block_too_long(self._analysis.trace, self._target, rank, length)
         ends, costs = attempt.steps.end, step_costs(attempt.steps, attempt.waits)
         strategy.cost[ends] = np.maximum(strategy.cost[ends], costs)
@@ -251,14 +287,14 @@ class _Fitter:
     def _repair_high_ids(self, attempt: Attempt) -> bool:
         """Lowers the budget of threadblocks if `depid` cannot name all those that are awaited."""
         schedule, trace = attempt.schedule, self._analysis.trace
-        budget = self._target.awaitable_threadblocks // trace.instances
+        budget = self._target.awaitable_threadblocks // self._strategy.copies
         if schedule.blocks.id.max(initial=0) < budget:
             return False
         awaited = totals(schedule.blocks.rank[awaited_blocks(schedule)], schedule.ranks)
         if awaited.max() > budget and self._strategy.blocks > budget:
             self._strategy.blocks = budget
             return True
-        limits.check_awaited(trace, self._target, awaited)
+        limits.check_awaited(trace, self._target, self._strategy.copies, awaited)
         return False
 
     def _repair_deadlock(self, attempt: Attempt, result: FitResult) -> bool:

@@ -1,29 +1,34 @@
 """Checks a schedule against the target's limits, and words the error for each limit."""
 
+from dataclasses import replace
+from math import ceil
+
 import numpy as np
 
+from msl.backends.msccl.compiler.counting import minimum, peers, unmergeable
 from msl.backends.msccl.compiler.strategy import Strategy
 from msl.backends.msccl.targets import MAX_ELEMENTS, MAX_PEERS_PER_CHANNEL, TARGETS, MscclTarget
-from msl.diagnostics import Diagnostic, MslError, plural
-from msl.ir.columns import Ints, distinct, totals
+from msl.diagnostics import Diagnostic, MslError, plural, warning
+from msl.ir.columns import Ints, totals
 from msl.ir.trace import Trace
 from msl.support.units import MAX_BUFFER_CHUNKS
 
-_FEWER_PEERS = "let each rank talk to fewer peers, as a hierarchical algorithm does"
+_THREE_STEPS = "alltoall_three_step"
 _FEWER_STEPS = "move the data in fewer, wider ranges"
 
 
 class Unfit(MslError):
     """The error for a schedule that exceeds a limit of the target.
 
-    `limit` says what was exceeded. It is the diagnostic's message, unless that says more.
+    `limit` says what was exceeded. It is the diagnostic's message, unless that says more. If it
+    was the limit on XML elements, `elements` is how many were needed.
     """
 
     def __init__(
-        self, diagnostic: Diagnostic, is_step_count: bool = False, limit: str | None = None
+        self, diagnostic: Diagnostic, elements: int | None = None, limit: str | None = None
     ) -> None:
         super().__init__(diagnostic)
-        self.is_step_count = is_step_count
+        self.elements = elements
         self.limit = limit or diagnostic.message
 
     @property
@@ -33,22 +38,65 @@ class Unfit(MslError):
 
 
 def check_hard_limits(trace: Trace, target: MscclTarget) -> None:
-    """Raises Unfit if no placement of these transfers could fit, which saves trying any."""
-    if trace.instances > target.channels:
-        problem = f"{trace.instances} instances need a channel each, but {_channel_limit(target)}"
-        raise _unfit(trace, problem, f"use at most {plural(target.channels, 'instance')}")
-    moves, ranks = trace.moves, trace.collective.ranks
-    pairs = distinct(moves.src_rank, moves.dst_rank)
-    pairs = pairs[moves.remote[pairs]]
-    peers = np.maximum(totals(moves.src_rank[pairs], ranks), totals(moves.dst_rank[pairs], ranks))
+    """Raises Unfit for the limits that need no lay out, and so no time."""
+    if trace.instances > MAX_ELEMENTS:
+        problem = f"{trace.instances:,} instances need more steps than a rank can load"
+        raise _unfit(trace, problem, "use fewer instances")
     what = "threadblocks, one for each peer"
-    _check(trace, target, peers, target.max_threadblocks, what, _FEWER_PEERS)
+    _check(trace, target, peers(trace), 1, target.max_threadblocks, what, _fewer_peers(trace))
 
 
-def _channel_limit(target: MscclTarget) -> str:
-    if target.channels < TARGETS[target.name].channels:
-        return f"--max-channels is {target.channels}"
-    return f"{target.name} has {target.channels} channels"
+def check_counts(trace: Trace, target: MscclTarget, copies: int) -> None:
+    """Raises Unfit if counting the laid-out moves shows that no strategy can fit."""
+    check_scratch(trace, target)
+    if not block_length(trace, target, copies):
+        problem = (
+            f"{trace.instances:,} instances take turns in {plural(copies, 'set')} of threadblocks, "
+            f"but {target.name} allows {target.max_steps} steps in one"
+        )
+        raise _unfit(trace, problem, "use fewer instances")
+    try:
+        check_moves(trace, target, copies, trace.fuse)
+    except Unfit:  # only now is it worth finding out what merging could save
+        check_moves(replace(trace, moves=unmergeable(trace.moves)), target, copies, trace.fuse)
+
+
+def check_moves(trace: Trace, target: MscclTarget, copies: int, fuses: bool) -> None:
+    """Raises Unfit if these moves, as they are, are too many for any placement."""
+    steps, blocks = minimum(trace, target, block_length(trace, target, copies), fuses)
+    check_elements(trace, target, copies, blocks, steps, "at least ")
+    check_threadblocks(trace, target, copies, blocks, "at least ")
+
+
+def copies_with_room(trace: Trace, target: MscclTarget) -> int:
+    """One copy of the threadblocks for each instance, or else the fewest for the fewest turns."""
+    if trace.instances == 1:
+        return 1
+    room = min(target.channels, target.max_threadblocks // max(1, int(peers(trace).max())))
+    return ceil(trace.instances / ceil(trace.instances / room))
+
+
+def block_length(trace: Trace, target: MscclTarget, copies: int) -> int:
+    """The steps that one instance may put in a threadblock."""
+    return target.max_steps // ceil(trace.instances / copies)
+
+
+def turns_warning(trace: Trace, target: MscclTarget, copies: int) -> Diagnostic:
+    message = (
+        f"{trace.instances:,} instances take turns in {plural(copies, 'set')} of threadblocks, "
+        f"so they are no faster than {copies}"
+    )
+    most_peers = int(peers(trace).max())
+    if most_peers * target.channels > target.max_threadblocks:
+        cause = (
+            f"each would need {most_peers} threadblocks, one for each peer, "
+            f"but {target.name} allows {target.max_threadblocks}"
+        )
+    elif target.channels < TARGETS[target.name].channels:
+        cause = f"each would need a channel, but --max-channels is {target.channels}"
+    else:
+        cause = f"each would need a channel, but {target.name} has {target.channels} channels"
+    return warning("instances-joined", message, trace.site, cause)
 
 
 def has_room_for_steps(trace: Trace) -> bool:
@@ -58,30 +106,41 @@ def has_room_for_steps(trace: Trace) -> bool:
     return int(steps.max()) * trace.instances < MAX_ELEMENTS - ranks
 
 
-def check_threadblocks(trace: Trace, target: MscclTarget, blocks: Ints) -> None:
+def check_threadblocks(
+    trace: Trace, target: MscclTarget, copies: int, blocks: Ints, qualifier: str = ""
+) -> None:
     what = f"threadblocks of at most {target.max_steps} steps"
-    _check(trace, target, blocks, target.max_threadblocks, what, _FEWER_STEPS)
+    _check(trace, target, blocks, copies, target.max_threadblocks, what, _FEWER_STEPS, qualifier)
 
 
-def check_awaited(trace: Trace, target: MscclTarget, awaited: Ints) -> None:
+def check_awaited(trace: Trace, target: MscclTarget, copies: int, awaited: Ints) -> None:
     what = "threadblocks that others wait for (`depid`)"
-    _check(trace, target, awaited, target.awaitable_threadblocks, what, _FEWER_PEERS)
+    _check(trace, target, awaited, copies, target.awaitable_threadblocks, what, _fewer_peers(trace))
 
 
-def check_elements(trace: Trace, target: MscclTarget, elements: Ints) -> None:
-    """`elements` counts the threadblocks and steps of each rank."""
-    limit = MAX_ELEMENTS - 1 - trace.collective.ranks
-    try:
-        _check(trace, target, elements, limit, "threadblocks and steps", _FEWER_STEPS)
-    except Unfit as error:
-        why = f"a rank reads at most {MAX_ELEMENTS:,} XML elements, with one for each rank"
-        [problem] = error.diagnostics
-        raise Unfit(problem._replace(details=(why, *problem.details)), is_step_count=True) from None
+def check_elements(
+    trace: Trace, target: MscclTarget, copies: int, blocks: Ints, steps: Ints, qualifier: str = ""
+) -> None:
+    """`blocks` and `steps` are those of one instance on each rank."""
+    limit, instances = MAX_ELEMENTS - 1 - trace.collective.ranks, trace.instances
+    elements = blocks * copies + steps * instances
+    rank = int(elements.argmax())
+    if elements[rank] <= limit:
+        return
+    problem = (
+        f"rank {rank} needs {qualifier}{elements[rank]:,} threadblocks and steps"
+        f"{f' for {instances:,} instances' if instances > 1 else ''}, "
+        f"but {target.name} allows {limit:,}"
+    )
+    why = f"a rank reads at most {MAX_ELEMENTS:,} XML elements, with one for each rank"
+    remedy = _with_fewer_instances(limit // int(blocks[rank] + steps[rank]), _fewer_steps(trace))
+    raise Unfit(Diagnostic("limit", problem, trace.site, (why, remedy)), int(elements[rank]))
 
 
 def check_scratch(trace: Trace, target: MscclTarget) -> None:
     chunks = trace.moves.scratch_sizes(trace.collective.ranks)
-    _check(trace, target, chunks, MAX_BUFFER_CHUNKS, "scratch chunks", "reuse scratch")
+    what = "scratch chunks"
+    _check(trace, target, chunks, trace.instances, MAX_BUFFER_CHUNKS, what, "reuse scratch")
 
 
 def block_too_long(trace: Trace, target: MscclTarget, rank: int, length: int) -> Unfit:
@@ -101,22 +160,49 @@ def out_of_channels(trace: Trace, strategy: Strategy, move: int) -> Unfit:
         f"{plural(trace.instances, 'instance')} has {plural(strategy.channels, 'channel')}, "
         f"and a channel takes {MAX_PEERS_PER_CHANNEL} peers of a rank"
     )
-    return _unfit(trace, problem, _advice(trace, _FEWER_PEERS))
+    return _unfit(trace, problem, _advice(trace, _fewer_peers(trace)))
 
 
 def _check(
-    trace: Trace, target: MscclTarget, needs: Ints, limit: int, what: str, remedy: str
+    trace: Trace,
+    target: MscclTarget,
+    needs: Ints,
+    copies: int,
+    limit: int,
+    what: str,
+    remedy: str,
+    qualifier: str = "",
 ) -> None:
-    """Raises Unfit if all instances together exceed `limit`. `needs` is one's need on each rank."""
+    """Raises Unfit if `copies` times a rank's need exceed `limit`."""
     rank = int(needs.argmax())
-    need, instances = int(needs[rank]), trace.instances
-    if need * instances > limit:
-        split = f" ({need:,} in needs of {instances} instances)" if instances > 1 else ""
-        problem = f"rank {rank} needs {need * instances:,} {what}{split}, "
+    need = int(needs[rank])
+    if need * copies > limit:
+        split = f" ({need:,} in each of {copies} instances)" if copies > 1 else ""
+        problem = f"rank {rank} needs {qualifier}{need * copies:,} {what}{split}, "
         problem += f"but {target.name} allows {limit:,}"
-        if need <= limit:
-            remedy = f"use at most {plural(limit // need, 'instance')}, or {remedy}"
-        raise _unfit(trace, problem, remedy)
+        raise _unfit(trace, problem, _with_fewer_instances(limit // need, remedy))
+
+
+def _with_fewer_instances(most: int, remedy: str) -> str:
+    return f"use at most {plural(most, 'instance')}, or {remedy}" if most else remedy
+
+
+def _fewer_peers(trace: Trace) -> str:
+    example = _THREE_STEPS if _has_three_step_form(trace) else "a hierarchical algorithm"
+    return f"let each rank talk to fewer peers, as {example} does"
+
+
+def _fewer_steps(trace: Trace) -> str:
+    return (
+        f"{_FEWER_STEPS}, as {_THREE_STEPS} does" if _has_three_step_form(trace) else _FEWER_STEPS
+    )
+
+
+def _has_three_step_form(trace: Trace) -> bool:
+    """Whether this is another alltoall, on enough ranks for that one to need less."""
+    collective = trace.collective
+    is_large = collective.ranks > MAX_PEERS_PER_CHANNEL
+    return collective.name == "alltoall" and is_large and trace.name != _THREE_STEPS
 
 
 def _advice(trace: Trace, remedy: str) -> str:

@@ -67,7 +67,8 @@ def order(
     end = np.flatnonzero(np.stack([remote & ~fused, np.ones_like(remote)], axis=1))
     move, block = end >> 1, placement.block_of_end[end]
     ranks, rank = analysis.trace.collective.ranks, placement.blocks.rank
-    limits.check_elements(analysis.trace, target, totals(rank, ranks) + totals(rank[block], ranks))
+    needs = totals(rank, ranks), totals(rank[block], ranks)
+    limits.check_elements(analysis.trace, target, strategy.copies, *needs)
     local, sends = ~remote[move], end & 1 == 0
     receives = ~local & ~sends
     chain = _chain_order(analysis, fused)[move]

@@ -11,12 +11,16 @@ from msl.ir.columns import Flags, Ints, expand, filled, sort_order, totals
 from msl.ir.schedule import NOBODY, NOP, READS_SRC, WRITES_DST, Blocks, Schedule, Steps
 
 
-def replicate(one: Schedule, shares: Shares, target: MscclTarget) -> Schedule:
-    """Copies the threadblocks for each instance, on channels and chunks of its own."""
-    blocks, instances = one.blocks, shares.instances
-    crowded = totals(blocks.rank, one.ranks) * instances > target.awaitable_threadblocks
-    if instances > 1 or crowded.any():
-        one = _copied(one, shares, ~awaited_blocks(one) & crowded[blocks.rank])
+def replicate(one: Schedule, shares: Shares, copies: int, target: MscclTarget) -> Schedule:
+    """Copies the threadblocks, on channels of their own, and their steps for each instance.
+
+    With fewer `copies` than instances, a threadblock runs the steps of several, one after another.
+    That adds no deadlock, as an instance never waits for a later one.
+    """
+    blocks = one.blocks
+    crowded = totals(blocks.rank, one.ranks) * copies > target.awaitable_threadblocks
+    if shares.instances > 1 or crowded.any():
+        one = _copied(one, shares, copies, ~awaited_blocks(one) & crowded[blocks.rank])
     if target.fences_follow_operands:
         one = replace(one, steps=_with_strong_fences(one.steps))
     return _with_idle_ranks(one)
@@ -30,28 +34,31 @@ def awaited_blocks(schedule: Schedule) -> Flags:
     return totals(awaited, len(schedule.blocks)) > 0
 
 
-def _copied(one: Schedule, shares: Shares, goes_last: Flags) -> Schedule:
-    """Returns the schedule with a copy of every threadblock for each instance.
+def _copied(one: Schedule, shares: Shares, copies: int, goes_last: Flags) -> Schedule:
+    """Returns the schedule with `copies` of every threadblock; instance i runs in i % copies.
 
     `depid` can name only low ids, so the threadblocks in `goes_last`, for which no step waits, take
     the high ones.
     """
     size, instances = len(one.blocks), shares.instances
-    instance, original = np.divmod(np.arange(size * instances), max(size, 1))
+    copy, original = np.divmod(np.arange(size * copies), max(size, 1))
     order = sort_order(one.blocks.rank[original], goes_last[original])
-    instance, original = instance[order], original[order]
+    copy, original = copy[order], original[order]
     blocks = one.blocks.take(original)
     blocks = blocks.replace(
         id=expand(totals(blocks.rank, one.ranks))[1],
-        channel=blocks.channel + instance * one.channels,
+        channel=blocks.channel + copy * one.channels,
+        length=blocks.length * -((copy - instances) // copies),
     )
     new_id = np.empty_like(order)
     new_id[order] = blocks.id
 
     block, position = expand(blocks.length)
+    turn, position = np.divmod(position, one.blocks.length[original][block])
     steps = one.steps.take(one.first_steps()[original][block] + position)
-    instance, rank = instance[block], blocks.rank[block]
-    awaited = instance * size + one.first_blocks()[rank] + steps.wait_id
+    instance, rank = copy[block] + turn * copies, blocks.rank[block]
+    waits = steps.wait_id != NOBODY
+    awaited = one.first_blocks()[rank] + steps.wait_id
 
     def moved(buffer: Ints, offset: Ints) -> Ints:
         if instances == 1:
@@ -64,10 +71,11 @@ def _copied(one: Schedule, shares: Shares, goes_last: Flags) -> Schedule:
     steps = steps.replace(
         src_offset=moved(steps.src_buffer, steps.src_offset),
         dst_offset=moved(steps.dst_buffer, steps.dst_offset),
-        wait_id=np.where(steps.wait_id == NOBODY, NOBODY, new_id[awaited]),
+        wait_id=np.where(waits, new_id[copy[block] * size + awaited], NOBODY),
+        wait_step=steps.wait_step + waits * turn * one.blocks.length[awaited],
     )
     gpus = one.gpus.replace(scratch_chunks=one.gpus.scratch_chunks * instances)
-    return replace(one, channels=one.channels * instances, gpus=gpus, blocks=blocks, steps=steps)
+    return replace(one, channels=one.channels * copies, gpus=gpus, blocks=blocks, steps=steps)
 
 
 def _with_strong_fences(steps: Steps) -> Steps:

@@ -45,6 +45,7 @@ def run_stages(trace: Trace, header: Schedule, request: Request, max_bytes: int)
     target = request.target
     shares = Shares(trace.collective, trace.instances)
     first_instance = lay_out(trace, shares)
+    copies = limits.copies_with_room(trace, target)
 
     def prepare(trace: Trace, eager: bool) -> Analysis:
         analysis = level(trace)
@@ -58,8 +59,8 @@ def run_stages(trace: Trace, header: Schedule, request: Request, max_bytes: int)
         return assemble(header, analysis.moves, placement, steps, waits)
 
     # `fit` calls `build` until an attempt fits, and `prepare` again if it drops the script's hints.
-    result = fit(first_instance, prepare, build, request, max_bytes)
-    return replace(result, schedule=replicate(result.schedule, shares, target))
+    result = fit(first_instance, copies, prepare, build, request, max_bytes)
+    return replace(result, schedule=replicate(result.schedule, shares, copies, target))
 
 
 def _run_with_best_layout(

@@ -17,6 +17,8 @@ class Strategy:
 
     moves: int
     """The number of moves, which is the length of the columns below."""
+    copies: int
+    """The copies of the threadblocks. If there are more instances, they take turns in them."""
     channels: int
     blocks: int
     """The maximum number of threadblocks."""
@@ -34,6 +36,8 @@ class Strategy:
     """Whether to follow the script's `ch`."""
     serial: bool = False
     """Whether all threadblocks run unfused steps in one global order, which cannot deadlock."""
+    shares_waits: bool = False
+    """Whether one step waits on behalf of all those of its level, which needs fewer `nop`s."""
     one_at_a_time: bool = False
     """Whether each step waits only for its rank's previous step, so that none needs a `nop`."""
     cost: Ints = field(init=False)

@@ -13,6 +13,7 @@ import numpy as np
 from msl.backends.msccl.compiler.levels import Analysis
 from msl.backends.msccl.compiler.ordering import StepOrder
 from msl.backends.msccl.compiler.placement.place import Placement
+from msl.backends.msccl.compiler.shared_waits import share_waits
 from msl.backends.msccl.compiler.strategy import Strategy
 from msl.backends.msccl.targets import SAFE_REDUCE_RUN, MscclTarget
 from msl.ir.columns import (
@@ -57,6 +58,9 @@ def synchronize(
     else:
         earlier = step_of[analysis.dependencies.earlier]
         later = step_of[analysis.dependencies.later]
+    if strategy.shares_waits:
+        level = analysis.levels.level[steps.end >> 1]
+        earlier, later = share_waits(earlier, later, steps.block, steps.moment, rank, level)
     sends, overwriters = sends_needing_barriers(analysis, target)
     if len(sends):
         overwrite = step_of[2 * overwriters + 1]

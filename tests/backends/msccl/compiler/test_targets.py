@@ -241,11 +241,15 @@ def test_channel_hints_beyond_the_budget_are_renumbered():
 @pytest.mark.parametrize(
     ("build", "target", "words"),
     [
-        (lambda: ring_allreduce(2, instances=33), "msccl", ["33 instances", "32 channels"]),
         (
-            lambda: direct_alltoall(10, instances=8),
+            lambda: direct_alltoall(66),
             "rccl",
-            ["rank 0 needs 72 threadblocks", "allows 64", "at most 7 instances"],
+            ["rank 0 needs 65 threadblocks", "allows 64", "alltoall_three_step"],
+        ),
+        (
+            lambda: ring_allreduce(8, instances=300),
+            "msccl",
+            ["needs at least 4,230 ", "allows 4,086", "at most 272 instances"],
         ),
         (
             lambda: direct_alltoall(2, factor=1500, reverse=True),

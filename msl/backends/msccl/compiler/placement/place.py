@@ -84,7 +84,9 @@ def place(analysis: Analysis, strategy: Strategy, target: MscclTarget) -> Placem
 
     fused = may_fuse & (block_of_end[0::2] == block_of_end[2 * levels.forwards + 1])
     table, label, position = _sorted_table(blocks, trace.collective.ranks)
-    limits.check_threadblocks(trace, target, totals(table.rank, trace.collective.ranks))
+    limits.check_threadblocks(
+        trace, target, strategy.copies, totals(table.rank, trace.collective.ranks)
+    )
     block_of_end = np.append(position, UNSET)[block_of_end]
     return Placement(table, label, block_of_end, fused, warnings + manual.warnings)
 
