@@ -223,5 +223,5 @@ def test_every_arrow_of_a_timeline_has_a_number_of_its_own():
 
 
 def test_a_program_that_the_machines_runtime_cannot_run_gets_no_prediction(mslc):
-    arguments = "simulate", "allreduce_allpairs", "--instances", "80", "--sizes", "1M"
+    arguments = "simulate", "alltoall_direct", "--nodes", "9", "--sizes", "1M"
     assert mslc(*arguments, "--topology", "mi300x").codes("error") == ["limit"]
