@@ -7,9 +7,10 @@ cut where it disagrees.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial, reduce
 from itertools import pairwise
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -22,8 +23,11 @@ from msl.backends.msccl.compiler.placement.connections import (
     join,
 )
 from msl.backends.msccl.compiler.strategy import Strategy
-from msl.ir.columns import Ints, changes, sort_order
+from msl.ir.columns import Ints, changes, distinct, grouped, ints, shifted, sort_order, totals
 from msl.ir.trace import UNSET
+
+_Route = list[Connection | None]
+"""The connections that a chain would use on one channel; None for each that is not open yet."""
 
 _FREE_CHANNELS = 8
 """Spreading freely takes this many channels, or half of an instance's if that is fewer. It opens
@@ -45,39 +49,39 @@ class _Contention(NamedTuple):
 class _Spreader:
     """Chooses for each chain the channel with the least contention, for `spread=True`."""
 
-    def __init__(self, analysis: Analysis, strategy: Strategy, graph: ConnectionGraph) -> None:
-        self._level: list[int] = analysis.levels.level.tolist()
+    def __init__(self, strategy: Strategy, graph: ConnectionGraph) -> None:
         self._graph, self._channels = graph, strategy.channels
         self._free_channels = max(1, min(_FREE_CHANNELS, strategy.channels // 2))
         self._max_channels = min(
             strategy.fusion_channels, strategy.resident_blocks // _BLOCKS_PER_CHANNEL
         )
-        self._levels_on: dict[int, list[int]] = defaultdict(list)
+        self._levels_on: dict[int, dict[int, int]] = defaultdict(dict)
+        """For each connection, its number of transfers at each level."""
+        self._sharers: dict[int, int] = defaultdict(int)
 
     def best_channel(
-        self,
-        chain: list[int],
-        pairs: list[Pair],
-        fits: Callable[[list[Connection | None], int], bool],
+        self, levels: list[int], route_on: Callable[[int], _Route], fits: Callable[[int], bool]
     ) -> int:
         """Returns the chain's channel, or UNSET if it fits none that spreading may use."""
         in_use = sum(map(bool, self._graph.on_channel))
         best = None
         for channel in range(min(self._channels, max(in_use, min(self._max_channels, in_use + 1)))):
-            connections = list(map(self._graph.on_channel[channel].get, pairs))
-            is_empty = not any(connections)
-            if is_empty and best and self._prefers_sharing(best[0], len(chain), channel):
+            route = route_on(channel)
+            is_empty = not any(route)
+            if is_empty and best and self._prefers_sharing(best[0], len(levels), channel):
                 break
-            if fits(connections, channel):
-                choice = self._contention(chain, connections), channel
+            choice = self._contention(levels, route), channel
+            if (is_empty or not best or choice < best) and fits(channel):
                 best = min(best or choice, choice)
                 if is_empty:
                     break
         return best[1] if best else UNSET
 
-    def occupy(self, chain: list[int], connection_of: Mapping[int, int]) -> None:
-        for move in chain:
-            self._levels_on[connection_of[move]].append(self._level[move])
+    def occupy(self, levels: list[int], connections: list[int]) -> None:
+        for level, connection in zip(levels, connections, strict=True):
+            transfers = self._levels_on[connection]
+            transfers[level] = transfers.get(level, 0) + 1
+            self._sharers[connection] += 1
 
     def _prefers_sharing(self, contention: _Contention, hops: int, channel: int) -> bool:
         """Whether accepting this contention is better than opening `channel`."""
@@ -89,162 +93,230 @@ class _Spreader:
             and contention.sharers <= 2 * hops
         )
 
-    def _contention(self, chain: list[int], connections: list[Connection | None]) -> _Contention:
+    def _contention(self, levels: list[int], route: _Route) -> _Contention:
         delay = sharers = 0
-        for move, connection in zip(chain, connections, strict=True):
+        for level, connection in zip(levels, route, strict=True):
             if connection:
-                levels, mine = self._levels_on[connection.number], self._level[move]
-                delay += 2 * levels.count(mine) + levels.count(mine - 1) + levels.count(mine + 1)
-                sharers += len(levels)
+                at = self._levels_on[connection.number].get
+                delay += 2 * at(level, 0) + at(level - 1, 0) + at(level + 1, 0)
+                sharers += self._sharers[connection.number]
         return _Contention(delay, sharers)
 
 
 class ChainPlacer:
-    """Puts chains of fused transfers on connections, and joins those into threadblocks."""
+    """Puts chains of fused transfers on connections, and joins those into threadblocks.
+
+    The transfers are listed chain by chain as *hops*, so a chain or a part of one is a slice. Pairs
+    of ranks are numbered, and so are *turns*: a hop's pair together with the pair before it. A set
+    of channels is an integer with a bit for each.
+    """
 
     def __init__(
-        self, analysis: Analysis, channel: Ints, strategy: Strategy, graph: ConnectionGraph
+        self,
+        analysis: Analysis,
+        forwards: Ints,
+        channel: Ints,
+        strategy: Strategy,
+        graph: ConnectionGraph,
     ) -> None:
-        moves, level = analysis.moves, analysis.levels.level
+        moves = analysis.moves
         self._strategy, self._graph = strategy, graph
-        self._pair: list[Pair] = list(
-            zip(moves.src_rank.tolist(), moves.dst_rank.tolist(), strict=True)
-        )
-        self._send_cost: list[int] = strategy.cost[0::2].tolist()
-        self._recv_cost: list[int] = strategy.cost[1::2].tolist()
-        self._hint, self._level, self._count = channel, level, moves.count
-        self._any_crowded = bool(strategy.crowded.any())
-        self._pieces: Counter[tuple[int, Pair, int]] = Counter()
-        spreads = analysis.trace.spread and UNSET in channel[analysis.levels.forwards != UNSET]
-        self._spreader = _Spreader(analysis, strategy, graph) if spreads else None
-        self.connection_of: dict[int, int] = {}
-        """The connection of each move that stays in a chain."""
-
-    def place(self, forwards: Ints) -> None:
         linked = forwards != UNSET
         linked[forwards[linked]] = True
         rows = np.flatnonzero(linked)
         head = chain_heads(forwards)[rows]
         order = sort_order(head)
-        members = rows[order].tolist()
-        bounds = [*np.flatnonzero(changes(head[order])).tolist(), len(members)]
-        chains = [
-            part for a, b in pairwise(bounds) for part in self._consistent_parts(members[a:b])
-        ]
-        chains.sort(key=lambda chain: (self._hint[chain[0]] == UNSET, -len(chain)))
-        pending = chains[::-1]
+        self._moves = hops = rows[order]
+        src, dst = moves.src_rank[hops], moves.dst_rank[hops]
+        pair, first = grouped(src, dst)
+        turn, first_turns = grouped(shifted(pair, 0), pair)
+        self._ranks: list[Pair] = list(zip(src[first].tolist(), dst[first].tolist(), strict=True))
+        self._pair: list[int] = pair.tolist()
+        self._turn: list[int] = turn.tolist()
+        self._send_cost: list[int] = strategy.cost[2 * hops].tolist()
+        self._recv_cost: list[int] = strategy.cost[2 * hops + 1].tolist()
+        self._hint: list[int] = channel[hops].tolist()
+        self._level: list[int] = analysis.levels.level[hops].tolist()
+        self._count = moves.count[hops]
+        self._is_crowded = strategy.crowded[hops] if strategy.crowded.any() else None
+        self._pieces: Counter[tuple[int, int, int]] = Counter()
+        spreads = analysis.trace.spread and UNSET in channel[analysis.levels.forwards != UNSET]
+        self._spreader = _Spreader(strategy, graph) if spreads else None
+        self._connection_of = [UNSET] * len(hops)
+
+        self._opened: list[dict[int, Connection]] = [{} for _ in range(strategy.channels)]
+        self._leads_on, self._is_fed = [0] * len(first), [0] * len(first)
+        """For each pair, the channels on which it is joined to a later pair, and to an earlier."""
+        self._joined = [0] * len(first_turns)
+        if graph.connections:
+            self._note_labelled_connections(first_turns.tolist())
+        self._chains = self._consistent_chains(head[order], pair, turn)
+
+    def place(self, connection_of: Ints) -> None:
+        """Notes in `connection_of` the connection of each move that stays in a chain."""
+        self._chains.sort(
+            key=lambda part: (self._hint[part.start] == UNSET, part.start - part.stop)
+        )
+        pending = self._chains[::-1]
         while pending:
             chain = pending.pop()
-            if len(chain) > 1 and (cuts := self._place_or_cut(chain)):
-                pending += [chain[a:b] for a, b in pairwise([0, *cuts, len(chain)])][::-1]
+            if cuts := self._place_or_cut(chain):
+                parts = pairwise([chain.start, *cuts, chain.stop])
+                pending += [slice(start, stop) for start, stop in parts if stop > start + 1][::-1]
+        connection_of[self._moves] = ints(self._connection_of)
 
-    def _consistent_parts(self, chain: list[int]) -> list[list[int]]:
-        """Cuts a chain where it reuses a connection with another one before or after it."""
-        pairs = [self._pair[move] for move in chain]
-        if len(set(pairs)) == len(pairs):
-            return [chain]
-        parts = [chain[:1]]
-        onward: dict[Pair, Pair] = {}
-        backward: dict[Pair, Pair] = {}
-        for move, (before, pair) in zip(chain[1:], pairwise(pairs), strict=True):
+    def _note_labelled_connections(self, first_turns: list[int]) -> None:
+        for pair, ranks in enumerate(self._ranks):
+            for connection in self._graph.between.get(ranks, ()):
+                channel = connection.sender.channel
+                self._opened[channel][pair] = connection
+                self._leads_on[pair] |= bool(connection.receiver.outgoing) << channel
+                self._is_fed[pair] |= bool(connection.sender.incoming) << channel
+        for turn, hop in enumerate(first_turns):
+            for channel, opened in enumerate(self._opened):
+                before, after = opened.get(self._pair[hop - 1]), opened.get(self._pair[hop])
+                if hop and before and after and before.receiver is after.sender:
+                    self._joined[turn] |= 1 << channel
+
+    def _consistent_chains(self, head: Ints, pair: Ints, turn: Ints) -> list[slice]:
+        """The chains, cut where one reuses a connection with another one before or after it."""
+        starts = changes(head)
+        number = np.cumsum(starts) - 1
+        later = np.flatnonzero(~starts)
+        turns = later[distinct(number[later], turn[later])]
+        is_consistent = np.ones(int(number[-1]) + 1, dtype=bool)
+        for side in pair[turns - 1], pair[turns]:
+            group, first = grouped(number[turns], side)
+            is_consistent[number[turns[first[totals(group, len(first)) > 1]]]] = False
+        bounds = np.append(np.flatnonzero(starts), len(head))
+        for chain in np.flatnonzero(~is_consistent).tolist():
+            starts[self._reuses(int(bounds[chain]), int(bounds[chain + 1]))] = True
+        parts = pairwise([*np.flatnonzero(starts).tolist(), len(head)])
+        return [slice(start, stop) for start, stop in parts if stop > start + 1]
+
+    def _reuses(self, start: int, stop: int) -> list[int]:
+        """The hops at which a chain must be cut, as it would join a connection to a third."""
+        cuts = []
+        onward: dict[int, int] = {}
+        backward: dict[int, int] = {}
+        for hop, (before, pair) in enumerate(pairwise(self._pair[start:stop]), start + 1):
             if (
                 onward.setdefault(before, pair) != pair
                 or backward.setdefault(pair, before) != before
             ):
-                parts.append([])
+                cuts.append(hop)
                 onward, backward = {}, {}
-            parts[-1].append(move)
-        return parts
+        return cuts
 
-    def _place_or_cut(self, chain: list[int]) -> list[int]:
-        """Places the chain and returns nothing, or returns the positions to cut it at."""
-        pairs = [self._pair[move] for move in chain]
-        hint = int(self._hint[chain[0]])
+    def _place_or_cut(self, chain: slice) -> list[int]:
+        """Places the chain and returns nothing, or returns the hops to cut it at."""
+        pairs, hint = self._pair[chain], self._hint[chain.start]
+        leads_on, is_fed, joined = self._leads_on, self._is_fed, self._joined
+        # For each turn, the channels on which one of its connections is joined to a third.
+        clashes = [
+            (leads_on[before] | is_fed[after]) & ~joined[turn]
+            for before, after, turn in zip(
+                pairs, pairs[1:], self._turn[chain.start + 1 : chain.stop], strict=False
+            )
+        ]
+        clashing = reduce(or_, clashes)
         if self._spreader and hint == UNSET:
-            hint = self._spreader.best_channel(chain, pairs, partial(self._fits, chain, pairs))
-        channels = sorted(range(self._strategy.channels), key=lambda channel: channel != hint)
-        fewest = list(range(1, len(chain)))
-        for tried, channel in enumerate(channels):
-            connections = list(map(self._graph.on_channel[channel].get, pairs))
-            clashes = _clashes(connections)
-            if not clashes and self._has_room(chain, pairs, connections, channel):
-                self._commit(chain, pairs, channel)
+            hint = self._spreader.best_channel(
+                self._level[chain],
+                partial(self._route, pairs),
+                lambda channel: not clashing >> channel & 1 and self._has_room(chain, channel),
+            )
+        channels, for_fusion = _by_preference(
+            self._strategy.channels, self._strategy.fusion_channels, hint
+        )
+        if not for_fusion & ~clashing:
+            best = _with_fewest(clashes, for_fusion)
+            best = 1 << hint if hint != UNSET and best >> hint & 1 else best & -best
+            return [hop for hop, clash in enumerate(clashes, chain.start + 1) if clash & best]
+        # The further channels are opened only for lack of room, not for a clash.
+        for channel in channels:
+            if not clashing >> channel & 1 and self._has_room(chain, channel):
+                self._commit(chain, channel)
                 return []
-            fewest = min(fewest, clashes, key=len)
-            # Past this point a channel is opened only for lack of room, not for a clash.
-            if fewest and tried + 1 >= self._strategy.fusion_channels:
-                break
-        return fewest or [len(chain) // 2]
+        return [chain.start + len(pairs) // 2]
 
-    def _fits(
-        self,
-        chain: list[int],
-        pairs: list[Pair],
-        connections: list[Connection | None],
-        channel: int,
-    ) -> bool:
-        return not _clashes(connections) and self._has_room(chain, pairs, connections, channel)
+    def _route(self, pairs: list[int], channel: int) -> _Route:
+        return list(map(self._opened[channel].get, pairs))
 
-    def _has_room(
-        self,
-        chain: list[int],
-        pairs: list[Pair],
-        connections: list[Connection | None],
-        channel: int,
-    ) -> bool:
+    def _has_room(self, chain: slice, channel: int) -> bool:
         """Whether the chain keeps within the limits on steps, FIFO slots and peers."""
-        max_steps = self._strategy.block_length
-        start = connections[0]
-        if (start.sender.load if start else 0) + self._send_cost[chain[0]] > max_steps:
+        max_steps, pairs = self._strategy.block_length, self._pair[chain]
+        route = self._route(pairs, channel)
+        start = route[0]
+        if (start.sender.load if start else 0) + self._send_cost[chain.start] > max_steps:
             return False
-        added: dict[Pair, int] = {}
-        for move, pair, connection, onward in zip(
-            chain, pairs, connections, [*connections[1:], None], strict=True
+        added: dict[int, int] = {}
+        for cost, pair, connection, onward in zip(
+            self._recv_cost[chain], pairs, route, [*route[1:], None], strict=True
         ):
-            load = added[pair] = added.get(pair, 0) + self._recv_cost[move]
+            load = added[pair] = added.get(pair, 0) + cost
             if connection:
+                if connection.pinned:
+                    return False
                 load += connection.receiver.load
             if onward and onward.sender.incoming is None:
                 load += onward.sender.load
-            if load > max_steps or (connection and connection.pinned):
+            if load > max_steps:
                 return False
-        if self._is_crowded(chain):
-            for move, pair in zip(chain, pairs, strict=True):
-                taken = self._pieces[channel, pair, self._level[move]]
-                if taken and taken + self._count[move] >= self._strategy.pieces_in_flight:
+        if self._is_crowded is not None and self._is_crowded[chain].any():
+            for pair, level, count in self._transfers(chain):
+                taken = self._pieces.get((channel, pair, level))
+                if taken and taken + count >= self._strategy.pieces_in_flight:
                     return False
-        opened = self._graph.on_channel[channel]
-        return all(connections) or self._graph.has_room(
-            [p for p in added if p not in opened], channel
+        opened = self._opened[channel]
+        return all(route) or self._graph.has_room(
+            [self._ranks[pair] for pair in added if pair not in opened], channel
         )
 
-    def _commit(self, chain: list[int], pairs: list[Pair], channel: int) -> None:
-        opened = self._graph.on_channel[channel]
-        previous = None
-        for move, pair in zip(chain, pairs, strict=True):
-            connection = opened.get(pair) or self._graph.open(pair, channel)
+    def _commit(self, chain: slice, channel: int) -> None:
+        opened, previous = self._opened[channel], None
+        for hop, pair in enumerate(self._pair[chain], chain.start):
+            connection = opened.get(pair)
+            if connection is None:
+                connection = opened[pair] = self._graph.open(self._ranks[pair], channel)
             if previous is None:
-                connection.sender.load += self._send_cost[move]
+                connection.sender.load += self._send_cost[hop]
             elif connection.sender is not previous.receiver:
                 join(previous, connection)
-            connection.receiver.load += self._recv_cost[move]
-            self.connection_of[move] = connection.number
+                self._leads_on[self._pair[hop - 1]] |= 1 << channel
+                self._is_fed[pair] |= 1 << channel
+                self._joined[self._turn[hop]] |= 1 << channel
+            connection.receiver.load += self._recv_cost[hop]
+            self._connection_of[hop] = connection.number
             previous = connection
         if self._spreader:
-            self._spreader.occupy(chain, self.connection_of)
-        if self._any_crowded:
-            for move, pair in zip(chain, pairs, strict=True):
-                self._pieces[channel, pair, self._level[move]] += int(self._count[move])
+            self._spreader.occupy(self._level[chain], self._connection_of[chain])
+        if self._is_crowded is not None:
+            for pair, level, count in self._transfers(chain):
+                self._pieces[channel, pair, level] += count
 
-    def _is_crowded(self, chain: list[int]) -> bool:
-        return self._any_crowded and bool(self._strategy.crowded[chain].any())
+    def _transfers(self, chain: slice) -> Iterator[tuple[int, int, int]]:
+        """The pair, the level and the count of each hop."""
+        return zip(self._pair[chain], self._level[chain], self._count[chain].tolist(), strict=True)
 
 
-def _clashes(connections: list[Connection | None]) -> list[int]:
-    """The positions in a chain at which one of two connections is already joined to a third."""
-    return [
-        position
-        for position, (before, after) in enumerate(pairwise(connections), 1)
-        if (before and before.receiver.outgoing and before.receiver.outgoing is not after)
-        or (after and after.sender.incoming and after.sender.incoming is not before)
-    ]
+@cache
+def _by_preference(channels: int, fusion_channels: int, hint: int) -> tuple[list[int], int]:
+    """The channels with the hinted one first, and the set of those that a clash may open."""
+    order = sorted(range(channels), key=lambda channel: channel != hint)
+    return order, sum(1 << channel for channel in order[:fusion_channels])
+
+
+def _with_fewest(clashes: list[int], channels: int) -> int:
+    """Those of `channels` that are in the fewest of `clashes`."""
+    if not channels & channels - 1:
+        return channels
+    digits = [0] * len(clashes).bit_length()  # a binary counter for each channel
+    for carry in clashes:
+        place = 0
+        while carry:
+            digits[place], carry = digits[place] ^ carry, digits[place] & carry
+            place += 1
+    for digit in reversed(digits):
+        channels = channels & ~digit or channels
+    return channels

@@ -61,6 +61,7 @@ class ConnectionGraph:
         self._ranks = ranks
         self._sending = [[0] * ranks for _ in range(channels)]
         self._receiving = [[0] * ranks for _ in range(channels)]
+        self._most_peers = [0] * channels
 
     def is_free(self, pair: Pair, channel: int) -> bool:
         """Whether a connection for `pair` can still be opened on `channel`."""
@@ -72,7 +73,9 @@ class ConnectionGraph:
 
     def has_room(self, pairs: Collection[Pair], channel: int) -> bool:
         """Whether `channel` allows enough peers to connect all of these new pairs."""
-        return not pairs or all(
+        if len(pairs) + self._most_peers[channel] <= MAX_PEERS_PER_CHANNEL:
+            return True
+        return all(
             used[channel][rank] + added <= MAX_PEERS_PER_CHANNEL
             for side, used in enumerate([self._sending, self._receiving])
             for rank, added in Counter(pair[side] for pair in pairs).items()
@@ -86,8 +89,10 @@ class ConnectionGraph:
         self.connections.append(connection)
         self.on_channel[channel][pair] = connection
         self.between[pair].append(connection)
-        self._sending[channel][src] += 1
-        self._receiving[channel][dst] += 1
+        sending, receiving = self._sending[channel], self._receiving[channel]
+        sending[src] += 1
+        receiving[dst] += 1
+        self._most_peers[channel] = max(self._most_peers[channel], sending[src], receiving[dst])
         return connection
 
     def open_local(self, rank: int) -> DraftThreadblock:

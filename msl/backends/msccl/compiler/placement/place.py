@@ -53,9 +53,8 @@ def place(analysis: Analysis, strategy: Strategy, target: MscclTarget) -> Placem
     may_fuse = (levels.forwards != UNSET) & ~strategy.unfused & (strategy.fusion_channels > 0)
     chained = may_fuse & (connection_of == UNSET) & (connection_of[levels.forwards] == UNSET)
     if chained.any():
-        placer = ChainPlacer(analysis, channel, strategy, graph)
-        placer.place(np.where(chained, levels.forwards, UNSET))
-        connection_of[ints(list(placer.connection_of))] = ints(list(placer.connection_of.values()))
+        forwards = np.where(chained, levels.forwards, UNSET)
+        ChainPlacer(analysis, forwards, channel, strategy, graph).place(connection_of)
     reserved = np.where(connection_of == UNSET, _reserved_steps(analysis, strategy), 0)
     place_singles(
         trace, levels.level, channel, strategy.cost[1::2] + reserved, strategy, graph, connection_of
