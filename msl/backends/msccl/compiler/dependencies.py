@@ -6,6 +6,7 @@ end becomes a step, or half of a fused step.
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +15,14 @@ from msl.ir.collectives import OUTPUT, Collective
 from msl.ir.columns import (
     Flags,
     Ints,
+    consecutive,
     distinct,
     earliest,
-    expand,
     filled,
     ints,
     latest,
+    offsets,
+    segments,
     shifted,
     sort_order,
     totals,
@@ -56,17 +59,19 @@ class DependencyGraph:
 def find_dependencies(trace: Trace) -> DependencyGraph:
     """Finds the read-after-write, write-after-read, write-after-write and `after=` edges."""
     moves = trace.moves
-    operand, rank, buffer, offset = _accesses(trace)
-    move, role = np.divmod(operand, 3)
+    accesses = _accesses(trace)
+    operand, segment = accesses.operand, accesses.segment
+    move = operand // 3
+    role = (operand - 3 * move).astype(np.int8)
     writes = role == _DST
     sending = (role == _SRC) & moves.remote[move]
     end = 2 * move + ~sending
 
-    slot = np.append((rank * 3 + buffer) << 32 | offset, UNSET)
+    slot = np.append(segment, UNSET)
     previous = shifted(latest(writes), UNSET)
-    previous[slot[previous] != slot[:-1]] = UNSET
+    previous[slot[previous] != segment] = UNSET
     following = np.append(earliest(writes)[1:], len(move))[: len(move)]
-    overwritten = slot[following] == slot[:-1]
+    overwritten = slot[following] == segment
 
     after_write = np.flatnonzero(previous != UNSET)
     before_write = np.flatnonzero(overwritten & ~writes)
@@ -77,11 +82,8 @@ def find_dependencies(trace: Trace) -> DependencyGraph:
     edges = edges[earlier[edges] != later[edges]]
 
     reads = after_write[~writes[after_write]]
-    writer = _exact_writers(moves, operand[reads], move[previous[reads]])
-    collective = trace.collective.placed(True) if trace.also_inplace else trace.collective
-    low, high = _result_ranges(collective, trace.instances)
-    is_result = (buffer == collective.window(0, OUTPUT)[0]) & ~overwritten
-    is_result &= (low[rank] <= offset) & (offset < high[rank])
+    writer = _exact_writers(moves, accesses.widths, operand[reads], move[previous[reads]])
+    is_result = accesses.holds_result[segment] & ~overwritten
     needed = writes & (is_result | (totals(previous[reads], len(move)) != 1))
     hazards = np.flatnonzero(overwritten & sending)
     own = before_write[end[before_write] == end[following[before_write]]]
@@ -97,34 +99,60 @@ def find_dependencies(trace: Trace) -> DependencyGraph:
     )
 
 
-def _accesses(trace: Trace) -> tuple[Ints, Ints, Ints, Ints]:
-    """Returns the operand, rank, buffer and offset of every access to a chunk.
+class _Accesses(NamedTuple):
+    """The accesses to each segment, which is a run of chunks that no operand takes a part of.
 
-    An operand is numbered 3 * move + role. The rows are sorted by chunk, then in program order.
+    `operand` and `segment` are sorted by segment, then in program order. An operand is numbered
+    3 * move + role.
     """
-    moves = trace.moves
+
+    operand: Ints
+    segment: Ints
+    widths: Ints
+    """The number of segments in each operand."""
+    holds_result: Flags
+    """Whether any chunk of each segment belongs to the collective's result."""
+
+
+def _accesses(trace: Trace) -> _Accesses:
+    moves, ranks = trace.moves, trace.collective.ranks
 
     def by_operand(src: Ints, base: Ints, dst: Ints) -> Ints:
         return np.stack([src, base, dst], axis=1).ravel()
 
-    base_count = np.where(moves.reduces, moves.count, 0)
-    operand, position = expand(by_operand(moves.count, base_count, moves.count))
-    rank = by_operand(moves.src_rank, moves.dst_rank, moves.dst_rank)[operand]
-    buffer = by_operand(moves.src_buffer, moves.base_buffer, moves.dst_buffer)[operand]
-    offset = by_operand(moves.src_offset, moves.base_offset, moves.dst_offset)[operand] + position
+    count = by_operand(moves.count, moves.count * moves.reduces, moves.count)
+    rank = by_operand(moves.src_rank, moves.dst_rank, moves.dst_rank)
+    buffer = by_operand(moves.src_buffer, moves.base_buffer, moves.dst_buffer)
+    offset = by_operand(moves.src_offset, moves.base_offset, moves.dst_offset)
+    collective = trace.collective
     if trace.also_inplace:
         buffer, offset = in_place_address(trace, rank, buffer, offset, trace.instances)
-    order = sort_order(rank, buffer, offset)
-    return operand[order], rank[order], buffer[order], offset[order]
+        collective = collective.placed(True)
+    store, sizes = 3 * rank + buffer, filled(3 * ranks, 0)
+    np.maximum.at(sizes, store, offset + count)
+    start = offsets(sizes)
+    first, widths, bounds = segments(start[store] + offset, count, int(start[-1]))
+    segment = consecutive(first, widths)
+    order = sort_order(segment)
+    operand = np.repeat(np.arange(len(widths)), widths)[order]
+
+    result = 3 * np.arange(ranks) + collective.window(0, OUTPUT)[0]
+    low, high = (
+        start[result] + np.minimum(edge, sizes[result])
+        for edge in _result_ranges(collective, trace.instances)
+    )
+    # The results lie in rank order, so the first that ends after a segment's start decides.
+    low, high = np.append(low[low < high], start[-1]), high[low < high]
+    holds_result = low[np.searchsorted(high, bounds[:-1], side="right")] < bounds[1:]
+    return _Accesses(operand, segment[order], widths, holds_result)
 
 
-def _exact_writers(moves: Moves, operand: Ints, writer: Ints) -> Ints:
+def _exact_writers(moves: Moves, widths: Ints, operand: Ints, writer: Ints) -> Ints:
     """For each operand, the move of equal count that wrote all of its chunks, or UNSET."""
     some = filled(3 * len(moves), UNSET)
     some[operand] = writer
-    count = np.repeat(moves.count, 3)
-    whole = totals(operand[some[operand] == writer], len(some)) == count
-    return np.where(whole & (moves.count[some] == count), some, UNSET)
+    whole = totals(operand[some[operand] == writer], len(some)) == widths
+    return np.where(whole & (moves.count[some] == np.repeat(moves.count, 3)), some, UNSET)
 
 
 def _result_ranges(collective: Collective, instances: int) -> tuple[Ints, Ints]:

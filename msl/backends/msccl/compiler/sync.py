@@ -151,16 +151,28 @@ def _without_implied(
         return waiter, awaited
     order = sort_order(steps.moment[waiter], -steps.moment[awaited])
     waiter, awaited = waiter[order], awaited[order]
+
+    # Most are implied by an earlier wait between the same two threadblocks.
+    blocks = steps.block[waiter], steps.block[awaited]
+    order = sort_order(*blocks)
+    reach = np.cumsum(changes(*(block[order] for block in blocks))) * len(steps) + awaited[order]
+    kept = _marked(order[changes(np.maximum.accumulate(reach))], len(order))
+    waiter, awaited = waiter[kept], awaited[kept]
+
     block_start = latest(changes(steps.block))[awaited]
-    rank_start = latest(changes(rank))[awaited]
     last_wait = filled(len(steps), 0)
     np.maximum.at(last_wait, waiter, np.arange(1, len(waiter) + 1))
     waited = latest(last_wait > 0)[awaited]
     their_clock = np.where(waited >= block_start, last_wait[waited], 0)
 
+    # Any other needs a wait for a threadblock that has waited itself.
+    rows = np.flatnonzero(_marked(rank[waiter[their_clock > 0]], int(rank[-1]) + 1)[rank[waiter]])
+    rank_start = latest(changes(rank))[awaited[rows]]
+    their_clock = np.searchsorted(rows, their_clock[rows])
     clocks = [0] * (int(steps.block[-1]) + 1)
     history, implied = [0], []
-    columns = steps.block[waiter], their_clock, awaited - rank_start, block_start - rank_start
+    bits = awaited[rows] - rank_start, block_start[rows] - rank_start
+    columns = steps.block[waiter[rows]], their_clock, *bits
     for block, theirs, bit, first_bit in zip(*(c.tolist() for c in columns), strict=True):
         clock = clocks[block]
         if clock >> bit & 1:
@@ -169,7 +181,7 @@ def _without_implied(
             clock = clocks[block] = clock | history[theirs] | (2 << bit) - (1 << first_bit)
         history.append(clock)
     kept = np.ones(len(waiter), dtype=bool)
-    kept[implied] = False
+    kept[rows[implied]] = False
     waiter, awaited = waiter[kept], awaited[kept]
     order = sort_order(waiter, steps.moment[awaited])
     return waiter[order], awaited[order]
