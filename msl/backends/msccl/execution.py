@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,20 @@ from msl.backends.msccl.targets import (
     cut_into_pieces,
     packed_bytes,
 )
-from msl.ir.columns import Ints, filled, grouped, offsets, totals
+from msl.ir.columns import Flags, Ints, filled, grouped, ints, offsets, totals
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, Schedule
 
 RUNNABLE, NEEDS_DATA, NEEDS_ROOM, NEEDS_FLAG, FINISHED = range(5)
 _RECEIVES, _SENDS = 1, 2
+
+# The cost of a wave, in the time that one threadblock takes for one turn on its own.
+_WAVE_COST = 64
+_BLOCKS_PER_TURN = 32
+"""A wave looks at this many unfinished threadblocks in the time of one turn."""
+_MIN_WAVE_OPERATIONS = 4096
+_WAVE_PATIENCE = 0.25
+"""Waves stop once they have lost this many turns for each operation of the schedule."""
 
 
 class Connections(NamedTuple):
@@ -77,11 +86,29 @@ class Stall(NamedTuple):
     """For NEEDS_FLAG, the operation that must end."""
 
 
+class _Code(NamedTuple):
+    """What the threadblocks are to do. Waits are sorted by their owner, and end with a dummy."""
+
+    flows: Ints
+    """Whether each operation receives, sends, does both or does neither."""
+    pieces: Ints
+    end: Ints
+    """For each threadblock, the operation after its last."""
+    wait_owner: Ints
+    wait_target: Ints
+    wait_block: Ints
+    upstream: Ints
+    downstream: Ints
+
+
 class Run:
     """A run of one loop iteration, as far as it gets, with up to `chunks_per_piece` in a piece.
 
     No action ever disables another, so one run decides for every interleaving. Connections must
     be matched, and every wait must have a target.
+
+    While many threadblocks can move, they all take a turn at once, which is a *wave*. Otherwise
+    each runs on its own for as long as it can.
     """
 
     def __init__(
@@ -94,43 +121,58 @@ class Run:
         blocks = len(schedule.blocks)
         bounds = np.searchsorted(operations.block, np.arange(blocks + 1))
         moves_data = operations.count > 0
-        flows = (RECEIVES * _RECEIVES + SENDS * _SENDS)[operations.type] * moves_data
         self.chunks_per_piece = chunks_per_piece
-        self.order: list[int] = []
-        """The operations that have ended, in an order in which they can end."""
         self._operations = operations
-        self._flows: list[int] = flows.tolist()
-        self._pieces_left: list[int] = (-(-operations.count // chunks_per_piece)).tolist()
+        self._code = _Code(
+            (RECEIVES * _RECEIVES + SENDS * _SENDS)[operations.type] * moves_data,
+            -(-operations.count // chunks_per_piece),
+            bounds[1:],
+            np.append(operations.wait_owner, NOBODY),
+            operations.wait_target,
+            operations.block[operations.wait_target],
+            *connections,
+        )
         self._position: list[int] = bounds[:-1].tolist()
-        self._end: list[int] = bounds[1:].tolist()
         self._next_wait: list[int] = np.searchsorted(operations.wait_owner, bounds[:-1]).tolist()
-        self._wait_owner: list[int] = [*operations.wait_owner.tolist(), NOBODY]
-        self._wait_target: list[int] = operations.wait_target.tolist()
-        self._upstream: list[int] = connections.upstream.tolist()
-        self._downstream: list[int] = connections.downstream.tolist()
+        self._pieces_done = [0] * blocks  # of the block's current operation
         self._in_flight = [0] * blocks  # indexed by the sending block, as is capacity
         self._capacity = [PIECES_IN_FLIGHT[schedule.protocol]] * blocks
         self._state = [RUNNABLE] * blocks
-        self._ended = [False] * len(operations)
         self._sleepers: dict[int, list[int]] = {}
-        self._advance(list(range(blocks)))
+        self._batches: list[Ints] = []
+        self._ended = 0
+        is_wide = blocks >= _WAVE_COST and len(operations) >= _MIN_WAVE_OPERATIONS
+        self._patience = self._full_patience = is_wide * len(operations) * _WAVE_PATIENCE
+        runnable = self._advance_in_waves(list(range(blocks)))
+        self.waves = self._batches.copy()
+        """The start of `order`, in groups of operations of which none must follow another."""
+        self._advance_in_turn(runnable)
+
+    @property
+    def order(self) -> Ints:
+        """The operations that have ended, in an order in which they can end."""
+        return np.concatenate([filled(0, 0), *self._batches])
 
     @property
     def finished(self) -> bool:
-        return len(self.order) == len(self._operations)
+        return self._ended == len(self._operations)
 
     def cycles(self) -> list[list[Stall]]:
         """The cycles of threadblocks that block each other now."""
-        stalls = {b: self._stall(b) for b, state in enumerate(self._state) if state != FINISHED}
+        need = ints(self._state)
+        awaited_block = np.append(self._code.wait_block, NOBODY)[self._next_wait]
+        peer = np.where(need == NEEDS_DATA, self._code.upstream, self._code.downstream)
+        blocker: list[int] = np.where(need == NEEDS_FLAG, awaited_block, peer).tolist()
+        unseen: list[bool] = (need != FINISHED).tolist()
         cycles = []
-        for start in list(stalls):
-            path: dict[int, Stall] = {}
-            block = start
-            while block in stalls:
-                path[block] = stalls.pop(block)
-                block = path[block].blocker
+        for block in np.flatnonzero(need != FINISHED).tolist():
+            path = []
+            while block != NOBODY and unseen[block]:
+                unseen[block] = False
+                path.append(block)
+                block = blocker[block]
             if block in path:
-                cycles.append(list(path.values())[list(path).index(block) :])
+                cycles.append([self._stall(b, blocker[b]) for b in path[path.index(block) :]])
         return cycles
 
     def every_cycle(self) -> Iterator[list[Stall]]:
@@ -144,30 +186,111 @@ class Run:
                 return
             for block in full:
                 self._capacity[block], self._state[block] = sys.maxsize, RUNNABLE
-            self._advance(full)
+            is_wide = len(full) >= _WAVE_COST
+            self._advance_in_turn(self._advance_in_waves(full) if is_wide else full)
 
-    def _stall(self, block: int) -> Stall:
+    def _stall(self, block: int, blocker: int) -> Stall:
         need, awaited = self._state[block], NOBODY
         if need == NEEDS_FLAG:
-            awaited = self._wait_target[self._next_wait[block]]
-            blocker = int(self._operations.block[awaited])
-        else:
-            blocker = (self._upstream if need == NEEDS_DATA else self._downstream)[block]
+            awaited = int(self._code.wait_target[self._next_wait[block]])
         return Stall(block, self._position[block], need, blocker, awaited)
 
-    def _advance(self, runnable: list[int]) -> None:
+    def _record(self, ended: Ints) -> None:
+        if len(ended):
+            self._batches.append(ended)
+            self._ended += len(ended)
+
+    def _advance_in_waves(self, runnable: list[int]) -> list[int]:
+        """Runs waves for as long as that pays, and returns the blocks that may be runnable then."""
+        if self._patience <= 0:
+            return runnable
+        code, capacity = self._code, ints(self._capacity)
+        progress = self._position, self._next_wait, self._pieces_done, self._in_flight
+        position, next_wait, done, in_flight = map(ints, progress)
+        unfinished = np.flatnonzero(position < code.end)
+        while len(unfinished) and self._patience > 0:
+            ready = unfinished[self._pass_waits(unfinished, position, next_wait)]
+            turns = self._run_wave(ready, position, done, in_flight, capacity)
+            gain = turns - _WAVE_COST - len(unfinished) / _BLOCKS_PER_TURN
+            self._patience = min(self._patience + gain, self._full_patience)
+            if not turns:
+                break
+            unfinished = unfinished[position[unfinished] < code.end[unfinished]]
+        self._position, self._next_wait = position.tolist(), next_wait.tolist()
+        self._pieces_done, self._in_flight = done.tolist(), in_flight.tolist()
+        self._state = np.where(position < code.end, RUNNABLE, FINISHED).tolist()
+        self._sleepers.clear()
+        return list(unfinished.tolist())
+
+    def _pass_waits(self, blocks: Ints, position: Ints, next_wait: Ints) -> Flags:
+        """Moves `next_wait` past the released waits; returns whether each block is then free."""
+        code = self._code
+        is_free: Flags = code.wait_owner[next_wait[blocks]] != position[blocks]
+        rows = np.flatnonzero(~is_free)
+        while len(rows):
+            wait = next_wait[blocks[rows]]
+            rows = rows[code.wait_target[wait] < position[code.wait_block[wait]]]
+            passing = blocks[rows]
+            next_wait[passing] += 1
+            has_more = code.wait_owner[next_wait[passing]] == position[passing]
+            is_free[rows] = ~has_more
+            rows = rows[has_more]
+        return is_free
+
+    def _run_wave(
+        self, ready: Ints, position: Ints, done: Ints, in_flight: Ints, capacity: Ints
+    ) -> int:
+        """Moves the pieces that each of `ready` can move now, and returns how many blocks moved."""
+        code, op = self._code, position[ready]
+        flow, left, source = code.flows[op], code.pieces[op] - done[ready], code.upstream[ready]
+        receives, sends = flow & _RECEIVES > 0, flow & _SENDS > 0
+        pieces = np.where(receives, np.minimum(left, in_flight[source]), left)
+        pieces = np.where(sends, np.minimum(pieces, capacity[ready] - in_flight[ready]), pieces)
+
+        # A plain send and receive that have met run to their end together.
+        receivers = np.flatnonzero((flow == _RECEIVES) & (pieces > 0) & (pieces < left))
+        if len(receivers):
+            sender = source[receivers]
+            senders = np.minimum(np.searchsorted(ready, sender), len(ready) - 1)
+            have_met = (ready[senders] == sender) & (flow[senders] == _SENDS)
+            have_met &= in_flight[sender] + left[senders] == left[receivers]
+            receivers = receivers[have_met]
+            for rows in senders[have_met], receivers:
+                pieces[rows] = left[rows]
+
+        in_flight[ready] += pieces * sends
+        in_flight[source[receives]] -= pieces[receives]
+        ends = pieces == left
+        done[ready] = np.where(ends, 0, done[ready] + pieces)
+        position[ready] = op + ends
+        turns = int(np.count_nonzero(ends | (pieces > 0)))
+        ends[receivers] = False
+        self._record(op[ends])
+        self._record(op[receivers])
+        return turns
+
+    @cached_property
+    def _code_as_lists(self) -> list[list[int]]:
+        return [column.tolist() for column in self._code]
+
+    def _advance_in_turn(self, runnable: list[int]) -> None:
         """Runs each block as far as it goes; a block that it unblocks joins the list."""
-        flows, pieces_left, ended = self._flows, self._pieces_left, self._ended
-        position, ends, next_wait = self._position, self._end, self._next_wait
-        wait_owner, wait_target, sleepers = self._wait_owner, self._wait_target, self._sleepers
-        upstream, downstream, state = self._upstream, self._downstream, self._state
-        in_flight, capacity, order = self._in_flight, self._capacity, self.order
+        if not runnable:
+            return
+        flows, all_pieces, ends, wait_owner, wait_target, wait_block, upstream, downstream = (
+            self._code_as_lists
+        )
+        position, next_wait, pieces_done = self._position, self._next_wait, self._pieces_done
+        in_flight, capacity = self._in_flight, self._capacity
+        state, sleepers = self._state, self._sleepers
+        order = []
         for block in runnable:
             op, end, wait = position[block], ends[block], next_wait[block]
             source, sink, need = upstream[block], downstream[block], FINISHED
+            done = pieces_done[block]
             while op < end:
                 if wait_owner[wait] == op:
-                    if ended[wait_target[wait]]:
+                    if wait_target[wait] < position[wait_block[wait]]:
                         wait += 1
                         continue
                     sleepers.setdefault(wait_target[wait], []).append(block)
@@ -175,15 +298,16 @@ class Run:
                     break
                 flow = flows[op]
                 if flow:
-                    pieces = left = pieces_left[op]
+                    pieces = left = all_pieces[op] - done
                     if flow != _SENDS and in_flight[source] < pieces:
                         pieces = in_flight[source]
                         if flow == _RECEIVES and state[source] == NEEDS_ROOM:
                             # A plain send and receive that have met run to their end together.
                             theirs = position[source]
-                            if flows[theirs] == _SENDS and pieces + pieces_left[theirs] == left:
+                            to_send = all_pieces[theirs] - pieces_done[source]
+                            if flows[theirs] == _SENDS and pieces + to_send == left:
                                 pieces = in_flight[source] = left
-                                position[source], ended[theirs] = theirs + 1, True
+                                position[source], pieces_done[source] = theirs + 1, 0
                                 order.append(theirs)
                                 runnable += sleepers.pop(theirs, ())
                         if not pieces:
@@ -206,14 +330,15 @@ class Run:
                             state[source] = RUNNABLE
                             runnable.append(source)
                     if pieces < left:
-                        pieces_left[op] = left - pieces
+                        done += pieces
                         continue
-                ended[op] = True
+                    done = 0
                 order.append(op)
                 if op in sleepers:
                     runnable += sleepers.pop(op)
-                op += 1
-            position[block], next_wait[block], state[block] = op, wait, need
+                op = position[block] = op + 1
+            next_wait[block], state[block], pieces_done[block] = wait, need, done
+        self._record(ints(order))
 
 
 def largest_size(schedule: Schedule, target: MscclTarget) -> int:

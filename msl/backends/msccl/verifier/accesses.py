@@ -9,7 +9,7 @@ from msl.backends.msccl.verifier.deadlock import Execution
 from msl.backends.msccl.verifier.findings import faulty_steps
 from msl.diagnostics import plural
 from msl.ir.collectives import BUFFER_NAMES
-from msl.ir.columns import Flags, Ints, Table, changes, expand, latest, sort_order
+from msl.ir.columns import Flags, Ints, Table, changes, consecutive, latest, segments, sort_order
 from msl.ir.dataflow import Slots
 from msl.ir.schedule import ADD, READS_SRC, WRITES_DST, Schedule
 from msl.ir.trace import range_name
@@ -26,24 +26,28 @@ class OperandSlots:
 
 @dataclass(eq=False, repr=False)
 class Accesses(Table):
-    """A table of the chunks that steps read or write, sorted by slot and then by time."""
+    """A table of the segments that steps read or write, sorted by slot and then by time.
+
+    A segment is a run of slots that no step takes a part of, so its first slot stands for all.
+    """
 
     slot: Ints
+    length: Ints
     step: Ints
     position: Ints
-    """The chunk's place in the step's range."""
+    """The segment's place in the step's range."""
     writes: Flags
     last_write: Ints
     """The nearest write of the slot at or before this row; -1 if there is none."""
 
-    def name(self, schedule: Schedule, row: int) -> str:
+    def name(self, schedule: Schedule, row: int, within: int = 0) -> str:
         steps, step = schedule.steps, self.step[row]
         buffer, offset = (
             (steps.dst_buffer, steps.dst_offset)
             if self.writes[row]
             else (steps.src_buffer, steps.src_offset)
         )
-        return range_name(buffer[step], offset[step] + self.position[row])
+        return range_name(buffer[step], offset[step] + self.position[row] + within)
 
 
 def locate(execution: Execution, slots: Slots) -> tuple[OperandSlots, list[Finding]]:
@@ -81,15 +85,19 @@ def list_accesses(execution: Execution, operands: OperandSlots) -> Accesses:
     step = np.concatenate([reading, writing])
     first = np.concatenate([operands.src[reading], operands.dst[writing]])
     in_time = sort_order(execution.time[operations.of_step[step]])
-    row, position = expand(operands.count[step[in_time]])
-    row = in_time[row]
-    slot = first[row] + position
-    order = sort_order(slot)
-    row, slot = row[order], slot[order]
+    start, count = first[in_time], operands.count[step[in_time]]
+    in_time, start, count = in_time[count > 0], start[count > 0], count[count > 0]
+    first_segment, widths, bounds = segments(start, count, int((start + count).max(initial=0)))
+    segment = consecutive(first_segment, widths)
+    order = sort_order(segment)
+    row, segment = np.repeat(in_time, widths)[order], segment[order]
+    slot = bounds[segment]
     writes = row >= len(reading)
     last_write = latest(writes)
     last_write[last_write < latest(changes(slot))] = -1
-    return Accesses(slot, step[row], position[order], writes, last_write)
+    return Accesses(
+        slot, np.diff(bounds)[segment], step[row], slot - first[row], writes, last_write
+    )
 
 
 def reads_old_value(schedule: Schedule, accesses: Accesses) -> Flags:

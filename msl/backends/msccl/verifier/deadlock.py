@@ -1,6 +1,7 @@
 """Checks that every message meets its receive, and that every threadblock finishes."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from msl.backends.msccl.execution import NEEDS_DATA, NEEDS_ROOM, Connections, Ru
 from msl.backends.msccl.targets import PIECES_IN_FLIGHT
 from msl.backends.msccl.verifier.findings import block_fault, first_of, step_fault
 from msl.diagnostics import Diagnostic, plural
-from msl.ir.columns import Ints, ints, sort_order, totals
+from msl.ir.columns import Ints, sort_order, totals
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, STEP_TYPES, Schedule
 from msl.support.units import format_size
@@ -28,6 +29,8 @@ class Execution(NamedTuple):
     order: Ints
     time: Ints
     """Each operation's place in `order`."""
+    waves: Sequence[Ints] = ()
+    """The start of `order`, in groups of operations of which none must follow another."""
 
 
 def unmatched_messages(
@@ -83,10 +86,10 @@ def finish(schedule: Schedule, operations: Operations, sender: Ints, run: Run) -
     deque(run.every_cycle(), maxlen=0)
     if not run.finished:
         return None
-    order = ints(run.order)
+    order = run.order
     time = np.empty_like(order)
     time[order] = np.arange(len(order))
-    return Execution(schedule, operations, sender, order, time)
+    return Execution(schedule, operations, sender, order, time, run.waves)
 
 
 def hang_in_range(schedule: Schedule, operations: Operations, run: Run, safe: int) -> Finding:

@@ -34,6 +34,9 @@ class HappensBefore:
         execution, operations, block = self._execution, self._execution.operations, self._block
         holds: Flags = (block[first] == block[second]) & (first < second)
         rest = np.flatnonzero(block[first] != block[second])
+        if len(rest):
+            holds[rest] = self._by_one_wait(first[rest], second[rest])
+            rest = rest[~holds[rest]]
         if not len(rest):
             return holds
         rank = execution.schedule.blocks.rank[block]
@@ -44,7 +47,9 @@ class HappensBefore:
         set_of[np.append(NOBODY, owner)[set_of] < block_start] = 0
         wait = np.arange(len(owner))
         before = np.where(changes(block[owner]), 0, wait)
-        order = sort_order(rank[owner], execution.time[owner])
+        is_asked = totals(rank[second[rest]], execution.schedule.ranks) > 0
+        order = np.flatnonzero(is_asked[rank[owner]])
+        order = order[sort_order(rank[owner[order]], execution.time[owner[order]])]
         columns = wait + 1, before, set_of[target], bit[block_start[target]], bit[target] + 1
         waits = zip(*(column[order].tolist() for column in columns), strict=True)
         rest = rest[sort_order(rank[second[rest]])]
@@ -53,7 +58,7 @@ class HappensBefore:
         answers = []
         ranks = execution.schedule.ranks
         for wait_count, pair_count in zip(
-            totals(rank[owner], ranks).tolist(),
+            totals(rank[owner[order]], ranks).tolist(),
             totals(rank[second[rest]], ranks).tolist(),
             strict=True,
         ):
@@ -62,6 +67,20 @@ class HappensBefore:
                 sets[new] = sets[own] | sets[theirs] | (1 << high) - (1 << low)
             answers += [sets[known] >> index & 1 for known, index in islice(pairs, pair_count)]
         holds[rest] = answers
+        return holds
+
+    def _by_one_wait(self, first: Ints, second: Ints) -> Flags:
+        """Whether each `second` follows a wait of its block for `first`, or for a later step."""
+        operations, block = self._execution.operations, self._block
+        if not len(operations.wait_owner):
+            return np.zeros(len(first), dtype=bool)
+        waits = block[operations.wait_target] * len(block) + operations.wait_owner
+        order = sort_order(waits)
+        asked = block[first] * len(block) + second
+        wait = order[np.searchsorted(waits[order], asked, side="right") - 1]
+        owner, target = operations.wait_owner[wait], operations.wait_target[wait]
+        holds: Flags = (block[owner] == block[second]) & (owner <= second)
+        holds &= (block[target] == block[first]) & (first <= target)
         return holds
 
     def through_messages(self, first: Ints, second: Ints) -> Flags:

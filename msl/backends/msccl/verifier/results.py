@@ -13,13 +13,14 @@ from msl.backends.msccl.verifier.accesses import (
     reads_old_value,
 )
 from msl.backends.msccl.verifier.deadlock import Execution
-from msl.backends.msccl.verifier.findings import first_of, rank_fault, step_fault
+from msl.backends.msccl.verifier.findings import rank_fault, step_fault
 from msl.backends.msccl.verifier.happens_before import HappensBefore
 from msl.backends.msccl.verifier.races import Races
+from msl.backends.msccl.verifier.wave_results import proves_result
 from msl.ir import schedule as types
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT, Collective
-from msl.ir.columns import Flags, Ints, changes, expand, filled, shifted
+from msl.ir.columns import Flags, Ints, changes, consecutive, expand, filled, offsets, shifted
 from msl.ir.dataflow import Slots
 from msl.ir.values import Contents
 
@@ -31,31 +32,23 @@ def _forbidden_accesses(execution: Execution, slots: Slots, accesses: Accesses) 
     if not collective.inplace:
         for rank in range(collective.ranks):
             protected[slots.span(rank, INPUT)] = True
-    missing = ~slots.provided[accesses.slot]
-    overwrites = accesses.writes & protected[accesses.slot] & ~missing
-    return [
-        *_faulty(
-            execution, accesses, missing, "load", "uses {}, which this rank's call does not pass"
-        ),
-        *_faulty(
-            execution,
-            accesses,
-            overwrites,
-            "input-overwritten",
-            "writes {} of an out-of-place call",
-        ),
-    ]
+    words = "uses {}, which this rank's call does not pass"
+    missing = _faulty(execution, accesses, np.True_, ~slots.provided, "load", words)
+    words, protected = "writes {} of an out-of-place call", protected & slots.provided
+    return missing + _faulty(
+        execution, accesses, accesses.writes, protected, "input-overwritten", words
+    )
 
 
 def _unwritten_reads(execution: Execution, accesses: Accesses, initial: Contents) -> list[Finding]:
     """Reads of slots that hold nothing when the call begins, before any write to them."""
     never_written = changes(accesses.slot) | (shifted(accesses.last_write, -1) < 0)
-    rows = np.flatnonzero(never_written & reads_old_value(execution.schedule, accesses))
-    stale = np.zeros(len(accesses), dtype=bool)
-    stale[rows] = [initial[slot] is None for slot in accesses.slot[rows].tolist()]
-    return _faulty(
-        execution, accesses, stale, "unwritten", "reads {} before anything is written there"
-    )
+    too_early = never_written & reads_old_value(execution.schedule, accesses)
+    read = consecutive(accesses.slot[too_early], accesses.length[too_early])
+    is_empty = np.zeros(len(initial), dtype=bool)
+    is_empty[read] = [initial[slot] is None for slot in read.tolist()]
+    words = "reads {} before anything is written there"
+    return _faulty(execution, accesses, too_early, is_empty, "unwritten", words)
 
 
 def run_symbolically(execution: Execution, operands: OperandSlots, memory: Contents) -> None:
@@ -119,7 +112,8 @@ def _wrong_results(
         f"expected: {values.describe(want)}",
         f"found:    {values.describe(got)}",
     )
-    writers = accesses.step[(accesses.slot == slots.start[OUTPUT, rank] + index) & accesses.writes]
+    within = slots.start[OUTPUT, rank] + index - accesses.slot
+    writers = accesses.step[(within >= 0) & (within < accesses.length) & accesses.writes]
     if len(writers):
         step = int(writers[-1])
         details = *finding.diagnostic.details, f"last written by {schedule.step_name(step)}"
@@ -129,15 +123,24 @@ def _wrong_results(
 
 
 def _faulty(
-    execution: Execution, accesses: Accesses, broken: Flags, code: str, words: str
+    execution: Execution,
+    accesses: Accesses,
+    concerned: Flags | np.bool_,
+    is_bad_slot: Flags,
+    code: str,
+    words: str,
 ) -> list[Finding]:
-    schedule = execution.schedule
-
-    def describe(row: int) -> Finding:
-        step = int(accesses.step[row])
-        return step_fault(schedule, code, step, words.format(accesses.name(schedule, row)))
-
-    return first_of(broken, "chunk", describe)
+    """A fault that names the first bad slot of the `concerned` accesses, and counts the others."""
+    if not is_bad_slot.any():
+        return []
+    bad_before = offsets(is_bad_slot.astype(np.int64))
+    bad = (bad_before[accesses.slot + accesses.length] - bad_before[accesses.slot]) * concerned
+    if not bad.any():
+        return []
+    schedule, row = execution.schedule, int((bad > 0).argmax())
+    name = accesses.name(schedule, row, int(is_bad_slot[accesses.slot[row] :].argmax()))
+    finding = step_fault(schedule, code, int(accesses.step[row]), words.format(name))
+    return [finding.repeated(int(bad.sum()), "chunk")]
 
 
 class MemoryAnalysis:
@@ -153,30 +156,42 @@ class MemoryAnalysis:
         self.collective = collective
         self.ignored_steps = filled(0, 0) if ignored_steps is None else ignored_steps
         self.wrong: list[Finding] = []
-        self.outputs: list[Contents] = []
-        self._races: Races | None = None
-        slots = Slots(collective, execution.schedule.gpus.scratch_chunks)
+        self._execution, self._is_race_free = execution, False
+        self._slots = slots = Slots(collective, execution.schedule.gpus.scratch_chunks)
         self._operands, self.undefined = locate(execution, slots)
         if self.undefined:
             return
         self._operands.count[self.ignored_steps] = 0
         accesses = list_accesses(execution, self._operands)
         self.wrong += _forbidden_accesses(execution, slots, accesses)
-        races = Races(execution, accesses, HappensBefore(execution))
-        self.undefined = races.find()
+        self.undefined = Races(execution, accesses, HappensBefore(execution)).find()
         if self.undefined:
             return
-        self._races = races
-        memory = slots.initial_contents()
-        self.undefined = _unwritten_reads(execution, accesses, memory)
-        run_symbolically(execution, self._operands, memory)
-        self.outputs = [memory[slots.span(rank, OUTPUT)] for rank in range(collective.ranks)]
-        self.wrong += _wrong_results(execution, slots, accesses, self.outputs)
+        self._is_race_free = True
+        if not proves_result(execution, self._operands, slots):
+            memory = slots.initial_contents()
+            self.undefined = _unwritten_reads(execution, accesses, memory)
+            self.outputs = self._outputs_from(memory)
+            self.wrong += _wrong_results(execution, slots, accesses, self.outputs)
+
+    @cached_property
+    def outputs(self) -> list[Contents]:
+        """What each rank's output holds after the call; no ranks if a race or a bound hides it."""
+        return self._outputs_from(self._slots.initial_contents()) if self._is_race_free else []
+
+    def _outputs_from(self, memory: Contents) -> list[Contents]:
+        run_symbolically(self._execution, self._operands, memory)
+        return [memory[self._slots.span(rank, OUTPUT)] for rank in range(self.collective.ranks)]
 
     @cached_property
     def unfenced(self) -> list[Finding]:
         """The further races there are if sends end without a barrier."""
-        return self._races.find_after_unfenced_sends(self._operands) if self._races else []
+        if not self._is_race_free:
+            return []
+        execution = self._execution
+        accesses = list_accesses(execution, self._operands)  # again, as they are large to keep
+        races = Races(execution, accesses, HappensBefore(execution))
+        return races.find_after_unfenced_sends(self._operands)
 
     def self_copies(self, schedule: types.Schedule) -> Ints:
         """The `cpy` steps whose source is their destination in this call."""

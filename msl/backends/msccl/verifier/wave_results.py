@@ -1,0 +1,136 @@
+"""Proves the result of a wide schedule with arrays, a wave of independent steps at a time.
+
+A value is one input index summed over a set of ranks, as in `ir/values.py`. Here it is a machine
+integer: the number of its set, above the index. Set r is rank r alone, and set `ranks` is all.
+"""
+
+from itertools import pairwise
+
+import numpy as np
+
+from msl.backends.msccl.verifier.accesses import OperandSlots
+from msl.backends.msccl.verifier.deadlock import Execution
+from msl.ir.collectives import (
+    INPUT,
+    OUTPUT,
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Collective,
+    ReduceScatter,
+)
+from msl.ir.columns import Ints, changes, consecutive, filled, ints, offsets, sort_order
+from msl.ir.dataflow import Slots
+from msl.ir.schedule import ADD, READS_SRC, RECEIVES, SENDS, WRITES_DST
+from msl.ir.values import INDEX_BITS
+
+_SUMMING, _GATHERING = (AllReduce, ReduceScatter), (AllGather, AllToAll)
+_ADDS = READS_SRC & RECEIVES | (np.arange(len(READS_SRC)) == ADD)
+_UNWRITTEN = -1
+_INDEX = (1 << INDEX_BITS) - 1
+_MIN_STEPS_PER_BATCH = 48
+"""With fewer on average, executing one step at a time is quicker."""
+
+
+class _RankSets:
+    """The sets of ranks that sums have covered so far, each with a bit for every rank."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks, self._all = ranks, (1 << ranks) - 1
+        self._sets = [*(1 << rank for rank in range(ranks)), self._all]
+
+    def add(self, left: Ints, right: Ints) -> Ints | None:
+        """The sums of two columns of values; None if any mixes indices or repeats a rank."""
+        if ((left ^ right) & _INDEX).any():
+            return None
+        left_set, right_set = left >> INDEX_BITS, right >> INDEX_BITS
+        is_new = changes(left_set, right_set)
+        sets, numbers = self._sets, []
+        for one, other in zip(left_set[is_new].tolist(), right_set[is_new].tolist(), strict=True):
+            if sets[one] & sets[other]:
+                return None
+            union = sets[one] | sets[other]
+            if union == self._all:
+                numbers.append(self._ranks)
+            else:
+                numbers.append(len(sets))
+                sets.append(union)
+        total: Ints = ints(numbers)[np.cumsum(is_new) - 1] << INDEX_BITS | left & _INDEX
+        return total
+
+
+def proves_result(execution: Execution, operands: OperandSlots, slots: Slots) -> bool:
+    """Whether a call without races is seen to read only what is written, and to end right.
+
+    False says nothing: the schedule may be too narrow, or its collective or its sums unusual.
+    """
+    collective = slots.collective
+    if not execution.waves or type(collective) not in (*_SUMMING, *_GATHERING):
+        return False
+    memory = _run(execution, operands, slots)
+    return memory is not None and all(
+        np.array_equal(memory[slots.span(rank, OUTPUT)], _expected_output(collective, rank))
+        for rank in range(collective.ranks)
+    )
+
+
+def _expected_output(collective: Collective, rank: int) -> Ints:
+    ranks, block = collective.ranks, collective.chunk_factor
+    has_block_for_rank = isinstance(collective, ReduceScatter | AllToAll)
+    index = np.arange(block) + rank * block * has_block_for_rank
+    rank_sets = ints([ranks]) if isinstance(collective, _SUMMING) else np.arange(ranks)
+    return (rank_sets[:, None] << INDEX_BITS | index).ravel()
+
+
+def _batches(execution: Execution, operands: OperandSlots) -> tuple[Ints, Ints]:
+    """The steps that move data, in batches of independent sums or copies; and the batches' bounds.
+
+    An operation after the last wave is a wave of its own, and a run of `re` takes a batch a step.
+    """
+    operations, kind = execution.operations, execution.schedule.steps.type
+    sizes = ints([len(wave) for wave in execution.waves])
+    sizes = np.append(sizes, filled(len(operations) - int(sizes.sum()), 1))
+    step = np.flatnonzero(operands.count > 0)
+    op = operations.of_step[step]
+    wave = np.repeat(np.arange(len(sizes)), sizes)[execution.time[op]]
+    keys = wave, step - operations.first_step[op], _ADDS[kind[step]]
+    order = sort_order(*keys)
+    starts = np.flatnonzero(changes(*(key[order] for key in keys)))
+    return step[order], np.append(starts, len(step))
+
+
+def _run(execution: Execution, operands: OperandSlots, slots: Slots) -> Ints | None:
+    """The slots after the call, followed by room for each message; None if it cannot be told."""
+    operations, collective = execution.operations, slots.collective
+    steps, bounds = _batches(execution, operands)
+    if len(steps) < _MIN_STEPS_PER_BATCH * (len(bounds) - 1):
+        return None
+    message = slots.total + offsets(operations.count * SENDS[operations.type])
+    memory = filled(int(message[-1]), _UNWRITTEN)
+    for rank in range(collective.ranks):
+        first = rank << INDEX_BITS
+        memory[slots.span(rank, INPUT)] = np.arange(first, first + collective.size(rank, INPUT))
+    rank_sets = _RankSets(collective.ranks)
+
+    for low, high in pairwise(bounds.tolist()):
+        step = steps[low:high]
+        if (count := operands.count[step]).max() > 1:
+            step, within = np.repeat(step, count), consecutive(0, count)
+        else:
+            within = count - 1
+        kind, op = execution.schedule.steps.type[step], operations.of_step[step]
+        src, dst = operands.src[step] + within, operands.dst[step] + within
+        received = message[execution.sender[op]] + within
+        values = memory[np.where(READS_SRC[kind], src, received)]
+        if values.min() == _UNWRITTEN:
+            return None
+        if _ADDS[kind[0]]:
+            other = memory[np.where(kind == ADD, dst, received)]
+            if other.min() == _UNWRITTEN or (total := rank_sets.add(values, other)) is None:
+                return None
+            values = total
+        # A step that only stores or only sends writes that one place twice.
+        sent = message[op] + within
+        memory[np.where(WRITES_DST[kind], dst, sent)] = values
+        memory[np.where(SENDS[kind], sent, dst)] = values
+    return memory
