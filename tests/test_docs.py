@@ -18,6 +18,7 @@ BLOCK = re.compile(r"(?:<!-- file: (\S+) -->\n)?```(python|json|console)\n(.*?)`
 PUBLIC_PACKAGES = ["msl"] + [
     f"msl.{name}"
     for name in [
+        "calibration",
         "distributed",
         "emulator",
         "export",
