@@ -27,10 +27,10 @@ from msl.ir.columns import (
     sort_order,
     totals,
 )
+from msl.ir.reachability import reaches
 from msl.ir.trace import UNSET, Moves, Trace
 
 _SRC, _BASE, _DST = range(3)
-_SENDS_PER_PASS = 8192
 
 
 @dataclass(eq=False, repr=False)
@@ -43,6 +43,8 @@ class DependencyGraph:
 
     earlier: Ints
     later: Ints
+    carries_data: Flags
+    """Whether the later end reads what the earlier one wrote."""
     src_writer: Ints
     """The move that wrote exactly this move's source range last, or UNSET."""
     base_writer: Ints
@@ -90,6 +92,7 @@ def find_dependencies(trace: Trace) -> DependencyGraph:
     return DependencyGraph(
         earlier=earlier[edges],
         later=later[edges],
+        carries_data=np.append(~writes[after_write], False)[np.minimum(edges, len(after_write))],
         src_writer=writer[_SRC::3],
         base_writer=writer[_BASE::3],
         read_once=totals(move[needed], len(moves)) == 0,
@@ -199,24 +202,15 @@ def find_exposed_sends(moves: Moves, dependencies: DependencyGraph) -> tuple[Int
     """
     pairs = distinct(dependencies.sends_overwritten, dependencies.overwriters)
     send, writer = dependencies.sends_overwritten[pairs], dependencies.overwriters[pairs]
+    # The flow of data alone settles most pairs, and quickly, as its paths seldom meet.
+    flows = dependencies.carries_data
+    sources, targets = dependencies.earlier[flows] >> 1, dependencies.later[flows] >> 1
+    exposed = ~reaches(len(moves), sources, targets, send, writer)
+    send, writer = send[exposed], writer[exposed]
+
     transfers = np.flatnonzero(moves.remote)
     earlier = np.concatenate([dependencies.earlier, 2 * transfers])
     later = np.concatenate([dependencies.later, 2 * transfers + 1])
     order = sort_order(later)
-    earlier, later = earlier[order], later[order]
-    exposed = []
-    for start in range(0, len(send), _SENDS_PER_PASS):
-        receives = (2 * send[start : start + _SENDS_PER_PASS] + 1).tolist()
-        overwrites = (2 * writer[start : start + _SENDS_PER_PASS] + 1).tolist()
-        follows: dict[int, int] = {}  # for each end, a bit for each of these receives before it
-        for bit, receive in enumerate(receives):
-            follows[receive] = follows.get(receive, 0) | 1 << bit
-        edges = slice(*np.searchsorted(later, [receives[0], max(overwrites) + 1]))
-        for first, second in zip(earlier[edges].tolist(), later[edges].tolist(), strict=True):
-            if first in follows:
-                known = follows.get(second)
-                follows[second] = known | follows[first] if known else follows[first]
-        exposed += [
-            start + bit for bit, end in enumerate(overwrites) if not follows.get(end, 0) >> bit & 1
-        ]
-    return send[ints(exposed)], writer[ints(exposed)]
+    exposed = ~reaches(2 * len(moves), earlier[order], later[order], 2 * send + 1, 2 * writer + 1)
+    return send[exposed], writer[exposed]

@@ -9,7 +9,8 @@ from msl.backends.msccl.verifier.findings import first_of
 from msl.backends.msccl.verifier.happens_before import HappensBefore
 from msl.diagnostics import Diagnostic
 from msl.ir.columns import Flags, Ints, changes, distinct, earliest, filled, ints, shifted
-from msl.ir.schedule import NOBODY, READS_SRC, SEND, WRITES_DST
+from msl.ir.reachability import reaches
+from msl.ir.schedule import ADD, NOBODY, READS_SRC, SEND, WRITES_DST
 
 
 class Races:
@@ -32,7 +33,7 @@ class Races:
     def find(self) -> list[Finding]:
         """A fault for the first race, which counts the others."""
         accesses, operations = self._accesses, self._execution.operations
-        previous = np.where(changes(accesses.slot), -1, shifted(accesses.last_write, -1))
+        previous = self._previous_writes()
         after_write = np.flatnonzero(previous >= 0)
         early = np.concatenate([previous[after_write], self._reads])
         late = np.concatenate([after_write, self._overwrites])
@@ -67,6 +68,7 @@ class Races:
         safe: Flags = np.zeros(len(send), dtype=bool)
         for proof, test in (
             (barrier, happens_before.within_rank),
+            (receiver[send], self._feeds),
             (receiver[send], happens_before.through_messages),
             (barrier, happens_before.through_messages),
         ):
@@ -74,6 +76,29 @@ class Races:
             safe[rows] = test(proof[rows], write[rows])
         words = "are ordered only by the end of a send, which has no barrier in this protocol"
         return self._report(early[~safe], late[~safe], "unfenced-send", words)
+
+    def _previous_writes(self) -> Ints:
+        """For each access, the write of its slot before it; -1 if there is none."""
+        accesses = self._accesses
+        return np.where(changes(accesses.slot), -1, shifted(accesses.last_write, -1))
+
+    def _feeds(self, first: Ints, second: Ints) -> Flags:
+        """Whether each `second` takes data from its `first`, however indirectly.
+
+        Where there is no race, a read follows the write that it sees, so this implies order.
+        """
+        if not len(first):
+            return np.zeros(0, dtype=bool)
+        accesses, execution = self._accesses, self._execution
+        previous = self._previous_writes()
+        adds = execution.schedule.steps.type[accesses.step] == ADD
+        reads = np.flatnonzero((~accesses.writes | adds) & (previous >= 0))
+        receives = np.flatnonzero(execution.sender != NOBODY)
+        sources = np.append(self._operation[previous[reads]], execution.sender[receives])
+        targets = np.append(self._operation[reads], receives)
+        edges = distinct(execution.time[targets], sources)
+        edges = edges[sources[edges] != targets[edges]]
+        return reaches(len(execution.sender), sources[edges], targets[edges], first, second)
 
     def _next_barriers(self, sends: Ints, operands: OperandSlots) -> Ints:
         """For each send, its block's next operation that does not touch the chunks being sent."""
