@@ -38,6 +38,8 @@ from msl.topology.topology import resident_threadblocks
 _MAX_LENGTH_REPAIRS = 5
 _MAX_DEADLOCK_REPAIRS = 5
 _MAX_FENCE_REPAIRS = 2
+_MANY_STUCK_STEPS = 2048
+"""If unfusing this many leaves half as many others stuck, further rounds are not worth trying."""
 
 Prepare = Callable[[Trace, bool], Analysis]
 """Runs level, merge and lower on a trace. The flag asks for eager merging."""
@@ -217,6 +219,7 @@ class _Fitter:
         self._max_bytes = max_bytes
         self._length_repairs = self._deadlock_repairs = self._fence_repairs = 0
         self._has_halved = False
+        self._just_unfused = 0
         self.hang_warning: Diagnostic | None = None
         """Set once the script's own placement has been changed because it would hang."""
 
@@ -313,6 +316,9 @@ class _Fitter:
         exhausted = self._deadlock_repairs > _MAX_DEADLOCK_REPAIRS
         forwarded = attempt.steps.forwarded[(stuck & (label == UNSET))[attempt.steps.block]]
         forwarded = forwarded[forwarded != UNSET]
+        if not exhausted and _MANY_STUCK_STEPS <= self._just_unfused <= 2 * len(forwarded):
+            self._deadlock_repairs, exhausted = _MAX_DEADLOCK_REPAIRS, True
+        self._just_unfused = 0
         if len(forwarded) and not exhausted:
             self._spread_or_unfuse(forwarded, schedule.channels)
             return True
@@ -338,7 +344,9 @@ class _Fitter:
             strategy.split_blocks |= frozenset(
                 zip(blocks.rank[labelled].tolist(), label[labelled].tolist(), strict=True)
             )
-        elif strategy.resident_blocks < strategy.blocks:
+        elif strategy.resident_blocks < strategy.blocks and (
+            self._analysis.trace.spread or schedule.peak_threadblocks() >= strategy.resident_blocks
+        ):
             # Pairing threadblocks so that all are resident is not worth a serial schedule.
             strategy.resident_blocks = strategy.blocks
             return True
@@ -365,6 +373,7 @@ class _Fitter:
         spread = narrow & ~strategy.crowded[forwarded] & (strategy.fusion_channels > 1)
         strategy.crowded[forwarded[spread]] = True
         strategy.unfused[forwarded[~spread]] = True
+        self._just_unfused = 0 if spread.any() else len(forwarded)
 
     def _warn_of_hang(
         self,
