@@ -7,6 +7,7 @@ is a frozenset of (input chunk, multiplicity). Each multiset has exactly one for
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from msl.diagnostics import spans
 from msl.support.units import MAX_RANKS
@@ -38,8 +39,13 @@ def gathered(ranks: int, start: int, count: int) -> Contents:
 
 def sums(ranks: int, start: int, count: int) -> Contents:
     """`count` consecutive input chunks, each summed over all ranks."""
-    first = ((1 << ranks) - 1) << INDEX_BITS | start
-    return list(range(first, first + count))
+    return list(_consecutive(((1 << ranks) - 1) << INDEX_BITS | start, count))
+
+
+@lru_cache(maxsize=1)
+def _consecutive(first: int, count: int) -> tuple[int, ...]:
+    """Kept, because every rank of an allreduce expects the same values."""
+    return tuple(range(first, first + count))
 
 
 def add(left: Value | None, right: Value | None) -> Value | None:

@@ -301,6 +301,7 @@ class Program:
         traceback: TracebackType | None,
     ) -> None:
         current_program.set(None)
+        self._recording.helper = None
         self._statement_limit = 0
         finished = _finished.get()
         ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
@@ -426,7 +427,9 @@ class Program:
             return self._copy_onto_itself(source, after)
         recording = self._recording
         frame = _getframe(2)  # the caller of `copy` or `reduce`
-        if frame.f_code is recording.code:
+        if frame is recording.helper:
+            call = recording.helper_place
+        elif frame.f_code is recording.code:
             call = recording.code_key + frame.f_lasti
         else:
             call = recording.call_place(frame)

@@ -2,6 +2,7 @@
 
 import struct
 from bisect import bisect_right
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from types import CodeType, FrameType
 
 import numpy as np
@@ -19,6 +20,7 @@ the size, `sendtb`, `recvtb`, `ch`, the statement and the call's place."""
 
 _CODE_SHIFT = 32
 _NO_CALLER = -1
+_RESUMABLE = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 
 
 class Recording:
@@ -32,27 +34,25 @@ class Recording:
         self.rows = bytearray()
         self.code: CodeType | None = None
         self.code_key = 0
+        self.helper: FrameType | None = None
+        """The last caller that was one of msl's own functions. Its script waits at one place."""
+        self.helper_place = _NO_CALLER
         self._codes: list[CodeType] = []
         self._keys: dict[int, int] = {}
 
-    def call_place(self, frame: FrameType | None) -> int:
+    def call_place(self, caller: FrameType) -> int:
         """Returns the place of the innermost script frame, and makes its code the current `code`.
 
-        A later call from that code is at `code_key + f_lasti`, which callers can compute
-        themselves.
+        A later call from that code is at `code_key + f_lasti`, and one from `helper` is at
+        `helper_place`, which callers can work out themselves.
         """
-        # Most calls come through msl's own helpers from the same code as the last one did.
-        caller = frame if self.code else None
-        while caller is not None:
-            code = caller.f_code
-            if code is self.code:
-                return self.code_key + caller.f_lasti
-            if is_script(code.co_filename):
-                break
-            caller = caller.f_back
-        frame = script_frame(frame)
-        if frame is None:
-            return _NO_CALLER
+        frame = script_frame(caller)
+        place = _NO_CALLER if frame is None else self._place_in(frame)
+        if frame is not caller and not caller.f_code.co_flags & _RESUMABLE:
+            self.helper, self.helper_place = caller, place
+        return place
+
+    def _place_in(self, frame: FrameType) -> int:
         self.code = frame.f_code
         if id(self.code) not in self._keys:
             self._keys[id(self.code)] = len(self._codes) << _CODE_SHIFT
@@ -61,7 +61,7 @@ class Recording:
         return self.code_key + frame.f_lasti
 
     def _columns(self) -> Ints:
-        return np.frombuffer(self.rows, dtype=np.int64).reshape(-1, _FIELDS).T.copy()
+        return np.frombuffer(self.rows, dtype=np.int64).reshape(-1, _FIELDS).T
 
     def _sites(self, statement: Ints, call: Ints) -> Sites:
         place, first = grouped(call)
@@ -88,6 +88,7 @@ class Recording:
         reduces, src, src_index, dst, dst_index, count, sendtb, recvtb, channel, statement, call = (
             self._columns()
         )
+        src, dst = src.copy(), dst.copy()  # as indices, contiguous columns are much faster
         rank, kind = ints([s.rank for s in stores]), ints([s.kind for s in stores])
         start = ints(_starts(stores))
         recvtb = np.where(rank[src] == rank[dst], sendtb, recvtb)
