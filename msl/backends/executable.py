@@ -104,6 +104,10 @@ class Executable(ABC):
     def text(self) -> str:
         """The file, as the runtime loads it."""
 
+    def text_parts(self) -> Iterator[str]:
+        """`text` from start to end, in parts if the format can be written that way."""
+        yield self.text()
+
     @abstractmethod
     def listing(self) -> Iterator[str]:
         """The file for a reader, with an operation on each line."""

@@ -95,7 +95,7 @@ def main(arguments: list[str]) -> int:
     # XML may be repaired in place. This follows the warnings, which read the file to quote it.
     if is_repair:
         release_input(source)
-    write_result(compiled.text, output)
+    write_result(executable.text_parts(), output)
     note(executable.note(output), options.quiet)
     return 0
 

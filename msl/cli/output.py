@@ -29,7 +29,7 @@ def prints_to_stderr() -> Iterator[None]:
         os.close(kept)
 
 
-def write_result(text: str, path: str | None) -> None:
+def write_result(text: str | Iterable[str], path: str | None) -> None:
     """Writes to `path`, or to standard output if that is None or `-`."""
     if path is None or path == "-":
         sys.stdout.writelines(in_slices(text))

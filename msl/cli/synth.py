@@ -142,7 +142,7 @@ def _deliver(result: Synthesized, options: argparse.Namespace) -> None:
         warn(_odd_chunks(result))
     if options.output or not options.json:
         warn(output_warnings(options.output, options.target))
-        write_result(compiled.text, options.output)
+        write_result(executable_of(compiled).text_parts(), options.output)
     if options.json:
         show_json(_report(result, file, options.output))
     note("\n  ".join([str(result), *speed_lines(result, file.timed, file.best)]), options.quiet)

@@ -152,7 +152,8 @@ def view(windows: Windows, chunk_at: ChunkAt) -> list[RankView]:
 class HasBuffers(Protocol):
     """A program, as a collective's `check` sees it."""
 
-    buffers: list[RankView]
+    @property
+    def buffers(self) -> list[RankView]: ...
 
 
 class Collective:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Hashable
 from enum import Enum
+from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
@@ -117,7 +118,6 @@ class MSCCLProgram(Program):
         self.instr_fusion = instr_fusion
         self.check_xml = check_xml
         self.dependence_nop = dependence_nop
-        self.buffers = collectives.view(self._windows, self._chunk_at)
         self._pinned = self._unset_is_label = threadblock_policy is ThreadblockPolicy.manual
         self._empty_refs: dict[Site | None, Ref] = {}
         self._failed_check_after: int | None = None  # the statements before a failed check
@@ -126,6 +126,11 @@ class MSCCLProgram(Program):
             if overrides(self.collective, "get_buffer_index", Collective):
                 # Replaced on this object only, so that other programs make no extra call.
                 vars(self).update(_ref=self._aliased_ref, _destination=self._aliased_destination)
+
+    @cached_property
+    def buffers(self) -> list[collectives.RankView]:
+        """Each rank's buffers. They refer back to the program, which then takes longer to free."""
+        return collectives.view(self._windows, self._chunk_at)
 
     def check(self) -> bool | None:
         """Whether the buffers now hold the collective's result; None if it has no check."""

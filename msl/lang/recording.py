@@ -7,7 +7,7 @@ from types import CodeType, FrameType
 
 import numpy as np
 
-from msl.diagnostics import Site, is_script, script_frame
+from msl.diagnostics import Site, script_frame
 from msl.ir.collectives import SCRATCH
 from msl.ir.columns import Ints, filled, grouped, ints
 from msl.ir.trace import UNSET, Moves, Sites

@@ -132,12 +132,13 @@ def is_compressed_name(path: str) -> bool:
     return path.lower().endswith((".gz", ".xz"))
 
 
-def in_slices(text: str) -> Iterator[str]:
-    """`text` in parts, so that encoding it needs little memory."""
-    return (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+def in_slices(text: str | Iterable[str]) -> Iterator[str]:
+    """`text`, or its parts, in slices so that encoding it needs little memory."""
+    for part in [text] if isinstance(text, str) else text:
+        yield from (part[start : start + _SLICE] for start in range(0, len(part), _SLICE))
 
 
-def write_whole(path: str, text: str) -> None:
+def write_whole(path: str, text: str | Iterable[str]) -> None:
     """Writes `text` as UTF-8, compressed if `path` ends in `.gz` or `.xz`."""
     check_output(path)
     pieces: Iterable[bytes] = (part.encode() for part in in_slices(text))

@@ -20,7 +20,7 @@ from msl.backends.msccl.targets import (
 )
 from msl.backends.msccl.verifier.deadlock import Execution
 from msl.backends.msccl.verifier.verify import Verifier
-from msl.backends.msccl.xml.writer import to_xml
+from msl.backends.msccl.xml.writer import to_xml, xml_parts
 from msl.diagnostics import Diagnostic, MslError, Site
 from msl.ir.dataflow import Dataflow
 from msl.ir.schedule import NOBODY
@@ -80,6 +80,9 @@ class MscclExecutable(Executable):
 
     def text(self) -> str:
         return to_xml(self.schedule)
+
+    def text_parts(self) -> Iterator[str]:
+        return xml_parts(self.schedule)
 
     def listing(self) -> Iterator[str]:
         return self.schedule.lines()

@@ -1,29 +1,43 @@
 """Writes a Schedule in the strict subset of XML that the runtimes' scanner reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import numpy as np
 
-from msl.ir.columns import Column, Ints, expand, grouped
+from msl.ir.columns import Column, Ints, consecutive, distinct, grouped
 from msl.ir.schedule import STEP_TYPES, Schedule
 
 BUFFER_LETTERS = "ios"
+_STEPS_PER_PART = 4096
 
 
 def to_xml(schedule: Schedule) -> str:
     """Returns the XML text. The name must need no escaping, and every rank needs a threadblock."""
-    head = (
+    return "".join(xml_parts(schedule))
+
+
+def xml_parts(schedule: Schedule) -> Iterator[str]:
+    """The text of `to_xml`, some threadblocks at a time, so that it need not all be in memory."""
+    yield (
         f'<algo name="{schedule.name}" proto="{schedule.protocol}" nchannels="{schedule.channels}" '
         f'nchunksperloop="{schedule.chunks_per_loop}" ngpus="{schedule.ranks}" '
         f'coll="{schedule.coll}" inplace="{schedule.inplace:d}" '
         f'outofplace="{schedule.outofplace:d}" minBytes="{schedule.min_bytes}" '
         f'maxBytes="{schedule.max_bytes}">\n'
     )
-    fragments = _step_fragments(schedule).ravel()
-    # What stands between two threadblocks' steps is put in front of the later one's first step.
-    tags = np.array([*_block_openings(schedule), "    </tb>\n  </gpu>\n</algo>\n"], dtype=object)
-    tags[0] = head + tags[0]
-    return "".join(np.insert(fragments, schedule.first_steps() * 4, tags).tolist())
+    fragments, first_steps = _step_fragments(schedule), schedule.first_steps()
+    openings = np.array(_block_openings(schedule), dtype=object)
+    first_blocks = distinct(first_steps[:-1] // _STEPS_PER_PART).tolist()
+    for low, high in pairwise([*first_blocks, len(openings)]):
+        steps = slice(first_steps[low], first_steps[high])
+        texts = np.empty((steps.stop - steps.start, len(fragments)), dtype=object)
+        for column, (choices, choice) in enumerate(fragments):
+            texts[:, column] = choices[choice[steps]]
+        # What stands between two threadblocks' steps is put in front of the later one's first step.
+        places = (first_steps[low:high] - steps.start) * len(fragments)
+        yield "".join(np.insert(texts.ravel(), places, openings[low:high]).tolist())
+    yield "    </tb>\n  </gpu>\n</algo>\n"
 
 
 def _block_openings(schedule: Schedule) -> list[str]:
@@ -44,38 +58,39 @@ def _block_openings(schedule: Schedule) -> list[str]:
     return openings
 
 
-def _step_fragments(schedule: Schedule) -> Column:
-    """Returns four strings for each step. Few differ, so each distinct one is formatted once."""
+def _step_fragments(schedule: Schedule) -> list[tuple[Column, Ints]]:
+    """The four fragments of a step's line. Few differ, so each distinct one is formatted once."""
     steps = schedule.steps
-    fragments = np.empty((len(steps), 4), dtype=object)
-    fragments[:, 0] = _formatted(
-        lambda position, kind: f'      <step s="{position}" type="{STEP_TYPES[kind]}"',
-        expand(schedule.blocks.length)[1],
-        steps.type,
-    )
-    fragments[:, 1] = _formatted(
-        lambda buffer, offset: f' srcbuf="{BUFFER_LETTERS[buffer]}" srcoff="{offset}"',
-        steps.src_buffer,
-        steps.src_offset,
-    )
-    fragments[:, 2] = _formatted(
-        lambda buffer, offset: f' dstbuf="{BUFFER_LETTERS[buffer]}" dstoff="{offset}"',
-        steps.dst_buffer,
-        steps.dst_offset,
-    )
-    fragments[:, 3] = _formatted(
-        lambda n, block, step, flag: (
-            f' cnt="{n}" depid="{block}" deps="{step}" hasdep="{flag}"/>\n'
+    return [
+        _formatted(
+            lambda position, kind: f'      <step s="{position}" type="{STEP_TYPES[kind]}"',
+            consecutive(0, schedule.blocks.length),
+            steps.type,
         ),
-        steps.count,
-        steps.wait_id,
-        steps.wait_step,
-        steps.publishes.astype(np.int64),
-    )
-    return fragments
+        _formatted(
+            lambda buffer, offset: f' srcbuf="{BUFFER_LETTERS[buffer]}" srcoff="{offset}"',
+            steps.src_buffer,
+            steps.src_offset,
+        ),
+        _formatted(
+            lambda buffer, offset: f' dstbuf="{BUFFER_LETTERS[buffer]}" dstoff="{offset}"',
+            steps.dst_buffer,
+            steps.dst_offset,
+        ),
+        _formatted(
+            lambda n, block, step, flag: (
+                f' cnt="{n}" depid="{block}" deps="{step}" hasdep="{flag}"/>\n'
+            ),
+            steps.count,
+            steps.wait_id,
+            steps.wait_step,
+            steps.publishes.astype(np.int64),
+        ),
+    ]
 
 
-def _formatted(format_row: Callable[..., str], *columns: Ints) -> Column:
+def _formatted(format_row: Callable[..., str], *columns: Ints) -> tuple[Column, Ints]:
+    """The distinct texts, and which of them each row has."""
     group, first = grouped(*columns)
     rows = zip(*(column[first].tolist() for column in columns), strict=True)
-    return np.array([format_row(*row) for row in rows], dtype=object)[group]
+    return np.array([format_row(*row) for row in rows], dtype=object), group
