@@ -41,6 +41,8 @@ OTHER_MODELS = re.compile(r"vision|visual|audio|image|multi_?modal|mm_")
 TEXT_MODEL = re.compile(r"language_model|text_model")
 SIZE_KEY = re.compile(r"size|dim|rank|expert|layer|head|inner|n_embd|d_model|moe|mamba|expand")
 NOT_VARIED = re.compile(r"token|chunk|window|group$|max_")
+NOT_FLIPPED = "use_cache", "return_dict", "output_attentions", "output_hidden_states"
+LAYER_KEYS = "num_hidden_layers", "n_layer", "n_layers"
 
 Table = dict[str, Any]
 Shapes = dict[str, list[int]]
@@ -60,7 +62,7 @@ def main() -> None:
     add = parser.add_argument
     add("files", nargs="*", type=Path, help="config.json files")
     add("--families", nargs="+", metavar="NAME", help="try only these values of model_type")
-    add("--each-key", action="store_true", help="also omit and change each size key; this is slow")
+    add("--each-key", action="store_true", help="also change each size and switch; this is slow")
     add("--save", type=Path, metavar="FILE", help="keep what transformers builds")
     words = "compare with what --save kept, which needs no transformers"
     add("--load", type=Path, metavar="FILE", help=words)
@@ -126,20 +128,21 @@ def forms_of(family: str, each_key: bool) -> Iterator[tuple[str, Table]]:
     # Without its lists, a family falls back on its rule for each layer.
     scalars = {key: value for key, value in saved.items() if not isinstance(value, list)}
     scalars.pop("per_layer_config", None)
-    small = scalars | {
-        key: 7 for key in ("num_hidden_layers", "n_layer", "n_layers") if key in saved
-    }
+    small = scalars | {key: 7 for key in LAYER_KEYS if key in saved}
     unset = {"head_dim": 64, "num_key_value_heads": 4, "n_routed_experts": 8}
     unset |= {"num_experts_per_tok": 2, "n_shared_experts": 1}
     small |= {key: value for key, value in unset.items() if saved.get(key, 0) is None}
     yield "7 layers", small
     if not each_key or family_named(family) is None:
         return
+    # Given alone, a key shows which of the others' defaults follow from it.
+    alone = {key: small[key] for key in ("model_type", *LAYER_KEYS) if key in small}
     for key, value in small.items():
-        if isinstance(value, bool) and (SIZE_KEY.search(key) or re.search("tie|bias|gat", key)):
+        if isinstance(value, bool) and key not in NOT_FLIPPED:
             yield f"{key} = {not value}", small | {key: not value}
         elif type(value) is int and SIZE_KEY.search(key) and not NOT_VARIED.search(key):
             yield f"{key} = {2 * value or 2}", small | {key: 2 * value or 2}
+            yield f"only {key} = {2 * value or 2}", alone | {key: 2 * value or 2}
     given = {"hidden_size": 1536, "num_attention_heads": 48, "num_hidden_layers": 7}
     if given.keys() <= saved.keys():
         yield "three keys", given | {"model_type": family}

@@ -13,7 +13,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from msl.diagnostics import Diagnostic, Site, file_error
+from msl.diagnostics import Diagnostic, Site, file_error, plural
 from msl.planner.schema import ERROR_CODE, MAX_COUNT, MAX_LAYERS
 from msl.support.inputs import line_at, read_text
 from msl.support.toml import BadValue, as_toml, check_boolean, check_integer, must_be, path_text
@@ -25,7 +25,8 @@ _SECTIONS = "attn_config", "ffn_config", "linear_attn_config"
 _OTHER_MODEL = re.compile(r"(vision|visual|audio|speech|talker|vq)\w*config")
 _SUGGESTS_SIZE = re.compile(
     r"size|dim|rank|width|expert|layer|block|head|moe|mlp|ffn|_ff$|mamba|ssm|conv|gat(e|ing)|"
-    r"shar(e|ing)|latent|lora|linear|hybrid|pattern|interval|period|vocab|embed|encoder|^hc_|^n_"
+    r"shar(e|ing)|latent|lora|linear|hybrid|pattern|interval|period|vocab|embed|encoder|cross_att|"
+    r"^hc_|^n_"
 )
 _LEAVES_SIZE_ALONE = re.compile(
     r"bias|norm|_ln_|drop|eps|token|rope|rotary|window|chunk|scal(e|ing)|init|cache|"
@@ -222,7 +223,7 @@ class Config:
 def item_for(values: list[Any], layer: int) -> Any:
     """A layer's item in a list that has one for each layer."""
     if layer >= len(values):
-        raise BadValue(f"describes {len(values):,} layers, but the model has more")
+        raise BadValue(f"describes {plural(len(values), 'layer')}, but the model has more")
     return values[layer]
 
 

@@ -68,8 +68,11 @@ def _ffn_width(config: Config, layer: int) -> int:
 def _is_gated(config: Config) -> bool:
     if config.is_known or "gated" in config.overrides:
         return config.get("gated") is not False
-    is_like_gated = config.model_type.lower().startswith((*_UNTIED_PREFIXES, "gemma"))
-    return is_like_gated or str(config.get("activation")).lower() in _GATED_ACTIVATIONS
+    if config.model_type.lower().startswith((*_UNTIED_PREFIXES, "gemma")):
+        return True
+    if config.has("activation"):
+        return str(config.get("activation")).lower() in _GATED_ACTIVATIONS
+    return config.has("rms_norm") or config.has("experts")  # both came into use with gated MLPs
 
 
 def _is_tied(config: Config) -> bool:

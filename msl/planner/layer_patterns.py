@@ -115,6 +115,8 @@ def dense_layers(config: Config, layers: int) -> frozenset[int]:
 
 def _has_experts(name: Any) -> bool:
     """Some families qualify the name with their way of routing, as in `hash_moe`."""
+    if isinstance(name, bool):
+        return name
     known = _HAS_EXPERTS.get(str(name).rpartition("_")[2])
     if known is None:
         raise must_be('a list of "dense" and "sparse", or of 0 and 1', name)

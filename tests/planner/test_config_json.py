@@ -217,6 +217,43 @@ def test_the_files_from_the_field(shared, name, millions):
     assert round(model.parameters / 1e6, 1) == millions
 
 
+@pytest.mark.parametrize(
+    ("config", "built"),
+    [
+        ({"model_type": "mamba", "num_hidden_layers": 7, "hidden_size": 1536}, 181_644_288),
+        ({"model_type": "mamba", "num_hidden_layers": 7, "expand": 4}, 91_413_504),
+        (
+            {"model_type": "gpt_bigcode", "n_layer": 7, "multi_query": False}
+            | {"num_key_value_heads": 1},
+            89_000_448,
+        ),
+    ],
+)
+def test_a_size_that_follows_from_others_is_no_fixed_default(configured, config, built):
+    assert read_job(configured(config)).job.model.parameters == pytest.approx(built, rel=0.005)
+
+
+def test_falcons_first_names_and_keys_give_the_same_model(configured):
+    shape = {"hidden_size": 512, "n_layer": 2, "n_head": 8}
+    for old, new in (
+        ({"model_type": "RefinedWebModel"}, {}),
+        (
+            {"model_type": "RefinedWeb", "n_head_kv": 2},
+            {"new_decoder_architecture": True, "num_kv_heads": 2},
+        ),
+    ):
+        model = comparable(configured(shape | old)).model
+        assert model == comparable(configured(shape | new | {"model_type": "falcon"})).model
+
+
+def test_a_newer_unknown_family_without_an_activation_is_guessed_to_be_gated(configured):
+    novel = LLAMA | {"model_type": "novel"}
+    for keys in {"rms_norm_eps": 1e-5}, {"n_experts": 8, "num_selected_experts": 2}:
+        read = read_job(configured(novel | keys))
+        assert read.job.model.gated and "gated = true" in read.warnings[0].message
+        assert not read_job(configured(novel | keys | {"hidden_act": "gelu"})).job.model.gated
+
+
 def test_a_nested_text_model_takes_its_familys_defaults(configured):
     nested = {"model_type": "llava", "text_config": {"model_type": "llama", "vocab_size": 32064}}
     read = read_job(configured(nested | {"vision_config": {"hidden_size": 1024}}))
@@ -245,6 +282,7 @@ def warnings_of(file):
 @pytest.mark.parametrize(
     ("keys", "code", "words"),
     [
+        ({"add_cross_attention": True}, "model-unread", "does not read add_cross_attention"),
         ({"adapter_rank": 8}, "model-unread", "does not read adapter_rank"),
         ({"ffn_hidden_size": 100}, "model-unread", "does not read ffn_hidden_size"),
         (
@@ -296,7 +334,7 @@ def test_a_warning_reaches_the_plan_the_search_and_a_failed_check(configured):
     [
         (
             {"layer_types": ["full_attention"]},
-            "layer_types describes 1 layers, but the model has more",
+            "layer_types describes 1 layer, but the model has more",
         ),
         ({"layer_types": "full"}, "layer_types must be a list"),
         ({"mlp_layer_types": ["wide"] * 24}, "mlp_layer_types must be a list of"),
@@ -313,6 +351,7 @@ def test_a_bad_list_is_named(configured, keys, words):
 def test_each_way_to_list_the_expert_layers_gives_the_same_model(configured, sparse):
     ways = (
         {"moe_layer_freq": list(map(int, sparse))},
+        {"moe_layer_freq": sparse},
         {"mlp_layer_types": ["sparse" if each else "dense" for each in sparse]},
         {"moe_layers": [n for n, each in enumerate(sparse) if each]},
         {"mlp_only_layers": [n for n, each in enumerate(sparse) if not each]},
