@@ -85,7 +85,7 @@ def test_help_explains_what_commands_share(mslc, name):
     text = " ".join(out.split())
     assert (status, err) == (0, "")
     assert "--quiet" in text and "--debug" in text
-    assert ("--json" in text) == (name not in ("compile", "view"))
+    assert ("--json" in text) == (name not in ("compile", "view", "export"))
     assert ("powers of 1024" in text) == ("SIZE" in text or "--sizes" in text)
     assert ("go to the algorithm" in text) == (name in ("emulate", "run", "simulate", "view"))
 
