@@ -87,7 +87,8 @@ def test_help_explains_what_commands_share(mslc, name):
     assert "--quiet" in text and "--debug" in text
     assert ("--json" in text) == (name not in ("compile", "view", "export"))
     assert ("powers of 1024" in text) == ("SIZE" in text or "--sizes" in text)
-    assert ("go to the algorithm" in text) == (name in ("emulate", "run", "simulate", "view"))
+    passes_flags_on = name in ("emulate", "run", "simulate", "view", "export")
+    assert ("go to the algorithm" in text) == passes_flags_on
 
 
 def test_a_misspelt_command_gets_a_suggestion(mslc):
