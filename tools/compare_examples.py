@@ -44,7 +44,7 @@ EXAMPLES = {
     "alltonext_backward": ["3 1", "2 2"],
     "alltonext_forward": ["3 1"],
     "hierarchical_allreduce": [
-        *["8 2 1", "4 2 1", "4 4 1", "8 3 1", "2 2 2"],
+        *["8 2 1", "4 2 1", "4 4 1", "8 3 1", "2 4 1", "2 2 2"],
         *["8 2 1 --schedule manual", "4 2 2 --schedule manual", "8 4 1 --schedule manual"],
     ],
     "pipeline_a100_allpairs": ["8 1"],

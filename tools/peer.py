@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import resource
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -30,7 +31,8 @@ class Caps(NamedTuple):
     megabytes: int
 
     def impose(self) -> None:
-        resource.setrlimit(resource.RLIMIT_CPU, (self.cpu_seconds, self.cpu_seconds))
+        resource.setrlimit(resource.RLIMIT_CPU, (self.cpu_seconds, self.cpu_seconds + 5))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_DATA, (self.megabytes * 10**6,) * 2)
 
 
@@ -100,11 +102,11 @@ def errors_of(output: Path) -> Path:
     return output.with_suffix(".errors")
 
 
-def failure_of(taken: Measurement, output: Path, caps: Caps) -> str | None:
+def failure_of(taken: Measurement, output: Path) -> str | None:
     """In a few words, why the process that wrote `output` failed; None if it did not."""
     if not taken.status:
         return None
-    if taken.status < 0 and taken.cpu_seconds > caps.cpu_seconds - 1:
+    if taken.status == -signal.SIGXCPU:
         return "out of time"
     errors = errors_of(output).read_text()
     if re.search("MemoryError|out of memory", errors):

@@ -109,7 +109,7 @@ def outcome(checkout: Checkout, command: str, folder: Path, caps: Caps, runs: in
     while len(outcomes) < runs and not any(each.was_stopped for each in outcomes):
         shutil.rmtree(out, ignore_errors=True)
         taken = checkout.run(arguments, output, caps)
-        failure = failure_of(taken, output, caps)
+        failure = failure_of(taken, output)
         outcomes.append(Outcome(taken, failure, errors_of(output).read_text()))
     return min(outcomes, key=lambda each: each.taken.cpu_seconds)
 

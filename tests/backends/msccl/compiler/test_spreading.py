@@ -1,9 +1,19 @@
+from itertools import product
+
 import pytest
 
 from msl import AllGather, AllToAll, chunk, fully_connected, load_topology
 from msl.pipeline import executable_of
 from msl.simulator import simulate
-from tests.support.building import IN, OUT, hierarchical_allreduce, program, ring_allreduce, sound
+from tests.support.building import (
+    IN,
+    OUT,
+    codes,
+    hierarchical_allreduce,
+    program,
+    ring_allreduce,
+    sound,
+)
 
 
 def time_of(compiled, topology, size=32 << 20):
@@ -22,9 +32,33 @@ def test_spreading_leaves_room_for_instances(instances, channels):
     assert figures.channels == channels
 
 
+def test_a_lone_instance_takes_more_channels_and_four_still_fit():
+    alone, four = (
+        sound(hierarchical_allreduce(8, instances, spread=True, protocol="LL"))
+        for instances in (1, 4)
+    )
+    capped = sound(hierarchical_allreduce(8, 1, spread=True, protocol="LL"), max_channels=8)
+    assert (alone[1].channels, four[1].channels, capped[1].channels) == (24, 32, 8)
+    assert codes(four[0]) == []
+    two_nodes = load_topology("dgx_a100", 2)
+    assert time_of(alone[0], two_nodes) < 0.75 * time_of(capped[0], two_nodes)
+
+
+def test_a_local_copy_does_not_delay_a_receive_of_packets():
+    def threadblocks(protocol):
+        with program(AllToAll(6), protocol=protocol, spread=True) as built:
+            for src, dst in product(range(6), repeat=2):
+                chunk(src, IN, dst).copy(dst, OUT, src)
+        return sound(built)[1].max_threadblocks_per_rank
+
+    assert (threadblocks("Simple"), threadblocks("LL")) == (10, 11)
+
+
 def test_chains_of_one_level_part_without_a_further_channel():
     two_nodes = load_topology("dgx_a100", 2)
-    plain, spread = (sound(hierarchical_allreduce(8, 1, spread=s)) for s in (False, True))
+    plain, spread = (
+        sound(hierarchical_allreduce(8, 1, spread=s), max_channels=8) for s in (False, True)
+    )
     assert spread[1].channels == plain[1].channels == 8
     assert time_of(spread[0], two_nodes) < 0.9 * time_of(plain[0], two_nodes)
 

@@ -32,6 +32,8 @@ _Route = list[Connection | None]
 _FREE_CHANNELS = 8
 """Spreading freely takes this many channels, or half of an instance's if that is fewer. It opens
 more only for a chain that would otherwise be delayed at every hop."""
+_FREE_CHANNELS_ALONE = {"Simple": 16, "LL": 24, "LL128": 24}
+"""The same for a lone instance. Smaller pieces mean more iterations, in which chains take turns."""
 _BLOCKS_PER_CHANNEL = 3
 
 
@@ -49,9 +51,11 @@ class _Contention(NamedTuple):
 class _Spreader:
     """Chooses for each chain the channel with the least contention, for `spread=True`."""
 
-    def __init__(self, strategy: Strategy, graph: ConnectionGraph) -> None:
+    def __init__(self, strategy: Strategy, graph: ConnectionGraph, protocol: str) -> None:
         self._graph, self._channels = graph, strategy.channels
         self._free_channels = max(1, min(_FREE_CHANNELS, strategy.channels // 2))
+        if strategy.copies == 1:
+            self._free_channels = _FREE_CHANNELS_ALONE[protocol]
         self._max_channels = min(
             strategy.fusion_channels, strategy.resident_blocks // _BLOCKS_PER_CHANNEL
         )
@@ -141,7 +145,7 @@ class ChainPlacer:
         self._is_crowded = strategy.crowded[hops] if strategy.crowded.any() else None
         self._pieces: Counter[tuple[int, int, int]] = Counter()
         spreads = analysis.trace.spread and UNSET in channel[analysis.levels.forwards != UNSET]
-        self._spreader = _Spreader(strategy, graph) if spreads else None
+        self._spreader = _Spreader(strategy, graph, analysis.trace.protocol) if spreads else None
         self._connection_of = [UNSET] * len(hops)
 
         self._opened: list[dict[int, Connection]] = [{} for _ in range(strategy.channels)]

@@ -33,6 +33,7 @@ class LocalPlacer:
         for block in blocks:
             self._on_rank.setdefault(block.rank, []).append(block)
         self._busy_level: dict[int, int] = {}
+        self._apart: dict[tuple[int, int], DraftThreadblock] = {}
         self._turn: dict[int, int] = {}
 
     def place_labelled(self, analysis: Analysis, labelled: dict[Label, DraftThreadblock]) -> None:
@@ -64,6 +65,8 @@ class LocalPlacer:
         costs = totals(run_of[rows], len(runs), self._strategy.cost[2 * rows + 1]).tolist()
         bounds, neighbour_blocks, neighbour_runs = self._neighbours(analysis, run_of, len(runs))
 
+        # With small pieces, a threadblock that also copies delays its transfers in each iteration.
+        parts = analysis.trace.spread and analysis.trace.protocol != "Simple"
         chosen: list[int] = []
         ranks, levels = moves.dst_rank[runs].tolist(), level[runs].tolist()
         for run, (rank, run_level, cost) in enumerate(zip(ranks, levels, costs, strict=True)):
@@ -74,7 +77,9 @@ class LocalPlacer:
                 if block.load <= room and self._busy_level.get(block.number) != run_level:
                     break
             else:
-                block = self._any_block(rank, room)
+                block = (parts and self._block_apart(rank, run_level, room)) or self._any_block(
+                    rank, room
+                )
             if analysis.trace.spread and not run_level and block.load and self._has_spare(rank):
                 block = self._open(rank)  # it needs no data, so it can run ahead of the others
             block.load += cost
@@ -110,6 +115,17 @@ class LocalPlacer:
         return len(self._on_rank.get(rank, ())) < min(
             _MAX_SPREAD_BLOCKS, strategy.blocks, strategy.resident_blocks
         )
+
+    def _block_apart(self, rank: int, level: int, room: int) -> DraftThreadblock | None:
+        """A threadblock for only the local steps of this rank and level, if one can be spared."""
+        block = self._apart.get((rank, level))
+        if block and block.load <= room:
+            return block
+        budget = min(self._strategy.blocks, self._strategy.resident_blocks)
+        if len(self._on_rank.get(rank, ())) >= budget:
+            return None
+        block = self._apart[rank, level] = self._open(rank)
+        return block
 
     def _any_block(self, rank: int, room: int) -> DraftThreadblock:
         """Picks the rank's threadblocks round-robin, starting with those that do not send."""

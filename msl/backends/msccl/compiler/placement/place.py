@@ -52,6 +52,8 @@ def place(analysis: Analysis, strategy: Strategy, target: MscclTarget) -> Placem
 
     may_fuse = (levels.forwards != UNSET) & ~strategy.unfused & (strategy.fusion_channels > 0)
     chained = may_fuse & (connection_of == UNSET) & (connection_of[levels.forwards] == UNSET)
+    if trace.spread and chained.any():
+        chained &= ~_exchanges(analysis, channel)
     if chained.any():
         forwards = np.where(chained, levels.forwards, UNSET)
         ChainPlacer(analysis, forwards, channel, strategy, graph).place(connection_of)
@@ -102,6 +104,23 @@ def _usable_hints(trace: Trace, strategy: Strategy) -> tuple[Ints, list[Diagnost
     )
     channel[hinted] = grouped(channel[hinted])[0] % strategy.channels
     return channel, [warning("channels-renumbered", message, trace.site_of(highest))]
+
+
+def _exchanges(analysis: Analysis, channel: Ints) -> Flags:
+    """The transfers that go back to a peer, on a hinted channel where the two send to each other.
+
+    Fused, both directions would take turns in one threadblock.
+    """
+    moves, levels = analysis.moves, analysis.levels
+    rows = np.flatnonzero((levels.forwards != UNSET) & (channel != UNSET))
+    rows = rows[moves.dst_rank[rows] == moves.src_rank[levels.forwards[rows]]]
+    outward = levels.forwards[rows]
+    low = np.minimum(moves.src_rank[rows], moves.dst_rank[rows])
+    high = np.maximum(moves.src_rank[rows], moves.dst_rank[rows])
+    group, first = grouped(low, high, channel[rows], levels.level[outward])
+    upward = totals(group, len(first), moves.src_rank[rows] == low)
+    is_mutual = (upward > 0) & (upward < totals(group, len(first)))
+    return totals(rows[is_mutual[group]], len(moves)) > 0
 
 
 def _reserved_steps(analysis: Analysis, strategy: Strategy) -> Ints:

@@ -46,8 +46,12 @@ def place_singles(
     )
     max_steps = strategy.block_length
     connections, long_groups = [], []
+    spare = sum(map(bool, graph.on_channel)) if trace.spread else 0
     for number, (pair, wanted, sends, receives) in enumerate(groups):
         fits_one = sends <= max_steps and receives <= max_steps
+        if spare and wanted == UNSET and sends > 1 and pair in graph.between:
+            # Several would hold up the chains of this pair, so they take another open channel.
+            wanted = next((other for other in range(spare) if graph.is_free(pair, other)), UNSET)
         connection = (
             _connection_for(pair, wanted, sends, receives, strategy, graph) if fits_one else None
         )
