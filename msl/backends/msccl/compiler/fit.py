@@ -39,7 +39,8 @@ _MAX_LENGTH_REPAIRS = 5
 _MAX_DEADLOCK_REPAIRS = 5
 _MAX_FENCE_REPAIRS = 2
 _MANY_STUCK_STEPS = 2048
-"""If unfusing this many leaves half as many others stuck, further rounds are not worth trying."""
+_MOST = 0.75
+"""Unfusing many steps, and this share of all fused ones, would only get the rest stuck."""
 
 Prepare = Callable[[Trace, bool], Analysis]
 """Runs level, merge and lower on a trace. The flag asks for eager merging."""
@@ -219,7 +220,6 @@ class _Fitter:
         self._max_bytes = max_bytes
         self._length_repairs = self._deadlock_repairs = self._fence_repairs = 0
         self._has_halved = False
-        self._just_unfused = 0
         self.hang_warning: Diagnostic | None = None
         """Set once the script's own placement has been changed because it would hang."""
 
@@ -316,11 +316,8 @@ class _Fitter:
         exhausted = self._deadlock_repairs > _MAX_DEADLOCK_REPAIRS
         forwarded = attempt.steps.forwarded[(stuck & (label == UNSET))[attempt.steps.block]]
         forwarded = forwarded[forwarded != UNSET]
-        if not exhausted and _MANY_STUCK_STEPS <= self._just_unfused <= 2 * len(forwarded):
-            self._deadlock_repairs, exhausted = _MAX_DEADLOCK_REPAIRS, True
-        self._just_unfused = 0
         if len(forwarded) and not exhausted:
-            self._spread_or_unfuse(forwarded, schedule.channels)
+            self._spread_or_unfuse(forwarded, int(attempt.placement.fused.sum()), schedule.channels)
             return True
         labelled = np.flatnonzero(stuck & (label != UNSET))
         if len(labelled):
@@ -355,7 +352,7 @@ class _Fitter:
             strategy.fusion_channels = 0
         return True
 
-    def _spread_or_unfuse(self, forwarded: Ints, channels_used: int) -> None:
+    def _spread_or_unfuse(self, forwarded: Ints, fused: int, channels_used: int) -> None:
         """Spreads chains over channels, halving those too wide for a FIFO, or unfuses them."""
         strategy, moves = self._strategy, self._analysis.moves
         widest = strategy.pieces_in_flight - 1  # a ring of fused steps needs one free slot
@@ -373,7 +370,8 @@ class _Fitter:
         spread = narrow & ~strategy.crowded[forwarded] & (strategy.fusion_channels > 1)
         strategy.crowded[forwarded[spread]] = True
         strategy.unfused[forwarded[~spread]] = True
-        self._just_unfused = 0 if spread.any() else len(forwarded)
+        if np.count_nonzero(~spread) >= max(_MANY_STUCK_STEPS, _MOST * fused):
+            strategy.unfused[:] = True
 
     def _warn_of_hang(
         self,
