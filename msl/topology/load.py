@@ -10,7 +10,6 @@ from msl.diagnostics import ArgumentError, bad_call
 from msl.support.arguments import as_path, public_call
 from msl.topology import builtin, generators
 from msl.topology.builtin import built_in_machine, machine_names
-from msl.topology.formats import read_machine
 from msl.topology.machine import ERROR_CODE, bad_topology
 from msl.topology.physical import MachineTopology
 from msl.topology.topology import Topology
@@ -69,6 +68,8 @@ def _named(machine: str | os.PathLike[str]) -> Topology:
     if isinstance(machine, str) and (name := built_in_name(text)):
         return MachineTopology(built_in_machine(name))
     if text == "-" or os.path.exists(text):
+        from msl.topology.formats import read_machine  # late, as most commands read no such file
+
         return MachineTopology(read_machine(text), text)
     if re.match(r"\s*\w+\s*\(", text):
         return _call_generator(text)
