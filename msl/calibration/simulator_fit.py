@@ -15,6 +15,7 @@ from msl.simulator.fifo import NETWORK_FITTED, FifoModel
 from msl.simulator.one_sided import OneSidedModel
 from msl.simulator.plan_constants import plan_costs_of
 from msl.simulator.predict import timing_model
+from msl.support.protocols import PROTOCOLS
 from msl.topology.physical import MachineTopology
 from msl.topology.plan_costs import FITTED_PLAN_FIELDS, PlanCosts
 from msl.topology.timings import (
@@ -25,6 +26,7 @@ from msl.topology.timings import (
     Calibration,
     NetworkCosts,
     Timings,
+    protocols_with_evidence,
 )
 
 _PULL = 0.05
@@ -78,6 +80,7 @@ class SimulatorFit:
         self._network = network_of(machine)
         self._node_counts = {call.topology.machine.nodes for call in times}
         self._crosses_nodes = max(self._node_counts) > 1
+        self._protocols = {call.file.executable.resources.protocol for call in times if call.file}
         calls = list(times)
         spread = np.linspace(0, len(calls) - 1, min(len(calls), _MAX_FITTED_CALLS)).round()
         by_size = sorted(calls, key=lambda call: call.size)
@@ -106,10 +109,9 @@ class SimulatorFit:
         held = () if 1 in self._node_counts else _OF_LINKS
         if isinstance(self._prior, PlanCosts):
             return field_unknowns(self._prior, (n for n in FITTED_PLAN_FIELDS if n not in held))
-        protocols = {call.file.executable.resources.protocol for call in self._times if call.file}
         usable = usable_share(self._network.efficiency, max(self._node_counts))
         return calibration_unknowns(
-            self._prior, None, held, protocols, usable if self._crosses_nodes else None
+            self._prior, None, held, self._protocols, usable if self._crosses_nodes else None
         )
 
     def _network_unknowns(self) -> Unknowns:
@@ -137,13 +139,21 @@ class SimulatorFit:
             status=self._status(error, costs.status if is_as_before else UNCALIBRATED),
             runtime=self._bundle.target,
             ranks=costs.ranks if machine.timings.calibration else machine.gpus,
+            timed_protocols=self._timed_protocols(costs),
         )
         timings = machine.timings._replace(calibration=calibration)
         if not self._crosses_nodes:
             return timings
-        status = self._status(error, network.status)
-        network = network._replace(status=status, source=_SOURCE_OF_NETWORK)
+        network = network._replace(
+            status=self._status(error, network.status),
+            source=_SOURCE_OF_NETWORK,
+            timed_protocols=self._timed_protocols(network),
+        )
         return timings._replace(network_costs=network)
+
+    def _timed_protocols(self, earlier: Calibration | NetworkCosts) -> tuple[str, ...]:
+        timed = self._protocols.union(protocols_with_evidence(earlier))
+        return tuple(protocol for protocol in PROTOCOLS if protocol in timed)
 
     def _with_plan_costs(self, costs: PlanCosts, network: NetworkCosts, error: float) -> Timings:
         known = 0 if costs.status == UNCALIBRATED else costs.ranks

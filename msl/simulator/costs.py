@@ -4,6 +4,7 @@ import tomllib
 from functools import cache
 from importlib.resources import files
 
+from msl.support.protocols import PROTOCOLS
 from msl.topology import Topology
 from msl.topology.builtin import built_in_machine
 from msl.topology.machine import MachineSpec
@@ -112,13 +113,13 @@ def network_of(topology: Topology) -> NetworkCosts:
 
 def calibration_of(topology: Topology, protocol: str | None = None) -> str:
     """How far to trust the time of MSCCL XML with `protocol`; without one, with every protocol."""
-    status = costs_of(topology).status
-    if (topology.node_count or 1) == 1:
-        return status
-    is_own = isinstance(topology, MachineTopology) and topology.machine.timings.network_costs
-    # The programs behind the profiles were all timed with Simple.
-    network = network_of(topology).status if is_own or protocol == "Simple" else UNCALIBRATED
-    return max(status, network, key=STATUSES.index)
+    tables: list[Calibration | NetworkCosts] = [costs_of(topology)]
+    if (topology.node_count or 1) > 1:
+        tables.append(network_of(topology))
+    wanted = {protocol} if protocol else set(PROTOCOLS)
+    if not all(wanted.issubset(table.timed_protocols) for table in tables):
+        return UNCALIBRATED
+    return max((table.status for table in tables), key=STATUSES.index)
 
 
 def _borrowed(machine: MachineSpec) -> Calibration:

@@ -23,6 +23,8 @@ _LAUNCH_HOPS = 6
 """A launch takes as long as this many NVLink hops: 5.4 to 8 on the measured machines."""
 _LONE_LAUNCH_US = 6.0
 """The launch of a call on nodes of one GPU, which have no time of their own to show it."""
+_MAX_SCALING = 2
+"""A curve has been checked on half its GPUs. Among two, the library works in another way."""
 _FIFO_SLOTS = 8
 _ALLTOALL_NETWORKS = "infiniband", "slingshot"
 """The profiles whose published times include an alltoall."""
@@ -186,16 +188,21 @@ def _remote_share(count: int) -> float:
 def _lender(collective: str, topology: Topology) -> tuple[StockCurve, float] | None:
     """A curve for one node of the same GPUs, and the ratio of that node's bandwidth to this one's.
 
-    The machine's own curves come first, as a part of a machine keeps those of the whole.
+    The machine's own curves come first, as a part of a machine keeps those of the whole. Among
+    them, that of the next larger number of GPUs is the best.
     """
     if not isinstance(topology, MachineTopology) or not (own := _gpu_bandwidth(topology.machine)):
         return None
     if collective not in StockModel.COLLECTIVES:
         return None
     machine = topology.machine
+
+    def distance(curve: StockCurve) -> tuple[bool, int]:
+        return curve.ranks < machine.gpus, abs(curve.ranks - machine.gpus)
+
     alike = (m for m in measured_machines() if m.known_architecture == machine.known_architecture)
     for lender in machine, *alike:
-        for curve in lender.timings.stock:
+        for curve in sorted(lender.timings.stock, key=distance):
             is_own_count = lender is machine and curve.ranks == machine.gpus
             if curve[:2] == (collective, 1) and curve.ranks > 1 and not is_own_count:
                 return curve, _gpu_bandwidth(lender) / own
@@ -232,7 +239,7 @@ def _scaled(
     time = like_size.time_us + measured(1).time_us * (latency_ratio - 1)
     is_same = ranks == curve.ranks and bandwidth_ratio == 1
     name = curve.source if is_same else f"{curve.source}, scaled from {curve.ranks} GPUs"
-    return Baseline(time, name, is_measured=ranks <= curve.ranks)
+    return Baseline(time, name, is_measured=ranks <= curve.ranks <= _MAX_SCALING * ranks)
 
 
 def _tuning_model(collective: str, topology: Topology, size: int) -> Baseline:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from msl.support.protocols import PROTOCOLS
 from msl.topology.plan_costs import PlanCosts
 
 CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED = "calibrated", "roughly fitted", "uncalibrated"
@@ -64,13 +65,14 @@ class Calibration(NamedTuple):
     """For each collective, a curve fitted to the stock library's times on those GPUs."""
     caveat: str = ""
     """Why the times that these constants give must not be set against the stock library's."""
+    timed_protocols: tuple[str, ...] = tuple(PROTOCOLS)
+    """Those for which `status` holds. Any other is uncalibrated."""
 
     def as_table(self) -> dict[str, Any]:
         """The keys and values of a machine file."""
-        table = self._asdict()
-        del table["protocols"], table["stock"]
-        if not self.caveat:
-            del table["caveat"]
+        table = _without_defaults(self)
+        del table["protocols"]
+        table.pop("stock", None)
         table |= {name: costs._asdict() for name, costs in self.protocols.items()}
         if self.stock:
             table["stock"] = dict(self.stock)
@@ -104,6 +106,17 @@ class NetworkCosts(NamedTuple):
     """The microseconds that the stock library's alltoall spends on each peer in another node."""
     alltoall_efficiency: float
     """The share of a NIC's bandwidth that it uses."""
+    timed_protocols: tuple[str, ...] = ("Simple",)
+    """Those for which `status` holds. All programs with published times across nodes use Simple."""
+
+
+def _without_defaults(costs: Calibration | NetworkCosts) -> dict[str, Any]:
+    defaults = costs._field_defaults.items()
+    return {key: value for key, value in costs._asdict().items() if (key, value) not in defaults}
+
+
+def protocols_with_evidence(costs: Calibration | NetworkCosts) -> tuple[str, ...]:
+    return () if costs.status == UNCALIBRATED else costs.timed_protocols
 
 
 class StockCurve(NamedTuple):
@@ -125,7 +138,8 @@ class MeasuredFile(NamedTuple):
     """The times that one file of a bundle took on this cluster, which the tuner holds it to.
 
     Sizes are bytes as nccl-tests prints them, and the file served `min_bytes` to `max_bytes`.
-    `times` has (bytes, measured microseconds, predicted ones) by rising size.
+    `times` has (bytes, measured microseconds, predicted ones) by rising size. It is empty for a
+    file that was left without a time by a run that failed.
     """
 
     collective: str
@@ -154,7 +168,7 @@ class Timings(NamedTuple):
         return {
             "calibration": self.calibration.as_table() if self.calibration else None,
             "plan_costs": self.plan_costs._asdict() if self.plan_costs else None,
-            "network_costs": self.network_costs._asdict() if self.network_costs else None,
+            "network_costs": _without_defaults(self.network_costs) if self.network_costs else None,
             "stock": [curve._asdict() for curve in self.stock],
             "measured": [file._asdict() for file in self.measured],
         }

@@ -70,18 +70,18 @@ def read_timings(table: Mapping[str, Any]) -> Timings:
 
 
 def _calibration(value: Any) -> Calibration:
-    table = check_table(value, (*_CALIBRATION_KEYS, *PROTOCOLS), ["stock", "caveat"])
-    constants = {key: _constant(table, key) for key in _CALIBRATION_KEYS}
+    table = check_table(value, (*_CALIBRATION_KEYS, *PROTOCOLS), list(Calibration._field_defaults))
+    constants = {key: _constant(table, key) for key in table if key not in (*PROTOCOLS, "stock")}
     protocols = {
         name: read_key(table, name, partial(_constants, kind=ProtocolCosts)) for name in PROTOCOLS
     }
     stock = read_key(table, "stock", _segments_by_collective) if "stock" in table else {}
-    caveat = read_key(table, "caveat", check_text) if "caveat" in table else ""
-    return Calibration(**constants, protocols=protocols, stock=stock, caveat=caveat)
+    return Calibration(**constants, protocols=protocols, stock=stock)
 
 
 def _constants(value: Any, kind: type[_Costs]) -> _Costs:
-    table = check_table(value, kind._fields)
+    optional = list(kind._field_defaults)
+    table = check_table(value, [key for key in kind._fields if key not in optional], optional)
     return kind(**{key: _constant(table, key) for key in table})
 
 
@@ -92,8 +92,10 @@ def _constant(table: Mapping[str, Any], key: str) -> Any:
         if key == "status" and value not in STATUSES:
             choices = ", ".join(STATUSES)
             raise BadValue(f"must be one of {choices}, not {as_toml(value)}")
-        if key in ("status", "source", "runtime"):
+        if key in ("status", "source", "runtime", "caveat"):
             return check_text(value)
+        if key == "timed_protocols":
+            return check_items(value, "protocols", _protocol)
         if key == "ranks":
             return check_integer(value, 1, MAX_RANKS)
         if key.endswith("efficiency"):
@@ -103,6 +105,11 @@ def _constant(table: Mapping[str, Any], key: str) -> Any:
         if key.endswith("_bytes"):
             return check_number(value, "bytes", may_be_zero=True)
         return check_microseconds(value)
+
+
+def _protocol(value: Any) -> str:
+    by_lower_name = {name.lower(): name for name in PROTOCOLS}
+    return by_lower_name[check_choice(value, list(by_lower_name))]
 
 
 def _segments_by_collective(value: Any) -> dict[str, tuple[Segment, ...]]:
@@ -146,13 +153,14 @@ def _stock_curve(value: Any) -> StockCurve:
 
 def _measured_file(value: Any) -> MeasuredFile:
     size = partial(check_integer, minimum=0, maximum=MAX_BYTES)
+    columns = "measured microseconds", "predicted microseconds"
     readers: dict[str, Callable[[Any], Any]] = {
         "target": check_text,
         "inplace": check_boolean,
         "algorithm": check_text,
         "min_bytes": size,
         "max_bytes": size,
-        "times": partial(_times, columns=("measured microseconds", "predicted microseconds")),
+        "times": lambda times: () if times == [] else _times(times, columns),
     }
     return MeasuredFile(**_table_about_calls(value, readers))
 

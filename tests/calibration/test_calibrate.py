@@ -15,6 +15,7 @@ from msl.calibration.placing import with_timings
 from msl.calibration.stock import stock_time
 from msl.cli.main import main
 from msl.simulator import simulate
+from msl.simulator.baseline import baseline
 from msl.simulator.costs import calibration_of, costs_of, network_of, network_profile
 from msl.simulator.stock import StockModel
 from msl.topology import load_topology
@@ -73,7 +74,9 @@ def test_a_network_counts_as_fitted_once_its_latency_was_seen():
         return calibrate(save(log_text("allreduce", times, 16, 2)), "dgx_a100", nodes=2)
 
     assert network_of(load_topology("dgx_a100", 2)).status == "uncalibrated"
-    assert network_of(fitted(TIMES).topology).status == "roughly fitted"
+    site = fitted(TIMES).topology
+    statuses = [calibration_of(site, protocol) for protocol in ("Simple", "LL", "LL128")]
+    assert statuses == ["roughly fitted", "uncalibrated", "uncalibrated"]
     large = fitted({size: time for size, time in TIMES.items() if size > 1 << 24})
     assert (network_of(large.topology).status, codes(large)) == ("uncalibrated", ["doubtful-log"])
 
@@ -266,6 +269,8 @@ def test_the_times_of_a_file_fit_the_simulator():
     for each in simulate("ring.xml", result.topology, sizes):
         assert each.time_us == pytest.approx(times[each.bytes], rel=0.1)
         assert each.calibration == "roughly fitted"
+    Path("site.toml").write_text(result.text)
+    assert calibration_of(load_topology("site.toml"), "Simple") == "uncalibrated"
     assert "no-stock-times" in codes(result)
 
     stock = save(log_text("allreduce", dict.fromkeys(sizes, 5000), 4))
@@ -294,3 +299,14 @@ def test_a_bundle_of_plans_is_measured_fitted_and_dropped_where_it_lost():
     assert result.topology.machine.timings.plan_costs.status == "roughly fitted"
     second = tuned("site.toml", target="mscclpp")
     assert [size for size, row in second.items() if row["file"]] == SIZES[:3]
+
+
+def test_a_curve_counts_as_measured_down_to_half_its_gpus():
+    def stock(machine, ranks):
+        return baseline("allreduce", Parts(machine).of([range(ranks)])[0].topology, 1024, "azure")
+
+    node = load_topology("dgx_h100")
+    assert [stock(node, ranks).is_measured for ranks in (2, 4, 6)] == [False, True, True]
+    site = calibrate(save(log_text("allreduce", TIMES, 4)), node, ranks=4).topology
+    assert stock(site, 2).is_measured and stock(site, 2).name.endswith("scaled from 4 GPUs")
+    assert stock(site, 6) == stock(node, 6)
