@@ -29,6 +29,7 @@ PLANS = "plans"
 PLANS_VARIABLE = "MSL_PLANS"
 """Names the plans of a `PlanCommunicator` that is given none."""
 
+NO_FILES = "this bundle has no files, as none beat the stock library where they were measured"
 ALGO_LEFT_OUT = "NCCL_ALGO is left out, since naming MSCCL there stops NCCL 2.24 and later"
 MSCCLPP_NOTE = (
     "on MI300X this RCCL may give graph-captured allreduces and allgathers up to 1 MiB to MSCCL++ "
@@ -59,6 +60,9 @@ def activate(
         raise bad_call("bad-argument", f"a library is named by its path, not by {library!r}")
     folder = Path(bundle).resolve()
     manifest = read_manifest(folder)
+    if not manifest["files"]:
+        _note(f"{NO_FILES}; nothing is set")
+        return {}
     if field := _malformed_setting(manifest):
         raise _damaged(folder, field)
     check_files(folder, manifest)
@@ -178,7 +182,9 @@ def _malformed_field(manifest: dict[str, Any]) -> str | None:
         return "checksums"
     if not (isinstance(target, str) and target in (*RUNTIMES, PLAN_TARGET)):
         return "target"
-    if not (isinstance(files, list) and files and all(isinstance(file, dict) for file in files)):
+    if not (isinstance(files, list) and all(isinstance(file, dict) for file in files)):
+        return "files"
+    if not files and any(part.startswith((f"{SCHEDULES}/", f"{PLANS}/")) for part in checksums):
         return "files"
     paths = [file.get("path") for file in files]
     if holds_plans(manifest) and not (_are_strings(paths, list) and {*paths} <= {*checksums}):

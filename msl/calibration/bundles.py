@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from msl.activation import MANIFEST, PLAN_TARGET, bad_bundle, file_checksum, read_manifest
+from msl.activation import MANIFEST, NO_FILES, PLAN_TARGET, bad_bundle, file_checksum, read_manifest
 from msl.backends.executable import Executable
 from msl.calibration.placing import PlacedRun
 from msl.calibration.runs import Row, Run
@@ -108,6 +108,8 @@ class Bundle:
 
     def _read_folder(self, folder: Path) -> None:
         manifest = read_manifest(folder)
+        if not manifest["files"]:
+            raise bad_bundle(folder, NO_FILES, "so there is nothing to compare")
         self.target = manifest["target"]
         try:
             records = sorted(manifest["files"], key=lambda record: record["path"])

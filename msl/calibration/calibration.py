@@ -6,6 +6,7 @@ from math import ceil
 
 from msl.calibration.bundles import Bundle
 from msl.calibration.collectives import name_collectives, stock_collective
+from msl.calibration.failures import with_failures
 from msl.calibration.logs import read_log
 from msl.calibration.placing import PlacedRun, Placer, with_timings
 from msl.calibration.programs import fit_bundle
@@ -60,6 +61,8 @@ def calibrate(
     found: list[Diagnostic] = []
     declared = _read_all(stock_paths, found)
     others = _read_all([path for path in paths if path not in stock_paths], found)
+    failed = [run for run in others if run.has_failed]
+    declared, others = ([run for run in each if run.rows] for each in (declared, others))
     runs = declared + others
     is_stock = [_is_stock(run, True, opened) for run in declared]
     is_stock += (_is_stock(run, False, opened) for run in others)
@@ -78,6 +81,7 @@ def calibrate(
     if opened and of_bundle:
         timings, more, outcomes = fit_bundle(whole, timings, opened, of_bundle, found, progress)
         fits += more
+        timings = with_failures(timings, opened, failed, of_stock, outcomes, found)
     elif opened:
         found.append(warning("run-left-out", f"no log is of {opened.name}, so it is not compared"))
     text = machine_file_text(with_timings(node, timings))
@@ -137,7 +141,7 @@ def _read_all(paths: Sequence[str], found: list[Diagnostic]) -> list[Run]:
             problem = "this run gives the host's time to launch a call, not the time of the call"
             raise run.error(problem, "measure without -C")
         found += _remarks(run)
-    return [run for run in runs if run.rows]
+    return runs
 
 
 def _remarks(run: Run) -> Iterator[Diagnostic]:

@@ -116,25 +116,40 @@ def _by_file(times: Times) -> dict[tuple[BundleFile, MachineTopology, bool], lis
 
 def _measured_files(bundle: Bundle, times: Times, predicted: Times) -> Iterator[MeasuredFile]:
     for (file, topology, inplace), calls in _by_file(times).items():
-        yield MeasuredFile(
-            file.collective,
-            topology.machine.nodes,
-            topology.ranks,
-            bundle.target,
-            inplace,
-            printable(file.algorithm)[:_MAX_NAME],
-            file.min_bytes,
-            file.max_bytes,
-            tuple((call.size, times[call], float(f"{predicted[call]:.6g}")) for call in calls),
-        )
+        own = tuple((call.size, times[call], float(f"{predicted[call]:.6g}")) for call in calls)
+        yield measured_file(bundle, file, topology, inplace, own)
+
+
+def measured_file(
+    bundle: Bundle,
+    file: BundleFile,
+    topology: MachineTopology,
+    inplace: bool,
+    times: tuple[tuple[int, float, float], ...],
+) -> MeasuredFile:
+    return MeasuredFile(
+        file.collective,
+        topology.machine.nodes,
+        topology.ranks,
+        bundle.target,
+        inplace,
+        printable(file.algorithm)[:_MAX_NAME],
+        file.min_bytes,
+        file.max_bytes,
+        times,
+    )
 
 
 def _with_files(
     earlier: Sequence[MeasuredFile], new: Iterator[MeasuredFile]
 ) -> tuple[MeasuredFile, ...]:
-    """Adds `new`, which takes over the sizes that it measured from the same algorithm's entries."""
+    """Adds `new`, which takes over the sizes that it measured from the same algorithm's entries.
+
+    It also clears an earlier failure of that algorithm.
+    """
     files = list(earlier)
     for file in new:
+        files = [old for old in files if old.times or old[:6] != file[:6]]
         same = [old for old in files if old[:6] == file[:6] and _overlap(old, file)]
         entries = {entry[0]: entry for each in (*same, file) for entry in each.times}
         merged = file._replace(

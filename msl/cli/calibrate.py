@@ -4,6 +4,7 @@ import argparse
 import shlex
 
 from msl.calibration import Calibrated, calibrate
+from msl.calibration.failures import DROPPED
 from msl.calibration.results import LOST
 from msl.cli import options as shared
 from msl.cli.output import diagnostic_record, note, show, show_json, warn, write_result
@@ -45,13 +46,14 @@ def main(arguments: list[str]) -> int:
 def _next_step(result: Calibrated, options: argparse.Namespace) -> str:
     if not options.output:
         return "nothing was written; -o FILE keeps the fitted machine"
-    flags = [
-        "--topology",
-        options.output,
-        *(["--nodes", str(options.nodes)] if options.nodes else []),
-    ]
-    if any(outcome.verdict == LOST for outcome in result.outcomes):
-        return f"wrote {options.output}; to drop what lost, tune again with {shlex.join(flags)}"
+    flags = ["--topology", options.output]
+    for name in "nodes", "ranks":
+        if value := getattr(options, name):
+            flags += f"--{name}", str(value)
+    has_lost = any(outcome.verdict == LOST for outcome in result.outcomes)
+    if has_lost or any(each.code == DROPPED for each in result.diagnostics):
+        what = "lost" if has_lost else "failed"
+        return f"wrote {options.output}; to drop what {what}, tune again with {shlex.join(flags)}"
     return f"wrote {options.output}; use it with {shlex.join(flags)}"
 
 

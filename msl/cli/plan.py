@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from msl.activation import PLAN_TARGET
+from msl.activation import NO_FILES, PLAN_TARGET
 from msl.cli.options import add_json, add_target, command_parser, output_folder
 from msl.cli.output import note, show, show_json, warn
 from msl.diagnostics import Diagnostic, plural
@@ -86,7 +86,7 @@ def _print_notes(
         written = f"wrote {plural(len(plan.files), 'file')} for {plan.target} in {options.output}"
         is_loaded = plan.target != PLAN_TARGET
         use = "loads them" if is_loaded else "names them to PlanCommunicator"
-        notes = [*notes, f"{written}; its env.sh {use}"]
+        notes = [*notes, f"{written}; its env.sh {use}" if plan.files else NO_FILES]
     warn(warnings, options.quiet)
     for text in notes:
         note(text, options.quiet)

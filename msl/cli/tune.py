@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from msl.activation import LIBRARY_VARIABLE, holds_plans
+from msl.activation import LIBRARY_VARIABLE, NO_FILES, holds_plans
 from msl.backends.registry import target_named
 from msl.cli import options as shared
 from msl.cli.output import note, prints_to_stderr, show, show_json, warn, write_result
@@ -99,7 +99,7 @@ def _closing_lines(manifest: dict[str, Any]) -> list[str]:
     lines = [manifest["baseline"]]
     if "calls" in manifest:
         lines += coverage(manifest["calls"])
-    if holds_plans(manifest):
+    if manifest.get("conditions"):
         conditions = (condition["text"] for condition in manifest["conditions"])
         lines.append("\n  - ".join(["Conditions on the caller:", *conditions]))
     return lines
@@ -111,6 +111,8 @@ def _usage(manifest: dict[str, Any], folder: str, is_against: bool) -> str:
         shlex.quote(os.path.join(folder, name)) for name in (ENVIRONMENT, CONFIRM, PAGE)
     )
     files = manifest["files"]
+    if not files:
+        return f"{NO_FILES}; {page} has the times"
     target = manifest["target"]
     carried = sum("carried_from" in file for file in files)
     written = plural(len(files), "verified file") + (f" ({carried} carried)" if carried else "")

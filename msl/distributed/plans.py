@@ -198,6 +198,8 @@ def _bundle_files(folder: Path, ranks: int | None, by_size_alone: bool) -> list[
     if not activation.holds_plans(manifest):
         problem = f"this bundle holds XML for {manifest['target']}, which MSCCL++ does not load"
         raise activation.bad_bundle(folder, problem, f"use msl.activate, or {_TUNE_AGAIN}")
+    if not manifest["files"]:
+        raise activation.bad_bundle(folder, activation.NO_FILES, "call torch.distributed itself")
     activation.check_files(folder, manifest)
     # If none is for the group, all are kept, so that the error can name their ranks.
     files = [file for file in manifest["files"] if file.get("ranks") == ranks] or manifest["files"]

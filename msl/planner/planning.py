@@ -135,7 +135,7 @@ def _plan_layout(job: Job, read: JobFile, options: PlanOptions) -> Plan:
     notes += _caveats(job, traffic, tuner.selections)
     if options.output is not None:
         reasons = tuple(stock_reasons(groups))
-        if not tuner.files():
+        if not tuner.has_bundle():
             cause = "none of its calls can have a file" if reasons else "it makes no call"
             problem = f"there is no bundle to write for this job, as {cause}"
             raise MslError(Diagnostic("nothing-to-tune", problem, None, reasons))

@@ -22,6 +22,7 @@ from msl.planner.shipping import (
 )
 from msl.planner.traffic import GroupCall, GroupTraffic, Pricer
 from msl.simulator.results import Baseline
+from msl.topology.physical import MachineTopology
 from msl.tuner.bundle import CarriedFile, write_bundle
 from msl.tuner.calls import loads_plans
 from msl.tuner.carrying import carried_parts, unordered_overlaps
@@ -69,7 +70,7 @@ class JobTuner:
             return
         job, options, target = self._job, self._options, self._target
         shipped = self._shipped.files if self._shipped else ()
-        needs_file = options.output is not None and not shipped
+        needs_file = options.output is not None and not (shipped or self._was_measured)
         known_searches: dict[Hashable, Scores] = {}
 
         def classes_of(own: Sequence[GroupTraffic], allows_packets: bool) -> list[CallClass]:
@@ -95,6 +96,18 @@ class JobTuner:
                     kept := selected(self._carried, group, call)
                 ):
                     self.selections[call] = kept
+
+    @property
+    def _was_measured(self) -> bool:
+        """Whether files were timed on the machine, so that none need be written for a trial."""
+        machine = self._pricer.machine
+        files = machine.machine.timings.measured if isinstance(machine, MachineTopology) else ()
+        return any(file.target == self._job.target for file in files)
+
+    def has_bundle(self) -> bool:
+        """Whether there are files to write, or files that lost and that an empty bundle drops."""
+        may_be_empty = self._was_measured and not (self._shipped and self._shipped.files)
+        return bool(self.files() or (may_be_empty and self._call_classes))
 
     def why_stock(self, call: GroupCall) -> str:
         """Why a call of a tuned group selects no file."""

@@ -8,7 +8,8 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from msl import __version__
-from msl.activation import FORMAT, MANIFEST, PLANS, SCHEDULES, VERSION, checksum
+from msl.activation import FORMAT, MANIFEST, NO_FILES, PLANS, SCHEDULES, VERSION, checksum
+from msl.backends.backend import Environment
 from msl.backends.executable import Executable
 from msl.backends.registry import backend_of, runtime_hazards
 from msl.backends.target import Target
@@ -25,6 +26,8 @@ from msl.tuner.predictions import ScriptScores, baseline_sentence, predictions
 from msl.tuner.recipes import RebuildCommands, Recipe
 from msl.tuner.shipped import ANY_SIZE, ShippedFile, ShippedFolder, load_from_bytes
 from msl.tuner.workload import Workload
+
+_SCRIPT_WITHOUT_FILES = f"echo 'env.sh: note: {NO_FILES}; nothing is set' >&2\n"
 
 
 class Entry(NamedTuple):
@@ -81,8 +84,10 @@ def write_bundle(
     overlap. `calls` are those that the predictions and confirm.sh cover, and `warnings` join the
     bundle's hazards. `shipped` is what the predictions are compared with, and `carried` is what the
     bundle keeps of it. `scripts` has an item for each of `calls`. `workload` is the job's log.
+    A bundle with no files leaves every call to the runtime as it is installed.
     """
-    target = _common_target(entries, carried)
+    is_empty = bool(calls) and not (entries or carried)
+    target = calls[0].target if is_empty else _common_target(entries, carried)
     backend = backend_of(target.name)
     rebuild = rebuild or RebuildCommands()
     _check_overlaps(entries)
@@ -90,7 +95,8 @@ def write_bundle(
     parts: dict[str, bytes] = {}
     executables: dict[str, Executable] = {}
     files = []
-    machines = [entry.recipe.topology for entry in entries] + [each.topology for each in calls]
+    machines = [entry.recipe.topology for entry in entries]
+    machines += () if is_empty else (each.topology for each in calls)
     found = [hazard for machine in machines for hazard in runtime_hazards(target, machine)]
     with progress("writing", len(entries) + len(carried), show_progress) as advance:
         for entry in entries:
@@ -120,8 +126,10 @@ def write_bundle(
     notes += (_sentence(each) for each in found if each.message not in raised)
 
     algorithms = {entry.path: str(entry.recipe) for entry in entries}
-    environment = backend.environment(target.name, list(executables))
-    commands = confirm.measuring_commands(calls, environment, files)
+    environment, commands = Environment({}, {}, []), []
+    if not is_empty:
+        environment = backend.environment(target.name, list(executables))
+        commands = confirm.measuring_commands(calls, environment, files)
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -142,8 +150,9 @@ def write_bundle(
         "confirm": commands,
         "unmeasured": confirm.unmeasured(calls),
     }
+    script = _SCRIPT_WITHOUT_FILES if is_empty else backend.environment_script(manifest)
     texts = {
-        storage.ENVIRONMENT: backend.environment_script(manifest),
+        storage.ENVIRONMENT: script,
         storage.CONFIRM: confirm.confirm_script(manifest),
         storage.PAGE: page(manifest),
     }

@@ -2,8 +2,10 @@
 
 Shared constants cannot always reproduce what one file took. So a file that was measured keeps its
 measured time. Any other file is charged the same error of the model at those sizes, or else an
-untried twin of a file that lost would take its place.
+untried twin of a file that lost would take its place. A file that failed to run gets no time.
 """
+
+from math import inf
 
 import numpy as np
 
@@ -23,7 +25,9 @@ class CorrectedSimulator(Simulator):
     def __init__(self, executable: Executable, calls: Calls, algorithm: str) -> None:
         super().__init__(executable, calls.topology)
         self._algorithm = algorithm
-        self._measured = _measured_files(calls)
+        files = measured_files(calls)
+        self._measured = [file for file in files if file.times]
+        self._has_failed = any(file.algorithm == algorithm and not file.times for file in files)
 
     def time(self, size: int) -> float:
         return self._corrected(size, super().time(size))
@@ -32,13 +36,15 @@ class CorrectedSimulator(Simulator):
         return self._corrected(size, super().floor(size))
 
     def _corrected(self, size: int, predicted: float) -> float:
+        if self._has_failed:
+            return inf
         serving = [file for file in self._measured if file.min_bytes <= size <= file.max_bytes]
         if own := [file for file in serving if file.algorithm == self._algorithm]:
             return max(_own_time(file, size, predicted) for file in own)
         return predicted * max([1.0, *(_error(file, size) for file in serving)])
 
 
-def _measured_files(calls: Calls) -> list[MeasuredFile]:
+def measured_files(calls: Calls) -> list[MeasuredFile]:
     topology = calls.topology
     if not isinstance(topology, MachineTopology):
         return []

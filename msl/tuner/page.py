@@ -5,7 +5,7 @@ from itertools import groupby
 from math import isqrt
 from typing import Any
 
-from msl.activation import LIBRARY_VARIABLE, channels_needed, holds_plans
+from msl.activation import LIBRARY_VARIABLE, NO_FILES, channels_needed, holds_plans
 from msl.backends.registry import target_named
 from msl.backends.target import Target
 from msl.diagnostics import plural
@@ -34,7 +34,7 @@ def page(manifest: Json) -> str:
     logged = coverage(manifest["calls"]) if "calls" in manifest else []
     sections = [
         *_listing("Warnings", "Before you deploy", manifest["hazards"]),
-        _plan_deployment(manifest) if holds_plans(manifest) else _deployment(manifest, target),
+        _deployment(manifest, target),
         *_listing("Conditions", "What the plans ask of their caller", conditions),
         *_listing("The job's calls", "From its log", logged),
         *_listing("Notes", "On this bundle", manifest["notes"]),
@@ -137,6 +137,10 @@ def _listing(heading: str, column: str, sentences: Sequence[str]) -> Iterator[Se
 
 
 def _deployment(manifest: Json, target: Target) -> Section:
+    if not manifest["files"]:
+        return Section("Deploy it", notes=[f"There is nothing to deploy: {NO_FILES}."])
+    if holds_plans(manifest):
+        return _plan_deployment(manifest)
     runtime = RUNTIMES[target.name]
     library = f"/path/to/{runtime.soname}"
     rows = [

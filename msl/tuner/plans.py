@@ -106,6 +106,8 @@ def proxy_share(launches: Iterable[Launch]) -> float:
 
 def conditions(plans: Mapping[str, Executable]) -> list[dict[str, object]]:
     """What a bundle's plans ask of their caller: for each condition, its code, text and files."""
+    if not plans:
+        return []
     found: dict[tuple[str, str], list[str]] = {}
     widest = max(plan.resources.threadblocks for plan in plans.values())
     for path, plan in plans.items():

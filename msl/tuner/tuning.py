@@ -50,6 +50,7 @@ from msl.tuner.evaluate import (
     why_protocol_unsafe,
 )
 from msl.tuner.groups import parts_for_groups
+from msl.tuner.measured import measured_files
 from msl.tuner.plans import check_plan_options, proxy_share
 from msl.tuner.ranges import MIN_GAIN, Assignment, choose, entries_for, least_bad_span
 from msl.tuner.recipes import RebuildCommands
@@ -189,7 +190,9 @@ def tune(
         ]
     notes += _time_limit_notes(searches)
     carried = carried_parts(shipped_files, entries, searches)
-    if not entries and not carried:
+    # A file that cannot win is worth a trial only once. An empty bundle displaces no shipped file.
+    may_be_empty = any(map(measured_files, all_calls)) and not shipped_files
+    if not (entries or carried or may_be_empty):
         entries = [_least_bad(searches, notes)]
     notes += _unserved_notes(searches, entries, file_limit)
     notes += (note for script in user_scripts for note in script.outcome(searches, entries))

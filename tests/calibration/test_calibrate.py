@@ -7,10 +7,11 @@ from statistics import median
 
 import pytest
 
-from msl import MslError
+from msl import MslError, activate
 from msl.backends.backend import Environment
 from msl.backends.registry import target_named
 from msl.calibration import calibrate
+from msl.calibration.failures import DROPPED
 from msl.calibration.placing import with_timings
 from msl.calibration.stock import stock_time
 from msl.cli.main import main
@@ -195,7 +196,30 @@ def test_no_untried_protocol_steps_in_where_the_fit_explains_a_loss():
     assert all(row["file"] for row in tuned("site.toml").values())
     log = save(log_text("allreduce", dict.fromkeys(SIZES, (60, 70)), 4), "bundle.log")
     assert calibrate(log, "site.toml", "site.toml", bundle="b").fits[-1].after < 0.05
-    assert all(row["time_us"] >= row["baseline_us"] for row in tuned("site.toml").values())
+    assert not any(row["file"] for row in tuned("site.toml").values())
+
+
+@pytest.mark.parametrize("target", ["rccl", "mscclpp"])
+def test_a_bundle_is_emptied_if_every_file_lost(target, capsys):
+    calibrate(save(log_text("allreduce", dict.fromkeys(SIZES, 60), 4)), "amd4", "site.toml")
+    tuned("site.toml", target=target, sizes=SIZES[:1])
+    mpirun = """case "$* $MSCCL_ALGO_DIR" in
+        *--size*) echo "Rank: 0 Execution time: 90 us, data size: 1024 bytes" ;;
+        *xml) cat bundle.txt ;;
+        *) cat stock.log ;; esac"""
+    save(log_text("allreduce", {1024: 90}, 4), "bundle.txt")
+    confirm(mpirun, MSL_EXECUTOR_TEST="stock.log")
+    calibrate([], "site.toml", "site.toml", bundle="b")
+    flags = f"--topology site.toml --target {target} --sizes 1K --placement in-place --quick -o b"
+    assert main(["tune", "allreduce", "--workers", "1", *flags.split()]) == 0
+    assert "has no files" in capsys.readouterr().err
+    assert not [*Path("b").glob("xml/*"), *Path("b").glob("plans/*")]
+    assert activate("b") == {}
+    sourced = subprocess.run(["sh", "-ec", ". b/env.sh; env"], env={}, capture_output=True)
+    assert sourced.returncode == 0 and not re.search(b"MS(CC)?L", sourced.stdout)
+    with pytest.raises(MslError, match="has no files"):
+        calibrate([], "site.toml", bundle="b")
+    assert tuned("amd4", target=target, sizes=SIZES[:1])[1024]["file"]
 
 
 def test_confirm_sh_keeps_earlier_logs_and_goes_on_after_a_failure():
@@ -208,15 +232,28 @@ def test_confirm_sh_keeps_earlier_logs_and_goes_on_after_a_failure():
     assert "first" in Path("b/logs/bundle.log.1").read_text()
 
 
-def test_a_run_that_died_leaves_its_calls_unconfirmed(capsys):
+def test_a_file_whose_run_died_is_unconfirmed_and_not_chosen_again(capsys):
     calibrate(save(log_text("allreduce", dict.fromkeys(SIZES, 60), 4)), "amd4", "site.toml")
     times = {size: row["time_us"] for size, row in tuned("site.toml").items() if size < 4096}
     save(log_text("allreduce", times, 4).partition("# Out")[0], "bundle.txt")
     confirm('if [ -n "$MSCCL_ALGO_DIR" ]; then cat bundle.txt; exit 139; else cat stock.log; fi')
-    assert main(["calibrate", "--bundle", "b", "--topology", "site.toml"]) == 0
+    assert main(["calibrate", "--bundle", "b", "--topology", "site.toml", "-o", "next.toml"]) == 0
     report, said = capsys.readouterr()
     assert re.findall(r"(?m)^ *(\d) KiB .* untimed$", report) == ["4", "8"]
     assert "2 cannot be judged" in report and "this run failed after 2 KiB" in said
+    [failed] = [
+        file for file in load_topology("next.toml").machine.timings.measured if not file.times
+    ]
+    assert f"will not choose {failed.algorithm} again" in said and "drop what failed" in said
+
+    save(log_text("allreduce", dict.fromkeys(SIZES, 20), 4), "whole.log")
+    cleared = calibrate("whole.log", "next.toml", bundle="b").topology
+    assert all(file.times for file in cleared.machine.timings.measured)
+    confirm("cat bundle.txt; exit 139")
+    assert "file-dropped" not in codes(calibrate([], "site.toml", bundle="b"))
+    tuned("next.toml")
+    files = json.loads(Path("b/manifest.json").read_text())["files"]
+    assert files and failed.algorithm not in [file["algorithm"] for file in files]
 
 
 def test_a_group_is_timed_on_its_own_nodes_and_with_its_logged_types():
@@ -310,3 +347,15 @@ def test_a_curve_counts_as_measured_down_to_half_its_gpus():
     site = calibrate(save(log_text("allreduce", TIMES, 4)), node, ranks=4).topology
     assert stock(site, 2).is_measured and stock(site, 2).name.endswith("scaled from 4 GPUs")
     assert stock(site, 6) == stock(node, 6)
+
+
+def test_a_plan_whose_run_died_is_dropped():
+    calibrate(save(log_text("allreduce", dict.fromkeys(SIZES, 40), 4)), "amd4", "site.toml")
+    tuned("site.toml", target="mscclpp", sizes=SIZES[:2])
+    mpirun = """case "$*" in
+        *"--size 1024"*) echo "Rank: 0 Execution time: 9 us, data size: 1024 bytes" ;;
+        *--size*) exit 134 ;;
+        *) cat stock.log ;; esac"""
+    confirm(mpirun, MSL_EXECUTOR_TEST="stock.log")
+    [note] = [e for e in calibrate([], "site.toml", bundle="b").diagnostics if e.code == DROPPED]
+    assert "has no time at 2 KiB" in note.message

@@ -60,7 +60,7 @@ class LoadedRuntime:
                 manifest = read_manifest(Path(source))
                 target, environment = target or manifest.get("target"), manifest["environment"]
                 self.env |= environment["values"]
-                for part in next(iter(environment["paths"].values())):
+                for part in next(iter(environment["paths"].values()), ()):
                     sources += (
                         _files_in(Path(source)) if part == SCHEDULES else [Path(source, part)]
                     )
