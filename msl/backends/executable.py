@@ -3,15 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msl.backends.findings import MACHINE_HAZARDS, Finding, Hazard
 from msl.backends.kernel import Kernel
 from msl.backends.target import Target
 from msl.diagnostics import Diagnostic, MslError, Site
-from msl.ir.dataflow import Dataflow
 from msl.ir.values import Contents
 from msl.topology import Topology
+
+if TYPE_CHECKING:
+    from msl.ir.dataflow import Dataflow
 
 
 class Signature(NamedTuple):
@@ -139,7 +141,7 @@ class Executable(ABC):
         """Why a call of its own collective and ranks would not run it; None if it would."""
 
     @abstractmethod
-    def dataflow(self, inplace: bool | None = None, chunk_bytes: int | None = None) -> Dataflow:
+    def dataflow(self, inplace: bool | None = None, chunk_bytes: int | None = None) -> "Dataflow":
         """What a call does, even if the file is faulty.
 
         The default is the first kind of call in the signature, at a size of the back end's choice.

@@ -11,7 +11,7 @@ UNLIMITED = 1 << 30
 """The value of a limit that a runtime does not have."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Target:
     """A runtime that loads files: its GPUs, its limits, and how it selects a file for a call.
 

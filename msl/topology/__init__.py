@@ -1,6 +1,6 @@
 """Which ranks can send to which, and over what: Topology, generators, machines and importers."""
 
-from msl.topology.builtin import amd4, amd8, dgx1, dgx_a100, machine_names
+from msl.topology.builtin import amd4, amd8, dgx1, dgx_a100, machine_names, nvlink_only
 from msl.topology.derived import (
     binarize_topology,
     distributed_fully_connected,
@@ -19,7 +19,6 @@ from msl.topology.generators import (
     torus,
 )
 from msl.topology.load import load_topology
-from msl.topology.nvidia_smi import nvlink_only
 from msl.topology.rings import disjoint_rings
 from msl.topology.topology import Device, Switch, Topology
 

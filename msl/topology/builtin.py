@@ -3,6 +3,7 @@
 import os
 from importlib import import_module
 
+from msl.diagnostics import wrong_type
 from msl.support.arguments import public_call
 from msl.support.outputs import record_input
 from msl.topology.machine import MachineSpec
@@ -55,3 +56,15 @@ def built_in_machine(name: str) -> MachineSpec:
 def without_pcie(machine: MachineSpec) -> Topology:
     """The machine's NVLinks or xGMI links alone."""
     return MachineTopology(machine.with_origin("pcie_bandwidth", "source", "left out", 0.0))
+
+
+@public_call
+def nvlink_only(nvidia_smi_topo: str | None = None) -> Topology:
+    """A link of k wherever the text has `NVk`. Without text, it runs `nvidia-smi topo -m`."""
+    from msl.topology.nvidia_smi import read_nvidia_smi, run_nvidia_smi  # late, for start-up
+
+    if not isinstance(nvidia_smi_topo, str | None):
+        advice = "load_topology reads a file of it"
+        raise wrong_type("nvidia_smi_topo", "the text of the table", nvidia_smi_topo, advice)
+    text = run_nvidia_smi() if nvidia_smi_topo is None else nvidia_smi_topo
+    return without_pcie(read_nvidia_smi(text, None, "NVLinkOnly"))

@@ -4,15 +4,12 @@ import re
 from itertools import combinations, takewhile
 from typing import NamedTuple
 
-from msl.diagnostics import printable, wrong_type
-from msl.support.arguments import public_call
+from msl.diagnostics import printable
 from msl.support.units import MAX_RANKS
-from msl.topology.builtin import without_pcie
 from msl.topology.gpu_models import model_named, with_link_bandwidth, with_models
 from msl.topology.machine import MAX_NICS, MachineSpec, Status, bad_topology
 from msl.topology.nics import Path, Port, network_of_device, with_nics
 from msl.topology.pasted_text import BadTable, plain_lines
-from msl.topology.topology import Topology
 
 _CELL = re.compile(r"\s*(X|NV\d{1,9}|PIX|PXB|PHB|NODE|SYS|SOC)")
 _DEVICE = re.compile(r"GPU\d+|NIC\d+|mlx\d_(?:bond_)?\d+|\S+")
@@ -50,17 +47,8 @@ class _LinkTable(NamedTuple):
     titles: list[str] | None
 
 
-@public_call
-def nvlink_only(nvidia_smi_topo: str | None = None) -> Topology:
-    """A link of k wherever the text has `NVk`. Without text, it runs `nvidia-smi topo -m`."""
-    if not isinstance(nvidia_smi_topo, str | None):
-        advice = "load_topology reads a file of it"
-        raise wrong_type("nvidia_smi_topo", "the text of the table", nvidia_smi_topo, advice)
-    text = _run_nvidia_smi() if nvidia_smi_topo is None else nvidia_smi_topo
-    return without_pcie(read_nvidia_smi(text, None, "NVLinkOnly"))
-
-
-def _run_nvidia_smi() -> str:
+def run_nvidia_smi() -> str:
+    """The table of this machine."""
     import subprocess
 
     try:

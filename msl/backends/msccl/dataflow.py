@@ -23,6 +23,7 @@ from msl.ir.schedule import (
     WRITES_DST,
     Schedule,
 )
+from msl.ir.slots import Slots
 
 
 def lower_schedule(verifier: Verifier, inplace: bool) -> Dataflow:
@@ -170,5 +171,5 @@ def _collective(execution: Execution, inplace: bool) -> Collective | None:
         collective = claimed_collective(execution, inplace)
     except MslError:  # a file that cannot run may also claim a collective past the limits
         return None
-    _, outside = locate(execution, flow.Slots(collective, schedule.gpus.scratch_chunks))
+    _, outside = locate(execution, Slots(collective, schedule.gpus.scratch_chunks))
     return None if outside else collective

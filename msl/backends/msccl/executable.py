@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING
 
 from msl.backends.executable import DefinedResult, Executable, Resources, Signature
 from msl.backends.findings import Finding, Hazard
-from msl.backends.msccl.dataflow import lower_schedule
 from msl.backends.msccl.hazards import file_hazards, largest_safe_size
-from msl.backends.msccl.kernel import MscclKernel
 from msl.backends.msccl.note import selection_note
 from msl.backends.msccl.targets import (
     MAX_FOLDED_OPERANDS,
@@ -22,12 +20,13 @@ from msl.backends.msccl.verifier.deadlock import Execution
 from msl.backends.msccl.verifier.verify import Verifier
 from msl.backends.msccl.xml.writer import to_xml, xml_parts
 from msl.diagnostics import Diagnostic, MslError, Site
-from msl.ir.dataflow import Dataflow
 from msl.ir.schedule import NOBODY
 from msl.topology import Topology
 
 if TYPE_CHECKING:
+    from msl.backends.msccl.kernel import MscclKernel
     from msl.backends.msccl.xml.builder import Document
+    from msl.ir.dataflow import Dataflow
 
 _NOTES_IN_OTHERS_FILES = "iterations", "unfenced-send", "fused-count"
 """msl's own files avoid these hazards, but a file that has them can still work."""
@@ -148,13 +147,17 @@ class MscclExecutable(Executable):
     def largest_safe_size(self) -> int:
         return largest_safe_size(self.schedule, self.target)
 
-    def dataflow(self, inplace: bool | None = None, chunk_bytes: int | None = None) -> Dataflow:
+    def dataflow(self, inplace: bool | None = None, chunk_bytes: int | None = None) -> "Dataflow":
         """The steps of MSCCL XML are the same at every size."""
+        from msl.backends.msccl.dataflow import lower_schedule  # late, as `compile` needs none
+
         inplace = self.signature.inplace[0] if inplace is None else inplace
         return lower_schedule(self.verifier, inplace)
 
     @cached_property
-    def kernel(self) -> MscclKernel:
+    def kernel(self) -> "MscclKernel":
+        from msl.backends.msccl.kernel import MscclKernel
+
         return MscclKernel(self.verifier, self.target, self.faults)
 
     def defined_result(self, inplace: bool) -> DefinedResult:

@@ -33,7 +33,7 @@ _BUILT_IN_SELECTOR = {"MSCCL_SCHEDULER": "/dev/null/none"}
 _SAME_EVERYWHERE = {n: n for n in ("allreduce", "allgather", "alltoall", "broadcast", "reduce")}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MscclTarget(Target):
     """The limits, spellings and quirks of one runtime. No other module tests a target's name."""
 

@@ -10,8 +10,8 @@ from msl.backends.msccl.verifier.findings import faulty_steps
 from msl.diagnostics import plural
 from msl.ir.collectives import BUFFER_NAMES
 from msl.ir.columns import Flags, Ints, Table, changes, consecutive, latest, segments, sort_order
-from msl.ir.dataflow import Slots
 from msl.ir.schedule import ADD, READS_SRC, WRITES_DST, Schedule
+from msl.ir.slots import Slots
 from msl.ir.trace import range_name
 
 

@@ -23,8 +23,8 @@ from msl.ir.collectives import (
     SendRecv,
 )
 from msl.ir.custom import Tabulated
-from msl.ir.dataflow import Slots
 from msl.ir.schedule import READS_SRC, Schedule
+from msl.ir.slots import Slots
 from msl.ir.values import Contents
 
 _BLOCK_PER_RANK = {kind.name: kind for kind in (AllGather, ReduceScatter, AllToAll)}

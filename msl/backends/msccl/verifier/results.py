@@ -21,7 +21,7 @@ from msl.ir import schedule as types
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT, Collective
 from msl.ir.columns import Flags, Ints, changes, consecutive, expand, filled, offsets, shifted
-from msl.ir.dataflow import Slots
+from msl.ir.slots import Slots
 from msl.ir.values import Contents
 
 

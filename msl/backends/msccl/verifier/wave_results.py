@@ -20,8 +20,8 @@ from msl.ir.collectives import (
     ReduceScatter,
 )
 from msl.ir.columns import Ints, changes, consecutive, filled, ints, offsets, sort_order
-from msl.ir.dataflow import Slots
 from msl.ir.schedule import ADD, READS_SRC, RECEIVES, SENDS, WRITES_DST
+from msl.ir.slots import Slots
 from msl.ir.values import INDEX_BITS
 
 _SUMMING, _GATHERING = (AllReduce, ReduceScatter), (AllGather, AllToAll)
