@@ -74,3 +74,21 @@ def test_a_log_without_usable_calls_is_an_error(workdir):
         read("node1:41:41 [0] NCCL INFO Init COMPLETE\n")
     with refused("bad-log", "datatype 77"):
         read(logged(datatype=77))
+
+
+def test_the_lines_of_other_releases_and_other_messages(workdir):
+    """RCCL adds a task and a rank, and names calls that a file or MSCCL++ serves otherwise."""
+    line = logged().rstrip()
+    of_rccl = f"{line} task 0 globalrank 1"
+    lines = [
+        f"[2026-01-02 03:04:05] {line}",
+        of_rccl,
+        of_rccl.replace("AllReduce", "mscclFuncAllReduce"),
+        line.replace("AllReduce", "mscclpp_ncclAllReduce"),
+        "a:1:1 [0] NCCL INFO AllReduce: 4096 Bytes -> Algo RING proto LL channel{Lo..Hi}={0..0}",
+        "a:1:2 [0] NCCL WARN Unable to post incomplete proxy op chain 1..2 (opCount 7)",
+    ]
+    assert read("\n".join(lines)) == ({SUM: 4}, [])
+    for name in "AlltoAll", "AllToAllPivot", "mscclFuncAllToAll":
+        [call] = read(logged(name)).counts
+        assert (call.collective, call.size) == ("alltoall", 8192)
