@@ -13,13 +13,16 @@ from msl.loader.flags import (
     TAPER_FLAGS,
     YieldingFlags,
     add_taper_flags,
+    count,
     offered_taper,
     yielding_flags,
 )
 from msl.support.inputs import is_schedule
 from msl.topology import Topology, load_topology
+from msl.topology.groups import first_part
 
 _Loaded = TypeVar("_Loaded")
+_RANKS = "--ranks"
 
 FILE_HELP = (
     "MSCCL XML, an MSCCL++ plan (JSON), a schedule of SCCL, TACCL or TE-CCL, a Python script or "
@@ -82,7 +85,7 @@ def parse_with_algorithm(
     """The command's options and FILEs, and the arguments of the FILEs that are programs.
 
     After a program, the flags of a taper and those in `yielding` are left among its arguments,
-    for `load_on_machine`.
+    for `load_on_machine`. `--ranks` is then the program's alone, as it is needed before loading.
     """
     takes_several = any(a.nargs == "+" and not a.option_strings for a in parser._actions)
 
@@ -90,7 +93,7 @@ def parse_with_algorithm(
         return list(takewhile(lambda w: not _is_flag(w), words if takes_several else words[:1]))
 
     own, rest, after, offered = sort_arguments(
-        parser, arguments, [*TAPER_FLAGS.values(), *yielding]
+        parser, arguments, [*TAPER_FLAGS.values(), _RANKS, *yielding]
     )
     if all(map(is_schedule, files_in(rest))):  # a file has no parameters to yield to
         own, rest, after, offered = sort_arguments(parser, arguments)
@@ -100,8 +103,14 @@ def parse_with_algorithm(
     options, theirs = parser.parse_args([*files, *own]), rest[len(files) :] + after
     if theirs and all(map(is_schedule, files)):
         parser.error(f"a compiled file takes no arguments, but got {' '.join(theirs)}")
-    options.offered = offered
+    options.offered = [words for words in offered if words[0].partition("=")[0] != _RANKS]
     return options, theirs
+
+
+def add_ranks(parser: argparse.ArgumentParser) -> None:
+    """For a command that calls `load_on_machine`."""
+    words = "use the machine's first N ranks, as in `mslc tune`; before FILE if that is a program"
+    parser.add_argument(_RANKS, type=count, metavar="N", help=words)
 
 
 def load_on_machine(
@@ -131,16 +140,18 @@ def load_on_machine(
     if options.topology:
         topology = load_topology(options.topology, options.nodes)
         warn(topology.warnings)
+    elif options.ranks:
+        parser.error("--ranks is for a machine; give --topology")
     context = copy_context()
     context.run(yielding_flags.set, flags)
     context.run(offered_taper.set, with_taper)
     with prints_to_stderr():
-        loaded = context.run(load, topology)
+        loaded = context.run(load, topology and first_part(topology, options.ranks))
     script = next((file for file in options.files if not is_schedule(file)), "")
     warn(taken_by_script(words[0], script) for words in flags.undecided)
     if any(taper()) and topology is None:
         parser.error("a taper is for a machine; give --topology")
-    return loaded, topology and with_taper(topology)
+    return loaded, topology and first_part(with_taper(topology), options.ranks)
 
 
 def taken_by_script(flag: str, source: str) -> Diagnostic:

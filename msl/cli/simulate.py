@@ -5,7 +5,14 @@ import os
 from contextlib import chdir
 from functools import partial
 
-from msl.cli.arguments import EPILOG, FILE_HELP, load_on_machine, machines_in, parse_with_algorithm
+from msl.cli.arguments import (
+    EPILOG,
+    FILE_HELP,
+    add_ranks,
+    load_on_machine,
+    machines_in,
+    parse_with_algorithm,
+)
 from msl.cli.options import (
     add_json,
     add_machine,
@@ -89,6 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help=FILE_HELP)
     add_machine(parser)
+    add_ranks(parser)
     add_target(parser)
     add("--sizes", type=sizes, metavar="S,S,...", help="default: doubling from 1KiB to 1GiB")
     words = "decides which sizes divide into a file's chunks (default: 4)"

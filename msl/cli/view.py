@@ -4,7 +4,14 @@ import argparse
 import os
 from functools import partial
 
-from msl.cli.arguments import EPILOG, FILE_HELP, load_on_machine, machines_in, parse_with_algorithm
+from msl.cli.arguments import (
+    EPILOG,
+    FILE_HELP,
+    add_ranks,
+    load_on_machine,
+    machines_in,
+    parse_with_algorithm,
+)
 from msl.cli.options import (
     add_machine,
     add_target,
@@ -66,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     add_target(parser)
     add("--show", type=_ranks, metavar="RANKS", help="such as 0-3,8 (default: all, or a few)")
     add_machine(parser, required=False)
+    add_ranks(parser)
     add("--size", type=positive_size, help="the call to draw in time (default: about 1MiB)")
     add("--sizes", type=sizes, metavar="S,S,...", help="the sizes in the chart")
     return parser

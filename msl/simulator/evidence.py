@@ -11,6 +11,9 @@ MODEL_WORDS = {
     ROUGHLY_FITTED: "a model roughly fitted to timings on such a machine",
     UNCALIBRATED: "an uncalibrated model",
 }
+PLAN_TIME_CAVEAT = (
+    "a plan's time is that of a call in a CUDA graph, and leaves out its launch from Python"
+)
 
 
 class Comparison(NamedTuple):

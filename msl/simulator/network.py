@@ -54,6 +54,8 @@ def check_rank_count(ranks: int, topology: Topology, site: Site | None) -> None:
     )
     node_size = topology.ranks // (topology.node_count or 1)
     hints = (f"use --nodes {ranks // node_size}",) if ranks % node_size == 0 else ()
+    if 1 < ranks < node_size:
+        hints = (f"for a part of a node, give simulate or view --ranks {ranks} before the file",)
     raise file_error_at("rank-mismatch", message, site, *hints)
 
 

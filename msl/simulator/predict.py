@@ -24,6 +24,7 @@ from msl.support.arguments import Arguments, Size, Sizes, as_list, as_size, as_w
 from msl.support.inputs import is_schedule
 from msl.support.units import checked_integer, format_size
 from msl.topology import Topology
+from msl.topology.groups import first_part
 from msl.topology.load import MachineLike, as_topology
 from msl.topology.topology import resident_threadblocks
 
@@ -102,13 +103,17 @@ class Simulator:
 
     def compare(self, size: int) -> Comparison:
         """The speedup over the baseline, if one may be shown, and what its sides rest on."""
-        if self.why_no_speedup:
-            return Comparison(None, f"no speedup is shown: {self.why_no_speedup}")
+        if obstacle := self._why_never_compared:
+            return Comparison(None, f"no speedup is shown: {obstacle}")
         return compare(self.time(size), self.model.calibration, self.baseline(size))
 
     def why_not_compared(self, size: int) -> str | None:
         """Why no speedup is shown at this size, although there is a baseline."""
-        return self.why_no_speedup or self.missing_evidence(size)
+        return self._why_never_compared or self.missing_evidence(size)
+
+    @property
+    def _why_never_compared(self) -> str | None:
+        return "the file may hang or give wrong results" if self.warning else self.why_no_speedup
 
     def missing_evidence(self, size: int) -> str | None:
         """Why the time must not be set against the baseline's."""
@@ -199,6 +204,7 @@ def simulate(
     sizes: Sizes | None = None,
     *,
     nodes: int | None = None,
+    ranks: int | None = None,
     target: str | None = None,
     arguments: Arguments = (),
     element_bytes: int = ELEMENT_BYTES,
@@ -206,9 +212,12 @@ def simulate(
     """Predicts the time of a file at each size, in bytes as nccl-tests prints them.
 
     `source` is XML, a plan, a script, a library name, a Program or a compiled file.
-    `element_bytes` only decides which sizes divide into its chunks.
+    `element_bytes` only decides which sizes divide into its chunks. `ranks` takes a part of the
+    machine, as in `tune`.
     """
-    simulator = _simulator(source, as_topology(topology, nodes), target, arguments)
+    simulator = _simulator(
+        source, first_part(as_topology(topology, nodes), ranks), target, arguments
+    )
     element = checked_integer(element_bytes, "element_bytes", minimum=1)
     chosen = (
         default_sizes([simulator], element)
@@ -225,11 +234,14 @@ def timeline_trace(
     size: Size,
     *,
     nodes: int | None = None,
+    ranks: int | None = None,
     target: str | None = None,
     arguments: Arguments = (),
 ) -> str:
     """The predicted timeline of one call, as JSON that Perfetto opens."""
-    simulator = _simulator(source, as_topology(topology, nodes), target, arguments)
+    simulator = _simulator(
+        source, first_part(as_topology(topology, nodes), ranks), target, arguments
+    )
     return perfetto_trace([simulator], checked_size(size))
 
 

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from msl.simulator.evidence import MODEL_WORDS
+from msl.activation import PLAN_TARGET
+from msl.simulator.evidence import MODEL_WORDS, PLAN_TIME_CAVEAT
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Prediction
 from msl.support.console import table_text
@@ -56,6 +57,8 @@ def _footer(simulator: Simulator, predictions: list[Prediction]) -> Iterator[str
             yield simulator.baseline_caveat
     if any(each.speedup for each in predictions):
         yield f"time: from {MODEL_WORDS[simulator.model.calibration]}"
+        if simulator.executable.target.name == PLAN_TARGET:
+            yield PLAN_TIME_CAVEAT
     for lack in dict.fromkeys(simulator.why_not_compared(each.bytes) for each in with_baseline):
         if lack:
             yield f"no speedup is shown: {lack}"

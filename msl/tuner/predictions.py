@@ -10,7 +10,7 @@ from msl.bounds.lower_bound import lower_bound
 from msl.diagnostics import plural
 from msl.simulator.baseline import baseline
 from msl.simulator.costs import calibration_of
-from msl.simulator.evidence import Comparison, compare
+from msl.simulator.evidence import PLAN_TIME_CAVEAT, Comparison, compare
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
 from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED
@@ -132,10 +132,7 @@ def baseline_sentence(target: Target, shipped: ShippedFolder | None) -> str:
             "though they are on by default; --against DIR compares with them."
         )
     if loads_plans(target):
-        return (
-            "Speedups are over the stock library. A plan's time is that of a call in a CUDA graph, "
-            "and leaves out its launch from Python."
-        )
+        return f"Speedups are over the stock library; {PLAN_TIME_CAVEAT}."
     return "Speedups are over the stock library, with no file loaded."
 
 

@@ -23,6 +23,7 @@ from msl.support.console import progress as progress_bar
 from msl.support.deadline import Deadline
 from msl.support.units import checked_integer, format_size
 from msl.topology import Topology, load_topology
+from msl.topology.groups import parts_for_groups
 from msl.tuner.bundle import Entry, write_bundle
 from msl.tuner.call_log import read_call_logs
 from msl.tuner.calls import (
@@ -49,7 +50,6 @@ from msl.tuner.evaluate import (
     safe_protocols,
     why_protocol_unsafe,
 )
-from msl.tuner.groups import parts_for_groups
 from msl.tuner.measured import measured_files
 from msl.tuner.plans import check_plan_options, proxy_share
 from msl.tuner.ranges import MIN_GAIN, Assignment, choose, entries_for, least_bad_span

@@ -11,6 +11,7 @@ from msl.simulator.predict import checked_size, load_all
 from msl.support.arguments import Arguments, Size, Sizes, as_list, as_path, public_call
 from msl.support.outputs import write_whole
 from msl.topology import Topology
+from msl.topology.groups import first_part
 from msl.topology.load import as_topology
 from msl.viewer.excerpt import Excerpt
 from msl.viewer.markup import asset, document, element
@@ -63,6 +64,7 @@ def view(
     show: str | Iterable[int] | None = None,
     topology: Topology | str | os.PathLike[str] | None = None,
     nodes: int | None = None,
+    ranks: int | None = None,
     size: Size | None = None,
     sizes: Sizes | None = None,
 ) -> Page:
@@ -70,14 +72,15 @@ def view(
 
     Scripts and library algorithms get `arguments`. `show` picks ranks. With `topology`, for which
     algorithms that take one are built, the page predicts a call of `size` bytes in detail, and the
-    time of each of `sizes`.
+    time of each of `sizes`. `ranks` takes a part of the machine, as in `tune`.
     """
     if not sources:
         raise bad_call("bad-argument", "view needs at least one schedule")
-    if topology is None and any(given is not None for given in (nodes, size, sizes)):
-        raise bad_call("bad-argument", "nodes and sizes are for predictions, which need a topology")
+    if topology is None and any(given is not None for given in (nodes, ranks, size, sizes)):
+        problem = "ranks, nodes and sizes are for predictions, which need a topology"
+        raise bad_call("bad-argument", problem)
     wanted = None if show is None else wanted_ranks(show)
-    machine = None if topology is None else as_topology(topology, nodes)
+    machine = None if topology is None else first_part(as_topology(topology, nodes), ranks)
     files = load_all(sources, target, arguments, machine)
     return page_of(excerpts_of(files, wanted, machine), machine, size, sizes)
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from msl.activation import PLAN_TARGET
 from msl.diagnostics import MslError, plural
+from msl.simulator.evidence import PLAN_TIME_CAVEAT
 from msl.simulator.network import vertex_name
 from msl.simulator.predict import Simulator, default_sizes
 from msl.simulator.results import LinkLoad, Prediction, Timeline
@@ -197,13 +199,15 @@ def _sizes_view(
             f"{row.bytes:,} B" if row.bytes % 1024 else format_size(row.bytes),
             "hangs" if row.time_us is None else format_time(row.time_us),
             *(format_time(time) if time else "" for time in (row.baseline_us, row.bound_us)),
-            f"{row.speedup:.2f}x" if row.speedup and not (row.not_selected or row.doubt) else "",
+            f"{row.speedup:.2f}x" if row.speedup and not row.not_selected else "",
             f"{row.busbw:.3g} GB/s" if row.busbw else "",
             row.limit + (f"; not selected: {row.not_selected}" if row.not_selected else ""),
         )
         for row in own
     ]
-    bases = dict.fromkeys(row.basis for row in own)
+    bases = list(dict.fromkeys(row.basis for row in own))
+    if simulator.executable.target.name == PLAN_TARGET and any(row.speedup for row in own):
+        bases.append(PLAN_TIME_CAVEAT)
     notes = "".join(element("p", escaped(f"Speedup: {basis}.")) for basis in bases)
     chart = time_chart(series, title=f"Predicted on {machine}")
     return chart + element("div", notes + table(_SIZE_COLUMNS, rows))

@@ -76,8 +76,9 @@ def test_the_note_says_which_ranks_are_shown(mslc):
     [
         ("a.xml", 2, "required: -o"),
         ("-o page.html", 2, "required: FILE"),
-        ("--ranks 4 allreduce_ring -o page.html", 2, "unknown option --ranks"),
-        ("a.xml --ranks 4 -o page.html", 2, "a compiled file takes no arguments"),
+        ("--rings 4 allreduce_ring -o page.html", 2, "unknown option --rings"),
+        ("a.xml --rings 4 -o page.html", 2, "a compiled file takes no arguments"),
+        ("a.xml --ranks 4 -o page.html", 2, "give --topology"),
         ("a.xml --show x -o page.html", 2, "such as 0-3,8"),
         ("a.xml --show 0-99999999 -o page.html", 2, "no file has a rank"),
         ("a.xml --size 1M -o page.html", 2, "need --topology"),

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from msl import load_topology
+from msl.topology.groups import parts_for_groups
 from msl.tuner import tune
-from msl.tuner.groups import parts_for_groups
 from tests.support.language import refused
 from tests.tuner.conftest import logged, manifest_of, rows_of, selected
 

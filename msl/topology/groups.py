@@ -25,3 +25,8 @@ def parts_for_groups(machine: Topology, ranks: int) -> list[Topology]:
     last_start = (node if ranks <= node else machine.ranks) - ranks
     groups = [range(start, start + ranks) for start in range(0, last_start + 1, ranks)]
     return list(dict.fromkeys(part.topology for part in Parts(machine).of(groups)))
+
+
+def first_part(machine: Topology, ranks: int | None) -> Topology:
+    """The part whose times the tuner reports; with no `ranks`, the whole machine."""
+    return machine if ranks is None else parts_for_groups(machine, ranks)[0]
