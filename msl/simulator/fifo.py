@@ -1,6 +1,8 @@
 """The timing model of MSCCL XML, whose threadblocks pass pieces through bounded FIFOs."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from math import inf, isclose
 
 import numpy as np
@@ -24,11 +26,11 @@ from msl.ir.columns import Floats, Ints, expand, ints, offsets, totals
 from msl.ir.operations import Operations
 from msl.ir.schedule import NEEDS_FUSED_KERNEL, NOBODY, SENDS, Schedule
 from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices, calibration_of, costs_of, network_of
-from msl.simulator.model import TimingModel
+from msl.simulator.model import Timing, TimingModel
 from msl.simulator.network import check_rank_count, find_routes, link_loads, wire_name
 from msl.simulator.results import LinkLoad, Timeline
-from msl.simulator.symmetry import Lumped, WireClass, lump
-from msl.simulator.threadblocks import SimulatedCall, Task, iteration_tasks
+from msl.simulator.symmetry import WireClass, lump
+from msl.simulator.threadblocks import Programs, SimulatedCall, Task
 from msl.support.units import format_number
 from msl.topology import Topology
 from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, Calibration, NetworkCosts
@@ -86,6 +88,7 @@ class FifoModel(TimingModel):
         self.routes = find_routes(topology, blocks.rank, blocks.send_peer, is_sender, locate)
         self.wires = self.routes.wires
         self.lumped = lump(operations, *self.connections, self.routes)
+        self.programs = Programs(self.lumped.blocks)
         blocks_per_size = blocks_in_size(collective_name(schedule.coll), schedule.ranks)
         self._chunks_in_size = schedule.chunks_per_loop * blocks_per_size
         crosses_nodes = self.routes.leaves_node.any()
@@ -99,8 +102,8 @@ class FifoModel(TimingModel):
         topology = self._topology
         network = network or network_of(topology)
         self.prices = Prices(calibration, self.schedule.protocol, network, topology.node_count or 1)
-        self.timing = KernelTiming(self.lumped, self.prices)
-        self._timing_without_wires = KernelTiming(self.lumped, self.prices, shares_wires=False)
+        self.timing = KernelTiming(self.programs, self.lumped.wires, self.prices)
+        self._timing_without_wires = KernelTiming(self.programs, (), self.prices)
 
     @property
     def calibration(self) -> str:
@@ -125,6 +128,18 @@ class FifoModel(TimingModel):
 
     def floor(self, size: int) -> float:
         return self.prices.call(self.timing.floor(self.pieces(size)))
+
+    def with_copies(self, copies: int) -> Timing:
+        """Copies keep time with each other, so each wire has more flows, of less data each."""
+        wires = [
+            wire._replace(flows=tuple((block, copies * flows) for block, flows in wire.flows))
+            for wire in self.lumped.wires
+        ]
+        timing, call = KernelTiming(self.programs, wires, self.prices), self.prices.call
+        return Timing(
+            time=lambda size: call(timing.time(self.pieces(size // copies))),
+            floor=lambda size: call(timing.floor(self.pieces(size // copies))),
+        )
 
     def link_loads(self, size: int) -> tuple[LinkLoad, ...]:
         chunk_bytes = size / self._chunks_in_size
@@ -219,7 +234,7 @@ class FifoModel(TimingModel):
             return "there is no room for twice the instances"
         if self._copies_that_fit() < 2:
             return "twice the instances may not fit"
-        if self._time_with_twice_the_instances(size) > _WORTHWHILE_SHARE * self.time(size):
+        if self.with_copies(2).time(size) > _WORTHWHILE_SHARE * self.time(size):
             return "twice the instances would gain little"
         return _MORE_INSTANCES
 
@@ -231,7 +246,8 @@ class FifoModel(TimingModel):
             return False
         prices = Prices(own.calibration, protocol, own.network, self._topology.node_count or 1)
         pieces = cut_into_pieces(schedule, self._target, self._chunk_bytes(size))
-        timing, wanted = KernelTiming(self.lumped, prices), _WORTHWHILE_SHARE * self.time(size)
+        timing = KernelTiming(self.programs, self.lumped.wires, prices)
+        wanted = _WORTHWHILE_SHARE * self.time(size)
         return all(prices.call(price(pieces)) <= wanted for price in (timing.floor, timing.time))
 
     def _copies_that_fit(self) -> int:
@@ -240,28 +256,18 @@ class FifoModel(TimingModel):
         busiest = int(totals(schedule.blocks.rank, schedule.ranks, sends).max())
         return copies_that_fit(schedule.ranks, busiest, schedule.channels, int(sends.max()))
 
-    def _time_with_twice_the_instances(self, size: int) -> float:
-        """Copies keep time with each other, so each wire has twice the flows of half the data."""
-        wires = [
-            wire._replace(flows=tuple((block, 2 * flows) for block, flows in wire.flows))
-            for wire in self.lumped.wires
-        ]
-        timing = KernelTiming(self.lumped._replace(wires=wires), self.prices)
-        return self.prices.call(timing.time(self.pieces(size // 2)))
-
 
 class KernelTiming:
     """The time that a schedule's threadblocks take, without the launch.
 
     A call of more than `simulated_iterations` is simulated until its pace is steady, and is then
-    extrapolated at that pace. Without `shares_wires`, no wire limits any transfer.
+    extrapolated at that pace.
     """
 
-    def __init__(self, lumped: Lumped, prices: Prices, shares_wires: bool = True) -> None:
-        self._lumped, self._prices = lumped, prices
-        self._wires = self._limiting_wires() if shares_wires else []
-        pieces = sum(op.chunks for block in lumped.blocks for op in block.operations)
-        self._affordable_iterations = max(2, _MAX_SIMULATED_PIECES // (pieces + 1))
+    def __init__(self, programs: Programs, wires: Sequence[WireClass], prices: Prices) -> None:
+        self._programs, self._prices = programs, prices
+        self._wires = self._limiting_wires(wires)
+        self._affordable_iterations = max(2, _MAX_SIMULATED_PIECES // (programs.chunks + 1))
         self.simulated_iterations = min(_USUAL_SIMULATED_ITERATIONS, self._affordable_iterations)
         self._times: dict[Pieces, float] = {}
 
@@ -281,13 +287,10 @@ class KernelTiming:
         """The work of the busiest threadblock or wire, which no simulation can undercut."""
         iterations = pieces.iterations - 1 + pieces.last_chunk_bytes / max(1, pieces.chunk_bytes)
         tasks = self._tasks(pieces.chunk_bytes, pieces.chunks_per_piece)
-        block_times = (sum(piece.busy for task in own for piece in task.pieces) for own in tasks)
-        sent = [sum(p.bytes for task in own if task.sends for p in task.pieces) for own in tasks]
-        wire_times = (
-            sum(sent[block] * flows for block, flows in wire.flows) / self._capacity(wire)
-            for wire in self._wires
-        )
-        return iterations * max([0.0, *block_times, *wire_times])
+        busy = [sum(piece.busy for piece in task.pieces) for task in tasks]
+        sent = [sum(piece.bytes for piece in task.pieces) * task.sends for task in tasks]
+        block_times, wire_times = self._programs.counts @ busy, self._time_per_byte @ sent
+        return iterations * float(max(block_times.max(initial=0), wire_times.max(initial=0)))
 
     def call(self, pieces: Pieces) -> SimulatedCall:
         """Simulates every iteration, however many there are."""
@@ -296,7 +299,7 @@ class KernelTiming:
             iterations = [self._tasks(pieces.chunk_bytes, 1)] * (pieces.iterations - 1)
         iterations.append(self._tasks(pieces.last_chunk_bytes, pieces.chunks_per_piece))
         slots = PIECES_IN_FLIGHT[self._prices.protocol]
-        return SimulatedCall(self._lumped.blocks, self._wires, self._prices, slots, iterations)
+        return SimulatedCall(self._programs, self._wires, self._prices, slots, iterations)
 
     def _iterations_until_steady(self, pieces: Pieces) -> int:
         """Doubles the iterations while the pace still changes, as FIFOs can take long to fill."""
@@ -324,13 +327,23 @@ class KernelTiming:
             self._times[pieces] = self.call(pieces).time
         return self._times[pieces]
 
-    def _tasks(self, chunk_bytes: int, chunks_per_piece: int) -> list[list[Task]]:
-        return iteration_tasks(self._lumped.blocks, self._prices, chunk_bytes, chunks_per_piece)
+    def _tasks(self, chunk_bytes: int, chunks_per_piece: int) -> list[Task]:
+        return self._programs.tasks(self._prices, chunk_bytes, chunks_per_piece)
 
-    def _limiting_wires(self) -> list[WireClass]:
+    @cached_property
+    def _time_per_byte(self) -> Floats:
+        """For each wire and shape, the wire's time if each operation of that shape sends a byte."""
+        counts = self._programs.counts
+        table = np.zeros((len(self._wires), counts.shape[1]))
+        for number, wire in enumerate(self._wires):
+            blocks, flows = np.transpose(wire.flows)
+            table[number] = flows @ counts[blocks] / self._capacity(wire)
+        return table
+
+    def _limiting_wires(self, wires: Sequence[WireClass]) -> list[WireClass]:
         """The wires that their senders can fill; of those with the same flows, the narrowest."""
         narrowest: dict[tuple[tuple[int, int], ...], WireClass] = {}
-        for wire in sorted(filter(self._can_fill, self._lumped.wires), key=self._capacity):
+        for wire in sorted(filter(self._can_fill, wires), key=self._capacity):
             narrowest.setdefault(wire.flows, wire)
         return list(narrowest.values())
 
@@ -351,7 +364,7 @@ class _CriticalPath:
     """
 
     def __init__(
-        self, model: FifoModel, start: Floats, end: Floats, tasks: list[list[list[Task]]]
+        self, model: FifoModel, start: Floats, end: Floats, tasks: list[list[Task]]
     ) -> None:
         self._model, self._start, self._end, self._tasks = model, start, end, tasks
         self._sender = match_messages(model.schedule, model.operations, model.connections)
@@ -382,7 +395,8 @@ class _CriticalPath:
             on_rank.append(int(iteration_row - len(operations) + last))
         on_rank.sort(key=lambda cause: -end[cause])
         ready = end[on_rank[0]] + wait if on_rank else start.min()
-        task = self._tasks[iteration][model.lumped.class_of_block[block]][op - first]
+        _, shape = model.programs.operations[model.lumped.class_of_block[block]][op - first]
+        task = self._tasks[iteration][shape]
         if end[row] <= ready + sum(piece.busy for piece in task.pieces) + _ROUNDING_SLACK_US:
             return on_rank
         if self._sender[op] != NOBODY:

@@ -1,9 +1,18 @@
 """What the simulator needs of a back end's timing model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
 
 from msl.simulator.results import LinkLoad, Timeline
 from msl.topology.topology import Wire
+
+
+class Timing(NamedTuple):
+    """The `time` and the `floor` at each size, as a TimingModel has them, of a file not built."""
+
+    time: Callable[[int], float]
+    floor: Callable[[int], float]
 
 
 class TimingModel(ABC):

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
+from msl.ir.columns import ints, totals
 from msl.ir.schedule import ADD, READS_SRC, RECEIVES, SENDS
 from msl.simulator.costs import BYTES_PER_MICROSECOND, Prices
 from msl.simulator.network import Crossing, Thread, WireQueue
-from msl.simulator.symmetry import BlockClass, BlockOperation, WireClass
+from msl.simulator.symmetry import BlockClass, WireClass
 
 _FIRST_SLICE_SHARE = {"Simple": 0.5, "LL": 0.0, "LL128": 0.0}
 """The share of a piece that a receiver must wait for before it can begin. Simple sends a piece as
@@ -28,38 +29,63 @@ class Piece(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One operation in one loop iteration."""
+    """What the operations of one shape do in one loop iteration."""
 
-    waits: tuple[tuple[int, int], ...]
-    """Each class that it waits for, with the position of the awaited operation."""
     receives: bool
     sends: bool
     pieces: tuple[Piece, ...]
 
 
-def iteration_tasks(
-    blocks: list[BlockClass], prices: Prices, chunk_bytes: float, chunks_per_piece: int
-) -> list[list[Task]]:
-    """Each class's tasks in a loop iteration that handles `chunk_bytes` of each chunk."""
-    known: dict[tuple[object, ...], tuple[bool, bool, tuple[Piece, ...]]] = {}
+class _Shape(NamedTuple):
+    """All that an operation's cost depends on, besides the size and the prices."""
 
-    def task(operation: BlockOperation, crossing: Crossing | None) -> Task:
-        if (shape := (*operation[:3], crossing)) not in known:
-            full_pieces, rest = divmod(operation.chunks, chunks_per_piece)
-            pieces = (
-                _piece(operation, prices, chunks_per_piece * chunk_bytes, crossing),
-            ) * full_pieces
+    type: int
+    chunks: int
+    fused_steps: int
+    crossing: Crossing | None
+
+
+class Programs:
+    """The operations of each class of threadblocks, sorted into the few shapes that need pricing.
+
+    `operations[block]` has the waits and the number of the shape of each, and `counts[block]` how
+    many of each shape there are.
+    """
+
+    def __init__(self, blocks: list[BlockClass]) -> None:
+        self.blocks = blocks
+        numbers: dict[tuple[int, int, int, Crossing | None], int] = {}
+        self.operations = [
+            [
+                (waits, numbers.setdefault((kind, chunks, fused, block.crossing), len(numbers)))
+                for kind, chunks, fused, waits in block.operations
+            ]
+            for block in blocks
+        ]
+        self._shapes = list(map(_Shape._make, numbers))
+        cells = [
+            block * len(numbers) + shape
+            for block, own in enumerate(self.operations)
+            for _, shape in own
+        ]
+        self.counts = totals(ints(cells), len(blocks) * len(numbers)).reshape(
+            len(blocks), len(numbers)
+        )
+        self.chunks = int(self.counts.sum(axis=0) @ ints([each.chunks for each in self._shapes]))
+
+    def tasks(self, prices: Prices, chunk_bytes: float, chunks_per_piece: int) -> list[Task]:
+        """Each shape's task in a loop iteration that handles `chunk_bytes` of each chunk."""
+        tasks = []
+        for shape in self._shapes:
+            full_pieces, rest = divmod(shape.chunks, chunks_per_piece)
+            pieces = (_piece(shape, prices, chunks_per_piece * chunk_bytes),) * full_pieces
             if rest:
-                pieces += (_piece(operation, prices, rest * chunk_bytes, crossing),)
-            known[shape] = bool(RECEIVES[operation.type]), bool(SENDS[operation.type]), pieces
-        return Task(operation.waits, *known[shape])
-
-    return [[task(each, block.crossing) for each in block.operations] for block in blocks]
+                pieces += (_piece(shape, prices, rest * chunk_bytes),)
+            tasks.append(Task(bool(RECEIVES[shape.type]), bool(SENDS[shape.type]), pieces))
+        return tasks
 
 
-def _piece(
-    operation: BlockOperation, prices: Prices, size: float, crossing: Crossing | None
-) -> Piece:
+def _piece(operation: _Shape, prices: Prices, size: float) -> Piece:
     machine, costs, kind = prices.calibration, prices.costs, operation.type
     if not (SENDS[kind] or RECEIVES[kind]):
         operands = operation.fused_steps + 1 if kind == ADD else operation.fused_steps
@@ -73,7 +99,7 @@ def _piece(
     whole = max(size, costs.least_bytes)
     grain = max(size * _FIRST_SLICE_SHARE[prices.protocol], costs.least_bytes)
     busy, first_part = costs.overhead + whole * per_byte, costs.overhead + grain * per_byte
-    if not (crossing and SENDS[kind]):
+    if not ((crossing := operation.crossing) and SENDS[kind]):
         return Piece(size, busy, first_part)
     network = prices.network
     load = size + network.message * prices.capacity(crossing.nic_bandwidth, is_network=True)
@@ -95,22 +121,24 @@ class _Fifo:
 class SimulatedCall:
     """The result of simulating one call, with a thread for each class of threadblocks.
 
-    `iterations` has each class's tasks for each loop iteration. `starts` and `ends` have each
-    class's times for those tasks, iteration after iteration. `time` is infinite if the call hangs.
+    `iterations` has each shape's task for each loop iteration. `starts` and `ends` have each
+    class's times for its operations, iteration after iteration. `time` is infinite on a hang.
     """
 
     def __init__(
         self,
-        blocks: list[BlockClass],
+        programs: Programs,
         wires: Sequence[WireClass],
         prices: Prices,
         fifo_slots: int,
-        iterations: list[list[list[Task]]],
+        iterations: list[list[Task]],
     ) -> None:
+        blocks, self._programs = programs.blocks, programs.operations
         self.iterations = iterations
         self.starts: list[list[float]] = [[] for _ in blocks]
         self.ends: list[list[float]] = [[] for _ in blocks]
         self._blocks, self._prices, self._fifo_slots = blocks, prices, fifo_slots
+        self._latencies = [prices.latency(b.latency, b.crossing is not None) for b in blocks]
         self._connections = [_Fifo() for _ in blocks]  # indexed by the sender
         self._sleepers: list[list[int]] = [[] for _ in blocks]  # woken when an operation ends
         self._needs_peer = [False] * len(blocks)
@@ -132,10 +160,8 @@ class SimulatedCall:
         upstream, downstream = block.upstream, block.downstream
         inward, outward = self._connections[upstream], self._connections[me]
         heads, tails, freed = inward.heads, inward.tails, outward.freed
-        latency, latency_back = (
-            prices.latency(each.latency, each.crossing is not None)
-            for each in (block, self._blocks[upstream])
-        )
+        latency, latency_back = self._latencies[me], self._latencies[upstream]
+        programs = self._programs
         overhead, wait = prices.costs.overhead, prices.calibration.wait
         runnable, needs_peer, all_ends = self._queue.runnable, self._needs_peer, self.ends
         starts, ends, sleepers = self.starts[me], all_ends[me], self._sleepers[me]
@@ -145,10 +171,11 @@ class SimulatedCall:
         received = 0
         needs_freed = -self._fifo_slots  # the piece whose slot the next send reuses
         for iteration, tasks in enumerate(self.iterations):
-            for waits, receives, sends, pieces in tasks[me]:
+            for waits, shape in programs[me]:
+                receives, sends, pieces = tasks[shape]
                 if waits:
                     for other, position in waits:
-                        position += iteration * len(tasks[other])
+                        position += iteration * len(programs[other])
                         while len(all_ends[other]) <= position:
                             self._sleepers[other].append(me)
                             yield
@@ -180,7 +207,9 @@ class SimulatedCall:
                     if sends and shares_wires:
                         send((clock + overhead, me, size))
                         yield
-                        clock = max(clock + busy, crossed_at[me])
+                        clock += busy
+                        if crossed_at[me] > clock:
+                            clock = crossed_at[me]
                     else:
                         clock += busy
                     if receives:

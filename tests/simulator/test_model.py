@@ -15,7 +15,7 @@ from msl.simulator import simulate
 from msl.simulator.fifo import KernelTiming
 from msl.simulator.predict import Simulator
 from msl.simulator.symmetry import quotient
-from msl.simulator.threadblocks import SimulatedCall
+from msl.simulator.threadblocks import Programs, SimulatedCall
 from tests.simulator.support import MB, simulator, switched
 from tests.support.building import IN, OUT, direct_alltoall, program, ring_allreduce
 from tests.support.handmade import block, step, two_ranks
@@ -117,9 +117,8 @@ def random_simulator(rng):
 
 def without_lumping(fifo):
     blocks, wires = np.arange(len(fifo.schedule.blocks)), np.arange(len(fifo.routes.wires))
-    return KernelTiming(
-        quotient(fifo.operations, *fifo.connections, fifo.routes, blocks, wires), fifo.prices
-    )
+    whole = quotient(fifo.operations, *fifo.connections, fifo.routes, blocks, wires)
+    return KernelTiming(Programs(whole.blocks), whole.wires, fifo.prices)
 
 
 @settings(max_examples=40)
@@ -271,7 +270,7 @@ def test_another_protocol_is_advised_only_where_it_is_faster():
 def test_more_instances_are_not_advised_where_a_wire_would_be_full():
     one, two = (simulator(chain(2, n), switched(2, 10.5)) for n in (1, 2))
     assert "more instances" not in one.predict(64 * MB).limit
-    assert one.model._time_with_twice_the_instances(64 * MB) == approx(two.time(64 * MB))
+    assert one.model.with_copies(2).time(64 * MB) == approx(two.time(64 * MB))
 
 
 @settings(max_examples=12)
