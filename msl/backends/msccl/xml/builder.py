@@ -7,6 +7,7 @@ from operator import itemgetter
 
 import numpy as np
 
+from msl.backends.msccl.xml.plain_steps import PLAIN_STEPS, WORD_CODES, read_plain_steps
 from msl.backends.msccl.xml.writer import BUFFER_LETTERS
 from msl.diagnostics import Diagnostic, Site, file_error, printable
 from msl.ir.columns import Ints, expand, filled, offsets, sort_order, totals
@@ -39,12 +40,7 @@ _STEP_WORDS = itemgetter("type", "srcbuf", "dstbuf")
 # The integers that are stored for each threadblock and each step while the file is read.
 _BLOCK_FIELDS = 7
 _STEP_FIELDS = 11
-_WORD_CODES = {
-    (kind, src, dst): (STEP_TYPES.index(kind), BUFFER_LETTERS.index(src), BUFFER_LETTERS.index(dst))
-    for kind in STEP_TYPES
-    for src in BUFFER_LETTERS
-    for dst in BUFFER_LETTERS
-}
+_MAX_UNREAD_STEPS = 1 << 14
 
 
 class InvalidElement(Exception):
@@ -113,6 +109,9 @@ class DocumentBuilder:
         self._rank = NOBODY
         self._gpus: dict[int, tuple[int, ...]] = {}
         self._blocks, self._steps = array("q"), array("q")
+        self._unread_runs: list[str] = []
+        self._unread_lines: list[int] = []
+        """The line of each step in those runs of plain steps, which follow `_steps`."""
         self._numbers = _Numbers()
         self._remarks: dict[str, Diagnostic] = {}
 
@@ -148,6 +147,23 @@ class DocumentBuilder:
         if was_known:
             self._known_depth -= 1
         return was_known
+
+    def take_steps(self, text: str, position: int, line: int) -> int:
+        if self._depth == self._known_depth == _NESTING.index("step"):
+            while run := PLAIN_STEPS.match(text, position):
+                position, steps = run.end(), run[0].count("\n")
+                self._unread_runs.append(run[0])
+                self._unread_lines += range(line + 1, line + 1 + steps)
+                line += steps
+                if len(self._unread_lines) > _MAX_UNREAD_STEPS:
+                    self._read_runs()
+        return position
+
+    def _read_runs(self) -> None:
+        if self._unread_runs:
+            rows = read_plain_steps("".join(self._unread_runs))
+            self._steps.frombytes(np.column_stack([rows, self._unread_lines]).tobytes())
+            self._unread_runs, self._unread_lines = [], []
 
     def _read_algo(self, attributes: dict[str, str], line: int) -> bool:
         if self._algo:
@@ -206,15 +222,17 @@ class DocumentBuilder:
 
     def _read_block(self, attributes: dict[str, str], line: int) -> bool:
         numbers = map(self._numbers.__getitem__, _BLOCK(attributes))
-        self._blocks.extend([self._rank, *numbers, line, len(self._steps) // _STEP_FIELDS])
+        first_step = len(self._steps) // _STEP_FIELDS + len(self._unread_lines)
+        self._blocks.extend([self._rank, *numbers, line, first_step])
         return True
 
     def _read_step(self, attributes: dict[str, str], line: int) -> bool:
         words = _STEP_WORDS(attributes)
-        if words not in _WORD_CODES:
+        if words not in WORD_CODES:
             raise InvalidElement(line, _unknown_word(*words))
         numbers = map(self._numbers.__getitem__, _STEP_NUMBERS(attributes))
-        self._steps.fromlist([*_WORD_CODES[words], *numbers, line])
+        self._read_runs()
+        self._steps.fromlist([*WORD_CODES[words], *numbers, line])
         return True
 
     def document(self) -> Document:
@@ -222,6 +240,7 @@ class DocumentBuilder:
             raise file_error(
                 "not-msccl", "this is not MSCCL XML: it has no top-level <algo>", self._file
             )
+        self._read_runs()
         self._count_ranks_and_chunks()
         ranks = self._number("ngpus")
         absent = 0, 0, 0, self._algo_line

@@ -87,6 +87,9 @@ class DialectReader:
         self._open.pop()
         return self._builder.end()
 
+    def take_steps(self, text: str, position: int, line: int) -> int:
+        return position  # any step may need completing
+
     def document(self) -> Document:
         document = self._builder.document()
         document.remarks = [each for each in document.remarks if each.code != OLD_ELEMENT]

@@ -32,6 +32,9 @@ class TagHandler(Protocol):
     def end(self) -> bool:
         """Closes the innermost element, and says whether the loader reads that element."""
 
+    def take_steps(self, text: str, position: int, line: int) -> int:
+        """May read whole elements after an opening tag by itself. Returns where it stopped."""
+
 
 def scan(data: bytes, handler: TagHandler) -> None:
     """Feeds every tag to `handler`. Raises InvalidSyntax where the runtimes' scanner would fail."""
@@ -55,6 +58,8 @@ def scan(data: bytes, handler: TagHandler) -> None:
                 handler.end()
             else:
                 opened.append((name, line))
+                tag_end = line + text.count(newline, start, position)
+                position = handler.take_steps(text, position, tag_end)
     position = len(text) - len(text[position:].lstrip(" \n\r"))
     line += text.count(newline, counted, position)
     if position < len(text):

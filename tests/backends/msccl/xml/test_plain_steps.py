@@ -1,0 +1,49 @@
+import random
+
+import pytest
+
+from msl import compile_program, load_program
+from msl.backends.msccl.xml import builder
+from msl.backends.msccl.xml.builder import DocumentBuilder
+from msl.backends.msccl.xml.reader import read_xml
+
+ODD = [
+    ('cnt="1"', 'cnt="010"'),
+    ('cnt="1"', 'cnt="-0"'),
+    ('deps="-1"', 'deps="4294967295"'),
+    ("<step", "<!-- x --><step"),
+    ("/>", " />"),
+    ("\n", "\n\n"),
+    ("\n", ""),
+    ("<tb ", "<tb\n "),
+    ("<tb ", '<tb note="a\nb" '),
+    ("<tb ", "<x>\n<step/></x><tb "),
+]
+
+
+def contents(xml):
+    document = read_xml(xml.encode(), "file.xml")
+    schedule = document.schedule
+    columns = [*vars(schedule.steps).values(), *vars(schedule.blocks).values()]
+    columns += [schedule.sites.line_of_statement, schedule.block_lines, document.step_numbers]
+    return [column.tolist() for column in columns], document.remarks
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize(("usual", "odd"), ODD)
+def test_steps_read_in_bulk_equal_those_read_one_by_one(monkeypatch, usual, odd, line_end):
+    xml = compile_program(load_program("allreduce_allpairs", ["--ranks", "3"])).xml
+    first, *parts = xml.split(usual)
+    rng = random.Random(odd)
+    xml = first + "".join(rng.choice([usual, usual, odd]) + part for part in parts)
+    xml = xml.replace("\n", line_end)
+    monkeypatch.setattr(builder, "_MAX_UNREAD_STEPS", 5)
+    in_bulk = contents(xml)
+    monkeypatch.setattr(DocumentBuilder, "take_steps", lambda self, text, position, line: position)
+    assert in_bulk == contents(xml)
+
+
+def test_every_step_that_msl_writes_is_read_in_bulk(monkeypatch):
+    xml = compile_program(load_program("allreduce_allpairs", ["--ranks", "3"])).xml
+    monkeypatch.delattr(builder, "_STEP_WORDS")
+    assert len(read_xml(xml.encode(), "file.xml").schedule.steps) == xml.count("<step")
