@@ -13,7 +13,7 @@ from msl.diagnostics import plural
 from msl.simulator.costs import costs_of, network_of, usable_share
 from msl.simulator.fifo import NETWORK_FITTED, FifoModel
 from msl.simulator.one_sided import OneSidedModel
-from msl.simulator.plan_constants import plan_costs_of
+from msl.simulator.plan_constants import general_evidence, plan_costs_of
 from msl.simulator.predict import timing_model
 from msl.support.protocols import PROTOCOLS
 from msl.topology.physical import MachineTopology
@@ -156,9 +156,10 @@ class SimulatorFit:
         return tuple(protocol for protocol in PROTOCOLS if protocol in timed)
 
     def _with_plan_costs(self, costs: PlanCosts, network: NetworkCosts, error: float) -> Timings:
-        known = 0 if costs.status == UNCALIBRATED else costs.ranks
+        assert isinstance(self._prior, PlanCosts)
+        earlier, known = general_evidence(self._prior, self._machine.machine)
         ranks = max(known, *(call.topology.ranks for call in self._times))
-        costs = costs._replace(status=self._status(error, costs.status), ranks=ranks)
+        costs = costs._replace(status=self._status(error, earlier), ranks=ranks)
         timings = self._machine.machine.timings._replace(plan_costs=costs)
         if not self._crosses_nodes:
             return timings

@@ -21,6 +21,7 @@ from msl.planner.shipping import (
     without_unsafe_sizes,
 )
 from msl.planner.traffic import GroupCall, GroupTraffic, Pricer
+from msl.simulator.curves import stock_curves
 from msl.simulator.results import Baseline
 from msl.topology.physical import MachineTopology
 from msl.tuner.bundle import CarriedFile, write_bundle
@@ -133,6 +134,8 @@ class JobTuner:
             return f"{name} as it ships, with the files given by --against"
         if self._target and self._target.ships_files:
             advice = "" if self._shipped else "; --against DIR compares with them"
+            if any(curve.is_local for curve in stock_curves(self._pricer.machine)):
+                advice = f", except where it was measured on this cluster{advice}"
             return f"the library with the files that {name} ships turned off{advice}"
         return "the library with no file loaded"
 

@@ -35,6 +35,12 @@ def stock_curve(collective: str, topology: Topology) -> StockCurve | None:
     return next((curve for curve in stock_curves(topology) if curve[:3] == wanted), None)
 
 
+def is_measured_here(collective: str, topology: Topology) -> bool:
+    """Whether the baseline is the user's own log, and so the library as it is installed there."""
+    curve = stock_curve(collective, topology)
+    return curve is not None and curve.is_local
+
+
 def from_curve(curve: StockCurve, size: int, modelled: Callable[[int], Baseline]) -> Baseline:
     """The curve's time, which `modelled` continues to sizes that the curve says nothing about."""
     (first, first_time), (last, last_time) = curve.times[0], curve.times[-1]

@@ -36,7 +36,7 @@ def borrowing(topology: Topology) -> str | None:
     if machine and machine.timings.plan_costs:
         return None
     source = plan_costs_of(topology).source
-    return f"{topology.name} has no constants for plans, and borrows {source}"
+    return f"{topology.name} has no constants for plans, and borrows {source} (built in)"
 
 
 def plan_status(
@@ -52,12 +52,29 @@ def plan_status(
         statuses.append(UNCALIBRATED if is_far else ROUGHLY_FITTED)
     if crosses_nodes and costs.ranks <= topology.ranks // (topology.node_count or 1):
         statuses.append(UNCALIBRATED)
-    if any(costs.source == published.source for _, published in _published()):
+    if _is_published(costs):
         if not is_of_timed_kind:
             statuses.append(ROUGHLY_FITTED)
         if crosses_nodes and (machine := _machine_of(topology)):
             statuses.append(_STATUS_ON_NETWORK.get(machine.network or "", costs.status))
     return max(statuses, key=STATUSES.index)
+
+
+def general_evidence(costs: PlanCosts, machine: MachineSpec) -> tuple[str, int]:
+    """The status that holds for every kind of plan, and the most ranks timed on such a network.
+
+    A fit to a cluster's own times starts from these, as it replaces the published source.
+    """
+    if costs.status == UNCALIBRATED:
+        return UNCALIBRATED, 0
+    if not _is_published(costs):
+        return costs.status, costs.ranks
+    is_other_network = _STATUS_ON_NETWORK.get(machine.network or "") == UNCALIBRATED
+    return ROUGHLY_FITTED, min(costs.ranks, machine.gpus) if is_other_network else costs.ranks
+
+
+def _is_published(costs: PlanCosts) -> bool:
+    return any(costs.source == published.source for _, published in _published())
 
 
 def _machine_of(topology: Topology) -> MachineSpec | None:

@@ -13,6 +13,7 @@ from msl.ir.alltoallv import Exchange
 from msl.ir.collectives import COLLECTIVES, Rooted, blocks_in_size, bus_factor
 from msl.loader.sources import Source, load_executable
 from msl.simulator.baseline import baseline, exchange_baseline
+from msl.simulator.curves import is_measured_here
 from msl.simulator.evidence import Comparison, compare, missing_evidence
 from msl.simulator.exchange import exchange_of
 from msl.simulator.fifo import fifo_model
@@ -165,8 +166,8 @@ class Simulator:
     @property
     def baseline_caveat(self) -> str | None:
         """How the baseline differs from the library as users have it, if it does."""
-        target = self.executable.target
-        if not target.ships_files:
+        target, collective = self.executable.target, self.executable.signature.collective
+        if not target.ships_files or is_measured_here(collective, self.topology):
             return None
         return (
             f"the baseline is the library with the files that {target.name} ships turned off, "

@@ -135,7 +135,7 @@ def write_bundle(
         "version": VERSION,
         "written_by": f"mslc {__version__}",
         "target": target.name,
-        "baseline": baseline_sentence(target, shipped),
+        "baseline": baseline_sentence(target, shipped, calls),
         "notes": list(dict.fromkeys(notes)),
         "hazards": list(hazards),
         "hazard_codes": list(hazards.values()),

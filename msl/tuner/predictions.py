@@ -1,6 +1,6 @@
 """What a bundle is predicted to do, worked out from its files as they are written."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from msl.bounds.lower_bound import lower_bound
 from msl.diagnostics import plural
 from msl.simulator.baseline import baseline
 from msl.simulator.costs import calibration_of
+from msl.simulator.curves import is_measured_here
 from msl.simulator.evidence import PLAN_TIME_CAVEAT, Comparison, compare
 from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
@@ -114,7 +115,7 @@ def _script_record(name: str, best: tuple[Recipe, float] | None) -> dict[str, An
     return {"script": name, "algorithm": algorithm, "time_us": time}
 
 
-def baseline_sentence(target: Target, shipped: ShippedFolder | None) -> str:
+def baseline_sentence(target: Target, shipped: ShippedFolder | None, calls: Sequence[Calls]) -> str:
     """The sentence that says what the speedups are relative to."""
     if shipped and shipped.files:
         return (
@@ -125,6 +126,12 @@ def baseline_sentence(target: Target, shipped: ShippedFolder | None) -> str:
         return (
             f"Speedups are over the library with the files that {target.name} ships turned off, "
             "as none of those given with --against is usable."
+        )
+    is_local = [is_measured_here(each.collective, each.topology) for each in calls]
+    if target.ships_files and is_local and all(is_local):
+        return (
+            "Speedups are over the stock library as it was measured on this cluster. The bundle "
+            f"displaces the files that {target.name} ships; --against DIR keeps those that win."
         )
     if target.ships_files:
         return (

@@ -18,8 +18,10 @@ from msl.cli.main import main
 from msl.simulator import simulate
 from msl.simulator.baseline import baseline
 from msl.simulator.costs import calibration_of, costs_of, network_of, network_profile
+from msl.simulator.plan_constants import plan_status
 from msl.simulator.stock import StockModel
 from msl.topology import load_topology
+from msl.topology.physical import MachineTopology
 from msl.topology.subsets import Parts
 from msl.topology.timings import Timings
 from msl.tuner import tune
@@ -359,3 +361,24 @@ def test_a_plan_whose_run_died_is_dropped():
     confirm(mpirun, MSL_EXECUTOR_TEST="stock.log")
     [note] = [e for e in calibrate([], "site.toml", bundle="b").diagnostics if e.code == DROPPED]
     assert "has no time at 2 KiB" in note.message
+
+
+def test_a_few_plans_in_one_node_vouch_for_no_other_kind_and_no_other_network():
+    machine = load_topology("dgx_h100").machine._replace(network="efa")
+    flags = "allreduce_allpairs --ranks 8 --protocol LL --target mscclpp -o pairs.json -q"
+    assert main(["compile", *flags.split()]) == 0
+    [predicted] = simulate("pairs.json", MachineTopology(machine), 1 << 14)
+    log = save("".join(f"Rank {r}: 16384 bytes {predicted.time_us:.2f} us\n" for r in range(8)))
+    site = calibrate(log, MachineTopology(machine), bundle="pairs.json").topology
+    costs = site.machine.timings.plan_costs
+    assert plan_status(costs, site, False, False) == "roughly fitted"
+    assert plan_status(costs, site.joined(2), True, True) == "uncalibrated"
+
+
+def test_a_measured_baseline_is_not_said_to_lack_the_shipped_files(capsys):
+    calibrate(save(log_text("allreduce", dict.fromkeys(SIZES, 60), 4)), "amd4", "site.toml")
+    for machine in "amd4", "site.toml":
+        flags = ["--topology", machine, "--target", "rccl", "--sizes", "1K"]
+        for command in "simulate allreduce_ring", "tune allreduce --quick --workers 1 -o b":
+            assert main([*command.split(), *flags]) == 0
+            assert ("turned off" in capsys.readouterr().out) == (machine == "amd4")
