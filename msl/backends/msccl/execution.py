@@ -1,6 +1,7 @@
 """The runtime's execution model: threadblocks that pass pieces through bounded FIFOs."""
 
 import sys
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -367,12 +368,25 @@ def first_hang(
         for chunk_bytes in (-(-sizes[0] // per_loop), sizes[1] // per_loop)
     )
     counts = sorted(set(operations.count.tolist()))
+    packings: dict[tuple[int, ...], int] = {}
     for per_piece in range(max(tightest, loosest), loosest - 1, -1):
-        pieces = tuple(-(-count // per_piece) for count in counts)
-        if pieces not in finishing:
-            run = Run(schedule, operations, connections, per_piece)
-            if not run.finished:
-                safe = payload // (per_piece + 1) * per_loop if per_piece < tightest else 0
-                return safe, run
-            finishing.add(pieces)
-    return None
+        packings.setdefault(tuple(-(-count // per_piece) for count in counts), per_piece)
+    stuck: dict[tuple[int, ...], Run] = {}
+
+    def hangs(pieces: tuple[int, ...]) -> bool:
+        if pieces not in finishing and pieces not in stuck:
+            run = Run(schedule, operations, connections, packings[pieces])
+            if run.finished:
+                finishing.add(pieces)
+            else:
+                stuck[pieces] = run
+        return pieces in stuck
+
+    tightest_first = list(packings)
+    if not ((SENDS & RECEIVES)[operations.type] & (operations.count > 1)).any():
+        # A plain send ends once its unread messages fit the FIFO, which more pieces never help.
+        del tightest_first[: bisect_left(tightest_first, True, key=hangs)]
+    if (pieces := next(filter(hangs, tightest_first), None)) is None:
+        return None
+    per_piece = packings[pieces]
+    return payload // (per_piece + 1) * per_loop if per_piece < tightest else 0, stuck[pieces]
