@@ -123,8 +123,9 @@ class MSCCLProgram(Program):
         self._failed_check_after: int | None = None  # the statements before a failed check
         if self._custom:
             self._custom.layout.arrange(self._memory)
+            # Replaced on this object only, so that other programs make no extra call.
+            vars(self).update(_route=self._custom_route)
             if overrides(self.collective, "get_buffer_index", Collective):
-                # Replaced on this object only, so that other programs make no extra call.
                 vars(self).update(_ref=self._aliased_ref, _destination=self._aliased_destination)
 
     @cached_property
@@ -198,10 +199,8 @@ class MSCCLProgram(Program):
             return self._custom.layout.chunk_at(rank, index)
         return Chunk(*self._route(rank, index))
 
-    def _route(self, rank: int, index: int) -> tuple[int, int, int, int]:
-        if not self._custom:
-            return super()._route(rank, index)
-        start = self._custom.layout.chunk_at(rank, index)
+    def _custom_route(self, rank: int, index: int) -> tuple[int, int, int, int]:
+        start = self._chunk_at(rank, index)
         return start.origin_rank, start.origin_index, start.dst_rank, start.dst_index
 
     def _aliased_ref(self, rank: int, buffer: Hashable, index: int, size: int) -> Ref:
