@@ -161,6 +161,9 @@ def _remarks(run: Run) -> Iterator[Diagnostic]:
     if run.aggregated_calls > 1:
         message = f"this run grouped {run.aggregated_calls} calls, so a lone call takes longer"
         yield warning("doubtful-log", message, run.site, "measure without -m")
+    if run.is_blocking:
+        message = "this run waited for each call, so small sizes take longer than in a job"
+        yield warning("doubtful-log", message, run.site, "measure without -z")
     if run.gpus_per_thread > 1:
         message = f"one thread drove {run.gpus_per_thread} GPUs, so small sizes show the host"
         remedy = "measure with a process for each GPU, as frameworks run"

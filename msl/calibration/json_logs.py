@@ -45,6 +45,7 @@ def _run(report: dict[str, Any], site: Site) -> Run:
     run.gpus_per_thread = int(config.get("ngpus", 1))
     run.aggregated_calls = int(config.get("aggregated_iterations", 1))
     run.is_in_graph = bool(int(config.get("graph", 0)))
+    run.is_blocking = config.get("blocking_collectives") in (True, "true")
     run.is_host_time = any("cpu_time" in (result.get("in_place") or {}) for result in results)
     run.may_run_files = any(each.startswith(_FILE_VARIABLES) for each in report.get("env") or ())
     run.has_failed_check = bool((report.get("out_of_bounds") or {}).get("count"))
@@ -53,7 +54,8 @@ def _run(report: dict[str, Any], site: Site) -> Run:
     for number, device in enumerate(config.get("devices") or ()):
         host, name = (str(device.get(key, "")).strip() for key in ("hostname", "device_info"))
         first = int(device.get("rank", number))
-        gpu = Gpu(host, name, int(device.get("group", 0)))
+        place = " ".join(str(device[key]) for key in ("device", "device_hex") if key in device)
+        gpu = Gpu(host, name, int(device.get("group", 0)), place)
         run.gpus |= dict.fromkeys(range(first, first + per_process), gpu)
     return run
 

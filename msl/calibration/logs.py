@@ -88,9 +88,10 @@ class _TextReader:
             r"Collective test starting: *(\S+)": self._read_name,
             r"Collective test concluded|Avg bus bandwidth": self._read_end,
             r"nThread\s+\d+\s+nGpus.*?\s(\d{1,9})\s.*": self._read_settings,
+            r"Blocking Enabled:": self._read_blocking,
             r"Using devices": lambda _: self._start("devices"),
-            r"Rank\s+(\d{1,9})\s+(?:Group\s+(\d{1,9})\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+"
-            r"\s+\[[^]]*\](.*)": self._read_gpu,
+            r"Rank\s+(\d{1,9})\s+(?:Group\s+(\d{1,9})\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+"
+            r"(\d+\s+\[[^]]*\])(.*)": self._read_gpu,
             r"([NR]CCL) version\s*:?\s*(\d+(?:\.\d+)+(?:\.MSCCL[.\d]*\d)?)": self._read_library,
             r"\bsize\s+count\s+type\s.*time.*": self._read_header,
             r"\bbytes\s+N\s+type\s": self._refuse_first_layout,
@@ -190,10 +191,15 @@ class _TextReader:
         self._run.aggregated_calls = int(settings.get("agg iters", 1))
         self._run.is_in_graph = int(settings.get("graph", 0)) > 0
 
+    def _read_blocking(self, _: re.Match[str]) -> None:
+        self._run.is_blocking = True
+
     def _read_gpu(self, match: re.Match[str]) -> None:
         if self._run.rows:
             self._next_run()
-        self._run.gpus[int(match[1])] = Gpu(match[3], match[4].strip(), int(match[2] or 0))
+        self._run.gpus[int(match[1])] = Gpu(
+            match[3], match[5].strip(), int(match[2] or 0), match[4]
+        )
 
     def _read_library(self, match: re.Match[str]) -> None:
         if "end" in self._seen:

@@ -156,6 +156,11 @@ class Placer:
         gpus = self._whole.machine.gpus
         nodes = ceil(ranks / (_ranks_in_node(run) or gpus))
         hosts = Counter(gpu.host for gpu in run.gpus.values() if gpu.host)
+        devices = {(gpu.host, gpu.device) for gpu in run.gpus.values() if gpu.device}
+        if len(hosts) == 1 and 0 < len(devices) <= gpus < hosts.total():
+            message = f"the log has one name for all hosts; it is taken to be of {nodes:,} nodes"
+            self._found.append(Diagnostic("inferred", message, run.site, severity="note"))
+            hosts.clear()
         is_complete = hosts.total() == ranks
         if gpus <= _MAX_GPUS_IN_HOST:
             nodes = len(hosts) if is_complete else max(nodes, len(hosts))

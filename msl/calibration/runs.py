@@ -61,6 +61,8 @@ class Gpu(NamedTuple):
     host: str
     name: str
     group: int = 0
+    device: str = ""
+    """Its number and its bus, which tell it from the others of its host."""
 
 
 class Confirmation(NamedTuple):
@@ -92,6 +94,8 @@ class Run:
     aggregated_calls: int = 1
     is_in_graph: bool = False
     is_host_time: bool = False
+    is_blocking: bool = False
+    """Whether the host waited for each call before it launched the next."""
     may_run_files: bool = False
     """Whether MSCCL was in use, so that the times may not be the stock library's."""
     has_failed_check: bool = False

@@ -382,3 +382,18 @@ def test_a_measured_baseline_is_not_said_to_lack_the_shipped_files(capsys):
         for command in "simulate allreduce_ring", "tune allreduce --quick --workers 1 -o b":
             assert main([*command.split(), *flags]) == 0
             assert ("turned off" in capsys.readouterr().out) == (machine == "amd4")
+
+
+def test_hosts_whose_names_were_blanked_out_are_told_apart_by_their_gpus():
+    named = log_text("allreduce", TIMES, 16, 2)
+    blanked = calibrate(save(re.sub(r" on +\S+", " on xxx", named)), "dgx_a100", nodes=2)
+    assert codes(blanked) == ["inferred"]
+    assert blanked.text == calibrate(save(named), "dgx_a100", nodes=2).text
+    with pytest.raises(MslError, match="16 ranks on 1 node"):
+        calibrate(save(log_text("allreduce", TIMES, 16, 1)), "dgx_a100", nodes=2)
+
+
+def test_a_run_that_waited_for_each_call_is_doubted():
+    line = "# Blocking Enabled: wait for completion and barrier after each collective\n# Using"
+    text = log_text("allreduce", TIMES).replace("# Using", line)
+    assert codes(calibrate(save(text), "dgx_a100")) == ["doubtful-log"]
