@@ -167,24 +167,39 @@ def _wire_us_per_byte(simulator: CorrectedSimulator, size: int) -> float:
 def _range_of_form(recipe: Recipe, max_bytes: int) -> tuple[int, int]:
     """The sizes up to `max_bytes` at which a range can end, for the file to have its form.
 
-    The compiler makes a staged plan a pipeline exactly if its range ends above what scratch holds.
+    The compiler makes a staged plan a pipeline exactly if its range ends above what scratch holds,
+    and lets instances share their requests for packets exactly if it ends low enough.
     """
     if recipe.form is None:
         return 0, max_bytes
-    in_one_pass = _largest_in_one_pass(recipe.with_instances(1))
+    in_one_pass, shared = _bounds_of_forms(recipe.with_instances(1))
+    if not recipe.form.packets or recipe.instances == 1:
+        shared = 0
+    if recipe.form.is_shared:
+        if not shared:
+            raise MslError(Diagnostic("unfit", "it has no requests to share"))
+        return 0, min(max_bytes, in_one_pass, shared)
     if not recipe.form.is_pipelined:
-        return 0, min(max_bytes, in_one_pass)
+        if shared and min(max_bytes, in_one_pass) <= shared:
+            raise MslError(Diagnostic("unfit", "at these sizes its packets are shared"))
+        return shared + 1 if shared else 0, min(max_bytes, in_one_pass)
     if max_bytes <= in_one_pass:
         raise MslError(Diagnostic("unfit", "these sizes need no pipeline"))
     return in_one_pass + 1, max_bytes
 
 
 @lru_cache(maxsize=256)
-def _largest_in_one_pass(recipe: Recipe) -> int:
+def _bounds_of_forms(recipe: Recipe) -> tuple[int, int]:
+    """The largest size in one pass, and the largest whose packets can share requests (or 0)."""
+    from msl.backends.mscclpp.compiler.stages import MAX_SHARED_PACKET_BYTES
+
     trace, options = recipe.traced(0, DEFAULT_MAX_BYTES)
     tiny = options._replace(max_bytes=PLAN_ALIGNMENT * trace.collective.largest_buffer)
     plan = backend_of(recipe.target_name).compile(replace(trace, instances=1), tiny)
-    return plan.largest_safe_size()
+    launch = plan.launch()
+    can_share = launch and launch.proxy_channels and (recipe.instances or trace.instances > 1)
+    shared = plan.signature.chunks * MAX_SHARED_PACKET_BYTES if can_share else 0
+    return plan.largest_safe_size(), shared
 
 
 def _check_plan(plan: Executable, launch: Launch, recipe: Recipe) -> None:

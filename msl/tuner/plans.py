@@ -40,11 +40,13 @@ class PlanForm(NamedTuple):
     zero_copy: bool = False
     switch: bool = False
     is_pipelined: bool = False
+    is_shared: bool = False
+    """Whether its instances share each port's request for packets, as they do in small calls."""
 
     @property
     def words(self) -> str:
         if self.packets:
-            return "packets"
+            return "shared packets" if self.is_shared else "packets"
         route = "zero-copy" if self.zero_copy else "pipelined" if self.is_pipelined else "staged"
         return f"switch {route}" if self.switch else route
 
@@ -73,6 +75,8 @@ def forms(calls: Calls, protocol: str, is_all_pairs: bool = True) -> Iterator[Pl
     """The forms that the caller's conditions allow. Only all-pairs programs suit the switch."""
     if protocol != PLAIN_PROTOCOL:
         yield PlanForm(packets=True)
+        if (calls.topology.node_count or 1) > 1:
+            yield PlanForm(packets=True, is_shared=True)
         return
     suits_switch = is_all_pairs and calls.collective in _SWITCHED_COLLECTIVES
     may_switch = calls.allows_switch and suits_switch and _has_switch(calls.topology)
@@ -85,6 +89,8 @@ def forms(calls: Calls, protocol: str, is_all_pairs: bool = True) -> Iterator[Pl
 
 def first_instances(form: PlanForm, affordable: int = _WIDE_INSTANCES) -> list[int]:
     """The instance counts that a search starts from. In a pipeline each has chunks of its own."""
+    if form.is_shared:
+        return [2]
     wide = min(_WIDE_INSTANCES // (4 if form.is_pipelined else 1), max(1, affordable))
     return sorted({1, 1 << (wide.bit_length() - 1)})
 

@@ -4,13 +4,20 @@ import json
 import os
 import shutil
 import subprocess
+from math import inf
 from pathlib import Path
 
 import pytest
 
 import msl
+from msl.backends.registry import backend_of, target_named
 from msl.distributed.plans import load_plans
+from msl.simulator.predict import Simulator
 from msl.tuner import tune
+from msl.tuner.calls import IN_PLACE, Calls
+from msl.tuner.candidates import QUICK, library_candidates
+from msl.tuner.evaluate import evaluate
+from msl.tuner.plans import PlanForm
 from tests.support.command import program_text
 from tests.support.language import refused
 from tests.tuner.conftest import manifest_of, rows_of
@@ -104,3 +111,17 @@ def test_a_script_competes_as_a_plan(mslc, script, check_recipes, slow_stock, mo
     assert mine["algorithm"].startswith("script.py packets x") and row["file"]
     assert mine["time_us"] == pytest.approx(row["time_us"], rel=0.03)
     check_recipes("b")
+
+
+def test_packets_across_nodes_are_shared_in_small_calls_only_and_built_as_they_were_timed():
+    machine, sizes = msl.load_topology("dgx_h100", 2), (1 << 14, 1 << 20)
+    calls = Calls("allreduce", machine, target_named("mscclpp"), IN_PLACE, sizes)
+    recipes = [candidate.recipe for candidate in library_candidates(calls, QUICK, ["LL"])]
+    shared = next(recipe for recipe in recipes if recipe.form.is_shared)
+    separate = shared._replace(form=PlanForm(packets=True))
+    small, large = (evaluate(r, calls, dict.fromkeys(sizes, inf)) for r in (shared, separate))
+    assert (*small.times, *large.times) == sizes
+    assert small.largest + 1 == large.smallest
+    for recipe, known, end in (shared, small, small.largest), (separate, large, large.smallest):
+        built = backend_of("mscclpp").compile(*recipe.traced(0, end))
+        assert Simulator(built, machine).time(min(known.times)) == min(known.times.values())

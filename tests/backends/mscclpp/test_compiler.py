@@ -221,6 +221,49 @@ def test_instances_across_nodes_give_each_peer_of_a_sum_a_threadblock():
         assert [len(op["dst_buff"]) for op in sends] in ([], [1])
 
 
+def port_transfers(plan):
+    sends = (op for block in plan["gpus"][0]["threadblocks"] for op in operations(block))
+    return [op for op in sends if op.get("channel_type") == "port" and "src_buff" in op]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "instances", "chunk_kib", "requests"),
+    [("LL", 3, 32, 1), ("LL", 3, 33, 3), ("Simple", 3, 33, 1), ("Simple", 17, 1, 1)],
+)
+def test_instances_share_their_requests_to_the_proxy(protocol, instances, chunk_kib, requests):
+    shape = f"--nodes 2 --gpus-per-node 2 --protocol {protocol} --instances {instances}"
+    plan = plan_of(f"allgather_hierarchical {shape}", max_bytes=4 * chunk_kib << 10)
+    assert len(port_transfers(plan)) == requests
+    assert interpret(plan, random.Random(0), [0, 0, 1, 1]).kind == "ok"
+
+
+def test_instances_that_leave_no_room_for_a_ports_threadblocks_make_their_own_requests():
+    file = compiled("allgather_ring --ranks 2 --protocol Simple --instances 107", gpus_per_node=1)
+    assert not file.warnings
+    assert len(port_transfers(json.loads(file.text))) == 107
+
+
+def test_ranks_that_send_to_the_same_peers_take_them_in_different_orders():
+    plan = plan_of("alltoall_direct --ranks 6 --protocol Simple --instances 2", gpus_per_node=3)
+
+    def peers_in_turn(gpu):
+        for block in gpu["threadblocks"]:
+            for op in block["ops"]:
+                if (op["name"], op.get("channel_type")) == ("put", "port"):
+                    [reached] = (refs["remote_buffer_ids"] for refs in block["remote_buffer_refs"])
+                    yield gpu["remote_buffers"][reached[op["dst_buff"][0]["buffer_id"]]]["rank"]
+
+    turns = zip(*map(peers_in_turn, plan["gpus"]), strict=True)
+    assert [len(set(peers)) for peers in turns] == [6, 6, 6]
+
+
+def test_the_copy_that_a_port_waits_for_comes_before_other_sends():
+    shape = "--nodes 2 --gpus-per-node 2 --protocol Simple --instances 2"
+    first = blocks(plan_of(f"allgather_hierarchical {shape}", zero_copy=True))[0]
+    order = [op["name"] for op in first["ops"]]
+    assert order.index("copy") < order.index("sem_release") < order.index("put")
+
+
 def test_a_bound_beyond_scratch_gets_a_pipeline_whose_instances_are_chunks():
     plan = plan_of(
         "allreduce_allpairs --ranks 3 --protocol Simple --instances 2", max_bytes=3 << 30

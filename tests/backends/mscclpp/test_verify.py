@@ -277,6 +277,15 @@ class TestSizes:
             document = local(*halves, *quarters, min_message_size=64, max_message_size=16 * units)
             assert errors(document) == expected
 
+    @pytest.mark.parametrize("awaited", [(0, 1, 2), (0, 1), (0, 2), (1, 2)])
+    def test_an_uncut_reader_must_wait_for_every_slice(self, awaited):
+        thirds = [[move("copy", "i0", "s0", (k, 3)), NOP] for k in range(3)]
+        for k in awaited:
+            thirds[k].append(release(k))
+        reader = [acquire(*awaited), NOP, move("copy", "s0", "o0")]
+        document = local(*thirds, reader, semaphores=[0] * 3, min_message_size=48)
+        assert errors(document) == (set() if len(awaited) == 3 else RACE)
+
     def test_an_empty_slice_waits_for_nothing(self):
         writer = [move("copy", "i0", "o0"), NOP, move("cpkt", "i0", "s0")]
         reader = [move("upkt", "s0", "o1", (1, 2)), NOP, move("copy", "o0", "o1")]

@@ -30,7 +30,8 @@ class Dependencies:
         """For each acknowledgement of a plain put through a port, that put."""
         self.accesses: dict[RangeStart, list[DataOperation]] = defaultdict(list)
         """The operations of its own rank that touch each range, in order."""
-        self._ranks, self._uses_packets = ranks, uses_packets
+        self._ranks, self.uses_packets = ranks, uses_packets
+        self._port_grants: list[DataOperation] = []
         self._last_writer: dict[RangeStart, DataOperation] = {}
         self._readers: dict[RangeStart, list[DataOperation]] = defaultdict(list)
         acknowledgements = [found for each in operations for found in self._add(each)]
@@ -53,11 +54,19 @@ class Dependencies:
         for rank, above in parent.items():
             released[rank] = self._unnamed(rank, above, None, [released[above]])
 
+    def port_roles(self) -> list[list[DataOperation]]:
+        """The puts through ports, and then their grants and acknowledgements, if there are any.
+
+        A sender waits a round trip for its flush, which must not hold up what arrives meanwhile.
+        """
+        puts = [operation for operation in self.predecessors if operation.uses_port]
+        return [role for role in (puts, [*self._port_grants, *self.delivery]) if role]
+
     def _add(self, operation: DataOperation) -> list[DataOperation]:
         """Returns the acknowledgements of its remote accesses."""
         reads, writes = map(self._by_owner, (operation.sources, operation.destinations))
         rank = operation.rank
-        if self._uses_packets:
+        if self.uses_packets:
             self._add_with_packets(operation, reads[rank], writes[rank])
             return []
         peers = sorted((reads.keys() | writes.keys()) - {rank})
@@ -68,6 +77,8 @@ class Dependencies:
             grant = self._unnamed(peer, rank, operation, self._hazards(reads[peer], writes[peer]))
             for address in writes[peer]:
                 self.accesses[address].append(grant)
+            if operation.uses_port:
+                self._port_grants.append(grant)
             earlier.append(self._unnamed(rank, peer, operation, [grant]) if is_relayed else grant)
         self._append(operation, earlier)
         self._record(operation, reads[rank], writes[rank])

@@ -184,9 +184,9 @@ class PacketLowering(Lowering):
     Scratch holds nothing else, since plain data there could pass for a packet in a later call. A
     sum of packets always has one plain operand, which it adds last, and a plain destination.
 
-    Across nodes each instance costs the proxy a request, so few are used. There, each peer of a
-    forwarded value gets an operation that another threadblock can run. With `spreads_sums` so does
-    each peer of a sum, which adds a step.
+    Across nodes many instances cost the proxy many requests, so few are used. There, each peer of
+    a forwarded value gets an operation that another threadblock can run. With `spreads_sums` so
+    does each peer of a sum, which adds a step.
     """
 
     uses_packets = True

@@ -16,7 +16,6 @@ from msl.backends.mscclpp.compiler.switch import why_not_switched
 from msl.backends.mscclpp.compiler.threadblocks import (
     DoesNotFitError,
     PlacedBlock,
-    check_ports,
     schedule_operations,
 )
 from msl.backends.mscclpp.compiler.writer import Header, write_plan
@@ -31,6 +30,10 @@ from msl.topology.topology import resident_threadblocks
 COLLECTIVE_NAMES = {name: name for name in ("allreduce", "allgather", "alltoall", "broadcast")}
 COLLECTIVE_NAMES["reduce_scatter"] = "reducescatter"
 """The collectives that MSCCL++ knows, each with its spelling in a plan."""
+
+MAX_SHARED_PACKET_BYTES = 32 << 10
+"""Of each chunk. Up to here, packets gain more from a single request to the proxy than from having
+each instance's slice passed on as it arrives."""
 
 _GPUS_IN_A_USUAL_NODE = 8
 _MAX_PASS_BYTES = 1 << 20
@@ -236,17 +239,18 @@ def _schedule(
     trace: Trace,
     warnings: list[Diagnostic],
 ) -> tuple[list[PlacedBlock], int]:
-    """The threadblocks of one instance, and as many instances as fit, up to the program's."""
+    """The threadblocks, and as many instances as fit, up to the program's."""
     resident = resident_threadblocks(trace.topology)
     wanted = 1 if lowering.is_pipelined else trace.instances
     units = max_bytes // _size_unit(lowering) * _narrowest(lowering)
     instances = min(wanted, units, resident)
+    chunks = _size_unit(lowering) // limits.VECTOR_BYTES
+    shares_ports = not lowering.uses_packets or max_bytes <= chunks * MAX_SHARED_PACKET_BYTES
     while True:
         try:
             blocks = schedule_operations(
-                dependencies, nodes, resident // instances, lowering.is_pipelined
+                dependencies, nodes, resident, instances, lowering.is_pipelined, shares_ports
             )
-            check_ports(blocks, instances)
             break
         except DoesNotFitError as error:
             if instances == 1:
@@ -277,6 +281,5 @@ def _header(lowering: Lowering, sizes: tuple[int, int], instances: int, trace: T
         max_bytes=sizes[1],
         ranks=collective.ranks,
         chunks=(collective.size(0, INPUT), collective.size(0, OUTPUT), scratch),
-        instances=instances,
         pipeline_bytes=_pass_bytes(lowering) if lowering.is_pipelined else None,
     )

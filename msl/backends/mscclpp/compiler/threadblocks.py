@@ -4,9 +4,9 @@ Every threadblock runs its operations by rising level, so none can wait for anot
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import chain, groupby
 from math import ceil
 from typing import NamedTuple
 
@@ -38,12 +38,19 @@ class Channel(NamedTuple):
     block: "PlacedBlock | None"
 
 
+class Partner(NamedTuple):
+    """The other end of a semaphore. Without an `instance`, each instance has its counterpart."""
+
+    block: "PlacedBlock"
+    instance: int | None
+
+
 class Control(NamedTuple):
-    """An operation that moves no data. `blocks` are the other ends of its semaphores."""
+    """An operation that moves no data."""
 
     name: str
     channels: tuple[Channel, ...] = ()
-    blocks: tuple["PlacedBlock", ...] = ()
+    partners: tuple[Partner, ...] = ()
 
 
 _NOP = Control("nop")
@@ -55,6 +62,8 @@ class PlacedBlock:
 
     rank: int
     operations: list[DataOperation]
+    instances: int
+    """The threadblocks that run it, each on a slice of every range."""
     code: list[DataOperation | Control] = field(default_factory=list)
     put_channels: dict[DataOperation, list[Channel]] = field(default_factory=dict)
     """For each operation that uses ports, the channel of each destination."""
@@ -74,34 +83,79 @@ class PlacedBlock:
         }
         return sorted(reached)
 
+    def partners(self, other: "PlacedBlock") -> list[Partner]:
+        """Whom an instance meets in `other`. Slices line up only if they are equally many."""
+        if other.instances == self.instances:
+            return [Partner(other, None)]
+        return [Partner(other, instance) for instance in range(other.instances)]
+
 
 class DoesNotFitError(Exception):
     """Some rank needs more than the executor or a GPU has."""
 
 
 def schedule_operations(
-    dependencies: Dependencies, node_of_rank: Sequence[int], max_blocks: int, is_pipelined: bool
+    dependencies: Dependencies,
+    node_of_rank: Sequence[int],
+    resident: int,
+    instances: int,
+    is_pipelined: bool,
+    shares_ports: bool,
 ) -> list[PlacedBlock]:
-    """Spreads the operations as widely as leaves room to split the threadblocks that overflow."""
-    count = min(max_blocks, MAX_INITIAL_THREADBLOCKS)
-    while True:
-        blocks = _initial_threadblocks(dependencies, count)
-        try:
-            return _fitted(blocks, dependencies, node_of_rank, max_blocks, is_pipelined)
-        except DoesNotFitError:
-            if count == 1:
-                raise
-            count = max(1, count // 3)
+    """Raises DoesNotFitError if they need more than `resident` threadblocks, or than the proxy.
+
+    With `shares_ports`, threadblocks without instances use the ports for all, if there is room.
+    """
+    roles = dependencies.port_roles() if shares_ports and instances > 1 else []
+    for apart in (roles, []) if roles else ([],):
+        left_out = set(chain(*apart))
+        for count in _threadblock_counts((resident - len(apart)) // instances):
+            blocks = _initial_threadblocks(dependencies, count, instances, left_out)
+            blocks += (block for role in apart for block in _port_threadblocks(role, node_of_rank))
+            blocks.sort(key=lambda block: block.rank)
+            try:
+                blocks = _fitted(blocks, dependencies, node_of_rank, resident, is_pipelined)
+            except DoesNotFitError as error:
+                failure = error
+            else:
+                _check_ports(blocks)
+                return blocks
+    raise failure
 
 
-def check_ports(blocks: list[PlacedBlock], instances: int) -> None:
+def _threadblock_counts(room: int) -> Iterator[int]:
+    """Ever fewer, which leaves more room to split the threadblocks that overflow."""
+    count = min(room, MAX_INITIAL_THREADBLOCKS)
+    while count > 1:
+        yield count
+        count //= 3
+    if room:
+        yield 1
+
+
+def _port_threadblocks(
+    operations: list[DataOperation], node_of_rank: Sequence[int]
+) -> Iterator[PlacedBlock]:
+    """One for each rank. Each starts with a different peer, so that none gets all puts at once."""
+    per_node, nodes = node_of_rank.count(0), node_of_rank[-1] + 1
+
+    def rank_and_turn(operation: DataOperation) -> tuple[int, int, int]:
+        rank = operation.rank
+        peer = operation.destinations[0].rank if operation.uses_port else rank
+        return rank, (peer - rank) % per_node, (node_of_rank[peer] - node_of_rank[rank]) % nodes
+
+    for rank, own in groupby(sorted(operations, key=rank_and_turn), key=lambda each: each.rank):
+        yield PlacedBlock(rank, list(own), instances=1)
+
+
+def _check_ports(blocks: list[PlacedBlock]) -> None:
     """Raises DoesNotFitError if a rank needs more of the proxy than an executor has."""
     for rank, own in groupby(blocks, key=lambda block: block.rank):
         shared, private, regions = set[int](), 0, set[int]()
         for block in own:
             ports = [channel for channel in block.channels() if channel.uses_port]
             shared.update(channel.peer for channel in ports if not channel.block)
-            private += sum(1 for channel in ports if channel.block) * instances
+            private += sum(1 for channel in ports if channel.block) * block.instances
             regions.update(peer for uses_port, peer, _ in block.remote_buffers() if uses_port)
         for what, needed, limit in (
             ("port channels", len(shared) + private, MAX_PORT_CHANNELS),
@@ -116,7 +170,7 @@ def _fitted(
     blocks: list[PlacedBlock],
     dependencies: Dependencies,
     node_of_rank: Sequence[int],
-    max_blocks: int,
+    resident: int,
     is_pipelined: bool,
 ) -> list[PlacedBlock]:
     """Synchronizes the threadblocks, and splits them until each is within the limits."""
@@ -125,23 +179,30 @@ def _fitted(
         parts = [part for block in blocks for part in _split(block, dependencies, is_pipelined)]
         if len(parts) == len(blocks):
             return blocks
-        rank, count = Counter(block.rank for block in parts).most_common(1)[0]
-        if count > max_blocks:
+        needed = Counter[int]()
+        for block in parts:
+            needed[block.rank] += block.instances
+        rank, count = needed.most_common(1)[0]
+        if count > resident:
             raise DoesNotFitError(
                 f"rank {rank} needs at least {count:,} threadblocks of {MAX_OPERATIONS} operations "
-                f"and {MAX_THREADBLOCK_CHANNELS} channels, but only {max_blocks} can be resident"
+                f"and {MAX_THREADBLOCK_CHANNELS} channels, but only {resident} can be resident"
             )
         blocks = parts
 
 
-def _initial_threadblocks(dependencies: Dependencies, count: int) -> list[PlacedBlock]:
+def _initial_threadblocks(
+    dependencies: Dependencies, count: int, instances: int, left_out: Container[DataOperation]
+) -> list[PlacedBlock]:
     """Gives components that share memory the same number of threadblock on every rank.
 
     They then need no semaphore, and the channels of a threadblock go only to its counterparts.
     """
     load: dict[int, list[int]] = defaultdict(lambda: [0] * count)
     placed: dict[tuple[int, int], list[DataOperation]] = defaultdict(list)
-    for group in _groups(dependencies):
+    for members in _groups(dependencies):
+        if not (group := [operation for operation in members if operation not in left_out]):
+            continue
         ranks = [load[rank] for rank in {operation.rank for operation in group}]
         busiest = list(map(max, zip(*ranks, strict=True)))
         number = busiest.index(min(busiest))
@@ -156,7 +217,7 @@ def _initial_threadblocks(dependencies: Dependencies, count: int) -> list[Placed
         kept = [ops for ops in own if any(op.name or not op.component for op in ops)] or own[:1]
         kept_ids = set(map(id, kept))
         kept[0] += (op for ops in own if id(ops) not in kept_ids for op in ops)
-        blocks += (PlacedBlock(rank, operations) for operations in kept)
+        blocks += (PlacedBlock(rank, operations, instances) for operations in kept)
     return blocks
 
 
@@ -216,7 +277,17 @@ def _split(block: PlacedBlock, dependencies: Dependencies, is_pipelined: bool) -
         raise DoesNotFitError(f"one operation of rank {block.rank} waits for too many others")
     ordered = sorted(block.operations, key=peer_and_level if crowding > 1 else level.__getitem__)
     size = ceil(len(ordered) / ceil(crowding if crowding > 1 else length))
-    return [PlacedBlock(block.rank, part) for part in batches(ordered, size)]
+    return [PlacedBlock(block.rank, part, block.instances) for part in batches(ordered, size)]
+
+
+def _feeding_ports(blocks: list[PlacedBlock], dependencies: Dependencies) -> set[DataOperation]:
+    """The local operations that a port in another threadblock waits for. They lead their level."""
+    feeding = set()
+    for block in blocks:
+        puts = (operation for operation in block.operations if operation.uses_port)
+        if awaited := {other for put in puts for other in dependencies.predecessors[put]}:
+            feeding |= awaited.difference(block.operations)
+    return {operation for operation in feeding if operation.name and not operation.remote_ranks()}
 
 
 class _Step:
@@ -224,12 +295,12 @@ class _Step:
 
     __slots__ = "block", "clock", "level", "operations", "signals", "waits"
 
-    def __init__(self, block: PlacedBlock, level: int) -> None:
+    def __init__(self, block: PlacedBlock, level: float) -> None:
         self.block, self.level = block, level
         self.operations: list[DataOperation] = []
         self.waits: list[_Step] = []
         self.signals: list[PlacedBlock] = []
-        self.clock: dict[PlacedBlock, int] = {}
+        self.clock: dict[PlacedBlock, float] = {}
         """The last level of each threadblock that is known to have ended by this step's start."""
 
 
@@ -247,10 +318,11 @@ class _Synchronizer:
         self._is_pipelined = is_pipelined
         self._step_of: dict[DataOperation, _Step] = {}
         self._steps: dict[PlacedBlock, list[_Step]] = {}
+        urgent = _feeding_ports(blocks, dependencies)
         for block in blocks:
-            steps = {START: _Step(block, START)}
+            steps: dict[float, _Step] = {START: _Step(block, START)}
             for operation in block.operations:
-                level = dependencies.level[operation]
+                level = dependencies.level[operation] - (0.5 if operation in urgent else 0)
                 if level not in steps:
                     steps[level] = _Step(block, level)
                 steps[level].operations.append(operation)
@@ -274,8 +346,8 @@ class _Synchronizer:
     def _add_waits(self) -> None:
         """Keeps the dependencies between threadblocks that earlier waits do not imply."""
         previous_pass = self._previous_pass() if self._is_pipelined else {}
-        clocks: dict[PlacedBlock, dict[PlacedBlock, int]] = {block: {} for block in self._steps}
-        awaited: dict[tuple[PlacedBlock, PlacedBlock], int] = {}
+        clocks: dict[PlacedBlock, dict[PlacedBlock, float]] = {block: {} for block in self._steps}
+        awaited: dict[tuple[PlacedBlock, PlacedBlock], float] = {}
         steps = [step for own in self._steps.values() for step in own[1:]]
         for step in sorted(steps, key=lambda step: step.level):
             block, clock = step.block, clocks[step.block]
@@ -350,10 +422,10 @@ class _Synchronizer:
 
     def _controls(self, name: str, block: PlacedBlock, others: list[PlacedBlock]) -> list[Control]:
         """Signals or waits for `others`: semaphores on this rank, and channels for the rest."""
-        local = [other for other in others if other.rank == block.rank]
+        local = [p for other in others if other.rank == block.rank for p in block.partners(other)]
         semaphore_name = "sem_acquire" if name == "wait" else "sem_release"
         controls = [
-            Control(semaphore_name, blocks=tuple(batch))
+            Control(semaphore_name, partners=tuple(batch))
             for batch in batches(local, MAX_OPERATION_SEMAPHORES)
         ]
         for uses_port in False, True:
@@ -377,8 +449,8 @@ class _Code:
         self.lines: list[DataOperation | Control] = []
         self._moved: dict[DataOperation, str] = {}
         """The data operations since the last `nop`, each with its stride."""
-        self._awaited: set[Channel | PlacedBlock] = set()
-        self._signalled: set[Channel | PlacedBlock] = set()
+        self._awaited: set[Channel | Partner] = set()
+        self._signalled: set[Channel | Partner] = set()
 
     def fence(self) -> None:
         if self.lines and self.lines[-1] is not _NOP:
@@ -418,9 +490,9 @@ class _Code:
         self._moved.update((operation, _stride(operation)) for operation in data)
 
 
-def _counters(controls: list[Control]) -> set[Channel | PlacedBlock]:
+def _counters(controls: list[Control]) -> set[Channel | Partner]:
     channels = {channel for control in controls for channel in control.channels}
-    return {*channels, *(block for control in controls for block in control.blocks)}
+    return {*channels, *(partner for control in controls for partner in control.partners)}
 
 
 def _stride(operation: DataOperation) -> str:

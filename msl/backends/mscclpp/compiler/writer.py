@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msl.backends.mscclpp.compiler.graph import RangeStart
 from msl.backends.mscclpp.compiler.lowering import EVERY_RANK, DataOperation
-from msl.backends.mscclpp.compiler.threadblocks import Channel, Control, PlacedBlock
+from msl.backends.mscclpp.compiler.threadblocks import Channel, Control, Partner, PlacedBlock
 from msl.ir.collectives import SCRATCH
 
 _BUFFER_LETTERS = "i", "o", "s"
@@ -30,8 +30,6 @@ class Header(NamedTuple):
     ranks: int
     chunks: tuple[int, int, int]
     """Of the input, the output and scratch."""
-    instances: int
-    """The threadblocks that share each one's work."""
     pipeline_bytes: int | None
     """The bytes of each chunk in one pass, if the operations run in a pipeline."""
 
@@ -66,7 +64,7 @@ def write_plan(header: Header, blocks: list[PlacedBlock]) -> tuple[str, dict[int
     lines.add("{", "", *(f'  "{key}": {json.dumps(value)},' for key, value in settings.items()))
     lines.add('  "gpus": [')
     for rank in range(header.ranks):
-        own = of_rank[rank] or [PlacedBlock(rank, [])]
+        own = of_rank[rank] or [PlacedBlock(rank, [], 1)]
         _GpuWriter(header, own, numbers, packet_peers[rank]).write(lines)
     lines.close("  ]")
     lines.add("}", "")
@@ -108,7 +106,7 @@ class _GpuWriter:
             self._channel_key(block, channel, instance)
             for block, channels in self._channel_ends.items()
             for channel in channels
-            for instance in range(header.instances)
+            for instance in range(block.instances)
         }
         keys.update((True, peer) for peer in packet_peers)
         # Both ranks sort their channels alike, and the k-th of one meets the k-th of the other.
@@ -122,12 +120,12 @@ class _GpuWriter:
         )
         self._semaphores = _numbered(
             [
-                (block, target, instance)
+                _semaphore_key(line, block, instance, partner)
                 for block in blocks
                 for line in block.code
                 if line.name == "sem_release" and isinstance(line, Control)
-                for target in line.blocks
-                for instance in range(header.instances)
+                for partner in line.partners
+                for instance in range(block.instances)
             ]
         )
 
@@ -159,9 +157,9 @@ class _GpuWriter:
             f'      "semaphores": {json.dumps([{"init_value": 0}] * len(self._semaphores))},',
             '      "threadblocks": [',
         )
-        for number, block in enumerate(self._blocks):
-            for instance in range(header.instances):
-                self._write_block(lines, block, instance, number * header.instances + instance)
+        every = ((block, instance) for block in self._blocks for instance in range(block.instances))
+        for number, (block, instance) in enumerate(every):
+            self._write_block(lines, block, instance, number)
         lines.close("      ]")
         lines.add("    },")
 
@@ -205,10 +203,9 @@ class _GpuWriter:
         self, line: Control, block: PlacedBlock, instance: int, tables: "_Tables"
     ) -> _Json:
         fields: _Json = {"name": line.name}
-        if line.blocks:
-            releases = line.name == "sem_release"
-            pairs = [(block, other) if releases else (other, block) for other in line.blocks]
-            fields["semaphore_ids"] = [self._semaphores[*pair, instance] for pair in pairs]
+        if line.partners:
+            keys = (_semaphore_key(line, block, instance, partner) for partner in line.partners)
+            fields["semaphore_ids"] = [self._semaphores[key] for key in keys]
         if line.channels:
             uses_port = line.channels[0].uses_port
             fields["channel_type"] = _CHANNEL_TYPES[uses_port]
@@ -230,8 +227,8 @@ class _GpuWriter:
             fields["channel_ids"] = [tables.channels[True][end] for end in block.put_channels[line]]
         for key, addresses in ("src_buff", line.sources), ("dst_buff", line.destinations):
             fields[key] = [tables.span(a, line.width, line.uses_port) for a in addresses]
-        if self._header.instances > 1:
-            fields["tbg_info"] = {"tb_id": instance, "tbg_size": self._header.instances}
+        if block.instances > 1:
+            fields["tbg_info"] = {"tb_id": instance, "tbg_size": block.instances}
         return fields
 
     def _channel_key(self, block: PlacedBlock, end: Channel, instance: int) -> tuple[int, ...]:
@@ -262,6 +259,15 @@ class _Tables:
         else:
             where = {"buffer_id": self.buffers[uses_port][uses_port, rank, buffer]}
         return where | {"index": offset, "size": width}
+
+
+def _semaphore_key(
+    line: Control, block: PlacedBlock, instance: int, partner: Partner
+) -> tuple[Partner, Partner]:
+    """The threadblock that releases it, and the one that acquires it."""
+    own = Partner(block, instance)
+    other = partner._replace(instance=instance) if partner.instance is None else partner
+    return (own, other) if line.name == "sem_release" else (other, own)
 
 
 def _switched_buffers(block: PlacedBlock) -> list[int]:

@@ -88,7 +88,8 @@ def slicing_sizes(plan: ExecutionPlan, smallest: int, largest: int) -> list[int]
 def _is_cut_alike_everywhere(plan: ExecutionPlan) -> bool:
     """Whether spans that share a byte, or an operation, always have the same length and slices.
 
-    Boundaries of different cuts then never meet, whatever the size.
+    Boundaries of different cuts then never meet, whatever the size. An uncut span has no boundary
+    of its own, unless a pipeline cuts it into passes.
     """
     ranges: dict[tuple[int, int], set[tuple[int, int, int, bool]]] = defaultdict(set)
     for operation in plan.operations:
@@ -107,7 +108,7 @@ def _is_cut_alike_everywhere(plan: ExecutionPlan) -> bool:
     if plan.inplace and {INPUT, OUTPUT} <= {buffer for _, buffer in ranges}:
         return False  # the two overlap
     return all(
-        earlier[1] <= later[0]
+        earlier[1] <= later[0] or (not plan.pipelines and earlier == (*later[:2], 1, later[3]))
         for own in ranges.values()
         for earlier, later in pairwise(sorted(own))
     )
