@@ -1,7 +1,7 @@
 """The searches and the bit sets agree with a transitive closure over single positions."""
 
 import random
-from itertools import product
+from itertools import combinations, product
 from types import SimpleNamespace
 
 import networkx as nx
@@ -72,10 +72,26 @@ def test_order_within_a_call(seed, stores):
 def test_order_with_the_kernels(seed):
     order = random_order(seed)
     precedes = closure(order, stores=False).has_edge
-    calls = CallOrder(order)
+    calls = CallOrder(order, ports=True)
     for event in order.steps:
         for p, rank in product(range(event.length), range(RANKS)):
             started = calls.starts.throughout(event, p, p + 1) >> rank & 1
             ends_later = calls.ends.throughout(event, p, p + 1) >> rank & 1
             assert started == precedes(order.kernel_starts[rank], (event, p))
             assert ends_later == precedes((event, p), order.kernel_ends[rank])
+
+
+@settings(max_examples=25)
+@given(st.integers(), st.booleans())
+def test_order_among_many_gates(seed, stores):
+    """There are enough searches here for the later ones to use the forest."""
+    generator, order = random.Random(seed), EventGraph(RANKS)
+    kinds = EdgeKind.PROGRAM_ORDER, EdgeKind.SIGNAL, EdgeKind.RELAXED_SIGNAL
+    for _ in range(25):
+        sources = generator.choices(order.events[-6:], k=2)
+        order.add_gate({source: generator.choice(kinds) for source in sources})
+    order.kernel_ends = order.events[-RANKS:]
+    precedes = closure(order, stores).has_edge
+    for earlier, later in combinations(order.events, 2):
+        assert order._reaches(earlier, later, stores) == precedes(earlier, later)
+    assert order._forest

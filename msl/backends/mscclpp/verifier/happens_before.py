@@ -6,10 +6,10 @@ point in one thread or in a port's queue. It comes after other gates, and after 
 position: the thread that takes a position of its spans took that position in the steps before it
 with the same stride, and reads a packet only after the writer's thread has written it.
 
-Order within a call is found by searching backwards, which nearly always ends within a few edges,
-so no event carries a clock. Every call has the same events, and calls meet only where a kernel's
-end precedes its rank's next start, or in a port's queue. So order between calls needs only two bit
-sets for an event: the starts that precede it, and the ends that follow it.
+Order within a call is found by searching backwards, which nearly always ends within a few edges or
+at a path of `_Forest`, so no event carries a clock. Every call has the same events, and calls meet
+only where a kernel's end precedes its rank's next start, or in a port's queue. So order between
+calls needs only two bit sets for an event: the starts that precede it, and the ends that follow it.
 """
 
 from collections import defaultdict, deque
@@ -33,6 +33,7 @@ class EdgeKind(Enum):
 
 
 _PROGRAM_ORDER = EdgeKind.PROGRAM_ORDER
+_RELAXED_SIGNAL = EdgeKind.RELAXED_SIGNAL
 
 Interval = tuple[int, int]
 _MarkedInterval = tuple[int, int, int]
@@ -82,6 +83,8 @@ class EventGraph:
         self.port_queues: list[list[tuple[Gate, Gate]]] = []
         """For each port channel, when each of its requests begins and when it is complete."""
         self._reached: dict[tuple[Gate, Gate, bool], bool] = {}
+        self._searched = 0
+        self._forest: _Forest | None = None
 
     def add_gate(
         self, after: dict[Gate, EdgeKind], finishes: list[StepEvent] | None = None
@@ -151,8 +154,31 @@ class EventGraph:
             return True
         key = earlier, later, stores
         if key not in self._reached:
-            self._reached[key] = _search_gates(earlier, later, stores)
+            self._reached[key] = self._search_gates(earlier, later, stores)
         return self._reached[key]
+
+    def _search_gates(self, earlier: Gate, later: Gate, stores: bool) -> bool:
+        ignored = EdgeKind.RELAXED_SIGNAL if stores else None
+        # The forest costs a pass over all events, so it is made once searching has cost as much.
+        if self._searched > len(self.events) and self.kernel_ends and not self._forest:
+            self._forest = _Forest(self.events)
+        places = self._forest.places if self._forest else None
+        first, last = self._forest.descendants(earlier) if self._forest else (0, 0)
+        pending = [later]
+        seen = {later}
+        for gate in pending:
+            self._searched += 1
+            if gate.after.get(earlier, ignored) is not ignored:
+                return True
+            if places and first <= places[gate.index] < last:
+                return True
+            for source, kind in gate.after.items():
+                if source.index > earlier.index and kind is not ignored and source not in seen:
+                    if source.after.get(earlier, ignored) is not ignored:
+                        return True
+                    seen.add(source)
+                    pending.append(source)
+        return False
 
     def _complete_at(self, step: StepEvent, gate: Gate, stores: bool) -> list[Interval]:
         """The positions of `step` that are complete at `gate`."""
@@ -215,20 +241,38 @@ def _linked_positions(
                 (by_packet if kind is EdgeKind.PACKET else by_thread).append(visit)
 
 
-def _search_gates(earlier: Gate, later: Gate, stores: bool) -> bool:
-    ignored = EdgeKind.RELAXED_SIGNAL if stores else None
-    pending = [later]
-    seen = {later}
-    for gate in pending:
-        if gate.after.get(earlier, ignored) is not ignored:
-            return True
-        for source, kind in gate.after.items():
-            if source.index > earlier.index and kind is not ignored and source not in seen:
-                if source.after.get(earlier, ignored) is not ignored:
-                    return True
-                seen.add(source)
-                pending.append(source)
-    return False
+class _Forest:
+    """The gates of a whole call, each as the child of the last one that signalled it, if any did.
+
+    Its paths are those that data takes round a ring, which a search would follow hop by hop. Gates
+    are numbered depth first, so that a gate's descendants have consecutive places.
+    """
+
+    def __init__(self, events: list[Gate | StepEvent]) -> None:
+        root = len(events)
+        parents: dict[int, int] = {}
+        for gate in events:
+            if isinstance(gate, Gate):
+                signaller, previous = -1, root
+                for source, kind in gate.after.items():
+                    if kind is _PROGRAM_ORDER:
+                        previous = source.index
+                    elif kind is not _RELAXED_SIGNAL and source.index > signaller:
+                        signaller = source.index
+                parents[gate.index] = previous if signaller < 0 else signaller
+        self._sizes = sizes = [1] * (root + 1)
+        for child, parent in reversed(parents.items()):
+            sizes[parent] += sizes[child]
+        self.places = places = [0] * (root + 1)
+        next_free = [1] * (root + 1)
+        for child, parent in parents.items():
+            places[child] = next_free[parent]
+            next_free[parent] += sizes[child]
+            next_free[child] = places[child] + 1
+
+    def descendants(self, gate: Gate) -> Interval:
+        """The places of `gate` and of its descendants."""
+        return self.places[gate.index], self.places[gate.index] + self._sizes[gate.index]
 
 
 def _without(intervals: list[Interval], start: int, stop: int) -> list[Interval]:
@@ -304,12 +348,14 @@ class Marks:
 class CallOrder:
     """The order between the events of a call that completes and those of other calls.
 
-    Bit r stands for the kernel of rank r. The higher bits stand for the port queues, each of which
-    finishes one call's requests before it begins the next call's.
+    Bit r stands for the kernel of rank r. With `ports`, higher bits stand for the port queues, each
+    of which finishes one call's requests before it begins the next call's. They can only show more
+    order, but a plan may have so many that the sets outweigh all else.
     """
 
-    def __init__(self, order: EventGraph) -> None:
+    def __init__(self, order: EventGraph, ports: bool) -> None:
         self._order = order
+        self._port_queues = order.port_queues if ports else []
         self._all_ranks = (1 << len(order.kernel_starts)) - 1
         self._earlier_starts: dict[int, int] = {}
         self.starts = self._mark_starts()
@@ -359,7 +405,7 @@ class CallOrder:
         marks = Marks(len(self._order.events))
         for rank, gate in enumerate(kernel_gates):
             marks.whole[gate.index] |= 1 << rank
-        for bit, requests in enumerate(self._order.port_queues, len(kernel_gates)):
+        for bit, requests in enumerate(self._port_queues, len(kernel_gates)):
             for request in requests:
                 marks.whole[request[side].index] |= 1 << bit
         return marks

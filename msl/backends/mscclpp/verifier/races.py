@@ -66,7 +66,8 @@ class Replay:
         self._plan = expansion.plan
         self._order = order
         self._memory = memory
-        self.calls = CallOrder(order)
+        self._knows_ports = self._plan.double_scratch or not order.port_queues
+        self.calls = CallOrder(order, self._knows_ports)
         self._races: dict[tuple[Operation, Operation | None], Finding] = {}
         self.unwritten_read: tuple[DataStep, Access] | None = None
         self.relaxed_store: DataStep | None = None
@@ -219,26 +220,40 @@ class Replay:
 
     def _check_next_calls(self) -> None:
         """Requires the last accesses to each cell to precede its first write in a later call."""
-        calls = self.calls
         for cell, distance in self._scratch_cells():
             if not (cell.first_writer and cell.writer):
                 continue
-            event, access = cell.first_writer
-            starts = calls.starts.throughout(event, *_positions(cell, access))
-            if distance == 2:
-                starts = calls.starts_of_last_call(starts)
-            for use in cell.readers or [cell.writer]:
-                event, access = use
-                if cell.readers and calls.ends.whole[event.index] & starts:
-                    continue
-                start, stop = _positions(cell, access)
-                if not calls.ends.throughout(event, start, stop) & starts:
+            unordered = self._unordered_uses(cell, distance)
+            if unordered and not self._knows_ports:
+                self.calls, self._knows_ports = CallOrder(self._order, ports=True), True
+                unordered = self._unordered_uses(cell, distance)
+            for use, is_relaxed in unordered:
+                if is_relaxed:
+                    self.relaxed_store = self.relaxed_store or use[0].step
+                else:
                     when = " in the next call" if distance == 1 else " two calls later"
                     self._report(use, cell.first_writer, cell, when, "nothing orders the two")
-                elif not (cell.readers or calls.store_ends.throughout(event, start, stop) & starts):
-                    self.relaxed_store = self.relaxed_store or event.step
             if not cell.readers:
                 self._check_unread(cell.writer)
+
+    def _unordered_uses(self, cell: Cell, distance: int) -> list[tuple[Use, bool]]:
+        """The last uses that a later call can overtake, and if a relaxed signal orders each."""
+        assert cell.first_writer and cell.writer
+        calls, (event, access) = self.calls, cell.first_writer
+        starts = calls.starts.throughout(event, *_positions(cell, access))
+        if distance == 2:
+            starts = calls.starts_of_last_call(starts)
+        unordered = []
+        for use in cell.readers or [cell.writer]:
+            event, access = use
+            if cell.readers and calls.ends.whole[event.index] & starts:
+                continue
+            start, stop = _positions(cell, access)
+            if not calls.ends.throughout(event, start, stop) & starts:
+                unordered.append((use, False))
+            elif not (cell.readers or calls.store_ends.throughout(event, start, stop) & starts):
+                unordered.append((use, True))
+        return unordered
 
     def _check_unread(self, writer: Use) -> None:
         """Checks whether packets that nobody reads can arrive during another call.
