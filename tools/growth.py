@@ -70,7 +70,7 @@ def _all_series() -> Iterator[tuple[str, Series]]:
             f"alltoall/{kind}", f"{alltoall} {protocol}", (2, 3, 9), "mscclpp", None
         )
     three_hops = f"{two_levels} LL --within allpairs --across one_shot"
-    yield from _on_files("hierarchical/mscclpp/LL", three_hops, (1, 3, 24), "mscclpp", None)
+    yield from _on_files("hierarchical/mscclpp/LL", three_hops, (1, 4, 32), "mscclpp", None)
 
     instances = "compile allreduce_ring --ranks 4 --instances {n}"
     yield "run/ring", Series("run {file} --sizes 120K", (1, 3, 30), instances)

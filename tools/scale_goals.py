@@ -77,9 +77,15 @@ _XML_ROWS = {
         "simulate alltoall_two_step --topology dgx_a100 --nodes 64 --sizes 1M", speedup=2
     ),
 }
+_PLAN_ROWS = {name: row for name, row in _XML_ROWS.items() if name != "simulate"} | {
+    # At the sizes above, these plans would be larger than msl verifies.
+    "synth": Row("synth allgather --topology 'torus(6,6,6)' --method greedy --chunks 1", speedup=3),
+    "hierarchical": Row("compile allreduce_hierarchical --nodes 12", speedup=2),
+}
+"""The earlier checkout cannot simulate plans, so that row has nothing to be faster than."""
 ROWS = {f"scale/xml/{name}": row for name, row in _XML_ROWS.items()} | {
     f"scale/plans/{name}": row._replace(command=row.command + PLANS)
-    for name, row in _XML_ROWS.items()
+    for name, row in _PLAN_ROWS.items()
 }
 PEER_ROWS = "peer/alltoall-512", "peer/mean"
 _LARGEST_SPEEDUP, _LARGEST_MEMORY_SHARE, _MEAN_SPEEDUP = 25, 0.1, 20
