@@ -49,7 +49,7 @@ class Backend(ABC):
 
     @abstractmethod
     def check_early(self, trace: Trace, options: CompileOptions) -> None:
-        """Raises MslError if no program with this trace's settings could be compiled."""
+        """Raises MslError if no program with this trace's settings and first moves can compile."""
 
     @abstractmethod
     def compile(self, trace: Trace, options: CompileOptions) -> Executable:

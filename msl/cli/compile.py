@@ -2,8 +2,11 @@
 
 import argparse
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 
+from msl.backends.registry import backend_of
 from msl.backends.synthesizers.formats import is_synthesized
 from msl.backends.target import CompileOptions
 from msl.cli.arguments import machines_in, sort_arguments, taken_by_script
@@ -24,6 +27,7 @@ from msl.cli.options import (
 from msl.cli.output import note, output_warnings, prints_to_stderr, warn, write_result
 from msl.diagnostics import Diagnostic
 from msl.lang.program import trace_of
+from msl.library.names import library_names
 from msl.loader.flags import YieldingFlags
 from msl.loader.scripts import load_for_compile, load_program
 from msl.pipeline import compile_trace, executable_of, lift_content, on_machine
@@ -70,7 +74,11 @@ def main(arguments: list[str]) -> int:
         _parser().print_help()
         return 0
     else:
-        with prints_to_stderr():
+        is_checked = source in library_names() and not os.path.isfile(source)
+        with (
+            prints_to_stderr(),
+            _checking_early(is_checked and options.emit != "trace", known_options),
+        ):
             program = load_for_compile(
                 source, theirs, known_options, program=options.program, flags=offered
             )
@@ -98,6 +106,26 @@ def main(arguments: list[str]) -> int:
     write_result(executable.text_parts(), output)
     note(executable.note(output), options.quiet)
     return 0
+
+
+@contextmanager
+def _checking_early(applies: bool, options: Callable[[], CompileOptions]) -> Iterator[None]:
+    """Lets the target refuse a library algorithm before it has been traced to its end.
+
+    A script cannot be stopped so, as it may build other programs than the one to compile.
+    """
+    if not applies:
+        yield
+        return
+    from msl.library.machines import early_check
+
+    token = early_check.set(
+        lambda trace: backend_of(options().target).check_early(trace, options())
+    )
+    try:
+        yield
+    finally:
+        early_check.reset(token)
 
 
 def _compile_options(options: argparse.Namespace) -> CompileOptions:

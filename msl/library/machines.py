@@ -1,5 +1,6 @@
 """Chooses an algorithm's machine, rings and order of ranks, and explains what cannot work there."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -9,7 +10,7 @@ from types import TracebackType
 from msl import MslError, Program, Topology, fully_connected
 from msl.diagnostics import bad_call, plural, spans, warning
 from msl.ir import Collective
-from msl.ir.trace import DefaultProtocol
+from msl.ir.trace import DefaultProtocol, Trace
 from msl.lang.program import add_warning, site_of
 from msl.library.names import library_algorithm, library_names
 from msl.support.units import MAX_RANKS, checked_integer
@@ -20,6 +21,12 @@ DEFAULT_LL = DefaultProtocol("LL")
 DEFAULT_LL128 = DefaultProtocol("LL128")
 
 _looking_for_others = ContextVar("looking_for_others", default=False)
+
+_FIRST_CHECKED_LINKS = 128
+_MAX_CHECKED_STATEMENTS = 1 << 16
+
+early_check: ContextVar[Callable[[Trace], None] | None] = ContextVar("early_check", default=None)
+"""Given the beginning of a large library program, raises MslError if its end cannot matter."""
 
 
 def machine(topology: Topology | None, ranks: int | None, default_ranks: int = 8) -> Topology:
@@ -67,6 +74,17 @@ def cluster(
 
 class _LibraryProgram(Program):
     """A Program whose error for a missing link names the algorithms that work without it."""
+
+    def _check_link(self, src: int, dst: int) -> None:
+        """Also runs the early check each time that the links double, while that costs little."""
+        super()._check_link(src, dst)
+        links = len(self._checked_links)
+        is_due = links >= _FIRST_CHECKED_LINKS and links.bit_count() == 1
+        is_due &= len(self._statement_ranks) <= _MAX_CHECKED_STATEMENTS
+        if is_due and (check := early_check.get()) and not _looking_for_others.get():
+            moves, sites, _ = self._recording.freeze(self._memory.stores, self._unset_is_label)
+            settings = self.name, self.collective, moves, sites, str(self.protocol), self.instances
+            check(Trace(*settings, topology=self.topology, site=self._site))
 
     def __exit__(
         self,

@@ -39,28 +39,25 @@ class MscclppBackend(Backend):
         raise MslError(Diagnostic("unsupported", message, plan.site, (remedy,)))
 
     def check_early(self, trace: Trace, options: CompileOptions) -> None:
+        from msl.backends.mscclpp.compiler.size_limits import check_blocks
+
         for flag, is_given in (
             ("--recv-side", options.recv_side),
             ("--max-channels", options.max_channels is not None),
         ):
             if is_given:
                 raise bad_call("unsupported", f"{flag} is for MSCCL XML, and not for a plan")
+        check_blocks(trace)
 
     def compile(self, trace: Trace, options: CompileOptions) -> Executable:
+        from msl.backends.mscclpp.compiler.size_limits import check_length
         from msl.backends.mscclpp.compiler.stages import compile_plan
         from msl.backends.mscclpp.executable import PlanExecutable, PlanOrigin
-        from msl.support.json_text import MAX_FILE_BYTES
 
         self.check_early(trace, options)
         compiled = compile_plan(trace, options)
         data = compiled.text.encode()
-        if len(data) > MAX_FILE_BYTES:
-            message = (
-                f"the plan would take {len(data) >> 20:,} MiB, over the {MAX_FILE_BYTES >> 20} MiB "
-                "that msl verifies; the executor would parse all of it for every new size"
-            )
-            remedy = "use fewer instances, or an algorithm with fewer transfers"
-            raise MslError(Diagnostic("limit", message, trace.site, (remedy,)))
+        check_length(trace, len(data))
         origin = PlanOrigin(trace, compiled.collective, compiled.statements, compiled.largest_size)
         executable = PlanExecutable(trace.name, MSCCLPP, data, origin=origin)
         hazards = (hazard.diagnostic for hazard in executable.hazards(trace.topology))

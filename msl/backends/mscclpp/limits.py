@@ -42,6 +42,9 @@ SHARED_SCRATCH_BYTES = 1 << 27
 DIVIDED_SCRATCH_BYTES = 1 << 26
 """The part of it that is divided among a plan's scratch chunks."""
 
+MAX_CALLER_CHUNKS = 1 << 20
+"""Of all ranks' inputs and outputs; it bounds the verifier's memory."""
+
 
 def scratch_share(scratch_chunks: int, double_scratch: bool, alignment: int = VECTOR_BYTES) -> int:
     """The bytes that each scratch chunk gets under `reuse_resources`."""

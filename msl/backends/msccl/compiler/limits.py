@@ -43,7 +43,16 @@ def check_hard_limits(trace: Trace, target: MscclTarget) -> None:
         problem = f"{trace.instances:,} instances need more steps than a rank can load"
         raise _unfit(trace, problem, "use fewer instances")
     what = "threadblocks, one for each peer"
-    _check(trace, target, peers(trace), 1, target.max_threadblocks, what, _fewer_peers(trace))
+    _check(
+        trace,
+        target,
+        peers(trace),
+        1,
+        target.max_threadblocks,
+        what,
+        _fewer_peers(trace),
+        "at least ",
+    )
 
 
 def check_counts(trace: Trace, target: MscclTarget, copies: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from msl.backends.mscclpp import limits
+from msl.backends.mscclpp.compiler import size_limits
 from msl.backends.mscclpp.compiler.dependencies import Dependencies
 from msl.backends.mscclpp.compiler.graph import Graph, build_graph
 from msl.backends.mscclpp.compiler.lowering import (
@@ -58,10 +59,12 @@ def compile_plan(trace: Trace, options: CompileOptions) -> CompiledPlan:
     warnings: list[Diagnostic] = []
     nodes = _node_of_each_rank(trace, options, warnings)
     graph = build_graph(trace, _as_called(trace, warnings))
+    size_limits.check_graph(trace, graph, options.switch)
     lowering = _lower(graph, nodes, trace, options, warnings)
     dependencies = _find_dependencies(lowering, trace)
     sizes = _size_range(lowering, trace, options, warnings)
     blocks, instances = _schedule(lowering, dependencies, nodes, sizes[1], trace, warnings)
+    size_limits.check_code(trace, blocks, instances)
     text, statements = write_plan(_header(lowering, sizes, instances, trace), blocks)
     collective = lowering.graph.collective
     return CompiledPlan(text, collective, statements, warnings, _largest_size(lowering))

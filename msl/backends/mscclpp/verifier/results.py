@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from msl.backends.findings import Finding
+from msl.backends.mscclpp.limits import MAX_CALLER_CHUNKS
 from msl.backends.mscclpp.plan import ExecutionPlan, Operation
 from msl.backends.mscclpp.verifier.expand import Access, Windows
 from msl.backends.mscclpp.verifier.memory import MISALIGNED, Cell, CellList, CellMemory
@@ -23,9 +24,6 @@ from msl.ir.collectives import (
 )
 from msl.ir.values import Contents, Value
 from msl.support.json_text import JsonPath
-
-MAX_CALLER_CHUNKS = 1 << 20
-"""Of all ranks' inputs and outputs; it bounds the verifier's memory."""
 
 
 class Specification:

@@ -16,6 +16,7 @@ from msl.backends.msccl.compiler.lowering import lower_local_reduces
 from msl.backends.msccl.targets import TARGETS
 from msl.ir.columns import totals
 from msl.ir.schedule import NOP
+from msl.lang import program as language
 from msl.lang.program import trace_of
 from msl.pipeline import executable_of
 from tests.support.building import (
@@ -110,3 +111,14 @@ def test_any_program_is_sound_with_fewer_channels_than_instances(rng):
     xml = compile_program(case.program, target=target, max_channels=2).xml
     expected = case.problem.expected(instances)
     assert not explain(xml, target, root=case.root, expected=expected, runs=1, ll_send_rule=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "target"),
+    [("alltoall_direct", "--ranks=300", "rccl"), ("alltoall_two_step", "--nodes=91", "mscclpp")],
+)
+def test_a_library_algorithm_is_refused_before_its_end(mslc, monkeypatch, name, size, target):
+    monkeypatch.setattr(language, "MAX_STATEMENTS", 20_000)
+    outcome = mslc("compile", name, size, "--target", target)
+    assert outcome.codes("error") == ["limit"]
+    assert "alltoall_three_step" in outcome.err

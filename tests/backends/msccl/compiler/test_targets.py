@@ -244,7 +244,7 @@ def test_channel_hints_beyond_the_budget_are_renumbered():
         (
             lambda: direct_alltoall(66),
             "rccl",
-            ["rank 0 needs 65 threadblocks", "allows 64", "alltoall_three_step"],
+            ["rank 0 needs at least 65 threadblocks", "allows 64", "alltoall_three_step"],
         ),
         (
             lambda: ring_allreduce(8, instances=300),
