@@ -152,8 +152,7 @@ def view(windows: Windows, chunk_at: ChunkAt) -> list[RankView]:
 class HasBuffers(Protocol):
     """A program, as a collective's `check` sees it."""
 
-    @property
-    def buffers(self) -> list[RankView]: ...
+    buffers: list[RankView]
 
 
 class Collective:
