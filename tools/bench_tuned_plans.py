@@ -1,8 +1,11 @@
 """Sets bundles of plans beside MSCCL++'s own plans, on 1 and 2 nodes of dgx_h100.
 
 Each plan meets a bundle that was tuned under its conditions on the caller: with packets, the switch
-or zero copy only if the plan has them. It is never a candidate. Every time is predicted. A plan
-that ends with relaxed signals, which msl never writes, is timed as it is and with ordinary ones.
+or zero copy only if the plan has them. It is never a candidate. Every time is predicted.
+
+A plan that ends with relaxed signals has a condition that no bundle has: the hardware must complete
+stores before a later relaxed one, which neither MSCCL++ nor a memory model promises. Such a plan is
+not like for like, so it is counted apart. It is also compared with ordinary signals at its end.
 """
 
 import argparse
@@ -72,7 +75,8 @@ def main() -> int:
             rivals.setdefault(shape, []).append(plan)
     print("| Calls and conditions | Plan | Sizes | Lost | Its time over ours: least | At | Most |")
     print("|---|---|---:|---:|---:|---:|---:|")
-    every: list[Ratio] = []
+    alike: list[Ratio] = []
+    relaxed: list[Ratio] = []
     for shape, plans in sorted(rivals.items(), key=lambda item: item[0]):
         bundle = tuned(shape, plans, options.workers)
         for plan in plans:
@@ -80,15 +84,24 @@ def main() -> int:
             lost = [ratio for ratio in ratios if ratio.value < _TIE]
             least, most = ratios[0], ratios[-1]
             extent = f"{least.value:.3f} | {format_size(least.size)} | {most.value:.3f}"
-            name = Path(plan.executable.name).name
+            is_relaxed = has_relaxed_exit(plan.executable)
+            name = Path(plan.executable.name).name + (", relaxed exit" if is_relaxed else "")
             print(f"| {shape} | {name} | {len(ratios)} | {len(lost)} | {extent} |", flush=True)
             if options.losses and lost:
                 losses = (f"{format_size(ratio.size)}: {ratio.value:.3f}" for ratio in lost)
                 print(", ".join(losses), file=sys.stderr)
-            every += ratios
-    lost_count = sum(ratio.value < _TIE for ratio in every)
-    print(f"\nA plan is predicted faster than its bundle at {lost_count} of {len(every)} sizes.")
-    return int(not every or lost_count > 0)
+            (relaxed if is_relaxed else alike).extend(ratios)
+    print(f"\nUnder the same conditions, a plan is predicted faster at {leads(alike)}.")
+    if relaxed:
+        print(
+            "Plans with a relaxed exit also need the hardware to complete their stores before a "
+            f"relaxed signal, which nothing promises. They lead at {leads(relaxed)}."
+        )
+    return int(not alike or min(alike).value < _TIE)
+
+
+def leads(ratios: Sequence[Ratio]) -> str:
+    return f"{sum(ratio.value < _TIE for ratio in ratios)} of {len(ratios)} sizes"
 
 
 def sound_plans(
@@ -116,8 +129,12 @@ def sound_plans(
             bool(reaches_buffers),
         )
         yield shape, Simulator(plan, machine)
-        if "relaxed-exit" in {finding.code for finding in plan.findings}:
+        if has_relaxed_exit(plan):
             yield shape, Simulator(with_fenced_exit(plan), machine)
+
+
+def has_relaxed_exit(plan: Executable) -> bool:
+    return any(finding.code == "relaxed-exit" for finding in plan.findings)
 
 
 def with_fenced_exit(plan: Executable) -> Executable:
@@ -128,7 +145,7 @@ def with_fenced_exit(plan: Executable) -> Executable:
             operation["name"] = operation["name"].removeprefix("rlx")
     data, name = json.dumps(document).encode(), f"{plan.name}, fenced"
     [fenced] = backend_of(_TARGET).read(data, name, [_TARGET])
-    assert not fenced.faults and "relaxed-exit" not in {each.code for each in fenced.findings}
+    assert not fenced.faults and not has_relaxed_exit(fenced)
     return fenced
 
 
