@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from collections import Counter
 from fractions import Fraction
 from pathlib import Path
 
@@ -210,6 +211,31 @@ def test_packets_for_several_peers_are_sent_side_by_side_unless_their_source_is_
 
     assert peers_of_each_send("allgather_allpairs --ranks 4 --protocol LL") == {1}
     assert peers_of_each_send("allreduce_one_shot --ranks 4 --protocol LL") == {3}
+
+
+def test_an_overwritten_input_is_read_once_for_many_peers():
+    for block in blocks(plan_of("allreduce_one_shot --ranks 5 --protocol LL")):
+        packed, sent_on, *_ = block["ops"]
+        assert (packed["name"], sent_on["name"], len(sent_on["dst_buff"])) == ("cpkt", "rppkt", 4)
+
+
+def test_threadblocks_that_are_too_few_share_the_copies_out_of_scratch_evenly():
+    plan = plan_of("alltoall_direct --protocol Simple --instances 13", max_bytes=1 << 20)
+    for block in blocks(plan):
+        sources = [span["type"] for op in block["ops"] for span in op.get("src_buff", ())]
+        assert sources.count("s") <= 1
+
+
+def test_a_wide_pipelines_instances_put_in_two_turns():
+    command = "alltoall_direct --ranks 2 --protocol Simple --instances"
+    assert "sem_acquire" not in names(plan_of(f"{command} 16", max_bytes=1 << 30))
+    plan = plan_of(f"{command} 32", max_bytes=1 << 30)
+    orders = Counter(
+        tuple(op["name"] for op in operations(block) if op["name"].startswith(("put", "sem")))
+        for block in plan["gpus"][0]["threadblocks"]
+    )
+    assert orders["put", "sem_release"] == orders["sem_acquire", "put"] == 16
+    assert interpret(plan, random.Random(0), [0, 0], seeds=1).kind == "ok"
 
 
 def test_instances_across_nodes_give_each_peer_of_a_sum_a_threadblock():

@@ -5,16 +5,19 @@ before it, and an acknowledgement after. Hazards are then found rank by rank, an
 lies between the start and the end of its owner's kernel, whatever ran before or runs next.
 """
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 
-from msl.backends.mscclpp.compiler.graph import RangeStart
+from msl.backends.mscclpp.compiler.graph import Component, RangeStart
 from msl.backends.mscclpp.compiler.lowering import EVERY_RANK, DataOperation
 from msl.backends.mscclpp.limits import MAX_OPERATION_CHANNELS
 from msl.ir.collectives import SCRATCH
 
 START, ENTRY, FIRST_DATA_LEVEL = range(3)
 """The levels of a threadblock's start, of signals that depend on nothing, and of the first data."""
+
+_PUTS_THAT_FILL_LINKS = 16
+"""With fewer threadblocks sending at once, a GPU's links have room for those of both turns."""
 
 
 class Dependencies:
@@ -28,6 +31,8 @@ class Dependencies:
         """For each unnamed operation, the rank that it synchronizes with."""
         self.delivery: dict[DataOperation, DataOperation] = {}
         """For each acknowledgement of a plain put through a port, that put."""
+        self.turns: dict[DataOperation, DataOperation] = {}
+        """For each put that waits for its turn, the put before it. They share no memory."""
         self.accesses: dict[RangeStart, list[DataOperation]] = defaultdict(list)
         """The operations of its own rank that touch each range, in order."""
         self._ranks, self.uses_packets = ranks, uses_packets
@@ -53,6 +58,28 @@ class Dependencies:
         released = {0: gathered[0]}
         for rank, above in parent.items():
             released[rank] = self._unnamed(rank, above, None, [released[above]])
+
+    def add_turns(self, twins: Sequence[tuple[Component, Component]]) -> None:
+        """Makes the second of two components that are alike put its data after the first has.
+
+        In step, all threadblocks would leave the links idle while they copy out of scratch.
+        """
+        first: dict[Component | None, DataOperation] = {}
+        for operation in self.predecessors:
+            if operation.name:
+                first.setdefault(operation.component, operation)
+        turns = {
+            first[late]: put
+            for early, late in twins
+            if (put := first.get(early)) and put.name == "put" and not put.uses_port
+        }
+        puts = Counter(put.rank for put in turns)
+        if min(puts.values(), default=0) < _PUTS_THAT_FILL_LINKS:
+            return
+        self.turns = turns
+        delayed = {late for _, late in twins}
+        for operation in self.level:
+            self.level[operation] += operation.component in delayed
 
     def port_roles(self) -> list[list[DataOperation]]:
         """The puts through ports, and then their grants and acknowledgements, if there are any.

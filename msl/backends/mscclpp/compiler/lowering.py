@@ -20,6 +20,8 @@ EVERY_RANK = -1
 
 _MAX_PEERS = MAX_OPERATION_CHANNELS
 """Of one operation. A threadblock has channels enough for two to each."""
+_MIN_PEERS_TO_PACK_FIRST = 4
+"""For fewer, reading the input again for each costs less than a further operation."""
 _Item = TypeVar("_Item")
 
 
@@ -207,7 +209,7 @@ class PacketLowering(Lowering):
             self._name_sum(value)
             self._reads_left[value] -= len(fused)
         self._send_through_ports("rppkt", value, far)
-        if value.origin and value in self._in_buffer:
+        if value.origin and value in self._in_buffer and not self._packs_first(value, near):
             # `ppkt` serves its peers in turn. Sends that share a threadblock are joined again.
             for arrival in near:
                 source, destination = self._in_buffer[value], self._new_scratch(arrival)
@@ -218,6 +220,14 @@ class PacketLowering(Lowering):
                 sources = [self._scratch_address(value)]
                 self._emit("rppkt", batch[0], sources, destinations, value.rank)
         self._reads_left[value] -= len(near)
+
+    def _packs_first(self, value: Value, near: list[Value]) -> bool:
+        """Whether an input goes to its peers from scratch, which one `rppkt` reads once for all.
+
+        An input that its rank's sum overwrites cannot be sent by threadblocks side by side.
+        """
+        accumulator = self._component[value].accumulators.get(value.rank)
+        return accumulator == value.origin and len(near) >= _MIN_PEERS_TO_PACK_FIRST
 
     def _add_all(self, value: Value) -> None:
         operands = value.operands

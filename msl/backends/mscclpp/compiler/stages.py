@@ -62,12 +62,13 @@ def compile_plan(trace: Trace, options: CompileOptions) -> CompiledPlan:
     size_limits.check_graph(trace, graph, options.switch)
     lowering = _lower(graph, nodes, trace, options, warnings)
     dependencies = _find_dependencies(lowering, trace)
-    sizes = _size_range(lowering, trace, options, warnings)
+    pass_bytes = _pass_bytes(lowering, takes_turns=bool(dependencies.turns))
+    largest = _largest_size(lowering, pass_bytes)
+    sizes = _size_range(lowering, largest, trace, options, warnings)
     blocks, instances = _schedule(lowering, dependencies, nodes, sizes[1], trace, warnings)
     size_limits.check_code(trace, blocks, instances)
-    text, statements = write_plan(_header(lowering, sizes, instances, trace), blocks)
-    collective = lowering.graph.collective
-    return CompiledPlan(text, collective, statements, warnings, _largest_size(lowering))
+    text, statements = write_plan(_header(lowering, sizes, instances, pass_bytes, trace), blocks)
+    return CompiledPlan(text, lowering.graph.collective, statements, warnings, largest)
 
 
 def _node_of_each_rank(
@@ -171,13 +172,21 @@ def _find_dependencies(lowering: Lowering, trace: Trace) -> Dependencies:
         dependencies.add_rendezvous(
             lambda a, b: topology is None or bool(topology.link(a, b) and topology.link(b, a))
         )
+    if lowering.is_pipelined and trace.instances > 1:
+        # The instances of a component are neighbours, and their number is even.
+        twins = zip(graph.components[::2], graph.components[1::2], strict=True)
+        dependencies.add_turns(list(twins))
     return dependencies
 
 
 def _size_range(
-    lowering: Lowering, trace: Trace, options: CompileOptions, warnings: list[Diagnostic]
+    lowering: Lowering,
+    largest: int,
+    trace: Trace,
+    options: CompileOptions,
+    warnings: list[Diagnostic],
 ) -> tuple[int, int]:
-    unit, largest = _size_unit(lowering), _largest_size(lowering)
+    unit = _size_unit(lowering)
     # An empty call would wait for no peer, and so is left out.
     low, high = max(options.min_bytes or 0, unit), options.max_bytes or DEFAULT_MAX_BYTES
     if high > largest:
@@ -215,17 +224,22 @@ def _scratch_chunks(lowering: Lowering) -> int:
     return 1 << (max(chunks, 1) - 1).bit_length() if lowering.is_pipelined else chunks
 
 
-def _pass_bytes(lowering: Lowering) -> int:
-    """It divides a scratch chunk's share, so that no pass runs over the share's end."""
+def _pass_bytes(lowering: Lowering, takes_turns: bool) -> int | None:
+    """It divides a scratch chunk's share, so that no pass runs over the share's end.
+
+    Turns hide the signals of a pass but not the last copy, so they are better with shorter passes.
+    """
+    if not lowering.is_pipelined:
+        return None
     share = limits.scratch_share(_scratch_chunks(lowering), double_scratch=False)
-    return min(share, _MAX_PASS_BYTES)
+    return min(share, _MAX_PASS_BYTES) // (4 if takes_turns else 1)
 
 
-def _largest_size(lowering: Lowering) -> int:
+def _largest_size(lowering: Lowering, pass_bytes: int | None = None) -> int:
     scratch, collective = _scratch_chunks(lowering), lowering.graph.collective
     chunk_bytes = (limits.ADDRESSABLE_BYTES - 1) // collective.largest_buffer
-    if lowering.is_pipelined:
-        chunk_bytes = min(chunk_bytes, _pass_bytes(lowering) * limits.MAX_PIPELINE_PASSES)
+    if pass_bytes:
+        chunk_bytes = min(chunk_bytes, pass_bytes * limits.MAX_PIPELINE_PASSES)
     elif lowering.zero_copy:
         chunk_bytes = min(chunk_bytes, (limits.ADDRESSABLE_BYTES - 1) // max(scratch, 1))
     elif scratch:
@@ -270,7 +284,9 @@ def _narrowest(lowering: Lowering) -> int:
     return min((component.width for component in lowering.graph.components), default=1)
 
 
-def _header(lowering: Lowering, sizes: tuple[int, int], instances: int, trace: Trace) -> Header:
+def _header(
+    lowering: Lowering, sizes: tuple[int, int], instances: int, pass_bytes: int | None, trace: Trace
+) -> Header:
     collective, scratch = lowering.graph.collective, _scratch_chunks(lowering)
     # Releases up to 0.10.0 cut a range wrongly if it has fewer units than it has threadblocks.
     filling = -(-instances // _narrowest(lowering)) * _size_unit(lowering)
@@ -284,5 +300,5 @@ def _header(lowering: Lowering, sizes: tuple[int, int], instances: int, trace: T
         max_bytes=sizes[1],
         ranks=collective.ranks,
         chunks=(collective.size(0, INPUT), collective.size(0, OUTPUT), scratch),
-        pipeline_bytes=_pass_bytes(lowering) if lowering.is_pipelined else None,
+        pipeline_bytes=pass_bytes,
     )

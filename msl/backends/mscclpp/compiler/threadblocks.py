@@ -197,15 +197,20 @@ def _initial_threadblocks(
     """Gives components that share memory the same number of threadblock on every rank.
 
     They then need no semaphore, and the channels of a threadblock go only to its counterparts.
+    The data operations of each rank and level are spread evenly, and after that all others.
     """
     load: dict[int, list[int]] = defaultdict(lambda: [0] * count)
+    moving: dict[tuple[int, int], list[int]] = defaultdict(lambda: [0] * count)
     placed: dict[tuple[int, int], list[DataOperation]] = defaultdict(list)
     for members in _groups(dependencies):
         if not (group := [operation for operation in members if operation not in left_out]):
             continue
         ranks = [load[rank] for rank in {operation.rank for operation in group}]
-        busiest = list(map(max, zip(*ranks, strict=True)))
-        number = busiest.index(min(busiest))
+        steps = [moving[each.rank, dependencies.level[each]] for each in group if each.name]
+        busiest = list(zip(_greatest(steps or ranks), _greatest(ranks), strict=True))
+        number = min(_numbers(group, dependencies, count), key=busiest.__getitem__)
+        for step in steps:
+            step[number] += 1
         for operation in group:
             load[operation.rank][number] += 1
             placed[operation.rank, number].append(operation)
@@ -219,6 +224,17 @@ def _initial_threadblocks(
         kept[0] += (op for ops in own if id(ops) not in kept_ids for op in ops)
         blocks += (PlacedBlock(rank, operations, instances) for operations in kept)
     return blocks
+
+
+def _numbers(group: list[DataOperation], dependencies: Dependencies, count: int) -> range:
+    """The threadblocks that may run a group. If puts take turns, each turn has half of them."""
+    if not dependencies.turns or count == 1:
+        return range(count)
+    return range(any(operation in dependencies.turns for operation in group), count, 2)
+
+
+def _greatest(loads: list[list[int]]) -> Iterator[int]:
+    return map(max, zip(*loads, strict=True))
 
 
 def _groups(dependencies: Dependencies) -> Iterable[list[DataOperation]]:
@@ -355,6 +371,8 @@ class _Synchronizer:
             for operation in step.operations:
                 is_delivery = operation in self._dependencies.delivery
                 sources = [self._step_of[e] for e in self._dependencies.predecessors[operation]]
+                if before := self._dependencies.turns.get(operation):
+                    sources.append(self._step_of[before])
                 for source in *sources, *previous_pass.get(operation, ()):
                     if source.block is not block:
                         needed[source] = needed.get(source, False) or is_delivery
