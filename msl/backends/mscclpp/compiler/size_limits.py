@@ -37,11 +37,14 @@ def check_graph(trace: Trace, graph: Graph, uses_switch: bool) -> None:
         check_length(trace, _SHORTEST_SPAN * sum(value.is_arrival for value in values))
 
 
-def check_code(trace: Trace, blocks: list[PlacedBlock], instances: int) -> None:
-    lines = [line for block in blocks for line in block.code]
-    data = (line for line in lines if isinstance(line, DataOperation))
+def check_code(trace: Trace, blocks: list[PlacedBlock]) -> None:
+    check_length(trace, sum(block.instances * _least_bytes(block) for block in blocks))
+
+
+def _least_bytes(block: PlacedBlock) -> int:
+    data = (line for line in block.code if isinstance(line, DataOperation))
     spans = sum(len(line.sources) + len(line.destinations) for line in data)
-    check_length(trace, instances * (_SHORTEST_LINE * len(lines) + _SHORTEST_SPAN * spans))
+    return _SHORTEST_LINE * len(block.code) + _SHORTEST_SPAN * spans
 
 
 def check_length(trace: Trace, least_bytes: int) -> None:

@@ -66,7 +66,7 @@ def compile_plan(trace: Trace, options: CompileOptions) -> CompiledPlan:
     largest = _largest_size(lowering, pass_bytes)
     sizes = _size_range(lowering, largest, trace, options, warnings)
     blocks, instances = _schedule(lowering, dependencies, nodes, sizes[1], trace, warnings)
-    size_limits.check_code(trace, blocks, instances)
+    size_limits.check_code(trace, blocks)
     text, statements = write_plan(_header(lowering, sizes, instances, pass_bytes, trace), blocks)
     return CompiledPlan(text, lowering.graph.collective, statements, warnings, largest)
 
