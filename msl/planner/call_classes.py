@@ -1,7 +1,7 @@
 """Sorts a job's calls into the classes that a runtime can tell apart, and times files on each."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from math import gcd, inf
 from typing import NamedTuple
@@ -17,8 +17,9 @@ from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls, loads_plans
 from msl.tuner.candidates import Effort
 from msl.tuner.evaluate import Evaluation, evaluate, score
 from msl.tuner.plans import MAX_RANGE_START
+from msl.tuner.ranges import MIN_GAIN
 from msl.tuner.recipes import Recipe
-from msl.tuner.search import Scores, search
+from msl.tuner.search import Score, Scores, search
 from msl.tuner.shipped import Incumbents, ShippedFile
 
 _EFFORT = Effort(recipes=20, messages=100_000)
@@ -155,29 +156,66 @@ class CallClass:
         self._evaluations: dict[tuple[Recipe, _Where], Evaluation] = {}
         self._soundness: dict[Recipe, bool] = {}
 
-    def candidates(self) -> list[Recipe]:
-        """The best few recipes for each group's own part of the machine."""
+    def candidates(self, needs_file: bool = False) -> list[Recipe]:
+        """The best few recipes for each group's own part of the machine, if they may gain.
+
+        With `needs_file`, the one that loses least is among them too.
+        """
         recipes: list[Recipe] = []
         for where, calls in self.calls.items():
-            own = (
-                d for d in self.demands if d.element_bytes == where[1] and where[0] in d.topologies
-            )
-            sizes = sorted({_least_divisible(demand.call) for demand in own})
-            key = calls.collective, calls.placement, where, calls.reach, *sizes
-            if key not in self._known_searches:
-                sampled = calls._replace(sizes=tuple(sizes))
-                self._known_searches[key] = search(sampled, effort=_EFFORT)
-            scores = self._known_searches[key]
-            self.searches[where] = scores
+            ceilings = self._ceilings(where)
+            key = calls.collective, calls.placement, where, calls.reach, needs_file
+            if (key, *ceilings.items()) not in self._known_searches:
+                sampled = calls._replace(sizes=tuple(ceilings))
+                found = search(sampled, effort=_EFFORT, ceilings=ceilings, needs_file=needs_file)
+                self._known_searches[key, *ceilings.items()] = found
+            scores = self.searches[where] = self._known_searches[key, *ceilings.items()]
             for recipe, evaluation in scores.evaluations.items():
-                self._evaluations.setdefault((recipe, where), evaluation)
-            for size in sizes:
-                allowed = (
-                    r for r in _best_first(scores, size) if self._allows(scores.evaluations[r])
+                if evaluation.is_built:
+                    self._evaluations.setdefault((recipe, where), evaluation)
+            for size, ceiling in ceilings.items():
+                gaining = (each for each in _best_first(scores, size) if each.time_us < ceiling)
+                recipes += islice(self._usable(gaining, where), _KEPT_FOR_EACH_SIZE)
+            if needs_file:
+                ratios = (
+                    each._replace(time_us=each.time_us / ceiling)
+                    for size, ceiling in ceilings.items()
+                    for each in _best_first(scores, size)
                 )
-                sound = filter(self._is_sound, allowed)
-                recipes += islice(sound, _KEPT_FOR_EACH_SIZE)
+                nearest = sorted(ratios, key=lambda each: each.time_us)
+                recipes += islice(self._usable(nearest, where), 1)
         return list(dict.fromkeys(recipes))
+
+    def has_slower_file(self, demand: Demand) -> bool:
+        """Whether a file for the call was left out of the candidates, as it cannot gain."""
+        size = _least_divisible(demand.call)
+        for where in ((topology, demand.element_bytes) for topology in demand.topologies):
+            ceiling = self._ceilings(where)[size]
+            if any(each.time_us >= ceiling for each in _best_first(self.searches[where], size)):
+                return True
+        return False
+
+    def _ceilings(self, where: _Where) -> dict[int, float]:
+        """The sizes to search at, each with the time from which no call near it earns a file.
+
+        A call takes no less for each byte than a larger one.
+        """
+        ceilings: dict[int, float] = {}
+        for demand in self.demands:
+            if demand.element_bytes == where[1] and where[0] in demand.topologies:
+                size = _least_divisible(demand.call)
+                own = demand.stock_us / MIN_GAIN * max(1, size / demand.call.size)
+                ceilings[size] = max(ceilings.get(size, 0.0), own)
+        return dict(sorted(ceilings.items()))
+
+    def _usable(self, scores: Iterable[Score], where: _Where) -> Iterator[Recipe]:
+        """Those of the recipes that the job's communicators allow, and are sound on its groups."""
+        for recipe, _ in scores:
+            if (recipe, where) not in self._evaluations:
+                self._evaluations[recipe, where] = evaluate(recipe, self.calls[where], {})
+            evaluation = self._evaluations[recipe, where]
+            if not evaluation.rejection and self._allows(evaluation) and self._is_sound(recipe):
+                yield recipe
 
     def time(self, recipe: Recipe, demand: Demand) -> float | None:
         """The call's time on its slowest group.
@@ -302,14 +340,14 @@ def _least_divisible(call: GroupCall) -> int:
     return step * next(n for n in count(call.size // step) if gcd(n, _SMALL_PRIMES) == 1)
 
 
-def _best_first(scores: Scores, size: int) -> Iterator[Recipe]:
+def _best_first(scores: Scores, size: int) -> list[Score]:
     """The recipes by their time at `size`, followed by those that have only a lower bound.
 
     The latter are needed if the faster ones are unsound on another group.
     """
-    yield from (each.recipe for each in scores.ranked(size))
-    floors = {r: each.floors[size] for r, each in scores.evaluations.items() if size in each.floors}
-    yield from sorted(floors, key=floors.__getitem__)
+    evaluations = scores.evaluations.items()
+    bounded = [Score(r, each.floors[size]) for r, each in evaluations if size in each.floors]
+    return scores.ranked(size) + sorted(bounded, key=lambda each: each.time_us)
 
 
 def call_classes_of(

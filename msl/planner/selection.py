@@ -98,7 +98,7 @@ def choose_files(
     candidates = []
     with progress("tuning", len(call_classes), show_progress) as advance:
         for call_class in call_classes:
-            candidates.append(_candidates_of(call_class))
+            candidates.append(_candidates_of(call_class, needs_file))
             advance(1)
     wanted = _best(candidates, _NO_LIMIT)
     crowded_out = "the runtime loads no more files"
@@ -168,8 +168,8 @@ def _least_bad_file(
     return *owners[table], span
 
 
-def _candidates_of(call_class: CallClass) -> _Candidates:
-    recipes = call_class.candidates()
+def _candidates_of(call_class: CallClass, needs_file: bool) -> _Candidates:
+    recipes = call_class.candidates(needs_file)
     shape = len(recipes), len(call_class.sizes)
     cells = [(recipe, size) for recipe in recipes for size in call_class.sizes]
     savings = (
@@ -223,7 +223,8 @@ def _why_unserved(
     if any(call_class.time(recipe, demand) is not None for recipe in covering):
         return crowded_out
     times = (call_class.time(recipe, demand) for recipe in candidates.recipes)
-    if not any(time is not None and time < np.inf for time in times):
+    has_file = any(time is not None and time < np.inf for time in times)
+    if not (has_file or call_class.has_slower_file(demand)):
         sizes = "every size that it could have" if len(demand.call.sizes) > 1 else "its size"
         return f"no file was found that fits its groups and {sizes}"
     return f"no file is predicted to gain {MIN_GAIN - 1:.0%}"

@@ -1,6 +1,6 @@
 """The timing model of MSCCL XML, whose threadblocks pass pieces through bounded FIFOs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import inf, isclose
@@ -129,17 +129,26 @@ class FifoModel(TimingModel):
     def floor(self, size: int) -> float:
         return self.prices.call(self.timing.floor(self.pieces(size)))
 
-    def with_copies(self, copies: int) -> Timing:
-        """Copies keep time with each other, so each wire has more flows, of less data each."""
-        wires = [
-            wire._replace(flows=tuple((block, copies * flows) for block, flows in wire.flows))
-            for wire in self.lumped.wires
-        ]
-        timing, call = KernelTiming(self.programs, wires, self.prices), self.prices.call
-        return Timing(
-            time=lambda size: call(timing.time(self.pieces(size // copies))),
-            floor=lambda size: call(timing.floor(self.pieces(size // copies))),
-        )
+    def copies(self) -> Callable[[int], Timing]:
+        programs, wires, prices, own = self.programs, self.lumped.wires, self.prices, self.timing
+        schedule, target, chunks = self.schedule, self._target, self._chunks_in_size
+        header = replace(schedule, steps=schedule.steps.take(ints([])))
+
+        def timing_of(copies: int) -> Timing:
+            def pieces(size: int) -> Pieces:
+                return cut_into_pieces(header, target, max(1, -(-(size // copies) // chunks)))
+
+            crowded = [
+                wire._replace(flows=tuple((block, copies * flows) for block, flows in wire.flows))
+                for wire in wires
+            ]
+            timing = own if copies == 1 else KernelTiming(programs, crowded, prices)
+            return Timing(
+                time=lambda size: prices.call(timing.time(pieces(size))),
+                floor=lambda size: prices.call(timing.floor(pieces(size))),
+            )
+
+        return timing_of
 
     def link_loads(self, size: int) -> tuple[LinkLoad, ...]:
         chunk_bytes = size / self._chunks_in_size
@@ -234,7 +243,7 @@ class FifoModel(TimingModel):
             return "there is no room for twice the instances"
         if self._copies_that_fit() < 2:
             return "twice the instances may not fit"
-        if self.with_copies(2).time(size) > _WORTHWHILE_SHARE * self.time(size):
+        if self.copies()(2).time(size) > _WORTHWHILE_SHARE * self.time(size):
             return "twice the instances would gain little"
         return _MORE_INSTANCES
 

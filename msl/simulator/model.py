@@ -42,6 +42,14 @@ class TimingModel(ABC):
         """A time that `time` is never below, found without simulating."""
 
     @abstractmethod
+    def copies(self) -> Callable[[int], Timing]:
+        """Gives the timing of any number of instances, if each is a plain copy of this file.
+
+        Copies keep time with each other, so each wire has more flows, of less data each. The
+        function is small: it does not keep the file in memory.
+        """
+
+    @abstractmethod
     def limit(self, size: int) -> str:
         """What holds a call back, or why it hangs, in words."""
 

@@ -1,7 +1,7 @@
 """The timing model of MSCCL++ plans, whose threadblocks read and write their peers' memory."""
 
-from collections.abc import Hashable, Iterable
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache, cached_property, partial
 from math import inf
 
 import numpy as np
@@ -14,7 +14,7 @@ from msl.ir.collectives import OUTPUT
 from msl.ir.columns import Ints, changes, distinct, ints, totals
 from msl.ir.schedule import NOBODY
 from msl.simulator.costs import network_of
-from msl.simulator.model import TimingModel
+from msl.simulator.model import Timing, TimingModel
 from msl.simulator.network import check_rank_count, wire_name
 from msl.simulator.plan_constants import borrowing, plan_costs_of, plan_status
 from msl.simulator.plan_tasks import PlanTasks
@@ -28,6 +28,7 @@ from msl.simulator.task_timing import (
 from msl.simulator.tasks import (
     COPY_ENGINE,
     NETWORK,
+    SharedWire,
     lump,
     unlumped,
 )
@@ -67,6 +68,10 @@ def one_sided_model(executable: Executable, topology: Topology) -> "OneSidedMode
     return OneSidedModel(executable, topology)
 
 
+def _can_hang(executable: PlanExecutable) -> bool:
+    return any(fault.code in _HANGS for fault in executable.faults)
+
+
 class OneSidedModel(TimingModel):
     """Predicts the time of a plan on one topology, for calls that follow each other in a graph."""
 
@@ -74,6 +79,8 @@ class OneSidedModel(TimingModel):
 
     def __init__(self, executable: PlanExecutable, topology: Topology) -> None:
         self._executable, self._plan, self._topology = executable, executable.plan, topology
+        # Not a method, which would tie the plan into a cycle that only the collector frees.
+        self._can_hang = partial(_can_hang, executable)
         tasks = PlanTasks(executable, topology)
         self.graph, self._operation_of_task = tasks.graph(), tasks.operations
         self.lumped = lump(self.graph)
@@ -108,6 +115,32 @@ class OneSidedModel(TimingModel):
 
     def floor(self, size: int) -> float:
         return self.prices.costs.launch + self.timing.floor(self._chunk_bytes(size))
+
+    def copies(self) -> Callable[[int], Timing]:
+        """They share each request to the proxy where msl's instances do."""
+        from msl.backends.mscclpp.compiler.stages import MAX_SHARED_PACKET_BYTES
+
+        lumped, prices, chunks = self.lumped, self.prices, self._chunks_in_size
+        largest_shared = chunks * MAX_SHARED_PACKET_BYTES if self._plan.uses_packets else inf
+
+        def timing_of(copies: int) -> Timing:
+            @cache
+            def crowded(requests: int) -> CallTiming:
+                wires = [
+                    SharedWire(
+                        wire, tuple((t, n * (copies if wire else requests)) for t, n in flows)
+                    )
+                    for wire, flows in lumped.wires
+                ]
+                return CallTiming(lumped._replace(wires=wires), prices, can_hang=lambda: False)
+
+            def priced(price: Callable[[CallTiming, int], float], size: int) -> float:
+                timing = crowded(1 if size <= largest_shared else copies)
+                return prices.costs.launch + price(timing, max(1, -(-size // (chunks * copies))))
+
+            return Timing(partial(priced, CallTiming.time), partial(priced, CallTiming.floor))
+
+        return timing_of
 
     def link_loads(self, size: int) -> tuple[LinkLoad, ...]:
         graph, prices, time = self.graph, self.prices, self.time(size)
@@ -224,9 +257,6 @@ class OneSidedModel(TimingModel):
 
     def _chunk_bytes(self, size: int) -> int:
         return max(1, -(-size // self._chunks_in_size))
-
-    def _can_hang(self) -> bool:
-        return any(fault.code in _HANGS for fault in self._executable.faults)
 
     def _passes(self, size: int) -> int:
         return -(-self._chunk_bytes(size) // self.timing.chunk_bytes_per_pass)

@@ -12,9 +12,9 @@ from msl.synthesis import Synthesized
 from msl.synthesis.arguments import COPIES_OF
 from msl.topology.topology import resident_threadblocks
 from msl.tuner.calls import IN_PLACE, Calls, lacks_links
-from msl.tuner.estimates import Estimator, Family, families, plan_families
+from msl.tuner.estimates import Estimator, Family, Floor, families, plan_families
 from msl.tuner.evaluate import safe_protocols
-from msl.tuner.plans import first_instances, forms
+from msl.tuner.plans import first_instances, forms, max_characters
 from msl.tuner.recipes import Options, Recipe
 from msl.tuner.shipped import Incumbents
 
@@ -38,6 +38,8 @@ _MAX_SYNTHESIZED_MESSAGES = THOROUGH.messages // 10
 _MAX_PLAN_FAMILIES = 3
 """At one size and with one protocol. Each is tried in many forms."""
 _ESTIMATED_PLAN_INSTANCES = 4
+_LEAST_MESSAGE_CHARACTERS = 300
+"""What a message adds to the text of a plan."""
 _MAX_FIRST_PLAN_MESSAGES = 2000
 """A plan gets instances beyond this only once a narrower one shows that they may win."""
 
@@ -47,6 +49,9 @@ class CandidateRecipe(NamedTuple):
 
     recipe: Recipe
     sizes: tuple[int, ...]
+    chunks: int = 1
+    floor: Floor = Floor()
+    """With `chunks`, what is known of a library algorithm before it is even traced."""
 
 
 class _Outline(NamedTuple):
@@ -90,7 +95,12 @@ def library_candidates(
             sizes.setdefault(number, []).append(size)
             best_place[number] = min(place, best_place.get(number, place))
     return [
-        CandidateRecipe(_recipe(outlines[number], calls), tuple(sizes[number]))
+        CandidateRecipe(
+            _recipe(outlines[number], calls),
+            tuple(sizes[number]),
+            outlines[number].chunks,
+            estimator.floor(*outlines[number]),
+        )
         for number in sorted(sizes, key=best_place.__getitem__)
     ]
 
@@ -105,7 +115,7 @@ def _plan_candidates(
     best_place: dict[tuple[int, str], int] = {}
     for size, protocol in product(calls.sizes, protocols):
         usable = {
-            number: _Outline(family, protocol, _ESTIMATED_PLAN_INSTANCES)
+            number: _plan_outline(family, protocol, ranks)
             for number, family in enumerate(every)
             if calls.divides(size, family.chunks)
         }
@@ -125,6 +135,13 @@ def _plan_candidates(
                 recipe = _recipe(outline._replace(instances=instances), calls)
                 candidates.append(CandidateRecipe(recipe._replace(form=form), calls.sizes))
     return candidates
+
+
+def _plan_outline(family: Family, protocol: str, ranks: int) -> _Outline:
+    """The outline to estimate: with a few instances, unless such a plan would be too long."""
+    one = _Outline(family, protocol, 1)
+    room = max_characters(ranks) // (_LEAST_MESSAGE_CHARACTERS * one.messages(ranks))
+    return one._replace(instances=max(1, min(_ESTIMATED_PLAN_INSTANCES, room)))
 
 
 def _is_all_pairs(family: Family) -> bool:

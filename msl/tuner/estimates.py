@@ -15,6 +15,9 @@ from msl.simulator.costs import BYTES_PER_MICROSECOND, costs_of, prices_of
 from msl.topology import Topology
 from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY, wiring_of
 
+_MESSAGES_IN_A_BLOCK = 32
+"""Half of the steps that every runtime allows in a threadblock."""
+
 
 class Stage(NamedTuple):
     """A part of an algorithm, as its busiest rank sees it."""
@@ -46,6 +49,16 @@ class Family(NamedTuple):
     channels: int = 1
     summed: float = 0
     """What one threadblock reads for local sums, as a share of the call's size."""
+
+
+class Floor(NamedTuple):
+    """A line that a time is never below."""
+
+    fixed_us: float = 0.0
+    us_per_byte: float = 0.0
+
+    def at(self, size: int) -> float:
+        return self.fixed_us + size * self.us_per_byte
 
 
 def families(collective: str, topology: Topology) -> list[Family]:
@@ -239,6 +252,22 @@ class Estimator:
                     self._network = narrowest
         self._to_one = max(ports.values(), default=self._network)
         self._to_all = sum(ports.values()) or self._network
+
+    def floor(self, family: Family, protocol: str, instances: int) -> Floor:
+        """What the family's XML takes at least: the work of one all-pairs connection in a node.
+
+        Other stages may be fused, and spread over any number of channels. This one gets further
+        channels only as its threadblocks fill up.
+        """
+        own = self._prices[protocol].costs
+        for stage in family.stages:
+            if stage.hops == 1 and stage.peers > 1 and not stage.remote:
+                messages = stage.messages / stage.peers
+                blocks = ceil(messages / _MESSAGES_IN_A_BLOCK)
+                rate = own.send_rate * BYTES_PER_MICROSECOND * blocks * instances
+                fixed = own.launch + messages / blocks * own.overhead
+                return Floor(fixed, stage.sent / stage.peers / rate)
+        return Floor()
 
     def time(self, family: Family, protocol: str, instances: int, size: int) -> float:
         machine, prices = self._costs, self._prices[protocol]

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import replace
 from functools import lru_cache
 from math import inf
 from typing import Any, NamedTuple
@@ -18,14 +17,15 @@ from typing import Any, NamedTuple
 from msl.backends.executable import Executable, Launch
 from msl.backends.findings import Hazard
 from msl.backends.registry import backend_of, protocol_hazards
-from msl.backends.target import DEFAULT_MAX_BYTES
 from msl.diagnostics import Diagnostic, MslError
 from msl.topology.timings import UNCALIBRATED
 from msl.topology.topology import resident_threadblocks
-from msl.tuner.calls import PLAN_ALIGNMENT, Calls, served
-from msl.tuner.measured import CorrectedSimulator
-from msl.tuner.plans import proxy_share
+from msl.tuner.builds import Build, build_of
+from msl.tuner.calls import Calls, served
+from msl.tuner.floors import implied_floor, needed_times
+from msl.tuner.plans import max_characters, proxy_share
 from msl.tuner.recipes import Recipe
+from msl.tuner.stand_ins import stand_in
 
 _MAX_WORKERS_PER_CORE = 4
 _MAX_PROXY_SHARE = 0.25
@@ -64,6 +64,8 @@ class Evaluation(NamedTuple):
     """For a plan, the time that its busiest wire takes, whatever the instances."""
     calibration: str = UNCALIBRATED
     """How far to trust the model that gave `times`."""
+    is_built: bool = True
+    """If not, it has only `floors`, and may yet be rejected or have a shorter range."""
 
 
 class EvaluationTask(NamedTuple):
@@ -73,6 +75,7 @@ class EvaluationTask(NamedTuple):
     calls: Calls
     to_beat: dict[int, float]
     explore: bool = False
+    stand_in_for: str | None = None
 
 
 Evaluator = Callable[[Sequence[EvaluationTask]], Iterator[Evaluation]]
@@ -111,22 +114,34 @@ def score(recipe: Recipe, calls: Calls) -> list[float]:
 
 
 def evaluate(
-    recipe: Recipe, calls: Calls, to_beat: Mapping[int, float], explore: bool = False
+    recipe: Recipe,
+    calls: Calls,
+    to_beat: Mapping[int, float],
+    explore: bool = False,
+    stand_in_for: str | None = None,
 ) -> Evaluation:
     """Simulates each size of `to_beat`, unless a bound shows that it cannot beat that time.
 
-    `explore` asks for `intact_up_to`, which takes a few more builds.
+    `explore` asks for `intact_up_to`, which takes a few more builds. With `stand_in_for`, the
+    recipe is built only if copies of its first instance, in that placement, may beat one of those
+    times. A plan that is built is simulated at every size, as its times guide the search.
     """
     max_bytes = max(*calls.sizes, calls.reach)
     max_bytes = min(max_bytes, recipe.limit or max_bytes)
+    known: Mapping[int, float] = {}
     try:
+        if stand_in_for and (unbuilt := _unbuilt(recipe, calls, stand_in_for, max_bytes, to_beat)):
+            if all(floor >= to_beat[size] for size, floor in unbuilt.floors.items()):
+                return unbuilt
+            known = unbuilt.floors
         smallest, max_bytes = _range_of_form(recipe, max_bytes)
-        file, was_repaired = _compiled_cached(recipe, max_bytes)
+        build = build_of(recipe, max_bytes)
+        file = build.file
         _check_fit(file, calls)
         if launch := file.launch():
             _check_plan(file, launch, recipe)
             smallest = max(smallest, launch.min_bytes)
-        simulator = CorrectedSimulator(file, calls, str(recipe))
+        simulator = build.simulator(calls)
     except MslError as error:
         reason = error.diagnostics[0].message
         return Evaluation({}, {}, rejection=reason, too_large=error.code == "limit")
@@ -136,13 +151,12 @@ def evaluate(
     if recipe.limit or launch or own_bound < max_bytes:
         largest = min(largest, own_bound)
     sizes = [s for s in to_beat if smallest <= s <= largest and calls.divides(s, chunks)]
-    intact = _largest_intact(recipe, sorted(sizes)) if was_repaired and explore else None
+    intact = _largest_intact(recipe, sorted(sizes)) if build.was_repaired and explore else None
     sizes = [size for size in sizes if size > (intact or 0)]  # the others are another file's
-    times: dict[int, float] = {}
-    floors = {size: simulator.floor(calls.printed(size)) for size in sizes}
-    for size in _coarse_to_fine(sorted(sizes)):
-        if max(floors[size], implied_floor(times, size)) < to_beat[size]:
-            times[size] = simulator.time(calls.printed(size))
+    floors = {s: max(simulator.floor(calls.printed(s)), known.get(s, 0.0)) for s in sizes}
+    if launch:
+        to_beat = dict.fromkeys(to_beat, inf)
+    times = dict(needed_times(lambda size: simulator.time(calls.printed(size)), floors, to_beat))
     floors = {s: max(floors[s], implied_floor(times, s)) for s in sizes if s not in times}
     return Evaluation(
         times,
@@ -155,13 +169,50 @@ def evaluate(
         can_widen=launch is not None and _can_widen(file, recipe, calls),
         launch=launch,
         calibration=simulator.model.calibration,
-        wire_us_per_byte=_wire_us_per_byte(simulator, max(times)) if launch and times else 0.0,
+        wire_us_per_byte=build.wire_us_per_byte(calls, max(times)) if launch and times else 0.0,
     )
 
 
-def _wire_us_per_byte(simulator: CorrectedSimulator, size: int) -> float:
-    busiest = max((load.busy for load in simulator.model.link_loads(size)), default=0.0)
-    return busiest * simulator.model.time(size) / size
+def _unbuilt(
+    recipe: Recipe, calls: Calls, placement: str, max_bytes: int, to_beat: Mapping[int, float]
+) -> Evaluation | None:
+    """What the recipe's stand-in in that placement says of it; None if it has none."""
+    twin = recipe.placed(placement)
+    smallest, max_bytes = _range_of_form(twin, max_bytes)
+    first = twin.with_instances(1)
+    if first.form and not first.form.is_pipelined:
+        one = stand_in(first._replace(form=first.form._replace(is_shared=False)), None)
+    else:
+        one = stand_in(first, max_bytes)
+    if one is None:
+        return None
+    instances, chunks = recipe.instances or 1, one.chunks_of(recipe)
+    resident, longest = resident_threadblocks(calls.topology), max_characters(calls.topology.ranks)
+    # Pairing halves the threadblocks. Beyond that, fitting them is slow, and so is the file.
+    if (
+        recipe.kind == "synthesized"
+        and instances > 1
+        and instances * one.threadblocks > 2 * resident
+    ):
+        return Evaluation({}, {}, rejection="its instances do not fit", too_large=True)
+    usable = {
+        size: time
+        for size, time in to_beat.items()
+        if smallest <= size <= max_bytes and calls.divides(size, chunks)
+    }
+    blocks = chunks if recipe.form and recipe.form.is_pipelined else instances
+    is_short = 2 * instances * one.characters <= longest
+    return Evaluation(
+        {},
+        one.floors(recipe, calls, usable),
+        one.protocol,
+        chunks,
+        smallest=smallest,
+        largest=max_bytes,
+        can_widen=calls.for_plans and is_short and 2 * blocks <= resident,
+        wire_us_per_byte=one.wire_us_per_byte,
+        is_built=False,
+    )
 
 
 def _range_of_form(recipe: Recipe, max_bytes: int) -> tuple[int, int]:
@@ -172,7 +223,8 @@ def _range_of_form(recipe: Recipe, max_bytes: int) -> tuple[int, int]:
     """
     if recipe.form is None:
         return 0, max_bytes
-    in_one_pass, shared = _bounds_of_forms(recipe.with_instances(1))
+    plain = recipe.form._replace(is_pipelined=False, is_shared=False)
+    in_one_pass, shared = _bounds_of_forms(recipe.with_instances(1)._replace(form=plain))
     if not recipe.form.packets or recipe.instances == 1:
         shared = 0
     if recipe.form.is_shared:
@@ -193,11 +245,9 @@ def _bounds_of_forms(recipe: Recipe) -> tuple[int, int]:
     """The largest size in one pass, and the largest whose packets can share requests (or 0)."""
     from msl.backends.mscclpp.compiler.stages import MAX_SHARED_PACKET_BYTES
 
-    trace, options = recipe.traced(0, DEFAULT_MAX_BYTES)
-    tiny = options._replace(max_bytes=PLAN_ALIGNMENT * trace.collective.largest_buffer)
-    plan = backend_of(recipe.target_name).compile(replace(trace, instances=1), tiny)
-    launch = plan.launch()
-    can_share = launch and launch.proxy_channels and (recipe.instances or trace.instances > 1)
+    build = build_of(recipe, None)
+    plan, launch = build.file, build.file.launch()
+    can_share = launch and launch.proxy_channels and (recipe.instances or build.instances > 1)
     shared = plan.signature.chunks * MAX_SHARED_PACKET_BYTES if can_share else 0
     return plan.largest_safe_size(), shared
 
@@ -207,41 +257,22 @@ def _check_plan(plan: Executable, launch: Launch, recipe: Recipe) -> None:
     for warning in plan.warnings:
         if warning.code == "instances-joined" and recipe.instances:
             raise MslError(Diagnostic("limit", warning.message))
-    if len(plan.text()) > _max_characters(plan) and recipe.instances != 1:
+    if len(plan.text()) > max_characters(plan.signature.ranks) and recipe.instances != 1:
         raise MslError(Diagnostic("limit", "the plan is too long"))
     if proxy_share([launch]) > (1 if recipe.instances == 1 else _MAX_PROXY_SHARE):
         raise MslError(Diagnostic("limit", "the plan takes too much of the host proxy"))
 
 
-def _max_characters(plan: Executable) -> int:
-    """A longer plan is slow to verify, and the executor parses it again for each new size."""
-    return min(max(4 << 20, plan.signature.ranks << 18), 16 << 20)
-
-
 def _can_widen(plan: Executable, recipe: Recipe, calls: Calls) -> bool:
     is_pipelined = recipe.form is not None and recipe.form.is_pipelined
     blocks = plan.signature.chunks if is_pipelined else recipe.instances or 1
-    is_short = 2 * len(plan.text()) <= _max_characters(plan)
+    is_short = 2 * len(plan.text()) <= max_characters(plan.signature.ranks)
     return is_short and 2 * blocks <= resident_threadblocks(calls.topology)
-
-
-@lru_cache(maxsize=4)
-def _compiled_cached(recipe: Recipe, max_bytes: int) -> tuple[Executable, bool]:
-    return _compiled(recipe, max_bytes)
-
-
-def _compiled(recipe: Recipe, max_bytes: int) -> tuple[Executable, bool]:
-    """The unverified file, and whether its threadblocks were repaired to avoid a hang.
-
-    Verifying is left to the few files that are written.
-    """
-    built = backend_of(recipe.target_name).compile(*recipe.traced(0, max_bytes))
-    return built, any(warning.code == "placement-repaired" for warning in built.warnings)
 
 
 def _is_intact(recipe: Recipe, max_bytes: int) -> bool:
     try:
-        return not _compiled(recipe, max_bytes)[1]
+        return not Build(recipe, max_bytes).was_repaired
     except MslError:
         return False
 
@@ -250,15 +281,6 @@ def _largest_intact(recipe: Recipe, sizes: list[int]) -> int | None:
     """The largest of the rising `sizes` up to which the file needs no repair, by bisection."""
     count = bisect_left(sizes, True, key=lambda size: not _is_intact(recipe, size))
     return sizes[count - 1] if count else None
-
-
-def implied_floor(times: Mapping[int, float], size: int) -> float:
-    """A lower bound on a file's time at `size`, given its `times` at other sizes.
-
-    A call takes no less than a smaller one, and no less for each byte than a larger one.
-    """
-    finite = ((known, time) for known, time in times.items() if time < inf)
-    return max((time * min(1, size / known) for known, time in finite), default=0.0)
 
 
 def _check_fit(file: Executable, calls: Calls) -> None:
@@ -275,17 +297,6 @@ def _check_fit(file: Executable, calls: Calls) -> None:
     if problem:
         is_crowded = file.resources.threadblocks > resident_threadblocks(calls.topology)
         raise MslError(Diagnostic("limit" if is_crowded else "unfit", problem))
-
-
-def _coarse_to_fine(sizes: list[int]) -> Iterator[int]:
-    """The sizes in the order that bounds the others soonest: both ends, then the midpoints."""
-    yield from dict.fromkeys(sizes[:1] + sizes[-1:])
-    spans = [(0, len(sizes) - 1)]
-    for low, high in spans:
-        if high - low > 1:
-            middle = (low + high) // 2
-            yield sizes[middle]
-            spans += (low, middle), (middle, high)
 
 
 def available_cores() -> int:
@@ -308,7 +319,7 @@ def evaluator_pool(all_calls: Sequence[Calls], workers: int) -> Iterator[Evaluat
     """
     can_fork = "fork" in multiprocessing.get_all_start_methods()
     if workers < 2 or not can_fork or multiprocessing.current_process().daemon:
-        yield lambda tasks: (_evaluate_quietly(*task) for task in tasks)
+        yield lambda tasks: map(_evaluate_quietly, tasks)
         return
     workers = min(workers, _MAX_WORKERS_PER_CORE * available_cores())  # all are forked at once
     lifeline = os.pipe()
@@ -321,10 +332,9 @@ def evaluator_pool(all_calls: Sequence[Calls], workers: int) -> Iterator[Evaluat
                 _evaluate_in_worker,
                 recipe._asdict() | {"topology": None},
                 all_calls.index(calls),
-                to_beat,
-                explore,
+                *rest,
             )
-            for recipe, calls, to_beat, explore in tasks
+            for recipe, calls, *rest in tasks
         ]
         try:
             yield from (future.result() for future in futures)
@@ -358,16 +368,12 @@ def _start_worker(all_calls: Sequence[Calls], watched: int, held_by_parent: int)
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _evaluate_in_worker(
-    fields: dict[str, Any], number: int, to_beat: dict[int, float], explore: bool
-) -> Evaluation:
+def _evaluate_in_worker(fields: dict[str, Any], number: int, *rest: Any) -> Evaluation:
     calls = _inherited[number]
     fields["topology"] = calls.topology
-    return _evaluate_quietly(Recipe(**fields), calls, to_beat, explore)
+    return _evaluate_quietly(EvaluationTask(Recipe(**fields), calls, *rest))
 
 
-def _evaluate_quietly(
-    recipe: Recipe, calls: Calls, to_beat: dict[int, float], explore: bool
-) -> Evaluation:
+def _evaluate_quietly(task: EvaluationTask) -> Evaluation:
     with silenced():
-        return evaluate(recipe, calls, to_beat, explore=explore)
+        return evaluate(*task)

@@ -40,9 +40,9 @@ def next_instances(
         if not widest.can_widen or (wider := first.with_instances(2 * max(ladder))) in known:
             continue
         for size, hoped in _hoped_times(ladder, max_instances):
-            times = hoped, widest.times[size]
-            gain = _LEADER_GAIN if widest.times[size] == best[size] else _RIVAL_GAIN
-            promises = gain * hoped < min(best[size], stock.get(size, inf))
+            times = hoped, _guides(widest)[size]
+            gain = _LEADER_GAIN if widest.times.get(size) == best.get(size, inf) else _RIVAL_GAIN
+            promises = gain * hoped < min(best.get(size, inf), stock.get(size, inf))
             if promises and (size not in leaders or times < leaders[size][0]):
                 leaders[size] = times, wider
     if leaders:
@@ -52,9 +52,14 @@ def next_instances(
         for first, ladder in ladders.items()
         for instances, evaluation in ladder.items()
         if instances > 1
-        and any(time <= _NEAR_THE_BEST * best[size] for size, time in evaluation.times.items())
+        and any(time <= _NEAR_THE_BEST * best.get(s, 0) for s, time in _guides(evaluation).items())
     )
     return [recipe for recipe in narrower if recipe not in known]
+
+
+def _guides(evaluation: Evaluation) -> dict[int, float]:
+    """A plan's times, or its stand-in's if it was not built."""
+    return evaluation.times if evaluation.is_built else evaluation.floors
 
 
 def _hoped_times(ladder: _Ladder, max_instances: int) -> Iterator[tuple[int, float]]:
@@ -64,9 +69,9 @@ def _hoped_times(ladder: _Ladder, max_instances: int) -> Iterator[tuple[int, flo
     """
     *narrower, widest = sorted(ladder)
     fewer = narrower[-1] if narrower else 0
-    for size, time in ladder[widest].times.items():
+    for size, time in _guides(ladder[widest]).items():
         divisible = time
         if fewer:
-            divisible = (ladder[fewer].times.get(size, time) - time) * fewer / (widest - fewer)
+            divisible = (_guides(ladder[fewer]).get(size, time) - time) * fewer / (widest - fewer)
         hoped = time - divisible * (1 - widest / max_instances)
         yield size, max(hoped, size * ladder[widest].wire_us_per_byte)

@@ -26,6 +26,7 @@ class CorrectedSimulator(Simulator):
         super().__init__(executable, calls.topology)
         self._algorithm = algorithm
         files = measured_files(calls)
+        self.is_corrected = bool(files)
         self._measured = [file for file in files if file.times]
         self._has_failed = any(file.algorithm == algorithm and not file.times for file in files)
 

@@ -95,6 +95,11 @@ def first_instances(form: PlanForm, affordable: int = _WIDE_INSTANCES) -> list[i
     return sorted({1, 1 << (wide.bit_length() - 1)})
 
 
+def max_characters(ranks: int) -> int:
+    """A longer plan is slow to verify, and the executor parses it again for each new size."""
+    return min(max(4 << 20, ranks << 18), 16 << 20)
+
+
 def proxy_share(launches: Iterable[Launch]) -> float:
     """The share of the host proxy that these plans take of the Executor that they load most."""
     by_executor: dict[bool, list[Launch]] = {}

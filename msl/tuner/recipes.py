@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from msl.backends.registry import target_named
+from msl.backends.synthesizers.formats import with_settings
 from msl.backends.target import CompileOptions, Target
 from msl.diagnostics import MslError
 from msl.ir.trace import Trace
@@ -24,7 +25,7 @@ from msl.synthesis import Synthesized, synthesize
 from msl.topology import Topology, load_topology
 from msl.topology.physical import MachineTopology
 from msl.topology.writing import machine_file_text
-from msl.tuner.calls import OUT_OF_PLACE, Calls
+from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.plans import PlanForm
 from msl.tuner.storage import SOURCES
 
@@ -95,6 +96,8 @@ class Recipe(NamedTuple):
         )
         if self.kind == "xml":
             trace, options = lift_file(self.source, options)
+        elif self.is_own and self.instances and (protocol := self.protocol):
+            trace = with_settings(_shared_trace(self._unset()), protocol, self.instances)
         else:
             context = copy_context()
             context.run(script_options.set, lambda: options)
@@ -102,6 +105,21 @@ class Recipe(NamedTuple):
         if self.is_placed_by_compiler:
             trace = on_machine(trace, self.topology)
         return trace, options
+
+    def _unset(self) -> "Recipe":
+        """The recipe of the same moves, with no choice of how they are compiled."""
+        options = dict(self.options) | {"protocol": "LL", "instances": 1}
+        return self._replace(options=tuple(options.items()), limit=None, form=None)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it is msl's algorithm, whose moves no protocol or instance count changes."""
+        return self.kind in ("library", "synthesized")
+
+    @property
+    def protocol(self) -> str | None:
+        """The protocol that the tuner sets; None if the user or the file does."""
+        return dict(self.options + self.overrides).get("protocol")
 
     @property
     def is_placed_by_compiler(self) -> bool:
@@ -120,6 +138,12 @@ class Recipe(NamedTuple):
             return tuple((k, instances if k == "instances" else v) for k, v in options)
 
         return self._replace(options=changed(self.options), overrides=changed(self.overrides))
+
+    def placed(self, placement: str) -> "Recipe":
+        if placement == self.placement:
+            return self
+        options = dict(self.options) | {"inplace": placement == IN_PLACE}
+        return self._replace(options=tuple(options.items()), placement=placement)
 
     def halved(self) -> "Recipe | None":
         """A library algorithm with half the instances, if it has several."""
@@ -181,6 +205,11 @@ class Recipe(NamedTuple):
             return load_program(_VARY if self.overrides else self.source, self._flags(machine))
 
 
+@lru_cache(maxsize=32)
+def _shared_trace(recipe: Recipe) -> Trace:
+    return trace_of(recipe.program())
+
+
 @lru_cache(maxsize=4)
 def _synthesis_cache(topology: Topology) -> dict[tuple[object, ...], Synthesized]:
     return {}
@@ -227,7 +256,7 @@ class RebuildCommands:
         machine: list[str] = []
         if "topology" in dict(recipe.options) or recipe.is_placed_by_compiler:
             # A script was given a machine file during the search, so it gets one again.
-            named = recipe.kind in ("library", "synthesized") and recipe.topology in self._flags
+            named = recipe.is_own and recipe.topology in self._flags
             if named:
                 machine = self._flags[recipe.topology]
             elif (text := _faithful_machine_file(recipe, min_bytes, max_bytes, built)) is not None:

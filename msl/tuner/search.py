@@ -1,7 +1,7 @@
 """Finds the fastest candidates at each size."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from math import inf
 from typing import NamedTuple
@@ -12,13 +12,16 @@ from msl.support.deadline import Deadline
 from msl.topology.topology import resident_threadblocks
 from msl.tuner.calls import PLAN_ALIGNMENT, Calls
 from msl.tuner.candidates import QUICK, CandidateRecipe, Effort, library_candidates
-from msl.tuner.evaluate import Evaluation, EvaluationTask, Evaluator, evaluator_pool, implied_floor
+from msl.tuner.evaluate import Evaluation, EvaluationTask, Evaluator, evaluator_pool
+from msl.tuner.floors import implied_floor
 from msl.tuner.instances import next_instances
+from msl.tuner.measured import measured_files
 from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import Incumbents
+from msl.tuner.stand_ins import stand_in_placement
 
-_FIRST_WAVE = 4
-_LARGEST_WAVE = 32
+_FIRST_WAVE = 1
+_LARGEST_WAVE = 16
 
 
 class Score(NamedTuple):
@@ -33,6 +36,10 @@ class Scores:
 
     `samples` are the sizes that were asked for. `calls.sizes` also holds the checkpoints of the
     shipped files. At a checkpoint a file must not lose, but a gain there does not justify a file.
+
+    A time at or above a size's ceiling is of no use; by default the ceilings are the stock times.
+    With `needs_file`, the candidate that comes nearest to them is found even if all are above.
+    `has_twin` says that the same calls are also searched in the other placement.
     """
 
     def __init__(
@@ -41,7 +48,11 @@ class Scores:
         candidates: Sequence[CandidateRecipe],
         protocols: Sequence[str] = PROTOCOLS,
         incumbents: Incumbents | None = None,
+        ceilings: Mapping[int, float] | None = None,
+        needs_file: bool = True,
+        has_twin: bool = False,
     ) -> None:
+        self._ceilings, self._needs_file, self._has_twin = ceilings, needs_file, has_twin
         self.incumbents = incumbents or Incumbents(calls)
         checkpoints = self.incumbents.checkpoints
         self.samples = calls.sizes
@@ -49,8 +60,7 @@ class Scores:
         self.sizes = self.calls.sizes
         """The sizes of `calls`, and those that `add_sizes` has put between them."""
         self.candidates = [
-            CandidateRecipe(recipe, tuple(sorted({*sizes, *checkpoints})))
-            for recipe, sizes in candidates
+            each._replace(sizes=tuple(sorted({*each.sizes, *checkpoints}))) for each in candidates
         ]
         self._protocols = protocols
         self.evaluations: dict[Recipe, Evaluation] = {}
@@ -89,19 +99,22 @@ class Scores:
         best = dict.fromkeys(self.calls.sizes, inf)
         queue = list(self.candidates)
         length = _FIRST_WAVE
-        listed = {recipe for recipe, _ in queue}
+        listed = {each.recipe for each in queue}
         queued = set(listed)
+        relatives = Counter(recipe.with_instances(1) for recipe in listed)
         while wave := queue[:length]:
             del queue[:length]
-            # A plan is quick to simulate once it is built, and its times guide the search.
-            to_beat = dict.fromkeys(best, inf) if self.calls.for_plans else best
+            to_beat = self._to_beat(best)
+            untraced = {each: self._ruled_out(each, to_beat) for each in wave}
             tasks = [
-                EvaluationTask(
-                    recipe, self.calls, {size: to_beat[size] for size in sizes}, explore=True
-                )
-                for recipe, sizes in wave
+                self._task(each, to_beat, relatives[each.recipe.with_instances(1)] > 1)
+                for each in wave
+                if not untraced[each]
             ]
-            for (recipe, sizes), evaluation in zip(wave, evaluator(tasks), strict=True):
+            results = evaluator(tasks)
+            for candidate in wave:
+                recipe, sizes = candidate.recipe, candidate.sizes
+                evaluation = untraced[candidate] or next(results)
                 if evaluation.protocol not in ("", *self._protocols):
                     evaluation = Evaluation(
                         {}, {}, rejection=f"its protocol is {evaluation.protocol}"
@@ -120,9 +133,38 @@ class Scores:
                     return
             if not queue and self.calls.for_plans:
                 queue = self._neighbours(queued)
-                queued.update(recipe for recipe, _ in queue)
+                queued.update(each.recipe for each in queue)
             length = min(2 * length, _LARGEST_WAVE)
             yield True
+
+    def _ruled_out(
+        self, candidate: CandidateRecipe, to_beat: Mapping[int, float]
+    ) -> Evaluation | None:
+        """Its evaluation, if what is known of its family shows that it wins nowhere."""
+        calls, chunks = self.calls, candidate.chunks
+        floors = {size: candidate.floor.at(calls.printed(size)) for size in candidate.sizes}
+        if any(floor < to_beat[size] for size, floor in floors.items()) or measured_files(calls):
+            return None
+        floors = {size: floor for size, floor in floors.items() if calls.divides(size, chunks)}
+        largest = max(*calls.sizes, calls.reach)
+        return Evaluation({}, floors, "", chunks, largest, is_built=False)
+
+    def _task(
+        self, candidate: CandidateRecipe, to_beat: Mapping[int, float], has_relatives: bool
+    ) -> EvaluationTask:
+        """A stand-in is worth its build only if it serves several candidates."""
+        recipe, placement = candidate.recipe, None
+        if has_relatives or self._has_twin or self.calls.for_plans:
+            placement = stand_in_placement(recipe, self.calls, self._has_twin)
+        own = {size: to_beat[size] for size in candidate.sizes}
+        return EvaluationTask(recipe, self.calls, own, explore=True, stand_in_for=placement)
+
+    def _to_beat(self, best: Mapping[int, float]) -> dict[int, float]:
+        """At each size, the time from which a candidate is of no use, given the `best` so far."""
+        ceilings = self._ceilings or self.stock
+        ratios = (best[size] / ceilings[size] for size in self.samples if ceilings[size] < inf)
+        nearest = max(1.0, min(ratios, default=inf)) if self._needs_file else 1.0
+        return {size: min(time, nearest * ceilings[size]) for size, time in best.items()}
 
     def _neighbours(self, known: set[Recipe]) -> list[CandidateRecipe]:
         """The plans with other instance counts that may yet be the fastest at some size.
@@ -156,6 +198,14 @@ class Scores:
     def record(self, recipe: Recipe, further: Evaluation) -> None:
         """Replaces some of a recipe's bounds by times."""
         known = self.evaluations[recipe]
+        if not known.is_built:
+            usable = {
+                size: floor
+                for size, floor in known.floors.items()
+                if further.smallest <= size <= further.largest
+                and self.calls.divides(size, further.chunks)
+            }
+            known = further._replace(floors=usable)
         known.times.update(further.times)
         floors = {
             size: max(floor, implied_floor(known.times, size))
@@ -172,9 +222,18 @@ def _variant(recipe: Recipe, evaluation: Evaluation) -> Recipe | None:
     return recipe.halved() if evaluation.too_large and not recipe.limit else None
 
 
-def search(calls: Calls, *, effort: Effort = QUICK, workers: int = 1) -> Scores:
+def search(
+    calls: Calls,
+    *,
+    effort: Effort = QUICK,
+    workers: int = 1,
+    ceilings: Mapping[int, float] | None = None,
+    needs_file: bool = True,
+) -> Scores:
     """Searches the library for `calls`."""
-    scores = Scores(calls, library_candidates(calls, effort))
+    scores = Scores(
+        calls, library_candidates(calls, effort), ceilings=ceilings, needs_file=needs_file
+    )
     with evaluator_pool([calls], workers) as evaluator:
         for _ in scores.waves(evaluator, lambda units: None, Deadline()):
             pass

@@ -173,7 +173,9 @@ def tune(
                 others += script.candidates(each, protocols)
         if not quick:
             others += synthesized_candidates(each, protocols, deadline, notes)
-        searches.append(Scores(each, _merged(library, others), protocols, incumbents))
+        has_twin = sum(other.collective == each.collective for other in all_calls) > 1
+        candidates = _merged(library, others)
+        searches.append(Scores(each, candidates, protocols, incumbents, has_twin=has_twin))
     with evaluator_pool([scores.calls for scores in searches], workers) as evaluator:
         _search(searches, evaluator, deadline, progress)
         if quick:
@@ -297,7 +299,7 @@ def _deepened(
 def _time_limit_notes(searches: Sequence[Scores]) -> list[str]:
     if not any(scores.timed_out for scores in searches):
         return []
-    tried = [recipe in s.evaluations for s in searches for recipe, _ in s.candidates]
+    tried = [each.recipe in s.evaluations for s in searches for each in s.candidates]
     share = f"{sum(tried)} of {len(tried)} candidates"
     return [f"the time limit ended the search after {share}, so another run may choose others"]
 
@@ -335,6 +337,8 @@ def _unserved_notes(
             for size in scores.samples
             if (ranked := scores.ranked(size))
         ]
+        if not speedups and any(each.floors for each in scores.evaluations.values()):
+            speedups = [0.0]
         if not speedups:
             reason = f"no candidate fits: {'; '.join(scores.obstacles())}"
         elif max(speedups) >= MIN_GAIN and len(entries) == file_limit:

@@ -270,7 +270,7 @@ def test_another_protocol_is_advised_only_where_it_is_faster():
 def test_more_instances_are_not_advised_where_a_wire_would_be_full():
     one, two = (simulator(chain(2, n), switched(2, 10.5)) for n in (1, 2))
     assert "more instances" not in one.predict(64 * MB).limit
-    assert one.model.with_copies(2).time(64 * MB) == approx(two.time(64 * MB))
+    assert one.model.copies()(2).time(64 * MB) == approx(two.time(64 * MB))
 
 
 @settings(max_examples=12)

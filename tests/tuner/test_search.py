@@ -23,12 +23,13 @@ ALL = "Simple", "LL", "LL128"
 
 def test_pruning_skips_most_simulations_and_loses_no_winner():
     calls = Calls("allgather", A100, AZURE, IN_PLACE, SIZES)
-    scores = search(calls, effort=THOROUGH)
+    scores = search(calls, effort=THOROUGH, ceilings=dict.fromkeys(SIZES, inf))
     every = [score(candidate.recipe, calls) for candidate in scores.candidates]
     best = [scores.ranked(size)[0].time_us for size in SIZES]
     assert best == [min(times) for times in zip(*every, strict=True)]
     simulated = sum(len(evaluation.times) for evaluation in scores.evaluations.values())
     assert 2 * simulated < sum(time < inf for times in every for time in times)
+    assert 2 * sum(each.is_built for each in scores.evaluations.values()) < len(every)
 
 
 @pytest.mark.parametrize(
