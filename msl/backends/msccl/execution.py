@@ -210,7 +210,9 @@ class Run:
         position, next_wait, done, in_flight = map(ints, progress)
         unfinished = np.flatnonzero(position < code.end)
         while len(unfinished) and self._patience > 0:
-            ready = unfinished[self._pass_waits(unfinished, position, next_wait)]
+            ready = unfinished
+            if len(code.wait_target):
+                ready = unfinished[self._pass_waits(unfinished, position, next_wait)]
             turns = self._run_wave(ready, position, done, in_flight, capacity)
             gain = turns - _WAVE_COST - len(unfinished) / _BLOCKS_PER_TURN
             self._patience = min(self._patience + gain, self._full_patience)

@@ -4,7 +4,7 @@ A value is one input index summed over a set of ranks, as in `ir/values.py`. Her
 integer: the number of its set, above the index. Set r is rank r alone, and set `ranks` is all.
 """
 
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import numpy as np
 
@@ -108,29 +108,31 @@ def _run(execution: Execution, operands: OperandSlots, slots: Slots) -> Ints | N
     message = slots.total + offsets(operations.count * SENDS[operations.type])
     memory = filled(int(message[-1]), _UNWRITTEN)
     for rank in range(collective.ranks):
-        first = rank << INDEX_BITS
-        memory[slots.span(rank, INPUT)] = np.arange(first, first + collective.size(rank, INPUT))
+        start = rank << INDEX_BITS
+        memory[slots.span(rank, INPUT)] = np.arange(start, start + collective.size(rank, INPUT))
     rank_sets = _RankSets(collective.ranks)
 
-    for low, high in pairwise(bounds.tolist()):
-        step = steps[low:high]
-        if (count := operands.count[step]).max() > 1:
-            step, within = np.repeat(step, count), consecutive(0, count)
-        else:
-            within = count - 1
-        kind, op = execution.schedule.steps.type[step], operations.of_step[step]
-        src, dst = operands.src[step] + within, operands.dst[step] + within
-        received = message[execution.sender[op]] + within
-        values = memory[np.where(READS_SRC[kind], src, received)]
+    # A sum reads `first` and `second`, and a copy only `first`. A step that only stores or only
+    # sends writes that one place twice.
+    kind, op = execution.schedule.steps.type[steps], operations.of_step[steps]
+    src, dst = operands.src[steps], operands.dst[steps]
+    received, sent = message[execution.sender[op]], message[op]
+    first, second = np.where(READS_SRC[kind], src, received), np.where(kind == ADD, dst, received)
+    stored, sent = np.where(WRITES_DST[kind], dst, sent), np.where(SENDS[kind], sent, dst)
+    del op, src, dst, received
+    count = operands.count[steps]
+    for batch in starmap(slice, pairwise(bounds.tolist())):
+        places = [column[batch] for column in (first, second, stored, sent)]
+        if count[batch].max() > 1:
+            within = consecutive(0, count[batch])
+            places = [np.repeat(place, count[batch]) + within for place in places]
+        values = memory[places[0]]
         if values.min() == _UNWRITTEN:
             return None
-        if _ADDS[kind[0]]:
-            other = memory[np.where(kind == ADD, dst, received)]
+        if _ADDS[kind[batch.start]]:
+            other = memory[places[1]]
             if other.min() == _UNWRITTEN or (total := rank_sets.add(values, other)) is None:
                 return None
             values = total
-        # A step that only stores or only sends writes that one place twice.
-        sent = message[op] + within
-        memory[np.where(WRITES_DST[kind], dst, sent)] = values
-        memory[np.where(SENDS[kind], sent, dst)] = values
+        memory[places[2]] = memory[places[3]] = values
     return memory
