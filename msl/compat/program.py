@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Hashable
 from enum import Enum
-from functools import cached_property
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
@@ -118,6 +118,11 @@ class MSCCLProgram(Program):
         self.instr_fusion = instr_fusion
         self.check_xml = check_xml
         self.dependence_nop = dependence_nop
+        # No method of the program, as a cycle would keep its buffers alive while it is compiled.
+        self._chunk_at = (
+            self._custom.layout.chunk_at if self._custom else partial(_input_chunk, traced)
+        )
+        self.buffers = collectives.view(self._windows, self._chunk_at)
         self._pinned = self._unset_is_label = threadblock_policy is ThreadblockPolicy.manual
         self._empty_refs: dict[Site | None, Ref] = {}
         self._failed_check_after: int | None = None  # the statements before a failed check
@@ -127,11 +132,6 @@ class MSCCLProgram(Program):
             vars(self).update(_route=self._custom_route)
             if overrides(self.collective, "get_buffer_index", Collective):
                 vars(self).update(_ref=self._aliased_ref, _destination=self._aliased_destination)
-
-    @cached_property
-    def buffers(self) -> list[collectives.RankView]:
-        """Each rank's buffers. They refer back to the program, which then takes longer to free."""
-        return collectives.view(self._windows, self._chunk_at)
 
     def check(self) -> bool | None:
         """Whether the buffers now hold the collective's result; None if it has no check."""
@@ -193,11 +193,6 @@ class MSCCLProgram(Program):
             return super()._postcondition(moves, sites, check_result)
         statements = len(self._statement_ranks)
         return self._custom.postcondition(self, statements, self._site, moves, check_result)
-
-    def _chunk_at(self, rank: int, index: int) -> Chunk:
-        if self._custom:
-            return self._custom.layout.chunk_at(rank, index)
-        return Chunk(*self._route(rank, index))
 
     def _custom_route(self, rank: int, index: int) -> tuple[int, int, int, int]:
         start = self._chunk_at(rank, index)
@@ -294,6 +289,10 @@ def _for_tracing(collective: object) -> tuple[native.Collective, "CustomCollecti
 
     custom = CustomCollective(collective)
     return custom.layout.for_tracing(), custom
+
+
+def _input_chunk(collective: native.Collective, rank: int, index: int) -> Chunk:
+    return Chunk(rank, index, *collective.destination(rank, index))
 
 
 def _is_position(value: object) -> bool:
