@@ -20,7 +20,7 @@ from msl.backends.mscclpp.compiler.threadblocks import (
     schedule_operations,
 )
 from msl.backends.mscclpp.compiler.writer import Header, write_plan
-from msl.backends.target import DEFAULT_MAX_BYTES, CompileOptions
+from msl.backends.target import DEFAULT_MAX_BYTES, MAX_SHARED_PACKET_BYTES, CompileOptions
 from msl.diagnostics import Diagnostic, MslError, plural, warning
 from msl.ir.collectives import INPUT, OUTPUT, Collective
 from msl.ir.custom import Tabulated, as_custom
@@ -31,10 +31,6 @@ from msl.topology.topology import resident_threadblocks
 COLLECTIVE_NAMES = {name: name for name in ("allreduce", "allgather", "alltoall", "broadcast")}
 COLLECTIVE_NAMES["reduce_scatter"] = "reducescatter"
 """The collectives that MSCCL++ knows, each with its spelling in a plan."""
-
-MAX_SHARED_PACKET_BYTES = 32 << 10
-"""Of each chunk. Up to here, packets gain more from a single request to the proxy than from having
-each instance's slice passed on as it arrives."""
 
 _GPUS_IN_A_USUAL_NODE = 8
 _MAX_PASS_BYTES = 1 << 20
