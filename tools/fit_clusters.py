@@ -6,7 +6,7 @@ baseline and the simulator rest on the same figure.
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msl.calibration.fitting import Constant, fit_constants
 from msl.simulator.costs import costs_of, network_of
@@ -90,7 +90,7 @@ class ClusterFit:
             protocols={**lent.protocols, "Simple": simple},
             caveat=site.caveat,
         )
-        fitted = {key: values[key] for key in _NETWORK}
+        fitted: dict[str, Any] = {key: values[key] for key in _NETWORK}
         return calibration, network_of(machine)._replace(eager_bytes=site.eager_bytes, **fitted)
 
 
