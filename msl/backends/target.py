@@ -7,6 +7,9 @@ from typing import NamedTuple
 from msl.topology import Topology
 
 DEFAULT_MAX_BYTES = 128 << 20
+MAX_SHARED_PACKET_BYTES = 32 << 10
+"""Of each chunk of a plan. Up to here, packets gain more from a single request to the proxy than
+from having each instance's slice passed on as it arrives."""
 UNLIMITED = 1 << 30
 """The value of a limit that a runtime does not have."""
 

@@ -9,6 +9,7 @@ import numpy as np
 from msl.backends.executable import Executable
 from msl.backends.mscclpp.executable import PlanExecutable
 from msl.backends.mscclpp.verifier.load_rules import load_faults
+from msl.backends.target import MAX_SHARED_PACKET_BYTES
 from msl.diagnostics import MslError, plural
 from msl.ir.collectives import OUTPUT
 from msl.ir.columns import Ints, changes, distinct, ints, totals
@@ -118,8 +119,6 @@ class OneSidedModel(TimingModel):
 
     def copies(self) -> Callable[[int], Timing]:
         """They share each request to the proxy where msl's instances do."""
-        from msl.backends.mscclpp.compiler.stages import MAX_SHARED_PACKET_BYTES
-
         lumped, prices, chunks = self.lumped, self.prices, self._chunks_in_size
         largest_shared = chunks * MAX_SHARED_PACKET_BYTES if self._plan.uses_packets else inf
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from msl.backends.executable import Executable, Launch
 from msl.backends.findings import Hazard
 from msl.backends.registry import backend_of, protocol_hazards
+from msl.backends.target import MAX_SHARED_PACKET_BYTES
 from msl.diagnostics import Diagnostic, MslError
 from msl.topology.timings import UNCALIBRATED
 from msl.topology.topology import resident_threadblocks
@@ -243,8 +244,6 @@ def _range_of_form(recipe: Recipe, max_bytes: int) -> tuple[int, int]:
 @lru_cache(maxsize=256)
 def _bounds_of_forms(recipe: Recipe) -> tuple[int, int]:
     """The largest size in one pass, and the largest whose packets can share requests (or 0)."""
-    from msl.backends.mscclpp.compiler.stages import MAX_SHARED_PACKET_BYTES
-
     build = build_of(recipe, None)
     plan, launch = build.file, build.file.launch()
     can_share = launch and launch.proxy_channels and (recipe.instances or build.instances > 1)
