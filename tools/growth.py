@@ -65,7 +65,8 @@ def _all_series() -> Iterator[tuple[str, Series]]:
                 yield from _on_files(f"{name}/{kind}", f"{algorithm} {chosen}", sizes, target, None)
     for protocol in "Simple", "LL":
         kind = f"mscclpp/{protocol}"
-        yield from _on_files(f"ring/{kind}", f"{ring} {protocol}", (1, 3, 9), "mscclpp", "dgx_h100")
+        in_nodes = f"{ring} {protocol} --gpus-per-node {_GPUS}"
+        yield from _on_files(f"ring/{kind}", in_nodes, (1, 3, 9), "mscclpp", "dgx_h100")
         yield from _on_files(
             f"alltoall/{kind}", f"{alltoall} {protocol}", (2, 3, 9), "mscclpp", None
         )
@@ -146,7 +147,7 @@ def _check(name: str, runner: _Runner) -> bool:
     work = works[2] / works[1]
     whole = large.cpu_seconds / small.cpu_seconds, large.peak_megabytes / small.peak_megabytes
     net = _growth_above(start_up, small, large)
-    is_met = max(whole) <= MAX_COST_PER_WORK * work
+    is_met: bool = max(whole) <= MAX_COST_PER_WORK * work
     result = "met" if is_met else "MISSED"
     if is_met and max(ratio or 0 for ratio in net) > MAX_COST_PER_WORK * work:
         result = "met, but only with start-up"

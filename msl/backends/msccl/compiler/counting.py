@@ -25,7 +25,8 @@ def peers(trace: Trace) -> Ints:
     linked = np.zeros((ranks, ranks), dtype=bool)
     linked[moves.src_rank, moves.dst_rank] = True
     np.fill_diagonal(linked, False)
-    return np.maximum(linked.sum(axis=0), linked.sum(axis=1), dtype=np.int64)
+    most: Ints = np.maximum(linked.sum(axis=0), linked.sum(axis=1), dtype=np.int64)
+    return most
 
 
 def minimum(trace: Trace, target: MscclTarget, block_length: int, fuses: bool) -> Minimum:
