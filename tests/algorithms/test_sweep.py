@@ -71,7 +71,7 @@ def test_the_sweep_notices_a_wrong_formula(monkeypatch, costs):
         sweep.check(sweep.Combination("alltoall_direct", (4,)))
 
 
-@pytest.mark.parametrize(("ranks", "limit"), [(17, None), (18, "threadblocks")])
+@pytest.mark.parametrize(("ranks", "limit"), [(65, None), (66, "threadblocks")])
 def test_only_a_limit_that_is_really_exceeded_excuses_an_error(ranks, limit):
     trace = trace_of(sweep.Combination("alltoall_direct", (ranks,), instances=4).program())
     assert sweep.exceeded_limit(trace, RCCL) == limit

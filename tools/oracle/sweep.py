@@ -185,8 +185,8 @@ def data_hops(trace: Trace, whole_messages: bool = True) -> int:
 def exceeded_limit(trace: Trace, target: MscclTarget) -> str | None:
     """The limit, if any, that no schedule of these transfers could meet; counted afresh.
 
-    An instance has its own connections, and a threadblock serves one each way. Each transfer is a
-    step at both ends, though one step can receive and send where the runtime fuses them.
+    Instances can share connections, and a threadblock serves one each way. Each transfer is a step
+    at both ends, though one step can receive and send where the runtime fuses them.
     """
     moves, instances = trace.moves, trace.instances
     steps: Counter[tuple[int, str]] = Counter()
@@ -199,7 +199,7 @@ def exceeded_limit(trace: Trace, target: MscclTarget) -> str | None:
                 peers[end].add(peer)
     peak_peers = max(map(len, peers.values()), default=0)
     by_rank = [(steps[rank, "send"], steps[rank, "receive"]) for rank, _ in peers]
-    peak_steps = max(
+    peak_steps = instances * max(
         (max(both) if target.runs_fused_steps else sum(both) for both in by_rank), default=0
     )
     needs = {
@@ -208,4 +208,4 @@ def exceeded_limit(trace: Trace, target: MscclTarget) -> str | None:
         "steps": (peak_steps, target.max_threadblocks * target.max_steps),
         "XML elements": (peak_steps + peak_peers, MAX_ELEMENTS - 1 - trace.collective.ranks),
     }
-    return next((name for name, (need, limit) in needs.items() if need * instances > limit), None)
+    return next((name for name, (need, limit) in needs.items() if need > limit), None)
