@@ -164,7 +164,7 @@ def test_a_limit_is_found_before_memory_is_spent(rejected, mslc, line, text):
 
 
 def test_more_instances_than_channels(rejected):
-    assert "at most 32 instances" in rejected(program_text(options=", 33"), 2, "limit")
+    assert "XML elements" in rejected(program_text(options=", 3000"), 2, "limit")
 
 
 @pytest.mark.parametrize(
