@@ -156,18 +156,18 @@ class CallClass:
         self._evaluations: dict[tuple[Recipe, _Where], Evaluation] = {}
         self._soundness: dict[Recipe, bool] = {}
 
-    def candidates(self, needs_file: bool = False) -> list[Recipe]:
+    def candidates(self, max_loss: float = 1.0) -> list[Recipe]:
         """The best few recipes for each group's own part of the machine, if they may gain.
 
-        With `needs_file`, the one that loses least is among them too.
+        The one that loses least is among them too, if it takes under `max_loss` times as long.
         """
         recipes: list[Recipe] = []
         for where, calls in self.calls.items():
             ceilings = self._ceilings(where)
-            key = calls.collective, calls.placement, where, calls.reach, needs_file
+            key = calls.collective, calls.placement, where, calls.reach, max_loss
             if (key, *ceilings.items()) not in self._known_searches:
                 sampled = calls._replace(sizes=tuple(ceilings))
-                found = search(sampled, effort=_EFFORT, ceilings=ceilings, needs_file=needs_file)
+                found = search(sampled, effort=_EFFORT, ceilings=ceilings, max_loss=max_loss)
                 self._known_searches[key, *ceilings.items()] = found
             scores = self.searches[where] = self._known_searches[key, *ceilings.items()]
             for recipe, evaluation in scores.evaluations.items():
@@ -176,13 +176,15 @@ class CallClass:
             for size, ceiling in ceilings.items():
                 gaining = (each for each in _best_first(scores, size) if each.time_us < ceiling)
                 recipes += islice(self._usable(gaining, where), _KEPT_FOR_EACH_SIZE)
-            if needs_file:
+            if max_loss > 1:
                 ratios = (
                     each._replace(time_us=each.time_us / ceiling)
                     for size, ceiling in ceilings.items()
                     for each in _best_first(scores, size)
                 )
-                nearest = sorted(ratios, key=lambda each: each.time_us)
+                nearest = sorted(
+                    (r for r in ratios if r.time_us < max_loss), key=lambda r: r.time_us
+                )
                 recipes += islice(self._usable(nearest, where), 1)
         return list(dict.fromkeys(recipes))
 

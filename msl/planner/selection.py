@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ from msl.tuner.recipes import Recipe
 _UNFIT = -1e18
 """Stands for an infinite loss, which sums could not hold."""
 _MUCH_SLOWER = 1.25
+_NEAR_MISS = 2.0
+"""Once there is a file to measure, a better one is sought only within this factor of stock."""
 _NO_LIMIT = 1 << 16
 
 _Spans = list[list[RowSpan]]
@@ -98,17 +101,18 @@ def choose_files(
     candidates = []
     with progress("tuning", len(call_classes), show_progress) as advance:
         for call_class in call_classes:
-            candidates.append(_candidates_of(call_class, needs_file))
+            max_loss = 1.0
+            if needs_file:
+                max_loss = (
+                    _NEAR_MISS if _least_bad_file(_for_streams(job, target, candidates)) else inf
+                )
+            candidates.append(_candidates_of(call_class, max_loss))
             advance(1)
     wanted = _best(candidates, _NO_LIMIT)
     crowded_out = "the runtime loads no more files"
     restriction = f"{target.name} loads at most {plural(max_files, 'file')}"
-    allowed: dict[str | None, list[_Candidates]] = {None: candidates}
-    streams = dict.fromkeys(
-        stream_of(job, d.call) for call_class in call_classes for d in call_class.demands
-    )
-    if target.shares_scratch and job.overlap and len(streams) > 1:
-        allowed = {name: [each.only_for(job, name) for each in candidates] for name in streams}
+    allowed = _for_streams(job, target, candidates)
+    if None not in allowed:
         crowded_out = "a file could run at the same time as another stream's, and corrupt both"
         restriction = (
             f"only the calls of one stream may have files on {target.name}, "
@@ -142,6 +146,18 @@ def choose_files(
     return choice
 
 
+def _for_streams(
+    job: Job, target: Target, candidates: list[_Candidates]
+) -> dict[str | None, list[_Candidates]]:
+    """The candidates under None; or, if only one stream may have files, those of each stream."""
+    streams = dict.fromkeys(
+        stream_of(job, d.call) for each in candidates for d in each.call_class.demands
+    )
+    if target.shares_scratch and job.overlap and len(streams) > 1:
+        return {name: [each.only_for(job, name) for each in candidates] for name in streams}
+    return {None: candidates}
+
+
 def _shipped_saving(job: Job, call_classes: Sequence[CallClass], stream: str | None) -> float:
     own = (
         d
@@ -168,8 +184,8 @@ def _least_bad_file(
     return *owners[table], span
 
 
-def _candidates_of(call_class: CallClass, needs_file: bool) -> _Candidates:
-    recipes = call_class.candidates(needs_file)
+def _candidates_of(call_class: CallClass, max_loss: float) -> _Candidates:
+    recipes = call_class.candidates(max_loss)
     shape = len(recipes), len(call_class.sizes)
     cells = [(recipe, size) for recipe in recipes for size in call_class.sizes]
     savings = (

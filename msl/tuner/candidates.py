@@ -1,7 +1,9 @@
 """The library's and the synthesizer's candidates for some calls, most promising first."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import product
+from math import log2
 from typing import NamedTuple
 
 from msl.diagnostics import MslError
@@ -12,7 +14,7 @@ from msl.synthesis import Synthesized
 from msl.synthesis.arguments import COPIES_OF
 from msl.topology.topology import resident_threadblocks
 from msl.tuner.calls import IN_PLACE, Calls, lacks_links
-from msl.tuner.estimates import Estimator, Family, Floor, families, plan_families
+from msl.tuner.estimates import Estimator, Family, families, plan_families
 from msl.tuner.evaluate import safe_protocols
 from msl.tuner.plans import first_instances, forms, max_characters
 from msl.tuner.recipes import Options, Recipe
@@ -32,6 +34,8 @@ class Effort(NamedTuple):
 QUICK = Effort(6, 40_000)
 THOROUGH = Effort(1000, 500_000)
 
+_FEW_MESSAGES = 1000
+_HOPED_SHARE = 0.5
 _SHARE_OF_THE_TIME = 0.2
 """The share of the remaining time that one run of the synthesizer may take."""
 _MAX_SYNTHESIZED_MESSAGES = THOROUGH.messages // 10
@@ -50,8 +54,10 @@ class CandidateRecipe(NamedTuple):
     recipe: Recipe
     sizes: tuple[int, ...]
     chunks: int = 1
-    floor: Floor = Floor()
+    floor: Callable[[int], float] | None = None
     """With `chunks`, what is known of a library algorithm before it is even traced."""
+    hope: Callable[[int], float] | None = None
+    """Of one that is over the budget, a time far below its estimate. It is built only to gain."""
 
 
 class _Outline(NamedTuple):
@@ -82,7 +88,7 @@ def library_candidates(
     incumbents = incumbents or Incumbents(calls)
     every = product(families(calls.collective, calls.topology), safe, INSTANCES)
     outlines = [outline for outline in map(_Outline._make, every) if _may_fit(outline, calls)]
-    estimator = Estimator(calls.topology)
+    ranks, estimator = calls.topology.ranks, Estimator(calls.topology)
     sizes: dict[int, list[int]] = {}
     best_place: dict[int, int] = {}
     for size in calls.sizes:
@@ -94,15 +100,28 @@ def library_candidates(
         for place, number in enumerate(_shortlist(usable, calls, size, estimator, effort)):
             sizes.setdefault(number, []).append(size)
             best_place[number] = min(place, best_place.get(number, place))
-    return [
-        CandidateRecipe(
-            _recipe(outlines[number], calls),
+
+    def candidate(number: int) -> CandidateRecipe:
+        outline = outlines[number]
+
+        def hope(size: int) -> float:
+            return _HOPED_SHARE * estimator.time(*outline, size)
+
+        return CandidateRecipe(
+            _recipe(outline, calls),
             tuple(sizes[number]),
-            outlines[number].chunks,
-            estimator.floor(*outlines[number]),
+            outline.chunks,
+            partial(estimator.floor, *outline),
+            hope if outline.messages(ranks) > effort.messages else None,
         )
-        for number in sorted(sizes, key=best_place.__getitem__)
-    ]
+
+    order = sorted(sizes, key=lambda n: best_place[n] + _delay(outlines[n].family, ranks))
+    return list(map(candidate, order))
+
+
+def _delay(family: Family, ranks: int) -> float:
+    """The places by which a long algorithm is put back, so that short ones may rule it out."""
+    return max(0.0, log2(_Outline(family, "", 1).messages(ranks) / _FEW_MESSAGES))
 
 
 def _plan_candidates(
@@ -127,13 +146,16 @@ def _plan_candidates(
             if _is_all_pairs(family) and any(calls.divides(s, family.chunks) for s in calls.sizes):
                 best_place[number, protocol] = -1
     candidates = []
-    for number, protocol in sorted(best_place, key=best_place.__getitem__):
+    order = sorted(best_place, key=lambda key: best_place[key] + _delay(every[key[0]], ranks))
+    for number, protocol in order:
+        floor = partial(estimator.plan_floor, every[number])
         outline = _Outline(every[number], protocol, 1)
         affordable = _MAX_FIRST_PLAN_MESSAGES // outline.messages(ranks)
         for form in forms(calls, protocol, _is_all_pairs(outline.family)):
             for instances in first_instances(form, affordable):
                 recipe = _recipe(outline._replace(instances=instances), calls)
-                candidates.append(CandidateRecipe(recipe._replace(form=form), calls.sizes))
+                recipe = recipe._replace(form=form)
+                candidates.append(CandidateRecipe(recipe, calls.sizes, outline.chunks, floor))
     return candidates
 
 
@@ -188,7 +210,7 @@ def _shortlist(
     """
     times = {number: estimator.time(*outline, size) for number, outline in outlines.items()}
     cost = {number: outlines[number].messages(calls.topology.ranks) for number in times}
-    # One that is over the whole budget is tried alone, and only if no cheaper one is near it.
+    # One that is over the whole budget is listed only if no cheaper one is near it.
     for number in times:
         times[number] *= max(1, cost[number] / effort.messages) ** 0.5
     seen: dict[int, int] = {}
@@ -199,7 +221,7 @@ def _shortlist(
     spent = taken = 0
     for number in sorted(times, key=times.__getitem__):
         if not taken or (taken < effort.recipes and spent + cost[number] <= effort.messages):
-            spent += cost[number]
+            spent += cost[number] if cost[number] <= effort.messages else 0
             taken += 1
             yield number
 

@@ -11,9 +11,16 @@ from typing import Any, NamedTuple
 
 from msl.ir.trace import PROTOCOLS
 from msl.library.machines import machine_and_rings
-from msl.simulator.costs import BYTES_PER_MICROSECOND, costs_of, prices_of
+from msl.simulator.costs import BYTES_PER_MICROSECOND, costs_of, leads_to_nic, prices_of
+from msl.simulator.plan_constants import plan_costs_of
 from msl.topology import Topology
-from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY, wiring_of
+from msl.topology.topology import (
+    NETWORK_LATENCY,
+    UNIT_BANDWIDTH,
+    UNIT_LATENCY,
+    route_wires,
+    wiring_of,
+)
 
 _MESSAGES_IN_A_BLOCK = 32
 """Half of the steps that every runtime allows in a threadblock."""
@@ -35,6 +42,10 @@ class Stage(NamedTuple):
     nics: int = 1
     """The number of NICs that share what one rank sends, as when several rings leave a node."""
 
+    @property
+    def is_fan_out(self) -> bool:
+        return self.hops == 1 and self.peers > 1 and self.nics == 1 and self.partners == self.peers
+
     def times(self, sent: float = 1, messages: int = 1) -> "Stage":
         return self._replace(sent=self.sent * sent, messages=self.messages * messages)
 
@@ -49,16 +60,6 @@ class Family(NamedTuple):
     channels: int = 1
     summed: float = 0
     """What one threadblock reads for local sums, as a share of the call's size."""
-
-
-class Floor(NamedTuple):
-    """A line that a time is never below."""
-
-    fixed_us: float = 0.0
-    us_per_byte: float = 0.0
-
-    def at(self, size: int) -> float:
-        return self.fixed_us + size * self.us_per_byte
 
 
 def families(collective: str, topology: Topology) -> list[Family]:
@@ -233,13 +234,26 @@ def _rooted(collective: str, topology: Topology) -> Iterator[Family]:
         yield Family(f"{collective}_chain", {"chunks": chunks}, chunks, [chain])
 
 
+def _ranks_per_nic(topology: Topology, node_size: int) -> float:
+    """The ranks that share each wire by which the first node reaches the second; 0 without one."""
+    pairs = product(range(node_size), range(node_size, min(topology.ranks, 2 * node_size)))
+    paths = (route_wires(topology, *pair) for pair in pairs)
+    beyond_nics = (
+        [w for w in path if w.kind == "network" and not leads_to_nic(w)] for path in paths
+    )
+    first_wires = {wires[0] for wires in beyond_nics if wires}
+    return node_size / len(first_wires) if first_wires else 0.0
+
+
 class Estimator:
     """A latency-bandwidth model of a machine, in which every rank has the links of rank 0."""
 
     def __init__(self, topology: Topology) -> None:
         self._costs = costs_of(topology)
         self._prices = {protocol: prices_of(topology, protocol) for protocol in PROTOCOLS}
-        node_size = topology.ranks // (topology.node_count or 1)
+        self._topology = topology
+        node_size = self._node_size = topology.ranks // (topology.node_count or 1)
+        self._ranks_per_nic = _ranks_per_nic(topology, node_size)
         ports: dict[object, float] = {}
         self._network = UNIT_BANDWIDTH
         for other in range(1, min(topology.ranks, node_size + 1)):
@@ -253,21 +267,42 @@ class Estimator:
         self._to_one = max(ports.values(), default=self._network)
         self._to_all = sum(ports.values()) or self._network
 
-    def floor(self, family: Family, protocol: str, instances: int) -> Floor:
-        """What the family's XML takes at least: the work of one all-pairs connection in a node.
+    def floor(self, family: Family, protocol: str, instances: int, size: int) -> float:
+        """A time that the family's XML is never below, from the stages that reach many peers.
 
-        Other stages may be fused, and spread over any number of channels. This one gets further
-        channels only as its threadblocks fill up.
+        It is the work of one connection in a node, or of the NICs. Other stages may be fused, and
+        spread over any number of channels; these get further channels only as threadblocks fill up.
         """
-        own = self._prices[protocol].costs
+        prices = self._prices[protocol]
+        own = prices.costs
+        busiest = 0.0
         for stage in family.stages:
-            if stage.hops == 1 and stage.peers > 1 and not stage.remote:
+            if stage.is_fan_out and not stage.remote:
                 messages = stage.messages / stage.peers
-                blocks = ceil(messages / _MESSAGES_IN_A_BLOCK)
-                rate = own.send_rate * BYTES_PER_MICROSECOND * blocks * instances
-                fixed = own.launch + messages / blocks * own.overhead
-                return Floor(fixed, stage.sent / stage.peers / rate)
-        return Floor()
+                sending = size * stage.sent / stage.peers / instances / own.send_rate
+                work = messages * own.overhead + sending / BYTES_PER_MICROSECOND
+                busiest = max(busiest, work / ceil(messages / _MESSAGES_IN_A_BLOCK))
+        messages, sent = self._leaving(family)
+        crossing = messages * instances * prices.network.message
+        crossing += size * sent / prices.capacity(self._network, is_network=True)
+        latency = prices.latency(0.0, leaves_node=True) if messages else 0.0
+        return own.launch + max(busiest, latency + crossing * self._ranks_per_nic)
+
+    def plan_floor(self, family: Family, size: int) -> float:
+        """As `floor`, for a plan in any form: the work of a rank's proxy, or of the NICs."""
+        messages, sent = self._leaving(family)
+        crossing = size * sent * self._ranks_per_nic / self._network / BYTES_PER_MICROSECOND
+        return max(messages * plan_costs_of(self._topology).request, crossing)
+
+    def _leaving(self, family: Family) -> tuple[int, float]:
+        """The messages, and the share of the size, that each rank surely sends to other nodes."""
+        messages, sent = 0, 0.0
+        for stage in family.stages:
+            if stage.is_fan_out and stage.remote and stage.messages > 1:
+                is_flat = stage.peers == self._topology.ranks - 1
+                away = stage.peers - (self._node_size - 1) * is_flat
+                messages, sent = messages + away, sent + stage.sent * away / stage.peers
+        return messages, sent
 
     def time(self, family: Family, protocol: str, instances: int, size: int) -> float:
         machine, prices = self._costs, self._prices[protocol]

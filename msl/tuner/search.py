@@ -38,7 +38,7 @@ class Scores:
     shipped files. At a checkpoint a file must not lose, but a gain there does not justify a file.
 
     A time at or above a size's ceiling is of no use; by default the ceilings are the stock times.
-    With `needs_file`, the candidate that comes nearest to them is found even if all are above.
+    If all are above, the nearest is still found, unless it takes `max_loss` times its ceiling.
     `has_twin` says that the same calls are also searched in the other placement.
     """
 
@@ -49,10 +49,10 @@ class Scores:
         protocols: Sequence[str] = PROTOCOLS,
         incumbents: Incumbents | None = None,
         ceilings: Mapping[int, float] | None = None,
-        needs_file: bool = True,
+        max_loss: float = inf,
         has_twin: bool = False,
     ) -> None:
-        self._ceilings, self._needs_file, self._has_twin = ceilings, needs_file, has_twin
+        self._ceilings, self._max_loss, self._has_twin = ceilings, max_loss, has_twin
         self.incumbents = incumbents or Incumbents(calls)
         checkpoints = self.incumbents.checkpoints
         self.samples = calls.sizes
@@ -98,6 +98,8 @@ class Scores:
         """
         best = dict.fromkeys(self.calls.sizes, inf)
         queue = list(self.candidates)
+        if len(queue) > 1 and queue[0].hope:
+            queue.insert(1, queue.pop(0))
         length = _FIRST_WAVE
         listed = {each.recipe for each in queue}
         queued = set(listed)
@@ -140,10 +142,21 @@ class Scores:
     def _ruled_out(
         self, candidate: CandidateRecipe, to_beat: Mapping[int, float]
     ) -> Evaluation | None:
-        """Its evaluation, if what is known of its family shows that it wins nowhere."""
+        """Its evaluation, if what is known of its family shows that it wins nowhere.
+
+        Until some file is at hand, a costly candidate is built whatever its hopes.
+        """
         calls, chunks = self.calls, candidate.chunks
-        floors = {size: candidate.floor.at(calls.printed(size)) for size in candidate.sizes}
-        if any(floor < to_beat[size] for size, floor in floors.items()) or measured_files(calls):
+        if candidate.floor is None or measured_files(calls):
+            return None
+        floors = {size: candidate.floor(calls.printed(size)) for size in candidate.sizes}
+        ceilings = self._ceilings or self.stock
+        has_file = self._max_loss < inf or any(each.times for each in self.evaluations.values())
+        if (hope := candidate.hope) and has_file:
+            hoped = {size: hope(calls.printed(size)) for size in floors}
+            if all(time >= ceilings[size] for size, time in hoped.items()):
+                floors = {size: max(floors[size], hoped[size], to_beat[size]) for size in floors}
+        if any(floor < to_beat[size] for size, floor in floors.items()):
             return None
         floors = {size: floor for size, floor in floors.items() if calls.divides(size, chunks)}
         largest = max(*calls.sizes, calls.reach)
@@ -163,7 +176,7 @@ class Scores:
         """At each size, the time from which a candidate is of no use, given the `best` so far."""
         ceilings = self._ceilings or self.stock
         ratios = (best[size] / ceilings[size] for size in self.samples if ceilings[size] < inf)
-        nearest = max(1.0, min(ratios, default=inf)) if self._needs_file else 1.0
+        nearest = max(1.0, min([self._max_loss, *ratios]))
         return {size: min(time, nearest * ceilings[size]) for size, time in best.items()}
 
     def _neighbours(self, known: set[Recipe]) -> list[CandidateRecipe]:
@@ -228,12 +241,10 @@ def search(
     effort: Effort = QUICK,
     workers: int = 1,
     ceilings: Mapping[int, float] | None = None,
-    needs_file: bool = True,
+    max_loss: float = inf,
 ) -> Scores:
     """Searches the library for `calls`."""
-    scores = Scores(
-        calls, library_candidates(calls, effort), ceilings=ceilings, needs_file=needs_file
-    )
+    scores = Scores(calls, library_candidates(calls, effort), ceilings=ceilings, max_loss=max_loss)
     with evaluator_pool([calls], workers) as evaluator:
         for _ in scores.waves(evaluator, lambda units: None, Deadline()):
             pass

@@ -63,7 +63,7 @@ from msl.tuner.workload import Workload
 PathLike = str | os.PathLike[str]
 
 _TRIED_FIRST = 12
-"""The number of library candidates that come before the scripts and the synthesized ones."""
+"""The number of library candidates that come before the scripts."""
 _LIBRARY_WINS = "the stock library is predicted to win at every size"
 _NO_GAIN = f"no candidate is predicted to gain {MIN_GAIN - 1:.0%} at any size"
 
@@ -171,8 +171,8 @@ def tune(
         for script in user_scripts:
             if each in suited[script]:
                 others += script.candidates(each, protocols)
-        if not quick:
-            others += synthesized_candidates(each, protocols, deadline, notes)
+        if not quick:  # they have little symmetry, so they are slow to simulate, and come last
+            library += synthesized_candidates(each, protocols, deadline, notes)
         has_twin = sum(other.collective == each.collective for other in all_calls) > 1
         candidates = _merged(library, others)
         searches.append(Scores(each, candidates, protocols, incumbents, has_twin=has_twin))

@@ -246,7 +246,7 @@ class TimedLane(CallClass):
         super().__init__([tp_allreduce(size, 100) for size in (1024, 2048)], MSCCL, {})
         self.times = dict(zip(super().candidates()[:2], times, strict=True))
 
-    def candidates(self, needs_file):
+    def candidates(self, max_loss):
         return list(self.times)
 
     def time(self, recipe, demand):
