@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from time import monotonic
 
 from msl.backends.registry import backend_of
 from msl.backends.target import DEFAULT_MAX_BYTES
@@ -20,7 +21,7 @@ class Build:
     """
 
     def __init__(self, recipe: Recipe, max_bytes: int | None) -> None:
-        self._recipe = recipe
+        self._recipe, start = recipe, monotonic()
         trace, options = recipe.traced(0, max_bytes or DEFAULT_MAX_BYTES)
         self.instances = trace.instances
         """Those that the program asks for."""
@@ -30,12 +31,20 @@ class Build:
         self.file = backend_of(recipe.target_name).compile(trace, options)
         self.was_repaired = any(w.code == "placement-repaired" for w in self.file.warnings)
         """Whether the compiler changed its threadblocks to avoid a hang."""
+        self._compiling, self._modelling = monotonic() - start, 0.0
         self._simulators: dict[object, CorrectedSimulator] = {}
 
     def simulator(self, calls: Calls) -> CorrectedSimulator:
         if (key := (calls.topology, calls.placement)) not in self._simulators:
+            start = monotonic()
             self._simulators[key] = CorrectedSimulator(self.file, calls, str(self._recipe))
+            self._modelling = monotonic() - start
         return self._simulators[key]
+
+    @property
+    def seconds_to_write(self) -> float:
+        """An estimate. Verifying a file goes over what making its simulator does, many times."""
+        return 2 * self._compiling + 10 * self._modelling
 
     def wire_us_per_byte(self, calls: Calls, size: int) -> float:
         """The time that the busiest wire takes for each byte of a call of about `size`."""

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -14,12 +14,14 @@ from msl.backends.executable import Executable
 from msl.backends.registry import backend_of, runtime_hazards
 from msl.backends.target import Target
 from msl.diagnostics import Diagnostic, MslError, bad_call, plural, warning
+from msl.loader.sources import renamed
+from msl.pipeline import Compiled, executable_of
 from msl.support.console import progress
 from msl.support.units import format_size
 from msl.topology import Topology
 from msl.tuner import confirm, storage
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls, loads_plans, served
-from msl.tuner.evaluate import silenced, why_unsafe
+from msl.tuner.evaluate import Evaluation, silenced, why_unsafe
 from msl.tuner.page import page
 from msl.tuner.plans import conditions, proxy_share
 from msl.tuner.predictions import ScriptScores, baseline_sentence, predictions
@@ -77,6 +79,7 @@ def write_bundle(
     show_progress: bool = False,
     scripts: Sequence[ScriptScores] = (),
     workload: Workload | None = None,
+    evaluations: Mapping[Recipe, Evaluation] | None = None,
 ) -> dict[str, Any]:
     """Writes the bundle whole or not at all, and returns its manifest.
 
@@ -84,6 +87,7 @@ def write_bundle(
     overlap. `calls` are those that the predictions and confirm.sh cover, and `warnings` join the
     bundle's hazards. `shipped` is what the predictions are compared with, and `carried` is what the
     bundle keeps of it. `scripts` has an item for each of `calls`. `workload` is the job's log.
+    `evaluations` spare the predictions the times that the search has simulated.
     A bundle with no files leaves every call to the runtime as it is installed.
     """
     is_empty = bool(calls) and not (entries or carried)
@@ -104,7 +108,7 @@ def write_bundle(
                 compiled = entry.recipe.build(entry.min_bytes, entry.max_bytes)
                 command = rebuild.command(entry.recipe, entry.min_bytes, entry.max_bytes, compiled)
             parts[entry.path] = compiled.text.encode()
-            executable = executables[entry.path] = _verified(entry, parts[entry.path])
+            executable = executables[entry.path] = _verified(entry, compiled)
             files.append(_entry_record(entry, executable, command))
             stated = {f.code for f in executable.findings} if loads_plans(target) else ()
             diagnostics = executable.diagnostics(entry.recipe.topology)
@@ -126,6 +130,13 @@ def write_bundle(
     notes += (_sentence(each) for each in found if each.message not in raised)
 
     algorithms = {entry.path: str(entry.recipe) for entry in entries}
+    simulated = {
+        entry.path: known
+        for entry in entries
+        if entry.recipe.is_own  # a script may not give the same program twice
+        and (known := (evaluations or {}).get(entry.recipe))
+        and known.resources == executables[entry.path].resources
+    }
     environment, commands = Environment({}, {}, []), []
     if not is_empty:
         environment = backend.environment(target.name, list(executables))
@@ -143,7 +154,7 @@ def write_bundle(
         "environment": environment._asdict(),
         "files": files,
         "predictions": [
-            predictions(each, executables, shipped, variants, algorithms)
+            predictions(each, executables, shipped, variants, algorithms, simulated)
             for each, variants in zip(calls, scripts or [{}] * len(calls), strict=True)
         ],
         **({"calls": workload.coverage(executables)} if workload else {}),
@@ -195,10 +206,15 @@ def _check_proxy(files: Sequence[Executable]) -> None:
             raise bad_call("limit", problem, "allow fewer files")
 
 
-def _verified(entry: Entry, data: bytes) -> Executable:
+def _verified(entry: Entry, compiled: Compiled) -> Executable:
     """The file as read back from its own bytes, if it is sound, safe and what was asked for."""
-    recipe = entry.recipe
-    executable = load_from_bytes(data, entry.path, recipe.target)
+    recipe, executable = entry.recipe, executable_of(compiled)
+    if loads_plans(recipe.target) and executable.text() == compiled.text:
+        # Even a plan that was just compiled is known, and was verified, only through its text.
+        executable = renamed(executable, entry.path)
+        executable.warnings = ()
+    else:
+        executable = load_from_bytes(compiled.text.encode(), entry.path, recipe.target)
     if executable.faults:
         raise MslError(*(fault.diagnostic for fault in executable.faults))
     signature = executable.signature

@@ -14,7 +14,7 @@ from functools import lru_cache
 from math import inf
 from typing import Any, NamedTuple
 
-from msl.backends.executable import Executable, Launch
+from msl.backends.executable import Executable, Launch, Resources
 from msl.backends.findings import Hazard
 from msl.backends.registry import backend_of, protocol_hazards
 from msl.backends.target import MAX_SHARED_PACKET_BYTES
@@ -67,6 +67,8 @@ class Evaluation(NamedTuple):
     """How far to trust the model that gave `times`."""
     is_built: bool = True
     """If not, it has only `floors`, and may yet be rejected or have a shorter range."""
+    resources: Resources | None = None
+    seconds_to_write: float = 0.0
 
 
 class EvaluationTask(NamedTuple):
@@ -169,6 +171,8 @@ def evaluate(
         smallest=smallest,
         can_widen=launch is not None and _can_widen(file, recipe, calls),
         launch=launch,
+        resources=file.resources,
+        seconds_to_write=build.seconds_to_write,
         calibration=simulator.model.calibration,
         wire_us_per_byte=build.wire_us_per_byte(calls, max(times)) if launch and times else 0.0,
     )

@@ -16,6 +16,7 @@ from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
 from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED
 from msl.tuner.calls import Calls, loads_plans, served
+from msl.tuner.evaluate import Evaluation
 from msl.tuner.measured import CorrectedSimulator
 from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import ShippedFolder
@@ -38,14 +39,16 @@ def predictions(
     shipped: ShippedFolder | None = None,
     scripts: ScriptScores | None = None,
     algorithms: Mapping[str, str] | None = None,
+    simulated: Mapping[str, Evaluation] | None = None,
 ) -> dict[str, Any]:
     """For each size, what the runtime would select with the bundle, and what without it.
 
     `algorithms` name the tuned files, so that each is held to what was measured of it.
+    `simulated` has the times that some of them are known to take on these calls.
     """
     topology, target = calls.topology, calls.target
     bound = lower_bound(calls.collective, topology, root=calls.root or 0)
-    bundle = _Selector(calls, dict(sorted(files.items())), algorithms)
+    bundle = _Selector(calls, dict(sorted(files.items())), algorithms, simulated)
     displaced = _Selector(calls, {f.name: f.executable for f in shipped.files} if shipped else {})
     unreachable = target.why_frameworks_skip(calls.collective)
     rows, statuses = [], []
@@ -151,7 +154,9 @@ class _Selector:
         calls: Calls,
         files: Mapping[str, Executable],
         algorithms: Mapping[str, str] | None = None,
+        simulated: Mapping[str, Evaluation] | None = None,
     ) -> None:
+        self._simulated = simulated or {}
         self._calls, self._files, self._algorithms = calls, files, algorithms or {}
         self._simulators: dict[str, Simulator] = {}
 
@@ -171,6 +176,8 @@ class _Selector:
         return not file.why_not_selected(size, calls.element_bytes_at(size), inplace)
 
     def _choice(self, name: str, size: int) -> _Choice:
+        if (known := self._simulated.get(name)) and size in known.times:
+            return _Choice(known.times[size], name, known.calibration)
         if name not in self._simulators:
             file, calls, algorithm = self._files[name], self._calls, self._algorithms.get(name)
             self._simulators[name] = (

@@ -96,6 +96,7 @@ class Recipe(NamedTuple):
         )
         if self.kind == "xml":
             trace, options = lift_file(self.source, options)
+            trace = with_settings(trace, self.protocol, self.instances)
         elif self.is_own and self.instances and (protocol := self.protocol):
             trace = with_settings(_shared_trace(self._unset()), protocol, self.instances)
         else:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from msl.backends.registry import backend_of
+from msl.backends.synthesizers.formats import is_synthesized
 from msl.backends.target import Target
 from msl.diagnostics import Diagnostic, MslError, Site, bad_call
 from msl.lang import Program
@@ -22,7 +23,7 @@ from msl.loader.scripts import read_script
 from msl.loader.sources import load_executable
 from msl.pipeline import Compiled, Source
 from msl.support.arguments import as_path
-from msl.support.inputs import decode_text, is_schedule
+from msl.support.inputs import decode_text, is_schedule, read_bytes
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import Calls
 from msl.tuner.candidates import INSTANCES, CandidateRecipe, call_options, plan_variants
@@ -103,7 +104,9 @@ class Script:
         ]
         if calls.for_plans:
             choices["instances"] = [1]
-        free = {} if self.is_xml else {k: v for k, v in choices.items() if not self._is_given(k)}
+        free = {k: v for k, v in choices.items() if not self._is_given(k)}
+        if self.is_xml and not is_synthesized(read_bytes(self.path)):
+            free = {}
         for values in product(*free.values()):
             tuned = dict(zip(free, values, strict=True))
             recipe = self._recipe(calls, tuple(tuned.items()))
@@ -161,7 +164,7 @@ class Script:
             told.append(("ranks", calls.topology.ranks))
         known = tuple((k, v) for k, v in told if k in self._parameters and not self._is_given(k))
         if self.is_xml:
-            return Recipe.for_calls(calls, "xml", self.path, ())
+            return Recipe.for_calls(calls, "xml", self.path, tuned)
         own = tuple((k, v) for k, v in tuned if k in self._parameters)
         late = tuple((k, v) for k, v in tuned if k not in self._parameters)
         recipe = Recipe.for_calls(calls, "script", self.path, known + own)

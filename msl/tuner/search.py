@@ -1,7 +1,7 @@
 """Finds the fastest candidates at each size."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from math import inf
 from typing import NamedTuple
@@ -59,9 +59,8 @@ class Scores:
         self.calls = calls._replace(sizes=tuple(sorted({*calls.sizes, *checkpoints})))
         self.sizes = self.calls.sizes
         """The sizes of `calls`, and those that `add_sizes` has put between them."""
-        self.candidates = [
-            each._replace(sizes=tuple(sorted({*each.sizes, *checkpoints}))) for each in candidates
-        ]
+        self.candidates: list[CandidateRecipe] = []
+        self.add_candidates(candidates)
         self._protocols = protocols
         self.evaluations: dict[Recipe, Evaluation] = {}
         self.timed_out = False
@@ -75,6 +74,18 @@ class Scores:
         calls = self.calls
         library = baseline(calls.collective, calls.topology, calls.printed(size), calls.target)
         return min(library.time_us, self.incumbents.time(size))
+
+    def add_candidates(self, candidates: Iterable[CandidateRecipe]) -> None:
+        checkpoints = self.incumbents.checkpoints
+        self.candidates += (
+            each._replace(sizes=tuple(sorted({*each.sizes, *checkpoints}))) for each in candidates
+        )
+
+    @property
+    def untried(self) -> list[CandidateRecipe]:
+        """The candidates that `waves` has still to evaluate."""
+        waiting = (each for each in self.candidates if each.recipe not in self.evaluations)
+        return [] if self.timed_out else list(waiting)
 
     def add_sizes(self, sizes: Sequence[int]) -> None:
         """Adds sizes at which only a few finalists will be compared."""
@@ -96,13 +107,13 @@ class Scores:
         A wave is pruned by the best times of earlier waves alone, so the result does not depend on
         the number of workers. Past `deadline`, it stops as soon as it has any result.
         """
-        best = dict.fromkeys(self.calls.sizes, inf)
-        queue = list(self.candidates)
+        best = {s: min([inf, *(each.time_us for each in self.ranked(s))]) for s in self.sizes}
+        queue = self.untried
         if len(queue) > 1 and queue[0].hope:
             queue.insert(1, queue.pop(0))
         length = _FIRST_WAVE
         listed = {each.recipe for each in queue}
-        queued = set(listed)
+        queued = {*listed, *self.evaluations}
         relatives = Counter(recipe.with_instances(1) for recipe in listed)
         while wave := queue[:length]:
             del queue[:length]
@@ -175,8 +186,10 @@ class Scores:
     def _to_beat(self, best: Mapping[int, float]) -> dict[int, float]:
         """At each size, the time from which a candidate is of no use, given the `best` so far."""
         ceilings = self._ceilings or self.stock
-        ratios = (best[size] / ceilings[size] for size in self.samples if ceilings[size] < inf)
+        ratios = (best[size] / ceilings[size] for size in self.samples if 0 < ceilings[size] < inf)
         nearest = max(1.0, min([self._max_loss, *ratios]))
+        if nearest == inf:
+            return dict(best)
         return {size: min(time, nearest * ceilings[size]) for size, time in best.items()}
 
     def _neighbours(self, known: set[Recipe]) -> list[CandidateRecipe]:

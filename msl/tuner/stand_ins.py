@@ -15,7 +15,7 @@ from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.floors import implied_floor, needed_times
 from msl.tuner.recipes import Recipe
 
-_TRUST = 0.96
+_TRUST, _TRUST_FOR_PLANS = 0.96, 0.9
 """The share of a stand-in's time that is taken as a bound. Where the compiler cannot make plain
 copies the file is nearly always slower, but now and then a little faster."""
 _TYPICAL_BYTES = 1 << 20
@@ -46,7 +46,7 @@ class StandIn(NamedTuple):
 
         For a plan all are sharpened, as they guide the search for its instances.
         """
-        trust = 1.0 if recipe == self.recipe else _TRUST
+        trust = 1.0 if recipe == self.recipe else _TRUST_FOR_PLANS if calls.for_plans else _TRUST
         copies = self.copies(recipe.instances or 1)
 
         def time_of(size: int) -> float:

@@ -58,6 +58,7 @@ from msl.tuner.scripts import Script
 from msl.tuner.search import Scores
 from msl.tuner.shipped import Incumbents, read_shipped
 from msl.tuner.storage import check_destination
+from msl.tuner.time_limit import TimeLimit
 from msl.tuner.workload import Workload
 
 PathLike = str | os.PathLike[str]
@@ -171,12 +172,19 @@ def tune(
         for script in user_scripts:
             if each in suited[script]:
                 others += script.candidates(each, protocols)
-        if not quick:  # they have little symmetry, so they are slow to simulate, and come last
-            library += synthesized_candidates(each, protocols, deadline, notes)
         has_twin = sum(other.collective == each.collective for other in all_calls) > 1
         candidates = _merged(library, others)
         searches.append(Scores(each, candidates, protocols, incumbents, has_twin=has_twin))
-    with evaluator_pool([scores.calls for scores in searches], workers) as evaluator:
+    deadline.searches = searches
+    searched = [scores.calls for scores in searches]
+    if not quick:
+        # Synthesized algorithms have little symmetry, so they are slow to simulate, and come last.
+        with evaluator_pool(searched, workers) as evaluator:
+            _search(searches, evaluator, deadline, progress)
+        for each, scores in zip(all_calls, searches, strict=True):
+            if not scores.timed_out:
+                scores.add_candidates(synthesized_candidates(each, protocols, deadline, notes))
+    with evaluator_pool(searched, workers) as evaluator:
         _search(searches, evaluator, deadline, progress)
         if quick:
             searches = [_deepened(scores, protocols, evaluator, deadline) for scores in searches]
@@ -213,6 +221,7 @@ def tune(
         show_progress=progress,
         scripts=variants,
         workload=workload,
+        evaluations={r: each for scores in searches for r, each in scores.evaluations.items()},
     )
 
 
@@ -228,12 +237,12 @@ def _choose_within_proxy(
         file_limit = len(chosen) - 1
 
 
-def _deadline(time_limit: float | None) -> Deadline:
+def _deadline(time_limit: float | None) -> TimeLimit:
     if time_limit is not None and not (isinstance(time_limit, int | float) and time_limit > 0):
         raise bad_call(
             "bad-argument", f"time_limit must be a number of seconds above 0, not {time_limit!r}"
         )
-    return Deadline(time_limit)
+    return TimeLimit(time_limit)
 
 
 def _machine(topology: Topology | PathLike, nodes: int | None) -> tuple[Topology, list[str]]:
@@ -275,8 +284,8 @@ def _search(
     searches: Sequence[Scores], evaluator: Evaluator, deadline: Deadline, shown: bool
 ) -> None:
     """Runs the searches a wave at a time in turn, so that a time limit cuts them all alike."""
-    total = sum(len(scores.candidates) for scores in searches)
-    with progress_bar("tuning", total, shown) as advance:
+    total = sum(len(scores.untried) for scores in searches)
+    with progress_bar("tuning", total, shown and total > 0) as advance:
         running = {scores: scores.waves(evaluator, advance, deadline) for scores in searches}
         while running:
             running = {scores: waves for scores, waves in running.items() if next(waves, False)}

@@ -6,14 +6,21 @@ import pytest
 
 from msl import fully_connected, load_topology, ring
 from msl.backends.msccl.targets import AZURE, MSCCL, RCCL
+from msl.backends.registry import target_named
 from msl.ir.collectives import COLLECTIVES
+from msl.lang.program import trace_of
 from msl.library.names import library_names
+from msl.pipeline import compile_trace
+from msl.support.deadline import Deadline
 from msl.topology.physical import MachineTopology
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.candidates import QUICK, THOROUGH, Effort, library_candidates
-from msl.tuner.estimates import families
+from msl.tuner.estimates import Estimator, families
 from msl.tuner.evaluate import evaluate, safe_protocols, score
-from msl.tuner.search import search
+from msl.tuner.plans import PlanForm
+from msl.tuner.search import Scores, search
+from msl.tuner.stand_ins import stand_in
+from msl.tuner.time_limit import TimeLimit
 from tests.tuner.conftest import recipe
 
 A100, MI300X = load_topology("dgx_a100"), load_topology("mi300x")
@@ -40,6 +47,60 @@ def test_every_outline_has_the_chunks_of_its_file(collective, topology):
     for name, options, chunks, *_ in families(collective, topology):
         program = recipe(name, topology, placement=OUT_OF_PLACE, **options).program()
         assert chunks == program.collective.chunks_per_loop
+
+
+@pytest.mark.parametrize("collective", ["allreduce", "allgather", "reduce_scatter", "alltoall"])
+def test_no_file_is_below_the_floor_of_its_family(collective):
+    machine = A100.joined(3)
+    calls = Calls(collective, machine, AZURE, OUT_OF_PLACE, (3 << 8, 3 << 22))
+    estimator, nearest = Estimator(machine), 0.0
+    for family in families(collective, machine):
+        if any(stage.is_fan_out for stage in family.stages):
+            options = family.options | {"protocol": "LL", "instances": 2}
+            times = score(recipe(family.name, machine, placement=OUT_OF_PLACE, **options), calls)
+            for size, time in zip(calls.sizes, times, strict=True):
+                nearest = max(nearest, estimator.floor(family, "LL", 2, calls.printed(size)) / time)
+    assert 0.4 < nearest <= 1
+
+
+@pytest.mark.parametrize(
+    ("target", "form"), [("azure", None), ("mscclpp", PlanForm(packets=True))], ids=["xml", "plan"]
+)
+def test_copies_of_one_instance_bound_the_time_of_several_closely(target, form):
+    machine, sizes = A100.joined(2), (1 << 20, 1 << 22)
+    options = {"within": "allpairs", "protocol": "LL", "instances": 4}
+    wide = recipe("allreduce_hierarchical", machine, target, **options)._replace(form=form)
+    calls = Calls("allreduce", machine, target_named(target), IN_PLACE, sizes)
+    one = stand_in(wide.with_instances(1), sizes[-1])
+    for size, time in zip(sizes, score(wide, calls), strict=True):
+        assert 0.7 * time < one.floors(wide, calls, {size: inf})[size] <= time
+
+
+def test_a_shared_trace_gives_the_file_of_the_algorithm_itself():
+    machine = fully_connected(2).joined(2)
+    for name, options, *_ in families("allreduce", machine):
+        own = recipe(name, machine, **options, protocol="Simple", instances=3)
+        trace, settings = own.traced(0, 1 << 20)
+        direct = trace_of(own.program())
+        assert compile_trace(trace, settings).text == compile_trace(direct, settings).text
+
+
+def test_what_cannot_beat_its_ceiling_is_not_built():
+    calls = Calls("allgather", load_topology("dgx_h100", 128), AZURE, IN_PLACE, (2_048_002_048,), 2)
+    [long] = [each for each in library_candidates(calls, Effort(2, 100_000)) if each.hope]
+    scores = Scores(calls, [long], ceilings={2_048_002_048: 1e4}, max_loss=1.0)
+    assert all(scores.waves(lambda tasks: map(pytest.fail, tasks), lambda _: None, Deadline()))
+    assert scores.evaluations[long.recipe].floors[2_048_002_048] >= 1e4
+
+
+def test_a_time_limit_leaves_time_to_write_the_best_files():
+    scores = search(Calls("allgather", A100, AZURE, IN_PLACE, (1 << 16,)))
+    best = scores.ranked(1 << 16)[0].recipe
+    limit = TimeLimit(1000)
+    limit.searches, scores.stock[1 << 16] = [scores], inf
+    assert limit.seconds_left > 900
+    scores.evaluations[best] = scores.evaluations[best]._replace(seconds_to_write=1200)
+    assert limit.has_passed()
 
 
 def test_the_tuner_knows_every_library_algorithm():

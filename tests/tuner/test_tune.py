@@ -13,9 +13,10 @@ import msl
 from msl.backends.msccl.hazards import runtime_hazards
 from msl.backends.msccl.targets import target_named
 from msl.simulator.results import Baseline
-from msl.support.deadline import Deadline
 from msl.tuner import search, tune, tuning
 from msl.tuner.candidates import CandidateRecipe
+from msl.tuner.time_limit import TimeLimit
+from tests.backends.synthesizers.schedules import sccl
 from tests.support.command import program_text
 from tests.support.language import refused
 from tests.tuner.conftest import contents, manifest_of, recipe, rows_of, selected
@@ -267,11 +268,11 @@ def test_without_the_extra_the_rest_is_searched(mslc, monkeypatch):
 def test_a_time_limit_gives_the_best_so_far(workdir, monkeypatch):
     ticks = count()
 
-    class AfterThreeCandidates(Deadline):
+    class AfterThreeCandidates(TimeLimit):
         def has_passed(self):
             return next(ticks) >= 2
 
-    monkeypatch.setattr(tuning, "Deadline", AfterThreeCandidates)
+    monkeypatch.setattr(tuning, "TimeLimit", AfterThreeCandidates)
     manifest = tune("allreduce", FOUR, "b", sizes=[1 << 20], placement="in-place", time_limit=1e6)
     assert "the time limit ended the search after 3 of" in manifest["notes"][0]
     assert len(manifest["files"]) == 1
@@ -300,6 +301,17 @@ class TestScripts:
         flags = "--sizes", "16M", "--max-channels", 1, "--script", script(program_text())
         assert mslc("tune", "allreduce", *SMALL, *flags).status == 0
         assert [file["channels"] for file in manifest_of("b")["files"]] == [1]
+        check_recipes("b")
+
+    def test_a_synthesizer_s_schedule_is_tried_with_protocols_and_instances(
+        self, mslc, check_recipes
+    ):
+        Path("pair.json").write_text(json.dumps(sccl("Allgather", 2, [[[0, 0, 1], [1, 1, 0]]])))
+        flags = "--script", "pair.json", "--placement", "out-of-place", "--sizes", "8,16M"
+        assert mslc("tune", "allgather", *SMALL[:2], "-o", "b", *flags).status == 0
+        small, large = manifest_of("b")["files"]
+        assert (small["protocol"], large["protocol"]) == ("LL", "Simple")
+        assert small["chunks"] < large["chunks"]
         check_recipes("b")
 
     def test_xml_competes_and_the_bundle_keeps_it(self, mslc, check_recipes):
