@@ -117,7 +117,7 @@ def test_an_output_file_gets_what_standard_output_would(mslc, workdir):
     assert (workdir / "a b.xml").read_text() == mslc("compile", "allreduce_ring", "-o", "-").out
 
 
-@pytest.mark.parametrize("text", ["1 / 0", program_text("pass"), program_text(options=", 3000")])
+@pytest.mark.parametrize("text", ["1 / 0", program_text("pass"), program_text(options=", 5000")])
 def test_a_failed_command_leaves_an_existing_output_untouched(mslc, script, workdir, text):
     (workdir / "out.xml").write_text("precious")
     assert mslc("compile", script(text), "-o", "out.xml").status == 1

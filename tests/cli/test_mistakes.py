@@ -163,8 +163,8 @@ def test_a_limit_is_found_before_memory_is_spent(rejected, mslc, line, text):
         tracemalloc.stop()
 
 
-def test_more_instances_than_channels(rejected):
-    assert "XML elements" in rejected(program_text(options=", 3000"), 2, "limit")
+def test_more_instances_than_steps(rejected):
+    assert "5,000 instances" in rejected(program_text(options=", 5000"), 2, "limit")
 
 
 @pytest.mark.parametrize(
