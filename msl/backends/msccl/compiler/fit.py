@@ -7,6 +7,7 @@ and builds again.
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import ceil, inf
 
 import numpy as np
@@ -21,7 +22,7 @@ from msl.backends.msccl.compiler.limits import Unfit
 from msl.backends.msccl.compiler.lowering import send_from_copies
 from msl.backends.msccl.compiler.placement.manual import is_labelled
 from msl.backends.msccl.compiler.replication import awaited_blocks
-from msl.backends.msccl.compiler.strategy import Strategy
+from msl.backends.msccl.compiler.strategy import Crowded, Strategy
 from msl.backends.msccl.compiler.sync import (
     sends_needing_barriers,
 )
@@ -38,6 +39,8 @@ from msl.topology.topology import resident_threadblocks
 _MAX_LENGTH_REPAIRS = 5
 _MAX_DEADLOCK_REPAIRS = 5
 _MAX_FENCE_REPAIRS = 2
+_MANY_MOVES = 1 << 16
+"""With this many, an attempt that is crowded is finished only if one channel does no better."""
 _MANY_STUCK_STEPS = 2048
 _MOST = 0.75
 """Unfusing many steps, and this share of all fused ones, would only get the rest stuck."""
@@ -72,20 +75,26 @@ def fit(
     for analysis, strategy in _strategies(trace, copies, prepare, request.target, failures):
         if strategy.keep_labels and strategy.serial and not hang_warning:
             continue  # serial order cures only a hang
-        fitter = _Fitter(analysis, build, replace(strategy), request, max_bytes)
+        new_fitter = partial(_Fitter, analysis, build, request=request, max_bytes=max_bytes)
+        may_stop = (
+            strategy.moves >= _MANY_MOVES
+            and strategy.fusion_channels > 1
+            and not strategy.keep_labels
+        )
+        fitter = new_fitter(replace(strategy, stops_when_crowded=may_stop))
         try:
-            result = fitter.run()
+            try:
+                result = fitter.run()
+            except Crowded:
+                result = _uncrowded(new_fitter, strategy) or new_fitter(replace(strategy)).run()
+            else:
+                if _fusion_may_crowd(result, analysis, strategy):
+                    result = _uncrowded(new_fitter, strategy) or result
         except Unfit as failure:
             failures.append(failure)
             continue
         finally:
             hang_warning = hang_warning or fitter.hang_warning
-        if _fusion_may_crowd(result, analysis, strategy):
-            with suppress(Unfit):
-                one_channel = replace(strategy, fusion_channels=1)
-                other = _Fitter(analysis, build, one_channel, request, max_bytes).run()
-                if other.schedule.peak_threadblocks() <= strategy.resident_blocks:
-                    result = other
         if hang_warning and strategy.keep_labels:
             result.warnings.append(hang_warning)
         result.warnings += _losses(trace, strategy, failures)
@@ -185,6 +194,15 @@ def _fusion_may_crowd(result: FitResult, analysis: Analysis, strategy: Strategy)
     if strategy.keep_labels or strategy.fusion_channels <= 1 or result.schedule.channels == 1:
         return False
     return _has_chains(analysis) and result.schedule.peak_threadblocks() > strategy.resident_blocks
+
+
+def _uncrowded(new_fitter: Callable[[Strategy], "_Fitter"], strategy: Strategy) -> FitResult | None:
+    """The schedule that opens no channel for fusion, if all its threadblocks can be resident."""
+    with suppress(Unfit):
+        result = new_fitter(replace(strategy, fusion_channels=1)).run()
+        if result.schedule.peak_threadblocks() <= strategy.resident_blocks:
+            return result
+    return None
 
 
 def _losses(trace: Trace, strategy: Strategy, failures: list[Unfit]) -> Iterator[Diagnostic]:

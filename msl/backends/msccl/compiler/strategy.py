@@ -7,6 +7,10 @@ import numpy as np
 from msl.ir.columns import Flags, Ints, filled
 
 
+class Crowded(Exception):
+    """Stops an attempt in which one rank's fused threadblocks cannot all be resident."""
+
+
 @dataclass(eq=False, repr=False)
 class Strategy:
     """The budgets and choices that place, order and synchronize follow.
@@ -40,6 +44,8 @@ class Strategy:
     """Whether one step waits on behalf of all those of its level, which needs fewer `nop`s."""
     one_at_a_time: bool = False
     """Whether each step waits only for its rank's previous step, so that none needs a `nop`."""
+    stops_when_crowded: bool = False
+    """Whether placement raises Crowded, rather than finishing a schedule that may be dropped."""
     cost: Ints = field(init=False)
     """The steps, `nop`s included, that each end of each move is expected to take."""
     crowded: Flags = field(init=False)

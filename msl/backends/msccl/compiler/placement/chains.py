@@ -22,7 +22,7 @@ from msl.backends.msccl.compiler.placement.connections import (
     Pair,
     join,
 )
-from msl.backends.msccl.compiler.strategy import Strategy
+from msl.backends.msccl.compiler.strategy import Crowded, Strategy
 from msl.ir.columns import Ints, changes, distinct, grouped, ints, shifted, sort_order, totals
 from msl.ir.trace import UNSET
 
@@ -147,6 +147,7 @@ class ChainPlacer:
         spreads = analysis.trace.spread and UNSET in channel[analysis.levels.forwards != UNSET]
         self._spreader = _Spreader(strategy, graph, analysis.trace.protocol) if spreads else None
         self._connection_of = [UNSET] * len(hops)
+        self._fused_blocks = [0] * analysis.trace.collective.ranks
 
         self._opened: list[dict[int, Connection]] = [{} for _ in range(strategy.channels)]
         self._leads_on, self._is_fed = [0] * len(first), [0] * len(first)
@@ -287,6 +288,7 @@ class ChainPlacer:
                 connection.sender.load += self._send_cost[hop]
             elif connection.sender is not previous.receiver:
                 join(previous, connection)
+                self._count_fused_block(connection.sender.rank)
                 self._leads_on[self._pair[hop - 1]] |= 1 << channel
                 self._is_fed[pair] |= 1 << channel
                 self._joined[self._turn[hop]] |= 1 << channel
@@ -298,6 +300,12 @@ class ChainPlacer:
         if self._is_crowded is not None:
             for pair, level, count in self._transfers(chain):
                 self._pieces[channel, pair, level] += count
+
+    def _count_fused_block(self, rank: int) -> None:
+        self._fused_blocks[rank] += 1
+        strategy = self._strategy
+        if strategy.stops_when_crowded and self._fused_blocks[rank] > strategy.resident_blocks:
+            raise Crowded
 
     def _transfers(self, chain: slice) -> Iterator[tuple[int, int, int]]:
         """The pair, the level and the count of each hop."""
