@@ -78,7 +78,8 @@ def _all_series() -> Iterator[tuple[str, Series]]:
     yield "topo", Series("topo dgx_h100 --nodes {n}", (1, 12, 120))
     for name, flag in ("xml", ""), ("plans", PLANS):
         greedy = f"synth allgather --topology 'torus({{n}},{{n}})' --method greedy --chunks 1{flag}"
-        trees = f"synth allgather --topology dgx_a100 --nodes {{n}} --method trees{flag}"
+        trees = "synth allgather --topology dgx_a100 --nodes {n} --method trees"
+        trees += f" --instances 1{flag}"
         tune = f"tune allreduce --topology dgx_h100 --nodes {{n}} -o {{out}}{flag}"
         small, large = ((5, 9), (3, 9)) if flag else ((10, 18), (10, 32))
         yield f"synth/greedy/{name}", Series(greedy, (3, *small), greedy)
