@@ -277,6 +277,15 @@ class TestSizes:
             document = local(*halves, *quarters, min_message_size=64, max_message_size=16 * units)
             assert errors(document) == expected
 
+    def test_an_uncut_copy_carries_one_cut_to_another(self):
+        """Half 0 and quarters 2 and 3 leave a gap where a chunk has 4n + 2 units."""
+        block = [move("copy", "i1", "s0"), move("copy", "i0", "s1"), move("copy", "i1", "o1"), NOP]
+        block += [move("copy", "i0", "s0", (0, 2)), NOP, move("copy", "s0", "o0"), NOP]
+        block += [move("copy", "s1", "o0", (k, 4)) for k in (2, 3)]
+        for units, expected in (5, set()), (6, {"wrong-result"}), (1000, {"wrong-result"}):
+            sizes = {"min_message_size": 32 * 4, "max_message_size": 32 * units}
+            assert errors(local(block, chunks=(2, 2, 2), **sizes)) == expected
+
     @pytest.mark.parametrize("awaited", [(0, 1, 2), (0, 1), (0, 2), (1, 2)])
     def test_an_uncut_reader_must_wait_for_every_slice(self, awaited):
         thirds = [[move("copy", "i0", "s0", (k, 3)), NOP] for k in range(3)]

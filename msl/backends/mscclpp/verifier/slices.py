@@ -89,7 +89,8 @@ def _is_cut_alike_everywhere(plan: ExecutionPlan) -> bool:
     """Whether spans that share a byte, or an operation, always have the same length and slices.
 
     Boundaries of different cuts then never meet, whatever the size. An uncut span has no boundary
-    of its own, unless a pipeline cuts it into passes.
+    of its own, unless a pipeline cuts it into passes. But it carries those in its source to its
+    destination, so it may share bytes with a cut one only if the plan has a single way to cut.
     """
     ranges: dict[tuple[int, int], set[tuple[int, int, int, bool]]] = defaultdict(set)
     for operation in plan.operations:
@@ -107,8 +108,10 @@ def _is_cut_alike_everywhere(plan: ExecutionPlan) -> bool:
                 ranges[rank, span.buffer].add((start, stop, operation.slice_count, scale == 2))
     if plan.inplace and {INPUT, OUTPUT} <= {buffer for _, buffer in ranges}:
         return False  # the two overlap
+    slice_counts = {operation.slice_count for operation in plan.operations} - {1}
+    admits_uncut = len(slice_counts) == 1 and not plan.pipelines
     return all(
-        earlier[1] <= later[0] or (not plan.pipelines and earlier == (*later[:2], 1, later[3]))
+        earlier[1] <= later[0] or (admits_uncut and earlier == (*later[:2], 1, later[3]))
         for own in ranges.values()
         for earlier, later in pairwise(sorted(own))
     )
