@@ -71,6 +71,13 @@ def test_the_sweep_notices_a_wrong_formula(monkeypatch, costs):
         sweep.check(sweep.Combination("alltoall_direct", (4,)))
 
 
+def test_messages_cut_out_of_place_can_have_a_shorter_chain_than_the_rounds():
+    case = sweep.Combination("reduce_scatter_bruck", (14,), instances=40)
+    traces = (trace_of(case._replace(inplace=inplace).program()) for inplace in (True, False))
+    assert list(map(sweep.data_hops, traces)) == [4, 3]
+    assert "shared threadblocks" in sweep.check(case)
+
+
 @pytest.mark.parametrize(("ranks", "limit"), [(65, None), (66, "threadblocks")])
 def test_only_a_limit_that_is_really_exceeded_excuses_an_error(ranks, limit):
     trace = trace_of(sweep.Combination("alltoall_direct", (ranks,), instances=4).program())

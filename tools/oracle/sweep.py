@@ -119,7 +119,10 @@ def _check_file(case: Combination, program: Program, compiled: Compiled) -> str:
         return "as the docstring says"
     problem = f"the longest chain has {metrics.chain_hops} hops, not {hops}"
     trace, roomy = trace_of(program), _with_room(case)
-    assert data_hops(trace) == hops, f"{problem}; the data's own has {data_hops(trace)}"
+    # Out of place, a range that is part input and part sum is two messages. The data's chain can
+    # then be shorter than that of the rounds, which only the order of a threadblock's steps shows.
+    own = data_hops(trace)
+    assert own == hops or (own < hops and not case.inplace), f"{problem}; the data's own has {own}"
     assert roomy.chain_hops == hops, f"{problem}, and {roomy.chain_hops} without any limit"
     if metrics.chain_hops < hops:
         assert case.instances > 1, problem
