@@ -83,10 +83,11 @@ def test_a_bad_bundle_is_rejected(tmp_path, fields, words):
 def test_what_is_no_plan_is_rejected_and_never_run(tmp_path):
     assert error_of(load_plans, tmp_path)[0] == "no-input"
     assert error_of(load_plans, "allreduce_ring")[0] == "no-input"
+    assert error_of(load_plans, b"a.json")[0] == "no-input"
     (tmp_path / "script.py").write_text("raise SystemExit")
     assert error_of(load_plans, tmp_path / "script.py")[0] == "not-plan"
     assert error_of(load_plans, plan(target="msccl"))[0] == "not-plan"
-    for nothing in [], None, [3], b"a.json":
+    for nothing in [], None, [3]:
         assert error_of(load_plans, nothing)[0] == "bad-argument"
     broadcast = compile_program(load_program("broadcast_chain", ["--ranks", "2"]), target="mscclpp")
     assert error_of(load_plans, broadcast)[0] == "unsupported"
