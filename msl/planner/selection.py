@@ -98,7 +98,7 @@ def choose_files(
     `max_files` is a limit below the runtime's own.
     """
     max_files = target.max_files if max_files is None else max_files
-    candidates = []
+    candidates: list[_Candidates] = []
     with progress("tuning", len(call_classes), show_progress) as advance:
         for call_class in call_classes:
             max_loss = 1.0

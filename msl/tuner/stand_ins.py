@@ -33,6 +33,8 @@ class StandIn(NamedTuple):
     """Of a plan's text; 0 for XML."""
     wire_us_per_byte: float
     """Of a plan, as in its Evaluation; 0 for XML."""
+    times: dict[tuple[int, int], float]
+    """By copies and size, as both placements ask for the same ones."""
 
     def chunks_of(self, recipe: Recipe) -> int:
         """The instances of a plan share its chunks, unless it is a pipeline."""
@@ -47,10 +49,13 @@ class StandIn(NamedTuple):
         For a plan all are sharpened, as they guide the search for its instances.
         """
         trust = 1.0 if recipe == self.recipe else _TRUST_FOR_PLANS if calls.for_plans else _TRUST
-        copies = self.copies(recipe.instances or 1)
+        instances = recipe.instances or 1
+        copies = self.copies(instances)
 
         def time_of(size: int) -> float:
-            return trust * copies.time(calls.printed(size))
+            if (instances, size) not in self.times:
+                self.times[instances, size] = copies.time(calls.printed(size))
+            return trust * self.times[instances, size]
 
         if calls.for_plans:
             return {size: time_of(size) for size in to_beat}
@@ -100,4 +105,5 @@ def stand_in(recipe: Recipe, max_bytes: int | None) -> StandIn | None:
         file.resources.threadblocks,
         len(file.text()) if calls.for_plans else 0,
         build.wire_us_per_byte(calls, max_bytes or _TYPICAL_BYTES) if calls.for_plans else 0.0,
+        {},
     )
