@@ -159,8 +159,12 @@ def evaluate(
     floors = {s: max(simulator.floor(calls.printed(s)), known.get(s, 0.0)) for s in sizes}
     if launch:
         to_beat = dict.fromkeys(to_beat, inf)
-    times = dict(needed_times(lambda size: simulator.time(calls.printed(size)), floors, to_beat))
-    floors = {s: max(floors[s], implied_floor(times, s)) for s in sizes if s not in times}
+    if simulator.is_corrected:  # what was measured at one size says nothing of another
+        times = {s: simulator.time(calls.printed(s)) for s in sizes if floors[s] < to_beat[s]}
+        floors = {s: floors[s] for s in sizes if s not in times}
+    else:
+        times = dict(needed_times(lambda s: simulator.time(calls.printed(s)), floors, to_beat))
+        floors = {s: max(floors[s], implied_floor(times, s)) for s in sizes if s not in times}
     return Evaluation(
         times,
         floors,

@@ -7,7 +7,8 @@ from math import inf
 def implied_floor(times: Mapping[int, float], size: int) -> float:
     """A lower bound on a file's time at `size`, given its `times` at other sizes.
 
-    A call takes no less than a smaller one, and no less for each byte than a larger one.
+    A call takes no less than a smaller one, and no less for each byte than a larger one. The
+    simulator has rare exceptions to this rule, and times corrected by measurements do not obey it.
     """
     finite = ((known, time) for known, time in times.items() if time < inf)
     return max((time * min(1, size / known) for known, time in finite), default=0.0)

@@ -233,8 +233,9 @@ class Scores:
             }
             known = further._replace(floors=usable)
         known.times.update(further.times)
+        modelled = {} if measured_files(self.calls) else known.times
         floors = {
-            size: max(floor, implied_floor(known.times, size))
+            size: max(floor, implied_floor(modelled, size))
             for size, floor in known.floors.items()
             if size not in known.times and not further.rejection
         }

@@ -13,6 +13,7 @@ from msl.simulator.model import Timing
 from msl.tuner.builds import build_of
 from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.floors import implied_floor, needed_times
+from msl.tuner.measured import measured_files
 from msl.tuner.recipes import Recipe
 
 _TRUST, _TRUST_FOR_PLANS = 0.96, 0.9
@@ -76,7 +77,7 @@ def stand_in_placement(recipe: Recipe, calls: Calls, has_twin: bool) -> str | No
     one node the two differ too much for that, and so do a plan's instances from plain copies.
     """
     crosses_nodes = (calls.topology.node_count or 1) > 1
-    if not (recipe.is_own and recipe.instances) or recipe.limit:
+    if not (recipe.is_own and recipe.instances) or recipe.limit or measured_files(calls):
         return None
     if not crosses_nodes:
         return None if calls.for_plans else recipe.placement
