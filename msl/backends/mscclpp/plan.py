@@ -240,6 +240,18 @@ class ExecutionPlan:
         return any(operation.name in PACKET_OPERATIONS for operation in self.operations)
 
     @cached_property
+    def shared_counters(self) -> set[SyncCounter]:
+        """Those that several threadblocks wait on."""
+        waiter: dict[SyncCounter, int] = {}
+        return {
+            counter
+            for operation in self.operations
+            if operation.name in WAITS
+            for counter in operation.counters
+            if waiter.setdefault(counter, operation.threadblock) != operation.threadblock
+        }
+
+    @cached_property
     def units_to_fill_slices(self) -> int:
         """The alignment units that a chunk needs for no `tbg_info` slice to be empty."""
         units = (

@@ -89,7 +89,10 @@ def test_order_among_many_gates(seed, stores):
     kinds = EdgeKind.PROGRAM_ORDER, EdgeKind.SIGNAL, EdgeKind.RELAXED_SIGNAL
     for _ in range(25):
         sources = generator.choices(order.events[-6:], k=2)
-        order.add_gate({source: generator.choice(kinds) for source in sources})
+        after = {source: generator.choice(kinds) for source in sources}
+        chain, last_of_chain = sources[0].chain, {gate.chain: gate for gate in order.events}
+        continues = after.get(last_of_chain[chain]) is EdgeKind.PROGRAM_ORDER
+        order.add_gate(after, chain=chain if continues else None)
     order.kernel_ends = order.events[-RANKS:]
     precedes = closure(order, stores).has_edge
     for earlier, later in combinations(order.events, 2):

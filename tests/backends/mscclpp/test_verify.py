@@ -233,6 +233,21 @@ class TestSignalsAndPorts:
 
         assert errors(pair(blocks)) == expected
 
+    @pytest.mark.parametrize(("waits", "expected"), [(True, set()), (False, RACE)])
+    def test_a_signal_follows_the_put_of_another_threadblock_only_in_order(self, waits, expected):
+        def blocks(rank, peer):
+            put = move("put", "i0", f"s0@{peer}", via="port")
+            signal, wait = (sync(name, peer, via="port") for name in ("signal", "wait"))
+            flush = move("flush", "", f"s0@{peer}", via="port")
+            copies = move("copy", "s0", f"o{peer}"), move("copy", "i0", f"o{rank}")
+            order = [acquire(0), NOP, signal] if waits else [signal, NOP, acquire(0)]
+            return [
+                [*meet(peer), put, NOP, release(0)],
+                [*order, NOP, flush, wait, NOP, *copies],
+            ]
+
+        assert errors(pair(blocks, semaphores=[0])) == expected
+
     @pytest.mark.parametrize("entry", [False, True])
     def test_a_put_before_the_peer_has_started_needs_equal_calls(self, entry):
         def blocks(rank, peer):

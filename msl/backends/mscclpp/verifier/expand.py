@@ -144,11 +144,13 @@ class Expansion:
             if operation.name != "pipeline":
                 instructions.append((operation, self._steps(operation, None, 0)))
             elif operation.body:
+                unit = operation.unit_size
+                runs: list[OperationRun] = [(inner, []) for inner in operation.body]
+                moving = [(at, op) for at, op in enumerate(operation.body) if op.source_roles]
                 for number in range(pass_count(operation, self.chunk_bytes)):
-                    for inner in operation.body:
-                        instructions.append(
-                            (inner, self._steps(inner, number, operation.unit_size))
-                        )
+                    for at, inner in moving:  # the others' runs are the same in every pass
+                        runs[at] = inner, self._steps(inner, number, unit)
+                    instructions += runs
         return instructions
 
     def _steps(self, operation: Operation, number: int | None, unit: int) -> list[DataStep]:

@@ -6,14 +6,15 @@ point in one thread or in a port's queue. It comes after other gates, and after 
 position: the thread that takes a position of its spans took that position in the steps before it
 with the same stride, and reads a packet only after the writer's thread has written it.
 
-Order within a call is found by searching backwards, which nearly always ends within a few edges or
-at a path of `_Forest`, so no event carries a clock. Every call has the same events, and calls meet
-only where a kernel's end precedes its rank's next start, or in a port's queue. So order between
-calls needs only two bit sets for an event: the starts that precede it, and the ends that follow it.
+Order within a call is found by searching backwards, which nearly always ends within a few edges, at
+the earlier gate's chain or at a path of `_Forest`, so no event carries a clock. Every call has the
+same events, and calls meet only where a kernel's end precedes its rank's next start, or in a port's
+queue. So order between calls needs only two bit sets for an event: the starts that precede it, and
+the ends that follow it.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from enum import Enum
 from functools import cached_property
 
@@ -42,14 +43,16 @@ _MarkedInterval = tuple[int, int, int]
 class Gate:
     """A moment that follows all of `after`, and every position of the steps that it `finishes`."""
 
-    __slots__ = "after", "finishes", "index"
+    __slots__ = "after", "chain", "finishes", "index"
 
     def __init__(
-        self, index: int, after: "dict[Gate, EdgeKind]", finishes: "list[StepEvent]"
+        self, index: int, after: "dict[Gate, EdgeKind]", finishes: "Sequence[StepEvent]", chain: int
     ) -> None:
         self.index = index
         self.after = after
         self.finishes = finishes
+        self.chain = chain
+        """Equal among gates that each follow the one before, and not by a relaxed signal."""
 
 
 class StepEvent:
@@ -87,11 +90,16 @@ class EventGraph:
         self._forest: _Forest | None = None
 
     def add_gate(
-        self, after: dict[Gate, EdgeKind], finishes: list[StepEvent] | None = None
+        self,
+        after: dict[Gate, EdgeKind],
+        finishes: Sequence[StepEvent] = (),
+        chain: int | None = None,
     ) -> Gate:
-        gate = Gate(len(self.events), after, finishes or [])
+        """A gate that continues `chain`, whose last gate it must follow, or else begins a chain."""
+        index = len(self.events)
+        gate = Gate(index, after, finishes, index if chain is None else chain)
         self.events.append(gate)
-        for event in gate.finishes:
+        for event in finishes:
             event.finished_by = gate
         return gate
 
@@ -100,6 +108,11 @@ class EventGraph:
         self.events.append(event)
         self.steps.append(event)
         return event
+
+    def discard(self) -> None:
+        """Breaks the graph's cycles, so that it is freed as soon as it is dropped."""
+        for event in self.steps:
+            event.finished_by = None
 
     def gate_precedes(self, earlier: Gate, later: Gate) -> bool:
         if self._reaches(earlier, later, False):
@@ -150,31 +163,34 @@ class EventGraph:
         """Whether a path of gates alone leads from `earlier` to `later`."""
         if earlier.index >= later.index:
             return earlier is later
-        if later.after.get(earlier) is _PROGRAM_ORDER:
+        chain, oldest = earlier.chain, earlier.index
+        if later.chain == chain:
             return True
+        for source, kind in later.after.items():
+            if source.chain == chain and source.index >= oldest and kind is not _RELAXED_SIGNAL:
+                return True
         key = earlier, later, stores
         if key not in self._reached:
             self._reached[key] = self._search_gates(earlier, later, stores)
         return self._reached[key]
 
     def _search_gates(self, earlier: Gate, later: Gate, stores: bool) -> bool:
-        ignored = EdgeKind.RELAXED_SIGNAL if stores else None
+        ignored = _RELAXED_SIGNAL if stores else None
         # The forest costs a pass over all events, so it is made once searching has cost as much.
         if self._searched > len(self.events) and self.kernel_ends and not self._forest:
             self._forest = _Forest(self.events)
         places = self._forest.places if self._forest else None
         first, last = self._forest.descendants(earlier) if self._forest else (0, 0)
+        chain, oldest = earlier.chain, earlier.index
         pending = [later]
         seen = {later}
         for gate in pending:
             self._searched += 1
-            if gate.after.get(earlier, ignored) is not ignored:
-                return True
             if places and first <= places[gate.index] < last:
                 return True
             for source, kind in gate.after.items():
-                if source.index > earlier.index and kind is not ignored and source not in seen:
-                    if source.after.get(earlier, ignored) is not ignored:
+                if source.index >= oldest and kind is not ignored and source not in seen:
+                    if source.chain == chain or source.after.get(earlier, ignored) is not ignored:
                         return True
                     seen.add(source)
                     pending.append(source)
@@ -368,7 +384,7 @@ class CallOrder:
         """The ends by which an event's stores are visible: relaxed signals do not count."""
         first_other = len(self._order.kernel_starts)
         announces_work = any(
-            kind is EdgeKind.RELAXED_SIGNAL and source.index >= first_other
+            kind is _RELAXED_SIGNAL and source.index >= first_other
             for event in self._order.events
             if isinstance(event, Gate)
             for source, kind in event.after.items()
@@ -419,7 +435,7 @@ class CallOrder:
                 for gate in event.after:
                     bits |= whole[gate.index]
                 for step in event.finishes:
-                    bits |= marks.anywhere(step)
+                    bits |= marks.anywhere(step) if parts else whole[step.index]
                 whole[event.index] = bits
                 continue
             whole[event.index] = whole[event.gate.index]
@@ -444,7 +460,7 @@ class CallOrder:
                 continue
             if event.index in parts:
                 marks.settle(event)
-            whole[event.gate.index] |= marks.anywhere(event)
+            whole[event.gate.index] |= marks.anywhere(event) if parts else whole[event.index]
             for source, start, stop, shift, _ in event.links:
                 marks.carry(event, source, start, stop, shift)
         return marks

@@ -16,6 +16,7 @@ from msl.backends.mscclpp.plan import (
     SEMAPHORE,
     SIGNALS,
     WAITS,
+    ExecutionPlan,
     Operation,
     SyncCounter,
     Threadblock,
@@ -33,6 +34,7 @@ from msl.diagnostics import plural
 # Looking up a member of an Enum is slow, and these are needed for every event.
 _PROGRAM_ORDER = EdgeKind.PROGRAM_ORDER
 _PACKET = EdgeKind.PACKET
+_SIGNAL = EdgeKind.SIGNAL
 _RELAXED_SIGNAL = EdgeKind.RELAXED_SIGNAL
 
 
@@ -84,13 +86,8 @@ class _Barrier(NamedTuple):
     meeting: int
 
 
-class _Wait(NamedTuple):
-    """An entry of a wait. On a counter that several threadblocks wait on, it has a gate."""
-
-    operation: Operation
-    thread: int
-    epoch: int
-    gate: Gate | None
+_Wait = tuple[Operation, int, int, Gate | None]
+"""(operation, thread, epoch, end) of a wait's entry. Only one on a shared counter has an end."""
 
 
 @dataclass(slots=True)
@@ -98,22 +95,50 @@ class _CounterState:
     """The signals and waits on one counter so far."""
 
     initial: int
+    is_shared: bool
+    """Whether several threadblocks wait on it."""
     signals: list[tuple[Gate, EdgeKind]] = field(default_factory=list)
+    is_awaited: bool = False
     waits: int = 0
     delivered: int = 0
     last_wait: _Wait | None = None
 
 
+class _CounterStates(dict[SyncCounter, _CounterState]):
+    """The state of each counter that a call has used."""
+
+    def __init__(self, plan: ExecutionPlan) -> None:
+        self._plan = plan
+
+    def __missing__(self, counter: SyncCounter) -> _CounterState:
+        plan = self._plan
+        state = _CounterState(plan.initial_count(counter), counter in plan.shared_counters)
+        self[counter] = state
+        return state
+
+
 class _Threads:
     """The state of a running threadblock: what its threads have done since they last met."""
 
-    __slots__ = "block", "completed", "epoch", "gate", "learned", "steps", "strides", "threads"
+    __slots__ = (
+        "block",
+        "chain",
+        "completed",
+        "epoch",
+        "gate",
+        "learned",
+        "steps",
+        "strides",
+        "threads",
+    )
 
     def __init__(self, block: Threadblock, start: Gate) -> None:
         self.block = block
         self.completed = 0
         """The instructions behind the block."""
         self.gate = start
+        self.chain: int | None = None
+        """That of the gates at which all of its threads have met."""
         self.epoch = 0
         self.steps: list[StepEvent] = []
         self.strides: dict[str, list[StepEvent]] = defaultdict(list)
@@ -128,15 +153,27 @@ _Run = Generator[Hashable, None, None]
 """Yields whatever it has to wait for."""
 
 
-def run_call(expansion: Expansion) -> "CallRun":
+_QueueTail = tuple[_Threads, int, int, Gate, Gate]
+"""(threads, thread, epoch, queued, complete) of a request that no other is known to follow."""
+
+
+class _UnknownOrderError(Exception):
+    """Program order does not tell which of two requests to a port is queued first."""
+
+
+def run_call(expansion: Expansion, marks_requests: bool = False) -> "CallRun":
     """Runs a call, ordering each wait after only those signals that it must have counted.
 
     A run assumes that signals arrive in the order in which it made them. Where nothing ensures
-    that, the call is run again without the assumption.
+    that, the call is run again without the assumption. So it is if requests prove to need marks.
     """
     unordered: set[tuple[SyncCounter, int]] = set()
     while True:
-        call = CallRun(expansion, unordered)
+        try:
+            call = CallRun(expansion, unordered, marks_requests)
+        except _UnknownOrderError:
+            marks_requests = True
+            continue
         more = set(call.overtaken_signals())
         if not more:
             return call
@@ -148,19 +185,24 @@ class CallRun:
 
     The n-th wait on a counter comes after its first n signals, unless (counter, n) is among
     `unordered`: then a later signal can overtake one of them, and only a later wait is sure of it.
+
+    With `marks_requests`, the moment at which a request is queued at a port has a gate of its own.
+    Only two requests that program order leaves open need that.
     """
 
-    def __init__(self, expansion: Expansion, unordered: set[tuple[SyncCounter, int]]) -> None:
+    def __init__(
+        self, expansion: Expansion, unordered: set[tuple[SyncCounter, int]], marks_requests: bool
+    ) -> None:
         self._expansion = expansion
         self._plan = plan = expansion.plan
         self._unordered = unordered
+        self._marks_requests = marks_requests
         self.order = EventGraph(plan.ranks)
         self.competing_waits: tuple[SyncCounter, Operation, Operation] | None = None
         """Two waits on one counter, either of which can take the other's signal."""
-        self._counters: dict[SyncCounter, _CounterState] = {}
-        self._shared_counters = self._find_shared_counters()
+        self._counters = _CounterStates(plan)
         self._queues: dict[SyncCounter, list[tuple[Gate, Gate]]] = defaultdict(list)
-        self._queue_tails: dict[SyncCounter, list[tuple[Gate, Gate]]] = defaultdict(list)
+        self._queue_tails: dict[SyncCounter, list[_QueueTail]] = defaultdict(list)
         self._arrivals: dict[_Barrier, dict[Threadblock, Gate]] = defaultdict(dict)
         self._departures: dict[_Barrier, Gate] = {}
         self._divide_packets()
@@ -173,20 +215,16 @@ class CallRun:
     def hangs(self) -> bool:
         return bool(self._blocked)
 
-    def _find_shared_counters(self) -> set[SyncCounter]:
-        waiter: dict[SyncCounter, int] = {}
-        return {
-            counter
-            for operation in self._plan.operations
-            if operation.name in WAITS
-            for counter in operation.counters
-            if waiter.setdefault(counter, operation.threadblock) != operation.threadblock
-        }
+    @property
+    def is_balanced(self) -> bool:
+        """Whether the call ends, and has then waited on each counter as often as it raised it."""
+        states = self._counters.values()
+        return not self.hangs and all(state.waits == len(state.signals) for state in states)
 
     def _divide_packets(self) -> None:
         """Cuts each rank's packets into slots, wherever an access begins or ends."""
         edges: list[set[int]] = [set() for _ in self._plan.gpus]
-        for step in self._expansion.steps:
+        for step in self._expansion.steps if self._plan.uses_packets else ():
             for rank, buffer, start, stop in step.sources + step.destinations:
                 if buffer == PACKETS:
                     edges[rank].add(start)
@@ -221,7 +259,7 @@ class CallRun:
             self._ready.extend(self._waiting.pop(awaited))
 
     def _run(self, threads: _Threads) -> _Run:
-        meetings: Counter[int] = Counter()
+        meetings: dict[int, int] = defaultdict(int)
         for operation, steps in self._expansion.instructions[threads.block]:
             name = operation.name
             if steps:
@@ -238,7 +276,13 @@ class CallRun:
             elif name == "nop":
                 self._meet(threads)
             elif name in WAITS:
-                yield from self._wait(threads, operation)
+                for thread, counter in enumerate(operation.counters):
+                    state = self._counters[counter]
+                    began = self._moment(threads, thread) if state.is_shared else None
+                    while state.waits >= state.initial + len(state.signals):
+                        state.is_awaited = True
+                        yield counter
+                    self._end_wait(threads, operation, thread, state, began)
             elif name in SIGNALS or name == "flush":
                 self._signal_or_flush(threads, operation)
             elif name == "barrier":
@@ -305,12 +349,15 @@ class CallRun:
         after = {threads.gate: _PROGRAM_ORDER}
         for known in *threads.threads.values(), threads.learned:
             for gate, kind in known.items():
-                _add_edge(after, gate, kind)
-        threads.gate = self.order.add_gate(after, threads.steps)
-        threads.steps = []
-        threads.strides.clear()
-        threads.threads = {}
-        threads.learned = {}
+                if after.setdefault(gate, kind) is _RELAXED_SIGNAL:
+                    after[gate] = kind
+        threads.gate = self.order.add_gate(after, threads.steps or (), threads.chain)
+        threads.chain = threads.gate.chain
+        if threads.steps:
+            threads.steps = []
+            threads.strides.clear()
+        threads.threads.clear()
+        threads.learned.clear()
 
     def _barrier(self, threads: _Threads, operation: Operation, meeting: int) -> _Run:
         barrier = _Barrier(operation.rank, operation.barrier_id, meeting)
@@ -333,18 +380,15 @@ class CallRun:
         threads.threads[thread] = {gate: _PROGRAM_ORDER}
         return gate
 
-    def _state(self, counter: SyncCounter) -> _CounterState:
-        state = self._counters.get(counter)
-        if state is None:
-            state = self._counters[counter] = _CounterState(self._plan.initial_count(counter))
-        return state
-
     def _raise(self, counter: SyncCounter, gate: Gate, kind: EdgeKind) -> None:
-        self._state(counter).signals.append((gate, kind))
-        self._wake(counter)
+        state = self._counters[counter]
+        state.signals.append((gate, kind))
+        if state.is_awaited:
+            state.is_awaited = False
+            self._wake(counter)
 
     def _signal_or_flush(self, threads: _Threads, operation: Operation) -> None:
-        kind = EdgeKind.SIGNAL
+        kind = _SIGNAL
         if operation.name == "sem_release":
             kind = EdgeKind.SEMAPHORE
         elif operation.name == "rlxsignal":
@@ -368,63 +412,77 @@ class CallRun:
     ) -> None:
         """Queues a request, which the proxy performs after those surely queued before it."""
         channel = operation.counters[thread]
-        queued = self._moment(threads, thread, distinct=True)
+        queued = self._moment(threads, thread, distinct=self._marks_requests)
         after = {queued: _PROGRAM_ORDER}
         tails = []
-        for other_queued, other_complete in self._queue_tails[channel]:
-            if self.order.gate_precedes(other_queued, queued):
-                after[other_complete] = _PROGRAM_ORDER
-            else:
-                tails.append((other_queued, other_complete))
-        begun = complete = self.order.add_gate(after)
+        chain = None
+        for tail in self._queue_tails[channel]:
+            other_threads, other_thread, epoch, other_queued, other_complete = tail
+            if other_threads is not threads or (other_thread != thread and epoch == threads.epoch):
+                if not self._marks_requests:
+                    raise _UnknownOrderError
+                if not self.order.gate_precedes(other_queued, queued):
+                    tails.append(tail)
+                    continue
+            after[other_complete] = _PROGRAM_ORDER
+            chain = other_complete.chain  # it is a tail no more, so no other continues it
+        begun = complete = self.order.add_gate(after, (), chain)
         if step and step.length:
             event = self._add_step(step, begun, [])
-            complete = self.order.add_gate({begun: _PROGRAM_ORDER}, [event])
-        self._queue_tails[channel] = [*tails, (queued, complete)]
+            complete = self.order.add_gate({begun: _PROGRAM_ORDER}, [event], begun.chain)
+        tails.append((threads, thread, threads.epoch, queued, complete))
+        self._queue_tails[channel] = tails
         self._queues[channel].append((begun, complete))
         if operation.raises_counters:
-            self._raise(channel, complete, EdgeKind.SIGNAL)
+            self._raise(channel, complete, _SIGNAL)
         if operation.name in ("flush", "pwsf"):
-            threads.threads[thread][complete] = _PROGRAM_ORDER
+            threads.threads.setdefault(thread, {})[complete] = _PROGRAM_ORDER
 
-    def _wait(self, threads: _Threads, operation: Operation) -> _Run:
-        for thread, counter in enumerate(operation.counters):
-            state = self._state(counter)
-            is_shared = counter in self._shared_counters
-            began = self._moment(threads, thread) if is_shared else None
-            while state.waits >= state.initial + len(state.signals):
-                yield counter
-            state.waits += 1
-            last = state.last_wait
-            in_same_operation = operation.counters.index(counter) < thread
-            if last and not in_same_operation and not self._follows(last, threads, thread, began):
-                self.competing_waits = self.competing_waits or (counter, last.operation, operation)
-            counted = state.waits - state.initial
-            if counted > 0 and (counter, counted) not in self._unordered:
-                known = threads.learned
-                if not in_same_operation:
-                    known = threads.threads.setdefault(thread, {})
-                is_relaxed = operation.name == "rlxwait" and counter.kind != PORT
-                for gate, kind in state.signals[state.delivered : counted]:
-                    _add_edge(known, gate, _RELAXED_SIGNAL if is_relaxed else kind)
-                state.delivered = counted
-            ended = self._moment(threads, thread, distinct=True) if is_shared else None
-            state.last_wait = _Wait(operation, thread, threads.epoch, ended)
+    def _end_wait(
+        self,
+        threads: _Threads,
+        operation: Operation,
+        thread: int,
+        state: _CounterState,
+        began: Gate | None,
+    ) -> None:
+        """Orders a thread after the signals that its wait has counted."""
+        counter = operation.counters[thread]
+        state.waits += 1
+        last = state.last_wait
+        in_same_operation = thread and operation.counters.index(counter) < thread
+        if last and not in_same_operation and not self._follows(last, threads, thread, began):
+            self.competing_waits = self.competing_waits or (counter, last[0], operation)
+        counted = state.waits - state.initial
+        if counted > 0 and not (self._unordered and (counter, counted) in self._unordered):
+            known = threads.learned
+            if not in_same_operation:
+                known = threads.threads.setdefault(thread, {})
+            is_relaxed = operation.name == "rlxwait" and counter.kind != PORT
+            for gate, kind in state.signals[state.delivered : counted]:
+                if known.get(gate, _RELAXED_SIGNAL) is _RELAXED_SIGNAL:
+                    known[gate] = _RELAXED_SIGNAL if is_relaxed else kind
+            state.delivered = counted
+        ended = self._moment(threads, thread, distinct=True) if state.is_shared else None
+        state.last_wait = operation, thread, threads.epoch, ended
 
     def _follows(self, last: _Wait, threads: _Threads, thread: int, began: Gate | None) -> bool:
         """Whether a wait begins only after the last on its counter has ended."""
-        if last.operation.threadblock == threads.block.id:
-            return last.thread == thread or last.epoch < threads.epoch
-        return bool(last.gate and began and self.order.gate_precedes(last.gate, began))
+        operation, last_thread, epoch, ended = last
+        if operation.threadblock == threads.block.id:
+            return last_thread == thread or epoch < threads.epoch
+        return bool(ended and began and self.order.gate_precedes(ended, began))
 
     def overtaken_signals(self) -> Iterator[tuple[SyncCounter, int]]:
         """Each (counter, n) for which this run wrongly took the first n signals to come first."""
         for counter, state in self._counters.items():
+            if len(state.signals) < 2:
+                continue
             earlier: list[Gate] = []
             current: list[Gate] = []
             boundary = 0
             for number, (gate, _) in enumerate(state.signals):
-                if (counter, number) not in self._unordered:
+                if not (self._unordered and (counter, number) in self._unordered):
                     earlier, current, boundary = current, [], number
                 current.append(gate)
                 for other in earlier:
@@ -488,8 +546,3 @@ class CallRun:
         )
         what = "a release of" if awaited.kind == SEMAPHORE else "a signal on"
         return f"{what} {awaited}", next(senders, None)
-
-
-def _add_edge(after: dict[Gate, EdgeKind], gate: Gate, kind: EdgeKind) -> None:
-    if after.get(gate, _RELAXED_SIGNAL) is _RELAXED_SIGNAL:
-        after[gate] = kind

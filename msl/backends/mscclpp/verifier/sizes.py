@@ -79,10 +79,11 @@ def representative_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> list[tupl
     """
     smallest, largest = (chunk_bytes // plan.alignment for chunk_bytes in admitted)
     sizes = [[Size(units * plan.alignment)] for units in slicing_sizes(plan, smallest, largest)]
-    wrapping = _wrapping_sizes(plan, admitted)
+    credits = _credits(plan, admitted) if plan.pipelines else []
+    wrapping = _wrapping_sizes(plan, admitted, sum(credits))
     if plan.pipelines:
         passing = [
-            *_pass_sizes(plan, admitted, is_wrapped=bool(wrapping)),
+            *_pass_sizes(plan, admitted, max(credits, default=0), is_wrapped=bool(wrapping)),
             *_mismatch_sizes(plan, admitted),
         ]
         sizes += ([Size(admitted.clamp(chunk_bytes))] for chunk_bytes in passing)
@@ -97,9 +98,12 @@ def _aligned(plan: ExecutionPlan, size: int) -> int:
     return -(-size // plan.alignment) * plan.alignment
 
 
-def _pass_sizes(plan: ExecutionPlan, admitted: ChunkRange, is_wrapped: bool) -> Iterator[int]:
+def _pass_sizes(
+    plan: ExecutionPlan, admitted: ChunkRange, credits: int, is_wrapped: bool
+) -> Iterator[int]:
     """Sizes at which pipelines make several passes, the last of them short."""
-    paces = {Fraction(p.unit_size, p.pipeline_chunks) for p in plan.pipelines if p.pipeline_chunks}
+    shapes = {(pipeline.unit_size, pipeline.pipeline_chunks) for pipeline in plan.pipelines}
+    paces = {Fraction(unit, chunks) for unit, chunks in shapes if chunks}
     if len(paces) > 1:
         for pace in sorted(paces):
             yield from islice(_pass_starts(plan, pace, admitted), 1)
@@ -111,7 +115,6 @@ def _pass_sizes(plan: ExecutionPlan, admitted: ChunkRange, is_wrapped: bool) -> 
                 if math.ceil(size / other) == math.ceil((size - plan.alignment) / other)
             )
             yield from islice(alone, 1)
-    credits = max(_credits(plan, admitted), default=0)
     if credits or not (is_wrapped and _pipelines_are_uniform(plan)):
         unit = max(pipeline.unit_size for pipeline in plan.pipelines)
         yield max(_aligned(plan, (credits + 2) * unit), admitted.smallest) + plan.alignment
@@ -148,19 +151,21 @@ def _mismatch_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> Iterator[int]:
 
 def _credits(plan: ExecutionPlan, admitted: ChunkRange) -> list[int]:
     """For each counter that a pipeline waits on, the count that comes from outside any pipeline."""
-    raised: Counter[SyncCounter] = Counter()
-    for block in plan.threadblocks:
-        for operation in block.operations:
-            if operation.raises_counters:
-                raised.update(operation.counters)
-    waits: Counter[SyncCounter] = Counter()
+    raised = Counter(
+        counter
+        for block in plan.threadblocks
+        for operation in block.operations
+        if operation.raises_counters
+        for counter in operation.counters
+    )
+    waits: dict[SyncCounter, int] = defaultdict(int)
     for pipeline in plan.pipelines:
+        passes = pass_count(pipeline, admitted.largest)
         for operation in pipeline.body:
             if operation.name in WAITS:
-                waits.update(
-                    dict.fromkeys(operation.counters, pass_count(pipeline, admitted.largest))
-                )
-    credits = ((plan.initial_count(counter) + raised[counter], waits[counter]) for counter in waits)
+                for counter in set(operation.counters):
+                    waits[counter] += passes
+    credits = ((plan.initial_count(c) + raised.get(c, 0), taken) for c, taken in waits.items())
     return [count for count, taken in credits if count < taken]  # the others never run out
 
 
@@ -175,7 +180,7 @@ def _pipelines_are_uniform(plan: ExecutionPlan) -> bool:
     )
 
 
-def _wrapping_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> list[list[Size]]:
+def _wrapping_sizes(plan: ExecutionPlan, admitted: ChunkRange, credits: int) -> list[list[Size]]:
     """Sizes at which a pipeline wraps round in its share of scratch."""
     pipelines = [
         pipeline
@@ -189,7 +194,7 @@ def _wrapping_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> list[list[Size
     longest = max(pipeline.pipeline_chunks for pipeline in pipelines)
     overshoot = _aligned(plan, max(pipeline.unit_size for pipeline in pipelines)) + plan.alignment
     # A lead that is bounded at all is at most a pass for each credit and each threadblock.
-    longest_lead = sum(_credits(plan, admitted)) + len(plan.threadblocks)
+    longest_lead = credits + len(plan.threadblocks)
     sizes = []
     for share in sorted(shares):
         model_shares = []
@@ -236,13 +241,18 @@ def _drifting_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> Iterator[int]:
     Once chunks outgrow their share, a span stays where it is, but the offset of a slice within it
     goes on growing.
     """
+    slices = {
+        (op.rank, span.first_chunk, span.chunks * op.slice_index, op.slice_count)
+        for pipeline in plan.pipelines
+        for op in pipeline.body
+        for span, _ in op.operands
+        if span.buffer == SCRATCH
+    }
+    if not any(chunks_before for _, _, chunks_before, _ in slices):
+        return
     places: dict[int, set[tuple[int, Fraction]]] = defaultdict(set)
-    for pipeline in plan.pipelines:
-        for operation in pipeline.body:
-            for span, _ in operation.operands:
-                if span.buffer == SCRATCH:
-                    drift = Fraction(span.chunks * operation.slice_index, operation.slice_count)
-                    places[scratch_share(plan, pipeline.rank)].add((span.first_chunk, drift))
+    for rank, first, chunks_before, count in slices:
+        places[scratch_share(plan, rank)].add((first, Fraction(chunks_before, count)))
     for share, spans in sorted(places.items()):
         if admitted.largest <= share or not any(drift for _, drift in spans):
             continue

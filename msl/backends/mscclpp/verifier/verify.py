@@ -13,7 +13,7 @@ from msl.backends.mscclpp.verifier.conditions import condition, static_condition
 from msl.backends.mscclpp.verifier.execution import OrderedCall, ordered_call
 from msl.backends.mscclpp.verifier.expand import Expansion, instruction_count
 from msl.backends.mscclpp.verifier.load_rules import load_faults
-from msl.backends.mscclpp.verifier.progress import run_call, unbalanced_counters
+from msl.backends.mscclpp.verifier.progress import CallRun, run_call, unbalanced_counters
 from msl.backends.mscclpp.verifier.races import Replay, plain_data_among_packets
 from msl.backends.mscclpp.verifier.results import Specification
 from msl.backends.mscclpp.verifier.sizes import (
@@ -25,6 +25,7 @@ from msl.backends.mscclpp.verifier.sizes import (
 from msl.backends.mscclpp.verifier.slices import TooManyCutsError
 from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site
 from msl.ir.collectives import Collective
+from msl.support.garbage import collector_paused
 from msl.support.units import format_size
 
 MAX_INSTRUCTIONS = 1 << 19
@@ -83,7 +84,7 @@ class PlanVerifier:
         expansion = self._expand(size, second_half and plan.double_scratch)
         if stray := _stray_access(expansion):
             raise MslError(stray[0].diagnostic)
-        call = run_call(expansion)
+        call = run_call(expansion, marks_requests=True)
         return ordered_call(call.order, expansion, not call.hangs)
 
     @cached_property
@@ -139,7 +140,8 @@ class PlanVerifier:
         for size in models:
             if too_long := self._too_long(size):
                 return errors or too_long
-            errors = self._verify_size(size)
+            with collector_paused():
+                errors = self._verify_size(size)
             if not errors:
                 return []
             if size.share:
@@ -178,12 +180,19 @@ class PlanVerifier:
         return errors
 
     def _verify_call(self, expansion: Expansion) -> list[Finding]:
-        plan = self.plan
         if stray := _stray_access(expansion):
             return stray
         call = run_call(expansion)
+        errors = self._verify_run(call, expansion)
+        call.order.discard()
+        return errors
+
+    def _verify_run(self, call: CallRun, expansion: Expansion) -> list[Finding]:
+        plan = self.plan
         errors = [call.deadlock()] if call.hangs else []
-        errors += unbalanced_counters(expansion) + plain_data_among_packets(expansion)
+        if not call.is_balanced:
+            errors += unbalanced_counters(expansion)
+        errors += plain_data_among_packets(expansion)
         if call.competing_waits:
             counter, first, second = call.competing_waits
             message = (
