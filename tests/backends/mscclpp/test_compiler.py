@@ -25,7 +25,7 @@ from msl import (
     load_program,
     repair_file,
 )
-from msl.backends.mscclpp.compiler import threadblocks
+from msl.backends.mscclpp.compiler import dependencies, lowering, stages, threadblocks
 from msl.ir.dataflow import PROGRAM_ORDER_EDGE
 from msl.library.names import library_names
 from msl.pipeline import executable_of
@@ -133,6 +133,16 @@ def test_every_library_algorithm_runs_on_two_nodes(name, protocol):
 @given(seed=st.integers(0, 1 << 32))
 def test_generated_programs_compile_and_run(seed):
     assert plan_program_trial(random.Random(seed), Path(), max_ranks=6)
+
+
+@settings(max_examples=8)
+@given(seed=st.integers(0, 1 << 32))
+def test_generated_programs_run_with_what_only_small_calls_or_many_peers_get(seed):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stages, "MAX_SHARED_PACKET_BYTES", 1 << 40)
+        patch.setattr(lowering, "_MIN_PEERS_TO_PACK_FIRST", 1)
+        patch.setattr(dependencies, "_PUTS_THAT_FILL_LINKS", 1)
+        assert plan_program_trial(random.Random(seed), Path(), max_ranks=6)
 
 
 @pytest.mark.parametrize("seed", range(2, 6))
