@@ -170,9 +170,11 @@ class Dependencies:
         return operation
 
     def _append(self, operation: DataOperation, earlier: list[DataOperation]) -> None:
-        lowest = FIRST_DATA_LEVEL if operation.name else ENTRY
-        self.predecessors[operation] = earlier
-        self.level[operation] = max((lowest, *(self.level[other] + 1 for other in earlier)))
+        level = FIRST_DATA_LEVEL if operation.name else ENTRY
+        for other in earlier:
+            if self.level[other] >= level:
+                level = self.level[other] + 1
+        self.predecessors[operation], self.level[operation] = earlier, level
 
 
 def _spanning_tree(ranks: int, is_linked: Callable[[int, int], bool]) -> dict[int, int]:

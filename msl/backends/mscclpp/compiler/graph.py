@@ -80,7 +80,8 @@ class Component:
         """A copy in which offset x becomes x * multiplier / divisor + shift."""
 
         def move(address: RangeStart) -> RangeStart:
-            return address._replace(offset=address.offset * multiplier // divisor + shift)
+            rank, buffer, offset = address
+            return RangeStart(rank, buffer, offset * multiplier // divisor + shift)
 
         copies: dict[Value, Value] = {}
         for value in self.values:
@@ -107,6 +108,8 @@ class Graph(NamedTuple):
 
     def subdivided(self, parts: int) -> "Graph":
         """This graph with each chunk cut into `parts`, and a component for every new chunk."""
+        if parts == 1 and all(component.width == 1 for component in self.components):
+            return Graph(self.collective.replicated(1), self.components)
         components = [
             component.moved(parts, 1, shift, width=1)
             for component in self.components

@@ -167,9 +167,12 @@ class Lowering(ABC):
     def _arrivals(self, value: Value) -> tuple[list[Value], list[Value]]:
         """The copies of `value` on other ranks: those in its own node, and the rest."""
         node = self._node_of_rank[value.rank]
-        arrivals = [reader for reader in self._readers[value] if reader.is_arrival]
-        near = [arrival for arrival in arrivals if self._node_of_rank[arrival.rank] == node]
-        return near, [arrival for arrival in arrivals if self._node_of_rank[arrival.rank] != node]
+        near: list[Value] = []
+        far: list[Value] = []
+        for reader in self._readers[value]:
+            if reader.is_arrival:
+                (near if self._node_of_rank[reader.rank] == node else far).append(reader)
+        return near, far
 
     def _send_through_ports(self, name: str, value: Value, arrivals: list[Value]) -> None:
         """A port reads only scratch rightly, whatever the caller's offset."""
@@ -418,5 +421,7 @@ class SwitchLowering(PlainLowering):
             self._emit("gstore", results[-1], [source], destinations, inputs[0].rank)
 
 
-def batches(items: Sequence[_Item], size: int) -> Iterator[list[_Item]]:
-    return (list(items[start : start + size]) for start in range(0, len(items), size))
+def batches(items: list[_Item], size: int) -> list[list[_Item]]:
+    if len(items) <= size:
+        return [items] if items else []
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -67,21 +67,23 @@ class PlacedBlock:
     code: list[DataOperation | Control] = field(default_factory=list)
     put_channels: dict[DataOperation, list[Channel]] = field(default_factory=dict)
     """For each operation that uses ports, the channel of each destination."""
+    channels: list[Channel] = field(default_factory=list)
+    """Those that its code uses."""
+    remote_buffers: list[tuple[bool, int, int]] = field(init=False)
+    """Whether it is through a port, the rank and the buffer of each that it reaches."""
+    switched_buffers: list[int] = field(init=False)
+    """Those that it reaches through the switch."""
 
-    def channels(self) -> list[Channel]:
-        used = [c for line in self.code if isinstance(line, Control) for c in line.channels]
-        used += (channel for channels in self.put_channels.values() for channel in channels)
-        return list(dict.fromkeys(used))
-
-    def remote_buffers(self) -> list[tuple[bool, int, int]]:
-        """Whether it is through a port, the rank and the buffer of each that it reaches."""
+    def __post_init__(self) -> None:
         reached = {
-            (operation.uses_port, address.rank, address.buffer)
+            (operation.uses_port, rank, buffer)
             for operation in self.operations
-            for address in (*operation.sources, *operation.destinations)
-            if address.rank not in (self.rank, EVERY_RANK)
+            if operation.name
+            for rank, buffer, _ in operation.sources + operation.destinations
+            if rank != self.rank
         }
-        return sorted(reached)
+        self.remote_buffers = sorted([each for each in reached if each[1] != EVERY_RANK])
+        self.switched_buffers = sorted({b for _, rank, b in reached if rank == EVERY_RANK})
 
     def partners(self, other: "PlacedBlock") -> list[Partner]:
         """Whom an instance meets in `other`. Slices line up only if they are equally many."""
@@ -153,10 +155,10 @@ def _check_ports(blocks: list[PlacedBlock]) -> None:
     for rank, own in groupby(blocks, key=lambda block: block.rank):
         shared, private, regions = set[int](), 0, set[int]()
         for block in own:
-            ports = [channel for channel in block.channels() if channel.uses_port]
+            ports = [channel for channel in block.channels if channel.uses_port]
             shared.update(channel.peer for channel in ports if not channel.block)
             private += sum(1 for channel in ports if channel.block) * block.instances
-            regions.update(peer for uses_port, peer, _ in block.remote_buffers() if uses_port)
+            regions.update(peer for uses_port, peer, _ in block.remote_buffers if uses_port)
         for what, needed, limit in (
             ("port channels", len(shared) + private, MAX_PORT_CHANNELS),
             ("peers in other nodes", len(regions), MAX_PROXY_REGIONS - CONTEXT_REGIONS),
@@ -233,8 +235,8 @@ def _numbers(group: list[DataOperation], dependencies: Dependencies, count: int)
     return range(any(operation in dependencies.turns for operation in group), count, 2)
 
 
-def _greatest(loads: list[list[int]]) -> Iterator[int]:
-    return map(max, zip(*loads, strict=True))
+def _greatest(loads: list[list[int]]) -> Iterable[int]:
+    return map(max, zip(*loads, strict=True)) if len(loads) > 1 else loads[0]
 
 
 def _groups(dependencies: Dependencies) -> Iterable[list[DataOperation]]:
@@ -279,12 +281,11 @@ def _split(block: PlacedBlock, dependencies: Dependencies, is_pipelined: bool) -
         peers = operation.remote_ranks() or [dependencies.peer.get(operation, block.rank)]
         return peers[0], level[operation]
 
-    channels, buffers = block.channels(), block.remote_buffers()
+    channels, buffers = block.channels, block.remote_buffers
+    ports, far = sum([c.uses_port for c in channels]), sum([b[0] for b in buffers])
     crowding = max(
-        max(sum(c.uses_port == port for c in channels) for port in (False, True))
-        / MAX_THREADBLOCK_CHANNELS,
-        max(sum(b[0] == port for b in buffers) for port in (False, True))
-        / MAX_THREADBLOCK_REMOTE_BUFFERS,
+        max(ports, len(channels) - ports) / MAX_THREADBLOCK_CHANNELS,
+        max(far, len(buffers) - far) / MAX_THREADBLOCK_REMOTE_BUFFERS,
     )
     length = (len(block.code) + is_pipelined) / MAX_OPERATIONS
     if max(crowding, length) <= 1:
@@ -318,6 +319,18 @@ class _Step:
         self.signals: list[PlacedBlock] = []
         self.clock: dict[PlacedBlock, float] = {}
         """The last level of each threadblock that is known to have ended by this step's start."""
+
+
+def _latest(
+    one: dict[PlacedBlock, float], other: dict[PlacedBlock, float]
+) -> dict[PlacedBlock, float]:
+    """A new clock that knows what either does. Only the smaller is gone through."""
+    smaller, larger = (one, other) if len(one) < len(other) else (other, one)
+    clock = larger.copy()
+    for block, level in smaller.items():
+        if clock.get(block, -1) < level:
+            clock[block] = level
+    return clock
 
 
 class _Synchronizer:
@@ -358,6 +371,8 @@ class _Synchronizer:
                 if put.uses_port
             }
             block.code = self._code(block)
+            used = [c for line in block.code if isinstance(line, Control) for c in line.channels]
+            block.channels = list(dict.fromkeys(chain(used, *block.put_channels.values())))
 
     def _add_waits(self) -> None:
         """Keeps the dependencies between threadblocks that earlier waits do not imply."""
@@ -383,10 +398,8 @@ class _Synchronizer:
                     awaited[source.block, block] = source.level
                     step.waits.append(source)
                     source.signals.append(block)
-                    clock = clock.copy() if clock is clocks[block] else clock
-                    for other, level in *source.clock.items(), (source.block, source.level):
-                        if clock.get(other, -1) < level:
-                            clock[other] = level
+                    clock = _latest(clock, source.clock)
+                    clock[source.block] = max(clock.get(source.block, -1), source.level)
             step.clock = clocks[block] = clock
 
     def _previous_pass(self) -> dict[DataOperation, list[_Step]]:
@@ -419,14 +432,24 @@ class _Synchronizer:
 
     def _write_waits(self, code: "_Code", step: _Step) -> None:
         block = step.block
-        for name, is_relaxed in ("rlxwait", True), ("wait", False):
-            if sources := [s.block for s in step.waits if self._is_relaxed(s, block) == is_relaxed]:
-                code.wait(self._controls(name, block, sources))
+        sources: tuple[list[PlacedBlock], list[PlacedBlock]] = [], []
+        for source in step.waits:
+            sources[self._is_relaxed(source, block)].append(source.block)
+        ordinary, relaxed = sources
+        if relaxed:
+            code.wait(self._controls("rlxwait", block, relaxed))
+        if ordinary:
+            code.wait(self._controls("wait", block, ordinary))
 
     def _write_signals(self, code: "_Code", step: _Step) -> None:
-        for name, is_relaxed in ("rlxsignal", True), ("signal", False):
-            if targets := [b for b in step.signals if self._is_relaxed(step, b) == is_relaxed]:
-                code.signal(self._controls(name, step.block, targets))
+        targets: tuple[list[PlacedBlock], list[PlacedBlock]] = [], []
+        for target in step.signals:
+            targets[self._is_relaxed(step, target)].append(target)
+        ordinary, relaxed = targets
+        if relaxed:
+            code.signal(self._controls("rlxsignal", step.block, relaxed))
+        if ordinary:
+            code.signal(self._controls("signal", step.block, ordinary))
 
     def _is_relaxed(self, source: _Step, target: PlacedBlock) -> bool:
         """Whether the signal says no more than that the source's kernel has started."""
@@ -440,19 +463,21 @@ class _Synchronizer:
 
     def _controls(self, name: str, block: PlacedBlock, others: list[PlacedBlock]) -> list[Control]:
         """Signals or waits for `others`: semaphores on this rank, and channels for the rest."""
-        local = [p for other in others if other.rank == block.rank for p in block.partners(other)]
-        semaphore_name = "sem_acquire" if name == "wait" else "sem_release"
-        controls = [
-            Control(semaphore_name, partners=tuple(batch))
-            for batch in batches(local, MAX_OPERATION_SEMAPHORES)
-        ]
-        for uses_port in False, True:
-            channels = [
-                Channel(uses_port, other.rank, other)
-                for other in others
-                if other.rank != block.rank and self._is_far(block, other) == uses_port
-            ]
-            controls += (Control(name, tuple(b)) for b in batches(channels, MAX_OPERATION_CHANNELS))
+        local: list[Partner] = []
+        channels: tuple[list[Channel], list[Channel]] = [], []
+        for other in others:
+            if other.rank == block.rank:
+                local += block.partners(other)
+            else:
+                uses_port = self._is_far(block, other)
+                channels[uses_port].append(Channel(uses_port, other.rank, other))
+        controls = []
+        for partners in batches(local, MAX_OPERATION_SEMAPHORES):
+            semaphore_name = "sem_acquire" if name == "wait" else "sem_release"
+            controls.append(Control(semaphore_name, partners=tuple(partners)))
+        for alike in channels:
+            for batch in batches(alike, MAX_OPERATION_CHANNELS):
+                controls.append(Control(name, tuple(batch)))
         return controls
 
 
@@ -497,20 +522,22 @@ class _Code:
     def move(
         self, data: list[DataOperation], predecessors: dict[DataOperation, list[DataOperation]]
     ) -> None:
-        changes_threads = any(
-            self._moved.get(earlier, _stride(operation)) != _stride(operation)
-            for operation in data
+        strides = {operation: _stride(operation) for operation in data}
+        if self._awaited or any(
+            self._moved.get(earlier, stride) != stride
+            for operation, stride in strides.items()
             for earlier in predecessors[operation]
-        )
-        if data and (self._awaited or changes_threads):
+        ):
             self.fence()
         self.lines += _merged(data)
-        self._moved.update((operation, _stride(operation)) for operation in data)
+        self._moved |= strides
 
 
 def _counters(controls: list[Control]) -> set[Channel | Partner]:
-    channels = {channel for control in controls for channel in control.channels}
-    return {*channels, *(partner for control in controls for partner in control.partners)}
+    counters: set[Channel | Partner] = set()
+    for control in controls:
+        counters.update(control.channels, control.partners)
+    return counters
 
 
 def _stride(operation: DataOperation) -> str:
@@ -524,6 +551,8 @@ def _stride(operation: DataOperation) -> str:
 
 def _merged(data: list[DataOperation]) -> list[DataOperation]:
     """`data` with sends first, and those from one buffer through memory channels joined."""
+    if len(data) == len(data[0].destinations) == 1:
+        return data
     sends: dict[tuple[str, int, int], list[tuple[RangeStart, RangeStart, DataOperation]]] = {}
     others = []
     for operation in data:

@@ -1,4 +1,7 @@
-"""Writes threadblocks as the executor's JSON, with an operation on each line."""
+"""Writes threadblocks as the executor's JSON, with an operation on each line.
+
+Operations hold only numbers and the format's own words, so they are formatted without `json`.
+"""
 
 import hashlib
 import json
@@ -45,7 +48,7 @@ def write_plan(header: Header, blocks: list[PlacedBlock]) -> tuple[str, dict[int
     numbers = {block: number for own in of_rank.values() for number, block in enumerate(own)}
     packet_peers: dict[int, set[int]] = defaultdict(set)
     for block in blocks:
-        for end in block.channels():
+        for end in block.channels:
             if end.block is None:  # both ranks must list a channel, though only one may use it
                 packet_peers[block.rank].add(end.peer)
                 packet_peers[end.peer].add(block.rank)
@@ -101,11 +104,10 @@ class _GpuWriter:
     ) -> None:
         self._header, self._blocks, self._numbers = header, blocks, numbers
         self._rank = blocks[0].rank
-        self._channel_ends = {block: block.channels() for block in blocks}
         keys = {
             self._channel_key(block, channel, instance)
-            for block, channels in self._channel_ends.items()
-            for channel in channels
+            for block in blocks
+            for channel in block.channels
             for instance in range(block.instances)
         }
         keys.update((True, peer) for peer in packet_peers)
@@ -114,10 +116,8 @@ class _GpuWriter:
             _numbered(sorted(key for key in keys if key[0] == uses_port))
             for uses_port in (False, True)
         ]
-        self._buffers = _numbered(sorted({b for block in blocks for b in block.remote_buffers()}))
-        self._switches = _numbered(
-            sorted({b for block in blocks for b in _switched_buffers(block)})
-        )
+        self._buffers = _numbered(sorted({b for block in blocks for b in block.remote_buffers}))
+        self._switches = _numbered(sorted({b for block in blocks for b in block.switched_buffers}))
         self._semaphores = _numbered(
             [
                 _semaphore_key(line, block, instance, partner)
@@ -164,7 +164,7 @@ class _GpuWriter:
         lines.add("    },")
 
     def _write_block(self, lines: _Lines, block: PlacedBlock, instance: int, number: int) -> None:
-        tables = _Tables(block, self._channel_ends[block])
+        tables = _Tables(block)
         channels = [
             {
                 "channel_type": kind,
@@ -188,47 +188,47 @@ class _GpuWriter:
             f'"remote_buffer_refs": {json.dumps(buffers)}, "ops": ['
         )
         if unit := self._header.pipeline_bytes:
-            context = json.dumps({"unit_size": unit, "num_chunks": 1})
+            context = f'{{"unit_size": {unit}, "num_chunks": 1}}'
             lines.add(f'         {{"name": "pipeline", "iter_context": {context}, "ops": [')
         for line in block.code or [Control("nop")]:
-            if isinstance(line, Control):
-                fields = self._control(line, block, instance, tables)
-            else:
+            if isinstance(line, DataOperation):
                 fields = self._data(line, block, instance, tables)
                 lines.statements[len(lines.text) + 1] = line.statement
-            lines.add(f"          {json.dumps(fields)},")
+            else:
+                fields = "" if line.name == "nop" else self._control(line, block, instance, tables)
+            lines.text.append(f'          {{"name": "{line.name}"{fields}}},')
         lines.close("         ]}]}," if unit else "        ]},")
 
-    def _control(
-        self, line: Control, block: PlacedBlock, instance: int, tables: "_Tables"
-    ) -> _Json:
-        fields: _Json = {"name": line.name}
+    def _control(self, line: Control, block: PlacedBlock, instance: int, tables: "_Tables") -> str:
+        """Its members after the name, each with a comma before it."""
         if line.partners:
             keys = (_semaphore_key(line, block, instance, partner) for partner in line.partners)
-            fields["semaphore_ids"] = [self._semaphores[key] for key in keys]
-        if line.channels:
-            uses_port = line.channels[0].uses_port
-            fields["channel_type"] = _CHANNEL_TYPES[uses_port]
-            fields["channel_ids"] = [tables.channels[uses_port][end] for end in line.channels]
+            return f', "semaphore_ids": {[self._semaphores[key] for key in keys]}'
+        uses_port = line.channels[0].uses_port
+        numbers = [tables.channels[uses_port][end] for end in line.channels]
+        fields = f', "channel_type": "{_CHANNEL_TYPES[uses_port]}", "channel_ids": {numbers}'
         if line.name == "flush":  # it counts its destinations, not its channels
             dummies = [RangeStart(end.peer, SCRATCH, 0) for end in line.channels]
-            fields["dst_buff"] = [tables.span(address, 1, uses_port=True) for address in dummies]
+            fields += f', "dst_buff": [{tables.spans(dummies, 1, uses_port=True)}]'
         return fields
 
     def _data(
         self, line: DataOperation, block: PlacedBlock, instance: int, tables: "_Tables"
-    ) -> _Json:
-        fields: _Json = {"name": line.name}
+    ) -> str:
+        """Its members after the name, each with a comma before it."""
+        fields = ""
         if EVERY_RANK in (peers := line.remote_ranks()):
-            fields["channel_type"] = "switch"
+            fields = ', "channel_type": "switch"'
         elif peers:
-            fields["channel_type"] = _CHANNEL_TYPES[line.uses_port]
+            fields = f', "channel_type": "{_CHANNEL_TYPES[line.uses_port]}"'
         if line.uses_port:
-            fields["channel_ids"] = [tables.channels[True][end] for end in block.put_channels[line]]
-        for key, addresses in ("src_buff", line.sources), ("dst_buff", line.destinations):
-            fields[key] = [tables.span(a, line.width, line.uses_port) for a in addresses]
+            numbers = [tables.channels[True][end] for end in block.put_channels[line]]
+            fields += f', "channel_ids": {numbers}'
+        sources = tables.spans(line.sources, line.width, line.uses_port)
+        destinations = tables.spans(line.destinations, line.width, line.uses_port)
+        fields += f', "src_buff": [{sources}], "dst_buff": [{destinations}]'
         if block.instances > 1:
-            fields["tbg_info"] = {"tb_id": instance, "tbg_size": block.instances}
+            fields += f', "tbg_info": {{"tb_id": {instance}, "tbg_size": {block.instances}}}'
         return fields
 
     def _channel_key(self, block: PlacedBlock, end: Channel, instance: int) -> tuple[int, ...]:
@@ -243,22 +243,27 @@ class _GpuWriter:
 class _Tables:
     """A threadblock's private numbering of its channels and of the buffers that it reaches."""
 
-    def __init__(self, block: PlacedBlock, channels: list[Channel]) -> None:
-        self._rank, buffers = block.rank, block.remote_buffers()
-        kinds = False, True
-        self.channels = [_numbered([c for c in channels if c.uses_port == port]) for port in kinds]
-        self.buffers = [_numbered([b for b in buffers if b[0] == port]) for port in kinds]
-        self.switches = _numbered(_switched_buffers(block))
+    def __init__(self, block: PlacedBlock) -> None:
+        self._rank = block.rank
+        self.channels: tuple[dict[Channel, int], ...] = {}, {}
+        for channel in block.channels:
+            self.channels[channel.uses_port][channel] = len(self.channels[channel.uses_port])
+        self.buffers: tuple[dict[tuple[bool, int, int], int], ...] = {}, {}
+        for buffer in block.remote_buffers:
+            self.buffers[buffer[0]][buffer] = len(self.buffers[buffer[0]])
+        self.switches = _numbered(block.switched_buffers)
 
-    def span(self, address: RangeStart, width: int, uses_port: bool) -> _Json:
-        rank, buffer, offset = address
-        if rank == self._rank:
-            where: _Json = {"type": _BUFFER_LETTERS[buffer]}
-        elif rank == EVERY_RANK:
-            where = {"switch_channel_id": self.switches[buffer]}
-        else:
-            where = {"buffer_id": self.buffers[uses_port][uses_port, rank, buffer]}
-        return where | {"index": offset, "size": width}
+    def spans(self, addresses: list[RangeStart], width: int, uses_port: bool) -> str:
+        spans = []
+        for rank, buffer, offset in addresses:
+            if rank == self._rank:
+                where = f'"type": "{_BUFFER_LETTERS[buffer]}"'
+            elif rank == EVERY_RANK:
+                where = f'"switch_channel_id": {self.switches[buffer]}'
+            else:
+                where = f'"buffer_id": {self.buffers[uses_port][uses_port, rank, buffer]}'
+            spans.append(f'{{{where}, "index": {offset}, "size": {width}}}')
+        return ", ".join(spans)
 
 
 def _semaphore_key(
@@ -268,11 +273,6 @@ def _semaphore_key(
     own = Partner(block, instance)
     other = partner._replace(instance=instance) if partner.instance is None else partner
     return (own, other) if line.name == "sem_release" else (other, own)
-
-
-def _switched_buffers(block: PlacedBlock) -> list[int]:
-    addresses = (a for op in block.operations for a in (*op.sources, *op.destinations))
-    return sorted({address.buffer for address in addresses if address.rank == EVERY_RANK})
 
 
 def _numbered(items: list[Any]) -> dict[Any, int]:
