@@ -310,6 +310,28 @@ class TestSizes:
         document = local(*thirds, reader, semaphores=[0] * 3, min_message_size=48)
         assert errors(document) == (set() if len(awaited) == 3 else RACE)
 
+    @pytest.mark.parametrize(
+        ("read", "sent", "first_race"),
+        [
+            ((0, 2), (1, 2), 17),
+            ((1, 2), (0, 2), None),
+            ((2, 4), (3, 4), 19),
+            ((0, 5), (3, 4), None),
+        ],
+    )
+    def test_packets_of_a_shorter_slice_leave_a_read_unordered(self, read, sent, first_race):
+        """A threadblock reads one slice and sends another. Its receiver overwrites the first."""
+        sender = [move("copy", "i1", "o0", read), move("cpkt", "i0", "s1", read), NOP, release(0)]
+        sender += [move("cpkt", "o0", "s2", read), move("cpkt", "i2", "s0", sent)]
+        receiver = [acquire(0), NOP, move("upkt", "s0", "o1", sent), move("upkt", "s1", "o0", read)]
+
+        def errors_up_to(units):
+            header = PACKET_HEADER | {"min_message_size": 48 * 16, "max_message_size": 48 * units}
+            return errors(plan("test", 1, (3, 3, 3), lambda _: [sender, receiver], [0], **header))
+
+        assert not errors_up_to(first_race - 1 if first_race else 1000)
+        assert not first_race or errors_up_to(first_race) == errors_up_to(1000) == RACE
+
     def test_an_empty_slice_waits_for_nothing(self):
         writer = [move("copy", "i0", "o0"), NOP, move("cpkt", "i0", "s0")]
         reader = [move("upkt", "s0", "o1", (1, 2)), NOP, move("copy", "o0", "o1")]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.backends.mscclpp.plan import ExecutionPlan
+from msl.backends.mscclpp.plan import PACKET_OPERATIONS, ExecutionPlan
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
 from msl.ir.columns import Ints, ints
 
@@ -43,10 +43,58 @@ def slice_start(units: int, number: int, slices: int) -> int:
 def slicing_sizes(plan: ExecutionPlan, smallest: int, largest: int) -> list[int]:
     """Sizes that show every two boundaries in each order, and every two slices that can overlap.
 
-    Each size at which a slice is empty is among them. Sizes are a chunk's, in alignment units.
+    Each size at which a slice is empty is among them, and so are those that `_shortening_sizes`
+    asks for. Sizes are a chunk's, in alignment units.
     """
     if all(operation.slice_count == 1 for operation in plan.operations):
         return [smallest]
+    sizes = _boundary_sizes(plan, smallest, largest)
+    for slices in _slices_that_share_threads(plan):
+        sizes += _shortening_sizes(slices, sizes, smallest, largest)
+    return sorted(sizes)
+
+
+def _slices_that_share_threads(plan: ExecutionPlan) -> list[list[_Boundary]]:
+    """The groups of unlike slices that threadblocks join, by moving packets in several of them."""
+    of_block: dict[tuple[int, int], set[_Boundary]] = defaultdict(set)
+    for operation in plan.operations if plan.uses_packets else ():
+        if operation.name in PACKET_OPERATIONS:
+            own = of_block[operation.rank, operation.threadblock]
+            for chunks in {span.chunks for span, _ in operation.operands}:
+                own.add(_Boundary(chunks, operation.slice_index, operation.slice_count))
+    groups: list[frozenset[_Boundary]] = []
+    for joined in dict.fromkeys(frozenset(own) for own in of_block.values() if len(own) > 1):
+        met = [group for group in groups if group & joined]
+        groups = [*(group for group in groups if not group & joined), joined.union(*met)]
+    return [sorted(group) for group in groups]
+
+
+def _shortening_sizes(
+    slices: Sequence[_Boundary], chosen: Sequence[int], smallest: int, largest: int
+) -> list[int]:
+    """Further sizes, until each slice has been shorter than each other one, if it ever is.
+
+    A packet orders only the thread that writes it, so the packets of one slice vouch for all of
+    another only while they are as many. Two slices differ within twice their period, or never.
+    """
+    last = min(largest, smallest + 2 * _longest_period(slices))
+    if (len(chosen) + last - smallest) * len(slices) ** 2 > _MAX_COMPARISONS:
+        raise TooManyCutsError
+    sizes = [*chosen, *range(smallest, last + 1)]
+    chunks, number, count = np.array(slices).T
+    quotient, remainder = np.divmod(np.outer(sizes, chunks), count)
+    lengths = quotient + (number < remainder)
+    is_new = (lengths[:, :, None] < lengths[:, None, :]).reshape(len(sizes), -1)
+    is_new &= ~is_new[: len(chosen)].any(axis=0)
+    further = []
+    while is_new.any():
+        row = int(is_new.sum(axis=1).argmax())
+        further.append(sizes[row])
+        is_new &= ~is_new[row]
+    return further
+
+
+def _boundary_sizes(plan: ExecutionPlan, smallest: int, largest: int) -> list[int]:
     shapes = {
         (span.first_chunk, span.chunks, operation.slice_index, operation.slice_count)
         for operation in plan.operations
