@@ -3,11 +3,13 @@
 import random
 from itertools import combinations, product
 from types import SimpleNamespace
+from unittest import mock
 
 import networkx as nx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from msl.backends.mscclpp.verifier import happens_before
 from msl.backends.mscclpp.verifier.happens_before import CallOrder, EdgeKind, EventGraph, Gate
 
 RANKS = 3
@@ -84,7 +86,7 @@ def test_order_with_the_kernels(seed):
 @settings(max_examples=25)
 @given(st.integers(), st.booleans())
 def test_order_among_many_gates(seed, stores):
-    """There are enough searches here for the later ones to use the forest."""
+    """There are enough searches here for the later ones to use the paths of earlier ones."""
     generator, order = random.Random(seed), EventGraph(RANKS)
     kinds = EdgeKind.PROGRAM_ORDER, EdgeKind.SIGNAL, EdgeKind.RELAXED_SIGNAL
     for _ in range(25):
@@ -95,6 +97,9 @@ def test_order_among_many_gates(seed, stores):
         order.add_gate(after, chain=chain if continues else None)
     order.kernel_ends = order.events[-RANKS:]
     precedes = closure(order, stores).has_edge
-    for earlier, later in combinations(order.events, 2):
-        assert order._reaches(earlier, later, stores) == precedes(earlier, later)
-    assert order._forest
+    pairs = list(combinations(order.events, 2))
+    generator.shuffle(pairs)
+    with mock.patch.object(happens_before, "_LONG_SEARCH", 1):
+        for earlier, later in pairs:
+            assert order._reaches(earlier, later, stores) == precedes(earlier, later)
+    assert order._departures[stores]

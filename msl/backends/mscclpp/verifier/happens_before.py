@@ -7,7 +7,7 @@ position: the thread that takes a position of its spans took that position in th
 with the same stride, and reads a packet only after the writer's thread has written it.
 
 Order within a call is found by searching backwards, which nearly always ends within a few edges, at
-the earlier gate's chain or at a path of `_Forest`, so no event carries a clock. Every call has the
+the earlier gate's chain or at a known `_Path`, so no event carries a clock. Every call has the
 same events, and calls meet only where a kernel's end precedes its rank's next start, or in a port's
 queue. So order between calls needs only two bit sets for an event: the starts that precede it, and
 the ends that follow it.
@@ -35,6 +35,11 @@ class EdgeKind(Enum):
 
 _PROGRAM_ORDER = EdgeKind.PROGRAM_ORDER
 _RELAXED_SIGNAL = EdgeKind.RELAXED_SIGNAL
+
+_LONG_SEARCH = 16
+"""The gates after which the path that a search finds is worth keeping."""
+_RECENT_PATHS = 6
+"""Of those that leave a chain, the number that are kept."""
 
 Interval = tuple[int, int]
 _MarkedInterval = tuple[int, int, int]
@@ -75,6 +80,13 @@ Link = tuple[StepEvent, int, int, int, EdgeKind]
 """(earlier, start, stop, shift, kind): position p in [start, stop) follows p + shift of earlier."""
 
 
+_Path = dict[Gate, None]
+"""Gates that each follow the one before, as long searches have found them.
+
+Data goes round a ring on such a path, and each rank's search would follow it hop by hop again.
+"""
+
+
 class EventGraph:
     """The events of one call, in an order in which they can happen."""
 
@@ -86,8 +98,11 @@ class EventGraph:
         self.port_queues: list[list[tuple[Gate, Gate]]] = []
         """For each port channel, when each of its requests begins and when it is complete."""
         self._reached: dict[tuple[Gate, Gate, bool], bool] = {}
-        self._searched = 0
-        self._forest: _Forest | None = None
+        self._departures: tuple[dict[int, list[tuple[Gate, _Path]]], ...] = {}, {}
+        """For each chain, the last paths to leave it, each with the gate at which it did.
+
+        The first table's paths may have relaxed signals on them, and the second's publish stores.
+        """
 
     def add_gate(
         self,
@@ -175,26 +190,46 @@ class EventGraph:
         return self._reached[key]
 
     def _search_gates(self, earlier: Gate, later: Gate, stores: bool) -> bool:
+        """Searches back from `later`, to the chain of `earlier` or to a path that leaves it."""
         ignored = _RELAXED_SIGNAL if stores else None
-        # The forest costs a pass over all events, so it is made once searching has cost as much.
-        if self._searched > len(self.events) and self.kernel_ends and not self._forest:
-            self._forest = _Forest(self.events)
-        places = self._forest.places if self._forest else None
-        first, last = self._forest.descendants(earlier) if self._forest else (0, 0)
         chain, oldest = earlier.chain, earlier.index
+        departures = [
+            (gate.index, path)
+            for gate, path in self._departures[stores].get(chain, ())
+            if gate.index >= oldest and gate in path
+        ]
         pending = [later]
-        seen = {later}
+        successor: dict[Gate, Gate | None] = {later: None}
         for gate in pending:
-            self._searched += 1
-            if places and first <= places[gate.index] < last:
-                return True
             for source, kind in gate.after.items():
-                if source.index >= oldest and kind is not ignored and source not in seen:
-                    if source.chain == chain or source.after.get(earlier, ignored) is not ignored:
+                if source.index < oldest or kind is ignored or source in successor:
+                    continue
+                successor[source] = gate
+                if source.chain == chain:
+                    if len(pending) > _LONG_SEARCH:
+                        self._continue_path({source: None}, source, successor, stores)
+                    return True
+                for index, path in departures:
+                    if source in path and source.index >= index:
+                        if len(pending) > _LONG_SEARCH or source is next(reversed(path)):
+                            self._continue_path(path, source, successor, stores)
                         return True
-                    seen.add(source)
-                    pending.append(source)
+                pending.append(source)
         return False
+
+    def _continue_path(
+        self, path: _Path, gate: Gate, successor: dict[Gate, Gate | None], stores: bool
+    ) -> None:
+        """Replaces what comes after `gate` in `path` by the way that a search has found from it."""
+        while next(reversed(path)) is not gate:
+            path.popitem()
+        while following := successor[gate]:
+            if following.chain != gate.chain:
+                departures = self._departures[stores].setdefault(gate.chain, [])
+                departures.append((gate, path))
+                del departures[:-_RECENT_PATHS]
+            path[following] = None
+            gate = following
 
     def _complete_at(self, step: StepEvent, gate: Gate, stores: bool) -> list[Interval]:
         """The positions of `step` that are complete at `gate`."""
@@ -255,40 +290,6 @@ def _linked_positions(
                 seen.add(visit)
                 yield visit
                 (by_packet if kind is EdgeKind.PACKET else by_thread).append(visit)
-
-
-class _Forest:
-    """The gates of a whole call, each as the child of the last one that signalled it, if any did.
-
-    Its paths are those that data takes round a ring, which a search would follow hop by hop. Gates
-    are numbered depth first, so that a gate's descendants have consecutive places.
-    """
-
-    def __init__(self, events: list[Gate | StepEvent]) -> None:
-        root = len(events)
-        parents: dict[int, int] = {}
-        for gate in events:
-            if isinstance(gate, Gate):
-                signaller, previous = -1, root
-                for source, kind in gate.after.items():
-                    if kind is _PROGRAM_ORDER:
-                        previous = source.index
-                    elif kind is not _RELAXED_SIGNAL and source.index > signaller:
-                        signaller = source.index
-                parents[gate.index] = previous if signaller < 0 else signaller
-        self._sizes = sizes = [1] * (root + 1)
-        for child, parent in reversed(parents.items()):
-            sizes[parent] += sizes[child]
-        self.places = places = [0] * (root + 1)
-        next_free = [1] * (root + 1)
-        for child, parent in parents.items():
-            places[child] = next_free[parent]
-            next_free[parent] += sizes[child]
-            next_free[child] = places[child] + 1
-
-    def descendants(self, gate: Gate) -> Interval:
-        """The places of `gate` and of its descendants."""
-        return self.places[gate.index], self.places[gate.index] + self._sizes[gate.index]
 
 
 def _without(intervals: list[Interval], start: int, stop: int) -> list[Interval]:
