@@ -68,6 +68,7 @@ def read_plan(data: bytes, file: str) -> ExecutionPlan:
         raise file_error("not-plan", problem, file, text.line_of(("gpus",)))
     plan = ExecutionPlan(file, text.line_of)
     _PlanReader(plan, len(text.value["gpus"])).read(_Fields(text.value, ()))
+    del text.value  # the plan keeps `text` for its lines, and the parsed document is far larger
     return plan
 
 

@@ -64,6 +64,8 @@ def compile_plan(trace: Trace, options: CompileOptions) -> CompiledPlan:
     blocks, instances = _schedule(lowering, dependencies, nodes, sizes[1], trace, warnings)
     size_limits.check_code(trace, blocks)
     text, statements = write_plan(_header(lowering, sizes, instances, pass_bytes, trace), blocks)
+    for block in blocks:
+        block.discard()
     return CompiledPlan(text, lowering.graph.collective, statements, warnings, largest)
 
 

@@ -85,6 +85,10 @@ class PlacedBlock:
         self.remote_buffers = sorted([each for each in reached if each[1] != EVERY_RANK])
         self.switched_buffers = sorted({b for _, rank, b in reached if rank == EVERY_RANK})
 
+    def discard(self) -> None:
+        """Breaks its cycles with other threadblocks, so that the verifier can use their memory."""
+        self.code, self.put_channels, self.channels = [], {}, []
+
     def partners(self, other: "PlacedBlock") -> list[Partner]:
         """Whom an instance meets in `other`. Slices line up only if they are equally many."""
         if other.instances == self.instances:
