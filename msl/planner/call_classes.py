@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from msl.backends.registry import target_named
 from msl.backends.target import Target
+from msl.ir.collectives import COUNTED_FOR_ALL_RANKS
 from msl.planner.job import PRECISIONS, Job
 from msl.planner.traffic import REPLICA_GROUPS, SEND, GroupCall, GroupTraffic, Pricer
 from msl.simulator.baseline import baseline
 from msl.simulator.results import Baseline
 from msl.topology import Topology
-from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls, loads_plans
+from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, PLAN_ALIGNMENT, Calls, loads_plans
 from msl.tuner.candidates import Effort
 from msl.tuner.evaluate import Evaluation, evaluate, score
 from msl.tuner.plans import MAX_RANGE_START
@@ -196,6 +197,24 @@ class CallClass:
             if any(each.time_us >= ceiling for each in _best_first(self.searches[where], size)):
                 return True
         return False
+
+    def why_indivisible(self, demand: Demand) -> str | None:
+        """The cause and its cures, if the call does not divide into the fewest chunks of a plan."""
+        call, topology = demand.call, demand.topologies[0]
+        calls = self.calls[topology, demand.element_bytes]
+        is_shared_out = call.collective in COUNTED_FOR_ALL_RANKS
+        chunks = topology.ranks if is_shared_out else 1
+        if not calls.for_plans or calls.divides(call.sizes.step, chunks):
+            return None
+        elements = chunks * PLAN_ALIGNMENT // demand.element_bytes
+        whose = f" for each of the {chunks:,} ranks" if is_shared_out else ""
+        found = "is sure only to be a multiple of" if len(call.sizes) > 1 else "has"
+        return (
+            f"a plan needs a multiple of {PLAN_ALIGNMENT} bytes{whose}, or {elements:,} elements "
+            f"in all, but the call {found} {call.sizes.step // demand.element_bytes:,}; choose a "
+            "target that loads XML, or pad the calls in your job and run `mslc tune --target "
+            f"mscclpp --multiple-of {elements} --element-bytes {demand.element_bytes}`"
+        )
 
     def _ceilings(self, where: _Where) -> dict[int, float]:
         """The sizes to search at, each with the time from which no call near it earns a file.

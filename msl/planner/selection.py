@@ -238,6 +238,8 @@ def _why_unserved(
     covering = (candidates.recipes[row] for row, first, last in ideal if first <= column <= last)
     if any(call_class.time(recipe, demand) is not None for recipe in covering):
         return crowded_out
+    if reason := call_class.why_indivisible(demand):
+        return reason
     times = (call_class.time(recipe, demand) for recipe in candidates.recipes)
     has_file = any(time is not None and time < np.inf for time in times)
     if not (has_file or call_class.has_slower_file(demand)):

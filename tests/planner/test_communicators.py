@@ -107,3 +107,13 @@ def test_the_proxy_limits_the_number_of_plans(monkeypatch):
 def test_options_for_xml_are_refused(options):
     with pytest.raises(MslError, match=r"not for plans|no folder of its own"):
         plan_job(tables(**PAIRS), **options)
+
+
+def test_buckets_that_no_plan_divides_are_refused_with_the_cause_and_a_cure(tmp_path):
+    keys = TINY | {"topology": "dgx_h100", "nodes": 4, "tp": 1, "pp": 1, "dp": 32, "zero": 1}
+    with pytest.raises(MslError) as refusal:
+        plan_job(tables(**keys, target="mscclpp"), output=tmp_path / "bundle")
+    assert refusal.value.code == "nothing-to-tune"
+    reason = refusal.value.diagnostics[0].details[-1]
+    assert "16 bytes for each of the 32 ranks, or 256 elements in all" in reason
+    assert "a multiple of 128;" in reason and "--multiple-of 256 --element-bytes 2" in reason
