@@ -10,6 +10,7 @@ import pytest
 from msl import Topology, compile_program, dgx1, ring
 from msl.algorithms.allreduce_allpairs import allreduce_allpairs
 from msl.algorithms.allreduce_halving_doubling import allreduce_halving_doubling
+from msl.algorithms.allreduce_hierarchical import allreduce_hierarchical
 from msl.algorithms.allreduce_one_shot import allreduce_one_shot
 from msl.algorithms.allreduce_ring import allreduce_ring
 from msl.algorithms.allreduce_swing import allreduce_swing
@@ -183,6 +184,17 @@ def test_each_level_takes_any_method(name, within, across):
 def test_swing_keeps_its_partners_near():
     xml = compile_program(allreduce_swing(16)).xml
     assert {(peer, n) for peer, _, n in sends(xml, 0)} == {(1, 8), (15, 4), (3, 2), (11, 1)}
+
+
+@both_placements
+def test_groups_of_nodes_split_what_one_shot_sends(inplace):
+    options = {"within": "allpairs", "across": "one_shot", "inplace": inplace}
+    xml = sound_xml(allreduce_hierarchical(6, 2, group_nodes=2, **options))
+    remote = [(peer, chunks) for peer, _, chunks in sends(xml, 0) if peer > 1]
+    assert {peer for peer, _ in remote} == {2, 4, 8}
+    assert sum(chunks for _, chunks in remote) == 12  # (2(K-1) + M/K - 1)/(KG) of 12 chunks
+    with refused("bad-argument", "must divide the number of nodes, 6"):
+        allreduce_hierarchical(6, 2, group_nodes=4)
 
 
 def test_one_shot_adds_in_the_same_order_on_every_rank():
