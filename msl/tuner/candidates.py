@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
-from math import log2
+from math import inf, log2
 from typing import NamedTuple
 
 from msl.diagnostics import MslError
@@ -29,10 +29,13 @@ class Effort(NamedTuple):
     recipes: int
     messages: int
     """The messages of all their schedules together, which measure the cost of trying them."""
+    plan_transfers: float = inf
+    """A plan with more transfers of chunks is skipped, if a compact algorithm can stand for it."""
 
 
-QUICK = Effort(6, 40_000)
-THOROUGH = Effort(1000, 500_000)
+MAX_PLAN_TRANSFERS = 10_000
+QUICK = Effort(6, 40_000, MAX_PLAN_TRANSFERS)
+THOROUGH = Effort(1000, 500_000, MAX_PLAN_TRANSFERS)
 
 _FEW_MESSAGES = 1000
 _HOPED_SHARE = 0.5
@@ -58,6 +61,8 @@ class CandidateRecipe(NamedTuple):
     """With `chunks`, what is known of a library algorithm before it is even traced."""
     hope: Callable[[int], float] | None = None
     """Of one that is over the budget, a time far below its estimate. It is built only to gain."""
+    transfers: int = 0
+    """Of a plan from the library; see `Family.transfers`."""
 
 
 class _Outline(NamedTuple):
@@ -130,16 +135,7 @@ def _plan_candidates(
     """Every form of the algorithms that are estimated to be among the fastest at some size."""
     ranks, estimator = calls.topology.ranks, Estimator(calls.topology)
     every = plan_families(calls.collective, calls.topology)
-    for_each_size = effort._replace(recipes=min(effort.recipes // 3, _MAX_PLAN_FAMILIES))
-    best_place: dict[tuple[int, str], int] = {}
-    for size, protocol in product(calls.sizes, protocols):
-        usable = {
-            number: _plan_outline(family, protocol, ranks)
-            for number, family in enumerate(every)
-            if calls.divides(size, family.chunks)
-        }
-        for place, number in enumerate(_shortlist(usable, calls, size, estimator, for_each_size)):
-            best_place[number, protocol] = min(place, best_place.get((number, protocol), place))
+    best_place = _plan_places(every, calls, effort, protocols, estimator)
     # The estimates are XML's. They miss that one operation reaches all peers, and miss the switch.
     if (calls.topology.node_count or 1) == 1 and not lacks_links(calls.topology):
         for (number, family), protocol in product(enumerate(every), protocols):
@@ -150,13 +146,58 @@ def _plan_candidates(
     for number, protocol in order:
         floor = partial(estimator.plan_floor, every[number])
         outline = _Outline(every[number], protocol, 1)
+        transfers = outline.family.transfers(ranks)
         affordable = _MAX_FIRST_PLAN_MESSAGES // outline.messages(ranks)
         for form in forms(calls, protocol, _is_all_pairs(outline.family)):
             for instances in first_instances(form, affordable):
                 recipe = _recipe(outline._replace(instances=instances), calls)
                 recipe = recipe._replace(form=form)
-                candidates.append(CandidateRecipe(recipe, calls.sizes, outline.chunks, floor))
+                candidates.append(
+                    CandidateRecipe(recipe, calls.sizes, outline.chunks, floor, transfers=transfers)
+                )
     return candidates
+
+
+def _plan_places(
+    every: Sequence[Family],
+    calls: Calls,
+    effort: Effort,
+    protocols: Sequence[str],
+    estimator: Estimator,
+) -> dict[tuple[int, str], int]:
+    """For the number and the protocol of each family to try, its best place at any size."""
+    ranks = calls.topology.ranks
+    for_each_size = effort._replace(recipes=min(effort.recipes // 3, _MAX_PLAN_FAMILIES))
+    compact = [each.transfers(ranks) for each in every if each.options.get("across") == "one_shot"]
+    has_compact = compact and not lacks_links(calls.topology)
+    longest = max(effort.plan_transfers, *compact) if has_compact else inf
+    best_place: dict[tuple[int, str], int] = {}
+    for size, protocol in product(calls.sizes, protocols):
+        usable = {
+            number: _plan_outline(family, protocol, ranks)
+            for number, family in enumerate(every)
+            if calls.divides(size, family.chunks)
+        }
+        listed = list(_shortlist(usable, calls, size, estimator, for_each_size))
+        if short := {n: usable[n] for n in usable if every[n].transfers(ranks) <= longest}:
+            kept = [number for number in listed if number in short]
+            listed = kept or [next(_shortlist(short, calls, size, estimator, for_each_size))]
+        for place, number in enumerate(listed):
+            best_place[number, protocol] = min(place, best_place.get((number, protocol), place))
+    return best_place
+
+
+def skipped_plans(calls: Calls, effort: Effort, protocols: Sequence[str]) -> list[str]:
+    """The algorithms that `library_candidates` leaves out only for `effort.plan_transfers`."""
+    if not calls.for_plans:
+        return []
+    every, estimator = plan_families(calls.collective, calls.topology), Estimator(calls.topology)
+    safe = safe_protocols(calls, protocols)
+    tried, wanted = (
+        {number for number, _ in _plan_places(every, calls, each, safe, estimator)}
+        for each in (effort, effort._replace(plan_transfers=inf))
+    )
+    return [str(every[number]) for number in sorted(wanted - tried)]
 
 
 def _plan_outline(family: Family, protocol: str, ranks: int) -> _Outline:

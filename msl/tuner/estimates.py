@@ -5,7 +5,7 @@ is tuned once `families` lists it.
 """
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import islice, product
 from math import ceil, log2
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ from msl.topology.topology import (
 
 _MESSAGES_IN_A_BLOCK = 32
 """Half of the steps that every runtime allows in a threadblock."""
+_MIN_GROUPED_NODES, _MAX_GROUP_NODES = 8, 4
+"""Larger groups of nodes send little less, and make a plan longer."""
 
 
 class Stage(NamedTuple):
@@ -61,6 +63,13 @@ class Family(NamedTuple):
     summed: float = 0
     """What one threadblock reads for local sums, as a share of the call's size."""
 
+    def __str__(self) -> str:
+        return " ".join([self.name, *(f"{key}={value}" for key, value in self.options.items())])
+
+    def transfers(self, ranks: int) -> int:
+        """How often a chunk goes from one rank to another. A plan's cost to try grows with it."""
+        return round(ranks * self.chunks * sum(stage.sent for stage in self.stages))
+
 
 def families(collective: str, topology: Topology) -> list[Family]:
     """Every variant of the library's algorithms that may suit the collective and the machine."""
@@ -79,12 +88,24 @@ def plan_families(collective: str, topology: Topology) -> list[Family]:
     found = [each for each in families(collective, topology) if "shards" not in each.options]
     _, nodes, gpus = _shape(topology)
     if collective == "allreduce" and 1 not in (nodes, gpus):
-        local = _phase("allpairs", gpus, False)
-        across = Stage(1, (nodes - 1) / gpus, nodes - 1, nodes - 1, True, nodes - 1)
-        options = {"within": "allpairs", "across": "one_shot"}
-        found.append(Family("allreduce_hierarchical", options, gpus, [local, across, local]))
+        found.append(_one_shot_across(nodes, gpus, 1))
+        if nodes >= _MIN_GROUPED_NODES:
+            sizes = (size for size in range(_MAX_GROUP_NODES, 1, -1) if nodes % size == 0)
+            found += (_one_shot_across(nodes, gpus, size) for size in islice(sizes, 1))
     # Each operation's sum is shared among the threadblocks, as its transfers are.
     return [family._replace(summed=0) for family in found]
+
+
+def _one_shot_across(nodes: int, gpus: int, group_nodes: int) -> Family:
+    """The hierarchical allreduce whose groups of nodes exchange their sums in one hop."""
+    others, chunks = nodes // group_nodes - 1, gpus * group_nodes
+    options: dict[str, Any] = {"within": "allpairs", "across": "one_shot"}
+    splitting = [_phase("allpairs", gpus, False)]
+    if group_nodes > 1:
+        options["group_nodes"] = group_nodes
+        splitting.append(_phase("allpairs", group_nodes, True).times(1 / gpus))
+    across = Stage(1, others / chunks, others, others, True, others)
+    return Family("allreduce_hierarchical", options, chunks, [*splitting, across, *splitting[::-1]])
 
 
 def _phase(method: str, ranks: int, remote: bool) -> Stage:

@@ -39,7 +39,9 @@ from msl.tuner.candidates import (
     QUICK,
     THOROUGH,
     CandidateRecipe,
+    Effort,
     library_candidates,
+    skipped_plans,
     synthesized_candidates,
 )
 from msl.tuner.carrying import carried_parts, outcomes, unordered_overlaps
@@ -164,10 +166,12 @@ def tune(
             f"the groups of {machine.ranks} ranks differ in their links; the files fit them all, "
             "and the times are those of the first"
         )
+    effort = QUICK if quick else THOROUGH
+    notes += _skipped_notes(all_calls, effort, protocols)
     searches = []
     for each in all_calls:
         incumbents = Incumbents(each, shipped_files, each.sizes[0] if workload else bounds[0])
-        library = library_candidates(each, QUICK if quick else THOROUGH, protocols, incumbents)
+        library = library_candidates(each, effort, protocols, incumbents)
         others: list[CandidateRecipe] = []
         for script in user_scripts:
             if each in suited[script]:
@@ -303,6 +307,16 @@ def _deepened(
     deeper = Scores(calls, _merged(library, scores.candidates), protocols, scores.incumbents)
     _search([deeper], evaluator, deadline, False)
     return deeper
+
+
+def _skipped_notes(
+    all_calls: Sequence[Calls], effort: Effort, protocols: Sequence[str]
+) -> list[str]:
+    skipped = (name for calls in all_calls for name in skipped_plans(calls, effort, protocols))
+    if not (names := ", ".join(dict.fromkeys(skipped))):
+        return []
+    cause = f"plans with over {effort.plan_transfers:,} transfers of chunks are slow to try"
+    return [f"{cause}, so these were skipped: {names}; --script tries any algorithm"]
 
 
 def _time_limit_notes(searches: Sequence[Scores]) -> list[str]:

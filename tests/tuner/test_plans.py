@@ -15,7 +15,13 @@ from msl.distributed.plans import load_plans
 from msl.simulator.predict import Simulator
 from msl.tuner import tune
 from msl.tuner.calls import IN_PLACE, Calls
-from msl.tuner.candidates import QUICK, library_candidates
+from msl.tuner.candidates import (
+    MAX_PLAN_TRANSFERS,
+    QUICK,
+    THOROUGH,
+    library_candidates,
+    skipped_plans,
+)
 from msl.tuner.evaluate import evaluate
 from msl.tuner.plans import PlanForm
 from tests.support.command import program_text
@@ -125,3 +131,18 @@ def test_packets_across_nodes_are_shared_in_small_calls_only_and_built_as_they_w
     for recipe, known, end in (shared, small, small.largest), (separate, large, large.smallest):
         built = backend_of("mscclpp").compile(*recipe.traced(0, end))
         assert Simulator(built, machine).time(min(known.times)) == min(known.times.values())
+
+
+def test_long_plans_are_skipped_by_name_only_where_compact_ones_stand_for_them():
+    def listed(collective, nodes):
+        machine, sizes = msl.load_topology("dgx_h100", nodes), (1 << 14, 1 << 22, 1 << 28)
+        calls = Calls(collective, machine, target_named("mscclpp"), IN_PLACE, sizes)
+        tried = library_candidates(calls, THOROUGH)
+        return tried, skipped_plans(calls, THOROUGH, ["LL", "Simple"])
+
+    tried, skipped = listed("allreduce", 16)
+    assert "allreduce_hierarchical within=allpairs across=allpairs" in skipped
+    assert max(each.transfers for each in tried) <= MAX_PLAN_TRANSFERS
+    assert any("group_nodes=4" in str(each.recipe) for each in tried)
+    for tried, skipped in listed("allreduce", 4), listed("allgather", 16):
+        assert tried and not skipped
