@@ -152,6 +152,9 @@ class Executable(ABC):
         """What the target's kernel does to a call beyond its `dataflow`."""
         return Kernel()
 
+    def release(self) -> None:  # noqa: B027
+        """Frees what can be read again from its text, for one who holds many large files."""
+
     def on_other_targets(self) -> list["Executable"]:
         """The same file on each other target that it may be meant for.
 

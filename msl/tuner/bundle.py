@@ -20,6 +20,7 @@ from msl.support.console import progress
 from msl.support.units import format_size
 from msl.topology import Topology
 from msl.tuner import confirm, storage
+from msl.tuner.builds import build_of
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls, loads_plans, served
 from msl.tuner.evaluate import Evaluation, silenced, why_unsafe
 from msl.tuner.page import page
@@ -96,6 +97,7 @@ def write_bundle(
     rebuild = rebuild or RebuildCommands()
     _check_overlaps(entries)
     storage.check_destination(folder, target)
+    build_of.cache_clear()  # the search is over
     parts: dict[str, bytes] = {}
     executables: dict[str, Executable] = {}
     files = []
@@ -113,6 +115,8 @@ def write_bundle(
             stated = {f.code for f in executable.findings} if loads_plans(target) else ()
             diagnostics = executable.diagnostics(entry.recipe.topology)
             found += (each for each in diagnostics if each.code not in stated)
+            executable.release()
+            del compiled  # or it would hold the whole plan while the next is built
             advance(1)
         for part in carried:
             parts[part.path] = part.file.with_range(part.min_bytes, part.max_bytes)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import weakref
 from math import inf
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from msl.tuner.candidates import (
 )
 from msl.tuner.evaluate import evaluate
 from msl.tuner.plans import PlanForm
+from msl.tuner.shipped import load_from_bytes
 from tests.support.command import program_text
 from tests.support.language import refused
 from tests.tuner.conftest import manifest_of, rows_of
@@ -146,3 +148,13 @@ def test_long_plans_are_skipped_by_name_only_where_compact_ones_stand_for_them()
     assert any("group_nodes=4" in str(each.recipe) for each in tried)
     for tried, skipped in listed("allreduce", 4), listed("allgather", 16):
         assert tried and not skipped
+
+
+def test_a_released_plan_selects_without_its_operations_and_reads_them_again(tuned):
+    path = tuned / manifest_of(tuned)["files"][0]["path"]
+    plan = load_from_bytes(path.read_bytes(), path.name, target_named("mscclpp"))
+    pairs, reason = plan.rank_pairs(), plan.why_not_selected(1, 1)
+    operations = weakref.ref(plan.plan)
+    plan.release()
+    assert plan.why_not_selected(1, 1) == reason and operations() is None
+    assert plan.rank_pairs() == pairs == [(0, 1), (1, 0)]

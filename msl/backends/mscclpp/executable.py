@@ -53,11 +53,23 @@ class PlanExecutable(Executable):
         max_bytes: int | None = None,
     ) -> None:
         super().__init__(name, target)
-        self._data, self._origin = data, origin
-        self.plan: ExecutionPlan = read_plan(data, name)
-        if max_bytes is not None:
-            self.plan.max_message_size = max_bytes
-        self.verifier = PlanVerifier(self.plan, origin and origin.collective)
+        self._data, self._origin, self._max_bytes = data, origin, max_bytes
+        self._alignment = self.plan.alignment
+
+    @cached_property
+    def plan(self) -> ExecutionPlan:
+        plan = read_plan(self._data, self.name)
+        if self._max_bytes is not None:
+            plan.max_message_size = self._max_bytes
+        return plan
+
+    @cached_property
+    def verifier(self) -> PlanVerifier:
+        return PlanVerifier(self.plan, self._origin and self._origin.collective)
+
+    def release(self) -> None:
+        for name in "plan", "verifier":
+            vars(self).pop(name, None)
 
     @property
     def _collective(self) -> Collective | None:
@@ -94,7 +106,7 @@ class PlanExecutable(Executable):
 
     @cached_property
     def kernel(self) -> Kernel:
-        return PlanKernel(self.plan.alignment)
+        return PlanKernel(self._alignment)
 
     @property
     def site(self) -> Site | None:
@@ -152,6 +164,10 @@ class PlanExecutable(Executable):
         return plan_hazards(self.plan, self._collective, topology, self.site)
 
     def launch(self) -> Launch:
+        return self._launch
+
+    @cached_property
+    def _launch(self) -> Launch:
         return plan_launch(self.plan, self.signature)
 
     def rank_pairs(self) -> list[tuple[int, int]]:
@@ -175,14 +191,14 @@ class PlanExecutable(Executable):
         self, size: int, element_bytes: int, inplace: bool | None = None
     ) -> str | None:
         signature = self.signature
-        multiple = signature.chunks * self.plan.alignment
+        multiple = signature.chunks * self._alignment
         if size % multiple:
             return f"it is not a multiple of {multiple:,} bytes"
         if size < signature.min_bytes:
             return f"it is below the plan's smallest size, {format_size(signature.min_bytes)}"
         if signature.max_bytes is not None and size > signature.max_bytes:
             return f"it is above the plan's largest size, {format_size(signature.max_bytes)}"
-        if inplace is not None and inplace != self.plan.inplace:
+        if inplace is not None and inplace not in signature.inplace:
             return f"the plan does not serve calls {'in' if inplace else 'out of'} place"
         return None
 
