@@ -1,8 +1,10 @@
 """Finds the fastest candidates at each size."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from math import inf
 from typing import NamedTuple
 
@@ -22,6 +24,8 @@ from msl.tuner.stand_ins import stand_in_placement
 
 _FIRST_WAVE = 1
 _LARGEST_WAVE = 16
+_SECONDS_PER_TRANSFER = 3e-4
+"""For each instance of a plan, and once more for its stand-in."""
 
 
 class Score(NamedTuple):
@@ -105,7 +109,8 @@ class Scores:
         """Evaluates the candidates in batches (waves) that double in length, and yields after each.
 
         A wave is pruned by the best times of earlier waves alone, so the result does not depend on
-        the number of workers. Past `deadline`, it stops as soon as it has any result.
+        the number of workers. Past `deadline`, it stops as soon as it has any result. With one,
+        it also passes over the plans that would take longer than the time that is left.
         """
         best = {s: min([inf, *(each.time_us for each in self.ranked(s))]) for s in self.sizes}
         queue = self.untried
@@ -115,8 +120,15 @@ class Scores:
         listed = {each.recipe for each in queue}
         queued = {*listed, *self.evaluations}
         relatives = Counter(recipe.with_instances(1) for recipe in listed)
+        is_complete = True
         while wave := queue[:length]:
             del queue[:length]
+            if deadline.is_limited and min(best.values()) < inf:
+                # Those that may not end in time wait for a wave that knows how much is left.
+                ends = list(accumulate(self._seconds_to_try(each.recipe) for each in wave))
+                count = bisect_right(ends, deadline.seconds_left)
+                wave, queue[:0] = wave[:count], wave[count or 1 :]
+                is_complete &= count > 0
             to_beat = self._to_beat(best)
             untraced = {each: self._ruled_out(each, to_beat) for each in wave}
             tasks = [
@@ -149,6 +161,14 @@ class Scores:
                 queued.update(each.recipe for each in queue)
             length = min(2 * length, _LARGEST_WAVE)
             yield True
+        if not is_complete:
+            self.stop()
+
+    def _seconds_to_try(self, recipe: Recipe) -> float:
+        """A rough time to build, price and write a plan of the library; 0 for any other file."""
+        first = recipe.with_instances(1)
+        own = (each.transfers for each in self.candidates if each.recipe.with_instances(1) == first)
+        return next(own, 0) * (1 + (recipe.instances or 1)) * _SECONDS_PER_TRANSFER
 
     def _ruled_out(
         self, candidate: CandidateRecipe, to_beat: Mapping[int, float]

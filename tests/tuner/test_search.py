@@ -16,7 +16,7 @@ from msl.topology.physical import MachineTopology
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.candidates import QUICK, THOROUGH, Effort, library_candidates
 from msl.tuner.estimates import Estimator, families
-from msl.tuner.evaluate import evaluate, safe_protocols, score
+from msl.tuner.evaluate import Evaluation, evaluate, safe_protocols, score
 from msl.tuner.plans import PlanForm
 from msl.tuner.search import Scores, search
 from msl.tuner.stand_ins import stand_in
@@ -177,3 +177,15 @@ def test_threadblocks_that_would_hang_on_large_sizes_still_compete_on_small_ones
     assert (evaluation.intact_up_to, list(evaluation.times)) == (1 << 23, [1 << 30])
     small, large = score(paired._replace(limit=1 << 23), calls)
     assert small < large == inf
+
+
+def test_a_time_limit_starts_no_plan_that_would_overrun_it():
+    calls = Calls("allreduce", A100.joined(2), target_named("mscclpp"), IN_PLACE, (1 << 10,))
+    first, *_, second = library_candidates(calls, QUICK)
+    scores = Scores(calls, [first, second._replace(transfers=10**9)])
+
+    def evaluator(tasks):
+        return (Evaluation({1 << 10: 1.0}, {}) for _ in tasks)
+
+    assert all(scores.waves(evaluator, lambda _: None, Deadline(1000)))
+    assert list(scores.evaluations) == [first.recipe] and scores.timed_out
