@@ -79,6 +79,8 @@ def over_shipped(folder: Path, collectives: Sequence[str]) -> bool:
 
 def extent(speedups: Sequence[float | None]) -> str:
     shown = [speedup for speedup in speedups if speedup]
+    if len(shown) < len(speedups):
+        return "not shown"
     return f"{min(shown):.2f} to {max(shown):.2f}" if shown else "-"
 
 
@@ -125,7 +127,7 @@ def over_library(target: str, collective: str) -> Manifest:
     manifest, seconds = tuned(target, [collective])
     rows = [row for calls in manifest["predictions"] for row in calls["sizes"]]
     speedups = [row["speedup"] for row in rows if row["speedup"]]
-    best = f"{max(speedups):.2f}x" if speedups else "not shown"
+    best = f"{max(speedups):.2f}x" if len(speedups) == len(rows) else "not shown"
     cost = f"{len(manifest['files'])} | {seconds}"
     print(f"| {MACHINES[target]} | {target} | {collective} | {cost} | {best} |", flush=True)
     return manifest

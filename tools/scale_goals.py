@@ -56,7 +56,7 @@ class Row(NamedTuple):
             f"under {self.megabytes:,g} MB": self.megabytes < inf,
         }
         goal = ", ".join(words for words, applies in parts.items() if applies)
-        return f"compiled, or refused in {goal}" if self.or_refusal_naming else goal
+        return f"compiled, or refused in {goal}" if self.or_refusal_naming else goal or "ends"
 
 
 _TUNE = "tune allreduce --topology dgx_h100 -o {out} --nodes"
@@ -77,12 +77,14 @@ _XML_ROWS = {
         "simulate alltoall_two_step --topology dgx_a100 --nodes 64 --sizes 1M", speedup=2
     ),
 }
-_PLAN_ROWS = {name: row for name, row in _XML_ROWS.items() if name != "simulate"} | {
+_PLAN_ROWS = {
+    name: row._replace(speedup=0) for name, row in _XML_ROWS.items() if name != "simulate"
+} | {
     # At the sizes above, these plans would be larger than msl verifies.
-    "synth": Row("synth allgather --topology 'torus(6,6,6)' --method greedy --chunks 1", speedup=3),
-    "hierarchical": Row("compile allreduce_hierarchical --nodes 12", speedup=2),
+    "synth": Row("synth allgather --topology 'torus(4,4,4)' --method greedy --chunks 1"),
+    "hierarchical": Row("compile allreduce_hierarchical --nodes 12"),
 }
-"""The earlier checkout cannot simulate plans, so that row has nothing to be faster than."""
+"""The earlier checkout has no plans, so only the goals that are not ratios apply to them."""
 ROWS = {f"scale/xml/{name}": row for name, row in _XML_ROWS.items()} | {
     f"scale/plans/{name}": row._replace(command=row.command + PLANS)
     for name, row in _PLAN_ROWS.items()
@@ -135,12 +137,9 @@ def check_rows(
         print("|---|---:|---:|---:|---:|---:|---|---|")
     results = []
     for name in names:
-        row, before, remark = ROWS[name], None, ""
-        if released:
+        row, before = ROWS[name], None
+        if released and not row.command.endswith(PLANS):
             before = outcome(released, row.command, folder, caps, runs)
-            if before.failure and row.command.endswith(PLANS) and not row.or_refusal_naming:
-                before = outcome(released, row.command.removesuffix(PLANS), folder, caps, runs)
-                remark = "for XML: "
         now = outcome(ours, row.command, folder, caps, runs)
         speedup, faster = None, "-"
         if before:
@@ -148,7 +147,7 @@ def check_rows(
             faster = f"{'over ' if before.was_stopped else ''}{speedup:.1f}x"
         results.append(_result(row, now, speedup))
         wall = f", after {now.taken.wall_seconds:.1f} s" if row.wall_seconds < inf else ""
-        times = f"{remark}{before or '- | -'} | {now} | {faster}"
+        times = f"{before or '- | -'} | {now} | {faster}"
         print(f"| {name} | {times} | {row.goal()} | {results[-1]}{wall} |", flush=True)
     return "MISSED" not in results
 
