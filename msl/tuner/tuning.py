@@ -316,7 +316,7 @@ def _skipped_notes(
     if not (names := ", ".join(dict.fromkeys(skipped))):
         return []
     cause = f"plans with over {effort.plan_transfers:,} transfers of chunks are slow to try"
-    return [f"{cause}, so these were skipped: {names}; --script tries any algorithm"]
+    return [f"{cause}, so these were skipped: {names}; to try one, give its file to --script"]
 
 
 def _time_limit_notes(searches: Sequence[Scores]) -> list[str]:
