@@ -31,13 +31,15 @@ batch = 1024
 topology = "dgx_h100"
 memory = "80 GiB"
 """
-"""A model of 8 billion parameters, data parallel on all the GPUs of `--nodes`."""
+"""A model of 8 billion parameters, data parallel on all the GPUs of the machine."""
+_JOB_NODES = {"job": 1, "job_256": 32, "job_1024": 128}
+"""The job files that a command can name. The earlier checkout's `plan` has no --nodes."""
 
 PLANS = " --target mscclpp"
 
 
 class Row(NamedTuple):
-    """A command of mslc and its goal. In it, {job} is a job file and {out} a new folder."""
+    """A command of mslc and its goal. In it, {out} is a new folder and {job...} a job file."""
 
     command: str
     speedup: float = 0
@@ -64,8 +66,8 @@ _XML_ROWS = {
     "tune-4": Row(f"{_TUNE} 4", speedup=5),
     "tune-16": Row(f"{_TUNE} 16", cpu_seconds=60, megabytes=1000),
     "tune-time-limit": Row(f"{_TUNE} 16 --time-limit 10", wall_seconds=15),
-    "plan-256": Row("plan {job} --nodes 32", speedup=5),
-    "plan-1024": Row("plan {job} --nodes 128 -o {out}", cpu_seconds=30, megabytes=1000),
+    "plan-256": Row("plan {job_256}", speedup=5),
+    "plan-1024": Row("plan {job_1024} -o {out}", cpu_seconds=30, megabytes=1000),
     "synth": Row("synth allgather --topology 'torus(8,8,8)' --method greedy --chunks 1", speedup=3),
     "hierarchical": Row("compile allreduce_hierarchical --nodes 128", speedup=2),
     "alltoall": Row(
@@ -110,9 +112,11 @@ class Outcome(NamedTuple):
 
 @cache
 def outcome(checkout: Checkout, command: str, folder: Path, caps: Caps, runs: int) -> Outcome:
-    job, out, output = folder / "job.toml", folder / "out", folder / "stdout"
-    job.write_text(JOB)
-    arguments = [word.format(job=job, out=out) for word in shlex.split(command)]
+    out, output = folder / "out", folder / "stdout"
+    jobs = {name: folder / f"{name}.toml" for name in _JOB_NODES}
+    for name, job in jobs.items():
+        job.write_text(f"{JOB}nodes = {_JOB_NODES[name]}\n")
+    arguments = [word.format(out=out, **jobs) for word in shlex.split(command)]
     outcomes: list[Outcome] = []
     while len(outcomes) < runs and not any(each.was_stopped for each in outcomes):
         shutil.rmtree(out, ignore_errors=True)
