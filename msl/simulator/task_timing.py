@@ -35,6 +35,8 @@ _MAX_SIMULATED_RUNS = 30_000
 _MIN_SIMULATED_PASSES, _MAX_SIMULATED_PASSES = 4, 16
 _LARGE_CHUNK_BYTES = 1 << 20
 """A size at which bytes, rather than latencies, decide the longest path."""
+_TANGENT_ROUNDING = 1e-8
+"""The share of its time by which a tangent there may be off, as its slope is that of one byte."""
 _NOT_CROSSED = -1.0
 
 _Moment = tuple[float, int]
@@ -223,6 +225,8 @@ class CallTiming:
         per_pass = self.chunk_bytes_per_pass
         in_first_pass, large = min(chunk_bytes, per_pass), min(per_pass, _LARGE_CHUNK_BYTES)
         paths = [self._on_line(in_first_pass, at - 1, at, False) for at in (2, max(2, large))]
+        if paths[1] < inf:
+            paths[1] -= _TANGENT_ROUNDING * self._simulated(max(2, large), False)
         if chunk_bytes >= 2 * per_pass:
             paths.append(self._on_line(chunk_bytes, per_pass, 2 * per_pass, False))
         return max(*paths, self._busiest(chunk_bytes))

@@ -1,6 +1,7 @@
 """The timing model of MSCCL++ plans."""
 
 import json
+import random
 from math import inf
 
 import pytest
@@ -198,6 +199,13 @@ def test_symmetry_changes_no_time_and_no_time_is_below_its_floor(rng, power, zer
     case = random_program(rng, 4, shape="plain")
     file = executable_of(compile_program(case.program, target="mscclpp", zero_copy=zero_copy))
     check_symmetry_and_floor(Simulator(file, round_machine(case.ranks, port=15.0)), 1 << power)
+
+
+@pytest.mark.parametrize("seed", [7, 57])
+def test_rounding_lifts_no_floor_above_the_time_of_a_small_call(seed):
+    case = random_program(random.Random(seed), 4, shape="plain")
+    file = executable_of(compile_program(case.program, target="mscclpp", zero_copy=True))
+    check_symmetry_and_floor(Simulator(file, round_machine(case.ranks, port=15.0)), 16)
 
 
 def test_instances_and_nodes_that_keep_time_are_simulated_once():
