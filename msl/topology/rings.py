@@ -224,11 +224,33 @@ def _exit_widths(count: int, needs: Needs) -> list[int]:
     return [sum(wires.values()) for wires in exits]
 
 
+def _has_unequal_sides(count: int, needs: Needs) -> bool:
+    """Whether every hop changes between two sides of unequal size, as in an odd mesh.
+
+    A ring alternates between the sides, so there is none, and a search would only time out.
+    """
+    neighbours: list[list[int]] = [[] for _ in range(count)]
+    for src, dst in needs:
+        neighbours[src].append(dst)
+        neighbours[dst].append(src)
+    side, reached = {0: True}, [0]
+    for here in reached:
+        for there in neighbours[here]:
+            if there not in side:
+                side[there] = not side[here]
+                reached.append(there)
+            elif side[there] == side[here]:
+                return False
+    return 2 * sum(side.values()) != count
+
+
 def _pack_rings(count: int, needs: Needs, max_rings: int) -> list[Ring]:
     """Packs up to `max_rings` rings through `count` vertices into the widths of the wires.
 
     It adds rings while one fits. When none does, it removes a few at random and tries again.
     """
+    if _has_unequal_sides(count, needs):
+        return []
     widths = {wire: width for wires in needs.values() for wire, width in wires.items()}
     max_rings = min(max_rings, *_exit_widths(count, needs))
     in_order = list(range(count))

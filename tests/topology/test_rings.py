@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from msl import Topology, load_topology
+from msl import MslError, Topology, load_topology
 from msl.topology import disjoint_rings
 from tests.support.language import refused
 
@@ -77,3 +77,10 @@ def test_a_ring_is_found_wherever_there_is_one(ranks, data):
     else:
         with refused("no-link", "no ring"):
             disjoint_rings(topology)
+
+
+def test_an_odd_mesh_is_known_to_have_no_ring_without_a_search(monkeypatch):
+    assert len(disjoint_rings(load_topology("mesh_2d(5, 4)"), 1)[0]) == 20
+    monkeypatch.setattr("msl.topology.rings._CycleSearch", None)
+    with pytest.raises(MslError, match="found no ring through all 25 ranks"):
+        disjoint_rings(load_topology("mesh_2d(5, 5)"))
