@@ -99,7 +99,11 @@ def text_trial(rng: random.Random, folder: Path) -> list[str]:
 
 def _known(case: Case, xml: str) -> Expected | None:
     """The XML does not say what a custom collective computes, so the interpreter is not told."""
-    return None if 'coll="custom"' in xml else case.expected
+    return None if _is_custom(xml) else case.expected
+
+
+def _is_custom(xml: str) -> bool:
+    return 'coll="custom"' in xml or 'coll="alltoallv"' in xml
 
 
 def inferred_root(path: Path, target: str) -> int:
@@ -119,7 +123,7 @@ def _root_is_ambiguous(case: Case, kinds: set[str]) -> bool:
 
 
 def _repair(case: Case, path: Path, target: str, is_sound: bool) -> str:
-    was_custom = 'coll="custom"' in path.read_text()
+    was_custom = _is_custom(path.read_text())
     try:
         xml = repair_file(path, target=target).xml
     except MslError as error:

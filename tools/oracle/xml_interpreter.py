@@ -64,7 +64,7 @@ def explain(
     """Run the file in every placement that it admits, and list its faults as (kind, detail).
 
     `expected` maps (rank, output index) to the (rank, input index) terms of its sum. It is read
-    for coll="custom", whose result goes unchecked without it, and for "send" and "recv".
+    for "custom" and "alltoallv", whose results go unchecked without it, and for "send" and "recv".
     `every_size` ignores the file's upper bound and moves one chunk per piece. `ll_send_rule`
     lets an LL send on rccl go on reading its source after the step has ended.
     """
@@ -156,7 +156,7 @@ def _missing_buffers(algorithm: Algorithm, root: int) -> Iterator[Fault]:
 
 def _postcondition(algorithm: Algorithm, root: int, expected: Expected | None) -> Expected:
     name, ranks = algorithm.collective, range(algorithm.ranks)
-    if name == "custom":
+    if name in ("custom", "alltoallv"):
         return expected or {}
     if name in ("send", "recv"):
         sender = min(_ranks_using(algorithm, "i"), default=0)

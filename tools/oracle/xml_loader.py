@@ -49,7 +49,7 @@ RUNTIMES = {
     ),
     "azure": Runtime(
         step_types=STEP_TYPES,
-        collectives=_EVERYWHERE | {"reducescatter", "send", "recv"},
+        collectives=_EVERYWHERE | {"reducescatter", "send", "recv", "alltoallv"},
         max_steps=64,
         max_threadblocks=1024,
         max_depid=127,
@@ -58,7 +58,8 @@ RUNTIMES = {
     ),
     "rccl": Runtime(
         step_types={"s", "r", "cpy", "re", "nop"},
-        collectives=_EVERYWHERE | {"reducescatter", "gather", "scatter", "send", "recv"},
+        collectives=_EVERYWHERE
+        | {"reducescatter", "gather", "scatter", "send", "recv", "alltoallv"},
         max_steps=64,
         max_threadblocks=64,
         max_depid=63,
