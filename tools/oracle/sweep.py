@@ -128,7 +128,9 @@ def _check_file(case: Combination, program: Program, compiled: Compiled) -> str:
         assert case.instances > 1, problem
         assert metrics.chain_hops >= data_hops(trace, whole_messages=False), problem
         return "data as the docstring says, but messages cut for instances shorten the chain"
-    assert metrics.threadblocks < roomy.threadblocks * case.instances, f"{problem}, unshared"
+    take_turns = metrics.channels < case.instances
+    is_shared = take_turns or metrics.threadblocks < roomy.threadblocks * case.instances
+    assert is_shared, f"{problem}, unshared"
     return "data as the docstring says, but shared threadblocks lengthen the chain"
 
 
