@@ -68,6 +68,11 @@ def fifo_model(executable: Executable, topology: Topology) -> "FifoModel | None"
     return FifoModel(executable.schedule, operations, executable.target, topology)
 
 
+def _pieces_of_call(schedule: Schedule, target: MscclTarget, chunks: int, size: int) -> Pieces:
+    """The pieces of a call whose `size` bytes are divided into `chunks`."""
+    return cut_into_pieces(schedule, target, max(1, -(-size // chunks)))
+
+
 class FifoModel(TimingModel):
     """Predicts the time of a two-sided schedule on one topology."""
 
@@ -116,10 +121,7 @@ class FifoModel(TimingModel):
 
     def pieces(self, size: int) -> Pieces:
         """How the runtime cuts a call into loop iterations and pieces."""
-        return cut_into_pieces(self.schedule, self._target, self._chunk_bytes(size))
-
-    def _chunk_bytes(self, size: int) -> int:
-        return max(1, -(-size // self._chunks_in_size))
+        return _pieces_of_call(self.schedule, self._target, self._chunks_in_size, size)
 
     def time(self, size: int) -> float:
         if self._unsimulated_hang(size):
@@ -136,7 +138,7 @@ class FifoModel(TimingModel):
 
         def timing_of(copies: int) -> Timing:
             def pieces(size: int) -> Pieces:
-                return cut_into_pieces(header, target, max(1, -(-(size // copies) // chunks)))
+                return _pieces_of_call(header, target, chunks, size // copies)
 
             crowded = [
                 wire._replace(flows=tuple((block, copies * flows) for block, flows in wire.flows))
@@ -254,7 +256,7 @@ class FifoModel(TimingModel):
         if protocol == own.protocol or hangs:
             return False
         prices = Prices(own.calibration, protocol, own.network, self._topology.node_count or 1)
-        pieces = cut_into_pieces(schedule, self._target, self._chunk_bytes(size))
+        pieces = _pieces_of_call(schedule, self._target, self._chunks_in_size, size)
         timing = KernelTiming(self.programs, self.lumped.wires, prices)
         wanted = _WORTHWHILE_SHARE * self.time(size)
         return all(prices.call(price(pieces)) <= wanted for price in (timing.floor, timing.time))

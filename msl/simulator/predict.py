@@ -60,6 +60,7 @@ class Simulator:
         signature = executable.signature
         self._blocks_in_size = blocks_in_size(signature.collective, signature.ranks)
         self.chunks_in_size = signature.chunks * self._blocks_in_size
+        self._baselines: dict[int, Baseline] = {}
 
     def time(self, size: int) -> float:
         """The time of a call; infinite if the call hangs."""
@@ -97,6 +98,12 @@ class Simulator:
         return prediction
 
     def baseline(self, size: int) -> Baseline:
+        """Kept, as a report asks for it several times at each size."""
+        if size not in self._baselines:
+            self._baselines[size] = self._find_baseline(size)
+        return self._baselines[size]
+
+    def _find_baseline(self, size: int) -> Baseline:
         executable = self.executable
         if self._exchange:
             return exchange_baseline(self._exchange, self.topology, size, executable.target)
@@ -216,9 +223,7 @@ def simulate(
     `element_bytes` only decides which sizes divide into its chunks. `ranks` takes a part of the
     machine, as in `tune`.
     """
-    simulator = _simulator(
-        source, first_part(as_topology(topology, nodes), ranks), target, arguments
-    )
+    simulator = _simulator(source, topology, nodes, ranks, target, arguments)
     element = checked_integer(element_bytes, "element_bytes", minimum=1)
     chosen = (
         default_sizes([simulator], element)
@@ -240,9 +245,7 @@ def timeline_trace(
     arguments: Arguments = (),
 ) -> str:
     """The predicted timeline of one call, as JSON that Perfetto opens."""
-    simulator = _simulator(
-        source, first_part(as_topology(topology, nodes), ranks), target, arguments
-    )
+    simulator = _simulator(source, topology, nodes, ranks, target, arguments)
     return perfetto_trace([simulator], checked_size(size))
 
 
@@ -298,6 +301,12 @@ def checked_size(size: object) -> int:
 
 
 def _simulator(
-    source: Source, machine: Topology, target: str | None, arguments: Arguments
+    source: Source,
+    topology: MachineLike,
+    nodes: int | None,
+    ranks: int | None,
+    target: str | None,
+    arguments: Arguments,
 ) -> Simulator:
+    machine = first_part(as_topology(topology, nodes), ranks)
     return Simulator(load_all([source], target, arguments, machine)[0], machine)

@@ -8,15 +8,10 @@ from msl.backends.msccl.xml.builder import Document, DocumentBuilder, InvalidEle
 from msl.backends.msccl.xml.dialects import DialectReader
 from msl.backends.msccl.xml.scanner import InvalidSyntax, TagHandler, scan
 from msl.diagnostics import Diagnostic, MslError, Site, file_error
-from msl.support.inputs import BEFORE_MARKUP, decode_text, display_name, read_bytes
+from msl.support.inputs import BEFORE_MARKUP, decode_text
 
 MAX_TAGS = 1 << 23
 _MAX_FEED_BYTES = 1 << 16
-
-
-def read_file(path: str) -> Document:
-    """Reads a plain or compressed file, or standard input for `-`."""
-    return read_xml(read_bytes(path), display_name(path))
 
 
 def read_xml(data: bytes, file: str, for_repair: bool = False) -> Document:
