@@ -7,10 +7,10 @@ from operator import itemgetter
 
 import numpy as np
 
-from msl.backends.msccl.xml.plain_steps import PLAIN_STEPS, WORD_CODES, read_plain_steps
+from msl.backends.msccl.xml.plain_steps import PLAIN_STEPS, WORD_CODES, PlainRun, read_plain_steps
 from msl.backends.msccl.xml.writer import BUFFER_LETTERS
 from msl.diagnostics import Diagnostic, Site, file_error, printable
-from msl.ir.columns import Ints, expand, filled, offsets, sort_order, totals
+from msl.ir.columns import Ints, expand, filled, ints, offsets, sort_order, totals
 from msl.ir.schedule import NOBODY, NOP, STEP_TYPES, Blocks, Gpus, Schedule, Steps
 from msl.ir.trace import FileSites
 from msl.support.units import MAX_BUFFER_CHUNKS, MAX_MOVED_CHUNKS, MAX_RANKS, MAX_TOTAL_CHUNKS
@@ -38,9 +38,9 @@ _BLOCK = itemgetter("id", "send", "recv", "chan")
 _STEP_NUMBERS = itemgetter("s", "srcoff", "dstoff", "cnt", "depid", "deps", "hasdep")
 _STEP_WORDS = itemgetter("type", "srcbuf", "dstbuf")
 # The integers that are stored for each threadblock and each step while the file is read.
-_BLOCK_FIELDS = 7
+_BLOCK_FIELDS = 8
 _STEP_FIELDS = 11
-_MAX_UNREAD_STEPS = 1 << 14
+_MAX_UNREAD_STEPS = 1 << 12
 
 
 class InvalidElement(Exception):
@@ -109,9 +109,11 @@ class DocumentBuilder:
         self._rank = NOBODY
         self._gpus: dict[int, tuple[int, ...]] = {}
         self._blocks, self._steps = array("q"), array("q")
-        self._unread_runs: list[str] = []
-        self._unread_lines: list[int] = []
-        """The line of each step in those runs of plain steps, which follow `_steps`."""
+        self._unread_runs: list[PlainRun] = []
+        """The runs of plain steps that follow `_steps`."""
+        self._unread_places: list[int] = []
+        """For each threadblock that those runs open, its place among all in the file."""
+        self._unread_steps = self._block_count = 0
         self._numbers = _Numbers()
         self._remarks: dict[str, Diagnostic] = {}
 
@@ -148,22 +150,26 @@ class DocumentBuilder:
             self._known_depth -= 1
         return was_known
 
-    def take_steps(self, text: str, position: int, line: int) -> int:
+    def take_steps(self, text: str, position: int, line: int) -> tuple[int, int]:
         if self._depth == self._known_depth == _NESTING.index("step"):
             while run := PLAIN_STEPS.match(text, position):
-                position, steps = run.end(), run[0].count("\n")
-                self._unread_runs.append(run[0])
-                self._unread_lines += range(line + 1, line + 1 + steps)
-                line += steps
-                if len(self._unread_lines) > _MAX_UNREAD_STEPS:
+                position, lines = run.end(), run[0].count("\n")
+                self._unread_runs.append(PlainRun(run[0], line + 1, lines, self._rank))
+                blocks = run[0].count("</")
+                self._unread_places += range(self._block_count, self._block_count + blocks)
+                self._block_count += blocks
+                self._unread_steps += lines - 2 * blocks
+                line += lines
+                if self._unread_steps + len(self._unread_places) > _MAX_UNREAD_STEPS:
                     self._read_runs()
-        return position
+        return position, line
 
     def _read_runs(self) -> None:
         if self._unread_runs:
-            rows = read_plain_steps("".join(self._unread_runs))
-            self._steps.frombytes(np.column_stack([rows, self._unread_lines]).tobytes())
-            self._unread_runs, self._unread_lines = [], []
+            steps, blocks = read_plain_steps(self._unread_runs, len(self._steps) // _STEP_FIELDS)
+            self._steps.frombytes(steps.tobytes())
+            self._blocks.frombytes(np.column_stack([blocks, ints(self._unread_places)]).tobytes())
+            self._unread_runs, self._unread_places, self._unread_steps = [], [], 0
 
     def _read_algo(self, attributes: dict[str, str], line: int) -> bool:
         if self._algo:
@@ -222,8 +228,9 @@ class DocumentBuilder:
 
     def _read_block(self, attributes: dict[str, str], line: int) -> bool:
         numbers = map(self._numbers.__getitem__, _BLOCK(attributes))
-        first_step = len(self._steps) // _STEP_FIELDS + len(self._unread_lines)
-        self._blocks.extend([self._rank, *numbers, line, first_step])
+        first_step = len(self._steps) // _STEP_FIELDS + self._unread_steps
+        self._blocks.extend([self._rank, *numbers, line, first_step, self._block_count])
+        self._block_count += 1
         return True
 
     def _read_step(self, attributes: dict[str, str], line: int) -> bool:
@@ -289,9 +296,8 @@ class DocumentBuilder:
 
     def _sorted_blocks(self) -> tuple[Blocks, Ints, Ints]:
         """The blocks by rank and id, their lines, and their steps' places in the file."""
-        rank, number, send, recv, channel, lines, first = (
-            np.frombuffer(self._blocks, dtype=np.int64).reshape(-1, _BLOCK_FIELDS).T
-        )
+        table = np.frombuffer(self._blocks, dtype=np.int64).reshape(-1, _BLOCK_FIELDS)
+        rank, number, send, recv, channel, lines, first, _ = table[sort_order(table[:, -1])].T
         length = np.diff(first, append=len(self._steps) // _STEP_FIELDS)
         order = sort_order(rank, number)
         block, position = expand(length[order])

@@ -87,8 +87,8 @@ class DialectReader:
         self._open.pop()
         return self._builder.end()
 
-    def take_steps(self, text: str, position: int, line: int) -> int:
-        return position  # any step may need completing
+    def take_steps(self, text: str, position: int, line: int) -> tuple[int, int]:
+        return position, line  # any step may need completing
 
     def document(self) -> Document:
         document = self._builder.document()

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from msl.backends.msccl.targets import MscclTarget
 from msl.backends.msccl.xml.builder import Document, DocumentBuilder, InvalidElement
 from msl.backends.msccl.xml.dialects import DialectReader
@@ -12,6 +14,7 @@ from msl.support.inputs import BEFORE_MARKUP, decode_text
 
 MAX_TAGS = 1 << 23
 _MAX_FEED_BYTES = 1 << 16
+_COUNTED_BYTES = 1 << 18
 
 
 def read_xml(data: bytes, file: str, for_repair: bool = False) -> Document:
@@ -20,9 +23,9 @@ def read_xml(data: bytes, file: str, for_repair: bool = False) -> Document:
     Raises MslError if both fail. The error's code is `load` for a faulty element. `for_repair` also
     takes an incomplete header and the old dialects.
     """
-    if not data.strip(BEFORE_MARKUP):
+    if not data.lstrip(BEFORE_MARKUP):
         raise file_error("not-xml", "the file is empty", file)
-    if (tags := max(data.count(b"<"), data.count(b">"))) > MAX_TAGS:
+    if (tags := _count_tags(data)) > MAX_TAGS:
         raise file_error("limit", f"{tags:,} tags are over msl's limit of {MAX_TAGS:,}", file)
     new_builder = DialectReader if for_repair else DocumentBuilder
     builder = new_builder(file)
@@ -49,6 +52,13 @@ def read_xml(data: bytes, file: str, for_repair: bool = False) -> Document:
     document = builder.document()
     document.remarks.insert(0, Diagnostic("load", message, Site(file, line), (remedy,)))
     return document
+
+
+def _count_tags(data: bytes) -> int:
+    """The number of `<` or of `>`, whichever is more. `bytes.count` takes many times as long."""
+    letters = np.frombuffer(data, np.uint8)
+    pieces = np.array_split(letters, len(letters) // _COUNTED_BYTES + 1)
+    return max(sum(int(np.count_nonzero(piece == mark)) for piece in pieces) for mark in b"<>")
 
 
 def text_faults(document: Document, target: MscclTarget) -> Iterator[Diagnostic]:

@@ -32,8 +32,8 @@ class TagHandler(Protocol):
     def end(self) -> bool:
         """Closes the innermost element, and says whether the loader reads that element."""
 
-    def take_steps(self, text: str, position: int, line: int) -> int:
-        """May read whole elements after an opening tag by itself. Returns where it stopped."""
+    def take_steps(self, text: str, position: int, line: int) -> tuple[int, int]:
+        """May read the elements after an opening tag. Returns the position and line after them."""
 
 
 def scan(data: bytes, handler: TagHandler) -> None:
@@ -58,8 +58,9 @@ def scan(data: bytes, handler: TagHandler) -> None:
                 handler.end()
             else:
                 opened.append((name, line))
-                tag_end = line + text.count(newline, start, position)
-                position = handler.take_steps(text, position, tag_end)
+                line += text.count(newline, start, position)
+                position, line = handler.take_steps(text, position, line)
+                counted = position
     position = len(text) - len(text[position:].lstrip(" \n\r"))
     line += text.count(newline, counted, position)
     if position < len(text):

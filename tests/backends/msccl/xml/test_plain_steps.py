@@ -11,11 +11,17 @@ ODD = [
     ('cnt="1"', 'cnt="010"'),
     ('cnt="1"', 'cnt="-0"'),
     ('deps="-1"', 'deps="4294967295"'),
+    ('deps="-1"', 'deps="-999999999"'),
+    ('hasdep="0"', 'hasdep="120000034"'),
+    *(('type="s"', f'type="{kind}"') for kind in ("rcs", "rrs", "rrc", "rrcs", "cpy")),
     ("<step", "<!-- x --><step"),
     ("/>", " />"),
     ("\n", "\n\n"),
     ("\n", ""),
     ("<tb ", "<tb\n "),
+    ('chan="0"', 'chan="00"'),
+    ("<tb ", '<tb id="1" send="-1" recv="-1" chan="12">\n</tb>\n<tb '),
+    ("<tb ", '<tb id="1" send="-1" recv="-1" chan="12"></tb><tb '),
     ("<tb ", '<tb note="a\nb" '),
     ("<tb ", "<x>\n<step/></x><tb "),
 ]
@@ -39,8 +45,16 @@ def test_steps_read_in_bulk_equal_those_read_one_by_one(monkeypatch, usual, odd,
     xml = xml.replace("\n", line_end)
     monkeypatch.setattr(builder, "_MAX_UNREAD_STEPS", 5)
     in_bulk = contents(xml)
-    monkeypatch.setattr(DocumentBuilder, "take_steps", lambda self, text, position, line: position)
+    monkeypatch.setattr(DocumentBuilder, "take_steps", lambda self, text, *place: place)
     assert in_bulk == contents(xml)
+
+
+def test_only_the_first_threadblock_of_a_rank_is_read_on_its_own(monkeypatch):
+    xml = compile_program(load_program("allreduce_allpairs", ["--ranks", "3"])).xml
+    alone, attributes = [], builder._BLOCK
+    monkeypatch.setattr(builder, "_BLOCK", lambda tag: alone.append(tag["id"]) or attributes(tag))
+    assert len(read_xml(xml.encode(), "file.xml").schedule.blocks) == xml.count("<tb ") > 3
+    assert alone == ["0"] * 3
 
 
 def test_every_step_that_msl_writes_is_read_in_bulk(monkeypatch):
