@@ -281,7 +281,7 @@ class CustomCollective:
                 ]
             else:
                 seen[main] = start
-        stand_ins = {s: Store(s.number, s.rank, s.name, s.kind, held) for s, held in seen.items()}
+        stand_ins = {store: store.holding(held) for store, held in seen.items()}
         windows = {
             rank: {name: (stand_ins.get(s, s), at, size) for name, (s, at, size) in named.items()}
             for rank, named in self.layout.windows.items()

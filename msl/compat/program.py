@@ -18,10 +18,9 @@ from msl.lang import chunk as native_chunk
 from msl.lang.memory import Store
 from msl.lang.program import (
     Program,
-    current_program,
     is_collecting,
+    open_program,
     outside_program,
-    store_of,
     trace_of,
 )
 from msl.topology import Topology
@@ -135,7 +134,7 @@ class MSCCLProgram(Program):
 
     def check(self) -> bool | None:
         """Whether the buffers now hold the collective's result; None if it has no check."""
-        statements = len(self._statement_ranks)
+        statements = self._recording.statements
         passed = self._custom.passes(self, statements) if self._custom else self._holds_result()
         self._failed_check_after = statements if passed is False else None
         if passed is False and not is_collecting():
@@ -167,7 +166,7 @@ class MSCCLProgram(Program):
         gave_up = isinstance(error, AssertionError) or (
             isinstance(error, SystemExit) and error.code
         )
-        if gave_up and self._failed_check_after == len(self._statement_ranks) and is_collecting():
+        if gave_up and self._failed_check_after == self._recording.statements and is_collecting():
             # After `assert Check()`, mslc never compiles the program, so nothing else says why.
             explained = self._result_error()
         if explained:
@@ -191,7 +190,7 @@ class MSCCLProgram(Program):
     ) -> tuple[Moves, native.Collective, list[Diagnostic]]:
         if not self._custom:
             return super()._postcondition(moves, sites, check_result)
-        statements = len(self._statement_ranks)
+        statements = self._recording.statements
         return self._custom.postcondition(self, statements, self._site, moves, check_result)
 
     def _custom_route(self, rank: int, index: int) -> tuple[int, int, int, int]:
@@ -223,12 +222,12 @@ class MSCCLProgram(Program):
 
 def chunk(rank: int, buffer: Hashable, index: int, size: int = 1) -> Ref | None:
     """A reference to `size` chunks from `index`, or None if the first of them is empty."""
-    program = current_program.get()
+    program = open_program()
     if not isinstance(program, MSCCLProgram):
         return native_chunk(rank, buffer, index, size)
     ref = program._ref(rank, buffer, index, size)
-    held = store_of(ref).values
-    if ref.index < len(held) and held[ref.index]:
+    held = ref._store.values
+    if ref.index < len(held) and held[ref.index] is not None:
         return ref
     site = script_site()
     program._empty_refs.pop(site, None)
@@ -238,14 +237,14 @@ def chunk(rank: int, buffer: Hashable, index: int, size: int = 1) -> Ref | None:
 
 def XML() -> None:
     """Prints the open program's XML, except under mslc, which prints it when the block ends."""
-    program = _open_program("XML()")
+    program = _msccl_program("XML()")
     if not is_collecting():
         sys.stdout.write(program.generate_xml())
 
 
 def Check() -> bool | None:
     """Whether the open program has computed its collective so far."""
-    return _open_program("Check()").check()
+    return _msccl_program("Check()").check()
 
 
 def ir_to_xml(program: LoweredProgram, *arguments: object, **options: object) -> str:
@@ -266,8 +265,8 @@ def _compiled_xml(program: Program) -> str:
     return compiled.xml
 
 
-def _open_program(call: str) -> MSCCLProgram:
-    program = current_program.get()
+def _msccl_program(call: str) -> MSCCLProgram:
+    program = open_program()
     if program is None:
         raise outside_program(call)
     if not isinstance(program, MSCCLProgram):

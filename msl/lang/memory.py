@@ -1,6 +1,7 @@
 """The symbolic contents of every buffer while a script runs."""
 
 from collections.abc import Hashable
+from copy import copy
 from enum import Enum
 
 from msl.diagnostics import ArgumentError, Diagnostic, bad_call, plural, script_site
@@ -31,16 +32,35 @@ CALLER_BUFFERS = Buffer.input, Buffer.output
 
 
 class Store:
-    """The values in one physical buffer of one rank. `kind` is INPUT, OUTPUT or SCRATCH."""
+    """The values in one physical buffer of one rank. `kind` is INPUT, OUTPUT or SCRATCH.
 
-    __slots__ = "kind", "name", "number", "rank", "values"
+    `receivers` are the ranks that this rank has sent to, itself included; its stores share the set.
+    """
 
-    def __init__(self, number: int, rank: int, name: Hashable, kind: int, values: Contents) -> None:
+    __slots__ = "kind", "name", "number", "rank", "receivers", "values"
+
+    def __init__(
+        self, number: int, rank: int, name: Hashable, kind: int, receivers: set[int]
+    ) -> None:
         self.number = number
         self.rank = rank
         self.name = name
         self.kind = kind
-        self.values = values
+        self.receivers = receivers
+        self.values: Contents = []
+
+    def holding(self, values: Contents) -> "Store":
+        """A stand-in for this store with other values."""
+        other = copy(self)
+        other.values = values
+        return other
+
+    def read(self, index: int, size: int) -> Contents:
+        """The values of a range, which must all have been written."""
+        found = self.values[index : index + size]
+        if len(found) < size or not all(found):
+            raise unwritten(self, index, size)
+        return found
 
 
 Window = tuple[Store, int, int]
@@ -56,6 +76,7 @@ class ProgramMemory:
     def __init__(self, collective: Collective) -> None:
         self.stores: list[Store] = []
         self.windows: dict[int, dict[Hashable, Window]] = {}
+        self.receivers: list[set[int]] = [set() for _ in range(collective.ranks)]
         self._spares: dict[tuple[int, int], Store] = {}
         self._scratch_chunks = 0
         for rank in range(collective.ranks):
@@ -78,7 +99,7 @@ class ProgramMemory:
             self.windows[rank][store.name] = store, 0, len(store.values)
 
     def new_store(self, rank: int, name: Hashable, kind: int = SCRATCH) -> Store:
-        self.stores.append(Store(len(self.stores), rank, name, kind, []))
+        self.stores.append(Store(len(self.stores), rank, name, kind, self.receivers[rank]))
         return self.stores[-1]
 
     def open_scratch(self, rank: int, name: Hashable) -> Window:

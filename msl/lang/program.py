@@ -1,10 +1,9 @@
 """The program that a script builds, and the references to chunks that it copies and reduces."""
 
 import struct
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from operator import attrgetter
 from sys import _getframe
 from types import TracebackType
 from typing import Any, NoReturn, Self, SupportsIndex
@@ -27,7 +26,7 @@ from msl.lang import checker
 from msl.lang.memory import CALLER_BUFFERS, Buffer, ProgramMemory, Store, address_name, unwritten
 from msl.lang.recording import Recording, pack_row
 from msl.lang.staging import stage_borrowed_chunks
-from msl.support.units import MAX_MOVED_CHUNKS, MAX_RANKS, checked_integer
+from msl.support.units import MAX_MOVED_CHUNKS, checked_integer
 from msl.topology.load import MachineLike, as_topology
 from msl.topology.topology import routing_advice
 
@@ -41,6 +40,9 @@ current_program: ContextVar["Program | None"] = ContextVar("current_program", de
 _finished: ContextVar["list[Program] | None"] = ContextVar("finished_programs", default=None)
 _INPUT = Buffer.input
 _FEWER_CHUNKS = "use fewer, larger chunks"
+_blank = object.__new__
+"""The two hot paths fill in a Ref themselves, which takes half as long as calling the class."""
+open_program = current_program.get
 
 Statements = int | tuple[int, ...] | None
 """What `after=` waits for. A statement is one call of `copy` or `reduce`, numbered from 0.
@@ -192,7 +194,9 @@ class Ref:
 
     def _value(self, index: int) -> values.Value | None:
         held = self._store.values
-        position = self.index + checked_integer(index, "a position")
+        position = self.index + (
+            index if type(index) is int else checked_integer(index, "a position")
+        )
         if position < 0:
             raise bad_call("bad-index", f"position {index} of {self} is before the buffer's start")
         return held[position] if position < len(held) else None
@@ -200,7 +204,7 @@ class Ref:
     def _route(self, index: int) -> tuple[int, int, int, int]:
         value = self._value(index)
         if origin := values.origin(value):
-            return self._program._route(*origin)
+            return self._program._route(origin[0], origin[1])
         if value is None:
             raise unwritten(self._store, self.index + index, 1)
         problem = f"{self} holds a sum, which has no single origin or destination"
@@ -276,11 +280,9 @@ class Program:
         self._memory = ProgramMemory(collective)
         self._windows = self._memory.windows
         self._recording = Recording()
-        self._statement_ranks: list[int] = []  # src * MAX_RANKS + dst for each statement
         self._moved_chunks = 0
         self._self_copied_chunks = 0
         self._irregular_sums = [0] * collective.ranks
-        self._checked_links: set[int] = set()
         self._after: list[tuple[int, int]] = []
         self._warnings: list[Diagnostic] = []
         self._gathers_in_place = collective.inplace and collective.storage == OUTPUT
@@ -353,14 +355,21 @@ class Program:
 
     def _route(self, rank: int, index: int) -> tuple[int, int, int, int]:
         """The origin and the destination of an input chunk."""
-        return rank, index, *self._collective.destination(rank, index)
+        dst_rank, dst_index = self._collective.destination(rank, index)
+        return rank, index, dst_rank, dst_index
 
     def _ref(self, rank: int, buffer: Hashable, index: int, size: int) -> Ref:
         try:
             store, offset, length = self._windows[rank][buffer]
             # One test for index >= 0 and size >= 1, in which `|` raises TypeError for a float.
             if index | size - 1 >= 0 and index + size <= length:
-                return Ref(self, store, offset + index, size)
+                ref = _blank(Ref)
+                ref._program = self
+                ref._store = store
+                ref.index = offset + index
+                ref.size = size
+                ref._statement = None
+                return ref
         except (KeyError, TypeError):
             pass
         raise self._memory.bad_address(rank, buffer, index, size)
@@ -404,28 +413,28 @@ class Program:
     ) -> Ref:
         """Checks, records and executes one copy or reduce. Scripts spend their time here."""
         origin, first, size = source._store, source.index, source.size
-        links = self._statement_ranks
-        statement = len(links)
+        recording = self._recording
+        statement = recording.statements
         if statement >= self._statement_limit:
             self._raise_cannot_move()
-        moved = origin.values[first : first + size]
-        if len(moved) < size or not all(moved):
+        # One chunk is the usual size, and is handled as a value, as slices take far longer.
+        moved: Any
+        if size > 1:
+            moved = origin.read(first, size)
+        elif first >= len(origin.values) or (moved := origin.values[first]) is None:
             raise unwritten(origin, first, size)
-        link = origin.rank * MAX_RANKS + store.rank
-        if link not in self._checked_links:
+        if store.rank not in origin.receivers:
             self._check_link(origin.rank, store.rank)
         held = store.values
-        end = start + size
         if reduces:
-            addends = held[start:end]
-            if len(addends) < size or not all(addends):
+            if size > 1:
+                moved = values.add_ranges(store.read(start, size), moved)
+            elif start >= len(held) or (moved := values.add(held[start], moved)) is None:
                 raise unwritten(store, start, size)
-            moved = values.add_ranges(addends, moved)
-            if type(moved[0]) is not int:
+            if type(moved[0] if size > 1 else moved) is not int:
                 self._count_irregular_sums(store.rank, size)
         elif origin is store and first == start:
             return self._copy_onto_itself(source, after)
-        recording = self._recording
         frame = _getframe(2)  # the caller of `copy` or `reduce`
         if frame is recording.helper:
             call = recording.helper_place
@@ -456,18 +465,31 @@ class Program:
         if self._moved_chunks > MAX_MOVED_CHUNKS:
             problem = f"the program moves more chunks than the limit of {MAX_MOVED_CHUNKS:,}"
             raise bad_call("limit", problem, _FEWER_CHUNKS)
-        if origin is store and 0 < abs(first - start) < size:
-            # Threads of one step would race on a shifted overlap, so it goes through scratch.
-            spare = self._memory.spare(store.rank, sendtb, size)
-            rest = size, sendtb, recvtb, ch, statement, call
-            row = pack_row(False, origin.number, first, spare.number, 0, *rest)
-            row += pack_row(reduces, spare.number, 0, store.number, start, *rest)
-        if end > len(held) + 1:  # one chunk more is simply appended below
-            self._memory.grow(store, end)
-        held[start:end] = moved
-        recording.rows += row
-        links.append(link)
-        return Ref(self, store, start, size, statement)
+        if size > 1:
+            if origin is store and 0 < abs(first - start) < size:
+                # Threads of one step would race on a shifted overlap, so it goes through scratch.
+                spare = self._memory.spare(store.rank, sendtb, size)
+                rest = size, sendtb, recvtb, ch, statement, call
+                row = pack_row(False, origin.number, first, spare.number, 0, *rest)
+                row += pack_row(reduces, spare.number, 0, store.number, start, *rest)
+            if start + size > len(held) + 1:  # one chunk more is simply appended below
+                self._memory.grow(store, start + size)
+            held[start : start + size] = moved
+        elif start == len(held):
+            held.append(moved)
+        else:
+            if start > len(held):
+                self._memory.grow(store, start + 1)
+            held[start] = moved
+        recording.rows.write(row)
+        recording.statements = statement + 1
+        result = _blank(Ref)
+        result._program = self
+        result._store = store
+        result.index = start
+        result.size = size
+        result._statement = statement
+        return result
 
     def _count_irregular_sums(self, rank: int, chunks: int) -> None:
         """Sums that repeat an input or mix indices are slow to add, so they have a lower limit.
@@ -490,7 +512,7 @@ class Program:
                 f"rank {src} can send to: {spans(reachable) or 'no rank'}",
                 *routing_advice(self.topology),
             )
-        self._checked_links.add(src * MAX_RANKS + dst)
+        self._memory.receivers[src].add(dst)
 
     def _copy_onto_itself(self, source: Ref, after: Ref | Iterable[Ref] | None) -> Ref:
         """Records no move. `after=` on the result waits for what the source came from."""
@@ -517,7 +539,7 @@ class Program:
                 raise bad_call("bad-argument", problem)
             statements += _as_tuple(earlier._statement)
         for statement in statements:
-            theirs = set(divmod(self._statement_ranks[statement], MAX_RANKS))
+            theirs = {self._memory.stores[n].rank for n in self._recording.stores_of(statement)}
             if not theirs & ranks:
                 raise bad_call(
                     "bad-argument",
@@ -560,7 +582,7 @@ def chunk(rank: int, buffer: Hashable, index: int, size: int = 1) -> Ref:
     `buffer` is `Buffer.input`, `Buffer.output` or the name of a scratch buffer that an earlier
     copy made. A rank or range that does not exist is an error.
     """
-    program = current_program.get()
+    program = open_program()
     if program is None:
         raise outside_program("chunk()")
     return program._ref(rank, buffer, index, size)
@@ -581,8 +603,9 @@ def add_warning(program: Program, warning: Diagnostic) -> None:
     program._warnings.append(warning)
 
 
-store_of: Callable[[Ref], Store] = attrgetter("_store")
-"""The store that a reference points into. It is no Python function, as hot paths call it."""
+def store_of(ref: Ref) -> Store:
+    """The store that a reference points into."""
+    return ref._store
 
 
 def outside_program(call: str) -> ContextError:

@@ -1,8 +1,9 @@
 """A script's calls, packed as they are made and turned into columns afterwards."""
 
 import struct
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from io import BytesIO
 from types import CodeType, FrameType
 
 import numpy as np
@@ -14,6 +15,7 @@ from msl.ir.trace import UNSET, Moves, Sites
 from msl.lang.memory import Store
 
 _FIELDS = 11
+_SRC_STORE, _DST_STORE, _STATEMENT = 1, 3, 9
 pack_row = struct.Struct(f"{_FIELDS}q").pack
 """Packs one move: whether it reduces, the source store and index, the destination store and index,
 the size, `sendtb`, `recvtb`, `ch`, the statement and the call's place."""
@@ -31,7 +33,8 @@ class Recording:
     """
 
     def __init__(self) -> None:
-        self.rows = bytearray()
+        self.rows = BytesIO()
+        self.statements = 0
         self.code: CodeType | None = None
         self.code_key = 0
         self.helper: FrameType | None = None
@@ -60,8 +63,16 @@ class Recording:
         self.code_key = self._keys[id(self.code)]
         return self.code_key + frame.f_lasti
 
+    def stores_of(self, statement: int) -> tuple[int, int]:
+        """The stores that the first move of `statement` reads and writes."""
+        fields = self.rows.getbuffer().cast("q")
+        statements = fields[_STATEMENT::_FIELDS]
+        extra_moves = len(statements) - self.statements
+        row = bisect_left(statements, statement, statement, statement + extra_moves)
+        return fields[row * _FIELDS + _SRC_STORE], fields[row * _FIELDS + _DST_STORE]
+
     def _columns(self) -> Ints:
-        return np.frombuffer(self.rows, dtype=np.int64).reshape(-1, _FIELDS).T
+        return np.frombuffer(self.rows.getbuffer(), dtype=np.int64).reshape(-1, _FIELDS).T
 
     def _sites(self, statement: Ints, call: Ints) -> Sites:
         place, first = grouped(call)

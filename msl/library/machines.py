@@ -13,7 +13,7 @@ from msl.ir import Collective
 from msl.ir.trace import DefaultProtocol, Trace
 from msl.lang.program import add_warning, site_of
 from msl.library.names import library_algorithm, library_names
-from msl.support.units import MAX_RANKS, checked_integer
+from msl.support.units import checked_integer
 from msl.topology import disjoint_rings
 from msl.topology.load import as_topology
 
@@ -75,12 +75,14 @@ def cluster(
 class _LibraryProgram(Program):
     """A Program whose error for a missing link names the algorithms that work without it."""
 
+    _links = 0
+
     def _check_link(self, src: int, dst: int) -> None:
         """Also runs the early check each time that the links double, while that costs little."""
         super()._check_link(src, dst)
-        links = len(self._checked_links)
+        self._links = links = self._links + 1
         is_due = links >= _FIRST_CHECKED_LINKS and links.bit_count() == 1
-        is_due &= len(self._statement_ranks) <= _MAX_CHECKED_STATEMENTS
+        is_due &= self._recording.statements <= _MAX_CHECKED_STATEMENTS
         if is_due and (check := early_check.get()) and not _looking_for_others.get():
             moves, sites, _ = self._recording.freeze(self._memory.stores, self._unset_is_label)
             settings = self.name, self.collective, moves, sites, str(self.protocol), self.instances
@@ -107,11 +109,8 @@ class _LibraryProgram(Program):
         """Warns of transfers over PCIe, which a real machine uses where it has no fast link."""
         topology = self.topology
         first = (topology.node_ranks or [()])[0]
-        used = [
-            pair
-            for pair in permutations(first, 2)
-            if pair[0] * MAX_RANKS + pair[1] in self._checked_links
-        ]
+        receivers = self._memory.receivers
+        used = [(src, dst) for src, dst in permutations(first, 2) if dst in receivers[src]]
         slow = [pair for pair in used if not topology.is_fast(*pair)]
         if slow and any(topology.is_fast(*pair) for pair in permutations(first, 2)):
             message = (
