@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msl.backends.mscclpp.compiler.graph import RangeStart
@@ -104,37 +105,36 @@ class _GpuWriter:
     ) -> None:
         self._header, self._blocks, self._numbers = header, blocks, numbers
         self._rank = blocks[0].rank
-        keys = {
-            self._channel_key(block, channel, instance)
+        widths = {
+            self._channel_key(block, end): block.instances if end.block else 1
             for block in blocks
-            for channel in block.channels
-            for instance in range(block.instances)
+            for end in block.channels
         }
-        keys.update((True, peer) for peer in packet_peers)
+        widths |= {(True, peer): 1 for peer in packet_peers}
         # Both ranks sort their channels alike, and the k-th of one meets the k-th of the other.
-        self._channels = [
-            _numbered(sorted(key for key in keys if key[0] == uses_port))
-            for uses_port in (False, True)
-        ]
+        self._peers: tuple[list[int], list[int]] = [], []
+        self._first_channel: dict[tuple[int, ...], int] = {}
+        for key, width in sorted(widths.items()):
+            peers = self._peers[key[0]]
+            self._first_channel[key] = len(peers)
+            peers += [key[1]] * width
         self._buffers = _numbered(sorted({b for block in blocks for b in block.remote_buffers}))
         self._switches = _numbered(sorted({b for block in blocks for b in block.switched_buffers}))
-        self._semaphores = _numbered(
-            [
-                _semaphore_key(line, block, instance, partner)
-                for block in blocks
-                for line in block.code
-                if line.name == "sem_release" and isinstance(line, Control)
-                for partner in line.partners
-                for instance in range(block.instances)
-            ]
-        )
+        self._semaphore_count = 0
+        self._first_semaphore: dict[tuple[PlacedBlock, Partner], int] = {}
+        """By who releases it to whom. The releaser's other instances have the next numbers."""
+        for block in blocks:
+            releases = (e for e in block.code if isinstance(e, Control) and e.name == "sem_release")
+            for partner in dict.fromkeys(each for line in releases for each in line.partners):
+                self._first_semaphore[block, partner] = self._semaphore_count
+                self._semaphore_count += block.instances
 
     def write(self, lines: _Lines) -> None:
         header = self._header
         channels: list[_Json] = [
-            {"channel_type": kind, "connected_to": [key[1] for key in keys]}
-            for kind, keys in zip(_CHANNEL_TYPES, self._channels, strict=True)
-            if keys
+            {"channel_type": kind, "connected_to": peers}
+            for kind, peers in zip(_CHANNEL_TYPES, self._peers, strict=True)
+            if peers
         ]
         for buffer in self._switches:
             group = {"size": header.chunks[buffer], "ranks": list(range(header.ranks))}
@@ -154,90 +154,86 @@ class _GpuWriter:
             f'      "id": {self._rank}, ' + " ".join(f'"{k}_chunks": {n},' for k, n in counts),
             f'      "channels": {json.dumps(channels)},',
             f'      "remote_buffers": {json.dumps(remote_buffers)},',
-            f'      "semaphores": {json.dumps([{"init_value": 0}] * len(self._semaphores))},',
+            f'      "semaphores": {json.dumps([{"init_value": 0}] * self._semaphore_count)},',
             '      "threadblocks": [',
         )
-        every = ((block, instance) for block in self._blocks for instance in range(block.instances))
-        for number, (block, instance) in enumerate(every):
-            self._write_block(lines, block, instance, number)
+        first = 0
+        for block in self._blocks:
+            self._write_instances(lines, block, first)
+            first += block.instances
         lines.close("      ]")
         lines.add("    },")
 
-    def _write_block(self, lines: _Lines, block: PlacedBlock, instance: int, number: int) -> None:
-        tables = _Tables(block)
-        channels = [
-            {
-                "channel_type": kind,
-                "channel_ids": [numbers[self._channel_key(block, end, instance)] for end in ends],
-            }
-            for kind, numbers, ends in zip(
-                _CHANNEL_TYPES, self._channels, tables.channels, strict=True
-            )
-            if ends
-        ]
-        if tables.switches:
-            switches = [self._switches[buffer] for buffer in tables.switches]
-            channels.append({"channel_type": "switch", "channel_ids": switches})
-        buffers = [
-            {"access_channel_type": kind, "remote_buffer_ids": [self._buffers[b] for b in reached]}
+    def _write_instances(self, lines: _Lines, block: PlacedBlock, first_id: int) -> None:
+        """Instances differ only in their slices, semaphores and channels."""
+        tables, code = _Tables(block), block.code or [Control("nop")]
+        buffers = ", ".join(
+            f'{{"access_channel_type": "{kind}", '
+            f'"remote_buffer_ids": {[self._buffers[buffer] for buffer in reached]}}}'
             for kind, reached in zip(_CHANNEL_TYPES, tables.buffers, strict=True)
             if reached
-        ]
-        lines.add(
-            f'        {{"id": {number}, "channels": {json.dumps(channels)}, '
-            f'"remote_buffer_refs": {json.dumps(buffers)}, "ops": ['
         )
-        if unit := self._header.pipeline_bytes:
-            context = f'{{"unit_size": {unit}, "num_chunks": 1}}'
-            lines.add(f'         {{"name": "pipeline", "iter_context": {context}, "ops": [')
-        for line in block.code or [Control("nop")]:
-            if isinstance(line, DataOperation):
-                fields = self._data(line, block, instance, tables)
-                lines.statements[len(lines.text) + 1] = line.statement
-            else:
-                fields = "" if line.name == "nop" else self._control(line, block, instance, tables)
-            lines.text.append(f'          {{"name": "{line.name}"{fields}}},')
-        lines.close("         ]}]}," if unit else "        ]},")
+        shared = [
+            (line, f'          {{"name": "{line.name}"{_shared_members(line, block, tables)}')
+            for line in code
+        ]
+        text, statements = lines.text, lines.statements
+        for instance, channels in enumerate(self._channels_of_instances(block, tables)):
+            text.append(
+                f'        {{"id": {first_id + instance}, "channels": [{channels}], '
+                f'"remote_buffer_refs": [{buffers}], "ops": ['
+            )
+            if unit := self._header.pipeline_bytes:
+                context = f'{{"unit_size": {unit}, "num_chunks": 1}}'
+                text.append(f'         {{"name": "pipeline", "iter_context": {context}, "ops": [')
+            share = f', "tbg_info": {{"tb_id": {instance}, "tbg_size": {block.instances}}}'
+            end_of_data = share + "}," if block.instances > 1 else "},"
+            for line, start in shared:
+                if isinstance(line, DataOperation):
+                    text.append(start + end_of_data)
+                    statements[len(text)] = line.statement
+                elif line.partners:
+                    semaphores = self._semaphores(line, block, instance)
+                    text.append(f'{start}, "semaphore_ids": {semaphores}}},')
+                else:
+                    text.append(start + "},")
+            lines.close("         ]}]}," if unit else "        ]},")
 
-    def _control(self, line: Control, block: PlacedBlock, instance: int, tables: "_Tables") -> str:
-        """Its members after the name, each with a comma before it."""
-        if line.partners:
-            keys = (_semaphore_key(line, block, instance, partner) for partner in line.partners)
-            return f', "semaphore_ids": {[self._semaphores[key] for key in keys]}'
-        uses_port = line.channels[0].uses_port
-        numbers = [tables.channels[uses_port][end] for end in line.channels]
-        fields = f', "channel_type": "{_CHANNEL_TYPES[uses_port]}", "channel_ids": {numbers}'
-        if line.name == "flush":  # it counts its destinations, not its channels
-            dummies = [RangeStart(end.peer, SCRATCH, 0) for end in line.channels]
-            fields += f', "dst_buff": [{tables.spans(dummies, 1, uses_port=True)}]'
-        return fields
+    def _channels_of_instances(self, block: PlacedBlock, tables: "_Tables") -> Iterator[str]:
+        """The entries of each instance's list of channels."""
+        firsts = [
+            [(self._first_channel[self._channel_key(block, end)], end.block) for end in ends]
+            for ends in tables.channels
+        ]
+        switches = [self._switches[buffer] for buffer in tables.switches]
+        for instance in range(block.instances):
+            numbers = (
+                [first + instance if is_own else first for first, is_own in own] for own in firsts
+            )
+            yield ", ".join(
+                f'{{"channel_type": "{kind}", "channel_ids": {ids}}}'
+                for kind, ids in zip((*_CHANNEL_TYPES, "switch"), (*numbers, switches), strict=True)
+                if ids
+            )
 
-    def _data(
-        self, line: DataOperation, block: PlacedBlock, instance: int, tables: "_Tables"
-    ) -> str:
-        """Its members after the name, each with a comma before it."""
-        fields = ""
-        if EVERY_RANK in (peers := line.remote_ranks()):
-            fields = ', "channel_type": "switch"'
-        elif peers:
-            fields = f', "channel_type": "{_CHANNEL_TYPES[line.uses_port]}"'
-        if line.uses_port:
-            numbers = [tables.channels[True][end] for end in block.put_channels[line]]
-            fields += f', "channel_ids": {numbers}'
-        sources = tables.spans(line.sources, line.width, line.uses_port)
-        destinations = tables.spans(line.destinations, line.width, line.uses_port)
-        fields += f', "src_buff": [{sources}], "dst_buff": [{destinations}]'
-        if block.instances > 1:
-            fields += f', "tbg_info": {{"tb_id": {instance}, "tbg_size": {block.instances}}}'
-        return fields
+    def _semaphores(self, line: Control, block: PlacedBlock, instance: int) -> list[int]:
+        first = self._first_semaphore
+        if line.name == "sem_release":
+            return [first[block, partner] + instance for partner in line.partners]
+        return [
+            first[releaser, Partner(block, None)] + instance
+            if its_instance is None
+            else first[releaser, Partner(block, instance)] + its_instance
+            for releaser, its_instance in line.partners
+        ]
 
-    def _channel_key(self, block: PlacedBlock, end: Channel, instance: int) -> tuple[int, ...]:
+    def _channel_key(self, block: PlacedBlock, end: Channel) -> tuple[int, ...]:
         """The same at both ends but for the peer. Every threadblock shares a port for packets."""
         if end.block is None:
             return end.uses_port, end.peer
         own, other = self._numbers[block], self._numbers[end.block]
         pair = (own, other) if self._rank < end.peer else (other, own)
-        return end.uses_port, end.peer, *pair, instance
+        return end.uses_port, end.peer, *pair
 
 
 class _Tables:
@@ -266,13 +262,33 @@ class _Tables:
         return ", ".join(spans)
 
 
-def _semaphore_key(
-    line: Control, block: PlacedBlock, instance: int, partner: Partner
-) -> tuple[Partner, Partner]:
-    """The threadblock that releases it, and the one that acquires it."""
-    own = Partner(block, instance)
-    other = partner._replace(instance=instance) if partner.instance is None else partner
-    return (own, other) if line.name == "sem_release" else (other, own)
+def _shared_members(line: DataOperation | Control, block: PlacedBlock, tables: _Tables) -> str:
+    """Those after the name that are the same in every instance, each with a comma before it."""
+    if isinstance(line, DataOperation):
+        return _data_members(line, block, tables)
+    if not line.channels:
+        return ""
+    uses_port = line.channels[0].uses_port
+    numbers = [tables.channels[uses_port][end] for end in line.channels]
+    members = f', "channel_type": "{_CHANNEL_TYPES[uses_port]}", "channel_ids": {numbers}'
+    if line.name == "flush":  # it counts its destinations, not its channels
+        dummies = [RangeStart(end.peer, SCRATCH, 0) for end in line.channels]
+        members += f', "dst_buff": [{tables.spans(dummies, 1, uses_port=True)}]'
+    return members
+
+
+def _data_members(line: DataOperation, block: PlacedBlock, tables: _Tables) -> str:
+    members = ""
+    if EVERY_RANK in (peers := line.remote_ranks()):
+        members = ', "channel_type": "switch"'
+    elif peers:
+        members = f', "channel_type": "{_CHANNEL_TYPES[line.uses_port]}"'
+    if line.uses_port:
+        numbers = [tables.channels[True][end] for end in block.put_channels[line]]
+        members += f', "channel_ids": {numbers}'
+    sources = tables.spans(line.sources, line.width, line.uses_port)
+    destinations = tables.spans(line.destinations, line.width, line.uses_port)
+    return f'{members}, "src_buff": [{sources}], "dst_buff": [{destinations}]'
 
 
 def _numbered(items: list[Any]) -> dict[Any, int]:
