@@ -13,9 +13,9 @@ from msl.simulator.predict import Simulator
 from msl.simulator.results import Baseline
 from msl.topology import Topology
 from msl.topology.timings import STATUSES, UNCALIBRATED
+from msl.tuner.builds import why_unsafe
 from msl.tuner.bundle import CarriedFile
 from msl.tuner.calls import EITHER, Calls
-from msl.tuner.evaluate import why_unsafe
 from msl.tuner.shipped import ShippedFile, ShippedFolder, read_shipped
 
 

@@ -20,9 +20,9 @@ from msl.support.console import progress
 from msl.support.units import format_size
 from msl.topology import Topology
 from msl.tuner import confirm, storage
-from msl.tuner.builds import build_of
+from msl.tuner.builds import forget_builds, why_unsafe
 from msl.tuner.calls import EITHER, IN_PLACE, OUT_OF_PLACE, Calls, loads_plans, served
-from msl.tuner.evaluate import Evaluation, silenced, why_unsafe
+from msl.tuner.evaluate import Evaluation, silenced
 from msl.tuner.page import page
 from msl.tuner.plans import conditions, proxy_share
 from msl.tuner.predictions import ScriptScores, baseline_sentence, predictions
@@ -97,7 +97,7 @@ def write_bundle(
     rebuild = rebuild or RebuildCommands()
     _check_overlaps(entries)
     storage.check_destination(folder, target)
-    build_of.cache_clear()  # the search is over
+    forget_builds()  # the search is over
     parts: dict[str, bytes] = {}
     executables: dict[str, Executable] = {}
     files = []

@@ -5,44 +5,36 @@ measured time. Any other file is charged the same error of the model at those si
 untried twin of a file that lost would take its place. A file that failed to run gets no time.
 """
 
+from collections.abc import Callable
+from functools import partial
 from math import inf
 
 import numpy as np
 
-from msl.backends.executable import Executable
-from msl.simulator.predict import Simulator
+from msl.simulator.model import Timing
 from msl.topology.physical import MachineTopology
 from msl.topology.timings import MeasuredFile
 from msl.tuner.calls import Calls, served
 
 
-class CorrectedSimulator(Simulator):
-    """A Simulator whose times are corrected by what was measured on such calls.
+def corrected(timing: Timing, calls: Calls, algorithm: str) -> Timing:
+    """The timing of a file, corrected by what was measured on such calls.
 
     `algorithm` is the file's name in a manifest, which for a recipe is its `str`.
     """
+    files = measured_files(calls)
+    has_failed = any(file.algorithm == algorithm and not file.times for file in files)
 
-    def __init__(self, executable: Executable, calls: Calls, algorithm: str) -> None:
-        super().__init__(executable, calls.topology)
-        self._algorithm = algorithm
-        files = measured_files(calls)
-        self.is_corrected = bool(files)
-        self._measured = [file for file in files if file.times]
-        self._has_failed = any(file.algorithm == algorithm and not file.times for file in files)
-
-    def time(self, size: int) -> float:
-        return self._corrected(size, super().time(size))
-
-    def floor(self, size: int) -> float:
-        return self._corrected(size, super().floor(size))
-
-    def _corrected(self, size: int, predicted: float) -> float:
-        if self._has_failed:
+    def correct(predict: Callable[[int], float], size: int) -> float:
+        if has_failed:
             return inf
-        serving = [file for file in self._measured if file.min_bytes <= size <= file.max_bytes]
-        if own := [file for file in serving if file.algorithm == self._algorithm]:
+        predicted = predict(size)
+        serving = [f for f in files if f.times and f.min_bytes <= size <= f.max_bytes]
+        if own := [file for file in serving if file.algorithm == algorithm]:
             return max(_own_time(file, size, predicted) for file in own)
         return predicted * max([1.0, *(_error(file, size) for file in serving)])
+
+    return Timing(partial(correct, timing.time), partial(correct, timing.floor))
 
 
 def measured_files(calls: Calls) -> list[MeasuredFile]:

@@ -12,12 +12,13 @@ from msl.simulator.baseline import baseline
 from msl.simulator.costs import calibration_of
 from msl.simulator.curves import is_measured_here
 from msl.simulator.evidence import PLAN_TIME_CAVEAT, Comparison, compare
-from msl.simulator.predict import Simulator
+from msl.simulator.model import Timing, TimingModel
+from msl.simulator.predict import timing_model
 from msl.simulator.results import Baseline
 from msl.topology.timings import CALIBRATED, ROUGHLY_FITTED, UNCALIBRATED
 from msl.tuner.calls import Calls, loads_plans, served
 from msl.tuner.evaluate import Evaluation
-from msl.tuner.measured import CorrectedSimulator
+from msl.tuner.measured import corrected
 from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import ShippedFolder
 
@@ -158,7 +159,7 @@ class _Selector:
     ) -> None:
         self._simulated = simulated or {}
         self._calls, self._files, self._algorithms = calls, files, algorithms or {}
-        self._simulators: dict[str, Simulator] = {}
+        self._models: dict[str, TimingModel] = {}
 
     def select(self, size: int) -> _Choice | None:
         """The file that a call selects. If the runtime's order is not known, it is the fastest."""
@@ -178,15 +179,13 @@ class _Selector:
     def _choice(self, name: str, size: int) -> _Choice:
         if (known := self._simulated.get(name)) and size in known.times:
             return _Choice(known.times[size], name, known.calibration)
-        if name not in self._simulators:
-            file, calls, algorithm = self._files[name], self._calls, self._algorithms.get(name)
-            self._simulators[name] = (
-                CorrectedSimulator(file, calls, algorithm)
-                if algorithm
-                else Simulator(file, calls.topology)
-            )
-        simulator = self._simulators[name]
-        return _Choice(simulator.time(self._calls.printed(size)), name, simulator.model.calibration)
+        if name not in self._models:
+            self._models[name] = timing_model(self._files[name], self._calls.topology)
+        model = self._models[name]
+        timing = Timing(model.time, model.floor)
+        if algorithm := self._algorithms.get(name):
+            timing = corrected(timing, self._calls, algorithm)
+        return _Choice(timing.time(self._calls.printed(size)), name, model.calibration)
 
 
 def _rounded(value: float) -> float | None:

@@ -14,13 +14,14 @@ from msl.support.deadline import Deadline
 from msl.topology.topology import resident_threadblocks
 from msl.tuner.calls import PLAN_ALIGNMENT, Calls
 from msl.tuner.candidates import QUICK, CandidateRecipe, Effort, library_candidates
-from msl.tuner.evaluate import Evaluation, EvaluationTask, Evaluator, evaluator_pool
+from msl.tuner.evaluate import Evaluation, EvaluationTask, Evaluator
 from msl.tuner.floors import implied_floor
 from msl.tuner.instances import next_instances
 from msl.tuner.measured import measured_files
 from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import Incumbents
 from msl.tuner.stand_ins import stand_in_placement
+from msl.tuner.workers import evaluator_pool
 
 _FIRST_WAVE = 1
 _LARGEST_WAVE = 16

@@ -17,8 +17,9 @@ from msl.loader.sources import load_executable, renamed
 from msl.simulator.predict import Simulator
 from msl.support.inputs import read_bytes
 from msl.topology import Topology
+from msl.tuner.builds import why_unsafe
 from msl.tuner.calls import Calls, served
-from msl.tuner.evaluate import why_protocol_unsafe, why_unsafe
+from msl.tuner.evaluate import why_protocol_unsafe
 
 ANY_SIZE = (1 << 63) - 1
 """Where the range of a file without an upper limit ends."""

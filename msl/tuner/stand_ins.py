@@ -3,14 +3,12 @@
 One build then stands in for every number of instances, and across nodes for both placements.
 """
 
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Mapping
 from math import inf
 from typing import NamedTuple
 
 from msl.diagnostics import MslError
-from msl.simulator.model import Timing
-from msl.tuner.builds import build_of
+from msl.tuner.builds import PricedFile, priced_file
 from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.floors import implied_floor, needed_times
 from msl.tuner.measured import measured_files
@@ -19,28 +17,18 @@ from msl.tuner.recipes import Recipe
 _TRUST, _TRUST_FOR_PLANS = 0.96, 0.9
 """The share of a stand-in's time that is taken as a bound. Where the compiler cannot make plain
 copies the file is nearly always slower, but now and then a little faster."""
-_TYPICAL_BYTES = 1 << 20
 
 
 class StandIn(NamedTuple):
-    """What is kept of a file with one instance."""
+    """A file with one instance, and its recipe."""
 
     recipe: Recipe
-    copies: Callable[[int], Timing]
-    protocol: str
-    chunks: int
-    threadblocks: int
-    characters: int
-    """Of a plan's text; 0 for XML."""
-    wire_us_per_byte: float
-    """Of a plan, as in its Evaluation; 0 for XML."""
-    times: dict[tuple[int, int], float]
-    """By copies and size, as both placements ask for the same ones."""
+    file: PricedFile
 
     def chunks_of(self, recipe: Recipe) -> int:
         """The instances of a plan share its chunks, unless it is a pipeline."""
         shares_chunks = recipe.form is not None and not recipe.form.is_pipelined
-        return self.chunks * (1 if shares_chunks else recipe.instances or 1)
+        return self.file.signature.chunks * (1 if shares_chunks else recipe.instances or 1)
 
     def floors(
         self, recipe: Recipe, calls: Calls, to_beat: Mapping[int, float]
@@ -50,17 +38,14 @@ class StandIn(NamedTuple):
         For a plan all are sharpened, as they guide the search for its instances.
         """
         trust = 1.0 if recipe == self.recipe else _TRUST_FOR_PLANS if calls.for_plans else _TRUST
-        instances = recipe.instances or 1
-        copies = self.copies(instances)
+        copies = self.file.copies(recipe.instances or 1)
 
         def time_of(size: int) -> float:
-            if (instances, size) not in self.times:
-                self.times[instances, size] = copies.time(calls.printed(size))
-            return trust * self.times[instances, size]
+            return trust * copies.time(calls.printed(size))
 
         if calls.for_plans:
             return {size: time_of(size) for size in to_beat}
-        empty = self.copies(1).time(1)
+        empty = self.file.copies(1).time(1)
         floors = {size: trust * max(empty, copies.floor(calls.printed(size))) for size in to_beat}
         times = {}
         for size, time in needed_times(time_of, floors, to_beat):
@@ -87,24 +72,12 @@ def stand_in_placement(recipe: Recipe, calls: Calls, has_twin: bool) -> str | No
     return IN_PLACE if is_written_in_place or calls.collective == "allgather" else OUT_OF_PLACE
 
 
-@lru_cache(maxsize=256)
-def stand_in(recipe: Recipe, max_bytes: int | None) -> StandIn | None:
+def stand_in(recipe: Recipe, max_bytes: int | None, calls: Calls) -> StandIn | None:
     """The stand-in that a recipe with one instance gives, if it gives one; see `Build`."""
-    calls = Calls(recipe.collective, recipe.topology, recipe.target, recipe.placement, ())
     try:
-        build = build_of(recipe, max_bytes)
-        file, simulator = build.file, build.simulator(calls)
+        file = priced_file(recipe, max_bytes, calls)
     except MslError:
         return None
-    if build.was_repaired or simulator.is_corrected or simulator.time(1) == inf:
+    if file.was_repaired or measured_files(calls) or file.copies(1).time(1) == inf:
         return None
-    return StandIn(
-        recipe,
-        simulator.model.copies(),
-        file.resources.protocol,
-        file.signature.chunks,
-        file.resources.threadblocks,
-        len(file.text()) if calls.for_plans else 0,
-        build.wire_us_per_byte(calls, max_bytes or _TYPICAL_BYTES) if calls.for_plans else 0.0,
-        {},
-    )
+    return StandIn(recipe, file)

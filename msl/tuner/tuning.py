@@ -24,6 +24,7 @@ from msl.support.deadline import Deadline
 from msl.support.units import checked_integer, format_size
 from msl.topology import Topology, load_topology
 from msl.topology.groups import parts_for_groups
+from msl.tuner.builds import forget_builds
 from msl.tuner.bundle import Entry, write_bundle
 from msl.tuner.call_log import read_call_logs
 from msl.tuner.calls import (
@@ -47,8 +48,6 @@ from msl.tuner.candidates import (
 from msl.tuner.carrying import carried_parts, outcomes, unordered_overlaps
 from msl.tuner.evaluate import (
     Evaluator,
-    available_cores,
-    evaluator_pool,
     safe_protocols,
     why_protocol_unsafe,
 )
@@ -61,6 +60,7 @@ from msl.tuner.search import Scores
 from msl.tuner.shipped import Incumbents, read_shipped
 from msl.tuner.storage import check_destination
 from msl.tuner.time_limit import TimeLimit
+from msl.tuner.workers import available_cores, evaluator_pool
 from msl.tuner.workload import Workload
 
 PathLike = str | os.PathLike[str]
@@ -180,15 +180,13 @@ def tune(
         candidates = _merged(library, others)
         searches.append(Scores(each, candidates, protocols, incumbents, has_twin=has_twin))
     deadline.searches = searches
-    searched = [scores.calls for scores in searches]
-    if not quick:
+    forget_builds()  # a script may have changed since an earlier call that failed
+    with evaluator_pool([scores.calls for scores in searches], workers) as evaluator:
+        _search(searches, evaluator, deadline, progress)
         # Synthesized algorithms have little symmetry, so they are slow to simulate, and come last.
-        with evaluator_pool(searched, workers) as evaluator:
-            _search(searches, evaluator, deadline, progress)
         for each, scores in zip(all_calls, searches, strict=True):
-            if not scores.timed_out:
+            if not (quick or scores.timed_out):
                 scores.add_candidates(synthesized_candidates(each, protocols, deadline, notes))
-    with evaluator_pool(searched, workers) as evaluator:
         _search(searches, evaluator, deadline, progress)
         if quick:
             searches = [_deepened(scores, protocols, evaluator, deadline) for scores in searches]

@@ -4,6 +4,7 @@ import pytest
 
 from msl.backends.msccl.targets import RCCL
 from msl.loader.sources import load_executable
+from msl.simulator.model import Timing
 from msl.simulator.predict import Simulator
 from msl.topology import load_topology
 from msl.topology.physical import MachineTopology
@@ -12,7 +13,7 @@ from msl.topology.writing import machine_file_text
 from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, Calls
 from msl.tuner.candidates import CandidateRecipe
 from msl.tuner.evaluate import evaluate, score
-from msl.tuner.measured import CorrectedSimulator
+from msl.tuner.measured import corrected
 from msl.tuner.search import Scores
 from msl.tuner.stand_ins import stand_in_placement
 from tests.tuner.conftest import recipe
@@ -26,7 +27,8 @@ def with_measured(plain, measured):
 def test_a_measured_file_keeps_its_time_and_others_are_charged_its_error(tmp_path):
     plain = load_topology("amd4")
     file = load_executable("allreduce_ring", "rccl", topology=plain)
-    model = Simulator(file, plain).time
+    uncorrected = Simulator(file, plain)
+    model = uncorrected.time
     times = (1024, 3 * model(1024), model(1024)), (4096, model(4096) / 2, model(4096))
     measured = MeasuredFile("allreduce", 1, 4, "rccl", True, "ring", 512, 8192, times)
     timings = plain.machine.timings._replace(measured=(measured,))
@@ -37,7 +39,7 @@ def test_a_measured_file_keeps_its_time_and_others_are_charged_its_error(tmp_pat
 
     def factors(algorithm, placement=IN_PLACE):
         calls = Calls("allreduce", site, file.target, placement, ())
-        simulator = CorrectedSimulator(file, calls, algorithm)
+        simulator = corrected(Timing(model, uncorrected.floor), calls, algorithm)
         sizes = 256, 512, 1024, 4096, 16384
         assert all(simulator.floor(size) <= simulator.time(size) for size in sizes)
         return [simulator.time(size) / model(size) for size in sizes]

@@ -18,6 +18,7 @@ from msl.tuner.candidates import QUICK, THOROUGH, Effort, library_candidates
 from msl.tuner.estimates import Estimator, families
 from msl.tuner.evaluate import Evaluation, evaluate, safe_protocols, score
 from msl.tuner.plans import PlanForm
+from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores, search
 from msl.tuner.stand_ins import stand_in
 from msl.tuner.time_limit import TimeLimit
@@ -71,7 +72,7 @@ def test_copies_of_one_instance_bound_the_time_of_several_closely(target, form):
     options = {"within": "allpairs", "protocol": "LL", "instances": 4}
     wide = recipe("allreduce_hierarchical", machine, target, **options)._replace(form=form)
     calls = Calls("allreduce", machine, target_named(target), IN_PLACE, sizes)
-    one = stand_in(wide.with_instances(1), sizes[-1])
+    one = stand_in(wide.with_instances(1), sizes[-1], calls)
     for size, time in zip(sizes, score(wide, calls), strict=True):
         assert 0.7 * time < one.floors(wide, calls, {size: inf})[size] <= time
 
@@ -189,3 +190,13 @@ def test_a_time_limit_starts_no_plan_that_would_overrun_it():
 
     assert all(scores.waves(evaluator, lambda _: None, Deadline(1000)))
     assert list(scores.evaluations) == [first.recipe] and scores.timed_out
+
+
+def test_a_candidate_is_built_once_however_often_it_is_evaluated(monkeypatch):
+    built, traced = [], Recipe.traced
+    monkeypatch.setattr(Recipe, "traced", lambda *a: built.append(a[0]) or traced(*a))
+    calls = Calls("allreduce", fully_connected(4), AZURE, IN_PLACE, SIZES)
+    recipes = [recipe(topology=calls.topology, instances=count) for count in (1, 2, 4, 8)]
+    for size in SIZES[-2:]:
+        assert all(evaluate(each, calls, {size: inf}).times[size] > 0 for each in recipes)
+    assert built == recipes
