@@ -138,4 +138,5 @@ def test_compiling_xml_starts_without_what_other_commands_need():
     assert "msl.backends.msccl.compiler.scheduler" in loaded
     unneeded = {"msl.emulator", "msl.simulator", "msl.backends.mscclpp.plan", "networkx", "scipy"}
     unneeded |= {"msl.ir.dataflow", "msl.topology.nvidia_smi", "msl.topology.rocm_smi"}
+    unneeded |= {"msl.topology.subsets", "msl.backends.msccl.verifier.recognition", "json"}
     assert loaded & unneeded == set()

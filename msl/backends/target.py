@@ -1,9 +1,9 @@
 """A runtime that msl writes for, and what a user can ask of a compile for it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msl.support.records import Record
 from msl.topology import Topology
 
 DEFAULT_MAX_BYTES = 128 << 20
@@ -14,8 +14,7 @@ UNLIMITED = 1 << 30
 """The value of a limit that a runtime does not have."""
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Target:
+class Target(Record, kw_only=True):
     """A runtime that loads files: its GPUs, its limits, and how it selects a file for a call.
 
     The defaults describe a runtime with no limits and no quirks. What only one back end needs to
@@ -55,7 +54,7 @@ class Target:
     inplace_alltoall: bool = True
     counted_in_bytes: tuple[str, ...] = ()
     """The collectives whose bytes, rather than elements, must divide into a file's chunks."""
-    bypassed_by_pytorch: Mapping[str, str] = field(default_factory=dict)
+    bypassed_by_pytorch: Mapping[str, str] = {}
     """The collectives that PyTorch makes from sends, each with the function that selects a file."""
 
     def selects(self, collective: str) -> bool:

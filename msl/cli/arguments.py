@@ -18,8 +18,7 @@ from msl.loader.flags import (
     yielding_flags,
 )
 from msl.support.inputs import is_schedule
-from msl.topology import Topology, load_topology
-from msl.topology.groups import first_part
+from msl.topology import Topology
 
 _Loaded = TypeVar("_Loaded")
 _RANKS = "--ranks"
@@ -123,6 +122,9 @@ def load_on_machine(
     The taper is known only then, as its flags are an algorithm's if that has them. So are
     the flags that `add_yielding` adds to a parser, whose values are then set in `options`.
     """
+    from msl.topology import load_topology  # late, as `compile` needs neither
+    from msl.topology.groups import first_part
+
     flags = YieldingFlags(options.offered)
     parser = argparse.ArgumentParser(prog="mslc", usage=argparse.SUPPRESS, add_help=False)
     add_taper_flags(parser)

@@ -33,7 +33,7 @@ from msl.loader.scripts import load_for_compile, load_program
 from msl.pipeline import compile_trace, executable_of, lift_content, on_machine
 from msl.support.inputs import display_name, is_schedule, read_bytes
 from msl.support.outputs import release_input
-from msl.topology import Topology, load_topology
+from msl.topology import Topology
 
 _HELP = "-h", "--help"
 _PLAN_TARGET = "mscclpp"
@@ -147,6 +147,8 @@ def _shared_layout(flags: YieldingFlags) -> int | None:
 
 
 def _machine(options: argparse.Namespace) -> Topology:
+    from msl.topology import load_topology  # late, for start-up
+
     if options.target != _PLAN_TARGET:
         _parser().error(f"--topology is mslc's own only with --target {_PLAN_TARGET}")
     topology = load_topology(options.topology)

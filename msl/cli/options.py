@@ -14,7 +14,7 @@ from msl.ir.trace import PROTOCOLS
 from msl.loader.flags import MACHINE_HELP, NODES_HELP, TAPER_FLAGS, add_taper_flags, count
 from msl.support.outputs import check_output, names_folder, note_existing_output
 from msl.support.units import parse_size
-from msl.topology import Topology, load_topology
+from msl.topology import Topology
 
 SIZES_HELP = "Sizes are bytes, or such as 64KiB, 1M or '2 GB' (all powers of 1024)."
 FORMAT_REMARK = "; mscclpp gets an MSCCL++ plan (JSON), and the others get MSCCL XML"
@@ -114,6 +114,8 @@ def add_nodes(parser: argparse.ArgumentParser) -> None:
 
 def machine(options: argparse.Namespace) -> Topology:
     """The topology of `add_machine`'s options. Its warnings are printed."""
+    from msl.topology import load_topology  # late, for start-up
+
     taper = {name: getattr(options, name) for name in TAPER_FLAGS}
     topology = load_topology(options.topology, options.nodes, **taper)
     warn(topology.warnings)

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from msl.support.records import Record
+
 # Spelled out, because importing numpy.typing would add to every start-up.
 Ints = np.ndarray[Any, np.dtype[np.int64]]
 Floats = np.ndarray[Any, np.dtype[np.float64]]
@@ -12,17 +14,14 @@ Flags = np.ndarray[Any, np.dtype[np.bool_]]
 Column = np.ndarray[Any, np.dtype[Any]]
 
 
-class Table:
-    """The base of dataclasses whose fields are all columns of one length."""
+class Table(Record):
+    """The base of records whose fields are all columns of one length."""
 
     def __len__(self) -> int:
         return len(next(iter(vars(self).values())))
 
     def take(self, rows: Ints | Flags | slice) -> Self:
         return type(self)(**{name: column[rows] for name, column in vars(self).items()})
-
-    def replace(self, **columns: Column) -> Self:
-        return type(self)(**(vars(self) | columns))
 
     def followed_by(self, other: Self) -> Self:
         return type(self)(

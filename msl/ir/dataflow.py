@@ -35,7 +35,6 @@ CONTINUES_RUN = 4
 """Like STARTS_RUN, but part of the same sum as the last operation with this destination."""
 
 
-@dataclass(eq=False, repr=False)
 class ThreadblockTable(Table):
     """A row for each threadblock, sorted by rank and then by id."""
 
@@ -43,7 +42,6 @@ class ThreadblockTable(Table):
     id: Ints
 
 
-@dataclass(eq=False, repr=False)
 class PeerTable(Table):
     """A row for each threadblock, with its one channel and its peers (NOBODY for none)."""
 
@@ -52,7 +50,6 @@ class PeerTable(Table):
     send_peer: Ints
 
 
-@dataclass(eq=False, repr=False)
 class OperationTable(Table):
     """A row for each operation, by threadblock and then as the file lists them.
 
@@ -76,7 +73,6 @@ class OperationTable(Table):
     """For an operation fused from two statements, the one that sends; otherwise NOBODY."""
 
 
-@dataclass(eq=False, repr=False)
 class OperandTable(Table):
     """A row for each operand, by operation: the sources as they are summed, then destinations.
 
@@ -94,7 +90,6 @@ class OperandTable(Table):
     """The first row, or for a message, a number that only its ends share (NOBODY if unmatched)."""
 
 
-@dataclass(eq=False, repr=False)
 class EdgeTable(Table):
     """A row for each happens-before edge: `target` cannot end before `source` has."""
 

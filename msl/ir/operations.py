@@ -1,18 +1,17 @@
 """How the runtime's loader folds steps into operations, and what each wait really waits for."""
 
-from dataclasses import dataclass
 
 import numpy as np
 
 from msl.ir.columns import Ints, changes, earliest, filled, latest, offsets, shifted, totals
 from msl.ir.schedule import ADD, NOBODY, NOP, Schedule
+from msl.support.records import Record
 
 _ONE_TIME_CUT = 16
 """The loader ends a run of `re` when its threadblock has had exactly this many."""
 
 
-@dataclass(eq=False, repr=False)
-class Operations:
+class Operations(Record):
     """The operations that the kernel runs, in the order of their steps.
 
     A `nop` hands its wait to the next operation, and a run of `re` into one place is a single

@@ -28,7 +28,6 @@ WRITES_DST = _types("r", "rcs", "rrc", "rrcs", "cpy", "re")
 NEEDS_FUSED_KERNEL = _types("rcs", "rrs", "rrc", "rrcs")
 
 
-@dataclass(eq=False, repr=False)
 class Gpus(Table):
     """A table of the ranks, with the number of chunks that each declares for its buffers."""
 
@@ -37,7 +36,6 @@ class Gpus(Table):
     scratch_chunks: Ints
 
 
-@dataclass(eq=False, repr=False)
 class Blocks(Table):
     """A table of threadblocks, sorted by rank and then by id. Each owns the next `length` steps."""
 
@@ -49,7 +47,6 @@ class Blocks(Table):
     length: Ints
 
 
-@dataclass(eq=False, repr=False)
 class Steps(Table):
     """A table of steps, by threadblock and then in execution order.
 

@@ -19,7 +19,6 @@ class DefaultProtocol(str):
     """A protocol that msl chose and the user did not, so it may be replaced with no warning."""
 
 
-@dataclass(eq=False, repr=False)
 class Moves(Table):
     """Copies (dst = src) and reduces (dst = base + src) of `count` chunks.
 
@@ -55,12 +54,11 @@ class Moves(Table):
         return sizes
 
 
-@dataclass(eq=False, repr=False)
 class Sites:
     """The script line of each statement."""
 
-    lines: list[Site | None]
-    line_of_statement: Ints
+    def __init__(self, lines: list[Site | None], line_of_statement: Ints) -> None:
+        self.lines, self.line_of_statement = lines, line_of_statement
 
     def __getitem__(self, statement: int | np.integer) -> Site | None:
         return self.lines[self.line_of_statement[statement]] if statement >= 0 else None

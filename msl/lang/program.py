@@ -27,8 +27,7 @@ from msl.lang.memory import CALLER_BUFFERS, Buffer, ProgramMemory, Store, addres
 from msl.lang.recording import Recording, pack_row
 from msl.lang.staging import stage_borrowed_chunks
 from msl.support.units import MAX_MOVED_CHUNKS, checked_integer
-from msl.topology.load import MachineLike, as_topology
-from msl.topology.topology import routing_advice
+from msl.topology.topology import MachineLike, Topology, routing_advice
 
 MAX_STATEMENTS = 1 << 23
 """Twice the steps of the largest file that loads, so a runaway loop stops before memory ends."""
@@ -256,7 +255,10 @@ class Program:
             raise wrong_type("a program's name", "text", name, order)
         if not isinstance(collective, Collective):
             raise wrong_type("the collective", "one such as AllReduce(8)", collective, order)
-        topology = as_topology(topology)
+        if not isinstance(topology, Topology):
+            from msl.topology.load import as_topology  # late, for start-up
+
+            topology = as_topology(topology)
         if collective.ranks != topology.ranks:
             raise bad_call(
                 "rank-mismatch",

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from msl.lang.algorithm import Algorithm
 from msl.support.units import MAX_RANKS
-from msl.topology import Topology, load_topology
+from msl.topology import Topology
 
 NODES_HELP = "join N copies of the machine over a network"
 MACHINE_HELP = "a machine from `mslc list`, a call such as 'ring(8)', or a file"
@@ -221,6 +221,8 @@ def _load_topologies(
     if any(taper.values()) and not chosen:
         parser.error(f"a taper is for a machine; give {_spellings(parameters[0].name)[0]}")
     for parameter in chosen:
+        from msl.topology import load_topology  # late, for start-up
+
         topology = (
             load_topology(given[parameter.name]) if parameter.name in given else parameter.default
         )

@@ -2,13 +2,11 @@
 
 import os
 import re
-import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from importlib.util import decode_source
-from traceback import walk_tb
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -81,9 +79,8 @@ class _Arguments(list[str]):
         return super().__getattribute__(name)
 
 
-_LOADS_CODE = re.compile(
-    r"(?:^|[;:])[ \t]*(?:import[ \t]+\w|from[ \t]+[\w.]+[ \t]+import\b)|\b(?:exec|__import__)\(",
-    re.MULTILINE,
+_LOADS_CODE = (
+    r"(?m)(?:^|[;:])[ \t]*(?:import[ \t]+\w|from[ \t]+[\w.]+[ \t]+import\b)|\b(?:exec|__import__)\("
 )
 """An import statement, or a call that stands in for one."""
 
@@ -111,12 +108,16 @@ def load_program(
     except UsageError as stop:
         if in_command.get() or not stop.code:
             raise
+        import shlex
+
         problem = f"{source} does not take the arguments {shlex.join(arguments)!r:.200}"
         raise bad_call("bad-argument", problem, *_parser_complaint(stop)) from None
 
 
 def _parser_complaint(stop: UsageError) -> list[str]:
     """What argparse printed as it exited. It has no way to hand that to a caller."""
+    from traceback import walk_tb
+
     frames = list(walk_tb(stop.__context__.__traceback__)) if stop.__context__ else []
     message = frames[-1][0].f_locals.get("message") if frames else None
     return [message.partition("error: ")[2].strip()] if isinstance(message, str) else []
@@ -207,7 +208,9 @@ def _script_code(path: str) -> bytes | str:
     """What to compile for a script, whose text is also registered for diagnostics to quote."""
     code = read_script(path)
     # Every script must import the language. Other text may well parse as Python, but is not run.
-    if not path.endswith(".py") and (is_data(code) or not _LOADS_CODE.search(decode_text(code))):
+    if not path.endswith(".py") and (
+        is_data(code) or not re.search(_LOADS_CODE, decode_text(code))
+    ):
         message = "this file is not a Python script, so it is not run"
         hint = "give a script that imports msl or msccl, or a compiled file by its own path"
         raise file_error("no-program", message, path, 0, hint)

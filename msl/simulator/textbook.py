@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import pairwise, permutations, product
 from math import inf
 from typing import NamedTuple
@@ -96,7 +95,7 @@ def _variants(collective: str, topology: Topology, target: Target) -> Iterator[F
     """The textbook algorithm with each protocol, at the maximum instances that compile."""
     # The stock libraries have kernels of their own, so only the size of a piece is the target's.
     piece_bytes = target.piece_bytes if isinstance(target, MscclTarget) else MSCCL.piece_bytes
-    runtime = replace(MSCCL, piece_bytes=piece_bytes)
+    runtime = MSCCL.replace(piece_bytes=piece_bytes)
     shape = _SHAPES[collective]
     algorithm = library_algorithm(f"{collective}_{shape}")
     rings = len(_rings(topology)) if shape == "ring" else 1

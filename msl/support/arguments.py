@@ -5,7 +5,6 @@ An argument of the wrong type raises ArgumentTypeError, which `except TypeError`
 
 import inspect
 import os
-import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from numbers import Real
@@ -75,6 +74,8 @@ def as_words(arguments: object) -> list[str]:
     if arguments is None:
         return []
     if isinstance(arguments, str):
+        import shlex
+
         try:
             return shlex.split(arguments)
         except ValueError as error:

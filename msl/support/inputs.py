@@ -5,7 +5,6 @@ with an error at a size limit before it has used much time or memory.
 """
 
 import io
-import json
 import os
 import re
 import sys
@@ -56,13 +55,22 @@ def line_at(text: str, offset: int) -> int:
     return text.count("\n", 0, offset) + 1
 
 
+def _encoding_of(data: bytes) -> str:
+    start = data[:4]
+    if start.isascii() and b"\0" not in start:
+        return "utf-8"  # which spares most commands the import
+    from json import detect_encoding
+
+    return detect_encoding(start)
+
+
 def decode_text(data: bytes) -> str:
     """The text of a file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
 
     Version 1 of every format also admits Windows-1252, which is what unmarked text that is not
     UTF-8 is read as. In any other encoding, invalid bytes become U+FFFD.
     """
-    encoding = json.detect_encoding(data)
+    encoding = _encoding_of(data)
     try:
         return data.decode(encoding)
     except UnicodeDecodeError:
@@ -71,7 +79,7 @@ def decode_text(data: bytes) -> str:
 
 def is_wide_text(data: bytes) -> bool:
     """Whether `decode_text` reads `data` as UTF-16 or UTF-32."""
-    return not json.detect_encoding(data).startswith("utf-8")
+    return not _encoding_of(data).startswith("utf-8")
 
 
 def read_text(path: str, noun: str, code: str) -> str:
@@ -89,7 +97,7 @@ def read_text(path: str, noun: str, code: str) -> str:
 def lines_of(path: str, max_bytes: int) -> Iterator[str]:
     """The lines of a log, which may be too large to keep. A very long line comes in pieces."""
     with _opened(path, _FileKind("a log or a dump", max_bytes, "no-input")) as stream:
-        encoding = json.detect_encoding(stream.read(4))
+        encoding = _encoding_of(stream.read(4))
         stream.seek(0)
         with io.TextIOWrapper(stream, encoding, errors="replace") as text:
             while line := text.readline(_MAX_LINE):

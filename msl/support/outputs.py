@@ -3,12 +3,10 @@
 import errno
 import io
 import os
-import signal
 import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import source_from_cache
 from typing import Any
@@ -18,15 +16,15 @@ _XZ_PRESET = 3  # the higher ones take many times as long on XML
 _TERMINATION_SIGNALS = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"
 
 
-@dataclass
 class _FilesRead:
     """The files that the running command has read; outside a command, all that msl has read.
 
     `output_exists` says whether the command is going to replace a file.
     """
 
-    paths: set[str] = field(default_factory=set)
-    output_exists: bool = False
+    def __init__(self) -> None:
+        self.paths: set[str] = set()
+        self.output_exists = False
 
 
 _inputs = _FilesRead()
@@ -189,6 +187,8 @@ def termination_deferred() -> Iterator[None]:
 
     A signal mask would not do, as any other thread could take the signal.
     """
+    import signal
+
     received: list[int] = []
 
     def deliver() -> None:

@@ -12,9 +12,8 @@ from msl.topology import builtin, generators
 from msl.topology.builtin import built_in_machine, machine_names
 from msl.topology.machine import ERROR_CODE, bad_topology
 from msl.topology.physical import MachineTopology
+from msl.topology.topology import MachineLike as MachineLike
 from msl.topology.topology import Topology
-
-MachineLike = Topology | str | os.PathLike[str]
 
 _MAX_CALL_LENGTH = 200
 

@@ -10,7 +10,6 @@ from msl.topology.topology import NETWORK_LATENCY, UNIT_BANDWIDTH, UNIT_LATENCY,
 ERROR_CODE = "bad-topology"
 MAX_NICS = 1024
 MAX_WIDTH = 1024
-NETWORK_KEYS = "nics", "nic_bandwidth", "network_latency", "network", *Taper._fields
 NETWORKS = "infiniband", "roce", "efa", "slingshot"
 """The kinds of network that have a profile of fitted costs."""
 

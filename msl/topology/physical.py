@@ -1,9 +1,9 @@
 """Works out the links and routes of a real machine from its description."""
 
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 from msl.diagnostics import Diagnostic, Site, plural, printable, warning
-from msl.topology.machine import NETWORK_KEYS, MachineSpec
 from msl.topology.topology import (
     UNIT_BANDWIDTH,
     CopiesWiring,
@@ -19,6 +19,11 @@ from msl.topology.topology import (
     wiring_of,
 )
 
+if TYPE_CHECKING:  # every compile imports this module, and few have a machine
+    from msl.topology.machine import MachineSpec
+
+_NETWORK_KEYS = "nics", "nic_bandwidth", "network_latency", "network", *Taper._fields
+
 
 class MachineTopology(Topology):
     """The topology of a real machine, with the MachineSpec and the file that it came from.
@@ -26,7 +31,7 @@ class MachineTopology(Topology):
     `link` counts NVLinks or xGMI links, so PCIe and the network are usually fractions.
     """
 
-    def __init__(self, machine: MachineSpec, file: str | None = None) -> None:
+    def __init__(self, machine: "MachineSpec", file: str | None = None) -> None:
         self.machine = machine = machine.completed()
         self.file = file
         node = _NodeWiring(machine)
@@ -60,7 +65,7 @@ class MachineTopology(Topology):
 class _NodeWiring(Wiring):
     """The wiring of one node: a pair takes its own link, or else the switch, or else PCIe."""
 
-    def __init__(self, machine: MachineSpec) -> None:
+    def __init__(self, machine: "MachineSpec") -> None:
         self.machine = machine
         self.ranks = machine.gpus
         self.unit = machine.link_bandwidth or UNIT_BANDWIDTH
@@ -122,7 +127,7 @@ class _NodeWiring(Wiring):
         return [gpu, self._switch_of[gpu], cpu] if gpu in self._switch_of else [gpu, cpu]
 
 
-def _uplinks(machine: MachineSpec) -> list[Uplink]:
+def _uplinks(machine: "MachineSpec") -> list[Uplink]:
     uplinks = {}
     for nic in machine.nics:
         speed = nic.bandwidth or machine.nic_bandwidth or 0
@@ -131,7 +136,7 @@ def _uplinks(machine: MachineSpec) -> list[Uplink]:
     return [uplinks[gpu] for gpu in range(machine.gpus)]
 
 
-def _bypassed_switch_warnings(machine: MachineSpec, file: str | None) -> tuple[Diagnostic, ...]:
+def _bypassed_switch_warnings(machine: "MachineSpec", file: str | None) -> tuple[Diagnostic, ...]:
     """A warning if some pair has a direct link that is narrower than its route by the switch."""
     ports = machine.switch_links or (0,) * machine.gpus
     narrow = [(a, b, width) for a, b, width in machine.links if width < min(ports[a], ports[b])]
@@ -146,12 +151,12 @@ def _bypassed_switch_warnings(machine: MachineSpec, file: str | None) -> tuple[D
     return (warning("assumed", message, Site(file) if file else None, *details),)
 
 
-def _assumption_warnings(machine: MachineSpec, file: str | None) -> tuple[Diagnostic, ...]:
+def _assumption_warnings(machine: "MachineSpec", file: str | None) -> tuple[Diagnostic, ...]:
     """A warning that lists the values in use that are assumed or unknown, if there are any."""
     details = []
-    for key in MachineSpec._fields:
+    for key in machine._fields:
         status, text = machine.origins.get(key, ("source", ""))
-        if status in ("assumed", "unknown") and (machine.nodes > 1 or key not in NETWORK_KEYS):
+        if status in ("assumed", "unknown") and (machine.nodes > 1 or key not in _NETWORK_KEYS):
             value = getattr(machine, key)
             to_be = f" to be {value:g}" if isinstance(value, int | float) else ""
             details.append(f"{key} is {status}{to_be}: {printable(text)}")

@@ -1,5 +1,6 @@
 """A topology: which ranks are linked, and the wires that each pair's route crosses."""
 
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise, permutations
@@ -441,6 +442,9 @@ class Topology:
 
     def __repr__(self) -> str:
         return f"<Topology {self.name}: {self.ranks} ranks>"
+
+
+MachineLike = Topology | str | os.PathLike[str]
 
 
 def _checked_taper(nodes_per_leaf: object, oversubscription: object, known: Taper | None) -> Taper:

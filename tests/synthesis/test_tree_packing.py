@@ -1,6 +1,5 @@
 import time
 from collections import Counter
-from dataclasses import replace
 from fractions import Fraction
 from math import gcd
 
@@ -132,14 +131,14 @@ def test_trading_parents_lowers_the_trees_and_keeps_their_rate(monkeypatch):
 def test_a_rank_gets_no_more_peers_than_half_the_threadblocks():
     topology = load_topology("dgx_a100", 8)
 
-    transfers = allgather(topology, replace(AZURE, max_threadblocks=20))
+    transfers = allgather(topology, AZURE.replace(max_threadblocks=20))
 
     assert len({dst for _, _, src, dst, _ in sends(transfers) if src == 0}) == 10
     assert rate_of(transfers, topology) == Fraction(200, 56)
 
 
 def test_fewer_steps_on_the_target_mean_fewer_trees():
-    assert allgather(load_topology("dgx1"), replace(RCCL, max_steps=6)).chunks == 6
+    assert allgather(load_topology("dgx1"), RCCL.replace(max_steps=6)).chunks == 6
 
 
 def test_pcie_is_used_only_when_asked_for():

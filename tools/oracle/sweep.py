@@ -4,7 +4,6 @@ import inspect
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from fractions import Fraction
 from itertools import product
 from types import SimpleNamespace
@@ -159,8 +158,8 @@ def _expected(program: Program, compiled: Compiled) -> Expected | None:
 
 def _with_room(case: Combination) -> Metrics:
     """The metrics of one instance, on the same runtime but without its tighter limits."""
-    roomy = replace(
-        TARGETS[case.target], max_steps=256, max_threadblocks=1024, awaitable_threadblocks=128
+    roomy = TARGETS[case.target].replace(
+        max_steps=256, max_threadblocks=1024, awaitable_threadblocks=128
     )
     trace = trace_of(case._replace(instances=1).program())
     return measure(to_xml(schedule_trace(trace, Request(roomy))[0]))

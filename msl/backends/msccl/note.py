@@ -1,7 +1,6 @@
 """The note on a compiled file: which calls select it, and how to run it."""
 
 import os
-import shlex
 from collections.abc import Iterator
 
 from msl.backends.msccl.hazards import runtime_hazards
@@ -105,6 +104,8 @@ def _with_placement(schedule: Schedule, name: str) -> str:
 def _environment(schedule: Schedule, target: MscclTarget, path: str | None) -> str:
     place = "FOLDER" if target.reads_folder else "FILE"
     if path:
+        import shlex
+
         file = os.path.abspath(path)
         place = shlex.quote(os.path.dirname(file) if target.reads_folder else file)
     variables = {target.path_variable: place, **target.other_variables}

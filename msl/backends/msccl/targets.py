@@ -1,7 +1,6 @@
 """Each runtime's limits and spellings, which calls it gives to a file, and how it cuts them up."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from msl.backends.target import DEFAULT_MAX_BYTES, Target
@@ -33,8 +32,7 @@ _BUILT_IN_SELECTOR = {"MSCCL_SCHEDULER": "/dev/null/none"}
 _SAME_EVERYWHERE = {n: n for n in ("allreduce", "allgather", "alltoall", "broadcast", "reduce")}
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class MscclTarget(Target):
+class MscclTarget(Target, kw_only=True):
     """The limits, spellings and quirks of one runtime. No other module tests a target's name."""
 
     spellings: Mapping[str, str]
@@ -54,7 +52,7 @@ class MscclTarget(Target):
     """A block's threads by default. A piece with fewer elements than that is small."""
     path_variable: str
     """The environment variable that names the folder, or the list of files, to load."""
-    other_variables: Mapping[str, str] = field(default_factory=dict)
+    other_variables: Mapping[str, str] = {}
     """The further variables that must be set, with their values."""
     switch: str | None = None
     """The variable that turns schedules off when it is 0."""
@@ -100,7 +98,7 @@ class MscclTarget(Target):
 
     def with_max_channels(self, channels: int | None) -> "MscclTarget":
         """This runtime in a job whose NCCL_MAX_NCHANNELS is `channels`."""
-        return replace(self, channels=min(self.channels, channels or self.channels))
+        return self.replace(channels=min(self.channels, channels or self.channels))
 
     def largest_size(self, max_bytes: int | None) -> int | None:
         """The largest call that the attribute `maxBytes` admits; None if it has no limit."""
@@ -185,8 +183,7 @@ AZURE = MscclTarget(
     unloads_on_destroy=True,
 )
 
-RCCL = replace(
-    AZURE,
+RCCL = AZURE.replace(
     name="rccl",
     uncalled=frozenset({"alltoallv"}),
     max_threadblocks=64,

@@ -10,8 +10,8 @@ from msl.ir.trace import PROTOCOLS, Trace
 from msl.support.inputs import decode_text, is_wide_text, leading_text
 from msl.support.units import MAX_MOVED_CHUNKS, checked_integer
 
-_SCCL_KEY = re.compile(rb'ccl_type"\s*:')
-_TECCL_KEY = re.compile(rb'-(?:[Ff]lows|Epoch_Duration)"\s*:')
+_SCCL_KEY = rb'ccl_type"\s*:'
+_TECCL_KEY = rb'-(?:[Ff]lows|Epoch_Duration)"\s*:'
 
 
 def is_synthesized(data: bytes) -> bool:
@@ -19,7 +19,7 @@ def is_synthesized(data: bytes) -> bool:
     if not leading_text(data).startswith("{"):
         return False
     text = decode_text(data).encode() if is_wide_text(data) else data
-    return bool(_SCCL_KEY.search(text) or _TECCL_KEY.search(text))
+    return bool(re.search(_SCCL_KEY, text) or re.search(_TECCL_KEY, text))
 
 
 def lift_synthesized(
@@ -32,7 +32,7 @@ def lift_synthesized(
     from msl.backends.synthesizers.teccl import read_teccl
 
     text = decode_text(data).encode()
-    read = read_sccl if _SCCL_KEY.search(text) else read_teccl
+    read = read_sccl if re.search(_SCCL_KEY, text) else read_teccl
     schedule = read(Node.root(text, file))
     # Frameworks call allreduce in place, so that comes first where a file serves one placement.
     has_one_placement = not (target.both_placements or options.one_placement)

@@ -8,7 +8,6 @@ then starts each send as soon as its data is there.
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import fields
 from typing import NamedTuple
 
 import numpy as np
@@ -200,7 +199,7 @@ class _Replay:
 
     def moves(self) -> Moves:
         """The recorded moves, in which those of one statement on adjacent chunks are joined."""
-        reduces, *columns = np.array(self._rows, dtype=np.int64).reshape(-1, len(fields(Moves))).T
+        reduces, *columns = np.array(self._rows, dtype=np.int64).reshape(-1, len(Moves.fields)).T
         moves = Moves(reduces == 1, *columns)
         row = np.arange(len(moves))
         shifts = (moves.src_offset - row, moves.dst_offset - row, moves.base_offset - row)

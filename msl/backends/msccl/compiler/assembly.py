@@ -1,6 +1,6 @@
 """Writes the results of place, order and synchronize as the Schedule of one instance."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from msl.ir.collectives import OUTPUT, SCRATCH
 from msl.ir.columns import Ints, expand, filled, offsets, totals
 from msl.ir.schedule import NOBODY, NOP, WRITES_DST, Schedule, Steps
 from msl.ir.trace import UNSET, Moves
+from msl.support.records import Record
 
 
-@dataclass(eq=False, repr=False)
-class Attempt:
+class Attempt(Record):
     """The schedule of one instance, with the results of the stages that led to it."""
 
     schedule: Schedule

@@ -5,8 +5,6 @@ end becomes a step, or half of a fused step.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -29,12 +27,12 @@ from msl.ir.columns import (
 )
 from msl.ir.reachability import reaches
 from msl.ir.trace import UNSET, Moves, Trace
+from msl.support.records import Record
 
 _SRC, _BASE, _DST = range(3)
 
 
-@dataclass(eq=False, repr=False)
-class DependencyGraph:
+class DependencyGraph(Record):
     """The dependency graph of a trace, with some facts about each move.
 
     End `earlier[i]` must finish before end `later[i]` starts. Both are on one rank, and the edges
@@ -102,7 +100,7 @@ def find_dependencies(trace: Trace) -> DependencyGraph:
     )
 
 
-class _Accesses(NamedTuple):
+class _Accesses(Record):
     """The accesses to each segment, which is a run of chunks that no operand takes a part of.
 
     `operand` and `segment` are sorted by segment, then in program order. An operand is numbered

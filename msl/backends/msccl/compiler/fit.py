@@ -6,7 +6,7 @@ and builds again.
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from math import ceil, inf
 
@@ -33,6 +33,7 @@ from msl.ir.columns import Ints, distinct, filled, ints, totals
 from msl.ir.operations import Operations, fold
 from msl.ir.schedule import NOBODY, Schedule
 from msl.ir.trace import UNSET, Trace
+from msl.support.records import Record
 from msl.support.units import format_size
 from msl.topology.topology import resident_threadblocks
 
@@ -51,13 +52,12 @@ Build = Callable[[Analysis, Strategy], Attempt]
 """Runs place, order and synchronize once."""
 
 
-@dataclass
-class FitResult:
+class FitResult(Record):
     """A schedule that fits the target, the largest size that it may serve, and any warnings."""
 
     schedule: Schedule
     max_bytes: int
-    warnings: list[Diagnostic] = field(default_factory=list)
+    warnings: list[Diagnostic]
     transfers: int = 0
     """The transfers of one instance after lay out, which may have cut some."""
 
@@ -169,7 +169,7 @@ def _strategies(
             yield strategy(tight, fusion_channels=channels, keep_channels=False)
         yield strategy(tight, fusion_channels=1, keep_channels=False)
     else:
-        tight = replace(automatic, trace=replace(plain, moves=automatic.moves))
+        tight = automatic.replace(trace=replace(plain, moves=automatic.moves))
 
     # Fewer and fewer `nop`s.
     yield strategy(tight, fusion_channels=0, keep_channels=False, serial=True, shares_waits=True)

@@ -1,7 +1,6 @@
 """The attributes of the `algo` element: the file's name, and the calls and sizes that it serves."""
 
 import re
-from dataclasses import fields
 from typing import NamedTuple, NoReturn
 
 from msl.backends.msccl.execution import largest_size
@@ -76,8 +75,8 @@ def make_header(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnost
         min_bytes=request.min_bytes,
         max_bytes=None,
         gpus=Gpus(declared_chunks(INPUT), declared_chunks(OUTPUT), filled(collective.ranks, 0)),
-        blocks=Blocks(*(filled(0, 0) for _ in fields(Blocks))),
-        steps=Steps(**{field.name: filled(0, 0) for field in fields(Steps)}),  # type: ignore[arg-type]
+        blocks=Blocks(*(filled(0, 0) for _ in Blocks.fields)),
+        steps=Steps(**dict.fromkeys(Steps.fields, filled(0, 0))),  # type: ignore[arg-type]
         sites=trace.sites,
         collective=collective,
         site=trace.site,

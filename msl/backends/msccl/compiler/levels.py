@@ -9,7 +9,7 @@ Sorting each threadblock by time makes rings pipeline, and makes both ends of a 
 the order of its messages.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -29,10 +29,10 @@ from msl.ir.columns import (
     sort_order,
 )
 from msl.ir.trace import UNSET, Moves, Trace
+from msl.support.records import Record
 
 
-@dataclass(eq=False, repr=False)
-class Levels:
+class Levels(Record):
     """The level of each move, and its link to an earlier move."""
 
     level: Ints
@@ -42,8 +42,7 @@ class Levels:
     """For a local reduce, the one before it in its run; otherwise UNSET."""
 
 
-@dataclass(eq=False, repr=False)
-class Analysis:
+class Analysis(Record):
     """A trace with its dependencies and levels, which is what the later stages work on."""
 
     trace: Trace

@@ -1,6 +1,5 @@
 """The order stage: turns the ends of moves into steps, and sorts each threadblock's by time."""
 
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,7 +23,6 @@ _RECEIVE_TYPES = np.array(
 )
 
 
-@dataclass(eq=False, repr=False)
 class StepOrder(Table):
     """A table of steps without waits, sorted by threadblock and then in execution order."""
 

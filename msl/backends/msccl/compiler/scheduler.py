@@ -60,7 +60,7 @@ def run_stages(trace: Trace, header: Schedule, request: Request, max_bytes: int)
 
     # `fit` calls `build` until an attempt fits, and `prepare` again if it drops the script's hints.
     result = fit(first_instance, copies, prepare, build, request, max_bytes)
-    return replace(result, schedule=replicate(result.schedule, shares, copies, target))
+    return result.replace(schedule=replicate(result.schedule, shares, copies, target))
 
 
 def _run_with_best_layout(

@@ -6,7 +6,6 @@ later step of the sending threadblock, which does not touch the source, has ende
 overwrites the source is made to wait for such a later step.
 """
 
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -29,10 +28,10 @@ from msl.ir.columns import (
     sort_order,
 )
 from msl.ir.schedule import ADD
+from msl.support.records import Record
 
 
-@dataclass(eq=False, repr=False)
-class Waits:
+class Waits(Record):
     """The waits of a schedule: step `waiter[i]` waits for step `awaited[i]`. Sorted by waiter."""
 
     waiter: Ints

@@ -1,6 +1,5 @@
 """Locates each step's operands in the slots of all ranks, and lists the accesses to each slot."""
 
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,10 +12,10 @@ from msl.ir.columns import Flags, Ints, Table, changes, consecutive, latest, seg
 from msl.ir.schedule import ADD, READS_SRC, WRITES_DST, Schedule
 from msl.ir.slots import Slots
 from msl.ir.trace import range_name
+from msl.support.records import Record
 
 
-@dataclass(eq=False, repr=False)
-class OperandSlots:
+class OperandSlots(Record):
     """The operands of each step: its first source and destination slots, and its chunks."""
 
     src: Ints
@@ -24,7 +23,6 @@ class OperandSlots:
     count: Ints
 
 
-@dataclass(eq=False, repr=False)
 class Accesses(Table):
     """A table of the segments that steps read or write, sorted by slot and then by time.
 

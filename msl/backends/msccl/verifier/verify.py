@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -24,12 +25,14 @@ from msl.backends.msccl.verifier.load_rules import (
     faulty_connections,
     faulty_structure,
 )
-from msl.backends.msccl.verifier.recognition import Recognized, advice, recognize
 from msl.backends.msccl.verifier.results import MemoryAnalysis
 from msl.ir.collectives import Collective
 from msl.ir.operations import Operations, fold
 from msl.ir.schedule import Schedule
 from msl.support.units import format_size
+
+if TYPE_CHECKING:
+    from msl.backends.msccl.verifier.recognition import Recognized
 
 MEANT_AS_NO_BOUND = (1 << 40) - 1
 """Authors write a `maxBytes` this large when they mean that there is no bound."""
@@ -120,8 +123,10 @@ class Verifier:
             self._data[inplace] = self._analyse(self.execution, collective)
         return self._data[inplace]
 
-    def recognized(self, inplace: bool) -> Recognized | None:
+    def recognized(self, inplace: bool) -> "Recognized | None":
         """The standard collective that such a call computes, whatever the header claims."""
+        from msl.backends.msccl.verifier.recognition import recognize  # late, for start-up
+
         if inplace not in self._recognized:
             self._recognized[inplace] = self.execution and recognize(self.execution, inplace)
         return self._recognized[inplace]
@@ -130,6 +135,8 @@ class Verifier:
         """A fault of such a call, with what the file does compute if that explains the fault."""
         if self.schedule.collective:  # msl compiled it, so its header is not in doubt
             return finding
+        from msl.backends.msccl.verifier.recognition import advice
+
         recognized = self.recognized(inplace) or self.recognized(not inplace)
         words = recognized and advice(recognized, self.schedule, inplace, target)
         return finding.with_detail(words) if words else finding

@@ -1,5 +1,4 @@
 import re
-from dataclasses import replace
 
 import pytest
 
@@ -291,7 +290,7 @@ def test_an_in_place_alltoall_is_custom_where_the_runtime_has_no_such_call(targe
 def test_a_faulty_schedule_is_a_compiler_bug_and_gives_no_file(monkeypatch):
     def without_waits(*arguments):
         waits = synchronize(*arguments)
-        return replace(waits, waiter=waits.waiter[:0], awaited=waits.awaited[:0])
+        return waits.replace(waiter=waits.waiter[:0], awaited=waits.awaited[:0])
 
     monkeypatch.setattr(scheduler, "synchronize", without_waits)
     error = compile_error(one_shot_allreduce(3))

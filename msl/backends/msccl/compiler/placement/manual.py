@@ -1,6 +1,5 @@
 """Places the transfers that a script has labelled with `sendtb` or `recvtb`."""
 
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,31 +14,28 @@ from msl.backends.msccl.compiler.strategy import Strategy
 from msl.diagnostics import Diagnostic, MslError, plural, warning
 from msl.ir.columns import Ints, grouped, ints, sort_order, totals
 from msl.ir.trace import UNSET, Trace
+from msl.support.records import Record
 
 Label = tuple[int, int]
 """A rank, and a threadblock's label on it."""
 
 
-@dataclass(eq=False)
 class _LabelledRoute:
     """The transfers from one labelled threadblock to another."""
 
-    pair: Pair
-    send_label: int
-    recv_label: int
-    first_move: int
-    channel: int = UNSET
-    onward: "_LabelledRoute | None" = None
-    """The route that this one's receiving threadblock sends on."""
-    connection: int = UNSET
+    def __init__(self, pair: Pair, send_label: int, recv_label: int, first_move: int) -> None:
+        self.pair, self.first_move = pair, first_move
+        self.send_label, self.recv_label = send_label, recv_label
+        self.channel = self.connection = UNSET
+        self.onward: _LabelledRoute | None = None
+        """The route that this one's receiving threadblock sends on."""
 
 
-@dataclass
-class ManualPlacement:
+class ManualPlacement(Record):
     """The threadblocks that the script's labels name, and warnings about changes to them."""
 
-    blocks: dict[Label, DraftThreadblock] = field(default_factory=dict)
-    warnings: list[Diagnostic] = field(default_factory=list)
+    blocks: dict[Label, DraftThreadblock]
+    warnings: list[Diagnostic]
 
 
 def is_labelled(trace: Trace) -> bool:

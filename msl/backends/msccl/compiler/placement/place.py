@@ -1,6 +1,5 @@
 """Decides the threadblock of each end of each move, by calling the other placers in turn."""
 
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,10 +20,10 @@ from msl.diagnostics import Diagnostic, plural, warning
 from msl.ir.columns import Flags, Ints, filled, grouped, ints, offsets, sort_order, totals
 from msl.ir.schedule import NOBODY, Blocks
 from msl.ir.trace import UNSET, Trace
+from msl.support.records import Record
 
 
-@dataclass(eq=False, repr=False)
-class Placement:
+class Placement(Record):
     """The threadblocks of one instance, and the one that performs each end of each move."""
 
     blocks: Blocks
@@ -46,7 +45,7 @@ def place(analysis: Analysis, strategy: Strategy, target: MscclTarget) -> Placem
     graph = ConnectionGraph(trace.collective.ranks, strategy.channels)
     connection_of = filled(len(moves), UNSET)
     channel, warnings = _usable_hints(trace, strategy)
-    manual = ManualPlacement()
+    manual = ManualPlacement(blocks={}, warnings=[])
     if strategy.keep_labels:
         manual = place_labelled(trace, strategy, channel, graph, connection_of)
 
