@@ -203,23 +203,32 @@ def _initial_threadblocks(
     """Gives components that share memory the same number of threadblock on every rank.
 
     They then need no semaphore, and the channels of a threadblock go only to its counterparts.
-    The data operations of each rank and level are spread evenly, and after that all others.
+    The data operations of each rank and level are spread evenly, and after that all others. Of
+    equal threadblocks, a lone send takes one that reaches its peer already. Ranks that do the same
+    work then get the same threadblocks, and the simulator can take one for all.
     """
     load: dict[int, list[int]] = defaultdict(lambda: [0] * count)
     moving: dict[tuple[int, int], list[int]] = defaultdict(lambda: [0] * count)
     placed: dict[tuple[int, int], list[DataOperation]] = defaultdict(list)
+    reach: dict[tuple[int, int], set[int]] = defaultdict(set)
     for members in _groups(dependencies):
         if not (group := [operation for operation in members if operation not in left_out]):
             continue
         ranks = [load[rank] for rank in {operation.rank for operation in group}]
         steps = [moving[each.rank, dependencies.level[each]] for each in group if each.name]
         busiest = list(zip(_greatest(steps or ranks), _greatest(ranks), strict=True))
-        number = min(_numbers(group, dependencies, count), key=busiest.__getitem__)
+        numbers: Iterable[int] = _numbers(group, dependencies, count)
+        if len(group) == 1:
+            reaching = reach[group[0].rank, group[0].destinations[-1].rank] if group[0].name else ()
+            numbers = sorted(numbers, key=lambda number: number not in reaching)
+        number = min(numbers, key=busiest.__getitem__)
         for step in steps:
             step[number] += 1
         for operation in group:
             load[operation.rank][number] += 1
             placed[operation.rank, number].append(operation)
+            for destination in operation.destinations:
+                reach[operation.rank, destination.rank].add(number)
 
     blocks: list[PlacedBlock] = []
     for rank, keys in groupby(sorted(placed), key=lambda key: key[0]):
