@@ -298,8 +298,7 @@ class KernelTiming:
         """The work of the busiest threadblock or wire, which no simulation can undercut."""
         iterations = pieces.iterations - 1 + pieces.last_chunk_bytes / max(1, pieces.chunk_bytes)
         tasks = self._tasks(pieces.chunk_bytes, pieces.chunks_per_piece)
-        busy = [sum(piece.busy for piece in task.pieces) for task in tasks]
-        sent = [sum(piece.bytes for piece in task.pieces) * task.sends for task in tasks]
+        busy, sent = [task.busy for task in tasks], [task.sent for task in tasks]
         block_times, wire_times = self._programs.counts @ busy, self._time_per_byte @ sent
         return iterations * float(max(block_times.max(initial=0), wire_times.max(initial=0)))
 
@@ -344,11 +343,12 @@ class KernelTiming:
     @cached_property
     def _time_per_byte(self) -> Floats:
         """For each wire and shape, the wire's time if each operation of that shape sends a byte."""
-        counts = self._programs.counts
-        table = np.zeros((len(self._wires), counts.shape[1]))
-        for number, wire in enumerate(self._wires):
-            blocks, flows = np.transpose(wire.flows)
-            table[number] = flows @ counts[blocks] / self._capacity(wire)
+        counts, wires = self._programs.counts, self._wires
+        table = np.zeros((len(wires), counts.shape[1]))
+        if rows := [(number, *flow) for number, wire in enumerate(wires) for flow in wire.flows]:
+            numbers, blocks, flows = np.transpose(rows)
+            np.add.at(table, numbers, flows[:, None] * counts[blocks])
+        table /= np.array([self._capacity(wire) for wire in wires])[:, None]
         return table
 
     def _limiting_wires(self, wires: Sequence[WireClass]) -> list[WireClass]:
@@ -408,7 +408,7 @@ class _CriticalPath:
         ready = end[on_rank[0]] + wait if on_rank else start.min()
         _, shape = model.programs.operations[model.lumped.class_of_block[block]][op - first]
         task = self._tasks[iteration][shape]
-        if end[row] <= ready + sum(piece.busy for piece in task.pieces) + _ROUNDING_SLACK_US:
+        if end[row] <= ready + task.busy + _ROUNDING_SLACK_US:
             return on_rank
         if self._sender[op] != NOBODY:
             return [int(iteration_row + self._sender[op]), *on_rank]

@@ -1,9 +1,10 @@
 """The network, for any timing model: the route of each transfer, and how transfers share wires."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from heapq import heappop, heappush
 from math import inf
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +14,12 @@ from msl.ir.columns import Flags, Floats, Ints, expand, grouped, ints, offsets, 
 from msl.simulator.costs import Prices, leads_to_nic
 from msl.simulator.results import LinkLoad
 from msl.topology import Topology
-from msl.topology.topology import Device, Vertex, Wire, route_wires, routing_advice
+from msl.topology.topology import Device, Vertex, Wire, cached, route_wires, routing_advice
 
 Thread = Iterator[None]
 """A simulated threadblock. It yields whenever it needs a time that is not known yet."""
+
+_NUMBERING = Lock()
 
 
 class Crossing(NamedTuple):
@@ -25,6 +28,45 @@ class Crossing(NamedTuple):
     nic_bandwidth: float
     changes_rail: bool
     """Whether its two NICs have different places in their nodes."""
+
+
+class Route(NamedTuple):
+    """The way from a rank to a peer. Its `wires` are numbers that a Router has given."""
+
+    wires: list[int]
+    latency: float
+    leaves_node: bool
+    crossing: Crossing | None
+
+
+class Router:
+    """The routes of a topology, which the models of all files on it share."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._numbers: dict[Wire, int] = {}
+        self._routes: dict[tuple[int, int], Route] = {}
+
+    @staticmethod
+    def of(topology: Topology) -> "Router":
+        return cached(topology, Router, partial(Router, topology))
+
+    def route(self, src: int, dst: int) -> Route:
+        """It has no wires if the ranks have no link."""
+        if (route := self._routes.get((src, dst))) is None:
+            path, numbers = route_wires(self._topology, src, dst), self._numbers
+            with _NUMBERING:
+                wires = [numbers.setdefault(wire, len(numbers)) for wire in path]
+            route = self._routes[src, dst] = Route(
+                wires,
+                sum(wire.latency for wire in path),
+                any(wire.kind == "network" for wire in path),
+                _crossing_of(path),
+            )
+        return route
+
+    def wires(self, numbers: Iterable[int]) -> list[Wire]:
+        return list(map(list(self._numbers).__getitem__, numbers))
 
 
 class Routes(NamedTuple):
@@ -72,36 +114,34 @@ def find_routes(
     """
     senders = np.flatnonzero(is_used)
     pair_of_sender, firsts = grouped(src[senders], dst[senders])
-    wire_numbers: dict[Wire, int] = {}
-    paths = []
+    router, routes = Router.of(topology), []
     for first in senders[firsts].tolist():
         tail, head = int(src[first]), int(dst[first])
-        if not (path := route_wires(topology, tail, head)):
+        routes.append(router.route(tail, head))
+        if not routes[-1].wires:
             name, site = locate(first)
             message = f"{topology.name} has no link from rank {tail} to rank {head}"
             details = f"{name} sends there", *routing_advice(topology)
             raise MslError(Diagnostic("no-link", message, site, details))
-        paths.append([wire_numbers.setdefault(wire, len(wire_numbers)) for wire in path])
-    wires = list(wire_numbers)
-    lengths = ints([len(path) for path in paths])
+    # Numbered as this file first uses them, so that earlier files have no effect.
+    used: dict[int, int] = {}
+    all_paths = ints([used.setdefault(wire, len(used)) for each in routes for wire in each.wires])
+    lengths = ints([len(route.wires) for route in routes])
     row, position = expand(lengths[pair_of_sender])
-    all_paths = ints([number for path in paths for number in path])
-    sender = senders[row]
     wire = all_paths[offsets(lengths)[pair_of_sender[row]] + position]
 
-    def along_routes(per_wire: list[float]) -> Floats:
-        return np.bincount(sender, np.array(per_wire)[wire], len(src)).astype(np.float64)
+    crossings: dict[Crossing | None, int] = {None: 0}
+    numbers = [crossings.setdefault(route.crossing, len(crossings)) for route in routes]
+    latency, leaves_node = np.zeros(len(src)), np.zeros(len(src), bool)
+    crossing = np.zeros(len(src), np.int64)
+    latency[senders] = np.array([route.latency for route in routes])[pair_of_sender]
+    leaves_node[senders] = np.array([route.leaves_node for route in routes])[pair_of_sender]
+    crossing[senders] = ints(numbers)[pair_of_sender]
+    wires = router.wires(used)
+    return Routes(wires, latency, leaves_node, senders[row], wire, crossing, list(crossings))
 
-    leaves_node = along_routes([each.kind == "network" for each in wires]) > 0
-    latency = along_routes([each.latency for each in wires])
-    crossings = [crossing_of([wires[number] for number in path]) for path in paths]
-    crossing = np.zeros(len(src), dtype=np.int64)
-    numbers = {each: number for number, each in enumerate(dict.fromkeys([None, *crossings]))}
-    crossing[senders] = ints([numbers[each] for each in crossings])[pair_of_sender]
-    return Routes(wires, latency, leaves_node, sender, wire, crossing, list(numbers))
 
-
-def crossing_of(path: list[Wire]) -> Crossing | None:
+def _crossing_of(path: list[Wire]) -> Crossing | None:
     beyond_nic = [w.bandwidth for w in path if w.kind == "network" and not leads_to_nic(w)]
     if not beyond_nic:
         return None

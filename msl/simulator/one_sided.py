@@ -18,7 +18,7 @@ from msl.simulator.costs import network_of
 from msl.simulator.model import Timing, TimingModel
 from msl.simulator.network import check_rank_count, wire_name
 from msl.simulator.plan_constants import borrowing, plan_costs_of, plan_status
-from msl.simulator.plan_tasks import PlanTasks
+from msl.simulator.plan_tasks import plan_tasks
 from msl.simulator.results import LinkLoad, Timeline
 from msl.simulator.task_timing import (
     CallTiming,
@@ -82,8 +82,7 @@ class OneSidedModel(TimingModel):
         self._executable, self._plan, self._topology = executable, executable.plan, topology
         # Not a method, which would tie the plan into a cycle that only the collector frees.
         self._can_hang = partial(_can_hang, executable)
-        tasks = PlanTasks(executable, topology)
-        self.graph, self._operation_of_task = tasks.graph(), tasks.operations
+        self.graph, self._operation_of_task = plan_tasks(executable, topology)
         self.lumped = lump(self.graph)
         used = (self.graph.wires[number] for number in np.unique(self.graph.flows.wire).tolist())
         self.wires = [wire for wire in used if wire]
@@ -200,16 +199,16 @@ class OneSidedModel(TimingModel):
         timing = CallTiming(unlumped(self.graph), self.prices, self._can_hang)
         call = SimulatedLanes(timing, min(chunk_bytes, shown * per_pass), keeps_runs=True)
 
-        numbers = {operation: number for number, operation in enumerate(self._plan.operations)}
+        operation_of_task = self._operation_of_task.tolist()
         rows: dict[tuple[int, int], int] = {}
         row_of_run: list[int] = []
         starts: list[float] = []
         ends: list[float] = []
         for run in call.runs:
-            if (operation := self._operation_of_task[run.task]) is None:
+            if (operation := operation_of_task[run.task]) == NOBODY:
                 row_of_run.append(NOBODY)
                 continue
-            row = rows.setdefault((numbers[operation], run.pass_number), len(rows))
+            row = rows.setdefault((operation, run.pass_number), len(rows))
             if row == len(starts):
                 starts.append(run.start)
                 ends.append(run.end)

@@ -1,9 +1,9 @@
 """Turns an MSCCL++ plan on a topology into the lanes of tasks that are simulated."""
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
-from itertools import groupby
+from itertools import accumulate, chain, groupby, repeat
 from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -24,8 +24,9 @@ from msl.backends.mscclpp.plan import (
     Threadblock,
 )
 from msl.diagnostics import Diagnostic, MslError
-from msl.ir.columns import Ints, expand, filled, ints
-from msl.simulator.network import crossing_of
+from msl.ir.columns import Floats, Ints, consecutive, expand, filled, ints, offsets, totals
+from msl.ir.schedule import NOBODY
+from msl.simulator.network import Router
 from msl.simulator.tasks import (
     COPY_ENGINE,
     IMMEDIATE,
@@ -42,10 +43,16 @@ from msl.simulator.tasks import (
     Work,
 )
 from msl.topology import Topology
-from msl.topology.topology import Wire, route_wires
+from msl.topology.topology import Wire
 
 _TRANSFERS_IN_TURN = PUTS | {"get", "ppkt"}
 """The operations that copy each source to its own destination, one pair after another."""
+_ASKED, _FLUSHED = range(2)
+"""The slots of a port operation that follow its counters. They join it to the proxy's tasks."""
+_SHAPING_FIELDS = attrgetter(
+    *("name", "rank", "channel_type", "sources", "destinations", "slice_count"),
+    *("barrier_size", "unit_size", "pipeline_chunks", "is_repeated"),
+)
 
 
 class _Route(NamedTuple):
@@ -57,91 +64,162 @@ class _Route(NamedTuple):
     changes_rail: bool = False
 
 
-class PlanTasks:
-    """The tasks of a plan. Slices of a span count as equal, so that one graph fits any size."""
+class _Pattern(NamedTuple):
+    """Where the tasks of a threadblock lie in the tables of `_Patterns`."""
+
+    first_task: int
+    tasks: int
+    lanes: int
+
+
+def plan_tasks(executable: PlanExecutable, topology: Topology) -> tuple[TaskGraph, Ints]:
+    """The graph, and each task's position in the plan's operations, or NOBODY for the proxy's.
+
+    Slices of a span count as equal, so that one graph fits any size. The instances of a
+    threadblock differ only in their slices and their counters, so its tasks are worked out once.
+    """
+    plan, patterns = executable.plan, _Patterns(executable, topology)
+    numbers: dict[Hashable, int] = {}
+    counter_of_slot: list[int] = []
+    rows = []
+    shape, pattern, operations = None, _Pattern(0, 0, 0), 0
+    for block in plan.threadblocks:
+        own = list(block.flattened())
+        if shape != (shape := list(map(_shape, own))):
+            pattern = patterns.add(block)
+        rows.append((*pattern, operations, len(counter_of_slot)))
+        counter_of_slot += [numbers.setdefault(k, len(numbers)) for op in own for k in _slots(op)]
+        operations += len(own)
+    first_task, tasks, lanes, first_operation, first_slot = _columns(rows, 5)
+    block_of_task, source = expand(tasks)[0], consecutive(first_task, tasks)
+    position, is_request, work = _columns(patterns.tasks, 3)[:, source]
+    operation = first_operation[block_of_task] + position
+
+    def of_all_tasks(table: Sequence[tuple[int, ...]], width: int) -> Ints:
+        """The columns of a table whose rows begin with a task, with rows for its copies."""
+        columns = _columns(table, width)
+        counts = totals(columns[0], len(patterns.tasks))
+        columns = columns[:, consecutive(offsets(counts)[source], counts[source])]
+        columns[0] = expand(counts[source])[0]
+        return columns
+
+    raises, waits = of_all_tasks(patterns.raises, 4), of_all_tasks(patterns.waits, 4)
+    for task, slot in (raises[:2], waits[:2]):
+        slot[:] = ints(counter_of_slot)[first_slot[block_of_task[task]] + slot]
+    packet_raises, packet_waits, cells = _packet_counters(
+        of_all_tasks(patterns.packet_reads, 5),
+        of_all_tasks(patterns.packet_writes, 7),
+        ints([each.slice_index for each in plan.operations])[operation],
+        len(numbers),
+    )
+    initial = [plan.initial_count(key) if isinstance(key, SyncCounter) else 0 for key in numbers]
+    graph = TaskGraph(
+        lane=offsets(lanes)[block_of_task] + is_request,
+        work=work,
+        works=list(patterns.works),
+        delays=list(patterns.delays),
+        initial_counts=np.append(ints(initial), filled(cells, 0)),
+        raises=Raises(*raises).followed_by(packet_raises),
+        waits=Waits(*waits).followed_by(packet_waits),
+        flows=Flows(*of_all_tasks(patterns.flows, 2)),
+        wires=patterns.wires(),
+    )
+    return graph, np.where(is_request, NOBODY, operation)
+
+
+def _shape(operation: Operation) -> object:
+    """All that its tasks depend on, apart from its slice and from which counters it uses."""
+    counters = operation.counters
+    return (
+        _SHAPING_FIELDS(operation),
+        counters and [counter[:3] for counter in counters],
+        len(counters) > 1 and len(set(counters)) < len(counters) and counters,
+    )
+
+
+def _slots(operation: Operation) -> tuple[Hashable, ...]:
+    """A key for each counter that its tasks may raise or wait for."""
+    if operation.channel_type == PORT and operation.name != "barrier":
+        return *operation.counters, (_ASKED, operation), (_FLUSHED, operation)
+    return (_barrier(operation),) if operation.name == "barrier" else operation.counters
+
+
+def _barrier(operation: Operation) -> Hashable:
+    return "barrier", operation.rank, operation.barrier_id
+
+
+def _packet_counters(
+    reads: Ints, writes: Ints, slice_of_task: Ints, first_counter: int
+) -> tuple[Raises, Waits, int]:
+    """Cuts scratch into cells at the ends of every write of packets; each has a counter."""
+    spacing = 1 + max((table[2] + table[3]).max(initial=0) for table in (reads, writes))
+
+    def ends(table: Ints) -> tuple[Floats, Floats]:
+        """Each is one division of integers, so that equal ends are equal floats."""
+        task, rank, first_chunk, chunks, slices = table[:5]
+        start = first_chunk * slices + chunks * slice_of_task[task]
+        return rank * spacing + start / slices, rank * spacing + (start + chunks) / slices
+
+    (read_start, read_stop), (write_start, write_stop) = ends(reads), ends(writes)
+    cuts = np.unique(np.concatenate([[-inf, inf], write_start, write_stop]))
+
+    first, stop = np.searchsorted(cuts, write_start), np.searchsorted(cuts, write_stop)
+    row, offset = expand(stop - first)
+    task, *_, streams, delay = writes[:, row]
+    raises = Raises(task, first_counter + first[row] + offset, delay, streams)
+
+    first = np.searchsorted(cuts, read_start, "right") - 1
+    row, offset = expand(np.searchsorted(cuts, read_stop) - first)
+    cell = first[row] + offset
+    # The reader of only a part of a write may have to wait until the very end of it.
+    covers = (read_start[row] <= cuts[cell]) & (cuts[cell + 1] <= read_stop[row])
+    streams = covers.astype(np.int64)
+    waits = Waits(reads[0, row], first_counter + cell, filled(len(cell), 0), streams)
+    return raises, waits, len(cuts)
+
+
+class _Patterns:
+    """The tasks of some threadblocks, as tables in which a counter is one of a block's `_slots`."""
 
     def __init__(self, executable: PlanExecutable, topology: Topology) -> None:
-        self._executable, self._plan, self._topology = executable, executable.plan, topology
-        self.operations: list[Operation | None] = []
-        """The operation of each task; None for the proxy's."""
-        self._lanes: list[int] = []
-        self._work_of_task: list[int] = []
-        self._works: dict[Work, int] = {}
-        self._delays: dict[Delay, int] = {}
-        self._counters: dict[Hashable, int] = {}
-        self._wires: dict[Wire | int, int] = {}
-        """A rank stands for its proxy."""
+        self._executable, self._topology, self._router = executable, topology, Router.of(topology)
+        self.works: dict[Work, int] = {}
+        self.delays: dict[Delay, int] = {}
+        self.tasks: list[tuple[int, bool, int]] = []
+        """The operation's position, whether the proxy does it, and the work."""
+        self.raises: list[tuple[int, int, int, bool]] = []
+        self.waits: list[tuple[int, int, int, bool]] = []
+        self.flows: list[tuple[int, int]] = []
+        self.packet_reads: list[tuple[int, int, int, int, int]] = []
+        """The task, the rank, the first chunk, the chunks, and the slices that they are cut in."""
+        self.packet_writes: list[tuple[int, int, int, int, int, bool, int]] = []
+        """The same, and then `streams` and the delay."""
+        self._wires: dict[int, int] = {}
+        """By the Router's numbers; ~rank stands for a rank's proxy."""
         self._routes: dict[tuple[int, int], _Route] = {}
-        self._raises: list[tuple[int, int, int, bool]] = []
-        self._waits: list[tuple[int, int, int, bool]] = []
-        self._flow_tasks: list[int] = []
-        self._flow_wires: list[int] = []
-        # Each is (task, rank, start, stop), in chunks. A write adds `streams` and its delay.
-        self._packet_reads: list[tuple[int, int, float, float]] = []
-        self._packet_writes: list[tuple[int, int, float, float, bool, int]] = []
-        self._lane, self._task = -1, -1
-        for block in self._plan.threadblocks:
-            self._add_threadblock(block)
+        self._task = -1
+        self._first_slot: list[int] = []
+        """For each operation of the threadblock that is being added."""
 
-    def graph(self) -> TaskGraph:
-        initial = [
-            self._plan.initial_count(key) if isinstance(key, SyncCounter) else 0
-            for key in self._counters
-        ]
-        packet_raises, packet_waits, cells = self._packet_counters()
-        return TaskGraph(
-            lane=ints(self._lanes),
-            work=ints(self._work_of_task),
-            works=list(self._works),
-            delays=list(self._delays),
-            initial_counts=np.append(ints(initial), filled(cells, 0)),
-            raises=Raises(*_columns(self._raises)).followed_by(packet_raises),
-            waits=Waits(*_columns(self._waits)).followed_by(packet_waits),
-            flows=Flows(ints(self._flow_tasks), ints(self._flow_wires)),
-            wires=[None if isinstance(wire, int) else wire for wire in self._wires],
-        )
+    def wires(self) -> list[Wire | None]:
+        found = iter(self._router.wires(number for number in self._wires if number >= 0))
+        return [next(found) if number >= 0 else None for number in self._wires]
 
-    def _packet_counters(self) -> tuple[Raises, Waits, int]:
-        """Cuts scratch into cells at the ends of every write of packets; each has a counter."""
-        reads = np.array(self._packet_reads, np.float64).reshape(-1, 4)
-        writes = np.array(self._packet_writes, np.float64).reshape(-1, 6)
-        spacing = 1 + max(reads[:, 3].max(initial=0), writes[:, 3].max(initial=0))
-        read_start, read_stop, write_start, write_stop = (
-            rows[:, 1] * spacing + rows[:, end] for rows in (reads, writes) for end in (2, 3)
-        )
-        cuts = np.unique(np.concatenate([[-inf, inf], write_start, write_stop]))
-        first_counter = len(self._counters)
-
-        first, stop = np.searchsorted(cuts, write_start), np.searchsorted(cuts, write_stop)
-        row, offset = expand(stop - first)
-        task, streams, delay = (writes[row, column].astype(np.int64) for column in (0, 4, 5))
-        raises = Raises(task, first_counter + first[row] + offset, delay, streams)
-
-        first = np.searchsorted(cuts, read_start, "right") - 1
-        row, offset = expand(np.searchsorted(cuts, read_stop) - first)
-        cell = first[row] + offset
-        # The reader of only a part of a write may have to wait until the very end of it.
-        covers = (read_start[row] <= cuts[cell]) & (cuts[cell + 1] <= read_stop[row])
-        task, streams = reads[row, 0].astype(np.int64), covers.astype(np.int64)
-        waits = Waits(task, first_counter + cell, filled(len(cell), 0), streams)
-        return raises, waits, len(cuts)
-
-    def _add_threadblock(self, block: Threadblock) -> None:
+    def add(self, block: Threadblock) -> _Pattern:
         steps: list[tuple[Operation, Pipeline | None]] = []
         for operation in block.operations:
             steps.append((operation, None))
             if operation.body:
                 loop = Pipeline(operation.position, operation.unit_size, operation.pipeline_chunks)
                 steps += ((inner, loop) for inner in operation.body)
-        if steps:
-            self._lane += 1
-        fences = _fences(block)
+        self._first_slot = [0, *accumulate([len(_slots(operation)) for operation, _ in steps])]
+        first_task, fences = len(self.tasks), _fences(block)
         for operation, pipeline in steps:
             self._add_operation(operation, pipeline, operation in fences)
-        if requests := [step for step in steps if _makes_requests(step[0])]:
-            self._lane += 1
-            for operation, pipeline in requests:
-                self._add_requests(operation, pipeline)
+        requests = [step for step in steps if _makes_requests(step[0])]
+        for operation, pipeline in requests:
+            self._add_requests(operation, pipeline)
+        return _Pattern(first_task, len(self.tasks) - first_task, bool(steps) + bool(requests))
 
     def _add_operation(
         self, operation: Operation, pipeline: Pipeline | None, is_fenced: bool
@@ -156,19 +234,19 @@ class PlanTasks:
         else:
             self._add_task(operation, Work(pipeline, is_fenced=is_fenced))
             if name in SIGNALS:
-                for counter in operation.counters:
+                for slot, counter in enumerate(operation.counters):
                     if counter.kind == SEMAPHORE:
-                        self._raise(counter, Delay(LOCAL_SYNC))
+                        self._raise(operation, slot, Delay(LOCAL_SYNC))
                     else:
-                        self._raise(counter, self._store_delay(operation, counter.receiver))
+                        self._raise(operation, slot, self._store_delay(operation, counter.receiver))
             elif name in WAITS:
-                for counter, amount in Counter(operation.counters).items():
-                    self._wait(counter, amount)
+                counters = operation.counters
+                for counter in dict.fromkeys(counters):
+                    self._wait(operation, counters.index(counter), counters.count(counter))
             elif name == "barrier" and operation.barrier_size > 1:
-                barrier = "barrier", operation.rank, operation.barrier_id
-                self._raise(barrier, Delay(LOCAL_SYNC))
+                self._raise(operation, 0, Delay(LOCAL_SYNC))
                 self._add_task(operation, Work(pipeline, begins_operation=False))
-                self._wait(barrier, operation.barrier_size)
+                self._wait(operation, 0, operation.barrier_size)
 
     def _add_transfers(self, operation: Operation, pipeline: Pipeline | None) -> None:
         """A task for each run of equal transfers that take the same wire of this GPU."""
@@ -241,15 +319,15 @@ class PlanTasks:
             self._read_packets(operation, operation.sources[0], chunks)
         else:
             self._add_task(operation, Work(pipeline))
-        self._raise(("asked", operation), Delay(IMMEDIATE))
+        self._raise(operation, len(operation.counters) + _ASKED, Delay(IMMEDIATE))
         if operation.name in ("flush", "pwsf"):
             self._add_task(operation, Work(pipeline, begins_operation=False))
-            self._wait(("flushed", operation), 1)
+            self._wait(operation, len(operation.counters) + _FLUSHED, 1)
 
     def _add_requests(self, operation: Operation, pipeline: Pipeline | None) -> None:
         """The proxy's side of a port operation: a task for each run of equal requests."""
         name, rank = operation.name, operation.rank
-        proxy = self._wires.setdefault(rank, len(self._wires))
+        proxy = self._wires.setdefault(~rank, len(self._wires))
         has_packets = name in PACKET_OPERATIONS
         routes = [self._route(operation, rank, each.receiver) for each in operation.counters]
         lengths = _request_chunks(operation)
@@ -265,52 +343,49 @@ class PlanTasks:
                 leaves_node=any(route.leaves_node for _, _, route in run),
                 changes_rail=any(route.changes_rail for _, _, route in run),
             )
-            self._add_task(None, work)
+            self._add_task(operation, work)
             if number == 0:
-                self._wait(("asked", operation), 1)
+                self._wait(operation, len(operation.counters) + _ASKED, 1)
             for _, entry, route in run:
                 self._cross([proxy, *route.wires] if chunks else [proxy])
                 if has_packets:
                     span = operation.destinations[entry]
                     self._write_packets(operation, span, chunks, _port_delay(route), len(run) == 1)
                 elif operation.raises_counters:
-                    self._raise(operation.counters[entry], _port_delay(route))
+                    self._raise(operation, entry, _port_delay(route))
         if name in ("flush", "pwsf"):
             # The data must arrive, and its acknowledgement come back.
             way, latency = max(map(_port_delay, routes))
-            self._raise(("flushed", operation), Delay(way, 2 * latency))
+            self._raise(operation, len(operation.counters) + _FLUSHED, Delay(way, 2 * latency))
 
-    def _add_task(self, operation: Operation | None, work: Work) -> None:
+    def _add_task(self, operation: Operation, work: Work) -> None:
         self._task += 1
-        self.operations.append(operation)
-        self._lanes.append(self._lane)
-        self._work_of_task.append(self._works.setdefault(work, len(self._works)))
+        number = self.works.setdefault(work, len(self.works))
+        self.tasks.append((operation.position, work.requests > 0, number))
 
-    def _raise(self, key: Hashable, delay: Delay) -> None:
-        counter = self._counters.setdefault(key, len(self._counters))
-        number = self._delays.setdefault(delay, len(self._delays))
-        self._raises.append((self._task, counter, number, False))
+    def _raise(self, operation: Operation, slot: int, delay: Delay) -> None:
+        number = self.delays.setdefault(delay, len(self.delays))
+        self.raises.append((self._task, self._first_slot[operation.position] + slot, number, False))
 
-    def _wait(self, key: Hashable, amount: int) -> None:
-        counter = self._counters.setdefault(key, len(self._counters))
-        self._waits.append((self._task, counter, amount, False))
+    def _wait(self, operation: Operation, slot: int, amount: int) -> None:
+        self.waits.append((self._task, self._first_slot[operation.position] + slot, amount, False))
 
     def _cross(self, wires: list[int]) -> None:
-        self._flow_wires += wires
-        self._flow_tasks += [self._task] * len(wires)
+        self.flows += zip(repeat(self._task), wires)
 
     def _read_packets(self, operation: Operation, span: Span, chunks: int) -> None:
         if chunks:
-            start, stop = _slice_ends(operation, span, chunks)
-            self._packet_reads.append((self._task, operation.rank, start, stop))
+            row = self._task, operation.rank, span.first_chunk, chunks, operation.slice_count
+            self.packet_reads.append(row)
 
     def _write_packets(
         self, operation: Operation, span: Span, chunks: int, delay: Delay, streams: bool
     ) -> None:
-        start, stop = _slice_ends(operation, span, chunks)
-        number = self._delays.setdefault(delay, len(self._delays))
+        number = self.delays.setdefault(delay, len(self.delays))
         for rank in span.ranks:
-            self._packet_writes.append((self._task, rank, start, stop, streams, number))
+            self.packet_writes.append(
+                (self._task, rank, span.first_chunk, chunks, operation.slice_count, streams, number)
+            )
 
     def _store_delay(self, operation: Operation, peer: int) -> Delay:
         return Delay(PEER_STORE, self._memory_route(operation, operation.rank, peer).latency)
@@ -344,15 +419,14 @@ class PlanTasks:
 
     def _route(self, operation: Operation, src: int, dst: int) -> _Route:
         if (route := self._routes.get((src, dst))) is None:
-            path = route_wires(self._topology, src, dst)
-            if not path and src != dst:
+            wires, latency, leaves_node, crossing = self._router.route(src, dst)
+            if not wires and src != dst:
                 problem = f"{self._topology.name} has no link from rank {src} to rank {dst}"
                 raise self._cannot_run("no-link", problem, operation)
-            crossing = crossing_of(path)
             route = self._routes[src, dst] = _Route(
-                [self._wires.setdefault(wire, len(self._wires)) for wire in path],
-                sum(wire.latency for wire in path),
-                any(wire.kind == "network" for wire in path),
+                [self._wires.setdefault(wire, len(self._wires)) for wire in wires],
+                latency,
+                leaves_node,
                 crossing is not None and crossing.changes_rail,
             )
         return route
@@ -398,12 +472,5 @@ def _port_delay(route: _Route) -> Delay:
     return Delay(NETWORK if route.leaves_node else COPY_ENGINE, route.latency)
 
 
-def _slice_ends(operation: Operation, span: Span, chunks: int) -> tuple[float, float]:
-    """Each end is one division of integers, so that equal ends are equal floats."""
-    slices = operation.slice_count
-    start = span.first_chunk * slices + chunks * operation.slice_index
-    return start / slices, (start + chunks) / slices
-
-
-def _columns(rows: Sequence[tuple[int, int, int, bool]]) -> Ints:
-    return np.array(rows, np.int64).reshape(-1, 4).T
+def _columns(rows: Sequence[tuple[int, ...]], width: int) -> Ints:
+    return np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, width).T

@@ -1,6 +1,7 @@
 """The event simulation of one call by threadblocks that pass pieces through bounded FIFOs."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import inf
 from typing import NamedTuple
 
@@ -34,6 +35,9 @@ class Task(NamedTuple):
     receives: bool
     sends: bool
     pieces: tuple[Piece, ...]
+    busy: float
+    sent: float
+    """The sums over its pieces."""
 
 
 class _Shape(NamedTuple):
@@ -75,14 +79,19 @@ class Programs:
 
     def tasks(self, prices: Prices, chunk_bytes: float, chunks_per_piece: int) -> list[Task]:
         """Each shape's task in a loop iteration that handles `chunk_bytes` of each chunk."""
-        tasks = []
-        for shape in self._shapes:
-            full_pieces, rest = divmod(shape.chunks, chunks_per_piece)
-            pieces = (_piece(shape, prices, chunks_per_piece * chunk_bytes),) * full_pieces
-            if rest:
-                pieces += (_piece(shape, prices, rest * chunk_bytes),)
-            tasks.append(Task(bool(RECEIVES[shape.type]), bool(SENDS[shape.type]), pieces))
-        return tasks
+        return [_task(shape, prices, chunk_bytes, chunks_per_piece) for shape in self._shapes]
+
+
+@lru_cache(maxsize=4096)
+def _task(shape: _Shape, prices: Prices, chunk_bytes: float, chunks_per_piece: int) -> Task:
+    """Kept, as the tuner prices each number of instances at the same few sizes of chunk."""
+    full_pieces, rest = divmod(shape.chunks, chunks_per_piece)
+    pieces = (_piece(shape, prices, chunks_per_piece * chunk_bytes),) * full_pieces
+    if rest:
+        pieces += (_piece(shape, prices, rest * chunk_bytes),)
+    busy, sends = sum(piece.busy for piece in pieces), bool(SENDS[shape.type])
+    sent = sum(piece.bytes for piece in pieces) if sends else 0.0
+    return Task(bool(RECEIVES[shape.type]), sends, pieces, busy, sent)
 
 
 def _piece(operation: _Shape, prices: Prices, size: float) -> Piece:
@@ -172,7 +181,7 @@ class SimulatedCall:
         needs_freed = -self._fifo_slots  # the piece whose slot the next send reuses
         for iteration, tasks in enumerate(self.iterations):
             for waits, shape in programs[me]:
-                receives, sends, pieces = tasks[shape]
+                receives, sends, pieces, _, _ = tasks[shape]
                 if waits:
                     for other, position in waits:
                         position += iteration * len(programs[other])
