@@ -1,6 +1,5 @@
 """How the runtime's loader folds steps into operations, and what each wait really waits for."""
 
-
 import numpy as np
 
 from msl.ir.columns import Ints, changes, earliest, filled, latest, offsets, shifted, totals

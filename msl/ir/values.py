@@ -32,6 +32,12 @@ def inputs(rank: int, start: int, count: int) -> Contents:
 
 def gathered(ranks: int, start: int, count: int) -> Contents:
     """`count` consecutive input chunks of each rank in turn."""
+    return list(_from_each_rank(ranks, start, count))
+
+
+@lru_cache(maxsize=1)
+def _from_each_rank(ranks: int, start: int, count: int) -> list[int]:
+    """Kept, because every rank of an allgather expects the same values."""
     if count == 1:
         return [bit | start for bit in _RANK_BITS[:ranks]]
     return [bit | index for bit in _RANK_BITS[:ranks] for index in range(start, start + count)]

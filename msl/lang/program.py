@@ -37,7 +37,7 @@ MAX_REDUCED_CHUNKS = 4095 * 71
 
 current_program: ContextVar["Program | None"] = ContextVar("current_program", default=None)
 _finished: ContextVar["list[Program] | None"] = ContextVar("finished_programs", default=None)
-_INPUT = Buffer.input
+_INPUT, _OUTPUT = CALLER_BUFFERS
 _FEWER_CHUNKS = "use fewer, larger chunks"
 _blank = object.__new__
 """The two hot paths fill in a Ref themselves, which takes half as long as calling the class."""
@@ -391,7 +391,7 @@ class Program:
             if buffer is _INPUT and self._gathers_in_place:
                 offset = self._windows[origin.rank][buffer][1]  # the sender's block
             if index is None or index == UNSET:
-                if buffer not in CALLER_BUFFERS:
+                if buffer is not _INPUT and buffer is not _OUTPUT:
                     index = len(store.values)
                 elif index is None:
                     index = source.index - (offset if store.kind == origin.kind else 0)

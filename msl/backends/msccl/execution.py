@@ -209,11 +209,15 @@ class Run:
         progress = self._position, self._next_wait, self._pieces_done, self._in_flight
         position, next_wait, done, in_flight = map(ints, progress)
         unfinished = np.flatnonzero(position < code.end)
+        has_single_pieces = code.pieces.max(initial=0) <= 1
         while len(unfinished) and self._patience > 0:
             ready = unfinished
             if len(code.wait_target):
                 ready = unfinished[self._pass_waits(unfinished, position, next_wait)]
-            turns = self._run_wave(ready, position, done, in_flight, capacity)
+            if has_single_pieces:
+                turns = self._run_single_pieces(ready, position, in_flight, capacity)
+            else:
+                turns = self._run_wave(ready, position, done, in_flight, capacity)
             gain = turns - _WAVE_COST - len(unfinished) / _BLOCKS_PER_TURN
             self._patience = min(self._patience + gain, self._full_patience)
             if not turns:
@@ -239,6 +243,23 @@ class Run:
             is_free[rows] = ~has_more
             rows = rows[has_more]
         return is_free
+
+    def _run_single_pieces(
+        self, ready: Ints, position: Ints, in_flight: Ints, capacity: Ints
+    ) -> int:
+        """`_run_wave` for a schedule in which every message is one piece, and so moves whole."""
+        code = self._code
+        flow = code.flows[position[ready]]
+        # An operation's flow is also the set of what it needs.
+        has = (in_flight[code.upstream[ready]] > 0) + _SENDS * (in_flight[ready] < capacity[ready])
+        moves = (flow & has == flow).nonzero()[0]
+        moving, flow = ready[moves], flow[moves]
+        in_flight[moving] += flow >= _SENDS
+        in_flight[code.upstream[moving[flow & _RECEIVES > 0]]] -= 1
+        ended = position[moving]
+        position[moving] = ended + 1
+        self._record(ended)
+        return len(ended)
 
     def _run_wave(
         self, ready: Ints, position: Ints, done: Ints, in_flight: Ints, capacity: Ints

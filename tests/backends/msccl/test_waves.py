@@ -8,6 +8,7 @@ from msl import compile_program, load_program, verify_file
 from msl.backends.msccl import execution
 from msl.backends.msccl.verifier import results, wave_results
 from msl.backends.msccl.verifier.verify import Verifier
+from msl.ir.operations import fold
 from msl.pipeline import executable_of
 from tests.support.handmade import swap_and_add
 from tools.oracle import trials
@@ -33,6 +34,23 @@ def test_waves_keep_to_the_bound_of_a_fifo(in_waves, tmp_path, count, codes):
     (path := tmp_path / "swap.xml").write_text(swap_and_add(count))
     found = verify_file(path, target="msccl").findings["msccl"]
     assert [finding.code for finding in found if finding.is_fault] == codes
+
+
+@pytest.mark.parametrize("name", ["allreduce_ring", "alltoall_direct", "broadcast_chain"])
+@pytest.mark.parametrize("slots", [0, 1, 2])
+def test_single_pieces_move_as_they_do_in_any_wave(in_waves, monkeypatch, name, slots):
+    schedule = executable_of(compile_program(load_program(name, ["--ranks", "4"]))).schedule
+    parts = schedule, fold(schedule), execution.connect(schedule), 71
+    monkeypatch.setitem(execution.PIECES_IN_FLIGHT, schedule.protocol, slots)
+    run = execution.Run(*parts)
+
+    def as_any_wave(self, ready, position, in_flight, capacity):
+        return self._run_wave(ready, position, 0 * position, in_flight, capacity)
+
+    monkeypatch.setattr(execution.Run, "_run_single_pieces", as_any_wave)
+    general = execution.Run(*parts)
+    assert (run.order.tolist(), run.cycles()) == (general.order.tolist(), general.cycles())
+    assert slots == 1 or run.finished == bool(slots)
 
 
 @pytest.mark.parametrize(

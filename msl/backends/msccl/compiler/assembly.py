@@ -39,6 +39,8 @@ def assemble(
     length = totals(steps.block, len(blocks), cost)
 
     def column(values: Ints, on_nop: int) -> Ints:
+        if rows == len(steps):  # there is no `nop`
+            return values
         result = filled(rows, on_nop)
         result[row] = values
         return result

@@ -117,22 +117,29 @@ class _Accesses(Record):
 
 def _accesses(trace: Trace) -> _Accesses:
     moves, ranks = trace.moves, trace.collective.ranks
+    collective = trace.collective.placed(True) if trace.also_inplace else trace.collective
 
-    def by_operand(src: Ints, base: Ints, dst: Ints) -> Ints:
-        return np.stack([src, base, dst], axis=1).ravel()
-
-    count = by_operand(moves.count, moves.count * moves.reduces, moves.count)
-    rank = by_operand(moves.src_rank, moves.dst_rank, moves.dst_rank)
-    buffer = by_operand(moves.src_buffer, moves.base_buffer, moves.dst_buffer)
-    offset = by_operand(moves.src_offset, moves.base_offset, moves.dst_offset)
-    collective = trace.collective
-    if trace.also_inplace:
-        buffer, offset = in_place_address(trace, rank, buffer, offset, trace.instances)
-        collective = collective.placed(True)
-    store, sizes = 3 * rank + buffer, filled(3 * ranks, 0)
-    np.maximum.at(sizes, store, offset + count)
+    # A copy has no base, which is taken to be an empty range at the start of all.
+    reduces = np.flatnonzero(moves.reduces)
+    every = slice(None)
+    roles = (
+        (every, moves.src_rank, moves.src_buffer, moves.src_offset),
+        (reduces, moves.dst_rank, moves.base_buffer, moves.base_offset),
+        (every, moves.dst_rank, moves.dst_buffer, moves.dst_offset),
+    )
+    sizes, addresses = filled(3 * ranks, 0), []
+    for rows, *columns in roles:
+        rank, buffer, offset = (column[rows] for column in columns)
+        if trace.also_inplace:
+            buffer, offset = in_place_address(trace, rank, buffer, offset, trace.instances)
+        store = 3 * rank + buffer
+        np.maximum.at(sizes, store, offset + moves.count[rows])
+        addresses.append((rows, store, offset))
     start = offsets(sizes)
-    first, widths, bounds = segments(start[store] + offset, count, int(start[-1]))
+    begin, count = np.zeros((2, len(moves), 3), dtype=np.int64)
+    for role, (rows, store, offset) in enumerate(addresses):
+        begin[rows, role], count[rows, role] = start[store] + offset, moves.count[rows]
+    first, widths, bounds = segments(begin.ravel(), count.ravel(), int(start[-1]))
     segment = consecutive(first, widths)
     order = sort_order(segment)
     operand = np.repeat(np.arange(len(widths)), widths)[order]

@@ -27,6 +27,7 @@ from msl.ir.columns import (
     filled,
     ints,
     sort_order,
+    totals,
 )
 from msl.ir.trace import UNSET, Moves, Trace
 from msl.support.records import Record
@@ -74,9 +75,9 @@ def _assign_levels(moves: Moves, dependencies: DependencyGraph, chain_reduces: b
     continues = _reduce_links(moves, dependencies) if chain_reduces else filled(len(moves), UNSET)
     link, remote = np.maximum(forwards, continues), moves.remote
     first, second, gap = _edges(dependencies, link, remote, step_time=1)
-    depth = _depths(len(moves), first, second, gap)
-    start = ints(depth)
+    start = _depths(len(moves), first, second, gap)
     if ((link != UNSET) & (start != start[link] + remote)).any():
+        depth = start.tolist()
         _close_slack(depth, link, remote.astype(np.int64), first, second, gap)
         start = ints(depth)
     tight = start == start[link] + remote
@@ -91,7 +92,7 @@ def times_left(moves: Moves, dependencies: DependencyGraph, levels: Levels) -> I
     """
     link = np.maximum(levels.forwards, levels.continues)
     first, second, gap = _edges(dependencies, link, moves.remote, step_time=2)
-    return ints(_depths(len(moves), second[::-1], first[::-1], np.maximum(gap, 1)[::-1]))
+    return _depths(len(moves), second[::-1], first[::-1], np.maximum(gap, 1)[::-1])
 
 
 def chain_heads(predecessor: Ints) -> Ints:
@@ -113,12 +114,21 @@ def _edges(
     return first, second, first_lag - second_lag + step_time * ~is_link
 
 
-def _depths(moves: int, first: Ints, second: Ints, gap: Ints) -> list[int]:
+def _depths(moves: int, first: Ints, second: Ints, gap: Ints) -> Ints:
     """The longest path to each move, given the edges in topological order."""
-    depth = [0] * moves
-    for before, move, minimum in zip(first.tolist(), second.tolist(), gap.tolist(), strict=True):
-        if depth[before] + minimum > depth[move]:
-            depth[move] = depth[before] + minimum
+    # Only a path through a move needs the loop.
+    through = (totals(second, moves) > 0) & (totals(first, moves) > 0)
+    looped = np.flatnonzero(through[first] & through[second])
+    depth = filled(moves, 0)
+    np.maximum.at(depth, second, gap)
+    if len(looped):
+        found: list[int] = depth.tolist()
+        columns = first[looped].tolist(), second[looped].tolist(), gap[looped].tolist()
+        for before, move, minimum in zip(*columns, strict=True):
+            if found[before] + minimum > found[move]:
+                found[move] = found[before] + minimum
+        depth = ints(found)
+    np.maximum.at(depth, second, depth[first] + gap)
     return depth
 
 

@@ -1,6 +1,5 @@
 """The order stage: turns the ends of moves into steps, and sorts each threadblock's by time."""
 
-
 import numpy as np
 
 from msl.backends.msccl.compiler import limits

@@ -6,7 +6,6 @@ later step of the sending threadblock, which does not touch the source, has ende
 overwrites the source is made to wait for such a later step.
 """
 
-
 import numpy as np
 
 from msl.backends.msccl.compiler.levels import Analysis

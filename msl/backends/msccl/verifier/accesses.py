@@ -1,6 +1,5 @@
 """Locates each step's operands in the slots of all ranks, and lists the accesses to each slot."""
 
-
 import numpy as np
 
 from msl.backends.findings import Finding
@@ -56,7 +55,8 @@ def locate(execution: Execution, slots: Slots) -> tuple[OperandSlots, list[Findi
     findings: list[Finding] = []
 
     def first_slot(verb: str, uses: Flags, buffer: Ints, offset: Ints) -> Ints:
-        size = slots.size[buffer, rank]
+        place = buffer * schedule.ranks + rank
+        size = slots.size.take(place)
         outside = uses[steps.type] & (count > 0) & ((offset < 0) | (offset + count > size))
         findings.extend(
             faulty_steps(
@@ -68,7 +68,7 @@ def locate(execution: Execution, slots: Slots) -> tuple[OperandSlots, list[Findi
                 ),
             )
         )
-        return np.add(slots.start[buffer, rank], offset)
+        return np.add(slots.start.take(place), offset)
 
     src = first_slot("reads", READS_SRC, steps.src_buffer, steps.src_offset)
     dst = first_slot("writes", WRITES_DST, steps.dst_buffer, steps.dst_offset)
@@ -77,24 +77,29 @@ def locate(execution: Execution, slots: Slots) -> tuple[OperandSlots, list[Findi
 
 def list_accesses(execution: Execution, operands: OperandSlots) -> Accesses:
     """All accesses. A fused run of `re` reads all its sources, and writes with its last step."""
-    kind, operations = execution.schedule.steps.type, execution.operations
-    reading = np.flatnonzero(READS_SRC[kind])
-    writing = operations.last_step[WRITES_DST[operations.type]]
-    step = np.concatenate([reading, writing])
-    first = np.concatenate([operands.src[reading], operands.dst[writing]])
-    in_time = sort_order(execution.time[operations.of_step[step]])
-    start, count = first[in_time], operands.count[step[in_time]]
-    in_time, start, count = in_time[count > 0], start[count > 0], count[count > 0]
+    kind, operations, order = execution.schedule.steps.type, execution.operations, execution.order
+    first_step, last_step = operations.first_step[order], operations.last_step[order]
+    spans = last_step - first_step + 1
+    in_time = consecutive(first_step, spans)
+    # Each step that moves anything has a place for its read, and then one for its write.
+    is_access = np.zeros((len(in_time), 2), dtype=bool)
+    is_access[:, 0] = READS_SRC[kind[in_time]] & (operands.count[in_time] > 0)
+    is_access[np.cumsum(spans) - 1, 1] = WRITES_DST[kind[last_step]] & (
+        operands.count[last_step] > 0
+    )
+    place = np.flatnonzero(is_access)
+    step, writes = in_time[place >> 1], place & 1 == 1
+    start, count = np.where(writes, operands.dst[step], operands.src[step]), operands.count[step]
+    del first_step, last_step, spans, in_time, place
     first_segment, widths, bounds = segments(start, count, int((start + count).max(initial=0)))
     segment = consecutive(first_segment, widths)
-    order = sort_order(segment)
-    row, segment = np.repeat(in_time, widths)[order], segment[order]
-    slot = bounds[segment]
-    writes = row >= len(reading)
+    by_slot = sort_order(segment)
+    row, segment = np.repeat(np.arange(len(step)), widths)[by_slot], segment[by_slot]
+    slot, writes = bounds[segment], writes[row]
     last_write = latest(writes)
     last_write[last_write < latest(changes(slot))] = -1
     return Accesses(
-        slot, np.diff(bounds)[segment], step[row], slot - first[row], writes, last_write
+        slot, np.diff(bounds)[segment], step[row], slot - start[row], writes, last_write
     )
 
 

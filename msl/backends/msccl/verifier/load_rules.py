@@ -154,7 +154,8 @@ class LoadingRules:
     def _offsets(self, name: str, uses: Flags, buffer: Ints, offset: Ints) -> Iterator[Finding]:
         kind, blocks = self._schedule.steps.type, self._schedule.blocks
         rank = np.repeat(blocks.rank, blocks.length)
-        declared = np.stack(list(vars(self._schedule.gpus).values()))[buffer, rank]
+        sizes = np.stack(list(vars(self._schedule.gpus).values()))
+        declared = sizes.take(buffer * self._schedule.ranks + rank)
         yield from self._steps(
             uses[kind] & (kind != RECV_ADD) & ((offset >= declared) | (offset < -1)),
             lambda s: (

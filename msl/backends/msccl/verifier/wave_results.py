@@ -68,18 +68,20 @@ def proves_result(execution: Execution, operands: OperandSlots, slots: Slots) ->
     if not execution.waves or type(collective) not in (*_SUMMING, *_GATHERING):
         return False
     memory = _run(execution, operands, slots)
-    return memory is not None and all(
-        np.array_equal(memory[slots.span(rank, OUTPUT)], _expected_output(collective, rank))
-        for rank in range(collective.ranks)
-    )
+    if memory is None:
+        return False
+    outputs = slots.start[OUTPUT][:, None] + np.arange(collective.size(0, OUTPUT))
+    return bool((memory[outputs] == _expected_outputs(collective)).all())
 
 
-def _expected_output(collective: Collective, rank: int) -> Ints:
+def _expected_outputs(collective: Collective) -> Ints:
+    """A row for each rank, or one that stands for all."""
     ranks, block = collective.ranks, collective.chunk_factor
-    has_block_for_rank = isinstance(collective, ReduceScatter | AllToAll)
-    index = np.arange(block) + rank * block * has_block_for_rank
     rank_sets = ints([ranks]) if isinstance(collective, _SUMMING) else np.arange(ranks)
-    return (rank_sets[:, None] << INDEX_BITS | index).ravel()
+    first = (rank_sets[:, None] << INDEX_BITS | np.arange(block)).ravel()
+    has_block_for_rank = isinstance(collective, ReduceScatter | AllToAll)
+    expected: Ints = first + block * np.arange(ranks if has_block_for_rank else 1)[:, None]
+    return expected
 
 
 def _batches(execution: Execution, operands: OperandSlots) -> tuple[Ints, Ints]:
@@ -107,9 +109,8 @@ def _run(execution: Execution, operands: OperandSlots, slots: Slots) -> Ints | N
         return None
     message = slots.total + offsets(operations.count * SENDS[operations.type])
     memory = filled(int(message[-1]), _UNWRITTEN)
-    for rank in range(collective.ranks):
-        start = rank << INDEX_BITS
-        memory[slots.span(rank, INPUT)] = np.arange(start, start + collective.size(rank, INPUT))
+    index, rank = np.arange(collective.size(0, INPUT)), np.arange(collective.ranks)[:, None]
+    memory[slots.start[INPUT][rank] + index] = rank << INDEX_BITS | index
     rank_sets = _RankSets(collective.ranks)
 
     # A sum reads `first` and `second`, and a copy only `first`. A step that only stores or only
@@ -121,9 +122,10 @@ def _run(execution: Execution, operands: OperandSlots, slots: Slots) -> Ints | N
     stored, sent = np.where(WRITES_DST[kind], dst, sent), np.where(SENDS[kind], sent, dst)
     del op, src, dst, received
     count = operands.count[steps]
+    has_ranges = count.max(initial=0) > 1
     for batch in starmap(slice, pairwise(bounds.tolist())):
         places = [column[batch] for column in (first, second, stored, sent)]
-        if count[batch].max() > 1:
+        if has_ranges and count[batch].max() > 1:
             within = consecutive(0, count[batch])
             places = [np.repeat(place, count[batch]) + within for place in places]
         values = memory[places[0]]

@@ -1,11 +1,11 @@
 """Writes a Schedule in the strict subset of XML that the runtimes' scanner reads."""
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import chain, pairwise, starmap
 
 import numpy as np
 
-from msl.ir.columns import Column, Ints, consecutive, distinct, grouped
+from msl.ir.columns import Ints, consecutive, distinct, grouped, ints, offsets
 from msl.ir.schedule import STEP_TYPES, Schedule
 
 BUFFER_LETTERS = "ios"
@@ -27,16 +27,17 @@ def xml_parts(schedule: Schedule) -> Iterator[str]:
         f'maxBytes="{schedule.max_bytes}">\n'
     )
     fragments, first_steps = _step_fragments(schedule), schedule.first_steps()
-    openings = np.array(_block_openings(schedule), dtype=object)
+    openings = _block_openings(schedule)
+    # All texts are in one table, so that only integers are moved about until they are joined.
+    table = np.array([*openings, *chain.from_iterable(texts for texts, _ in fragments)], object)
+    starts = len(openings) + offsets(ints([len(texts) for texts, _ in fragments]))
     first_blocks = distinct(first_steps[:-1] // _STEPS_PER_PART).tolist()
     for low, high in pairwise([*first_blocks, len(openings)]):
         steps = slice(first_steps[low], first_steps[high])
-        texts = np.empty((steps.stop - steps.start, len(fragments)), dtype=object)
-        for column, (choices, choice) in enumerate(fragments):
-            texts[:, column] = choices[choice[steps]]
+        rows = np.column_stack([choice[steps] for _, choice in fragments]) + starts[:-1]
         # What stands between two threadblocks' steps is put in front of the later one's first step.
         places = (first_steps[low:high] - steps.start) * len(fragments)
-        yield "".join(np.insert(texts.ravel(), places, openings[low:high]).tolist())
+        yield "".join(table.take(np.insert(rows.ravel(), places, np.arange(low, high))).tolist())
     yield "    </tb>\n  </gpu>\n</algo>\n"
 
 
@@ -58,7 +59,7 @@ def _block_openings(schedule: Schedule) -> list[str]:
     return openings
 
 
-def _step_fragments(schedule: Schedule) -> list[tuple[Column, Ints]]:
+def _step_fragments(schedule: Schedule) -> list[tuple[list[str], Ints]]:
     """The four fragments of a step's line. Few differ, so each distinct one is formatted once."""
     steps = schedule.steps
     return [
@@ -89,8 +90,8 @@ def _step_fragments(schedule: Schedule) -> list[tuple[Column, Ints]]:
     ]
 
 
-def _formatted(format_row: Callable[..., str], *columns: Ints) -> tuple[Column, Ints]:
+def _formatted(format_row: Callable[..., str], *columns: Ints) -> tuple[list[str], Ints]:
     """The distinct texts, and which of them each row has."""
     group, first = grouped(*columns)
     rows = zip(*(column[first].tolist() for column in columns), strict=True)
-    return np.array([format_row(*row) for row in rows], dtype=object), group
+    return list(starmap(format_row, rows)), group

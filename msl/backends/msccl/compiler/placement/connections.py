@@ -92,7 +92,8 @@ class ConnectionGraph:
         sending, receiving = self._sending[channel], self._receiving[channel]
         sending[src] += 1
         receiving[dst] += 1
-        self._most_peers[channel] = max(self._most_peers[channel], sending[src], receiving[dst])
+        if sending[src] > self._most_peers[channel] or receiving[dst] > self._most_peers[channel]:
+            self._most_peers[channel] += 1
         return connection
 
     def open_local(self, rank: int) -> DraftThreadblock:

@@ -1,6 +1,5 @@
 """Places the transfers that a script has labelled with `sendtb` or `recvtb`."""
 
-
 import numpy as np
 
 from msl.backends.msccl.compiler.limits import out_of_channels
@@ -12,7 +11,7 @@ from msl.backends.msccl.compiler.placement.connections import (
 )
 from msl.backends.msccl.compiler.strategy import Strategy
 from msl.diagnostics import Diagnostic, MslError, plural, warning
-from msl.ir.columns import Ints, grouped, ints, sort_order, totals
+from msl.ir.columns import Ints, distinct, grouped, ints, sort_order, totals
 from msl.ir.trace import UNSET, Trace
 from msl.support.records import Record
 
@@ -54,6 +53,8 @@ def _labelled_transfers(trace: Trace) -> Ints:
 def check_labels(trace: Trace) -> None:
     """Raises MslError for a threadblock with two send peers, two receive peers or two channels."""
     moves, rows = trace.moves, _labelled_transfers(trace)
+    columns = moves.src_rank, moves.dst_rank, moves.send_label, moves.recv_label, moves.channel
+    rows = np.sort(rows[distinct(*(column[rows] for column in columns))])
     move = np.repeat(rows, 2)
     sends = np.arange(len(move)) % 2 == 0
     rank = np.where(sends, moves.src_rank[move], moves.dst_rank[move])
@@ -109,12 +110,12 @@ def place_labelled(
 
     connection_of[rows] = ints([route.connection for route in routes])[route_of]
     sent, received = (
-        totals(connection_of[rows], len(graph.connections), strategy.cost[2 * rows + end])
+        totals(connection_of[rows], len(graph.connections), strategy.cost[2 * rows + end]).tolist()
         for end in (0, 1)
     )
-    for connection in graph.connections:
-        connection.sender.load += int(sent[connection.number])
-        connection.receiver.load += int(received[connection.number])
+    for connection, sends, receives in zip(graph.connections, sent, received, strict=True):
+        connection.sender.load += sends
+        connection.receiver.load += receives
     blocks = {
         label: graph.connections[route.connection].sender for label, route in sends_on.items()
     }

@@ -1,6 +1,5 @@
 """Decides the threadblock of each end of each move, by calling the other placers in turn."""
 
-
 import numpy as np
 
 from msl.backends.msccl.compiler import limits
