@@ -5,6 +5,7 @@ mutations: changed schedules, on which the verifier must agree with the interpre
 text:      damaged XML text, which must never crash the reader
 plans:     the same programs as MSCCL++ plans, on one node or several, run by their interpreter
 plan-mutations: changed plans, in which the verifier must find what the interpreter finds
+plan-waves: plans and changed plans, on which the verifier's proof with arrays must change nothing
 
 Each trial depends on its seed alone, so `--first SEED --count 1` shows a failure again.
 """
@@ -29,6 +30,7 @@ TRIALS = {
     "text": trials.text_trial,
     "plans": plan_trials.plan_program_trial,
     "plan-mutations": plan_trials.plan_mutation_trial,
+    "plan-waves": plan_trials.plan_wave_trial,
 }
 _FAILURE_PREVIEW = 1500
 

@@ -8,8 +8,14 @@ import random
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from msl import Compiled, MslError, compile_program, verify_file
+from msl.backends.mscclpp.executable import PlanExecutable
+from msl.backends.mscclpp.reader import read_plan
+from msl.backends.mscclpp.verifier import verify
+from msl.backends.mscclpp.verifier.waves import order
+from msl.ir.collectives import Collective
 from tools.oracle.plan_interpreter import (
     Call,
     Machine,
@@ -121,6 +127,43 @@ def plan_mutation_trial(
         else:
             outcomes.append("faulty for both")
     return outcomes
+
+
+def plan_wave_trial(
+    rng: random.Random, folder: Path, max_ranks: int = 5, mutants: int = 20
+) -> list[str]:
+    """The proof with arrays changes no finding, in a compiled plan or in changed ones.
+
+    A change that it accepts is kept, so that later ones start from plans that msl would not write.
+    """
+    case = random_program(rng, max_ranks, shape=rng.choice(("plain", None)))
+    compiled, _, _ = _compile(case, rng)
+    executable = compiled._executable  # the text does not say what a custom plan must compute
+    assert isinstance(executable, PlanExecutable)
+    plan, collective = json.loads(compiled.text), executable.verifier.collective
+    outcomes = [f"compiled: {doubt_of_waves(plan, collective) or 'proved'}"]
+    for _ in range(mutants if len(compiled.text) <= _MAX_INTERPRETED_BYTES else 0):
+        _, mutant = mutate(plan, rng)
+        doubt = doubt_of_waves(mutant, collective)
+        outcomes.append(f"changed: {doubt or 'proved'}")
+        plan = plan if doubt else mutant
+    return outcomes
+
+
+def doubt_of_waves(plan: Mapping[str, Any], collective: Collective | None = None) -> str | None:
+    """What the proof with arrays cannot show, however small the plan. The replay must agree."""
+    text = json.dumps(plan)
+    read = read_plan(text.encode(), "plan.json")
+    proving, replaying = (verify.PlanVerifier(read, collective) for _ in range(2))
+    with (
+        mock.patch.object(verify, "_MIN_WAVE_INSTRUCTIONS", 0),
+        mock.patch.object(order, "_MIN_RUNS_PER_WAVE", 1),
+    ):
+        found = proving.findings(), proving.synchronizes_all_ranks
+    with mock.patch.object(verify, "_MIN_WAVE_INSTRUCTIONS", verify.MAX_INSTRUCTIONS + 1):
+        assert found == (replaying.findings(), replaying.synchronizes_all_ranks), text
+    doubt = None if read.faults else proving.wave_prover.doubt
+    return doubt or ("the plan loads" if any(each.is_fault for each in found[0]) else None)
 
 
 def _interpret_plainly(plan: Mapping[str, Any], rng: random.Random, seeds: int) -> Outcome:

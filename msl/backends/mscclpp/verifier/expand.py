@@ -107,6 +107,17 @@ def instruction_count(plan: ExecutionPlan, chunk_bytes: int) -> int:
     return len(plan.operations) + sum(unrolled)
 
 
+def capacities(plan: ExecutionPlan, windows: Windows, rank: int, size: Size) -> list[int]:
+    """The bytes of each buffer that an `Access` can name."""
+    chunks = plan.gpus[rank].chunks
+    stored = [0, 0]
+    for buffer in INPUT, OUTPUT:
+        storage, first = windows[rank][buffer]
+        stored[storage] = max(stored[storage], (first + chunks[buffer]) * size.chunk_bytes)
+    scratch = sizes.scratch_capacity(plan, rank, size.chunk_bytes)
+    return [*stored, scratch, scratch // 2, scratch]
+
+
 class Expansion:
     """One call at one size, with its pipelines unrolled and its spans turned into bytes."""
 
@@ -121,22 +132,13 @@ class Expansion:
         self.stray: AddressError | None = None
         """The first access outside its buffer."""
         self._second_half = second_half
-        self._capacities = [self._capacities_of(gpu.rank) for gpu in plan.gpus]
+        self._capacities = [capacities(plan, windows, gpu.rank, size) for gpu in plan.gpus]
         self._shares = [size.share or sizes.scratch_share(plan, gpu.rank) for gpu in plan.gpus]
         self._slices: dict[tuple[int, int, int], tuple[int, int]] = {}
         self.instructions = {block: self._unroll(block) for block in plan.threadblocks}
         self.steps = [
             step for block in self.instructions.values() for _, steps in block for step in steps
         ]
-
-    def _capacities_of(self, rank: int) -> list[int]:
-        chunks = self.plan.gpus[rank].chunks
-        stored = [0, 0]
-        for buffer in INPUT, OUTPUT:
-            storage, first = self.windows[rank][buffer]
-            stored[storage] = max(stored[storage], (first + chunks[buffer]) * self.chunk_bytes)
-        scratch = sizes.scratch_capacity(self.plan, rank, self.chunk_bytes)
-        return [*stored, scratch, scratch // 2, scratch]
 
     def _unroll(self, block: Threadblock) -> list[OperationRun]:
         instructions: list[OperationRun] = []
@@ -170,8 +172,8 @@ class Expansion:
         source_count = len(operation.source_roles)
         for index, (span, role) in enumerate(operation.operands):
             wraps = span.buffer == SCRATCH
-            if offset and 0 < index < source_count and name in ("re", "res"):
-                wraps = _tag_of_destination(operation, index) == SCRATCH
+            if offset and index < source_count:
+                wraps = source_wraps(operation, index)
             start = self._start(operation, span, offset, wraps)
             accesses = sources if index < source_count else destinations
             accesses += self._accesses(operation, span, role, start, length)
@@ -302,12 +304,15 @@ class Expansion:
         return accesses
 
 
-def _tag_of_destination(operation: Operation, index: int) -> int:
-    """The byte by which `re` and `res` decide whether source `index` wraps round.
+def source_wraps(operation: Operation, index: int) -> bool:
+    """Whether a source of a sum wraps round in its share of scratch.
 
-    They read it from the destination at that index, where a remote span keeps its `buffer_id`.
+    For their later sources, `re` and `res` read the buffer from the destination at that index,
+    where a remote span keeps its `buffer_id`.
     """
+    if index == 0 or operation.name not in ("re", "res"):
+        return operation.sources[index].buffer == SCRATCH
     if index >= len(operation.destinations):
-        return INPUT
+        return False
     span = operation.destinations[index]
-    return span.buffer if span.buffer_id is None else span.buffer_id
+    return (span.buffer if span.buffer_id is None else span.buffer_id) == SCRATCH

@@ -33,7 +33,8 @@ class Specification:
         self._plan = plan
         self.faults: list[Finding] = []
         self.collective: Collective | None = None
-        self._root_is_open = False
+        self.root_is_open = False
+        """Whether it is a broadcast whose root no call has shown yet."""
         total = sum(gpu.chunks[INPUT] + gpu.chunks[OUTPUT] for gpu in plan.gpus)
         if total > MAX_CALLER_CHUNKS:
             message = f"the buffers have {total:,} chunks, over msl's {MAX_CALLER_CHUNKS:,} in all"
@@ -52,7 +53,7 @@ class Specification:
         kind = collective_called(self._plan.collective)
         if kind is None or kind not in (AllReduce, AllGather, ReduceScatter, AllToAll, Broadcast):
             return None
-        self._root_is_open = kind is Broadcast  # the file does not name it, so the data must
+        self.root_is_open = kind is Broadcast  # the file does not name it, so the data must
         return kind(self._plan.ranks)
 
     def _adopt(self, collective: Collective | None) -> None:
@@ -85,8 +86,8 @@ class Specification:
             return self.collective.window(rank, buffer)
         return INPUT if self._plan.inplace else buffer, 0
 
-    def _starts_with(self, rank: int) -> Contents:
-        if self.collective and not self._root_is_open:
+    def starts_with(self, rank: int) -> Contents:
+        if self.collective and not self.root_is_open:
             return self.collective.starts_with(rank)
         return values.inputs(rank, 0, self._plan.gpus[rank].chunks[INPUT])
 
@@ -95,7 +96,7 @@ class Specification:
         for rank in range(self._plan.ranks):
             storage, first = self.windows[rank][INPUT]
             buffer = memory[rank, storage]
-            for index, value in enumerate(self._starts_with(rank), first):
+            for index, value in enumerate(self.starts_with(rank), first):
                 (cell,) = buffer.between(index * chunk_bytes, (index + 1) * chunk_bytes)
                 cell.value, cell.origin = value, cell.start
         return memory
@@ -104,7 +105,7 @@ class Specification:
         """What is wrong with the caller's buffers at the end of a call."""
         findings = []
         if self.collective:
-            if self._root_is_open:
+            if self.root_is_open:
                 self._find_root(memory)
             findings += self._compare(memory, chunk_bytes, OUTPUT)
         if not self._plan.inplace:
@@ -117,7 +118,7 @@ class Specification:
         origin = values.origin(memory[0, self.windows[0][OUTPUT][0]].cells[0].value)
         chunks, root = self.collective.chunk_factor, origin[0] if origin else 0
         self.collective = Broadcast(self._plan.ranks, chunks, self._plan.inplace, root)
-        self._root_is_open = False
+        self.root_is_open = False
 
     def _mismatches(
         self, memory: CellMemory, chunk_bytes: int, buffer: int
@@ -127,7 +128,7 @@ class Specification:
             if buffer == OUTPUT and self.collective:
                 expected = self.collective.ends_with(rank)
             else:
-                expected = self._starts_with(rank)
+                expected = self.starts_with(rank)
             storage, first = self.windows[rank][buffer]
             contents = memory[rank, storage]
             for index, value in enumerate(expected):

@@ -23,6 +23,7 @@ from msl.backends.mscclpp.verifier.sizes import (
     representative_sizes,
 )
 from msl.backends.mscclpp.verifier.slices import TooManyCutsError
+from msl.backends.mscclpp.verifier.waves.proof import WaveProver
 from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site
 from msl.ir.collectives import Collective
 from msl.support.garbage import collector_paused
@@ -33,6 +34,9 @@ MAX_INSTRUCTIONS = 1 << 19
 
 _QUICK_INSTRUCTIONS = 1 << 14
 """In a call up to this long, a fault that a model shows is found again at the real size."""
+
+_MIN_WAVE_INSTRUCTIONS = 400
+"""A shorter call is replayed faster than it is proved with arrays."""
 
 
 class PlanVerifier:
@@ -90,6 +94,10 @@ class PlanVerifier:
     @cached_property
     def _specification(self) -> Specification:
         return Specification(self.plan, self._given_collective)
+
+    @cached_property
+    def wave_prover(self) -> WaveProver:
+        return WaveProver(self.plan, self._specification)
 
     @cached_property
     def _load_faults(self) -> list[Finding]:
@@ -171,6 +179,9 @@ class PlanVerifier:
         return Expansion(self.plan, self._specification.windows, size, second_half)
 
     def _verify_size(self, size: Size) -> list[Finding]:
+        is_long = instruction_count(self.plan, size.chunk_bytes) >= _MIN_WAVE_INSTRUCTIONS
+        if is_long and self.wave_prover.proves(size):
+            return []
         expansion = self._expand(size)
         errors = self._verify_call(expansion)
         if not errors and expansion.first_half_accesses:  # or else the halves behave alike
