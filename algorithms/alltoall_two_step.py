@@ -25,6 +25,7 @@ def alltoall_two_step(
     topology, groups = cluster(topology, nodes, gpus_per_node)
     collective = AllToAll(topology.ranks, inplace=inplace)
     with library_program("alltoall_two_step", topology, collective, instances, protocol) as program:
+        program.will_send(groups[0][0], [*groups[0][1:], *(node[0] for node in groups[1:])])
         last_hops: list[Delivery] = [block for node in groups for block in blocks_within(node)]
         for _, home, away in node_pairs(groups):
             for relay, receiver in zip(home, away, strict=True):

@@ -10,7 +10,8 @@ from types import TracebackType
 from msl import MslError, Program, Topology, fully_connected
 from msl.diagnostics import bad_call, plural, spans, warning
 from msl.ir import Collective
-from msl.ir.trace import DefaultProtocol, Trace
+from msl.ir.columns import filled, ints
+from msl.ir.trace import DefaultProtocol, Moves, Sites, Trace
 from msl.lang.program import add_warning, site_of
 from msl.library.names import library_algorithm, library_names
 from msl.support.units import checked_integer
@@ -83,8 +84,20 @@ class _LibraryProgram(Program):
         self._links = links = self._links + 1
         is_due = links >= _FIRST_CHECKED_LINKS and links.bit_count() == 1
         is_due &= self._recording.statements <= _MAX_CHECKED_STATEMENTS
-        if is_due and (check := early_check.get()) and not _looking_for_others.get():
+        if is_due and early_check.get():
             moves, sites, _ = self._recording.freeze(self._memory.stores, self._unset_is_label)
+            self._check_early(moves, sites)
+
+    def will_send(self, rank: int, peers: list[int]) -> None:
+        """Shows the early check some links that a large program uses only near its end."""
+        if self.topology.ranks >= _FIRST_CHECKED_LINKS:
+            zeros = filled(len(peers), 0)
+            moves = Moves(*[zeros] * len(Moves.fields))  # type: ignore[arg-type]
+            moves = moves.replace(src_rank=zeros + rank, dst_rank=ints(peers))
+            self._check_early(moves, Sites([None], ints([0])))
+
+    def _check_early(self, moves: Moves, sites: Sites) -> None:
+        if (check := early_check.get()) and not _looking_for_others.get():
             settings = self.name, self.collective, moves, sites, str(self.protocol), self.instances
             check(Trace(*settings, topology=self.topology, site=self._site))
 

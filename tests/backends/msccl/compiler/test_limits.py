@@ -115,7 +115,11 @@ def test_any_program_is_sound_with_fewer_channels_than_instances(rng):
 
 @pytest.mark.parametrize(
     ("name", "size", "target"),
-    [("alltoall_direct", "--ranks=300", "rccl"), ("alltoall_two_step", "--nodes=91", "mscclpp")],
+    [
+        ("alltoall_direct", "--ranks=300", "rccl"),
+        ("alltoall_two_step", "--nodes=91", "mscclpp"),
+        ("alltoall_two_step", "--nodes=59", "rccl"),
+    ],
 )
 def test_a_library_algorithm_is_refused_before_its_end(mslc, monkeypatch, name, size, target):
     monkeypatch.setattr(language, "MAX_STATEMENTS", 20_000)
