@@ -1,6 +1,6 @@
 """Tables as flat integer columns, and the few array idioms that every pass needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -35,6 +35,16 @@ def ints(values: Sequence[int]) -> Ints:
 
 def filled(length: int, value: int) -> Ints:
     return np.full(length, value, dtype=np.int64)
+
+
+def entries(column: Column) -> Sequence[int]:
+    """A column for Python to index. Unlike a list, it takes no time or memory to make."""
+    return column.data
+
+
+def each_row(*columns: Column) -> Iterator[tuple[int, ...]]:
+    """The rows as Python's integers. Lists of them would outgrow the processor's caches."""
+    return zip(*(column.data for column in columns), strict=True)
 
 
 def totals(groups: Ints, size: int, weights: Ints | Flags | None = None) -> Ints:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from msl.ir.columns import Flags, Ints, filled, grouped, ints
+from msl.ir.columns import Flags, Ints, each_row, filled, grouped
 
 _ORIGINS_PER_PASS = 8192
 
@@ -28,11 +28,11 @@ def reaches(nodes: int, sources: Ints, targets: Ints, first: Ints, second: Ints)
 
 def _on_longest_path(nodes: int, sources: Ints, targets: Ints, first: Ints, second: Ints) -> Flags:
     """Whether each `first` is on one chosen longest path to its `second`."""
-    depths, parents = [0] * nodes, list(range(nodes))
-    for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
-        if depths[source] >= depths[target]:
-            depths[target], parents[target] = depths[source] + 1, source
-    depth, ancestor = ints(depths), ints(parents)
+    depth, ancestor = filled(nodes, 0), np.arange(nodes)
+    depths, parents = depth.data, ancestor.data
+    for source, target in each_row(sources, targets):
+        if (reach := depths[source]) >= depths[target]:
+            depths[target], parents[target] = reach + 1, source
     distance = np.maximum(depth[second] - depth[first], 0)
     reached = second
     for bit in range(int(distance.max()).bit_length()):
@@ -54,12 +54,9 @@ def _follow(
     np.maximum.at(last_edge, sources, np.arange(len(sources)))
     frees = (last_edge[sources] == np.arange(len(sources))) & ~is_asked[sources]
 
-    sets = {node: 1 << bit for node, bit in zip(first.tolist(), bits.tolist(), strict=True)}
-    for source, target, is_last in zip(
-        *(c.tolist() for c in (sources, targets, frees)), strict=True
-    ):
+    sets = {node: 1 << bit for node, bit in each_row(first, bits)}
+    for source, target, is_last in each_row(sources, targets, frees):
         if source in sets:
             theirs = sets.pop(source) if is_last else sets[source]
             sets[target] = sets[target] | theirs if target in sets else theirs
-    pairs = zip(second.tolist(), bits.tolist(), strict=True)
-    return [sets.get(node, 0) >> bit & 1 for node, bit in pairs]
+    return [sets.get(node, 0) >> bit & 1 for node, bit in each_row(second, bits)]

@@ -15,7 +15,7 @@ from msl.backends.msccl.targets import (
     cut_into_pieces,
     packed_bytes,
 )
-from msl.ir.columns import Flags, Ints, filled, grouped, ints, offsets, totals
+from msl.ir.columns import Flags, Ints, distinct, filled, grouped, ints, offsets, totals
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, Schedule
 
@@ -390,7 +390,7 @@ def first_hang(
         cut_into_pieces(schedule, target, chunk_bytes).chunks_per_piece
         for chunk_bytes in (-(-sizes[0] // per_loop), sizes[1] // per_loop)
     )
-    counts = sorted(set(operations.count.tolist()))
+    counts = operations.count[distinct(operations.count)].tolist()
     packings: dict[tuple[int, ...], int] = {}
     for per_piece in range(max(tightest, loosest), loosest - 1, -1):
         packings.setdefault(tuple(-(-count // per_piece) for count in counts), per_piece)

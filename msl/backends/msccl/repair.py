@@ -27,7 +27,7 @@ from msl.backends.msccl.xml.builder import Document
 from msl.backends.target import CompileOptions
 from msl.diagnostics import Diagnostic, MslError, plural, warning
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
-from msl.ir.columns import Flags, Ints, filled, ints, offsets, sort_order, totals
+from msl.ir.columns import Flags, Ints, entries, filled, ints, offsets, sort_order, totals
 from msl.ir.custom import Tabulated
 from msl.ir.dataflow import CONTINUES_RUN, MESSAGE, Dataflow
 from msl.ir.schedule import Schedule
@@ -289,8 +289,8 @@ def _joining_order(trace: Trace, posted_by: Ints) -> tuple[Ints, Flags]:
     earlier, later = dependencies.earlier >> 1, dependencies.later >> 1
     kept = posted_by[later] != earlier
     earlier, later = earlier[kept], later[kept]
-    successors = later[sort_order(earlier)].tolist()
-    bounds = offsets(totals(earlier, moves)).tolist()
+    successors = entries(later[sort_order(earlier)])
+    bounds = entries(offsets(totals(earlier, moves)))
     blocked_by = totals(later, moves).tolist()
     mate_of = np.where(posted_by == UNSET, np.arange(moves), posted_by)
     mate_of[posted_by[posted_by != UNSET]] = np.flatnonzero(posted_by != UNSET)

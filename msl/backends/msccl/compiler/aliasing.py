@@ -6,7 +6,7 @@ import numpy as np
 
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
-from msl.ir.columns import Ints, expand, grouped, offsets, sort_order
+from msl.ir.columns import Ints, each_row, expand, grouped, offsets, sort_order
 from msl.ir.custom import Tabulated
 from msl.ir.trace import Trace
 from msl.ir.values import Contents
@@ -79,7 +79,7 @@ def also_holds_in_place(trace: Trace) -> bool:
     for rank in ranks:
         memory[span(rank, INPUT)] = collective.starts_with(rank)
     columns = moves.reduces, src, base, dst, moves.count
-    for reduces, read, addend, written, count in zip(*(c.tolist() for c in columns), strict=True):
+    for reduces, read, addend, written, count in each_row(*columns):
         moved = memory[read : read + count]
         if reduces:
             moved = values.add_ranges(memory[addend : addend + count], moved)

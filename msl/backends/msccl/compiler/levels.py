@@ -24,6 +24,8 @@ from msl.ir.columns import (
     Flags,
     Ints,
     distinct,
+    each_row,
+    entries,
     filled,
     ints,
     sort_order,
@@ -123,8 +125,7 @@ def _depths(moves: int, first: Ints, second: Ints, gap: Ints) -> Ints:
     np.maximum.at(depth, second, gap)
     if len(looped):
         found: list[int] = depth.tolist()
-        columns = first[looped].tolist(), second[looped].tolist(), gap[looped].tolist()
-        for before, move, minimum in zip(*columns, strict=True):
+        for before, move, minimum in each_row(first[looped], second[looped], gap[looped]):
             if found[before] + minimum > found[move]:
                 found[move] = found[before] + minimum
         depth = ints(found)
@@ -155,7 +156,7 @@ def _reduce_links(moves: Moves, dependencies: DependencyGraph) -> Ints:
     able &= moves.send_label[previous] == moves.send_label
     rows = np.flatnonzero(able)
     place_in_run: dict[int, int] = {}
-    for move, before in zip(rows.tolist(), previous[rows].tolist(), strict=True):
+    for move, before in each_row(rows, previous[rows]):
         place_in_run[move] = (place_in_run.get(before, 0) + 1) % SAFE_REDUCE_RUN
     able[rows] = ints(list(place_in_run.values())) > 0
     return np.where(able, previous, UNSET)
@@ -166,12 +167,10 @@ def _close_slack(
 ) -> None:
     """Delays each move until just before the move linked to it, if no other needs it sooner."""
     order = sort_order(first)
-    bounds = np.searchsorted(first[order], np.arange(len(depth) + 1)).tolist()
-    successor, minimum = second[order].tolist(), gap[order].tolist()
+    bounds = entries(np.searchsorted(first[order], np.arange(len(depth) + 1)))
+    successor, minimum = entries(second[order]), entries(gap[order])
     rows = np.flatnonzero(link != UNSET)[::-1]
-    for move, before, lag in zip(
-        *(c.tolist() for c in (rows, link[rows], link_gap[rows])), strict=True
-    ):
+    for move, before, lag in each_row(rows, link[rows], link_gap[rows]):
         wanted, edges = depth[move] - lag, range(bounds[before], bounds[before + 1])
         if depth[before] < wanted and all(
             depth[successor[e]] - minimum[e] >= wanted for e in edges

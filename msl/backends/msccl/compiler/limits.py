@@ -119,7 +119,8 @@ def check_threadblocks(
     trace: Trace, target: MscclTarget, copies: int, blocks: Ints, qualifier: str = ""
 ) -> None:
     what = f"threadblocks of at most {target.max_steps} steps"
-    _check(trace, target, blocks, copies, target.max_threadblocks, what, _FEWER_STEPS, qualifier)
+    remedy = _fewer_steps(trace)
+    _check(trace, target, blocks, copies, target.max_threadblocks, what, remedy, qualifier)
 
 
 def check_awaited(trace: Trace, target: MscclTarget, copies: int, awaited: Ints) -> None:

@@ -19,7 +19,9 @@ from msl.ir.columns import (
     Ints,
     changes,
     distinct,
+    each_row,
     earliest,
+    entries,
     filled,
     ints,
     latest,
@@ -171,7 +173,7 @@ def _without_implied(
     history, implied = [0], []
     bits = awaited[rows] - rank_start, block_start[rows] - rank_start
     columns = steps.block[waiter[rows]], their_clock, *bits
-    for block, theirs, bit, first_bit in zip(*(c.tolist() for c in columns), strict=True):
+    for block, theirs, bit, first_bit in each_row(*columns):
         clock = clocks[block]
         if clock >> bit & 1:
             implied.append(len(history) - 1)
@@ -187,14 +189,14 @@ def _without_implied(
 
 def _barrier_steps(steps: StepOrder, send: Ints, writer: Ints) -> Ints:
     """For each send and overwrite, the first step that can be a barrier between them, or -1."""
-    block, moment, count = steps.block.tolist(), steps.moment.tolist(), steps.count.tolist()
+    block, moment, count = map(entries, (steps.block, steps.moment, steps.count))
     operands = [
-        (steps.src_buffer.tolist(), steps.src_offset.tolist()),
-        (steps.dst_buffer.tolist(), steps.dst_offset.tolist()),
+        (entries(steps.src_buffer), entries(steps.src_offset)),
+        (entries(steps.dst_buffer), entries(steps.dst_offset)),
     ]
     src_buffer, src_offset = operands[0]
     # The loader may make one operation of a run of reduces, so none may touch the source.
-    run_end = (earliest(np.append(~_fusable_reduces(steps)[0][1:], True)) + 1).tolist()
+    run_end = entries(earliest(np.append(~_fusable_reduces(steps)[0][1:], True)) + 1)
 
     def barrier(sender: int, overwriter: int) -> int:
         low, high = src_offset[sender], src_offset[sender] + count[sender]
@@ -211,4 +213,4 @@ def _barrier_steps(steps: StepOrder, send: Ints, writer: Ints) -> Ints:
             step = run_end[step]
         return -1
 
-    return ints([barrier(*pair) for pair in zip(send.tolist(), writer.tolist(), strict=True)])
+    return ints([barrier(*pair) for pair in each_row(send, writer)])

@@ -10,7 +10,17 @@ from itertools import islice
 import numpy as np
 
 from msl.backends.msccl.verifier.deadlock import Execution
-from msl.ir.columns import Column, Flags, Ints, changes, grouped, latest, sort_order, totals
+from msl.ir.columns import (
+    Column,
+    Flags,
+    Ints,
+    changes,
+    each_row,
+    grouped,
+    latest,
+    sort_order,
+    totals,
+)
 from msl.ir.schedule import NOBODY
 
 _CLOCK_ENTRIES = 1 << 26
@@ -51,9 +61,9 @@ class HappensBefore:
         order = np.flatnonzero(is_asked[rank[owner]])
         order = order[sort_order(rank[owner[order]], execution.time[owner[order]])]
         columns = wait + 1, before, set_of[target], bit[block_start[target]], bit[target] + 1
-        waits = zip(*(column[order].tolist() for column in columns), strict=True)
+        waits = each_row(*(column[order] for column in columns))
         rest = rest[sort_order(rank[second[rest]])]
-        pairs = zip(set_of[second[rest]].tolist(), bit[first[rest]].tolist(), strict=True)
+        pairs = each_row(set_of[second[rest]], bit[first[rest]])
 
         answers = []
         ranks = execution.schedule.ranks
@@ -135,7 +145,7 @@ class HappensBefore:
         of_operation: dict[int, Column] = {}
         answers = [False] * len(first)
         columns = window, self._block[window], source_counts
-        for op, block, source_count in zip(*(c.tolist() for c in columns), strict=True):
+        for op, block, source_count in each_row(*columns):
             clock = of_block.get(block, blank)
             for source in islice(sources, source_count):
                 open_edges[source] -= 1

@@ -8,7 +8,7 @@ from msl.backends.msccl.verifier.deadlock import Execution
 from msl.backends.msccl.verifier.findings import first_of
 from msl.backends.msccl.verifier.happens_before import HappensBefore
 from msl.diagnostics import Diagnostic
-from msl.ir.columns import Flags, Ints, changes, distinct, earliest, filled, ints, shifted
+from msl.ir.columns import Flags, Ints, changes, distinct, earliest, entries, filled, ints, shifted
 from msl.ir.reachability import reaches
 from msl.ir.schedule import ADD, NOBODY, READS_SRC, SEND, WRITES_DST
 
@@ -103,11 +103,11 @@ class Races:
     def _next_barriers(self, sends: Ints, operands: OperandSlots) -> Ints:
         """For each send, its block's next operation that does not touch the chunks being sent."""
         operations = self._execution.operations
-        block, kind = operations.block.tolist(), self._execution.schedule.steps.type
-        starts, ends = operations.first_step.tolist(), (operations.last_step + 1).tolist()
-        count = operands.count.tolist()
+        block, kind = entries(operations.block), self._execution.schedule.steps.type
+        starts, ends = entries(operations.first_step), entries(operations.last_step + 1)
+        count = entries(operands.count)
         used = [
-            np.where(uses[kind], first, -1 << 32).tolist()
+            entries(np.where(uses[kind], first, -1 << 32))
             for uses, first in ((READS_SRC, operands.src), (WRITES_DST, operands.dst))
         ]
 
@@ -122,7 +122,7 @@ class Races:
                 op += 1
             return NOBODY
 
-        return ints([next_barrier(send) for send in sends.tolist()])
+        return ints([next_barrier(send) for send in entries(sends)])
 
     def _report(self, early: Ints, late: Ints, code: str, words: str) -> list[Finding]:
         schedule, accesses = self._execution.schedule, self._accesses

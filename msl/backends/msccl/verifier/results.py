@@ -20,7 +20,17 @@ from msl.backends.msccl.verifier.wave_results import proves_result
 from msl.ir import schedule as types
 from msl.ir import values
 from msl.ir.collectives import INPUT, OUTPUT, Collective
-from msl.ir.columns import Flags, Ints, changes, consecutive, expand, filled, offsets, shifted
+from msl.ir.columns import (
+    Flags,
+    Ints,
+    changes,
+    consecutive,
+    each_row,
+    expand,
+    filled,
+    offsets,
+    shifted,
+)
 from msl.ir.slots import Slots
 from msl.ir.values import Contents
 
@@ -74,7 +84,7 @@ def run_symbolically(execution: Execution, operands: OperandSlots, memory: Conte
         operands.count[step],
     )
     sent: dict[int, Contents] = {}
-    for kind, own, sender, src, dst, count in zip(*(c.tolist() for c in columns), strict=True):
+    for kind, own, sender, src, dst, count in each_row(*columns):
         if kind == types.SEND:
             sent[own] = memory[src : src + count]
         elif kind == types.RECV:

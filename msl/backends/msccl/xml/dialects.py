@@ -10,7 +10,8 @@ from msl.backends.msccl.xml.builder import (
     c_number,
 )
 from msl.diagnostics import Site, warning
-from msl.ir.schedule import READS_SRC, STEP_TYPES, WRITES_DST
+from msl.ir.collectives import INPUT, OUTPUT
+from msl.ir.schedule import NOP, READS_SRC, STEP_TYPES, WRITES_DST
 
 _IN_ALGO, _IN_GPU, _IN_BLOCK = ["algo"], ["algo", "gpu"], ["algo", "gpu", "tb"]
 _COPYING_BLOCK = str((1 << 31) - 1)
@@ -88,10 +89,20 @@ class DialectReader:
         return self._builder.end()
 
     def take_steps(self, text: str, position: int, line: int) -> tuple[int, int]:
-        return position, line  # any step may need completing
+        if self._open != _IN_BLOCK or self._copies:  # a first step may have to wait for those
+            return position, line
+        end, line = self._builder.take_steps(text, position, line)
+        if (last_block := text.rfind("<tb ", position, end)) >= 0:
+            position, self._steps_in_block = last_block, 0
+        self._steps_in_block += text.count("\n", position, end)
+        return end, line
 
     def document(self) -> Document:
         document = self._builder.document()
+        steps = document.schedule.steps
+        nops = steps.type == NOP  # those that were read in bulk still have their own operands
+        steps.src_buffer[nops], steps.dst_buffer[nops], steps.count[nops] = INPUT, OUTPUT, 0
+        steps.src_offset[nops] = steps.dst_offset[nops] = -1
         document.remarks = [each for each in document.remarks if each.code != OLD_ELEMENT]
         if self._first_copy_line:
             message = "each <copy>, which the runtimes ignore, is made before its rank's steps"

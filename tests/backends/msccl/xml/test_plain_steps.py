@@ -27,8 +27,16 @@ ODD = [
 ]
 
 
-def contents(xml):
-    document = read_xml(xml.encode(), "file.xml")
+INCOMPLETE = [
+    ('<step s="2" ', "<step "),
+    (' chan="0"', ""),
+    ('type="s"', 'type="nop"'),
+    ('\n    <tb id="0"', '<copy i_off="0" o_off="0"/>\n    <tb id="0"'),
+]
+
+
+def contents(xml, for_repair):
+    document = read_xml(xml.encode(), "file.xml", for_repair)
     schedule = document.schedule
     columns = [*vars(schedule.steps).values(), *vars(schedule.blocks).values()]
     columns += [schedule.sites.line_of_statement, schedule.block_lines, document.step_numbers]
@@ -36,7 +44,7 @@ def contents(xml):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
-@pytest.mark.parametrize(("usual", "odd"), ODD)
+@pytest.mark.parametrize(("usual", "odd"), ODD + INCOMPLETE)
 def test_steps_read_in_bulk_equal_those_read_one_by_one(monkeypatch, usual, odd, line_end):
     xml = compile_program(load_program("allreduce_allpairs", ["--ranks", "3"])).xml
     first, *parts = xml.split(usual)
@@ -44,9 +52,10 @@ def test_steps_read_in_bulk_equal_those_read_one_by_one(monkeypatch, usual, odd,
     xml = first + "".join(rng.choice([usual, usual, odd]) + part for part in parts)
     xml = xml.replace("\n", line_end)
     monkeypatch.setattr(builder, "_MAX_UNREAD_STEPS", 5)
-    in_bulk = contents(xml)
+    for_repair = (usual, odd) in INCOMPLETE
+    in_bulk = contents(xml, for_repair)
     monkeypatch.setattr(DocumentBuilder, "take_steps", lambda self, text, *place: place)
-    assert in_bulk == contents(xml)
+    assert in_bulk == contents(xml, for_repair)
 
 
 def test_only_the_first_threadblock_of_a_rank_is_read_on_its_own(monkeypatch):

@@ -1,12 +1,14 @@
 """Places the copies and reduces that stay within one rank."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from msl.backends.msccl.compiler.levels import Analysis, chain_heads
 from msl.backends.msccl.compiler.placement.connections import ConnectionGraph, DraftThreadblock
 from msl.backends.msccl.compiler.placement.manual import Label
 from msl.backends.msccl.compiler.strategy import Strategy
-from msl.ir.columns import Ints, filled, grouped, ints, sort_order, totals
+from msl.ir.columns import Ints, entries, filled, grouped, ints, sort_order, totals
 from msl.ir.trace import UNSET
 
 _MAX_SPREAD_BLOCKS = 8
@@ -89,7 +91,7 @@ class LocalPlacer:
 
     def _neighbours(
         self, analysis: Analysis, run_of: Ints, runs: int
-    ) -> tuple[list[int], list[int], list[int]]:
+    ) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
         """Lists for each run the threadblocks and earlier runs with which it has a dependency.
 
         The writer of its source comes first, then other producers from the latest, then consumers
@@ -108,7 +110,7 @@ class LocalPlacer:
         order = sort_order(run, is_consumer, ~is_source, distance)
         bounds = np.searchsorted(run[order], np.arange(runs + 1))
         other = other[order]
-        return bounds.tolist(), self._block_of_end[other].tolist(), run_of[other >> 1].tolist()
+        return entries(bounds), entries(self._block_of_end[other]), entries(run_of[other >> 1])
 
     def _has_spare(self, rank: int) -> bool:
         strategy = self._strategy

@@ -11,7 +11,7 @@ from msl.backends.msccl.compiler.placement.connections import (
     Pair,
 )
 from msl.backends.msccl.compiler.strategy import Strategy
-from msl.ir.columns import Ints, changes, ints, sort_order
+from msl.ir.columns import Ints, changes, each_row, ints, sort_order
 from msl.ir.trace import UNSET, Trace
 
 
@@ -68,8 +68,9 @@ def place_singles(
         share = ceil(total / ceil(total / max_steps))
         connection = None
         taken = 0
-        for row in range(firsts[number], firsts[number] + sizes[number]):
-            sends, receives = int(send_costs[row]), int(recv_costs[row])
+        group = slice(firsts[number], firsts[number] + sizes[number])
+        chosen = []
+        for move, sends, receives in each_row(rows[group], send_costs[group], recv_costs[group]):
             if (
                 connection is None
                 or taken >= share
@@ -80,11 +81,12 @@ def place_singles(
                 taken = 0
             connection = connection or min(_shareable(pair, graph), key=_load, default=None)
             if connection is None:
-                raise out_of_channels(trace, strategy, int(rows[row]))
+                raise out_of_channels(trace, strategy, move)
             connection.sender.load += sends
             connection.receiver.load += receives
-            connection_of[rows[row]] = connection.number
+            chosen.append(connection.number)
             taken += max(sends, receives)
+        connection_of[rows[group]] = chosen
 
 
 def _connection_for(
