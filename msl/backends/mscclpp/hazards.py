@@ -28,11 +28,18 @@ def plan_hazards(
 
 def memory_peers(plan: ExecutionPlan) -> set[tuple[int, int]]:
     """The pairs of ranks that must be in one node, because they use memory channels."""
-    pairs: set[tuple[int, int]] = set()
-    for operation in plan.operations:
-        if operation.channel_type == MEMORY:
-            pairs.update((counter.sender, counter.receiver) for counter in operation.counters)
-            pairs.update((operation.rank, span.ranks[0]) for span, _ in operation.operands)
+    pairs = {
+        (counter.sender, counter.receiver)
+        for operation in plan.operations
+        if operation.channel_type == MEMORY
+        for counter in operation.counters
+    }
+    pairs |= {
+        (operation.rank, span.ranks[0])
+        for operation in plan.unlike_data_operations
+        if operation.channel_type == MEMORY
+        for span, _ in operation.operands
+    }
     return {(one, other) for one, other in pairs if one != other}
 
 

@@ -4,7 +4,7 @@ The file refers to channels and remote buffers through two levels of tables. Her
 resolved: a span names the ranks that it lies on, and an operation names the counters that it uses.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -232,6 +232,15 @@ class ExecutionPlan:
         return [operation for block in self.threadblocks for operation in block.flattened()]
 
     @cached_property
+    def unlike_data_operations(self) -> list[Operation]:
+        """Those that move data, without the further slices of one operation on the same rank."""
+        first: dict[Hashable, Operation] = {}
+        for op in self.operations:
+            if op.operands:  # the reader gives the slices of one operation the same tuple
+                first.setdefault((id(op.operands), op.slice_count, op.is_repeated), op)
+        return list(first.values())
+
+    @cached_property
     def pipelines(self) -> list[Operation]:
         return [operation for operation in self.operations if operation.name == "pipeline"]
 
@@ -256,7 +265,7 @@ class ExecutionPlan:
         """The alignment units that a chunk needs for no `tbg_info` slice to be empty."""
         units = (
             -(-operation.slice_count // span.chunks)
-            for operation in self.operations
+            for operation in self.unlike_data_operations
             for span, _ in operation.operands
             if span.chunks
         )

@@ -6,6 +6,7 @@ reading goes on with the next operation, threadblock or GPU.
 """
 
 import json
+import marshal
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -39,6 +40,7 @@ from msl.backends.mscclpp.plan import (
 )
 from msl.diagnostics import file_error, plural
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH
+from msl.support.garbage import collector_paused
 from msl.support.json_text import JsonPath, JsonText
 from msl.support.units import MAX_RANKS
 
@@ -49,6 +51,7 @@ _CHANNEL_TYPES = MEMORY, PORT, SWITCH, "none"
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 _SPAN_KEYS = {LOCAL: "type", REMOTE: "buffer_id", SWITCH: "switch_channel_id"}
 _MISSING = object()
+_NOP = {"name": "nop"}
 
 _OVERLAID_FIELDS = {
     "barrier_id": ("barrier",),
@@ -57,10 +60,12 @@ _OVERLAID_FIELDS = {
     "iter_context": ("pipeline",),
 }
 """The loader keeps these in a union with the spans and channels, whatever the operation is."""
+_OVERLAID_KEYS = frozenset(_OVERLAID_FIELDS)
 
 _T = TypeVar("_T")
 
 
+@collector_paused()
 def read_plan(data: bytes, file: str) -> ExecutionPlan:
     """The plan in `data`; `file` names it in findings."""
     text = JsonText(data, file)
@@ -120,14 +125,14 @@ class _Fields:
         self, key: str | int, minimum: int = 0, maximum: int = _MAX_INT, default: Any = _MISSING
     ) -> int:
         value = self.members.get(key, default)
-        if type(value) is float and value.is_integer():
-            value = int(value)
         if type(value) is int and minimum <= value <= maximum:
             return value
+        if type(value) is float and value.is_integer() and minimum <= value <= maximum:
+            return int(value)
         wanted = str(minimum)
         if minimum != maximum:
             wanted = f"an integer from {minimum:,} to {maximum:,}"
-        raise _unexpected((*self.path, key), self.members.get(key, default), wanted)
+        raise _unexpected((*self.path, key), value, wanted)
 
     def typed(self, key: str, kind: type[_T], default: Any = _MISSING) -> _T:
         value = self.members.get(key, default)
@@ -166,19 +171,21 @@ class _Fields:
     def items(self, key: str, maximum: int = _MAX_INT, required: bool = True) -> "_Fields":
         return _Fields(dict(enumerate(self.listed(key, maximum, required))), (*self.path, key))
 
-    def objects(self, key: str, required: bool = True) -> list["_Fields"]:
-        values = self.listed(key, required=required)
+    def objects(self, key: str, maximum: int = _MAX_INT, required: bool = True) -> list["_Fields"]:
+        values = self.listed(key, maximum, required)
         return [_Fields(value, (*self.path, key, index)) for index, value in enumerate(values)]
 
     def entries(
         self, key: str, table: Sequence[_T], table_name: str, maximum: int = _MAX_INT
     ) -> list[_T]:
         """The entries of `table` at the positions that the member lists."""
-        positions = self.listed(key, maximum)
-        if all(type(position) is int and 0 <= position < len(table) for position in positions):
-            return [table[position] for position in positions]
-        items = self.items(key)
-        return [items.entry(index, table, table_name) for index in items.members]
+        found = []
+        for position in self.listed(key, maximum):
+            if type(position) is not int or not 0 <= position < len(table):
+                items = self.items(key)
+                return [items.entry(index, table, table_name) for index in items.members]
+            found.append(table[position])
+        return found
 
 
 class _RemoteBuffer(NamedTuple):
@@ -196,6 +203,8 @@ class _LookupTables(NamedTuple):
     switch_groups: list[SwitchGroup]
     remote_buffers: dict[str, list[_RemoteBuffer]]
     semaphores: list[SyncCounter]
+    sliced: dict[bytes, Operation]
+    """The sliced operations read through these tables or equal ones, by their name and spans."""
 
 
 class _TooManyFaultsError(Exception):
@@ -211,6 +220,7 @@ class _PlanReader:
 
     def read(self, document: _Fields) -> None:
         gpus = document.items("gpus")
+        del document.members["gpus"]
         with suppress(_TooManyFaultsError):
             try:
                 self._read_header(document)
@@ -221,6 +231,7 @@ class _PlanReader:
                     self._read_gpu(gpus.child(rank), rank)
                 except _FieldError as error:
                     self._record(error)
+                del gpus.members[rank]  # so that the next GPU is read into the same memory
 
     def _record(self, error: _FieldError) -> None:
         self._plan.faults.append(self._plan.error("load", str(error), error.path))
@@ -253,11 +264,13 @@ class _PlanReader:
         tables = self._gpu_tables(fields, rank, len(semaphores))
         gpu = Gpu(rank, chunks, tables.switch_groups, initial_values)
         self._plan.gpus.append(gpu)
+        last = tables
         for number, block in enumerate(fields.objects("threadblocks")):
             try:
                 block.integer("id", number, number)
                 threadblock = Threadblock(rank, number, [])
-                self._read_operations(block, threadblock, _threadblock_tables(block, tables))
+                last = _threadblock_tables(block, tables, last)
+                self._read_operations(block, threadblock, last)
                 gpu.threadblocks.append(threadblock)
             except _FieldError as error:
                 self._record(error)
@@ -293,12 +306,11 @@ class _PlanReader:
             problem = f"has more than the {regions} port buffers that a proxy can address"
             raise _FieldError((*fields.path, "remote_buffers"), problem)
         counters = [SyncCounter(SEMAPHORE, rank, rank, number) for number in range(semaphores)]
-        return _LookupTables(channels, groups, {MEMORY: remote, PORT: remote}, counters)
+        return _LookupTables(channels, groups, {MEMORY: remote, PORT: remote}, counters, {})
 
     def _read_operations(self, fields: _Fields, block: Threadblock, tables: _LookupTables) -> None:
-        fields.listed("ops", limits.MAX_OPERATIONS)
         position = 0
-        for entry in fields.objects("ops"):
+        for entry in fields.objects("ops", limits.MAX_OPERATIONS):
             try:
                 operation = _read_operation(entry, block, position, tables)
                 if operation.name == "pipeline":
@@ -313,8 +325,9 @@ class _PlanReader:
             raise _FieldError((*fields.path, "ops"), f"{problem}, and {limit}")
 
 
-def _threadblock_tables(fields: _Fields, gpu: _LookupTables) -> _LookupTables:
-    tables = _LookupTables({MEMORY: [], PORT: []}, [], {MEMORY: [], PORT: []}, gpu.semaphores)
+def _threadblock_tables(fields: _Fields, gpu: _LookupTables, last: _LookupTables) -> _LookupTables:
+    """`last` are those of the threadblock before, of which this may be another instance."""
+    tables = _LookupTables({MEMORY: [], PORT: []}, [], {MEMORY: [], PORT: []}, gpu.semaphores, {})
     for entry in fields.objects("channels"):
         kind = entry.choice("channel_type", _CHANNEL_TYPES)
         if "buff" in entry.members:  # the loader converts it, and then makes no use of it
@@ -342,6 +355,8 @@ def _threadblock_tables(fields: _Fields, gpu: _LookupTables) -> _LookupTables:
         limit = f"the executor has room for {limits.MAX_THREADBLOCK_REMOTE_BUFFERS}"
         path = *fields.path, "remote_buffer_refs"
         raise _FieldError(path, f"has {remote} of one type, and {limit}")
+    if tables.remote_buffers == last.remote_buffers and tables.switch_groups == last.switch_groups:
+        return tables._replace(sliced=last.sliced)
     return tables
 
 
@@ -351,10 +366,10 @@ def _read_pipeline(
     context = fields.child("iter_context")
     pipeline.unit_size = context.integer("unit_size", 1, limits.ADDRESSABLE_BYTES - 1)
     pipeline.pipeline_chunks = context.integer("num_chunks")
-    fields.listed("ops", limits.MAX_OPERATIONS)
+    entries = fields.objects("ops", limits.MAX_OPERATIONS)
     pipeline.body = tuple(
         _read_operation(entry, block, position, tables)
-        for position, entry in enumerate(fields.objects("ops"), pipeline.position + 1)
+        for position, entry in enumerate(entries, pipeline.position + 1)
     )
     for operation in pipeline.body:
         operation.is_repeated = True
@@ -365,31 +380,57 @@ def _read_pipeline(
 def _read_operation(
     fields: _Fields, block: Threadblock, position: int, tables: _LookupTables
 ) -> Operation:
-    name = fields.choice("name", OPERATION_NAMES)
-    operation = Operation(name, block.rank, block.id, position, fields.path)
     members = fields.members
-    if len(members) == 1 and name == "nop":
-        return operation
-    operation.channel_type = fields.choice("channel_type", _CHANNEL_TYPES, "none")
-    for key, owners in _OVERLAID_FIELDS.items():
-        if key in members and name not in owners and name != "nop":
-            problem = f"does not belong in `{name}`, whose own fields the loader stores it over"
-            raise _FieldError((*fields.path, key), problem)
+    if members == _NOP:
+        return Operation("nop", block.rank, block.id, position, fields.path)
+    name = fields.choice("name", OPERATION_NAMES)
+    channel_type = fields.choice("channel_type", _CHANNEL_TYPES, "none")
+    operation = Operation(name, block.rank, block.id, position, fields.path, channel_type)
+    if not _OVERLAID_KEYS.isdisjoint(members):
+        _check_overlaid_fields(fields, name)
     if "tbg_info" in members:
         group = fields.child("tbg_info")
         operation.slice_count = group.integer("tbg_size", 1)
         operation.slice_index = group.integer("tb_id", 0, operation.slice_count - 1)
-    if "src_buff" in members:
-        operation.sources = _read_spans(fields, "src_buff", operation, tables)
-    if "dst_buff" in members:
-        operation.destinations = _read_spans(fields, "dst_buff", operation, tables)
-    if name in DATA_OPERATIONS:
-        _assign_roles(operation)
-    elif name == "barrier":
+        _read_operands_once(fields, operation, tables)
+    else:
+        _read_operands(fields, operation, tables)
+    if name == "barrier":
         operation.barrier_id = fields.integer("barrier_id", 0, limits.MAX_BARRIERS - 1)
         operation.barrier_size = fields.integer("num_threadblocks", 1)
     operation.counters = _read_counters(fields, operation, tables)
     return operation
+
+
+def _check_overlaid_fields(fields: _Fields, name: str) -> None:
+    for key, owners in _OVERLAID_FIELDS.items():
+        if key in fields.members and name not in owners and name != "nop":
+            problem = f"does not belong in `{name}`, whose own fields the loader stores it over"
+            raise _FieldError((*fields.path, key), problem)
+
+
+def _read_operands_once(fields: _Fields, operation: Operation, tables: _LookupTables) -> None:
+    """The slices of one operation share their spans, which saves later passes time as well."""
+    spans = fields.members.get("src_buff"), fields.members.get("dst_buff")
+    # Unlike `==`, these bytes tell `true` from 1. Version 2 is the last that ignores identity.
+    key = marshal.dumps((operation.name, operation.channel_type, spans), 2)
+    if same := tables.sliced.get(key):
+        operation.sources, operation.destinations = same.sources, same.destinations
+        operation.source_roles = same.source_roles
+        operation.destination_roles = same.destination_roles
+        operation.operands = same.operands
+    else:
+        _read_operands(fields, operation, tables)
+        tables.sliced[key] = operation
+
+
+def _read_operands(fields: _Fields, operation: Operation, tables: _LookupTables) -> None:
+    if "src_buff" in fields.members:
+        operation.sources = _read_spans(fields, "src_buff", operation, tables)
+    if "dst_buff" in fields.members:
+        operation.destinations = _read_spans(fields, "dst_buff", operation, tables)
+    if operation.name in DATA_OPERATIONS:
+        _assign_roles(operation)
 
 
 def _read_spans(
@@ -397,18 +438,18 @@ def _read_spans(
 ) -> tuple[Span, ...]:
     spans = []
     own_rank = (operation.rank,)
+    remote = tables.remote_buffers.get(operation.channel_type, ())
     for index, value in enumerate(fields.listed(key, limits.MAX_OPERATION_SPANS)):
-        if type(value) is dict and len(value) == 3:  # most of a file is local spans, well formed
-            name, first, chunks = value.get("type"), value.get("index"), value.get("size")
-            if (
-                type(name) is str
-                and type(first) is int
-                and type(chunks) is int
-                and name in _BUFFERS
-                and 0 <= first | chunks <= _MAX_INT
-            ):
-                spans.append(Span(LOCAL, own_rank, _BUFFERS[name], first, chunks))
-                continue
+        if type(value) is dict and len(value) == 3:  # most of a file is spans, well formed
+            first, chunks = value.get("index"), value.get("size")
+            if type(first) is int and type(chunks) is int and 0 <= first | chunks <= _MAX_INT:
+                if type(name := value.get("type")) is str and name in _BUFFERS:
+                    spans.append(Span(LOCAL, own_rank, _BUFFERS[name], first, chunks))
+                    continue
+                if type(number := value.get("buffer_id")) is int and 0 <= number < len(remote):
+                    peer, buffer, _ = remote[number]
+                    spans.append(Span(REMOTE, (peer,), buffer, first, chunks, number))
+                    continue
         spans.append(_read_span(_Fields(value, (*fields.path, key, index)), operation, tables))
     return tuple(spans)
 

@@ -201,3 +201,31 @@ def test_any_value_anywhere_is_verified_without_a_crash(place, value):
         assert error.code == "not-plan"
     else:
         assert all(finding.diagnostic.site.file == "plan.json" for finding in findings)
+
+
+class TestSlicesOfOneOperation:
+    """They are read once, which must hide no difference between them."""
+
+    @staticmethod
+    def read(peers, change=lambda span: None):
+        def blocks(rank):
+            return [[plans.move("put", "i0", f"s1@{p}", (n, 2))] for n, p in enumerate(peers)]
+
+        document = plans.plan("custom", 3, (1, 1, 2), blocks)
+        change(document["gpus"][0]["threadblocks"][1]["ops"][0]["dst_buff"][0])
+        return plans.verifier(document).plan
+
+    def test_they_share_their_spans_and_keep_their_slices(self):
+        plan = self.read([1, 1])
+        first, second = plan.operations[:2]
+        assert first.operands is second.operands
+        assert (first.slice_index, second.slice_index) == (0, 1)
+        assert [operation.rank for operation in plan.unlike_data_operations] == [0, 1, 2]
+
+    def test_the_same_text_can_name_another_peer(self):
+        first, second = self.read([1, 2]).operations[:2]
+        assert (first.destinations[0].ranks, second.destinations[0].ranks) == ((1,), (2,))
+
+    def test_true_is_not_one(self):
+        [fault] = self.read([1, 1], lambda span: span.update(index=True)).faults
+        assert "not true" in fault.diagnostic.message

@@ -35,14 +35,11 @@ class _Usage:
         self.plain_scratch: Operation | None = None
         self.peer_scratch: Operation | None = None
         self.empty_slice: Operation | None = None
-        self.named: dict[tuple[str, bool], Operation] = {}
+        self.named = {(op.name, op.channel_type == PORT): op for op in reversed(plan.operations)}
         """By name, and whether it is on a port."""
         smallest = admitted.smallest // plan.alignment
-        for operation in reversed(plan.operations):
+        for operation in reversed(plan.unlike_data_operations):
             name, on_port = operation.name, operation.channel_type == PORT
-            self.named[name, on_port] = operation
-            if not operation.source_roles:
-                continue
             for span, role in operation.operands:
                 if span.buffer == SCRATCH:
                     if not role.holds_packets:

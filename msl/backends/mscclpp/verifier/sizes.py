@@ -175,7 +175,7 @@ def _pipelines_are_uniform(plan: ExecutionPlan) -> bool:
         return False
     return all(pipeline.pipeline_chunks == 1 for pipeline in plan.pipelines) and all(
         span.chunks == operation.slice_count == 1
-        for operation in plan.operations
+        for operation in plan.unlike_data_operations
         for span, _ in operation.operands
     )
 
@@ -217,21 +217,22 @@ def _wrapping_sizes(plan: ExecutionPlan, admitted: ChunkRange, credits: int) -> 
 
 def _overflowing_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> Iterator[int]:
     """Sizes at which a span passes the end of the shared scratch, or outgrows its share."""
-    for gpu in plan.gpus:
-        share = scratch_share(plan, gpu.rank)
+    farthest_chunk, is_outside_pipelines = [0] * plan.ranks, [False] * plan.ranks
+    for operation in plan.unlike_data_operations:
+        rank = operation.rank
+        for span, role in operation.operands:
+            if span.buffer == SCRATCH:
+                end = (span.first_chunk + span.chunks) * (2 if role.holds_packets else 1)
+                if end > farthest_chunk[rank]:
+                    farthest_chunk[rank] = end
+                if role.holds_packets or not operation.is_repeated:
+                    is_outside_pipelines[rank] = True
+    for rank in range(plan.ranks):
+        share = scratch_share(plan, rank)
         filling = min(admitted.largest, share)
-        farthest_chunk = 0
-        is_outside_pipelines = False
-        for block in gpu.threadblocks:
-            for operation in block.flattened():
-                for span, role in operation.operands:
-                    if span.buffer == SCRATCH:
-                        end = (span.first_chunk + span.chunks) * (2 if role.holds_packets else 1)
-                        farthest_chunk = max(farthest_chunk, end)
-                        is_outside_pipelines |= role.holds_packets or not operation.is_repeated
-        if farthest_chunk * filling > scratch_capacity(plan, gpu.rank, filling):
+        if farthest_chunk[rank] * filling > scratch_capacity(plan, rank, filling):
             yield admitted.clamp(filling)
-        if is_outside_pipelines and admitted.largest > share:
+        if is_outside_pipelines[rank] and admitted.largest > share:
             yield admitted.largest
 
 
@@ -241,6 +242,8 @@ def _drifting_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> Iterator[int]:
     Once chunks outgrow their share, a span stays where it is, but the offset of a slice within it
     goes on growing.
     """
+    if not any(op.slice_index for pipeline in plan.pipelines for op in pipeline.body):
+        return
     slices = {
         (op.rank, span.first_chunk, span.chunks * op.slice_index, op.slice_count)
         for pipeline in plan.pipelines
@@ -248,8 +251,6 @@ def _drifting_sizes(plan: ExecutionPlan, admitted: ChunkRange) -> Iterator[int]:
         for span, _ in op.operands
         if span.buffer == SCRATCH
     }
-    if not any(chunks_before for _, _, chunks_before, _ in slices):
-        return
     places: dict[int, set[tuple[int, Fraction]]] = defaultdict(set)
     for rank, first, chunks_before, count in slices:
         places[scratch_share(plan, rank)].add((first, Fraction(chunks_before, count)))

@@ -56,17 +56,20 @@ def slicing_sizes(plan: ExecutionPlan, smallest: int, largest: int) -> list[int]
 
 def _slices_that_share_threads(plan: ExecutionPlan) -> list[list[_Boundary]]:
     """The groups of unlike slices that threadblocks join, by moving packets in several of them."""
-    of_block: dict[tuple[int, int], set[_Boundary]] = defaultdict(set)
-    for operation in plan.operations if plan.uses_packets else ():
-        if operation.name in PACKET_OPERATIONS:
-            own = of_block[operation.rank, operation.threadblock]
-            for chunks in {span.chunks for span, _ in operation.operands}:
-                own.add(_Boundary(chunks, operation.slice_index, operation.slice_count))
-    groups: list[frozenset[_Boundary]] = []
-    for joined in dict.fromkeys(frozenset(own) for own in of_block.values() if len(own) > 1):
+    of_blocks = (
+        {
+            (span.chunks, operation.slice_index, operation.slice_count)
+            for operation in block.flattened()
+            if operation.name in PACKET_OPERATIONS
+            for span, _ in operation.operands
+        }
+        for block in (plan.threadblocks if plan.uses_packets else ())
+    )
+    groups: list[frozenset[tuple[int, int, int]]] = []
+    for joined in dict.fromkeys(frozenset(own) for own in of_blocks if len(own) > 1):
         met = [group for group in groups if group & joined]
         groups = [*(group for group in groups if not group & joined), joined.union(*met)]
-    return [sorted(group) for group in groups]
+    return [sorted(map(_Boundary._make, group)) for group in groups]
 
 
 def _shortening_sizes(
@@ -95,12 +98,6 @@ def _shortening_sizes(
 
 
 def _boundary_sizes(plan: ExecutionPlan, smallest: int, largest: int) -> list[int]:
-    shapes = {
-        (span.first_chunk, span.chunks, operation.slice_index, operation.slice_count)
-        for operation in plan.operations
-        for span, _ in operation.operands
-        if span.chunks
-    }
     filled = max(smallest, plan.units_to_fill_slices)
     with_empty_slices = range(smallest, min(filled, largest + 1))
     if len(with_empty_slices) > _MAX_SIZES_WITH_EMPTY_SLICES:
@@ -110,6 +107,12 @@ def _boundary_sizes(plan: ExecutionPlan, smallest: int, largest: int) -> list[in
     if _is_cut_alike_everywhere(plan):
         return [*with_empty_slices, filled]
 
+    shapes = {
+        (span.first_chunk, span.chunks, operation.slice_index, operation.slice_count)
+        for operation in plan.operations
+        for span, _ in operation.operands
+        if span.chunks
+    }
     # Chunks that no span ever separates count as one here.
     counts = {count for gpu in plan.gpus for count in gpu.chunks[:SCRATCH]}
     grain = math.gcd(*counts, *{number for shape in shapes for number in shape[:2]})
@@ -141,15 +144,17 @@ def _is_cut_alike_everywhere(plan: ExecutionPlan) -> bool:
     destination, so it may share bytes with a cut one only if the plan has a single way to cut.
     """
     ranges: dict[tuple[int, int], set[tuple[int, int, int, bool]]] = defaultdict(set)
-    for operation in plan.operations:
-        sources = operation.sources[: len(operation.source_roles)]
-        is_misread = operation.name == "get" or (
-            operation.name in ("put", "pws", "pwsf", "ppkt")
-            and len({s.buffer for s in sources}) > 1
-        )
-        if is_misread or len({span.chunks for span, _ in operation.operands}) > 1:
+    for operation in plan.unlike_data_operations:
+        if operation.name == "get":  # it is misread, as is a put from several buffers
             return False
+        if operation.name in ("put", "pws", "pwsf", "ppkt"):
+            sources = operation.sources[: len(operation.source_roles)]
+            if len({span.buffer for span in sources}) > 1:
+                return False
+        chunks = operation.operands[0][0].chunks
         for span, role in operation.operands:
+            if span.chunks != chunks:
+                return False
             scale = 2 if role.holds_packets else 1
             start, stop = scale * span.first_chunk, scale * (span.first_chunk + span.chunks)
             for rank in span.ranks:

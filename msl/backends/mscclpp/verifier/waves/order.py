@@ -44,10 +44,14 @@ _MIN_RUNS_PER_WAVE = 8
 def spread(bits: Column, source: Ints, target: Ints, level: Ints) -> None:
     """Adds to the bits of each target those of its sources. Edges come by level and target."""
     first = np.flatnonzero(changes(target))
-    targets, bounds = target[first], np.append(first, len(target)).tolist()
+    targets, bounds = target[first], np.append(first, len(target))
+    own = bits[targets]
+    has_own = own.astype(bool)  # the others can share an integer with their one source
     for low, high in pairwise([*np.flatnonzero(changes(level[first])).tolist(), len(first)]):
-        theirs = bits[source[bounds[low] : bounds[high]]]
-        bits[targets[low:high]] |= np.bitwise_or.reduceat(theirs, first[low:high] - bounds[low])
+        start, stop = bounds[low], bounds[high]
+        union = np.bitwise_or.reduceat(bits[source[start:stop]], first[low:high] - start)
+        np.bitwise_or(union, own[low:high], out=union, where=has_own[low:high])
+        bits[targets[low:high]] = union
 
 
 def _neighbours(order: Ints, *keys: Ints) -> tuple[Ints, Ints]:

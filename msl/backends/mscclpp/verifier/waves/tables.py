@@ -20,7 +20,18 @@ from msl.backends.mscclpp.plan import (
 )
 from msl.backends.mscclpp.verifier.expand import PACKETS, source_wraps
 from msl.ir.collectives import SCRATCH
-from msl.ir.columns import Flags, Ints, Table, changes, expand, ints, latest, offsets, sort_order
+from msl.ir.columns import (
+    Flags,
+    Ints,
+    Table,
+    changes,
+    expand,
+    grouped,
+    ints,
+    latest,
+    offsets,
+    sort_order,
+)
 
 _NAMES = {name: number for number, name in enumerate(sorted(OPERATION_NAMES))}
 _MAX_CHUNKS = 1 << 24
@@ -136,13 +147,18 @@ class PlanTables:
 
     def _list_steps(self) -> None:
         plan = self.plan
-        operands = list(chain.from_iterable(map(attrgetter("operands"), plan.operations)))
+        of_operation = list(map(attrgetter("operands"), plan.operations))
+        shared, firsts = grouped(np.fromiter(map(id, of_operation), np.int64))
+        distinct = [of_operation[number] for number in firsts.tolist()]
+        operands = list(chain.from_iterable(distinct))
         spans = [span for span, _ in operands]
+        counts = ints(list(map(len, distinct)))
+        operation, index = expand(counts[shared])
+        listed = offsets(counts)[shared[operation]] + index
         buffer, first_chunk, chunks = (
-            _column(spans, field) for field in ("buffer", "first_chunk", "chunks")
+            _column(spans, field)[listed] for field in ("buffer", "first_chunk", "chunks")
         )
         require((first_chunk | chunks) < _MAX_CHUNKS, "spans are small")
-        operation, index = expand(_lengths(plan.operations, "operands"))
         sources = _lengths(plan.operations, "source_roles")[operation]
         writes, first = index >= sources, np.arange(len(index)) - index
         is_put, is_on_port = self._is_named(PUTS)[operation], self._is_on_port[operation]
@@ -153,14 +169,13 @@ class PlanTables:
         misreads = self._is_named(["re", "res"]) & self.is_repeated
         for at in np.flatnonzero(misreads[operation] & ~writes).tolist():
             wraps[at] = source_wraps(plan.operations[operation[at]], index[at])
-        buffer[np.array([role.holds_packets for _, role in operands], bool)] = PACKETS
+        buffer[np.array([role.holds_packets for _, role in operands], bool)[listed]] = PACKETS
         if plan.uses_packets or plan.double_scratch:
             require(buffer != SCRATCH, "no plain data among packets or in double scratch")
 
         # A port's `rppkt` reads its source once to wait for it, and again for each request.
         forwards = self._forwards_by_port[operation]
-        counts = np.bincount(operation)[operation]
-        span, again = expand(np.where(forwards & ~writes, counts, 1))
+        span, again = expand(np.where(forwards & ~writes, counts[shared[operation]], 1))
         step = np.where(is_paired, index % np.maximum(sources, 1), forwards * index)[span] + again
         order = sort_order(operation[span], step)
         span, step = span[order], step[order]
@@ -172,12 +187,12 @@ class PlanTables:
 
         members = _lengths(spans, "ranks")
         ranks = np.fromiter(chain.from_iterable(map(attrgetter("ranks"), spans)), np.int64)
-        row, member = expand(members[span])
+        row, member = expand(members[listed[span]])
         span = span[row]
         self.operands = Operands(
             (np.cumsum(is_first) - 1)[row],
             writes[span],
-            ranks[offsets(members)[span] + member],
+            ranks[offsets(members)[listed[span]] + member],
             buffer[span],
             first_chunk[span],
             chunks[span],
