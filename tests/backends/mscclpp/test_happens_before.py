@@ -103,3 +103,14 @@ def test_order_among_many_gates(seed, stores):
         for earlier, later in pairs:
             assert order._reaches(earlier, later, stores) == precedes(earlier, later)
     assert order._departures[stores]
+
+
+@settings(max_examples=50)
+@given(st.integers())
+def test_one_search_finds_all_gates_before_another(seed):
+    order = random_order(seed)
+    precedes = closure(order, stores=False).has_edge
+    gates = [event for event in order.events[RANKS:] if isinstance(event, Gate)]
+    for later in gates:
+        others = [gate for gate in gates if gate is not later]
+        assert order.gates_before(others, later) == {g for g in others if precedes(g, later)}

@@ -14,7 +14,7 @@ the ends that follow it.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from enum import Enum
 from functools import cached_property
 
@@ -87,6 +87,41 @@ Data goes round a ring on such a path, and each rank's search would follow it ho
 """
 
 
+class _Groups:
+    """The groups of events that edges join, other than through a kernel's start, by union-find.
+
+    To show that two events have no order takes a full search, unless their groups differ.
+    """
+
+    def __init__(self, events: list[Gate | StepEvent], starts: int) -> None:
+        self._events, self._starts = events, starts
+        self._parents = list(range(starts))
+
+    def of(self, gate: Gate) -> int:
+        """It takes in the events that are new since the last question."""
+        parents = self._parents
+        while len(parents) < len(self._events):
+            event = self._events[len(parents)]
+            root = event.index
+            parents.append(root)
+            sources: list[Gate | StepEvent]
+            if isinstance(event, Gate):
+                sources = [*event.after, *event.finishes]
+            else:
+                sources = [event.gate, *(link[0] for link in event.links)]
+            for other in (self._root(s.index) for s in sources if s.index >= self._starts):
+                root, joined = sorted((root, other))
+                parents[joined] = root
+        return self._root(gate.index)
+
+    def _root(self, index: int) -> int:
+        parents = self._parents
+        while parents[index] != index:
+            parents[index] = parents[parents[index]]
+            index = parents[index]
+        return index
+
+
 class EventGraph:
     """The events of one call, in an order in which they can happen."""
 
@@ -97,6 +132,7 @@ class EventGraph:
         self.kernel_ends: list[Gate] = []
         self.port_queues: list[list[tuple[Gate, Gate]]] = []
         """For each port channel, when each of its requests begins and when it is complete."""
+        self._groups = _Groups(self.events, ranks)
         self._reached: dict[tuple[Gate, Gate, bool], bool] = {}
         self._departures: tuple[dict[int, list[tuple[Gate, _Path]]], ...] = {}, {}
         """For each chain, the last paths to leave it, each with the gate at which it did.
@@ -133,6 +169,19 @@ class EventGraph:
         if self._reaches(earlier, later, False):
             return True
         return any(event is earlier for event, _, _ in self._ancestors(later, earlier.index, False))
+
+    def gates_before(self, gates: Iterable[Gate], later: Gate) -> set[Gate]:
+        """Those of `gates` that precede `later`, by one search. None may be a kernel's start."""
+        group = self._groups.of(later)
+        sought = {gate for gate in gates if self._groups.of(gate) == group}
+        found = set()
+        oldest = min((gate.index for gate in sought), default=later.index + 1)
+        for event, _, _ in self._ancestors(later, oldest, False):
+            if event in sought:
+                found.add(event)
+                if len(found) == len(sought):
+                    break
+        return found
 
     def step_precedes(
         self, earlier: StepEvent, later: StepEvent, start: int, stop: int, shift: int, stores: bool

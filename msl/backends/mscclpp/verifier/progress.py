@@ -153,8 +153,14 @@ _Run = Generator[Hashable, None, None]
 """Yields whatever it has to wait for."""
 
 
-_QueueTail = tuple[_Threads, int, int, Gate, Gate]
-"""(threads, thread, epoch, queued, complete) of a request that no other is known to follow."""
+class _QueueTail(NamedTuple):
+    """A request to a port that no other is known to follow."""
+
+    threads: _Threads
+    thread: int
+    epoch: int
+    queued: Gate
+    complete: Gate
 
 
 class _UnknownOrderError(Exception):
@@ -414,23 +420,29 @@ class CallRun:
         channel = operation.counters[thread]
         queued = self._moment(threads, thread, distinct=self._marks_requests)
         after = {queued: _PROGRAM_ORDER}
+        unordered = {
+            tail.queued
+            for tail in self._queue_tails[channel]
+            if tail.threads is not threads
+            or (tail.thread != thread and tail.epoch == threads.epoch)
+        }
+        if unordered:
+            if not self._marks_requests:
+                raise _UnknownOrderError
+            unordered -= self.order.gates_before(unordered, queued)
         tails = []
         chain = None
         for tail in self._queue_tails[channel]:
-            other_threads, other_thread, epoch, other_queued, other_complete = tail
-            if other_threads is not threads or (other_thread != thread and epoch == threads.epoch):
-                if not self._marks_requests:
-                    raise _UnknownOrderError
-                if not self.order.gate_precedes(other_queued, queued):
-                    tails.append(tail)
-                    continue
-            after[other_complete] = _PROGRAM_ORDER
-            chain = other_complete.chain  # it is a tail no more, so no other continues it
+            if tail.queued in unordered:
+                tails.append(tail)
+            else:
+                after[tail.complete] = _PROGRAM_ORDER
+                chain = tail.complete.chain  # it is a tail no more, so no other continues it
         begun = complete = self.order.add_gate(after, (), chain)
         if step and step.length:
             event = self._add_step(step, begun, [])
             complete = self.order.add_gate({begun: _PROGRAM_ORDER}, [event], begun.chain)
-        tails.append((threads, thread, threads.epoch, queued, complete))
+        tails.append(_QueueTail(threads, thread, threads.epoch, queued, complete))
         self._queue_tails[channel] = tails
         self._queues[channel].append((begun, complete))
         if operation.raises_counters:
