@@ -84,8 +84,10 @@ def _all_series() -> Iterator[tuple[str, Series]]:
         small, large = ((5, 9), (3, 9)) if flag else ((10, 18), (10, 32))
         yield f"synth/greedy/{name}", Series(greedy, (3, *small), greedy)
         yield f"synth/trees/{name}", Series(trees, (1, *large), trees)
-        yield f"tune/{name}", Series(tune, (0, 2, 20))
-        yield f"plan/{name}", Series(f"plan {{job}} --nodes {{n}} -o {{out}}{flag}", (0, 8, 64))
+        # On other numbers of nodes few files divide the default sizes, so there is less to try.
+        yield f"tune/{name}", Series(tune, (0, 2, 16))
+        job = "{job_tp8}" if flag else "{job}"
+        yield f"plan/{name}", Series(f"plan {job} --nodes {{n}} -o {{out}}{flag}", (0, 8, 64))
 
 
 SERIES = {f"growth/{name}": series for name, series in _all_series()}
@@ -95,7 +97,9 @@ def check(names: Sequence[str], ours: Checkout, folder: Path, caps: Caps, runs: 
     """Prints a table of the named series. Returns whether none grows too fast."""
     names = [name for name in names if name in SERIES]
     if names:
-        print("\n| Series | Work | CPU s | MB | Growth: work, time, memory | Less start-up | |")
+        print(
+            "\n| Series | Work | CPU s | MB | Growth: work, time, memory | Less the smallest run | |"
+        )
         print("|---|---|---|---|---|---|---|")
     met = [_check(name, _Runner(ours, folder, caps, runs)) for name in names]
     return all(met)
@@ -147,17 +151,18 @@ def _check(name: str, runner: _Runner) -> bool:
     start_up, small, large = (each.taken for each in outcomes)
     work = works[2] / works[1]
     whole = large.cpu_seconds / small.cpu_seconds, large.peak_megabytes / small.peak_megabytes
+    net_work = (works[2] - works[0]) / (works[1] - works[0])
     net = _growth_above(start_up, small, large)
     is_met: bool = max(whole) <= MAX_COST_PER_WORK * work
     result = "met" if is_met else "MISSED"
-    if is_met and max(ratio or 0 for ratio in net) > MAX_COST_PER_WORK * work:
+    if is_met and max(ratio or 0 for ratio in net) > MAX_COST_PER_WORK * net_work:
         result = "met, but only with start-up"
     cells = (
         f"{works[1]:,} to {works[2]:,}",
         f"{small.cpu_seconds:.2f} to {large.cpu_seconds:.2f}",
         f"{small.peak_megabytes:,.0f} to {large.peak_megabytes:,.0f}",
         _ratios(work, *whole),
-        _ratios(*net),
+        _ratios(net_work, *net),
     )
     print(f"| {name} | {' | '.join(cells)} | {result} |", flush=True)
     return is_met

@@ -32,8 +32,14 @@ topology = "dgx_h100"
 memory = "80 GiB"
 """
 """A model of 8 billion parameters, data parallel on all the GPUs of the machine."""
-_JOB_NODES = {"job": 1, "job_256": 32, "job_1024": 128}
-"""The job files that a command can name. The earlier checkout's `plan` has no --nodes."""
+_JOBS = {
+    "job": "nodes = 1",
+    "job_256": "nodes = 32",
+    "job_1024": "nodes = 128",
+    "job_tp8": "nodes = 128\n[parallel]\ntp = 8",
+}
+"""The end of each job file that a command can name. The earlier `plan` has no --nodes."""
+_REFUSAL_SECONDS = 5
 
 PLANS = " --target mscclpp"
 
@@ -48,7 +54,7 @@ class Row(NamedTuple):
     wall_seconds: float = inf
     megabytes: float = inf
     or_refusal_naming: str | None = None
-    """With this, success meets the goal, as does a refusal in time that has these words."""
+    """With this, a quick refusal that has these words also meets the goal."""
 
     def goal(self) -> str:
         parts = {
@@ -58,10 +64,12 @@ class Row(NamedTuple):
             f"under {self.megabytes:,g} MB": self.megabytes < inf,
         }
         goal = ", ".join(words for words, applies in parts.items() if applies)
-        return f"compiled, or refused in {goal}" if self.or_refusal_naming else goal or "ends"
+        refusal = f", or refused in under {_REFUSAL_SECONDS} s" if self.or_refusal_naming else ""
+        return (goal or "ends") + refusal
 
 
 _TUNE = "tune allreduce --topology dgx_h100 -o {out} --nodes"
+_ALLTOALL = "compile alltoall_two_step --nodes 128"
 _XML_ROWS = {
     "tune-4": Row(f"{_TUNE} 4", speedup=5),
     "tune-16": Row(f"{_TUNE} 16", cpu_seconds=60, megabytes=1000),
@@ -70,18 +78,20 @@ _XML_ROWS = {
     "plan-1024": Row("plan {job_1024} -o {out}", cpu_seconds=30, megabytes=1000),
     "synth": Row("synth allgather --topology 'torus(8,8,8)' --method greedy --chunks 1", speedup=3),
     "hierarchical": Row("compile allreduce_hierarchical --nodes 128", speedup=2),
-    "alltoall": Row(
-        "compile alltoall_two_step --nodes 128",
-        cpu_seconds=5,
-        or_refusal_naming="alltoall_three_step",
-    ),
+    "alltoall": Row(_ALLTOALL, or_refusal_naming="alltoall_three_step"),
+    "alltoall-rccl": Row(f"{_ALLTOALL} --target rccl", or_refusal_naming="alltoall_three_step"),
     "simulate": Row(
         "simulate alltoall_two_step --topology dgx_a100 --nodes 64 --sizes 1M", speedup=2
     ),
 }
 _PLAN_ROWS = {
-    name: row._replace(speedup=0) for name, row in _XML_ROWS.items() if name != "simulate"
+    name: row._replace(speedup=0)
+    for name, row in _XML_ROWS.items()
+    if name not in ("simulate", "alltoall-rccl")
 } | {
+    # The data-parallel job's buckets divide into no plan, so one with tensor parallelism follows.
+    "plan-1024": _XML_ROWS["plan-1024"]._replace(or_refusal_naming="pad the calls"),
+    "plan-1024-tp8": _XML_ROWS["plan-1024"]._replace(command="plan {job_tp8} -o {out}"),
     # At the sizes above, these plans would be larger than msl verifies.
     "synth": Row("synth allgather --topology 'torus(4,4,4)' --method greedy --chunks 1"),
     "hierarchical": Row("compile allreduce_hierarchical --nodes 12"),
@@ -113,9 +123,9 @@ class Outcome(NamedTuple):
 @cache
 def outcome(checkout: Checkout, command: str, folder: Path, caps: Caps, runs: int) -> Outcome:
     out, output = folder / "out", folder / "stdout"
-    jobs = {name: folder / f"{name}.toml" for name in _JOB_NODES}
+    jobs = {name: folder / f"{name}.toml" for name in _JOBS}
     for name, job in jobs.items():
-        job.write_text(f"{JOB}nodes = {_JOB_NODES[name]}\n")
+        job.write_text(f"{JOB}{_JOBS[name]}\n")
     arguments = [word.format(out=out, **jobs) for word in shlex.split(command)]
     outcomes: list[Outcome] = []
     while len(outcomes) < runs and not any(each.was_stopped for each in outcomes):
@@ -163,8 +173,8 @@ def _result(row: Row, now: Outcome, speedup: float | None) -> str:
         and taken.wall_seconds < row.wall_seconds
         and taken.peak_megabytes < row.megabytes
     )
-    if row.or_refusal_naming:
-        is_met = not now.failure or (is_within and row.or_refusal_naming in now.errors)
+    if row.or_refusal_naming and now.failure:
+        is_met = taken.cpu_seconds < _REFUSAL_SECONDS and row.or_refusal_naming in now.errors
     elif row.speedup and speedup is None and not now.failure:
         return "needs --released"
     else:
