@@ -44,6 +44,19 @@ class _Row(NamedTuple):
     is_last: bool
 
 
+class _OperationSites(Sites):
+    """The site of each operation, found on request, as that parses part of the file again."""
+
+    def __init__(
+        self, operations: list[Operation], site_of: Callable[[Operation], Site | None]
+    ) -> None:
+        super().__init__([], np.arange(len(operations)))
+        self._operations, self._site_of = operations, site_of
+
+    def __getitem__(self, statement: int | np.integer) -> Site | None:
+        return self._site_of(self._operations[statement]) if statement >= 0 else None
+
+
 class PlanCall:
     """The rows of one call with chunks of `chunk_bytes`, by default a small size."""
 
@@ -93,7 +106,7 @@ class PlanCall:
             edges=edges,
             order=order,
             labels=tuple(labels),
-            sites=Sites(list(map(site_of, plan.operations)), np.arange(len(statements))),
+            sites=_OperationSites(plan.operations, site_of),
             has_script_sites=is_script,
             collective=self._collective(),
             scratch_rows=scratch_rows,

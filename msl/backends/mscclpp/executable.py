@@ -20,6 +20,7 @@ from msl.diagnostics import Diagnostic, MslError, Site, bad_call, plural, spans
 from msl.ir.collectives import OUTPUT, SCRATCH, Collective
 from msl.ir.dataflow import Dataflow
 from msl.ir.trace import Trace, range_name
+from msl.support.garbage import collector_paused
 from msl.support.units import format_size
 from msl.topology import Topology
 
@@ -211,8 +212,9 @@ class PlanExecutable(Executable):
             if reason := self.why_not_selected(size, element_bytes=1):
                 problem = f"the executor throws for a call of {format_size(size)}: {reason}"
                 raise bad_call("bad-size", problem)
-        call = PlanCall(self.verifier, chunk_bytes)
-        return call.dataflow(self.site_of, is_script=self._origin is not None)
+        with collector_paused():
+            call = PlanCall(self.verifier, chunk_bytes)
+            return call.dataflow(self.site_of, is_script=self._origin is not None)
 
     def defined_result(self, inplace: bool) -> DefinedResult:
         unchecked = (f.diagnostic for f in self.findings if f.code == "unknown-result")

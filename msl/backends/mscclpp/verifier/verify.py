@@ -89,7 +89,9 @@ class PlanVerifier:
         if stray := _stray_access(expansion):
             raise MslError(stray[0].diagnostic)
         call = run_call(expansion, marks_requests=True)
-        return ordered_call(call.order, expansion, not call.hangs)
+        ordered = ordered_call(call.order, expansion, not call.hangs)
+        call.order.discard()
+        return ordered
 
     @cached_property
     def _specification(self) -> Specification:

@@ -20,6 +20,7 @@ from msl.ir.columns import (
     Ints,
     changes,
     consecutive,
+    earliest,
     filled,
     grouped,
     latest,
@@ -86,8 +87,8 @@ class WaveOrder:
         self._run, entry = rows_of(tables.entries.operation, call.operation)
         self._entries = tables.entries.take(entry)
         self._add_gates()
-        self._add_queues()
         self._add_entries()
+        self._add_queues()
         self._add_signals()
         self._add_parts()
         self._sort_edges()
@@ -103,17 +104,34 @@ class WaveOrder:
         self._gate = np.cumsum(self._meets) + 2 * call.block
         """The last gate before each run's entries."""
         self._first_gates, self._last_gates = bounds[:-1], bounds[1:] - 1
-        first = bounds[-1] + 2 * self._entries.is_request.sum()
-        self._entry = first + np.arange(len(self._entries))
-        self.part = first + len(self._entries) + np.arange(len(call.parts))
+        self._first_entry = bounds[-1] + 2 * self._entries.is_request.sum()
+        first_part = self._first_entry + len(self._entries)
+        self.part = first_part + np.arange(len(call.parts))
         """The node of each part, and likewise of each kernel's start and end."""
-        self.start = first + len(self._entries) + len(call.parts) + np.arange(ranks)
+        self.start = first_part + len(call.parts) + np.arange(ranks)
         self.end = self.start + ranks
         self._edges += [
             (self.start, self.end, FENCED),
             (self.start[rank], self._first_gates, FENCED),
             (self._last_gates, self.end[rank], FENCED),
         ]
+
+    def _add_entries(self) -> None:
+        """An entry needs a node only from a wait to a later signal or request of its thread.
+
+        One before any wait is as good as at the gate before, and a last wait at the gate after.
+        """
+        gate, thread, waits = self._gate[self._run], self._entries.thread, self._entries.waits
+        order = sort_order(gate, thread)
+        is_first = changes(gate[order], thread[order])
+        follows_wait, precedes_other = np.empty((2, len(order)), bool)
+        follows_wait[order] = latest(waits[order]) >= latest(is_first)
+        precedes_other[order] = earliest(~waits[order]) <= earliest(np.roll(is_first, -1))
+        self._own_entries = own = np.flatnonzero(follows_wait & precedes_other)
+        self._entry = gate + follows_wait
+        """The node of each entry."""
+        self._entry[own] = self._first_entry + own
+        self._add_lanes(self._entry[own], gate[own], FENCED, thread[own])
 
     def _in_program_order(self, earlier: Ints, later: Ints) -> Flags:
         """Whether one entry surely comes after another that is listed before it."""
@@ -155,9 +173,6 @@ class WaveOrder:
             (node[earlier], node[later], strength),
             (node[is_last], gate[is_last] + 1, strength),
         ]
-
-    def _add_entries(self) -> None:
-        self._add_lanes(self._entry, self._gate[self._run], FENCED, self._entries.thread)
 
     def _add_signals(self) -> None:
         """The n-th wait on a counter follows its n-th signal, as both are in one order."""
@@ -238,7 +253,7 @@ class WaveOrder:
         """Of each node. Every edge leads to a higher one."""
         level[self._first_gates] = 1
         level[self._gate[self._meets]] = base[self._meets] + _GATE
-        level[self._entry] = base[self._run] + _ENTRY
+        level[self._entry[self._own_entries]] = base[self._run[self._own_entries]] + _ENTRY
         level[self._begun[requests]] = base[self._run[requests]] + _BEGUN
         level[self._begun[requests] + 1] = base[self._run[requests]] + _COMPLETE
         turn = parts.step - parts.step[latest(changes(parts.run))]
