@@ -14,7 +14,6 @@ if TYPE_CHECKING:
         AllGather,
         AllReduce,
         AllToAll,
-        AllToAllV,
         Broadcast,
         Custom,
         Gather,
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
         Scatter,
         SendRecv,
     )
+    from msl.ir.alltoallv import AllToAllV
     from msl.lang import Buffer, Program, Ref, chunk
     from msl.lang.algorithm import algorithm
     from msl.loader.scripts import load_program
@@ -117,8 +117,8 @@ __all__ = [
 
 _HOMES = "diagnostics", "topology", "ir", "lang", "pipeline", "loader.scripts"
 """The modules that are searched, in this order, for a name in `__all__`."""
-# `activate` is found without importing the compiler, and the other names without importing it.
-_OWN_HOMES = {"activate": ("activation",)}
+# The other names are found without importing these, and `activate` without the compiler.
+_OWN_HOMES = {"activate": ("activation",), "AllToAllV": ("ir.alltoallv",)}
 
 if not TYPE_CHECKING:
 

@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from msl.backends.findings import MACHINE_HAZARDS, Finding, Hazard
-from msl.backends.kernel import Kernel
 from msl.backends.target import Target
 from msl.diagnostics import Diagnostic, MslError, Site
 from msl.ir.values import Contents
 from msl.topology import Topology
 
 if TYPE_CHECKING:
+    from msl.backends.kernel import Kernel
     from msl.ir.dataflow import Dataflow
 
 
@@ -148,8 +148,10 @@ class Executable(ABC):
         """
 
     @cached_property
-    def kernel(self) -> Kernel:
+    def kernel(self) -> "Kernel":
         """What the target's kernel does to a call beyond its `dataflow`."""
+        from msl.backends.kernel import Kernel  # late, as `compile` needs none
+
         return Kernel()
 
     def release(self) -> None:  # noqa: B027

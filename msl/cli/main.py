@@ -24,6 +24,8 @@ def run() -> NoReturn:
     # Passes make millions of objects and few cycles; scanning them often is wasted time.
     gc.set_threshold(2_000_000)
     if sys.argv[1:2] == ["compile"]:
+        # NumPy's imports nest deeply. Inside msl's, Python would map and unmap stack for each call.
+        import_module("numpy")
         import_module("msl.cli.compile")
         gc.freeze()  # spares the scan of every module at exit
     _reopen_closed_streams()

@@ -1,6 +1,5 @@
 """The intermediate representations: collectives, the Trace, the Schedule and the Dataflow."""
 
-from msl.ir.alltoallv import AllToAllV
 from msl.ir.collectives import (
     AllGather,
     AllReduce,
@@ -21,7 +20,6 @@ __all__ = [
     "AllGather",
     "AllReduce",
     "AllToAll",
-    "AllToAllV",
     "Broadcast",
     "Collective",
     "Custom",

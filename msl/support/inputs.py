@@ -10,10 +10,11 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO, NamedTuple, cast
+from typing import IO, cast
 
 from msl.diagnostics import file_error, unreadable
 from msl.support.outputs import record_input
+from msl.support.records import Record
 from msl.support.units import format_size
 
 MAX_TEXT_BYTES = 1 << 20
@@ -35,7 +36,7 @@ _SPOOL_MEMORY = 32 << 20
 _DECOMPRESSED_MEMORY = 128 << 20
 
 
-class _FileKind(NamedTuple):
+class _FileKind(Record):
     """A kind of input file: what errors call it, its size limit, and its error codes."""
 
     noun: str

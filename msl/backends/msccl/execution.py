@@ -18,9 +18,11 @@ from msl.backends.msccl.targets import (
 from msl.ir.columns import Flags, Ints, distinct, filled, grouped, ints, offsets, totals
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, Schedule
+from msl.support.records import Record
 
 RUNNABLE, NEEDS_DATA, NEEDS_ROOM, NEEDS_FLAG, FINISHED = range(5)
 _RECEIVES, _SENDS = 1, 2
+_IS_RECEIVING, _IS_SENDING = np.arange(4) & _RECEIVES > 0, np.arange(4) & _SENDS > 0
 
 # The cost of a wave, in the time that one threadblock takes for one turn on its own.
 _WAVE_COST = 64
@@ -87,7 +89,7 @@ class Stall(NamedTuple):
     """For NEEDS_FLAG, the operation that must end."""
 
 
-class _Code(NamedTuple):
+class _Code(Record):
     """What the threadblocks are to do. Waits are sorted by their owner, and end with a dummy."""
 
     flows: Ints
@@ -248,16 +250,14 @@ class Run:
         self, ready: Ints, position: Ints, in_flight: Ints, capacity: Ints
     ) -> int:
         """`_run_wave` for a schedule in which every message is one piece, and so moves whole."""
-        code = self._code
-        flow = code.flows[position[ready]]
-        # An operation's flow is also the set of what it needs.
-        has = (in_flight[code.upstream[ready]] > 0) + _SENDS * (in_flight[ready] < capacity[ready])
-        moves = (flow & has == flow).nonzero()[0]
-        moving, flow = ready[moves], flow[moves]
-        in_flight[moving] += flow >= _SENDS
-        in_flight[code.upstream[moving[flow & _RECEIVES > 0]]] -= 1
-        ended = position[moving]
-        position[moving] = ended + 1
+        op, source, own = position[ready], self._code.upstream[ready], in_flight[ready]
+        flow = self._code.flows[op]
+        receives, sends = _IS_RECEIVING[flow], _IS_SENDING[flow]
+        moves = (in_flight[source] >= receives) & (own + sends <= capacity[ready])
+        in_flight[ready] = own + sends * moves
+        in_flight[source[receives & moves]] -= 1
+        position[ready] = op + moves
+        ended = op[moves]
         self._record(ended)
         return len(ended)
 
@@ -295,7 +295,7 @@ class Run:
 
     @cached_property
     def _code_as_lists(self) -> list[list[int]]:
-        return [column.tolist() for column in self._code]
+        return [column.tolist() for column in vars(self._code).values()]
 
     def _advance_in_turn(self, runnable: list[int]) -> None:
         """Runs each block as far as it goes; a block that it unblocks joins the list."""
@@ -408,6 +408,8 @@ def first_hang(
     tightest_first = list(packings)
     if not ((SENDS & RECEIVES)[operations.type] & (operations.count > 1)).any():
         # A plain send ends once its unread messages fit the FIFO, which more pieces never help.
+        if loosest > 1 and not hangs(tightest_first[-1]):  # callers have tried single chunks
+            return None
         del tightest_first[: bisect_left(tightest_first, True, key=hangs)]
     if (pieces := next(filter(hangs, tightest_first), None)) is None:
         return None

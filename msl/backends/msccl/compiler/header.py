@@ -1,22 +1,22 @@
 """The attributes of the `algo` element: the file's name, and the calls and sizes that it serves."""
 
 import re
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from msl.backends.msccl.execution import largest_size
 from msl.backends.msccl.targets import MAX_NAME_BYTES, TARGETS, MscclTarget
 from msl.backends.target import DEFAULT_MAX_BYTES, CompileOptions
 from msl.diagnostics import Diagnostic, MslError, warning
-from msl.ir.alltoallv import alltoallv_counts, declared_outputs
 from msl.ir.collectives import INPUT, OUTPUT, Collective
 from msl.ir.columns import Ints, filled, ints
 from msl.ir.custom import as_custom
 from msl.ir.schedule import Blocks, Gpus, Schedule, Steps
 from msl.ir.trace import Trace
+from msl.support.records import Record
 from msl.support.units import format_size
 
 
-class Request(NamedTuple):
+class Request(Record):
     """The options of a compile, with the target looked up.
 
     Sizes are inclusive, and None leaves the bound to msl.
@@ -148,6 +148,8 @@ def _spelled(trace: Trace, request: Request) -> tuple[Collective, str]:
         return collective, coll
     if "custom" in target.spellings:
         return as_custom(collective), "custom"
+    from msl.ir.alltoallv import alltoallv_counts, declared_outputs  # late, for start-up
+
     is_exchange = alltoallv_counts(declared_outputs(collective), collective.inplace)
     if not (is_exchange and "alltoallv" in target.spellings):
         _raise_unsupported(

@@ -27,7 +27,7 @@ from msl.ir.trace import Trace
 
 def schedule_trace(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
     """Returns the schedule of `trace` and any warnings. Raises MslError if it cannot fit."""
-    request = request._replace(target=request.target.with_max_channels(request.max_channels))
+    request = request.replace(target=request.target.with_max_channels(request.max_channels))
     header, warnings = make_header(trace, request)
     max_bytes = size_bound(header, request, warnings)
     if is_labelled(trace):

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +13,13 @@ from msl.diagnostics import Diagnostic, plural
 from msl.ir.columns import Ints, sort_order, totals
 from msl.ir.operations import Operations
 from msl.ir.schedule import NOBODY, RECEIVES, SENDS, STEP_TYPES, Schedule
+from msl.support.records import Record
 from msl.support.units import format_size
 
 _MAX_STALLS_SHOWN = 12
 
 
-class Execution(NamedTuple):
+class Execution(Record):
     """One way in which a schedule runs to its end."""
 
     schedule: Schedule

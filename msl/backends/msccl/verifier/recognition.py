@@ -141,7 +141,7 @@ def _addressings(execution: Execution, shape: Collective) -> Iterator[Execution]
             src_buffer=np.where(steps.src_buffer == SCRATCH, SCRATCH, shape.storage),
             dst_buffer=np.where(steps.dst_buffer == SCRATCH, SCRATCH, shape.storage),
         )
-        yield execution._replace(schedule=replace(schedule, steps=in_storage))
+        yield execution.replace(schedule=replace(schedule, steps=in_storage))
     yield execution
 
 

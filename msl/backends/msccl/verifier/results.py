@@ -93,6 +93,8 @@ def run_symbolically(execution: Execution, operands: OperandSlots, memory: Conte
             memory[dst : dst + count] = sent[own] = sent.pop(sender)
         elif kind == types.COPY:
             memory[dst : dst + count] = memory[src : src + count]
+        elif kind == types.ADD and count == 1:
+            memory[dst] = values.add(memory[src], memory[dst])
         else:
             other = memory[dst : dst + count] if kind == types.ADD else sent.pop(sender)
             total = values.add_ranges(memory[src : src + count], other)
