@@ -4,6 +4,7 @@ import struct
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import repeat
 from sys import _getframe
 from types import TracebackType
 from typing import Any, NoReturn, Self, SupportsIndex
@@ -22,6 +23,7 @@ from msl.diagnostics import (
 from msl.ir import values
 from msl.ir.collectives import OUTPUT, Collective, check_buffer_size
 from msl.ir.trace import PROTOCOLS, UNSET, DefaultProtocol, Moves, Sites, Trace
+from msl.ir.values import add
 from msl.lang import checker
 from msl.lang.memory import CALLER_BUFFERS, Buffer, ProgramMemory, Store, address_name, unwritten
 from msl.lang.recording import Recording, pack_row
@@ -431,7 +433,7 @@ class Program:
         if reduces:
             if size > 1:
                 moved = values.add_ranges(store.read(start, size), moved)
-            elif start >= len(held) or (moved := values.add(held[start], moved)) is None:
+            elif start >= len(held) or (moved := add(held[start], moved)) is None:
                 raise unwritten(store, start, size)
             if type(moved[0] if size > 1 else moved) is not int:
                 self._count_irregular_sums(store.rank, size)
@@ -460,8 +462,7 @@ class Program:
         if ch < UNSET:
             self._raise_bad_hints(sendtb, recvtb, ch)
         if after is not None:
-            earlier = self._awaited(after, {origin.rank, store.rank})
-            self._after += [(other, statement) for other in earlier]
+            self._after += zip(self._awaited(after, {origin.rank, store.rank}), repeat(statement))
         # `instances` may still change, so `_trace` is left to multiply by it.
         self._moved_chunks += size
         if self._moved_chunks > MAX_MOVED_CHUNKS:
@@ -483,7 +484,7 @@ class Program:
             if start > len(held):
                 self._memory.grow(store, start + 1)
             held[start] = moved
-        recording.rows.write(row)
+        recording.write(row)
         recording.statements = statement + 1
         result = _blank(Ref)
         result._program = self

@@ -4,6 +4,7 @@ import sys
 from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
+from operator import le
 from typing import NamedTuple
 
 import numpy as np
@@ -408,7 +409,10 @@ def first_hang(
     tightest_first = list(packings)
     if not ((SENDS & RECEIVES)[operations.type] & (operations.count > 1)).any():
         # A plain send ends once its unread messages fit the FIFO, which more pieces never help.
-        if loosest > 1 and not hangs(tightest_first[-1]):  # callers have tried single chunks
+        most = tightest_first[-1]
+        if any(all(map(le, most, pieces)) for pieces in finishing):
+            return None
+        if loosest > 1 and not hangs(most):  # callers have tried single chunks
             return None
         del tightest_first[: bisect_left(tightest_first, True, key=hangs)]
     if (pieces := next(filter(hangs, tightest_first), None)) is None:

@@ -128,7 +128,9 @@ class Verifier:
         from msl.backends.msccl.verifier.recognition import recognize  # late, for start-up
 
         if inplace not in self._recognized:
-            self._recognized[inplace] = self.execution and recognize(self.execution, inplace)
+            self._recognized[inplace] = (
+                recognize(self.execution, inplace) if self.execution else None
+            )
         return self._recognized[inplace]
 
     def with_advice(self, finding: Finding, target: MscclTarget, inplace: bool) -> Finding:

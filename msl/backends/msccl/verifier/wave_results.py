@@ -5,6 +5,7 @@ integer: the number of its set, above the index. Set r is rank r alone, and set 
 """
 
 from itertools import pairwise, starmap
+from operator import and_, or_
 
 import numpy as np
 
@@ -45,17 +46,17 @@ class _RankSets:
             return None
         left_set, right_set = left >> INDEX_BITS, right >> INDEX_BITS
         is_new = changes(left_set, right_set)
-        sets, numbers = self._sets, []
-        for one, other in zip(left_set[is_new].tolist(), right_set[is_new].tolist(), strict=True):
-            if sets[one] & sets[other]:
-                return None
-            union = sets[one] | sets[other]
-            if union == self._all:
-                numbers.append(self._ranks)
-            else:
-                numbers.append(len(sets))
-                sets.append(union)
-        total: Ints = ints(numbers)[np.cumsum(is_new) - 1] << INDEX_BITS | left & _INDEX
+        sets = self._sets
+        ones = [sets[number] for number in left_set[is_new].tolist()]
+        others = [sets[number] for number in right_set[is_new].tolist()]
+        if any(map(and_, ones, others)):
+            return None
+        unions = list(map(or_, ones, others))
+        numbers = np.arange(len(sets), len(sets) + len(unions))
+        if self._all in unions:
+            numbers[[union == self._all for union in unions]] = self._ranks
+        sets += unions
+        total: Ints = numbers[np.cumsum(is_new) - 1] << INDEX_BITS | left & _INDEX
         return total
 
 

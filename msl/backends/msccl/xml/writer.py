@@ -5,7 +5,7 @@ from itertools import chain, pairwise, starmap
 
 import numpy as np
 
-from msl.ir.columns import Ints, consecutive, distinct, grouped, ints, offsets
+from msl.ir.columns import Ints, consecutive, distinct, each_row, grouped, ints, offsets
 from msl.ir.schedule import STEP_TYPES, Schedule
 
 BUFFER_LETTERS = "ios"
@@ -47,13 +47,14 @@ def _block_openings(schedule: Schedule) -> list[str]:
     columns = blocks.id, blocks.send_peer, blocks.recv_peer, blocks.channel
     openings = [
         f'    </tb>\n    <tb id="{number}" send="{send}" recv="{recv}" chan="{channel}">\n'
-        for number, send, recv, channel in zip(*(c.tolist() for c in columns), strict=True)
+        for number, send, recv, channel in each_row(*columns)
     ]
-    for rank, first in enumerate(schedule.first_blocks()[:-1].tolist()):
+    ranks = each_row(schedule.first_blocks()[:-1], *vars(gpus).values())
+    for rank, (first, inputs, outputs, scratch) in enumerate(ranks):
         closing, _, opening = openings[first].partition("\n")
         openings[first] = (f"{closing}\n  </gpu>\n" if rank else "") + (
-            f'  <gpu id="{rank}" i_chunks="{gpus.input_chunks[rank]}" '
-            f'o_chunks="{gpus.output_chunks[rank]}" s_chunks="{gpus.scratch_chunks[rank]}">\n'
+            f'  <gpu id="{rank}" i_chunks="{inputs}" '
+            f'o_chunks="{outputs}" s_chunks="{scratch}">\n'
             f"{opening}"
         )
     return openings
