@@ -32,7 +32,8 @@ def alltoall_three_step(
         "alltoall_three_step", topology, collective, instances, protocol
     ) as program:
         last_hops: list[Delivery] = [block for node in groups for block in blocks_within(node)]
-        for distance, home, away in node_pairs(groups):
+        # By distance, so that every node also hands out its arrivals in the same order.
+        for distance, home, away in sorted(node_pairs(groups)):
             gateway = (distance - 1) % len(home)
             blocks = [chunk(sender, Buffer.input, away[0], len(away)) for sender in home]
             arrived = packed(blocks, home[gateway], "outgoing").copy(away[gateway], "incoming")

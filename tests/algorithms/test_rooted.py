@@ -9,6 +9,7 @@ from msl.algorithms.alltoall_three_step import alltoall_three_step
 from msl.algorithms.sendrecv_next_node import sendrecv_next_node
 from msl.lang.program import trace_of
 from msl.library.names import library_algorithm
+from msl.pipeline import executable_of
 from msl.topology import hypercube
 from tests.support.language import refused
 from tools.oracle.xml_interpreter import faults
@@ -58,6 +59,19 @@ def test_only_simple_is_refused_across_nodes(name):
 def test_three_step_sends_one_message_for_each_pair_of_nodes_from_gateways_in_turn():
     messages = network_messages(alltoall_three_step(5, 2), gpus=2)
     assert Counter(messages) == {(rank, 4): 2 for rank in range(10)}
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_three_step_gives_every_node_the_same_threadblocks(inplace):
+    schedule = executable_of(compile_program(alltoall_three_step(6, 2, inplace=inplace))).schedule
+    blocks, first = schedule.blocks, schedule.first_steps()
+    nodes = [Counter() for _ in range(6)]
+    for block, rank in enumerate(blocks.rank):
+        peers = blocks.send_peer[block], blocks.recv_peer[block]
+        distances = [(peer - rank) % 12 if peer >= 0 else None for peer in peers]
+        types = schedule.steps.type[first[block] : first[block + 1]]
+        nodes[rank // 2][rank % 2, *distances, *types] += 1
+    assert all(node == nodes[0] for node in nodes)
 
 
 def test_every_gpu_carries_an_equal_share_to_the_next_node():
