@@ -97,9 +97,7 @@ def check(names: Sequence[str], ours: Checkout, folder: Path, caps: Caps, runs: 
     """Prints a table of the named series. Returns whether none grows too fast."""
     names = [name for name in names if name in SERIES]
     if names:
-        print(
-            "\n| Series | Work | CPU s | MB | Growth: work, time, memory | Less the smallest run | |"
-        )
+        print("\n| Series | Work | CPU s | MB | Growth: work, time, memory | Less start-up | |")
         print("|---|---|---|---|---|---|---|")
     met = [_check(name, _Runner(ours, folder, caps, runs)) for name in names]
     return all(met)

@@ -12,7 +12,7 @@ from msl.ir.trace import PROTOCOLS
 from msl.simulator.baseline import baseline
 from msl.support.deadline import Deadline
 from msl.topology.topology import resident_threadblocks
-from msl.tuner.calls import PLAN_ALIGNMENT, Calls
+from msl.tuner.calls import IN_PLACE, OUT_OF_PLACE, PLAN_ALIGNMENT, Calls
 from msl.tuner.candidates import QUICK, CandidateRecipe, Effort, library_candidates
 from msl.tuner.evaluate import Evaluation, EvaluationTask, Evaluator
 from msl.tuner.floors import implied_floor
@@ -91,6 +91,29 @@ class Scores:
         """The candidates that `waves` has still to evaluate."""
         waiting = (each for each in self.candidates if each.recipe not in self.evaluations)
         return [] if self.timed_out else list(waiting)
+
+    def is_bounded_by(self, twin: "Scores") -> bool:
+        """Whether no plan of the library is faster on these calls than on those of `twin`.
+
+        The plans of an allreduce differ only in that, in place, a sum must wait for the sends of
+        the input that it overwrites. Across nodes that is rarely any later.
+        """
+        calls = self.calls
+        return (
+            calls.for_plans
+            and (calls.collective, calls.placement) == ("allreduce", IN_PLACE)
+            and twin.calls == calls._replace(placement=OUT_OF_PLACE)
+            and (calls.topology.node_count or 1) > 1
+            and not (measured_files(calls) or measured_files(twin.calls))
+        )
+
+    def take_floors_from(self, twin: "Scores") -> None:
+        """Spares the search of the library: a plan is built only once the choice rests on it."""
+        for recipe, known in twin.evaluations.items():
+            if recipe.kind == "library":
+                floors = known.floors | known.times
+                unbuilt = known._replace(times={}, floors=floors, is_built=False)
+                self.evaluations[recipe.placed(self.calls.placement)] = unbuilt
 
     def add_sizes(self, sizes: Sequence[int]) -> None:
         """Adds sizes at which only a few finalists will be compared."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -182,6 +183,11 @@ def tune(
     deadline.searches = searches
     forget_builds()  # a script may have changed since an earlier call that failed
     with evaluator_pool([scores.calls for scores in searches], workers) as evaluator:
+        # A time limit discards floors, so with one each search stands alone.
+        for scores, twin in () if deadline.is_limited else permutations(searches, 2):
+            if scores.is_bounded_by(twin):
+                _search([twin], evaluator, deadline, progress)
+                scores.take_floors_from(twin)
         _search(searches, evaluator, deadline, progress)
         # Synthesized algorithms have little symmetry, so they are slow to simulate, and come last.
         for each, scores in zip(all_calls, searches, strict=True):

@@ -4,14 +4,16 @@ import json
 import random
 from math import inf
 
+import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
-from msl import MslError, compile_program, load_program, load_topology
+from msl import MslError, compile_program, fully_connected, load_program, load_topology
+from msl.algorithms.allreduce_hierarchical import allreduce_hierarchical
 from msl.pipeline import executable_of, read_executables
-from msl.simulator import simulate, timeline_trace
+from msl.simulator import plan_tasks, simulate, timeline_trace
 from msl.simulator.costs import network_of
 from msl.simulator.plan_constants import plan_costs_of
 from msl.simulator.predict import Simulator
@@ -36,6 +38,7 @@ from tests.backends.mscclpp.plans import (
     zero_copy_allgather,
 )
 from tests.simulator.support import MB, switched
+from tools.oracle.plan_mutations import mutate
 from tools.oracle.programs import random_program
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -214,6 +217,36 @@ def test_instances_and_nodes_that_keep_time_are_simulated_once():
     )
     assert len(one.model.lumped.tasks) == len(three.model.lumped.tasks) < len(one.model.graph.lane)
     check_symmetry_and_floor(three, 64 * KIB)
+
+
+@settings(max_examples=20, phases=[Phase.generate])
+@given(st.randoms(use_true_random=True), st.sampled_from(["LL", "Simple"]))
+def test_instances_that_share_their_tasks_get_the_graph_that_each_would_alone(rng, protocol):
+    machine = fully_connected(2).joined(2)
+    program = allreduce_hierarchical(topology=machine, instances=3, protocol=protocol)
+    sound = json.loads(compile_program(program, target="mscclpp", max_bytes=MB).text)
+    [file] = read_executables(json.dumps(mutate(sound, rng)[1]).encode(), "p.json", ["mscclpp"])
+    assume(not file.plan.faults)
+
+    def graph():
+        try:
+            return repr(plan_tasks.plan_tasks(file, machine))
+        except MslError as error:
+            return str(error)
+
+    with np.printoptions(threshold=1 << 30), pytest.MonkeyPatch.context() as patch:
+        shared = graph()
+        patch.setattr(plan_tasks, "_shape", lambda operation: object())
+        assert graph() == shared
+
+
+def test_ranks_whose_sends_share_threadblocks_still_keep_time_with_each_other():
+    machine = load_topology("dgx_h100", 2)
+    options = {"within": "allpairs", "across": "allpairs", "protocol": "LL", "instances": 8}
+    program = allreduce_hierarchical(topology=machine, **options)
+    file = executable_of(compile_program(program, target="mscclpp", max_bytes=256 * KIB))
+    lanes = len(Simulator(file, machine).model.lumped.lanes)
+    assert lanes < file.resources.threadblocks  # fewer than those of one rank
 
 
 def test_a_switch_plan_beats_the_rate_of_any_other_but_not_its_bound():

@@ -25,6 +25,7 @@ from msl.tuner.candidates import (
 )
 from msl.tuner.evaluate import evaluate
 from msl.tuner.plans import PlanForm
+from msl.tuner.recipes import Recipe
 from msl.tuner.shipped import load_from_bytes
 from tests.support.command import program_text
 from tests.support.language import refused
@@ -133,6 +134,21 @@ def test_packets_across_nodes_are_shared_in_small_calls_only_and_built_as_they_w
     for recipe, known, end in (shared, small, small.largest), (separate, large, large.smallest):
         built = backend_of("mscclpp").compile(*recipe.traced(0, end))
         assert Simulator(built, machine).time(min(known.times)) == min(known.times.values())
+
+
+def test_an_allreduce_in_place_gets_the_plans_of_its_own_search_from_fewer_builds(monkeypatch):
+    built, traced = [], Recipe.traced
+    monkeypatch.setattr(Recipe, "traced", lambda *a: built.append(a[0].placement) or traced(*a))
+
+    def tuned_for(placement):
+        built.clear()
+        options = SMALL | {"placement": placement, "ranks": None, "sizes": [1 << 10, 1 << 16]}
+        manifest = tune("allreduce", msl.fully_connected(2).joined(2), "b", **options)
+        return manifest["predictions"][0], built.count(IN_PLACE)
+
+    (alone, own_builds), (beside, builds) = tuned_for(IN_PLACE), tuned_for(None)
+    assert beside == alone and all(row["file"] for row in alone["sizes"])
+    assert builds < own_builds
 
 
 def test_long_plans_are_skipped_by_name_only_where_compact_ones_stand_for_them():
