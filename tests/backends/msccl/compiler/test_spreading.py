@@ -1,9 +1,14 @@
+from dataclasses import replace
 from itertools import product
 
 import pytest
 
 from msl import AllGather, AllToAll, chunk, fully_connected, load_topology
-from msl.pipeline import executable_of
+from msl.algorithms.alltoall_two_step import alltoall_two_step
+from msl.backends.target import CompileOptions
+from msl.ir.schedule import COPY, NOBODY
+from msl.lang.program import trace_of
+from msl.pipeline import compile_trace, executable_of
 from msl.simulator import simulate
 from tests.support.building import (
     IN,
@@ -44,14 +49,33 @@ def test_a_lone_instance_takes_more_channels_and_four_still_fit():
     assert time_of(alone[0], two_nodes) < 0.75 * time_of(capped[0], two_nodes)
 
 
-def test_a_local_copy_does_not_delay_a_receive_of_packets():
-    def threadblocks(protocol):
-        with program(AllToAll(6), protocol=protocol, spread=True) as built:
-            for src, dst in product(range(6), repeat=2):
-                chunk(src, IN, dst).copy(dst, OUT, src)
-        return sound(built)[1].max_threadblocks_per_rank
+@pytest.mark.parametrize(
+    ("ranks", "protocol", "threadblocks"), [(6, "Simple", 11), (9, "Simple", 16), (9, "LL", 17)]
+)
+def test_a_local_copy_goes_apart_where_it_would_delay_a_receive(ranks, protocol, threadblocks):
+    with program(AllToAll(ranks), protocol=protocol, spread=True) as built:
+        for src, dst in product(range(ranks), repeat=2):
+            chunk(src, IN, dst).copy(dst, OUT, src)
+    assert sound(built)[1].max_threadblocks_per_rank == threadblocks
 
-    assert (threadblocks("Simple"), threadblocks("LL")) == (10, 11)
+
+@pytest.mark.parametrize("protocol", ["Simple", "LL128"])
+def test_the_busiest_threadblock_does_not_copy_what_it_sends(protocol):
+    two_steps = alltoall_two_step(2, 4, protocol=protocol)
+    trace = replace(trace_of(two_steps), spread=True)
+    schedule = executable_of(compile_trace(trace, CompileOptions())).schedule
+    copying = schedule.block_of_steps()[schedule.steps.type == COPY]
+    blocks = schedule.blocks.take(copying)
+    assert len(blocks) == 16
+    assert {*blocks.send_peer, *blocks.recv_peer} == {NOBODY}
+
+
+def test_instances_with_packets_take_more_of_their_channels():
+    channels = [
+        sound(hierarchical_allreduce(8, 2, spread=True, protocol=protocol))[1].channels
+        for protocol in ("Simple", "LL")
+    ]
+    assert channels[0] < channels[1]
 
 
 def test_chains_of_one_level_part_without_a_further_channel():

@@ -13,6 +13,7 @@ from msl.ir.trace import UNSET
 
 _MAX_SPREAD_BLOCKS = 8
 """Spreading opens threadblocks for local steps only while a rank has fewer than this."""
+_FEW_BLOCKS = 16
 
 
 class LocalPlacer:
@@ -67,8 +68,8 @@ class LocalPlacer:
         costs = totals(run_of[rows], len(runs), self._strategy.cost[2 * rows + 1]).tolist()
         bounds, neighbour_blocks, neighbour_runs = self._neighbours(analysis, run_of, len(runs))
 
-        # With small pieces, a threadblock that also copies delays its transfers in each iteration.
-        parts = analysis.trace.spread and analysis.trace.protocol != "Simple"
+        spreads, apart = analysis.trace.spread, self._ranks_that_copy_apart(analysis)
+        busiest = self._busiest_blocks(analysis) if apart else set()
         chosen: list[int] = []
         ranks, levels = moves.dst_rank[runs].tolist(), level[runs].tolist()
         for run, (rank, run_level, cost) in enumerate(zip(ranks, levels, costs, strict=True)):
@@ -79,15 +80,41 @@ class LocalPlacer:
                 if block.load <= room and self._busy_level.get(block.number) != run_level:
                     break
             else:
-                block = (parts and self._block_apart(rank, run_level, room)) or self._any_block(
-                    rank, room
-                )
-            if analysis.trace.spread and not run_level and block.load and self._has_spare(rank):
-                block = self._open(rank)  # it needs no data, so it can run ahead of the others
+                block = (
+                    rank in apart and self._block_apart(rank, run_level, room)
+                ) or self._any_block(rank, room)
+            if spreads and not run_level:  # it needs no data, so it can run ahead of the others
+                if block.load and self._has_spare(rank):
+                    block = self._open(rank)
+                elif rank in apart and block.number in busiest:
+                    block = self._block_apart(rank, run_level, room) or block
             block.load += cost
             self._busy_level[block.number] = run_level
             chosen.append(block.number)
         block_of_end[2 * rows + 1] = ints(chosen)[run_of[rows]]
+
+    def _ranks_that_copy_apart(self, analysis: Analysis) -> set[int]:
+        """A threadblock that also copies delays its transfers in each iteration.
+
+        With Simple's large pieces, that shows only on a rank whose data takes few threadblocks.
+        """
+        trace = analysis.trace
+        return {
+            rank
+            for rank in range(trace.collective.ranks if trace.spread else 0)
+            if trace.protocol != "Simple" or len(self._on_rank.get(rank, ())) < _FEW_BLOCKS
+        }
+
+    def _busiest_blocks(self, analysis: Analysis) -> set[int]:
+        """The threadblocks that move the most chunks of their rank, and so set its pace."""
+        ends = np.flatnonzero(self._block_of_end != UNSET)
+        chunks = totals(
+            self._block_of_end[ends], len(self._blocks), analysis.moves.count[ends >> 1]
+        )
+        rank = ints([block.rank for block in self._blocks])
+        most = filled(analysis.trace.collective.ranks, 0)
+        np.maximum.at(most, rank, chunks)
+        return set(np.flatnonzero(chunks == most[rank]).tolist())
 
     def _neighbours(
         self, analysis: Analysis, run_of: Ints, runs: int
