@@ -38,6 +38,10 @@ _UNTESTED_CONDITIONS = {
     "first-context",
     "empty-launch",
 }
+_CHANGES_OF_ORDER = (
+    *("drop_nop", "drop_flush", "drop_handshake", "relax", "move_synchronisation"),
+    *("change_initial_value", "swap_operations", "swap_channels", "repeat_operation"),
+)
 
 
 def interpret(
@@ -143,7 +147,9 @@ def plan_wave_trial(
     plan, collective = json.loads(compiled.text), executable.verifier.collective
     outcomes = [f"compiled: {doubt_of_waves(plan, collective) or 'proved'}"]
     for _ in range(mutants if len(compiled.text) <= _MAX_INTERPRETED_BYTES else 0):
-        _, mutant = mutate(plan, rng)
+        # Most other changes spoil the result, which hides what they do to the order.
+        names = _CHANGES_OF_ORDER if rng.random() < 0.5 else []
+        _, mutant = mutate(plan, rng, names)
         doubt = doubt_of_waves(mutant, collective)
         outcomes.append(f"changed: {doubt or 'proved'}")
         plan = plan if doubt else mutant

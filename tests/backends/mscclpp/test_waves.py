@@ -22,6 +22,7 @@ from tests.backends.mscclpp.plans import (
     NOP,
     PACKET_HEADER,
     acquire,
+    barrier,
     meet,
     move,
     pipeline,
@@ -61,6 +62,14 @@ def packets(*more, **header):
     return pair(blocks, **PACKET_HEADER | header)
 
 
+def packets_by_port(between):
+    def blocks(rank, peer):
+        sending = [move("cpkt", "i0", "s1"), *between, move("ppkt", "s1", f"s0@{peer}", via="port")]
+        return [[*sending, move("upkt", "s0", f"o{peer}"), move("copy", "i0", f"o{rank}")]]
+
+    return pair(blocks, **PACKET_HEADER)
+
+
 MEET = "nop", "signal", "wait", "nop"
 RELAXED_MEET = "nop", "rlxsignal", "rlxwait", "nop"
 
@@ -70,6 +79,9 @@ RELAXED_MEET = "nop", "rlxsignal", "rlxwait", "nop"
     [
         staged(RELAXED_MEET, MEET),
         packets(),
+        packets_by_port([NOP]),
+        local([barrier(3), FETCH], [barrier(3)], [KEEP, barrier(3)]),
+        local([barrier(2), barrier(2), FETCH], [barrier(2), KEEP, barrier(2)]),
         plans.two_shot_packets(3, width=2),
         plans.hierarchical_packets(2, per_node=2, width=2),
         plans.zero_copy_allgather(3),
@@ -122,6 +134,10 @@ def overwritten(between):
         ("loads are fenced", "race", staged(MEET, MEET[1:])),
         ("loads are fenced", "race", staged(MEET, MEET[:-1])),
         ("loads are fenced", "race", staged(MEET, RELAXED_MEET)),
+        ("loads are fenced", "race", local([KEEP, barrier(1)], [barrier(1), FETCH])),
+        ("loads are fenced", "race", local([barrier(2), KEEP], [barrier(2), NOP, FETCH])),
+        ("barriers are complete", "deadlock", local([KEEP, barrier(3)], [barrier(3), FETCH])),
+        ("ports send in time", "race", packets_by_port([])),
         ("stores follow loads", "race", overwritten([])),
         ("the next call waits for its scratch", "race", staged([], MEET)),
         ("the next call waits for its scratch", "race", packets(use_double_scratch_buffer=False)),

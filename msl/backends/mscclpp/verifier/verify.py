@@ -6,6 +6,7 @@ the data. Verification ends at the first size that has a fault.
 """
 
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msl.backends.findings import Finding
 from msl.backends.mscclpp.plan import ExecutionPlan
@@ -23,11 +24,13 @@ from msl.backends.mscclpp.verifier.sizes import (
     representative_sizes,
 )
 from msl.backends.mscclpp.verifier.slices import TooManyCutsError
-from msl.backends.mscclpp.verifier.waves.proof import WaveProver
 from msl.diagnostics import ArgumentError, Diagnostic, MslError, Site
 from msl.ir.collectives import Collective
 from msl.support.garbage import collector_paused
 from msl.support.units import format_size
+
+if TYPE_CHECKING:
+    from msl.backends.mscclpp.verifier.waves.proof import WaveProver
 
 MAX_INSTRUCTIONS = 1 << 19
 """In one call, with pipelines unrolled; it bounds the verifier's time."""
@@ -98,7 +101,9 @@ class PlanVerifier:
         return Specification(self.plan, self._given_collective)
 
     @cached_property
-    def wave_prover(self) -> WaveProver:
+    def wave_prover(self) -> "WaveProver":
+        from msl.backends.mscclpp.verifier.waves.proof import WaveProver  # small plans need none
+
         return WaveProver(self.plan, self._specification)
 
     @cached_property

@@ -28,8 +28,8 @@ from msl.ir.columns import (
 )
 
 _OFFSET_BITS = 40
-_MAX_CUTTING_ROUNDS = 3
-_MAX_PARTS_PER_STEP = 8
+_MAX_CUTTING_ROUNDS = 6
+_MAX_CUTS_PER_ACCESS = 4
 """On average. Beyond these two, the cuts of unlike slices are spreading through the plan."""
 
 
@@ -95,8 +95,9 @@ class CallTables:
         units[tables.is_pipeline] = [each.unit_size for each in pipelines]
         operation, number = expand(passes[tables.outer] * ~tables.is_pipeline)
         order = sort_order(tables.outer[operation], number)
+        order = np.repeat(order, 1 + np.isin(operation[order], tables.barriers))
         self.operation = operation[order]
-        """Of each run, and likewise its threadblock."""
+        """Of each run. A barrier runs twice: its threadblock arrives, and it departs."""
         self.block = tables.block[self.operation]
         self._unit = units[tables.outer[self.operation]]
         self._pass_start = number[order] * self._unit
@@ -143,7 +144,7 @@ class CallTables:
     def _cut(self) -> None:
         """Cuts the parts until no access begins or ends within another."""
         windows = [*self.window(INPUT), *self.window(OUTPUT)]
-        most = _MAX_PARTS_PER_STEP * len(self.parts)
+        room = _MAX_CUTS_PER_ACCESS * len(self.accesses)
         for _ in range(_MAX_CUTTING_ROUNDS):
             start = self.accesses.start
             stop = start + self.parts.length[self.accesses.part]
@@ -156,7 +157,7 @@ class CallTables:
             if not len(crossing):
                 return
             inner = np.searchsorted(self.bounds, stop[crossing]) - self.segment[crossing] - 1
-            if inner.sum() > most:
+            if (room := room - inner.sum()) < 0:
                 break
             access = np.repeat(crossing, inner)
             cuts = self.bounds[consecutive(self.segment[crossing] + 1, inner)] - start[access]

@@ -23,6 +23,7 @@ from msl.ir.columns import (
     earliest,
     filled,
     grouped,
+    ints,
     latest,
     offsets,
     sort_order,
@@ -87,6 +88,7 @@ class WaveOrder:
         self._run, entry = rows_of(tables.entries.operation, call.operation)
         self._entries = tables.entries.take(entry)
         self._add_gates()
+        self._add_barriers()
         self._add_entries()
         self._add_queues()
         self._add_signals()
@@ -115,6 +117,26 @@ class WaveOrder:
             (self.start[rank], self._first_gates, FENCED),
             (self._last_gates, self.end[rank], FENCED),
         ]
+
+    def _add_barriers(self) -> None:
+        """The first threadblock of a meeting departs after all arrive, and the others after it."""
+        call = self._call
+        arrivals = np.flatnonzero(np.isin(call.operation, call.tables.barriers))[::2]
+        barriers = [call.plan.operations[number] for number in call.operation[arrivals].tolist()]
+        rank = ints([barrier.rank for barrier in barriers])
+        number = ints([barrier.barrier_id for barrier in barriers])
+        size = ints([barrier.barrier_size for barrier in barriers])
+        order = np.flatnonzero(size > 1)
+        order = order[sort_order(number[order], call.block[arrivals[order]])]
+        arrivals, rank, number, size = (each[order] for each in (arrivals, rank, number, size))
+        turn = np.arange(len(order)) - latest(changes(number, call.block[arrivals]))
+        meeting, first = grouped(rank, number, turn)
+        require(np.bincount(meeting)[meeting] == size, "barriers are complete")
+        leader = arrivals[first[meeting]] + 1
+        follows = leader != arrivals + 1
+        for earlier, later in (arrivals, leader), (leader[follows], arrivals[follows] + 1):
+            self._blockers.append((earlier, later))
+            self._edges.append((self._gate[earlier], self._gate[later], FENCED))
 
     def _add_entries(self) -> None:
         """An entry needs a node only from a wait to a later signal or request of its thread.
@@ -221,7 +243,6 @@ class WaveOrder:
         require(np.bincount(call.segment[stores]) <= 1, "packets are written once")
         writer_of = filled(len(call.bounds), -1)
         writer_of[call.segment[stores]] = accesses.part[stores]
-        # A proxy reads only packets for which its threadblock has just waited.
         loads = is_packet & ~accesses.writes & ~by_proxy[accesses.part]
         writer, reader = writer_of[call.segment[loads]], accesses.part[loads]
         require(writer >= 0, "awaited packets are written")

@@ -156,13 +156,17 @@ class _Proof:
         require(found == source[chunk], "outputs hold their chunks")
 
     def _check_order_within_call(self) -> None:
-        """Packets need no check: each is written once, and its readers wait for it."""
+        """Each packet is written once, and threads wait for it. Only a proxy does not."""
         part, writes, order = self._part, self._writes, self._order
         is_plain = self._buffer != PACKETS
         last_write, next_write = self._previous(writes), self._next(writes)
         follows_write = is_plain & (last_write >= 0)
         rows = np.flatnonzero(follows_write & ~writes)
         require(order.precede(part[last_write[rows]], part[rows], FENCED), "loads are fenced")
+        call = self._call
+        has_waited = call.tables.forwards_by_port[call.operation[call.parts.run]]
+        rows = np.flatnonzero(~is_plain & ~writes & ((call.parts.request >= 0) & ~has_waited)[part])
+        require(order.precede(part[last_write[rows]], part[rows], UNFENCED), "ports send in time")
         rows = np.flatnonzero(follows_write & writes & np.roll(writes, 1))
         require(order.precede(part[rows - 1], part[rows], UNFENCED), "stores are in turn")
         rows = np.flatnonzero(is_plain & ~writes & (next_write >= 0))

@@ -113,11 +113,11 @@ class PlanTables:
         self.slice_count = _column(operations, "slice_count")
         moves_packets = self._is_named(PACKET_OPERATIONS)
         self.stride = moves_packets + 2 * self._is_named(["glres"])
-        self._forwards_by_port = self._is_on_port & self._is_named(["rppkt"])
-        self.meets = self._is_named(["nop"]) | self._forwards_by_port
+        self.forwards_by_port = self._is_on_port & self._is_named(["rppkt"])
+        self.meets = self._is_named(["nop", "barrier"]) | self.forwards_by_port
         """Whether all threads of the block meet: after its own steps, and before its entries."""
-        require(~self._is_named(["get", "barrier"]), "no get and no barrier")
-        require(~(self._is_named(["ppkt"]) & self._is_on_port), "no ppkt on a port")
+        self.barriers = np.flatnonzero(self._is_named(["barrier"]))
+        require(~self._is_named(["get"]), "no get")
         require(~(moves_packets & self.is_repeated), "no packets in a pipeline")
         self._list_entries()
         self._list_steps()
@@ -164,7 +164,7 @@ class PlanTables:
         is_put, is_on_port = self._is_named(PUTS)[operation], self._is_on_port[operation]
         is_paired = is_put | self._is_named(["ppkt"])[operation]
         require(~is_paired | writes | (buffer == buffer[first]), "a put reads one buffer")
-        require(~(is_put & is_on_port) | writes | (buffer == SCRATCH), "a port reads scratch")
+        require(~(is_paired & is_on_port) | writes | (buffer == SCRATCH), "a port reads scratch")
         wraps = buffer == SCRATCH
         misreads = self._is_named(["re", "res"]) & self.is_repeated
         for at in np.flatnonzero(misreads[operation] & ~writes).tolist():
@@ -174,14 +174,14 @@ class PlanTables:
             require(buffer != SCRATCH, "no plain data among packets or in double scratch")
 
         # A port's `rppkt` reads its source once to wait for it, and again for each request.
-        forwards = self._forwards_by_port[operation]
+        forwards = self.forwards_by_port[operation]
         span, again = expand(np.where(forwards & ~writes, counts[shared[operation]], 1))
         step = np.where(is_paired, index % np.maximum(sources, 1), forwards * index)[span] + again
         order = sort_order(operation[span], step)
         span, step = span[order], step[order]
         is_first = changes(operation[span], step)
         head = span[is_first]
-        request = np.where(is_put[head] & is_on_port[head], step[is_first], -1)
+        request = np.where(is_paired[head] & is_on_port[head], step[is_first], -1)
         request = np.where(forwards[head], step[is_first] - 1, request)
         self.steps = Steps(operation[head], chunks[head + is_put[head] * sources[head]], request)
 
