@@ -174,9 +174,12 @@ class PlanExecutable(Executable):
     def rank_pairs(self) -> list[tuple[int, int]]:
         pairs: set[tuple[int, int]] = set()
         for operation in self.plan.operations:
-            rank = operation.rank
-            pairs.update((s.ranks[0], rank) for s in operation.sources if s.place == REMOTE)
-            pairs.update((rank, s.ranks[0]) for s in operation.destinations if s.place == REMOTE)
+            for span in operation.sources:
+                if span.place == REMOTE:
+                    pairs.add((span.ranks[0], operation.rank))
+            for span in operation.destinations:
+                if span.place == REMOTE:
+                    pairs.add((operation.rank, span.ranks[0]))
         return sorted(pairs)
 
     def largest_safe_size(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from msl.backends.findings import Hazard
-from msl.backends.mscclpp.plan import MEMORY, ExecutionPlan
+from msl.backends.mscclpp.plan import ExecutionPlan
 from msl.diagnostics import Diagnostic, Site, warning
 from msl.ir.collectives import Collective
 from msl.topology import Topology
@@ -26,23 +26,6 @@ def plan_hazards(
     return hazards
 
 
-def memory_peers(plan: ExecutionPlan) -> set[tuple[int, int]]:
-    """The pairs of ranks that must be in one node, because they use memory channels."""
-    pairs = {
-        (counter.sender, counter.receiver)
-        for operation in plan.operations
-        if operation.channel_type == MEMORY
-        for counter in operation.counters
-    }
-    pairs |= {
-        (operation.rank, span.ranks[0])
-        for operation in plan.unlike_data_operations
-        if operation.channel_type == MEMORY
-        for span, _ in operation.operands
-    }
-    return {(one, other) for one, other in pairs if one != other}
-
-
 def _on(topology: Topology, plan: ExecutionPlan) -> Iterator[Diagnostic]:
     widest = max(len(gpu.threadblocks) for gpu in plan.gpus)
     if topology.multiprocessors and widest > topology.multiprocessors:
@@ -57,7 +40,7 @@ def _on(topology: Topology, plan: ExecutionPlan) -> Iterator[Diagnostic]:
         )
     if topology.node_ranks and len(topology.node_ranks) > 1:
         per_node = len(topology.node_ranks[0])
-        if apart := sorted(p for p in memory_peers(plan) if p[0] // per_node != p[1] // per_node):
+        if apart := sorted(p for p in plan.memory_peers if p[0] // per_node != p[1] // per_node):
             message = (
                 f"rank {apart[0][0]} reaches rank {apart[0][1]} through a memory channel, "
                 f"but on {topology.name} they are in different nodes, which only ports join"

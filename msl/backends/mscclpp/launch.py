@@ -4,7 +4,6 @@ from collections import Counter
 
 from msl.backends.executable import Launch, Signature
 from msl.backends.mscclpp import limits
-from msl.backends.mscclpp.hazards import memory_peers
 from msl.backends.mscclpp.plan import PORT, REMOTE, ExecutionPlan
 from msl.ir.collectives import SCRATCH
 
@@ -26,7 +25,7 @@ def plan_launch(plan: ExecutionPlan, signature: Signature) -> Launch:
         double_scratch=plan.double_scratch,
         uses_switch=bool(groups),
         needs_newer_release=multicasts or any(operation.name == "pwsf" for operation in on_ports),
-        local_pairs=frozenset(memory_peers(plan) | switch_pairs),
+        local_pairs=frozenset(plan.memory_peers | switch_pairs),
         proxy_channels=channels,
         proxy_regions=regions,
         max_proxy_channels=limits.MAX_PORT_CHANNELS,

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from msl.backends.executable import Signature
 from msl.backends.findings import Finding
-from msl.backends.mscclpp.hazards import memory_peers
 from msl.backends.mscclpp.kernel import TYPES
 from msl.backends.mscclpp.limits import DIVIDED_SCRATCH_BYTES
 from msl.backends.mscclpp.plan import PORT, ExecutionPlan
@@ -52,7 +51,7 @@ def _form(plan: ExecutionPlan) -> str:
 def _nodes(plan: ExecutionPlan) -> str:
     if not any(operation.channel_type == PORT for operation in plan.operations):
         return "in one node"
-    pairs = memory_peers(plan)
+    pairs = plan.memory_peers
     sizes = (size for size in range(1, plan.ranks + 1) if plan.ranks % size == 0)
     per_node = next(size for size in sizes if all(a // size == b // size for a, b in pairs))
     return f"in nodes of {per_node}"

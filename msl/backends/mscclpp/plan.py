@@ -261,6 +261,23 @@ class ExecutionPlan:
         }
 
     @cached_property
+    def memory_peers(self) -> set[tuple[int, int]]:
+        """The pairs of ranks that must be in one node, because they use memory channels."""
+        pairs = {
+            (counter.sender, counter.receiver)
+            for operation in self.operations
+            if operation.channel_type == MEMORY
+            for counter in operation.counters
+        }
+        pairs |= {
+            (operation.rank, span.ranks[0])
+            for operation in self.unlike_data_operations
+            if operation.channel_type == MEMORY
+            for span, _ in operation.operands
+        }
+        return {(one, other) for one, other in pairs if one != other}
+
+    @cached_property
     def units_to_fill_slices(self) -> int:
         """The alignment units that a chunk needs for no `tbg_info` slice to be empty."""
         units = (
