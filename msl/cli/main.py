@@ -24,8 +24,11 @@ def run() -> NoReturn:
     # Passes make millions of objects and few cycles; scanning them often is wasted time.
     gc.set_threshold(2_000_000)
     if sys.argv[1:2] == ["compile"]:
-        # NumPy's imports nest deeply. Inside msl's, Python would map and unmap stack for each call.
-        import_module("numpy")
+        # This also imports NumPy, whose imports nest deeply. From deep within msl's, they would
+        # cross the end of a block of Python's stack, which is then mapped anew for each call.
+        from msl.support.heap import reserve_heap
+
+        reserve_heap()
         import_module("msl.cli.compile")
         gc.freeze()  # spares the scan of every module at exit
     _reopen_closed_streams()

@@ -125,6 +125,7 @@ class MSCCLProgram(Program):
         self._pinned = self._unset_is_label = threadblock_policy is ThreadblockPolicy.manual
         self._empty_refs: dict[Site | None, Ref] = {}
         self._failed_check_after: int | None = None  # the statements before a failed check
+        self._passed_check_after: int | None = None
         if self._custom:
             self._custom.layout.arrange(self._memory)
             # Replaced on this object only, so that other programs make no extra call.
@@ -137,6 +138,7 @@ class MSCCLProgram(Program):
         statements = self._recording.statements
         passed = self._custom.passes(self, statements) if self._custom else self._holds_result()
         self._failed_check_after = statements if passed is False else None
+        self._passed_check_after = statements if passed else None
         if passed is False and not is_collecting():
             print(self._result_error(), file=sys.stderr)
         return passed
@@ -188,9 +190,11 @@ class MSCCLProgram(Program):
     def _postcondition(
         self, moves: Moves, sites: Sites, check_result: bool
     ) -> tuple[Moves, native.Collective, list[Diagnostic]]:
-        if not self._custom:
-            return super()._postcondition(moves, sites, check_result)
         statements = self._recording.statements
+        if not self._custom:
+            if self._passed_check_after == statements:
+                return moves, self._collective, []
+            return super()._postcondition(moves, sites, check_result)
         return self._custom.postcondition(self, statements, self._site, moves, check_result)
 
     def _custom_route(self, rank: int, index: int) -> tuple[int, int, int, int]:

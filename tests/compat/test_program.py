@@ -20,7 +20,7 @@ from msl.compat.program import XML, Check, MSCCLProgram, ThreadblockPolicy, chun
 from msl.compat.topologies import fully_connected
 from msl.diagnostics import MslError
 from msl.lang import Ref
-from msl.lang.program import collecting_programs
+from msl.lang.program import collecting_programs, trace_of
 from tests.compat.support import IN, OUT, at, blamed_line, program_for
 
 loose_chunk: Any = chunk
@@ -245,3 +245,13 @@ def test_sums_compare_as_multisets_and_with_anything() -> None:
     assert all(total != other and other != total for other in others)
     assert sorted([b, a]) == [a, b]
     assert len({b, Chunk(1, 0)}) == 1
+
+
+def test_a_move_after_a_passed_check_is_checked_too() -> None:
+    with program_for(AllGather(2, 1, True)) as program:
+        at(0, OUT, 0).copy(1, OUT, 0)
+        at(1, OUT, 1).copy(0, OUT, 1)
+        assert Check()
+        at(0, OUT, 0).copy(0, OUT, 1)
+    with pytest.raises(MslError, match="holds the wrong data"):
+        trace_of(program)
