@@ -157,6 +157,27 @@ class Operation:
     is_repeated: bool = False
     """Whether it is in a pipeline's body."""
 
+    def repeated_in(self, threadblock: int, path: JsonPath, slice_index: int) -> "Operation":
+        """A copy, with the same spans, for another threadblock of its rank. It is no pipeline."""
+        return Operation(
+            self.name,
+            self.rank,
+            threadblock,
+            self.position,
+            path,
+            self.channel_type,
+            self.counters,
+            self.sources,
+            self.destinations,
+            self.source_roles,
+            self.destination_roles,
+            self.operands,
+            slice_index,
+            self.slice_count,
+            self.barrier_id,
+            self.barrier_size,
+        )
+
     @property
     def is_port_transfer(self) -> bool:
         return self.channel_type == PORT and self.name in PORT_TRANSFERS
@@ -233,10 +254,10 @@ class ExecutionPlan:
 
     @cached_property
     def unlike_data_operations(self) -> list[Operation]:
-        """Those that move data, without the further slices of one operation on the same rank."""
+        """Those that move data, less most repeats of one by other threadblocks of its rank."""
         first: dict[Hashable, Operation] = {}
         for op in self.operations:
-            if op.operands:  # the reader gives the slices of one operation the same tuple
+            if op.operands:  # a copy from `repeated_in` has the same tuple
                 first.setdefault((id(op.operands), op.slice_count, op.is_repeated), op)
         return list(first.values())
 

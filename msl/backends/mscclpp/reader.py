@@ -6,7 +6,6 @@ reading goes on with the next operation, threadblock or GPU.
 """
 
 import json
-import marshal
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -72,7 +71,10 @@ def read_plan(data: bytes, file: str) -> ExecutionPlan:
     if problem := _why_no_plan(text.value):
         raise file_error("not-plan", problem, file, text.line_of(("gpus",)))
     plan = ExecutionPlan(file, text.line_of)
-    _PlanReader(plan, len(text.value["gpus"])).read(_Fields(text.value, ()))
+    # `==` takes true for 1, so it can compare operations only if all booleans are the header's.
+    booleans = sum(type(value) is bool for value in text.value.values())
+    can_compare = data.count(b"true") + data.count(b"false") == booleans
+    _PlanReader(plan, len(text.value["gpus"]), can_compare).read(_Fields(text.value, ()))
     del text.value  # the plan keeps `text` for its lines, and the parsed document is far larger
     return plan
 
@@ -203,8 +205,14 @@ class _LookupTables(NamedTuple):
     switch_groups: list[SwitchGroup]
     remote_buffers: dict[str, list[_RemoteBuffer]]
     semaphores: list[SyncCounter]
-    sliced: dict[bytes, Operation]
-    """The sliced operations read through these tables or equal ones, by their name and spans."""
+
+
+class _Model(NamedTuple):
+    """A threadblock that has no fault and no pipeline, of which the next may be an instance."""
+
+    members: dict[str | int, Any]
+    tables: _LookupTables
+    operations: list[Operation]
 
 
 class _TooManyFaultsError(Exception):
@@ -214,8 +222,9 @@ class _TooManyFaultsError(Exception):
 class _PlanReader:
     """The reader that fills in one plan from its parsed document."""
 
-    def __init__(self, plan: ExecutionPlan, ranks: int) -> None:
+    def __init__(self, plan: ExecutionPlan, ranks: int, can_compare: bool) -> None:
         self._plan = plan
+        self._can_compare = can_compare
         self._ranks = range(ranks)
 
     def read(self, document: _Fields) -> None:
@@ -264,15 +273,16 @@ class _PlanReader:
         tables = self._gpu_tables(fields, rank, len(semaphores))
         gpu = Gpu(rank, chunks, tables.switch_groups, initial_values)
         self._plan.gpus.append(gpu)
-        last = tables
+        model = None
         for number, block in enumerate(fields.objects("threadblocks")):
             try:
                 block.integer("id", number, number)
                 threadblock = Threadblock(rank, number, [])
-                last = _threadblock_tables(block, tables, last)
-                self._read_operations(block, threadblock, last)
+                model = model and _read_instance(block, threadblock, tables, model)
+                model = model or self._read_threadblock(block, threadblock, tables)
                 gpu.threadblocks.append(threadblock)
             except _FieldError as error:
+                model = None
                 self._record(error)
 
     def _gpu_tables(self, fields: _Fields, rank: int, semaphores: int) -> _LookupTables:
@@ -306,15 +316,20 @@ class _PlanReader:
             problem = f"has more than the {regions} port buffers that a proxy can address"
             raise _FieldError((*fields.path, "remote_buffers"), problem)
         counters = [SyncCounter(SEMAPHORE, rank, rank, number) for number in range(semaphores)]
-        return _LookupTables(channels, groups, {MEMORY: remote, PORT: remote}, counters, {})
+        return _LookupTables(channels, groups, {MEMORY: remote, PORT: remote}, counters)
 
-    def _read_operations(self, fields: _Fields, block: Threadblock, tables: _LookupTables) -> None:
+    def _read_threadblock(
+        self, fields: _Fields, block: Threadblock, gpu: _LookupTables
+    ) -> _Model | None:
+        tables = _threadblock_tables(fields, gpu)
         position = 0
+        is_model = self._can_compare
         for entry in fields.objects("ops", limits.MAX_OPERATIONS):
             try:
                 operation = _read_operation(entry, block, position, tables)
                 if operation.name == "pipeline":
                     _read_pipeline(entry, operation, block, tables)
+                    is_model = False
                 block.operations.append(operation)
                 position += 1 + len(operation.body)
             except _FieldError as error:
@@ -323,11 +338,59 @@ class _PlanReader:
             problem = f"has {position} operations, counting those in pipelines"
             limit = f"the executor has room for {limits.MAX_OPERATIONS}"
             raise _FieldError((*fields.path, "ops"), f"{problem}, and {limit}")
+        if is_model and block.operations and not self._plan.faults:
+            return _Model(fields.members, tables, block.operations)
+        return None
 
 
-def _threadblock_tables(fields: _Fields, gpu: _LookupTables, last: _LookupTables) -> _LookupTables:
-    """`last` are those of the threadblock before, of which this may be another instance."""
-    tables = _LookupTables({MEMORY: [], PORT: []}, [], {MEMORY: [], PORT: []}, gpu.semaphores, {})
+def _read_instance(
+    fields: _Fields, block: Threadblock, gpu: _LookupTables, model: _Model
+) -> _Model | None:
+    """Reads a threadblock that repeats operations of `model`, on its own channels and slices.
+
+    Most of a large plan is such. It does nothing for another threadblock, or one with a fault.
+    """
+    members, tables = fields.members, model.tables
+    values, operations = members.get("ops"), []
+    if type(values) is not list or len(values) != len(model.operations):
+        return None
+    if members.get("remote_buffer_refs") != model.members.get("remote_buffer_refs"):
+        return None
+    try:
+        if members.get("channels", _MISSING) != model.members["channels"]:
+            tables = _threadblock_tables(fields, gpu, tables.remote_buffers)
+            if tables.switch_groups != model.tables.switch_groups:
+                return None
+        for value, expected, like in zip(
+            values, model.members["ops"], model.operations, strict=True
+        ):
+            path = *fields.path, "ops", like.position
+            slice_index = like.slice_index
+            if slice_index + 1 < like.slice_count:
+                expected["tbg_info"]["tb_id"] = slice_index = slice_index + 1
+            if value == expected:
+                operation = like.repeated_in(block.id, path, slice_index)
+                if tables is not model.tables and "channel_ids" in value:
+                    operation.counters = _read_counters(_Fields(value, path), operation, tables)
+            else:
+                operation = _read_operation(_Fields(value, path), block, like.position, tables)
+                if operation.name == "pipeline":
+                    return None
+            operations.append(operation)
+    except _FieldError:
+        return None
+    block.operations = operations
+    return _Model(members, tables, operations)
+
+
+def _threadblock_tables(
+    fields: _Fields,
+    gpu: _LookupTables,
+    remote_buffers: dict[str, list[_RemoteBuffer]] | None = None,
+) -> _LookupTables:
+    """`remote_buffers` are the threadblock's, if they are known already."""
+    remote_tables = remote_buffers or {MEMORY: [], PORT: []}
+    tables = _LookupTables({MEMORY: [], PORT: []}, [], remote_tables, gpu.semaphores)
     for entry in fields.objects("channels"):
         kind = entry.choice("channel_type", _CHANNEL_TYPES)
         if "buff" in entry.members:  # the loader converts it, and then makes no use of it
@@ -337,7 +400,7 @@ def _threadblock_tables(fields: _Fields, gpu: _LookupTables, last: _LookupTables
             tables.switch_groups.extend(entry.entries("channel_ids", gpu.switch_groups, name))
         elif kind in tables.channels:
             tables.channels[kind] += entry.entries("channel_ids", gpu.channels[kind], name)
-    for entry in fields.objects("remote_buffer_refs", required=False):
+    for entry in () if remote_buffers else fields.objects("remote_buffer_refs", required=False):
         kind = entry.choice("access_channel_type", _CHANNEL_TYPES)
         if kind in tables.remote_buffers:
             name = "remote buffers on this GPU"
@@ -355,8 +418,6 @@ def _threadblock_tables(fields: _Fields, gpu: _LookupTables, last: _LookupTables
         limit = f"the executor has room for {limits.MAX_THREADBLOCK_REMOTE_BUFFERS}"
         path = *fields.path, "remote_buffer_refs"
         raise _FieldError(path, f"has {remote} of one type, and {limit}")
-    if tables.remote_buffers == last.remote_buffers and tables.switch_groups == last.switch_groups:
-        return tables._replace(sliced=last.sliced)
     return tables
 
 
@@ -392,10 +453,13 @@ def _read_operation(
         group = fields.child("tbg_info")
         operation.slice_count = group.integer("tbg_size", 1)
         operation.slice_index = group.integer("tb_id", 0, operation.slice_count - 1)
-        _read_operands_once(fields, operation, tables)
-    else:
-        _read_operands(fields, operation, tables)
-    if name == "barrier":
+    if "src_buff" in members:
+        operation.sources = _read_spans(fields, "src_buff", operation, tables)
+    if "dst_buff" in members:
+        operation.destinations = _read_spans(fields, "dst_buff", operation, tables)
+    if name in DATA_OPERATIONS:
+        _assign_roles(operation)
+    elif name == "barrier":
         operation.barrier_id = fields.integer("barrier_id", 0, limits.MAX_BARRIERS - 1)
         operation.barrier_size = fields.integer("num_threadblocks", 1)
     operation.counters = _read_counters(fields, operation, tables)
@@ -407,30 +471,6 @@ def _check_overlaid_fields(fields: _Fields, name: str) -> None:
         if key in fields.members and name not in owners and name != "nop":
             problem = f"does not belong in `{name}`, whose own fields the loader stores it over"
             raise _FieldError((*fields.path, key), problem)
-
-
-def _read_operands_once(fields: _Fields, operation: Operation, tables: _LookupTables) -> None:
-    """The slices of one operation share their spans, which saves later passes time as well."""
-    spans = fields.members.get("src_buff"), fields.members.get("dst_buff")
-    # Unlike `==`, these bytes tell `true` from 1. Version 2 is the last that ignores identity.
-    key = marshal.dumps((operation.name, operation.channel_type, spans), 2)
-    if same := tables.sliced.get(key):
-        operation.sources, operation.destinations = same.sources, same.destinations
-        operation.source_roles = same.source_roles
-        operation.destination_roles = same.destination_roles
-        operation.operands = same.operands
-    else:
-        _read_operands(fields, operation, tables)
-        tables.sliced[key] = operation
-
-
-def _read_operands(fields: _Fields, operation: Operation, tables: _LookupTables) -> None:
-    if "src_buff" in fields.members:
-        operation.sources = _read_spans(fields, "src_buff", operation, tables)
-    if "dst_buff" in fields.members:
-        operation.destinations = _read_spans(fields, "dst_buff", operation, tables)
-    if operation.name in DATA_OPERATIONS:
-        _assign_roles(operation)
 
 
 def _read_spans(

@@ -1,5 +1,6 @@
 import copy
 import json
+from dataclasses import astuple
 
 import pytest
 from hypothesis import given, settings
@@ -229,3 +230,33 @@ class TestSlicesOfOneOperation:
     def test_true_is_not_one(self):
         [fault] = self.read([1, 1], lambda span: span.update(index=True)).faults
         assert "not true" in fault.diagnostic.message
+
+    INSTANCES = plans.plan(
+        "custom",
+        2,
+        (1, 1, 2),
+        lambda rank: [
+            [
+                move("put", "s0", f"s1@{1 - rank}", (n, 3), via="port", lane=n),
+                NOP,
+                sync("wait", 1 - rank, lane=n),
+                move("gstore", "i0", "s0@*", (n, 3), via="switch"),
+                barrier(3),
+                plans.release(n),
+            ]
+            for n in range(3)
+        ],
+        semaphores=[0, 0, 0],
+    )
+
+    @given(
+        st.sampled_from([p for p in paths(INSTANCES) if p[:3] == ("gpus", 0, "threadblocks")]),
+        st.sampled_from([DELETE, None, 0, 1, 1.0, 2, 3, False, True, "o", "pipeline", [], {}]),
+    )
+    def test_they_are_read_as_if_each_stood_alone(self, path, value):
+        def contents(name):
+            text = json.dumps(changed(self.INSTANCES, path, value) | {"name": name})
+            plan = read_plan(text.encode(), "plan.json")
+            return plan.faults, list(map(astuple, plan.operations))
+
+        assert contents("plan") == contents("true")  # that word keeps the reader from comparing
