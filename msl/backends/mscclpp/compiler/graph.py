@@ -17,7 +17,7 @@ import numpy as np
 
 from msl.ir.collectives import INPUT, OUTPUT, SCRATCH, Collective
 from msl.ir.custom import Tabulated
-from msl.ir.trace import Moves, Trace
+from msl.ir.trace import Moves
 
 
 class RangeStart(NamedTuple):
@@ -132,9 +132,8 @@ class Graph(NamedTuple):
         return all(mask.bit_count() == ranks for mask in heard_from)
 
 
-def build_graph(trace: Trace, collective: Collective) -> Graph:
-    """`collective` is the trace's own, as the plan's caller sees it."""
-    moves, collective = _in_largest_chunks(trace.moves, collective)
+def build_graph(moves: Moves, collective: Collective) -> Graph:
+    """`collective` is the program's own, as the plan's caller sees it."""
     values = _live_values(moves, collective)
     _mark_ordered_sums(values)
     components = [
@@ -144,7 +143,7 @@ def build_graph(trace: Trace, collective: Collective) -> Graph:
     return _coarsened(Graph(collective, _merge_neighbours(components)))
 
 
-def _in_largest_chunks(moves: Moves, collective: Collective) -> tuple[Moves, Collective]:
+def in_largest_chunks(moves: Moves, collective: Collective) -> tuple[Moves, Collective]:
     """Joins the chunks that no move separates, as the graph has values for every chunk."""
     names = "count", "src_offset", "dst_offset", "base_offset"
     columns = {name: getattr(moves, name) for name in names}

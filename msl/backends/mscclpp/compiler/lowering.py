@@ -45,6 +45,11 @@ class DataOperation:
     def width(self) -> int:
         return self.component.width if self.component else 0
 
+    @property
+    def can_be_joined(self) -> bool:
+        """Whether it is a send that has an entry for each destination, and needs no port."""
+        return self.name in ("put", "ppkt") and not self.uses_port
+
     def remote_ranks(self) -> list[int]:
         addresses = *self.sources, *self.destinations
         return sorted({address.rank for address in addresses} - {self.rank})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msl.backends.mscclpp import limits
 from msl.backends.mscclpp.compiler import size_limits
 from msl.backends.mscclpp.compiler.dependencies import Dependencies
-from msl.backends.mscclpp.compiler.graph import Graph, build_graph
+from msl.backends.mscclpp.compiler.graph import Graph, build_graph, in_largest_chunks
 from msl.backends.mscclpp.compiler.lowering import (
     Lowering,
     PacketLowering,
@@ -54,15 +54,19 @@ def compile_plan(trace: Trace, options: CompileOptions) -> CompiledPlan:
     """Raises MslError if no plan can run `trace` as `options` ask."""
     warnings: list[Diagnostic] = []
     nodes = _node_of_each_rank(trace, options, warnings)
-    graph = build_graph(trace, _as_called(trace, warnings))
-    size_limits.check_graph(trace, graph, options.switch)
+    moves, collective = in_largest_chunks(trace.moves, _as_called(trace, warnings))
+    size_limits.check_moves(trace, moves)
+    graph = build_graph(moves, collective)
+    size_limits.check_graph(trace, graph, options)
     lowering = _lower(graph, nodes, trace, options, warnings)
+    passes = _least_passes(lowering, options)
+    size_limits.check_operations(trace, lowering.operations, passes)
     dependencies = _find_dependencies(lowering, trace)
     pass_bytes = _pass_bytes(lowering, takes_turns=bool(dependencies.turns))
     largest = _largest_size(lowering, pass_bytes)
     sizes = _size_range(lowering, largest, trace, options, warnings)
     blocks, instances = _schedule(lowering, dependencies, nodes, sizes[1], trace, warnings)
-    size_limits.check_code(trace, blocks)
+    size_limits.check_code(trace, blocks, passes)
     text, statements = write_plan(_header(lowering, sizes, instances, pass_bytes, trace), blocks)
     for block in blocks:
         block.discard()
@@ -231,6 +235,14 @@ def _pass_bytes(lowering: Lowering, takes_turns: bool) -> int | None:
         return None
     share = limits.scratch_share(_scratch_chunks(lowering), double_scratch=False)
     return min(share, _MAX_PASS_BYTES) // (4 if takes_turns else 1)
+
+
+def _least_passes(lowering: Lowering, options: CompileOptions) -> int:
+    """Those of the largest call, if its passes are as long as they can be."""
+    if not (pass_bytes := _pass_bytes(lowering, takes_turns=False)):
+        return 1
+    size = min(options.max_bytes or DEFAULT_MAX_BYTES, _largest_size(lowering, pass_bytes))
+    return -(-(size // _size_unit(lowering) * limits.VECTOR_BYTES) // pass_bytes)
 
 
 def _largest_size(lowering: Lowering, pass_bytes: int | None = None) -> int:

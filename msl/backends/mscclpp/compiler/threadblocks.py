@@ -27,7 +27,6 @@ from msl.backends.mscclpp.limits import (
 from msl.ir.collectives import SCRATCH
 
 MAX_INITIAL_THREADBLOCKS = 64
-_ONE_ENTRY_FOR_EACH_DESTINATION = "put", "ppkt"
 
 
 class Channel(NamedTuple):
@@ -569,7 +568,7 @@ def _merged(data: list[DataOperation]) -> list[DataOperation]:
     sends: dict[tuple[str, int, int], list[tuple[RangeStart, RangeStart, DataOperation]]] = {}
     others = []
     for operation in data:
-        if operation.name in _ONE_ENTRY_FOR_EACH_DESTINATION and not operation.uses_port:
+        if operation.can_be_joined:
             key = operation.name, operation.sources[0].buffer, operation.width
             pairs = zip(operation.sources, operation.destinations, strict=True)
             sends.setdefault(key, []).extend((*pair, operation) for pair in pairs)
