@@ -66,9 +66,9 @@ class _Proof:
         self._order = order = WaveOrder(call)
         self._rank_bits = np.array([1 << rank for rank in range(call.plan.ranks)], object)
         self._level = order.level[order.part]
-        self._rows = sort_order(call.segment, self._level[call.accesses.part])
-        self._segment = segment = call.segment[self._rows]
-        accesses = call.accesses.take(self._rows)
+        rows = sort_order(call.segment, self._level[call.accesses.part])
+        self._segment = segment = call.segment[rows]
+        accesses = call.accesses.take(rows)
         self._part, self._stores = accesses.part, accesses.writes
         self._rank, self._buffer = rank_and_buffer(accesses.start)
         is_first = changes(segment)
@@ -157,13 +157,12 @@ class _Proof:
 
     def _check_order_within_call(self) -> None:
         """Each packet is written once, and threads wait for it. Only a proxy does not."""
-        part, writes, order = self._part, self._writes, self._order
+        call, part, writes, order = self._call, self._part, self._writes, self._order
         is_plain = self._buffer != PACKETS
         last_write, next_write = self._previous(writes), self._next(writes)
         follows_write = is_plain & (last_write >= 0)
         rows = np.flatnonzero(follows_write & ~writes)
         require(order.precede(part[last_write[rows]], part[rows], FENCED), "loads are fenced")
-        call = self._call
         has_waited = call.tables.forwards_by_port[call.operation[call.parts.run]]
         rows = np.flatnonzero(~is_plain & ~writes & ((call.parts.request >= 0) & ~has_waited)[part])
         require(order.precede(part[last_write[rows]], part[rows], UNFENCED), "ports send in time")
