@@ -6,13 +6,18 @@ third has about ten times the work of the second.
 
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
-from functools import cache
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, reduce
+from math import log2
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from tools.bench_compile import count_steps
 from tools.bench_plans import count_operations
+from tools.benchmark_logs import log_text
 from tools.peer import Caps, Checkout, Measurement
 from tools.scale_goals import PLANS, Outcome, outcome
 
@@ -29,6 +34,19 @@ class Series(NamedTuple):
     sizes: tuple[int, int, int]
     file: str | None = None
     """The command that prints {file}, whose steps are the work. Without it, {n} is."""
+    write_inputs: Callable[[Path, int], None] | None = None
+    """Fills the folder {inputs} for one of `sizes`."""
+
+
+def _write_log(folder: Path, nodes: int) -> None:
+    times = {1 << power: 20 * log2(2 * nodes) + (1 << power) / 2e5 for power in range(10, 31)}
+    (folder / "stock.log").write_text(log_text("allreduce", times, _GPUS * nodes, nodes, "H100"))
+
+
+def _write_sum(folder: Path, ranks: int) -> None:
+    inputs = np.random.default_rng(0).standard_normal((ranks, 1 << 17)).astype(np.float16)
+    np.save(folder / "inputs.npy", inputs)
+    np.save(folder / "sum.npy", reduce(np.add, inputs))
 
 
 def _on_files(
@@ -43,6 +61,7 @@ def _on_files(
             "simulate": f"simulate {{file}} --topology {machine} --nodes {{n}} --sizes 1M",
             "emulate": "emulate {file} --count {ranks}",
             "view": "view {file} -o {out}.html",
+            "export": "export {file} --format chakra --size {ranks}K -o {out}-et",
         }
         if target != "mscclpp":
             commands["repair"] = "compile {file}"
@@ -76,6 +95,10 @@ def _all_series() -> Iterator[tuple[str, Series]]:
     instances = "compile allreduce_ring --ranks 4 --instances {n}"
     yield "run/ring", Series("run {file} --sizes 120K", (1, 3, 30), instances)
     yield "topo", Series("topo dgx_h100 --nodes {n}", (1, 12, 120))
+    calibrate = "calibrate {inputs}/stock.log --topology dgx_h100 --nodes {n} -o {out}.toml"
+    yield "calibrate", Series(calibrate, (2, 12, 120), write_inputs=_write_log)
+    diagnose = "diagnose --inputs {inputs}/inputs.npy --observed {inputs}/sum.npy"
+    yield "diagnose", Series(diagnose, (2, 24, 240), write_inputs=_write_sum)
     for name, flag in ("xml", ""), ("plans", PLANS):
         greedy = f"synth allgather --topology 'torus({{n}},{{n}})' --method greedy --chunks 1{flag}"
         trees = "synth allgather --topology dgx_a100 --nodes {n} --method trees"
@@ -115,14 +138,18 @@ class _Runner(NamedTuple):
         """The work and the cost of a series at one size. Size 0 only starts the command."""
         if not size:
             return 0, self.outcome(f"{series.command.split()[0]} --help")
+        command = _at_size(series.command, size)
+        if series.write_inputs:
+            inputs = Path(tempfile.mkdtemp(dir=self.folder))
+            series.write_inputs(inputs, size)
+            command = command.replace("{inputs}", shlex.quote(str(inputs)))
         if not series.file:
-            return size, self.outcome(_at_size(series.command, size))
+            return size, self.outcome(command)
         file, written = _written(self, _at_size(series.file, size))
         if written.failure:
             return 0, written
         work = count_operations(file) if PLANS in series.file else count_steps(file)
-        command = _at_size(series.command, size).replace("{file}", shlex.quote(str(file)))
-        return work, self.outcome(command)
+        return work, self.outcome(command.replace("{file}", shlex.quote(str(file))))
 
     def outcome(self, command: str) -> Outcome:
         return outcome(self.ours, command, self.folder, self.caps, self.runs)
