@@ -136,7 +136,9 @@ def test_packets_across_nodes_are_shared_in_small_calls_only_and_built_as_they_w
         assert Simulator(built, machine).time(min(known.times)) == min(known.times.values())
 
 
-def test_an_allreduce_in_place_gets_the_plans_of_its_own_search_from_fewer_builds(monkeypatch):
+def test_an_allreduce_in_place_gets_the_plans_of_its_own_search_from_fewer_builds(
+    workdir, monkeypatch
+):
     built, traced = [], Recipe.traced
     monkeypatch.setattr(Recipe, "traced", lambda *a: built.append(a[0].placement) or traced(*a))
 
