@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -26,11 +27,14 @@ from msl import (
     repair_file,
 )
 from msl.backends.mscclpp.compiler import dependencies, lowering, stages, threadblocks
+from msl.backends.target import CompileOptions
 from msl.ir.dataflow import PROGRAM_ORDER_EDGE
+from msl.lang.program import trace_of
 from msl.library.names import library_names
 from msl.pipeline import executable_of
 from tools.oracle.plan_interpreter import Call, Machine, Sum, Zero, first_fault, run, small_sizes
 from tools.oracle.plan_trials import interpret, plan_mutation_trial, plan_program_trial
+from tools.oracle.programs import random_program
 
 H100 = "--topology dgx_h100"
 THREE_HOPS = "allreduce_hierarchical --protocol LL --within allpairs --across one_shot"
@@ -202,6 +206,17 @@ def test_all_ranks_add_in_the_same_order_where_the_program_does(command, protoco
     plan = plan_of(f"{command} --protocol {protocol}")
     [outputs] = run([Call(plan, small_sizes(plan)[0])], trees=True).trees
     assert len({tuple(map(commutative, output)) for output in outputs}) == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_plan_does_not_depend_on_the_forms_that_its_moves_were_compiled_in_before(seed):
+    trace = trace_of(random_program(random.Random(seed), 4, shape="plain").program)
+    forms = [("LL", 2, 1 << 20), ("Simple", 2, 1 << 30), ("Simple", 1, 1 << 20), ("LL", 1, 1 << 20)]
+    for protocol, instances, max_bytes in forms:
+        shared = replace(trace, protocol=protocol, instances=instances)
+        fresh = replace(shared, moves=trace.moves.replace())
+        options = CompileOptions("mscclpp", max_bytes=max_bytes)
+        assert stages.compile_plan(shared, options).text == stages.compile_plan(fresh, options).text
 
 
 def test_instances_add_threadblocks_but_no_chunks():

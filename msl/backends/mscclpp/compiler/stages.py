@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from msl.backends.mscclpp import limits
 from msl.backends.mscclpp.compiler import size_limits
@@ -24,7 +25,7 @@ from msl.backends.target import DEFAULT_MAX_BYTES, MAX_SHARED_PACKET_BYTES, Comp
 from msl.diagnostics import Diagnostic, MslError, plural, warning
 from msl.ir.collectives import INPUT, OUTPUT, Collective
 from msl.ir.custom import Tabulated, as_custom
-from msl.ir.trace import Trace
+from msl.ir.trace import Moves, Trace
 from msl.support.units import format_size
 from msl.topology.topology import resident_threadblocks
 
@@ -35,6 +36,9 @@ COLLECTIVE_NAMES["reduce_scatter"] = "reducescatter"
 _GPUS_IN_A_USUAL_NODE = 8
 _MAX_PASS_BYTES = 1 << 20
 """Of each chunk. Passes this short overlap along a chain of ranks, and still hide their signals."""
+
+_graphs: WeakKeyDictionary[Moves, tuple[Collective, Graph]] = WeakKeyDictionary()
+"""The tuner and synthesis compile the same moves in many forms. No pass changes a graph."""
 
 
 class CompiledPlan(NamedTuple):
@@ -54,9 +58,7 @@ def compile_plan(trace: Trace, options: CompileOptions) -> CompiledPlan:
     """Raises MslError if no plan can run `trace` as `options` ask."""
     warnings: list[Diagnostic] = []
     nodes = _node_of_each_rank(trace, options, warnings)
-    moves, collective = in_largest_chunks(trace.moves, _as_called(trace, warnings))
-    size_limits.check_moves(trace, moves)
-    graph = build_graph(moves, collective)
+    graph = _graph_of(trace, warnings)
     size_limits.check_graph(trace, graph, options)
     lowering = _lower(graph, nodes, trace, options, warnings)
     passes = _least_passes(lowering, options)
@@ -71,6 +73,17 @@ def compile_plan(trace: Trace, options: CompileOptions) -> CompiledPlan:
     for block in blocks:
         block.discard()
     return CompiledPlan(text, lowering.graph.collective, statements, warnings, largest)
+
+
+def _graph_of(trace: Trace, warnings: list[Diagnostic]) -> Graph:
+    called = _as_called(trace, warnings)
+    known_for, graph = _graphs.get(trace.moves, (None, None))
+    if graph is None or known_for is not trace.collective:
+        moves, collective = in_largest_chunks(trace.moves, called)
+        size_limits.check_moves(trace, moves)
+        graph = build_graph(moves, collective)
+        _graphs[trace.moves] = trace.collective, graph
+    return graph
 
 
 def _node_of_each_rank(

@@ -214,15 +214,16 @@ def _initial_threadblocks(
         if not (group := [operation for operation in members if operation not in left_out]):
             continue
         ranks = [load[rank] for rank in {operation.rank for operation in group}]
-        steps = [moving[each.rank, dependencies.level[each]] for each in group if each.name]
+        moves = Counter([(each.rank, dependencies.level[each]) for each in group if each.name])
+        steps = [moving[step] for step in moves]
         busiest = list(zip(_greatest(steps or ranks), _greatest(ranks), strict=True))
         numbers: Iterable[int] = _numbers(group, dependencies, count)
         if len(group) == 1:
             reaching = reach[group[0].rank, group[0].destinations[-1].rank] if group[0].name else ()
             numbers = sorted(numbers, key=lambda number: number not in reaching)
         number = min(numbers, key=busiest.__getitem__)
-        for step in steps:
-            step[number] += 1
+        for step, added in zip(steps, moves.values(), strict=True):
+            step[number] += added
         for operation in group:
             load[operation.rank][number] += 1
             placed[operation.rank, number].append(operation)
