@@ -241,7 +241,7 @@ class OneSidedModel(TimingModel):
             return "there is no room for twice the instances"
         if not self._plan.pipelines:
             return "more instances would help"
-        if doubled > MAX_INITIAL_THREADBLOCKS:
+        if doubled > MAX_INITIAL_THREADBLOCKS and not doubled % MAX_INITIAL_THREADBLOCKS:
             return "further instances of a pipeline would share its threadblocks"
         return "more instances would help; compile with --max-bytes to keep it a pipeline"
 

@@ -219,6 +219,17 @@ def test_a_plan_does_not_depend_on_the_forms_that_its_moves_were_compiled_in_bef
         assert stages.compile_plan(shared, options).text == stages.compile_plan(fresh, options).text
 
 
+@pytest.mark.parametrize(("chunks", "threadblocks"), [(72, 72), (128, 64), (144, 64)])
+def test_chunks_get_a_threadblock_each_rather_than_share_some(monkeypatch, chunks, threadblocks):
+    monkeypatch.setattr(stages, "resident_threadblocks", lambda topology: 132)
+    with Program("sums", fully_connected(2), AllReduce(2, chunks, True), 1, "Simple") as program:
+        for index in range(chunks):  # neighbours are summed on different ranks, so none merge
+            own, other = (chunk((index + n) % 2, Buffer.input, index) for n in range(2))
+            own.reduce(other).copy((index + 1) % 2, Buffer.input, index)
+    plan = json.loads(compile_program(program, target="mscclpp", max_bytes=1 << 20).text)
+    assert [len(gpu["threadblocks"]) for gpu in plan["gpus"]] == [threadblocks] * 2
+
+
 def test_instances_add_threadblocks_but_no_chunks():
     for protocol in "LL", "Simple":
         one, four = (

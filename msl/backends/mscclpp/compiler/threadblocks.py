@@ -4,7 +4,7 @@ Every threadblock runs its operations by rising level, so none can wait for anot
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby
 from math import ceil
@@ -112,10 +112,13 @@ def schedule_operations(
     With `shares_ports`, threadblocks without instances use the ports for all, if there is room.
     """
     roles = dependencies.port_roles() if shares_ports and instances > 1 else []
+    every_group = _groups(dependencies)
     for apart in (roles, []) if roles else ([],):
         left_out = set(chain(*apart))
-        for count in _threadblock_counts((resident - len(apart)) // instances):
-            blocks = _initial_threadblocks(dependencies, count, instances, left_out)
+        kept = ([each for each in group if each not in left_out] for group in every_group)
+        groups = list(filter(None, kept))
+        for count in _threadblock_counts((resident - len(apart)) // instances, len(groups)):
+            blocks = _initial_threadblocks(dependencies, groups, count, instances)
             blocks += (block for role in apart for block in _port_threadblocks(role, node_of_rank))
             blocks.sort(key=lambda block: block.rank)
             try:
@@ -128,8 +131,11 @@ def schedule_operations(
     raise failure
 
 
-def _threadblock_counts(room: int) -> Iterator[int]:
+def _threadblock_counts(room: int, groups: int) -> Iterator[int]:
     """Ever fewer, which leaves more room to split the threadblocks that overflow."""
+    # If only some threadblocks had two groups, those would hold up all the others.
+    if MAX_INITIAL_THREADBLOCKS < groups <= room and groups % MAX_INITIAL_THREADBLOCKS:
+        yield groups
     count = min(room, MAX_INITIAL_THREADBLOCKS)
     while count > 1:
         yield count
@@ -197,7 +203,7 @@ def _fitted(
 
 
 def _initial_threadblocks(
-    dependencies: Dependencies, count: int, instances: int, left_out: Container[DataOperation]
+    dependencies: Dependencies, groups: list[list[DataOperation]], count: int, instances: int
 ) -> list[PlacedBlock]:
     """Gives components that share memory the same number of threadblock on every rank.
 
@@ -210,9 +216,7 @@ def _initial_threadblocks(
     moving: dict[tuple[int, int], list[int]] = defaultdict(lambda: [0] * count)
     placed: dict[tuple[int, int], list[DataOperation]] = defaultdict(list)
     reach: dict[tuple[int, int], set[int]] = defaultdict(set)
-    for members in _groups(dependencies):
-        if not (group := [operation for operation in members if operation not in left_out]):
-            continue
+    for group in groups:
         ranks = [load[rank] for rank in {operation.rank for operation in group}]
         moves = Counter([(each.rank, dependencies.level[each]) for each in group if each.name])
         steps = [moving[step] for step in moves]
