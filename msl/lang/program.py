@@ -484,7 +484,7 @@ class Program:
             if start > len(held):
                 self._memory.grow(store, start + 1)
             held[start] = moved
-        recording.write(row)
+        recording.rows.write(row)
         recording.statements = statement + 1
         result = _blank(Ref)
         result._program = self

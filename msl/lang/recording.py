@@ -33,8 +33,7 @@ class Recording:
     """
 
     def __init__(self) -> None:
-        self._rows = BytesIO()
-        self.write = self._rows.write
+        self.rows = BytesIO()
         self.statements = 0
         self.code: CodeType | None = None
         self.code_key = 0
@@ -66,14 +65,14 @@ class Recording:
 
     def stores_of(self, statement: int) -> tuple[int, int]:
         """The stores that the first move of `statement` reads and writes."""
-        fields = self._rows.getbuffer().cast("q")
+        fields = self.rows.getbuffer().cast("q")
         statements = fields[_STATEMENT::_FIELDS]
         extra_moves = len(statements) - self.statements
         row = bisect_left(statements, statement, statement, statement + extra_moves)
         return fields[row * _FIELDS + _SRC_STORE], fields[row * _FIELDS + _DST_STORE]
 
     def _columns(self) -> Ints:
-        return np.frombuffer(self._rows.getbuffer(), dtype=np.int64).reshape(-1, _FIELDS).T
+        return np.frombuffer(self.rows.getbuffer(), dtype=np.int64).reshape(-1, _FIELDS).T
 
     def _sites(self, statement: Ints, call: Ints) -> Sites:
         place, first = grouped(call)

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from threading import Barrier
 
 import pytest
@@ -47,6 +48,17 @@ def test_threads_build_programs_side_by_side():
 def test_compiling_twice_gives_the_same_file():
     program = allgather_ring(4, instances=2)
     assert compile_program(program).xml == compile_program(program).xml
+
+
+def test_a_copy_of_a_program_records_its_own_moves():
+    with program_for(AllGather(2, inplace=True)) as begun:
+        chunk(0, IN, 0).copy(1)
+    files = []
+    for program in deepcopy(begun), begun:
+        with program:
+            chunk(1, IN, 0).copy(0)
+        files.append(compile_program(program).xml)
+    assert files[0] == files[1]
 
 
 def test_one_collective_serves_several_programs():
