@@ -107,13 +107,25 @@ class Scores:
             and not (measured_files(calls) or measured_files(twin.calls))
         )
 
-    def take_floors_from(self, twin: "Scores") -> None:
-        """Spares the search of the library: a plan is built only once the choice rests on it."""
+    def take_floors_from(self, twin: "Scores", evaluator: Evaluator) -> None:
+        """Spares the search of the library: a plan is built only once the choice rests on it.
+
+        The one that gains most is built at once. Calls that get no file are judged by its time.
+        """
         for recipe, known in twin.evaluations.items():
             if recipe.kind == "library":
                 floors = known.floors | known.times
                 unbuilt = known._replace(times={}, floors=floors, is_built=False)
                 self.evaluations[recipe.placed(self.calls.placement)] = unbuilt
+        options = [
+            (time / self.stock[size], size, recipe.placed(self.calls.placement))
+            for size in self.samples
+            for recipe, time in twin.ranked(size)
+            if recipe.kind == "library"
+        ]
+        if options:
+            _, size, best = min(options, key=lambda option: option[0])
+            self.record(best, next(evaluator([EvaluationTask(best, self.calls, {size: inf})])))
 
     def add_sizes(self, sizes: Sequence[int]) -> None:
         """Adds sizes at which only a few finalists will be compared."""

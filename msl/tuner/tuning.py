@@ -187,7 +187,7 @@ def tune(
         for scores, twin in () if deadline.is_limited else permutations(searches, 2):
             if scores.is_bounded_by(twin):
                 _search([twin], evaluator, deadline, progress)
-                scores.take_floors_from(twin)
+                scores.take_floors_from(twin, evaluator)
         _search(searches, evaluator, deadline, progress)
         # Synthesized algorithms have little symmetry, so they are slow to simulate, and come last.
         for each, scores in zip(all_calls, searches, strict=True):

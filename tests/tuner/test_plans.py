@@ -26,6 +26,7 @@ from msl.tuner.candidates import (
 from msl.tuner.evaluate import evaluate
 from msl.tuner.plans import PlanForm
 from msl.tuner.recipes import Recipe
+from msl.tuner.search import Scores
 from msl.tuner.shipped import load_from_bytes
 from tests.support.command import program_text
 from tests.support.language import refused
@@ -151,6 +152,20 @@ def test_an_allreduce_in_place_gets_the_plans_of_its_own_search_from_fewer_build
     (alone, own_builds), (beside, builds) = tuned_for(IN_PLACE), tuned_for(None)
     assert beside == alone and all(row["file"] for row in alone["sizes"])
     assert builds < own_builds
+
+
+@pytest.mark.parametrize("speedup", [0.9, 1.01])
+def test_an_allreduce_in_place_that_gains_too_little_is_judged_by_a_time(
+    workdir, monkeypatch, speedup
+):
+    machine = msl.fully_connected(1).joined(2)
+    options = SMALL | {"ranks": None, "sizes": [1 << 10]}
+    alone = tune("allreduce", machine, "b", **options)
+    time = alone["predictions"][0]["sizes"][0]["time_us"]
+    monkeypatch.setattr(Scores, "_stock_time", lambda *_: speedup * time)
+    both = tune("allreduce", machine, "b", **options | {"placement": None})
+    assert both["predictions"][0]["sizes"][0]["time_us"] == time
+    assert ("library is predicted to win" in " ".join(both["notes"])) == (speedup < 1)
 
 
 def test_long_plans_are_skipped_by_name_only_where_compact_ones_stand_for_them():
