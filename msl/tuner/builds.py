@@ -64,8 +64,9 @@ class PricedFile:
             _check_plan(file, self.launch, self.characters, recipe.instances if max_bytes else 1)
         start = monotonic()
         model = timing_model(file, calls.topology)
-        # An estimate. Verifying a file goes over what making its model does, many times.
-        self.seconds_to_write = 2 * build.seconds + 10 * (monotonic() - start)
+        # An estimate. XML is also read back, and verified twice, which goes over it as this did.
+        rereading = 0.0 if self.launch else 10 * (monotonic() - start)
+        self.seconds_to_write = 2 * build.seconds + rereading
         self.calibration = model.calibration
         self.copies = cache(model.copies())
         self.wire_us_per_byte = _wire_us_per_byte(model, max_bytes) if self.launch else 0.0

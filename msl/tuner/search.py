@@ -25,7 +25,7 @@ from msl.tuner.workers import evaluator_pool
 
 _FIRST_WAVE = 1
 _LARGEST_WAVE = 16
-_SECONDS_PER_TRANSFER = 3e-4
+_SECONDS_PER_TRANSFER = 2e-4
 """For each instance of a plan, and once more for its stand-in."""
 
 
