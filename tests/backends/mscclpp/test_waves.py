@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 from msl import compile_program
 from msl.algorithms.allreduce_hierarchical import allreduce_hierarchical
 from msl.algorithms.allreduce_ring import allreduce_ring
+from msl.backends.mscclpp.limits import MAX_CALLER_CHUNKS, SHARED_SCRATCH_BYTES
 from msl.backends.mscclpp.verifier import verify
+from msl.backends.mscclpp.verifier.sizes import Size
 from msl.backends.mscclpp.verifier.waves import order
 from tests.backends.mscclpp import plans
 from tests.backends.mscclpp.plans import (
@@ -107,6 +109,13 @@ def test_paths_round_a_ring_are_found_a_few_at_a_time():
 def test_a_wide_plan_is_not_replayed():
     with mock.patch.object(verify, "run_call", side_effect=AssertionError):
         assert not plans.errors(plans.two_shot_packets(8, width=4))
+
+
+def test_the_largest_buffers_of_a_model_do_not_share_addresses():
+    document = local([move("copy", "i0+2", "o0+2")], chunks=(2, 2, 0))
+    size = Size(MAX_CALLER_CHUNKS // 4 * SHARED_SCRATCH_BYTES)
+    with mock.patch.object(order, "_MIN_RUNS_PER_WAVE", 1):
+        assert plans.verifier(document).wave_prover.proves(size)
 
 
 def two_halves(first, second):

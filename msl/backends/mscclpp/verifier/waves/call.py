@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from msl.backends.mscclpp.limits import MAX_CALLER_CHUNKS, SHARED_SCRATCH_BYTES
 from msl.backends.mscclpp.verifier.expand import PACKETS, Windows, capacities
 from msl.backends.mscclpp.verifier.sizes import Size, pass_count, scratch_share
 from msl.backends.mscclpp.verifier.waves.tables import PlanTables, UnprovedError, require
@@ -27,7 +28,8 @@ from msl.ir.columns import (
     totals,
 )
 
-_OFFSET_BITS = 40
+_OFFSET_BITS = (MAX_CALLER_CHUNKS * SHARED_SCRATCH_BYTES).bit_length()
+"""A model of a wrapping pipeline can have chunks far larger than any real call's."""
 _MAX_CUTTING_ROUNDS = 6
 _MAX_CUTS_PER_ACCESS = 4
 """On average. Beyond these two, the cuts of unlike slices are spreading through the plan."""
