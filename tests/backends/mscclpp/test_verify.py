@@ -41,6 +41,18 @@ def pair(blocks_of, scratch=2, **header):
     return plan("allgather", 2, (1, 2, scratch), lambda rank: blocks_of(rank, 1 - rank), **header)
 
 
+def stored_twice_and_overwritten(prefix):
+    """A rank repeats its store to a peer's scratch, which the peer reuses after a meeting."""
+
+    def blocks(rank, peer):
+        put = move("put", "i0", f"s0@{peer}")
+        exchange = [*meet(peer), put, *meet(peer), move("copy", "s0", f"o{peer}")]
+        reuse = move("copy", "i0", "s0"), NOP, move("copy", "s0", f"o{rank}")
+        return [[*exchange, put, *meet(peer, prefix=prefix), *reuse, *meet(peer)]]
+
+    return pair(blocks)
+
+
 def first_error(document):
     return verifier(document).findings()[0].diagnostic
 
@@ -205,6 +217,22 @@ class TestSignalsAndPorts:
 
         assert "relaxed-exit" in conditions(pushing("o{}"))
         assert "only a relaxed signal" in first_error(pushing("s0", "s0")).message
+
+    @pytest.mark.parametrize(("prefix", "expected"), [("", set()), ("rlx", RACE)])
+    def test_a_store_that_changes_nothing_must_land_before_the_next(self, prefix, expected):
+        assert errors(stored_twice_and_overwritten(prefix)) == expected
+
+    @pytest.mark.parametrize("prefix", ["", "rlx"])
+    def test_a_store_that_changes_nothing_must_land_before_the_next_call(self, prefix):
+        def blocks(rank, peer):
+            fill = [move("copy", "i0", f"o{rank}"), move("copy", "i0", "s0")]
+            send = move("put", "i0", f"o{rank}@{peer}")
+            store_again = move("put", f"o{peer}", f"s0@{peer}")
+            return [
+                [*fill, *meet(peer), send, *meet(peer), store_again, *meet(peer, prefix=prefix)]
+            ]
+
+        assert ("relaxed-exit" in conditions(pair(blocks))) == bool(prefix)
 
     @pytest.mark.parametrize("flush", ["with a span", "without a span", None])
     def test_a_port_reads_its_source_until_it_is_flushed(self, flush):

@@ -31,7 +31,7 @@ from tests.backends.mscclpp.plans import (
     release,
     sync,
 )
-from tests.backends.mscclpp.test_verify import local, pair
+from tests.backends.mscclpp.test_verify import local, pair, stored_twice_and_overwritten
 from tools.oracle.plan_trials import doubt_of_waves, plan_wave_trial
 
 KEEP, FETCH = move("copy", "i0", "s0"), move("copy", "s0", "o0")
@@ -80,6 +80,7 @@ RELAXED_MEET = "nop", "rlxsignal", "rlxwait", "nop"
     "document",
     [
         staged(RELAXED_MEET, MEET),
+        stored_twice_and_overwritten(""),
         packets(),
         packets_by_port([NOP]),
         local([barrier(3), FETCH], [barrier(3)], [KEEP, barrier(3)]),
@@ -148,6 +149,7 @@ def overwritten(between):
         ("barriers are complete", "deadlock", local([KEEP, barrier(3)], [barrier(3), FETCH])),
         ("ports send in time", "race", packets_by_port([])),
         ("stores follow loads", "race", overwritten([])),
+        ("stores are in turn", "race", stored_twice_and_overwritten("rlx")),
         ("the next call waits for its scratch", "race", staged([], MEET)),
         ("the next call waits for its scratch", "race", packets(use_double_scratch_buffer=False)),
         (

@@ -34,7 +34,7 @@ class Cell:
         self.first_writer: Use | None = None
         self.writer: Use | None = None
         self.readers: list[Use] = []
-        """Since `writer`. A store of the value that is already there counts as a read."""
+        """Since `writer`, with the stores of the value that is already there."""
 
 
 class CellList:

@@ -131,7 +131,7 @@ class Replay:
                     cell.readers.append(use)
                     continue
                 for reader in cell.readers:
-                    self._require_order(reader, use, cell, stores=False)
+                    self._require_order(reader, use, cell, stores=_is_write(reader))
                 cell.value, cell.origin = value, origin
                 cell.writer, cell.readers = use, []
                 cell.first_writer = cell.first_writer or use
@@ -246,12 +246,13 @@ class Replay:
         unordered = []
         for use in cell.readers or [cell.writer]:
             event, access = use
-            if cell.readers and calls.ends.whole[event.index] & starts:
+            stores = _is_write(use)
+            if not stores and calls.ends.whole[event.index] & starts:
                 continue
             start, stop = _positions(cell, access)
             if not calls.ends.throughout(event, start, stop) & starts:
                 unordered.append((use, False))
-            elif not (cell.readers or calls.store_ends.throughout(event, start, stop) & starts):
+            elif stores and not calls.store_ends.throughout(event, start, stop) & starts:
                 unordered.append((use, True))
         return unordered
 

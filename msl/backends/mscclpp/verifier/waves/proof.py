@@ -75,7 +75,7 @@ class _Proof:
         self._first, self._last = latest(is_first), earliest(np.append(is_first[1:], True))
         """The first and the last access to the same segment."""
         self._writes = self._check_values()
-        """The stores that change a value. The others count as reads."""
+        """The stores that change a value. The others need no order with loads."""
         self._check_order_within_call()
         self._check_order_between_calls()
 
@@ -160,17 +160,19 @@ class _Proof:
         call, part, writes, order = self._call, self._part, self._writes, self._order
         is_plain = self._buffer != PACKETS
         last_write, next_write = self._previous(writes), self._next(writes)
-        follows_write = is_plain & (last_write >= 0)
-        rows = np.flatnonzero(follows_write & ~writes)
+        rows = np.flatnonzero(is_plain & ~writes & (last_write >= 0))
         require(order.precede(part[last_write[rows]], part[rows], FENCED), "loads are fenced")
         has_waited = call.tables.forwards_by_port[call.operation[call.parts.run]]
         rows = np.flatnonzero(~is_plain & ~writes & ((call.parts.request >= 0) & ~has_waited)[part])
         require(order.precede(part[last_write[rows]], part[rows], UNFENCED), "ports send in time")
-        rows = np.flatnonzero(follows_write & writes & np.roll(writes, 1))
-        require(order.precede(part[rows - 1], part[rows], UNFENCED), "stores are in turn")
-        rows = np.flatnonzero(is_plain & ~writes & (next_write >= 0))
-        later = part[next_write[rows]]
-        require(order.precede(part[rows], later, RELAXED), "stores follow loads")
+        # A write that has other accesses before the next one precedes that one through them.
+        is_overwritten = is_plain & (next_write >= 0) & (~writes | np.roll(writes, -1))
+        for kind, weakest, claim in (
+            (self._stores, UNFENCED, "stores are in turn"),
+            (~self._stores, RELAXED, "stores follow loads"),
+        ):
+            rows = np.flatnonzero(is_overwritten & kind)
+            require(order.precede(part[rows], part[next_write[rows]], weakest), claim)
 
     def _of_whole_steps(self, bits: Column) -> Column:
         """For each access, the bits that all parts of its step have."""
