@@ -67,6 +67,27 @@ class CarriedFile(NamedTuple):
         return f"{SCHEDULES}/shipped-{self.number:04}-{plain}-from-{self.min_bytes}{suffix}"
 
 
+class BuiltFile(NamedTuple):
+    """An entry's verified file, the command that builds it again, and its warnings and notes."""
+
+    data: bytes
+    executable: Executable
+    command: str | None
+    diagnostics: list[Diagnostic]
+
+
+def build_file(entry: Entry, rebuild: RebuildCommands) -> BuiltFile:
+    """Raises MslError unless the file is sound, safe and what the entry asks for."""
+    recipe = entry.recipe
+    with silenced():
+        compiled = recipe.build(entry.min_bytes, entry.max_bytes)
+        command = rebuild.command(recipe, entry.min_bytes, entry.max_bytes, compiled)
+    executable = _verified(entry, compiled)
+    stated = {f.code for f in executable.findings} if loads_plans(recipe.target) else ()
+    found = [each for each in executable.diagnostics(recipe.topology) if each.code not in stated]
+    return BuiltFile(compiled.text.encode(), executable, command, found)
+
+
 def write_bundle(
     folder: str | os.PathLike[str],
     entries: Sequence[Entry],
@@ -81,6 +102,7 @@ def write_bundle(
     scripts: Sequence[ScriptScores] = (),
     workload: Workload | None = None,
     evaluations: Mapping[Recipe, Evaluation] | None = None,
+    built: Mapping[Entry, BuiltFile] | None = None,
 ) -> dict[str, Any]:
     """Writes the bundle whole or not at all, and returns its manifest.
 
@@ -88,7 +110,8 @@ def write_bundle(
     overlap. `calls` are those that the predictions and confirm.sh cover, and `warnings` join the
     bundle's hazards. `shipped` is what the predictions are compared with, and `carried` is what the
     bundle keeps of it. `scripts` has an item for each of `calls`. `workload` is the job's log.
-    `evaluations` spare the predictions the times that the search has simulated.
+    `evaluations` spare the predictions the times that the search has simulated, and `built` has
+    the files that are already at hand.
     A bundle with no files leaves every call to the runtime as it is installed.
     """
     is_empty = bool(calls) and not (entries or carried)
@@ -106,17 +129,11 @@ def write_bundle(
     found = [hazard for machine in machines for hazard in runtime_hazards(target, machine)]
     with progress("writing", len(entries) + len(carried), show_progress) as advance:
         for entry in entries:
-            with silenced():
-                compiled = entry.recipe.build(entry.min_bytes, entry.max_bytes)
-                command = rebuild.command(entry.recipe, entry.min_bytes, entry.max_bytes, compiled)
-            parts[entry.path] = compiled.text.encode()
-            executable = executables[entry.path] = _verified(entry, compiled)
-            files.append(_entry_record(entry, executable, command))
-            stated = {f.code for f in executable.findings} if loads_plans(target) else ()
-            diagnostics = executable.diagnostics(entry.recipe.topology)
-            found += (each for each in diagnostics if each.code not in stated)
-            executable.release()
-            del compiled  # or it would hold the whole plan while the next is built
+            file = (built or {}).get(entry) or build_file(entry, rebuild)
+            parts[entry.path], executables[entry.path] = file.data, file.executable
+            files.append(_entry_record(entry, file.executable, file.command))
+            found += file.diagnostics
+            file.executable.release()
             advance(1)
         for part in carried:
             parts[part.path] = part.file.with_range(part.min_bytes, part.max_bytes)

@@ -4,20 +4,21 @@ import io
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from math import inf
+from math import inf, isclose
 from typing import NamedTuple
 
-from msl.backends.executable import Launch, Resources
+from msl.backends.executable import Executable, Launch, Resources
 from msl.backends.registry import backend_of, protocol_hazards
 from msl.backends.target import MAX_SHARED_PACKET_BYTES
 from msl.diagnostics import Diagnostic, MslError
+from msl.simulator.predict import timing_model
 from msl.topology.timings import UNCALIBRATED
 from msl.topology.topology import resident_threadblocks
 from msl.tuner.builds import Build, first_unsafe, priced_file
 from msl.tuner.calls import Calls
 from msl.tuner.floors import implied_floor, needed_times
 from msl.tuner.measured import corrected, measured_files
-from msl.tuner.plans import max_characters
+from msl.tuner.plans import max_characters, proxy_share
 from msl.tuner.recipes import Recipe
 from msl.tuner.stand_ins import stand_in
 
@@ -146,6 +147,15 @@ def evaluate(
         calibration=file.calibration,
         wire_us_per_byte=file.wire_us_per_byte,
     )
+
+
+def has_evaluation(plan: Executable, calls: Calls, known: Evaluation) -> bool:
+    """Whether a plan has the times in `known`, and takes as much of a GPU and of the proxy."""
+    own, assumed = (proxy_share(filter(None, [each])) for each in (plan.launch(), known.launch))
+    if plan.resources != known.resources or own != assumed:
+        return False
+    model = timing_model(plan, calls.topology)
+    return all(isclose(model.time(calls.printed(s)), time) for s, time in known.times.items())
 
 
 def _bound_to_build(recipe: Recipe, max_bytes: int) -> int | None:

@@ -15,7 +15,7 @@ from msl.ir.columns import Flags, Floats
 from msl.support.deadline import Deadline
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import Calls
-from msl.tuner.evaluate import EvaluationTask, Evaluator
+from msl.tuner.evaluate import Evaluator
 from msl.tuner.plans import MAX_RANGE_START
 from msl.tuner.recipes import Recipe
 from msl.tuner.search import Scores
@@ -277,9 +277,7 @@ def _simulate_missing(wanted: Sequence[Assignment], evaluator: Evaluator) -> boo
 def _simulate(
     tasks: Sequence[tuple[Scores, Recipe, dict[int, float]]], evaluator: Evaluator
 ) -> None:
-    evaluations = evaluator(
-        [EvaluationTask(recipe, scores.calls, to_beat) for scores, recipe, to_beat in tasks]
-    )
+    evaluations = evaluator([s.further_task(recipe, to_beat) for s, recipe, to_beat in tasks])
     for (scores, recipe, _), evaluation in zip(tasks, evaluations, strict=True):
         scores.record(recipe, evaluation)
 

@@ -68,6 +68,8 @@ class Scores:
         self.add_candidates(candidates)
         self._protocols = protocols
         self.evaluations: dict[Recipe, Evaluation] = {}
+        self.assumed: dict[Recipe, tuple[Recipe, Calls]] = {}
+        """The recipes whose evaluations are those of the other placement, with their twins."""
         self.timed_out = False
 
     @cached_property
@@ -107,25 +109,23 @@ class Scores:
             and not (measured_files(calls) or measured_files(twin.calls))
         )
 
-    def take_floors_from(self, twin: "Scores", evaluator: Evaluator) -> None:
-        """Spares the search of the library: a plan is built only once the choice rests on it.
-
-        The one that gains most is built at once. Calls that get no file are judged by its time.
-        """
+    def assume_times_of(self, twin: "Scores") -> None:
+        """Spares the search of the library. Each chosen plan must be confirmed once it is built."""
         for recipe, known in twin.evaluations.items():
             if recipe.kind == "library":
-                floors = known.floors | known.times
-                unbuilt = known._replace(times={}, floors=floors, is_built=False)
-                self.evaluations[recipe.placed(self.calls.placement)] = unbuilt
-        options = [
-            (time / self.stock[size], size, recipe.placed(self.calls.placement))
-            for size in self.samples
-            for recipe, time in twin.ranked(size)
-            if recipe.kind == "library"
-        ]
-        if options:
-            _, size, best = min(options, key=lambda option: option[0])
-            self.record(best, next(evaluator([EvaluationTask(best, self.calls, {size: inf})])))
+                own = recipe.placed(self.calls.placement)
+                copied = known._replace(times=dict(known.times), floors=dict(known.floors))
+                self.evaluations[own], self.assumed[own] = copied, (recipe, twin.calls)
+
+    def stop_assuming(self, recipe: Recipe) -> None:
+        """Keeps its twin's times only as floors."""
+        del self.assumed[recipe]
+        known = self.evaluations[recipe]
+        floors = known.floors | known.times
+        self.evaluations[recipe] = known._replace(times={}, floors=floors, is_built=False)
+
+    def further_task(self, recipe: Recipe, to_beat: dict[int, float]) -> EvaluationTask:
+        return EvaluationTask(*self.assumed.get(recipe, (recipe, self.calls)), to_beat)
 
     def add_sizes(self, sizes: Sequence[int]) -> None:
         """Adds sizes at which only a few finalists will be compared."""

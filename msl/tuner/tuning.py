@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from itertools import permutations
+from contextlib import suppress
+from itertools import permutations, product
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from msl.support.units import checked_integer, format_size
 from msl.topology import Topology, load_topology
 from msl.topology.groups import parts_for_groups
 from msl.tuner.builds import forget_builds
-from msl.tuner.bundle import Entry, write_bundle
+from msl.tuner.bundle import BuiltFile, Entry, build_file, write_bundle
 from msl.tuner.call_log import read_call_logs
 from msl.tuner.calls import (
     MAX_BYTES,
@@ -49,6 +50,7 @@ from msl.tuner.candidates import (
 from msl.tuner.carrying import carried_parts, outcomes, unordered_overlaps
 from msl.tuner.evaluate import (
     Evaluator,
+    has_evaluation,
     safe_protocols,
     why_protocol_unsafe,
 )
@@ -181,13 +183,15 @@ def tune(
         candidates = _merged(library, others)
         searches.append(Scores(each, candidates, protocols, incumbents, has_twin=has_twin))
     deadline.searches = searches
+    rebuild = RebuildCommands({whole: flags} if flags else {})
+    built: dict[Entry, BuiltFile] = {}
     forget_builds()  # a script may have changed since an earlier call that failed
     with evaluator_pool([scores.calls for scores in searches], workers) as evaluator:
-        # A time limit discards floors, so with one each search stands alone.
+        # A time limit leaves no room to choose again, so with one each search stands alone.
         for scores, twin in () if deadline.is_limited else permutations(searches, 2):
             if scores.is_bounded_by(twin):
                 _search([twin], evaluator, deadline, progress)
-                scores.take_floors_from(twin, evaluator)
+                scores.assume_times_of(twin)
         _search(searches, evaluator, deadline, progress)
         # Synthesized algorithms have little symmetry, so they are slow to simulate, and come last.
         for each, scores in zip(all_calls, searches, strict=True):
@@ -196,8 +200,11 @@ def tune(
         _search(searches, evaluator, deadline, progress)
         if quick:
             searches = [_deepened(scores, protocols, evaluator, deadline) for scores in searches]
-        chosen = _choose_within_proxy(searches, file_limit, evaluator, deadline)
-        entries = entries_for(chosen, *bounds, evaluator)
+        while True:
+            chosen = _choose_within_proxy(searches, file_limit, evaluator, deadline)
+            entries = entries_for(chosen, *bounds, evaluator)
+            if _confirm_assumed_times(entries, searches, rebuild, built):
+                break
         variants = [
             {
                 script.name: script.best_variants(scores, evaluator)
@@ -211,7 +218,11 @@ def tune(
     # A file that cannot win is worth a trial only once. An empty bundle displaces no shipped file.
     may_be_empty = any(map(measured_files, all_calls)) and not shipped_files
     if not (entries or carried or may_be_empty):
-        entries = [_least_bad(searches, notes)]
+        entry, why = _least_bad(searches)
+        while not _confirm_assumed_times([entry], searches, rebuild, built):
+            entry, why = _least_bad(searches)
+        entries = [entry]
+        notes.append(why)
     notes += _unserved_notes(searches, entries, file_limit)
     notes += (note for script in user_scripts for note in script.outcome(searches, entries))
     notes += outcomes(shipped_files, carried, all_calls)
@@ -225,11 +236,12 @@ def tune(
         warnings=warnings,
         shipped=shipped,
         carried=carried,
-        rebuild=RebuildCommands({whole: flags} if flags else {}),
+        rebuild=rebuild,
         show_progress=progress,
         scripts=variants,
         workload=workload,
         evaluations={r: each for scores in searches for r, each in scores.evaluations.items()},
+        built=built,
     )
 
 
@@ -243,6 +255,29 @@ def _choose_within_proxy(
         if proxy_share(filter(None, launches)) <= 1:
             return chosen
         file_limit = len(chosen) - 1
+
+
+def _confirm_assumed_times(
+    entries: Sequence[Entry],
+    searches: Sequence[Scores],
+    rebuild: RebuildCommands,
+    built: dict[Entry, BuiltFile],
+) -> bool:
+    """Builds each file that was chosen by its twin's times, and adds it to `built` if it has them.
+
+    If one has not, the choice must be made again.
+    """
+    for entry, scores in product(entries, searches):
+        if entry.recipe in scores.assumed and entry not in built:
+            with suppress(MslError):  # evaluating it will find the cause, or a range that suits it
+                file = build_file(entry, rebuild)
+                if has_evaluation(file.executable, scores.calls, scores.evaluations[entry.recipe]):
+                    built[entry] = file
+                file.executable.release()
+            if entry not in built:
+                scores.stop_assuming(entry.recipe)
+                return False
+    return True
 
 
 def _deadline(time_limit: float | None) -> TimeLimit:
@@ -331,8 +366,8 @@ def _time_limit_notes(searches: Sequence[Scores]) -> list[str]:
     return [f"the time limit ended the search after {share}, so another run may choose others"]
 
 
-def _least_bad(searches: Sequence[Scores], notes: list[str]) -> Entry:
-    """The file that comes nearest to the stock library, for that one size."""
+def _least_bad(searches: Sequence[Scores]) -> tuple[Entry, str]:
+    """The file that comes nearest to the stock library, for that one size, and a note on it."""
     fastest = [
         (ranked[0].time_us / scores.stock[size], size, ranked[0].recipe)
         for scores in searches
@@ -346,8 +381,8 @@ def _least_bad(searches: Sequence[Scores], notes: list[str]) -> Entry:
     _, span = nearest
     ratio, size, recipe = fastest[span.first]
     outcome = _NO_GAIN if ratio < 1 else _LIBRARY_WINS
-    notes.append(f"{outcome}; the best file is written all the same, for {format_size(size)} alone")
-    return Entry(recipe, size, size)
+    note = f"{outcome}; the best file is written all the same, for {format_size(size)} alone"
+    return Entry(recipe, size, size), note
 
 
 def _unserved_notes(

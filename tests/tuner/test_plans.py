@@ -154,6 +154,22 @@ def test_an_allreduce_in_place_gets_the_plans_of_its_own_search_from_fewer_build
     assert builds < own_builds
 
 
+def test_a_plan_that_lacks_the_times_of_its_twin_is_not_chosen_by_them(workdir, monkeypatch):
+    machine = msl.fully_connected(2).joined(2)
+    options = SMALL | {"ranks": None, "sizes": [1 << 10, 1 << 16]}
+    alone = tune("allreduce", machine, "b", **options)["predictions"][0]
+    assume = Scores.assume_times_of
+
+    def flatter_the_slowest(scores, twin):
+        assume(scores, twin)
+        times = scores.evaluations[scores.ranked(1 << 10)[-1].recipe].times
+        times.update({size: time / 10 for size, time in times.items()})
+
+    monkeypatch.setattr(Scores, "assume_times_of", flatter_the_slowest)
+    both = tune("allreduce", machine, "b", **options | {"placement": None})
+    assert both["predictions"][0] == alone
+
+
 @pytest.mark.parametrize("speedup", [0.9, 1.01])
 def test_an_allreduce_in_place_that_gains_too_little_is_judged_by_a_time(
     workdir, monkeypatch, speedup
