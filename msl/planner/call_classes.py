@@ -251,7 +251,8 @@ class CallClass:
             evaluation = self._evaluation(recipe, where, size)
             if evaluation.rejection or not self._allows(evaluation):
                 return inf
-            if possible[0] < evaluation.smallest or possible[-1] > evaluation.largest:
+            can_end = evaluation.lowest_end - 1 <= possible[-1] <= evaluation.largest
+            if possible[0] < evaluation.smallest or not can_end:
                 return inf
             if not self.calls[where].divides(possible.step, evaluation.chunks):
                 return None if len(possible) == 1 else inf

@@ -258,7 +258,9 @@ def _add_file(
     )
     times = {d: time for d in covered if (time := call_class.time(recipe, d)) is not None}
     uses = dict.fromkeys(f"for the {d.call.group} groups' {d.call.purpose}" for d in times)
-    entry = Entry(recipe, min_bytes, max_bytes, tuple(uses))
+    # A plan's form can need a range that is a byte longer, which admits no further call.
+    ends = (each.lowest_end for d in times for each in call_class.evaluations(recipe, d))
+    entry = Entry(recipe, min_bytes, max([max_bytes, *ends]), tuple(uses))
     choice.entries.append(entry)
     for demand, time in times.items():
         evaluations = call_class.evaluations(recipe, demand)

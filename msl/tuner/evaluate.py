@@ -45,6 +45,8 @@ class Evaluation(NamedTuple):
     """If the compiler repaired its threadblocks to avoid a hang, the largest size without that."""
     smallest: int = 0
     """The smallest size that its range may reach."""
+    lowest_end: int = 0
+    """The size that its range must reach, or the compiler would give the plan another form."""
     can_widen: bool = False
     """Whether it is a plan that has room for twice the instances."""
     launch: Launch | None = None
@@ -109,16 +111,18 @@ def evaluate(
             if all(floor >= to_beat[size] for size, floor in unbuilt.floors.items()):
                 return unbuilt
             known = unbuilt.floors
-        smallest, max_bytes = _range_of_form(recipe, calls, max_bytes)
+        lowest_end, max_bytes = _range_of_form(recipe, calls, max_bytes)
         file = priced_file(recipe, _bound_to_build(recipe, max_bytes), calls)
     except MslError as error:
         reason = error.diagnostics[0].message
         return Evaluation({}, {}, rejection=reason, too_large=error.code == "limit")
     chunks, launch, largest = file.signature.chunks, file.launch, file.largest_safe_size
+    smallest = 0
     if launch:
-        smallest = max(smallest, launch.min_bytes)
+        smallest = max(launch.min_bytes, _smallest_of_form(recipe, lowest_end))
         largest = min(largest, max_bytes // launch.size_multiple * launch.size_multiple)
-        to_beat = dict.fromkeys(to_beat, inf)
+        # A time that only a longer range could have must not rule out other candidates.
+        to_beat = {size: inf for size in to_beat if size + 1 >= lowest_end or not explore}
     elif (own_bound := file.signature.max_bytes or 0) < max_bytes or recipe.limit:
         largest = min(largest, own_bound)
     sizes = [s for s in to_beat if smallest <= s <= largest and calls.divides(s, chunks)]
@@ -140,6 +144,7 @@ def evaluate(
         largest,
         intact_up_to=intact,
         smallest=smallest,
+        lowest_end=lowest_end,
         can_widen=_can_widen(recipe, calls, chunks, file.characters),
         launch=launch,
         resources=file.resources,
@@ -169,7 +174,7 @@ def _unbuilt(
 ) -> Evaluation | None:
     """What the recipe's stand-in in that placement says of it; None if it has none."""
     twin, its_calls = recipe.placed(placement), calls._replace(placement=placement)
-    smallest, max_bytes = _range_of_form(twin, its_calls, max_bytes)
+    lowest_end, max_bytes = _range_of_form(twin, its_calls, max_bytes)
     first = twin.with_instances(1)
     first = first._replace(form=first.form and first.form._replace(is_shared=False))
     if (one := stand_in(first, _bound_to_build(first, max_bytes), its_calls)) is None:
@@ -182,10 +187,11 @@ def _unbuilt(
         and instances * one.file.resources.threadblocks > 2 * resident_threadblocks(calls.topology)
     ):
         return Evaluation({}, {}, rejection="its instances do not fit", too_large=True)
+    smallest = _smallest_of_form(recipe, lowest_end)
     usable = {
         size: time
         for size, time in to_beat.items()
-        if smallest <= size <= max_bytes and calls.divides(size, chunks)
+        if max(smallest, lowest_end - 1) <= size <= max_bytes and calls.divides(size, chunks)
     }
     return Evaluation(
         {},
@@ -193,6 +199,7 @@ def _unbuilt(
         one.file.resources.protocol,
         chunks,
         smallest=smallest,
+        lowest_end=lowest_end,
         largest=max_bytes,
         can_widen=_can_widen(recipe, calls, chunks, instances * one.file.characters),
         wire_us_per_byte=one.file.wire_us_per_byte,
@@ -224,6 +231,11 @@ def _range_of_form(recipe: Recipe, calls: Calls, max_bytes: int) -> tuple[int, i
     if max_bytes <= in_one_pass:
         raise MslError(Diagnostic("unfit", "these sizes need no pipeline"))
     return in_one_pass + 1, max_bytes
+
+
+def _smallest_of_form(recipe: Recipe, lowest_end: int) -> int:
+    """A pipeline is left to the sizes that need one, but unshared packets can suit any."""
+    return lowest_end if recipe.form and recipe.form.is_pipelined else 0
 
 
 def _can_widen(recipe: Recipe, calls: Calls, chunks: int, characters: int) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msl.ir.columns import Flags, Floats
+from msl.ir.columns import Flags, Floats, ints
 from msl.support.deadline import Deadline
 from msl.tuner.bundle import Entry
 from msl.tuner.calls import Calls
@@ -94,7 +94,7 @@ def _best_files(
     earning = []
     for scores, table in zip(searches, tables, strict=True):
         weighted.append(np.where(table > 0, _worth(scores, table) * _weights(scores), table))
-        earning.append(_earns(table, np.isin(scores.sizes, scores.samples)))
+        earning.append(_earns(table, np.isin(scores.sizes, scores.samples)) & _can_end(scores))
     # However much time the logged calls take, no gain may outweigh a loss.
     scale = max([1.0, *(table.max(initial=0) / _MAX_GAIN for table in weighted)])
     weighted = [np.where(table > 0, table / scale, table) for table in weighted]
@@ -104,7 +104,14 @@ def _best_files(
 def _fewest_files(scores: Scores, table: Floats, best: Sequence[RowSpan]) -> list[RowSpan]:
     sampled = np.isin(scores.sizes, scores.samples)
     between = ~np.isin(scores.sizes, scores.calls.sizes)
-    return fewest_spans(_substitutes(scores, table, best), best, sampled, sampled | between)
+    substitutes = _substitutes(scores, table, best)
+    return fewest_spans(substitutes, best, sampled, sampled | between, _can_end(scores))
+
+
+def _can_end(scores: Scores) -> Flags:
+    """The cells that can be a span's last. Its range may run on for a byte, which no call has."""
+    ends = [evaluation.lowest_end for evaluation in scores.evaluations.values()]
+    return ints(scores.sizes) + 1 >= ints(ends)[:, None]
 
 
 def _compare_between_sizes(
@@ -317,12 +324,16 @@ def least_bad_span(tables: Sequence[Floats]) -> tuple[int, RowSpan] | None:
 
 
 def fewest_spans(
-    table: Floats, best: Sequence[RowSpan], sampled: Flags, checked: Flags
+    table: Floats,
+    best: Sequence[RowSpan],
+    sampled: Flags,
+    checked: Flags,
+    can_end: Flags | bool = True,
 ) -> list[RowSpan]:
     """The fewest spans that lose less than MIN_GAIN to `best` in each `checked` column.
 
-    Of those, they have the greatest sum. Each must gain MIN_GAIN in a `sampled` column. `table`
-    holds the logarithms of speedups.
+    Of those, they have the greatest sum. Each must gain MIN_GAIN in a `sampled` column where it
+    `can_end`. `table` holds the logarithms of speedups.
     """
     columns = table.shape[1]
     reference = np.zeros(columns)
@@ -330,7 +341,8 @@ def fewest_spans(
         reference[first : last + 1] = table[row, first : last + 1]
     floor = np.where(checked, reference - log(MIN_GAIN), -inf)
     gains = np.where(table > 0, np.where(sampled, table, table * _MINOR), table)
-    ending = _spans_by_end(np.where(table > floor, gains, _LOSS), _earns(table, sampled))
+    earning = _earns(table, sampled) & can_end
+    ending = _spans_by_end(np.where(table > floor, gains, _LOSS), earning)
     # covers[c] is the best use of the first c columns: its files, its gain negated, and its spans.
     covers: list[tuple[float, float, list[RowSpan]]] = [(0, 0.0, [])]
     for column in range(columns):
@@ -421,10 +433,12 @@ def _within_own_bounds(entries: Sequence[Entry], chosen: Sequence[Assignment]) -
         is_same_search = chosen[left].scores is chosen[right].scores
         if is_same_search and known[right].launch and lows[right] == highs[left] + 1:
             start = min(max(lows[right], known[right].smallest), known[left].largest + 1)
+            start = max(start, known[left].lowest_end + 1)
             lows[right], highs[left] = start, start - 1
     cut: list[Entry] = []
     for entry, file, evaluation, low, high in zip(entries, chosen, known, lows, highs, strict=True):
-        low, high = max(low, evaluation.smallest), min(high, evaluation.largest)
+        low = max(low, evaluation.smallest)
+        high = max(min(high, evaluation.largest), evaluation.lowest_end)
         if evaluation.launch and low > MAX_RANGE_START:
             low = MAX_RANGE_START
             earlier = [each for each in cut if each.recipe in file.scores.evaluations]

@@ -382,7 +382,8 @@ def _least_bad(searches: Sequence[Scores]) -> tuple[Entry, str]:
     ratio, size, recipe = fastest[span.first]
     outcome = _NO_GAIN if ratio < 1 else _LIBRARY_WINS
     note = f"{outcome}; the best file is written all the same, for {format_size(size)} alone"
-    return Entry(recipe, size, size), note
+    lowest_end = next(s.evaluations[recipe].lowest_end for s in searches if recipe in s.evaluations)
+    return Entry(recipe, size, max(size, lowest_end)), note
 
 
 def _unserved_notes(

@@ -12,6 +12,7 @@ import pytest
 
 import msl
 from msl.backends.registry import backend_of, target_named
+from msl.backends.target import MAX_SHARED_PACKET_BYTES
 from msl.distributed.plans import load_plans
 from msl.simulator.predict import Simulator
 from msl.tuner import tune
@@ -129,12 +130,25 @@ def test_packets_across_nodes_are_shared_in_small_calls_only_and_built_as_they_w
     recipes = [candidate.recipe for candidate in library_candidates(calls, QUICK, ["LL"])]
     shared = next(recipe for recipe in recipes if recipe.form.is_shared)
     separate = shared._replace(form=PlanForm(packets=True))
-    small, large = (evaluate(r, calls, dict.fromkeys(sizes, inf)) for r in (shared, separate))
+    to_beat = dict.fromkeys(sizes, inf)
+    small, large = (evaluate(r, calls, to_beat, explore=True) for r in (shared, separate))
     assert (*small.times, *large.times) == sizes
-    assert small.largest + 1 == large.smallest
-    for recipe, known, end in (shared, small, small.largest), (separate, large, large.smallest):
+    assert small.largest + 1 == large.lowest_end
+    for recipe, known, end in (shared, small, small.largest), (separate, large, large.lowest_end):
         built = backend_of("mscclpp").compile(*recipe.traced(0, end))
         assert Simulator(built, machine).time(min(known.times)) == min(known.times.values())
+
+
+def test_unshared_packets_serve_a_small_call_if_their_range_runs_on(workdir):
+    options = {"ranks": None, "protocols": ["LL"], "sizes": [1 << 19, 1 << 20], "nodes": 2}
+    manifest = tune("allgather", "dgx_h100", "b", **SMALL | options)
+    row, file = rows_of(manifest)[0], manifest["files"][0]
+    assert row["bytes"] == 16 * MAX_SHARED_PACKET_BYTES < file["max_bytes"]
+    assert file["algorithm"].endswith("ring packets x2")
+    [written] = msl.simulator.simulate(
+        Path("b", file["path"]), "dgx_h100", nodes=2, sizes=[1 << 19]
+    )
+    assert written.time_us == pytest.approx(row["time_us"], abs=1e-3)
 
 
 def test_an_allreduce_in_place_gets_the_plans_of_its_own_search_from_fewer_builds(
