@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import pytest
 
-from msl import Topology, compile_program, ring
+from msl import MslError, Topology, compile_program, ring
 from msl.backends.msccl.targets import RCCL
 from msl.lang.program import trace_of
 from msl.library.names import library_algorithm, library_names
@@ -76,6 +76,14 @@ def test_messages_cut_out_of_place_can_have_a_shorter_chain_than_the_rounds():
     traces = (trace_of(case._replace(inplace=inplace).program()) for inplace in (True, False))
     assert list(map(sweep.data_hops, traces)) == [4, 3]
     assert "shared threadblocks" in sweep.check(case)
+
+
+def test_instances_take_more_turns_if_only_their_threadblocks_pass_the_limit_on_elements():
+    case = sweep.Combination("alltoall_bruck", (32,), 40, "LL", target="azure")
+    compiled = compile_program(case.program(), target="azure")
+    assert any("40 instances take turns in 10 sets" in each.message for each in compiled.warnings)
+    with pytest.raises(MslError, match="for 41 instances, but azure allows 4,062"):
+        compile_program(case._replace(instances=41).program(), target="azure")
 
 
 @pytest.mark.parametrize(("ranks", "limit"), [(65, None), (66, "threadblocks")])

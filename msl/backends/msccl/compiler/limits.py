@@ -21,14 +21,19 @@ class Unfit(MslError):
     """The error for a schedule that exceeds a limit of the target.
 
     `limit` says what was exceeded. It is the diagnostic's message, unless that says more. If it
-    was the limit on XML elements, `elements` is how many were needed.
+    was the limit on XML elements, `elements` is how many were needed, and `steps_fit` says whether
+    fewer threadblocks would have been enough.
     """
 
     def __init__(
-        self, diagnostic: Diagnostic, elements: int | None = None, limit: str | None = None
+        self,
+        diagnostic: Diagnostic,
+        elements: int | None = None,
+        limit: str | None = None,
+        steps_fit: bool = False,
     ) -> None:
         super().__init__(diagnostic)
-        self.elements = elements
+        self.elements, self.steps_fit = elements, steps_fit
         self.limit = limit or diagnostic.message
 
     @property
@@ -144,7 +149,10 @@ def check_elements(
     )
     why = f"a rank reads at most {MAX_ELEMENTS:,} XML elements, with one for each rank"
     remedy = _with_fewer_instances(limit // int(blocks[rank] + steps[rank]), _fewer_steps(trace))
-    raise Unfit(Diagnostic("limit", problem, trace.site, (why, remedy)), int(elements[rank]))
+    most_steps = int(steps.max()) * instances
+    steps_fit = most_steps + ceil(most_steps / target.max_steps) <= limit
+    diagnostic = Diagnostic("limit", problem, trace.site, (why, remedy))
+    raise Unfit(diagnostic, int(elements[rank]), steps_fit=steps_fit)
 
 
 def check_scratch(trace: Trace, target: MscclTarget) -> None:

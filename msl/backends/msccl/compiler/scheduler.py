@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
 
@@ -59,7 +60,15 @@ def run_stages(trace: Trace, header: Schedule, request: Request, max_bytes: int)
         return assemble(header, analysis.moves, placement, steps, waits)
 
     # `fit` calls `build` until an attempt fits, and `prepare` again if it drops the script's hints.
-    result = fit(first_instance, copies, prepare, build, request, max_bytes)
+    while True:
+        try:
+            result = fit(first_instance, copies, prepare, build, request, max_bytes)
+            break
+        except Unfit as failure:
+            # Instances that take turns anyway can take more, in fewer and fuller threadblocks.
+            if not (failure.steps_fit and 1 < copies < trace.instances):
+                raise
+            copies = ceil(copies / 2)
     return result.replace(schedule=replicate(result.schedule, shares, copies, target))
 
 
