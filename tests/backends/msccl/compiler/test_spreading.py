@@ -31,7 +31,7 @@ def test_spread_chains_take_more_channels_and_less_time_for_the_same_steps():
     assert time_of(spread, "dgx_a100") < 0.6 * time_of(plain, "dgx_a100")
 
 
-@pytest.mark.parametrize(("instances", "channels"), [(2, 16), (4, 16), (8, 16), (16, 32), (32, 32)])
+@pytest.mark.parametrize(("instances", "channels"), [(2, 16), (4, 24), (8, 24), (16, 32), (32, 32)])
 def test_spreading_leaves_room_for_instances(instances, channels):
     _, figures = sound(ring_allreduce(8, instances=instances, spread=True))
     assert figures.channels == channels
@@ -70,12 +70,22 @@ def test_the_busiest_threadblock_does_not_copy_what_it_sends(protocol):
     assert {*blocks.send_peer, *blocks.recv_peer} == {NOBODY}
 
 
-def test_instances_with_packets_take_more_of_their_channels():
-    channels = [
-        sound(hierarchical_allreduce(8, 2, spread=True, protocol=protocol))[1].channels
-        for protocol in ("Simple", "LL")
-    ]
-    assert channels[0] < channels[1]
+@pytest.mark.parametrize("protocol", ["Simple", "LL"])
+def test_the_busiest_threadblock_does_not_copy_what_it_receives(protocol):
+    with program(AllGather(2, 4), protocol=protocol, spread=True) as built:
+        for rank in range(2):
+            chunk(rank, IN, 0, 4).copy(rank, OUT, 4 * rank)
+            arrived = chunk(rank, IN, 0, 4).copy(1 - rank, "arrived", 0)
+            arrived.copy(1 - rank, OUT, 4 * rank)
+    schedule = executable_of(sound(built)[0]).schedule
+    copying = schedule.block_of_steps()[schedule.steps.type == COPY]
+    assert schedule.blocks.recv_peer[copying].tolist() == [NOBODY] * 4
+
+
+@pytest.mark.parametrize(("protocol", "channels"), [("Simple", 16), ("LL128", 24), ("LL", 32)])
+def test_a_lone_instance_takes_more_channels_the_smaller_its_pieces(protocol, channels):
+    built = hierarchical_allreduce(16, 1, spread=True, protocol=protocol)
+    assert sound(built)[1].channels == channels
 
 
 def test_chains_of_one_level_part_without_a_further_channel():

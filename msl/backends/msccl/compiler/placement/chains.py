@@ -30,10 +30,10 @@ _Route = list[Connection | None]
 """The connections that a chain would use on one channel; None for each that is not open yet."""
 
 _HALF_OF_ALL = 16
-_FREE_CHANNELS = {"Simple": 8, "LL": 12, "LL128": 8}
+_FREE_CHANNELS = 12
 """Spreading freely takes this many channels of an instance that has half of all 32, and the same
 share of fewer. It opens more only for a chain that would otherwise be delayed at every hop."""
-_FREE_CHANNELS_ALONE = {"Simple": 16, "LL": 24, "LL128": 24}
+_FREE_CHANNELS_ALONE = {"Simple": 16, "LL": 32, "LL128": 24}
 """The same for a lone instance. Smaller pieces mean more iterations, in which chains take turns."""
 _BLOCKS_PER_CHANNEL = 3
 
@@ -54,8 +54,8 @@ class _Spreader:
 
     def __init__(self, strategy: Strategy, graph: ConnectionGraph, protocol: str) -> None:
         self._graph, self._channels = graph, strategy.channels
-        most = _FREE_CHANNELS[protocol]
-        self._free_channels = max(1, most * min(strategy.channels, _HALF_OF_ALL) // _HALF_OF_ALL)
+        share = min(strategy.channels, _HALF_OF_ALL)
+        self._free_channels = max(1, _FREE_CHANNELS * share // _HALF_OF_ALL)
         if strategy.copies == 1:
             self._free_channels = _FREE_CHANNELS_ALONE[protocol]
         self._max_channels = min(

@@ -70,6 +70,7 @@ class LocalPlacer:
 
         spreads, apart = analysis.trace.spread, self._ranks_that_copy_apart(analysis)
         busiest = self._busiest_blocks(analysis) if apart else set()
+        may_leave = ((level[runs] == 0) | ~moves.reduces[runs]).tolist()
         chosen: list[int] = []
         ranks, levels = moves.dst_rank[runs].tolist(), level[runs].tolist()
         for run, (rank, run_level, cost) in enumerate(zip(ranks, levels, costs, strict=True)):
@@ -83,11 +84,11 @@ class LocalPlacer:
                 block = (
                     rank in apart and self._block_apart(rank, run_level, room)
                 ) or self._any_block(rank, room)
-            if spreads and not run_level:  # it needs no data, so it can run ahead of the others
-                if block.load and self._has_spare(rank):
-                    block = self._open(rank)
-                elif rank in apart and block.number in busiest:
-                    block = self._block_apart(rank, run_level, room) or block
+            # A step of level 0 needs no data, so it can run ahead of the others.
+            if spreads and not run_level and block.load and self._has_spare(rank):
+                block = self._open(rank)
+            elif rank in apart and block.number in busiest and may_leave[run]:
+                block = self._block_apart(rank, run_level, room) or block
             block.load += cost
             self._busy_level[block.number] = run_level
             chosen.append(block.number)
