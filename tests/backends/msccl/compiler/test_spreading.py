@@ -82,6 +82,18 @@ def test_the_busiest_threadblock_does_not_copy_what_it_receives(protocol):
     assert schedule.blocks.recv_peer[copying].tolist() == [NOBODY] * 4
 
 
+@pytest.mark.parametrize("ranks", [4, 12])
+def test_the_copies_of_a_ring_do_not_open_a_threadblock_at_each_hop(ranks):
+    with program(AllGather(ranks), protocol="LL", spread=True) as built:
+        for first in range(ranks):
+            c = chunk(first, IN, 0)
+            c.copy(first, OUT, first)
+            for hop in range(1, ranks):
+                c = c.copy((first + hop) % ranks, "staged", first, ch=0)
+                c.copy(c.rank, OUT, first)
+    assert sound(built)[1].max_threadblocks_per_rank == 3
+
+
 @pytest.mark.parametrize(("protocol", "channels"), [("Simple", 16), ("LL128", 24), ("LL", 32)])
 def test_a_lone_instance_takes_more_channels_the_smaller_its_pieces(protocol, channels):
     built = hierarchical_allreduce(16, 1, spread=True, protocol=protocol)

@@ -14,6 +14,8 @@ from msl.ir.trace import UNSET
 _MAX_SPREAD_BLOCKS = 8
 """Spreading opens threadblocks for local steps only while a rank has fewer than this."""
 _FEW_BLOCKS = 16
+_LATER_LEVELS = -1
+"""In place of a level, for all but the first."""
 
 
 class LocalPlacer:
@@ -88,7 +90,8 @@ class LocalPlacer:
             if spreads and not run_level and block.load and self._has_spare(rank):
                 block = self._open(rank)
             elif rank in apart and block.number in busiest and may_leave[run]:
-                block = self._block_apart(rank, run_level, room) or block
+                # Later copies share one, or a chain of many hops would open one at each.
+                block = self._block_apart(rank, run_level and _LATER_LEVELS, room) or block
             block.load += cost
             self._busy_level[block.number] = run_level
             chosen.append(block.number)
