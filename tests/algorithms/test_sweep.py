@@ -9,6 +9,7 @@ from msl import MslError, Topology, compile_program, ring
 from msl.backends.msccl.targets import RCCL
 from msl.lang.program import trace_of
 from msl.library.names import library_algorithm, library_names
+from msl.pipeline import executable_of
 from tests.support.language import refused
 from tools.oracle import sweep
 from tools.oracle.xml_interpreter import explain
@@ -81,9 +82,24 @@ def test_messages_cut_out_of_place_can_have_a_shorter_chain_than_the_rounds():
 def test_instances_take_more_turns_if_only_their_threadblocks_pass_the_limit_on_elements():
     case = sweep.Combination("alltoall_bruck", (32,), 40, "LL", target="azure")
     compiled = compile_program(case.program(), target="azure")
-    assert any("40 instances take turns in 10 sets" in each.message for each in compiled.warnings)
+    [joined] = (each for each in compiled.warnings if each.code == "instances-joined")
+    assert "40 instances take turns in 10 sets" in joined.message
+    assert joined.details[0].endswith("and steps for 40 instances, but azure allows 4,062")
     with pytest.raises(MslError, match="for 41 instances, but azure allows 4,062"):
         compile_program(case._replace(instances=41).program(), target="azure")
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "instances", "threadblocks"),
+    [("scatter_direct", 16, 236, 15), ("alltoall_bruck", 8, 160, 6)],
+)
+def test_instances_are_placed_together_rather_than_in_more_turns(
+    name, ranks, instances, threadblocks
+):
+    built = library_algorithm(name)(ranks=ranks, instances=instances)
+    compiled = compile_program(built, target="azure")
+    assert "serialized" not in {each.code for each in compiled.warnings}
+    assert executable_of(compiled).schedule.peak_threadblocks() == threadblocks
 
 
 @pytest.mark.parametrize(("ranks", "limit"), [(65, None), (66, "threadblocks")])

@@ -24,6 +24,7 @@ from msl.backends.msccl.compiler.sync import synchronize
 from msl.diagnostics import Diagnostic, warning
 from msl.ir.schedule import Schedule
 from msl.ir.trace import Trace
+from msl.topology.topology import resident_threadblocks
 
 
 def schedule_trace(trace: Trace, request: Request) -> tuple[Schedule, list[Diagnostic]]:
@@ -41,12 +42,17 @@ def schedule_trace(trace: Trace, request: Request) -> tuple[Schedule, list[Diagn
     return result.schedule, warnings + result.warnings
 
 
-def run_stages(trace: Trace, header: Schedule, request: Request, max_bytes: int) -> FitResult:
-    """Lay out, level, merge, lower, place, order, synchronize and replicate."""
+def run_stages(
+    trace: Trace, header: Schedule, request: Request, max_bytes: int, copies: int | None = None
+) -> FitResult:
+    """Lay out, level, merge, lower, place, order, synchronize and replicate.
+
+    By default the threadblocks get as many copies as there is room for.
+    """
     target = request.target
     shares = Shares(trace.collective, trace.instances)
     first_instance = lay_out(trace, shares)
-    copies = limits.copies_with_room(trace, target)
+    copies = copies or limits.copies_with_room(trace, target)
 
     def prepare(trace: Trace, eager: bool) -> Analysis:
         analysis = level(trace)
@@ -60,15 +66,7 @@ def run_stages(trace: Trace, header: Schedule, request: Request, max_bytes: int)
         return assemble(header, analysis.moves, placement, steps, waits)
 
     # `fit` calls `build` until an attempt fits, and `prepare` again if it drops the script's hints.
-    while True:
-        try:
-            result = fit(first_instance, copies, prepare, build, request, max_bytes)
-            break
-        except Unfit as failure:
-            # Instances that take turns anyway can take more, in fewer and fuller threadblocks.
-            if not (failure.steps_fit and 1 < copies < trace.instances):
-                raise
-            copies = ceil(copies / 2)
+    result = fit(first_instance, copies, prepare, build, request, max_bytes)
     return result.replace(schedule=replicate(result.schedule, shares, copies, target))
 
 
@@ -80,16 +78,10 @@ def _run_with_best_layout(
     try:
         copies = run_stages(trace, header, request, max_bytes)
     except Unfit as failure:
-        if not may_interleave:
-            raise
-        try:
-            together = run_stages(interleaved(trace), header, request, max_bytes)
-        except Unfit:
-            raise failure from None
-        message = "the instances do not fit as copies, so msl placed them together, without hints"
-        together.warnings = [w for w in together.warnings if w.code == "serialized"]
-        together.warnings.append(warning("instances-joined", message, trace.site, failure.cause))
-        return together
+        if may_interleave:
+            with suppress(Unfit):
+                return _run_interleaved(trace, header, request, max_bytes, failure)
+        return _run_in_more_turns(trace, header, request, max_bytes, failure)
     was_cut = copies.transfers > np.count_nonzero(trace.moves.remote)
     if may_interleave and was_cut and not is_labelled(trace):
         with suppress(Unfit):
@@ -97,3 +89,41 @@ def _run_with_best_layout(
             if not together.warnings and len(together.schedule.steps) < len(copies.schedule.steps):
                 return together
     return copies
+
+
+def _run_interleaved(
+    trace: Trace, header: Schedule, request: Request, max_bytes: int, failure: Unfit
+) -> FitResult:
+    """Places the instances together, after `failure` to fit them as copies."""
+    together = run_stages(interleaved(trace), header, request, max_bytes)
+    message = "the instances do not fit as copies, so msl placed them together, without hints"
+    together.warnings = [w for w in together.warnings if w.code == "serialized"]
+    together.warnings.append(warning("instances-joined", message, trace.site, failure.cause))
+    return together
+
+
+def _run_in_more_turns(
+    trace: Trace, header: Schedule, request: Request, max_bytes: int, failure: Unfit
+) -> FitResult:
+    """Halves the copies of instances that take turns anyway, until they fit and can be resident.
+
+    Raises `failure`, that of the most copies, if no number of them fits.
+    """
+    copies, result = limits.copies_with_room(trace, request.target), None
+    may_fit = failure.steps_fit and copies < trace.instances
+    while may_fit and copies > 1:
+        copies = ceil(copies / 2)
+        try:
+            result = run_stages(trace, header, request, max_bytes, copies)
+        except Unfit as later:
+            may_fit = later.steps_fit
+        else:
+            if result.schedule.peak_threadblocks() <= resident_threadblocks(trace.topology):
+                break
+    if result is None:
+        raise failure
+    result.warnings = [
+        each._replace(details=(failure.cause,)) if each.code == "instances-joined" else each
+        for each in result.warnings
+    ]
+    return result
