@@ -27,8 +27,10 @@ Description = dict[str, Any]
 
 PUBLIC_PACKAGES = (
     "msl",
+    "msl.calibration",
     "msl.distributed",
     "msl.emulator",
+    "msl.export",
     "msl.parallel",
     "msl.phases",
     "msl.planner",
