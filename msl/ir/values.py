@@ -26,8 +26,8 @@ _MAX_DESCRIBED_PARTS = 4
 
 def inputs(rank: int, start: int, count: int) -> Contents:
     """`count` consecutive input chunks of `rank`."""
-    first = 1 << (INDEX_BITS + rank) | start
-    return list(range(first, first + count))
+    bit = 1 << (INDEX_BITS + rank)
+    return [bit | index for index in range(start, start + count)]
 
 
 def gathered(ranks: int, start: int, count: int) -> Contents:
