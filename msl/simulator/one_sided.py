@@ -33,6 +33,7 @@ from msl.simulator.tasks import (
     lump,
     unlumped,
 )
+from msl.support.garbage import collector_paused
 from msl.support.units import format_number
 from msl.topology import Topology
 from msl.topology.plan_costs import PlanCosts
@@ -55,6 +56,7 @@ _WORTHWHILE_GAIN = 0.1
 """Advice is given only if it is predicted to save this share of the time."""
 
 
+@collector_paused()
 def one_sided_model(executable: Executable, topology: Topology) -> "OneSidedModel | None":
     """The model of an MSCCL++ plan; None for any other format.
 

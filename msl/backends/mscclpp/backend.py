@@ -9,6 +9,7 @@ from msl.backends.executable import Executable
 from msl.backends.target import CompileOptions, Target
 from msl.diagnostics import Diagnostic, MslError, bad_call
 from msl.ir.trace import Trace
+from msl.support.garbage import collector_paused
 
 MSCCLPP = Target(name="mscclpp", library="microsoft/mscclpp", architecture_family="")
 """It runs on NVIDIA's GPUs and on AMD's. The compiler fits a program to its limits by itself."""
@@ -49,6 +50,7 @@ class MscclppBackend(Backend):
                 raise bad_call("unsupported", f"{flag} is for MSCCL XML, and not for a plan")
         check_blocks(trace)
 
+    @collector_paused()
     def compile(self, trace: Trace, options: CompileOptions) -> Executable:
         from msl.backends.mscclpp.compiler.size_limits import check_length
         from msl.backends.mscclpp.compiler.stages import compile_plan
