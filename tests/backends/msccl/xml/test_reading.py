@@ -102,7 +102,7 @@ def test_lines_are_right_far_into_a_file(saved, prefix):
         (b"\x89PNG\r\n\x1a\n", "not-xml", "not XML"),
         (GOOD[:400], "not-xml", "cut short"),
         (GOOD.replace("</algo>", ""), "not-xml", "cut short"),
-        (gzip.compress(GOOD.encode())[:-20], "not-xml", "damaged or cut"),
+        (gzip.compress(GOOD.encode(), mtime=0)[:-20], "not-xml", "damaged or cut"),
         (lzma.compress(GOOD.encode())[:-40], "not-xml", "damaged or cut"),
         ('<system version="1"/>', "not-msccl", "no top-level <algo>"),
         (GOOD.replace('ngpus="2"', 'ngpus="2000000000"'), "limit", "ranks"),
