@@ -218,10 +218,11 @@ def tune(
     # A file that cannot win is worth a trial only once. An empty bundle displaces no shipped file.
     may_be_empty = any(map(measured_files, all_calls)) and not shipped_files
     if not (entries or carried or may_be_empty):
-        entry, why = _least_bad(searches)
-        while not _confirm_assumed_times([entry], searches, rebuild, built):
+        while True:
             entry, why = _least_bad(searches)
-        entries = [entry]
+            entries = [entry]
+            if _confirm_assumed_times(entries, searches, rebuild, built):
+                break
         notes.append(why)
     notes += _unserved_notes(searches, entries, file_limit)
     notes += (note for script in user_scripts for note in script.outcome(searches, entries))
